@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+DEMO ?= build/demo
+PYTEST = $(VENV)/bin/pytest --numprocesses=2 --dist=loadgroup
+
+.PHONY: demo test test-slow lint install
+
+demo: install
+	@test -f $(DEMO)/recipe.yaml || $(VENV)/bin/tunelathe init $(DEMO) > /dev/null
+	@$(VENV)/bin/tunelathe run $(DEMO)/recipe.yaml
+
+test: install
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
+
+lint: install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tunelathe needs Python 3.11 or later: make PYTHON=python3.11")'
+	@echo "Installing into $(VENV); this takes a few minutes the first time."
+	@test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	@PYTHONWARNINGS=ignore $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	@touch $@

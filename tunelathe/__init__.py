@@ -1,0 +1,22 @@
+"""Fine-tune a language model, build an inference engine from it, and measure both.
+
+The names in `__all__` are the whole public Python API. Every submodule is private and may change in any release.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from tunelathe.errors import InputError, TunelatheError
+
+if TYPE_CHECKING:
+    from tunelathe.api import export, run
+
+__all__ = ["InputError", "TunelatheError", "export", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that training code imports on an image that has none of the pipeline's dependencies.
+    if name in __all__:
+        from tunelathe import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'tunelathe' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from tunelathe.cli.main import main
+
+main()

@@ -1,0 +1,31 @@
+"""Where local state lives, and the variables that keep libraries from reporting home or writing to the terminal."""
+
+import os
+from pathlib import Path
+
+_NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "TRTLLM_NO_USAGE_STATS": "1",
+}
+
+_QUIET = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TQDM_DISABLE": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def home() -> Path:
+    """The folder for the cache, the default store and embedded Prefect's database."""
+    return Path(os.environ.get("TUNELATHE_HOME") or "~/.tunelathe").expanduser().absolute()
+
+
+def configure_libraries() -> None:
+    """Call before importing them. Whatever the user has set stays as it is."""
+    for name, value in (_NO_TELEMETRY | _QUIET).items():
+        os.environ.setdefault(name, value)

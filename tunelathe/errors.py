@@ -1,0 +1,37 @@
+"""The errors that users see. Each message names a cause and a remedy; the class decides exit code and retries."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TunelatheError(Exception):
+    """A failure that its message explains, so no traceback is shown."""
+
+    exit_code = 1
+
+
+class InputError(TunelatheError):
+    """The recipe, the data or a setting is wrong. Trying again cannot help."""
+
+    exit_code = 2
+
+
+class TransientError(TunelatheError):
+    """A server or a worker went away. Trying again may help."""
+
+
+class UnreachableError(InputError, TransientError):
+    """An address does not answer, which is either a wrong address or an outage."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them all."""
+    known = sorted(choices)
+    if close := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(known)}."
+
+
+def describe(error: BaseException) -> str:
+    """One message for any exception. Ours explain themselves; others need their class to make sense."""
+    return str(error) if isinstance(error, TunelatheError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,42 @@
+"""Names this machine's processors without importing torch, because speed figures are keyed by them."""
+
+import functools
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+
+@functools.cache
+def cpu() -> str:
+    """The processor's model and the number of cores that this process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{_cpu_model()}, {cores} cores"
+
+
+@functools.cache
+def gpu() -> str | None:
+    """The first NVIDIA GPU's name, or None without one."""
+    names = _output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").splitlines()
+    return names[0].strip() if names else None
+
+
+def _cpu_model() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return _output_of("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+
+
+def _output_of(program: str, *arguments: str) -> str:
+    if not shutil.which(program):
+        return ""
+    try:
+        return subprocess.run(
+            [program, *arguments], capture_output=True, text=True, timeout=30, check=True
+        ).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return ""
