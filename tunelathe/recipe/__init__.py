@@ -1,0 +1,1 @@
+"""The recipe: what to make, as plain validated data."""

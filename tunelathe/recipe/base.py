@@ -1,0 +1,102 @@
+"""What every block of settings shares: strict keys, and the split between identity and placement."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from tunelathe.errors import InputError, suggestion
+
+_IDENTITY = "identity"
+
+
+class Settings(BaseModel):
+    """Every field enters cache keys unless `placement` names it, so forgetting one cannot give a stale hit."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+    placement: ClassVar[frozenset[str]] = frozenset()
+    """Fields that say where or how work runs, and cannot change its result."""
+
+    def identity(self) -> dict[str, Any]:
+        """The settings as JSON values, without placement at any depth."""
+        return self.model_dump(mode="json", context=_IDENTITY)
+
+    @pydantic.model_serializer(mode="wrap")
+    def _drop_placement(self, dump: pydantic.SerializerFunctionWrapHandler, info: pydantic.SerializationInfo):  # type: ignore[no-untyped-def]
+        values = dump(self)  # an annotated return type would replace the model's JSON Schema
+        if info.context == _IDENTITY:
+            return {name: value for name, value in values.items() if name not in self.placement}
+        return values
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, value: Any) -> Any:
+        value = cls.expand(value)
+        if isinstance(value, Mapping) and (unknown := [str(key) for key in value if key not in cls.model_fields]):
+            raise ValueError(" ".join(f"unknown key '{key}'. {suggestion(key, cls.model_fields)}" for key in unknown))
+        return value
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """Turn a shorthand into the mapping that it stands for."""
+        return value
+
+
+def as_list(value: Any) -> Any:
+    """For keys that take one item or a list of them."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _no_booleans(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would read `epochs: yes` as 1
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+def _resolve_location(location: str, info: ValidationInfo) -> str:
+    folder: Path | None = info.context
+    if folder is None or "://" in location:
+        return location
+    return str(folder / Path(location).expanduser())
+
+
+Integer = Annotated[int, BeforeValidator(_no_booleans)]
+Number = Annotated[float, BeforeValidator(_no_booleans)]
+Count = Annotated[Integer, Field(ge=1)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=80)]
+Labels = Annotated[list[Name], BeforeValidator(as_list)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(_resolve_location)]
+"""A URL, or a path that starts at the folder of the file it is written in."""
+
+S = TypeVar("S", bound=Settings)
+
+
+def validate(model: type[S], values: object, origin: str, folder: Path | None = None) -> S:
+    """Validate `values`, reporting every problem at once under the name `origin`."""
+    try:
+        return model.model_validate(values, context=folder)
+    except pydantic.ValidationError as error:
+        problems = [_problem(detail) for detail in error.errors()]
+        lines = f" {problems[0]}" if len(problems) == 1 else "".join(f"\n  {problem}" for problem in problems)
+        raise InputError(f"{origin}:{lines}") from None
+
+
+def _problem(detail: Mapping[str, Any]) -> str:
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in detail["loc"]).lstrip(".")
+    match detail["type"]:
+        case "missing":
+            return f"{path} is required."
+        case "value_error":
+            message = str(detail["ctx"]["error"])
+        case "model_type":
+            message = f"must be a mapping of keys to values, not {detail['input']!r:.60}."
+        case "string_pattern_mismatch":
+            message = f"{detail['input']!r} must start with a letter or digit, and hold only those and . _ -"
+        case _:
+            message = f"{detail['msg'].removeprefix('Input ')}, not {detail['input']!r:.60}."
+    return f"{path}: {message}" if path else message

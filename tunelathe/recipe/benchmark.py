@@ -1,0 +1,20 @@
+"""The recipe's `benchmark` block."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from tunelathe.recipe.base import Count, Labels, Settings, as_list
+
+Metric = Literal["exact_match"]
+
+
+class Benchmark(Settings):
+    metrics: Annotated[list[Metric], BeforeValidator(as_list)] = Field(["exact_match"], min_length=1)
+    """How replies are scored against the held-out answers."""
+    concurrency: Annotated[list[Count], BeforeValidator(as_list)] = [1, 8]
+    """Speed is measured with this many requests at once; [] measures none."""
+    max_new_tokens: Count | None = None
+    """Where a scored reply is cut off. The default leaves room for the longest held-out answer and half again."""
+    labels: Labels | None = None
+    """What the pools that measure must have. By default, models are scored where they were trained or built."""

@@ -1,0 +1,103 @@
+"""Reads a recipe from YAML and applies overrides to it."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunelathe.errors import InputError
+from tunelathe.recipe.base import validate
+from tunelathe.recipe.model import Recipe
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key written twice, of which YAML would silently keep the second."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold a YAML mapping of keys to values.")
+    return values
+
+
+def load_recipe(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """`path` is a recipe, or a folder with a recipe.yaml. Relative paths, overridden ones too, start beside it."""
+    if path.is_dir():
+        path = path / "recipe.yaml"
+    if not path.exists():
+        raise InputError(f"There is no recipe at {path}. Check the path, or write one with `tunelathe init`.")
+    values = apply_overrides(read_yaml(path), overrides or {})
+    return validate(Recipe, values, str(path), path.absolute().parent)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`train.epochs=2` becomes {"train.epochs": 2}. Values are YAML."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (equals and key.strip()):
+            raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set train.epochs=2.")
+        overrides[key.strip()] = parse_yaml(value, f"--set {key}")
+    return overrides
+
+
+def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge mappings at every depth and replace anything else. Keys may be dotted paths, with list indexes."""
+    merged = copy.deepcopy(dict(values))
+    for key, value in overrides.items():
+        merged = _merge(merged, _path(key), value, str(key))
+    return merged
+
+
+def _path(key: object) -> list[str]:
+    return re.sub(r"\[(\d+)]", r".\1", str(key)).split(".")
+
+
+def _merge(old: Any, path: list[str], new: Any, key: str) -> Any:
+    if not path:
+        if not isinstance(new, Mapping):
+            return new
+        for name, value in new.items():
+            old = _merge(old, _path(name), value, f"{key}.{name}")
+        return {} if old is None else old
+    head, *rest = path
+    if head.isdigit():
+        items = old if isinstance(old, list) else [] if old is None else [old]
+        if int(head) >= len(items):
+            raise InputError(f"Cannot set {key}: that list has {len(items)} items, counted from 0.")
+        items[int(head)] = _merge(items[int(head)], rest, new, key)
+        return items
+    if isinstance(old, list):
+        if len(old) != 1:
+            raise InputError(f"Cannot set {key}: say which of the list's {len(old)} items, as in engines.0.name.")
+        return [_merge(old[0], path, new, key)]
+    if not isinstance(old, dict):
+        old = {"source": old} if isinstance(old, str) else {}  # a string is short for its `source`
+    old[head] = _merge(old.get(head), rest, new, key)
+    return old

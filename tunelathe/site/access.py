@@ -1,0 +1,50 @@
+"""Decides what a run may read, and whether it may run code."""
+
+from pathlib import Path
+from urllib.parse import unquote
+
+from tunelathe.errors import InputError
+from tunelathe.recipe.base import Settings
+
+
+class Allow(Settings):
+    sources: list[str] = []
+    """Prefixes of what API callers may add to a deployed recipe. `hf://` covers the Hub, `hf://OWNER/` one owner."""
+    code: bool = False
+    """Whether the operator's own recipes may read rows from a Python file. What API callers add never may."""
+
+
+class Access(Allow):
+    trusted: list[str] | None = None
+    """The sources that the operator wrote. None trusts them all, as when someone runs a recipe on their own machine."""
+
+    def check(self, source: str, location: str | None = None) -> None:
+        """Call for each source, and again with every other `location` that it leads to, such as a redirect's target."""
+        address = location or source
+        if self._trusts(source) or any(_is_under(address, prefix) for prefix in self.sources):
+            return
+        allowed = ", ".join(self.sources) or "none"
+        raise InputError(
+            f"This site does not let API callers read {address}. Its allow.sources are: {allowed}. "
+            "Use one of those, or ask its operator."
+        )
+
+    def check_code(self, source: str) -> None:
+        if not self._trusts(source):
+            raise InputError(
+                f"{source} is code, which a recipe that arrives by API cannot run. Give the rows as a file."
+            )
+        if not self.code:
+            raise InputError(f"{source} is code. To let it run, put `allow: {{code: true}}` in a file given as --site.")
+
+    def _trusts(self, source: str) -> bool:
+        return self.trusted is None or source in self.trusted
+
+
+def _is_under(address: str, prefix: str) -> bool:
+    """By whole path parts, so that s3://corp admits neither s3://corp-secret nor s3://corp/../other."""
+    if "://" not in address:
+        return Path(prefix).is_absolute() and Path(address).resolve().is_relative_to(Path(prefix).resolve())
+    if ".." in unquote(address).replace("\\", "/").split("/"):
+        return False
+    return address == prefix or address.startswith(prefix if prefix.endswith("/") else f"{prefix}/")

@@ -1,0 +1,30 @@
+"""What is known of the machine that a step runs on. A pool declares it, so that the parent can make every key."""
+
+from tunelathe import hardware
+from tunelathe.recipe.base import Settings
+from tunelathe.site.tools import Tools
+
+
+class Machine(Settings):
+    gpu: str | None = None
+    """The GPU's model, or a part of the name that nvidia-smi gives, such as H100."""
+    cpu: str | None = None
+    """The processor's model, or a part of its name."""
+    tensorrt_llm: str | None = None
+    """The version of TensorRT-LLM."""
+    tools: Tools = Tools()
+
+
+class Place(Settings):
+    pool: str | None = None
+    """None is the process that runs the flow."""
+    machine: Machine = Machine()
+
+    @property
+    def cpu(self) -> str:
+        """What speed figures measured on its processor are filed under."""
+        return self.machine.cpu or f"the undeclared processor of {self.pool}"
+
+
+def this_machine(tools: Tools) -> Machine:
+    return Machine(gpu=hardware.gpu(), cpu=hardware.cpu(), tools=tools)

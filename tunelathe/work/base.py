@@ -1,0 +1,63 @@
+"""What all steps have in common."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_args
+
+from tunelathe.recipe.base import Settings
+from tunelathe.site.access import Access
+from tunelathe.site.machine import Machine
+
+Stage = Literal["fetch", "tokenize", "finetune", "convert", "build", "benchmark", "gate"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+Inputs = Mapping[str, Path]
+"""Read-only local folders, by name."""
+
+
+@dataclass
+class Result:
+    outputs: dict[str, Path]
+    """Folders that others may read. They hold no paths, times or unordered sets: equal work gives equal digests."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Context:
+    scratch: Path
+    """Removed when the step ends."""
+    progress: Callable[[float, float, str], None] = lambda done, total, note: None
+    log: Callable[[str], None] = logging.getLogger("tunelathe").debug
+    """For detail, such as an outside program's output."""
+    machine: Machine = field(default_factory=Machine)
+    """What the site file says of the machine that this step is on."""
+    access: Access = field(default_factory=Access)
+    notices: list[str] = field(default_factory=list)
+    """What the user should know. Stored with the step, and shown again whenever it is reused."""
+
+    def folder(self, name: str) -> Path:
+        path = self.scratch / name
+        path.mkdir(parents=True)
+        return path
+
+
+class Work(Settings):
+    stage: ClassVar[Stage]
+    function: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Stands for the code in cache keys. Raise it when the same settings and inputs would give another result."""
+
+
+class PinnedFile(Settings):
+    placement = frozenset({"location", "size"})
+
+    location: str
+    version: str
+    """`sha256:DIGEST` for a local file, `etag:TAG` for an S3 object."""
+    size: int
+
+
+PinnedFiles = dict[str, PinnedFile]
+"""By the name that each file gets in the fetched folder."""

@@ -1,0 +1,40 @@
+"""The steps that measure models and engines."""
+
+from tunelathe.recipe.base import Settings
+from tunelathe.recipe.benchmark import Metric
+from tunelathe.recipe.engines import Engine
+from tunelathe.work.base import Work
+
+
+class Scoring(Settings):
+    metrics: list[Metric]
+    max_new_tokens: int | None
+
+
+class Quality(Work):
+    stage = "benchmark"
+    function = "tunelathe.evaluate.quality:measure_quality"
+
+    engine: Engine | None
+    """None scores a Hugging Face folder with torch."""
+    benchmark: Scoring
+
+
+class Fidelity(Work):
+    stage = "benchmark"
+    function = "tunelathe.evaluate.fidelity:measure_fidelity"
+
+    engine: Engine
+
+
+class Load(Settings):
+    concurrency: list[int]
+
+
+class Speed(Work):
+    stage = "benchmark"
+    function = "tunelathe.evaluate.speed:measure_speed"
+
+    engine: Engine
+    benchmark: Load
+    hardware: str
