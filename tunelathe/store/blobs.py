@@ -1,0 +1,118 @@
+"""Files under their SHA-256, and folders as lists of them. Whatever is read is checked against its name first."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+from typing import TypedDict, TypeVar
+
+from tunelathe.errors import TunelatheError
+from tunelathe.files import canonical_json, file_sha256, files_under, link_or_copy, replacing, sha256
+from tunelathe.store.backend import Backend, LocalBackend
+
+# Smaller files are the ones that get edited, and an edit through a hard link would damage the blob.
+_LINK_FROM_BYTES = 32 * 2**20
+_FILES_AT_ONCE = 3
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Entry(TypedDict):
+    sha256: str
+    size: int
+
+
+class DamagedStoreError(TunelatheError):
+    """Something stored is missing, or is not what its name says."""
+
+
+def blob_name(digest: str) -> str:
+    return f"blobs/{digest[:2]}/{digest}"
+
+
+class Blobs:
+    def __init__(self, backend: Backend, cache: Path) -> None:
+        self._backend = backend
+        self._remote = not isinstance(backend, LocalBackend)
+        self._local = backend if isinstance(backend, LocalBackend) else LocalBackend(cache)
+
+    def put_folder(self, folder: Path) -> str:
+        """Store a folder that nobody will write to again, and return its digest."""
+        files = files_under(folder)
+        entries = _in_parallel(self._put_file, files.values())
+        listing = canonical_json({"files": dict(zip(files, entries, strict=True))})
+        self._backend.write(blob_name(sha256(listing)), listing)
+        return sha256(listing)
+
+    def listing(self, digest: str) -> dict[str, Entry]:
+        content = self._backend.read(blob_name(digest))
+        if content is None or sha256(content) != digest:
+            raise self._damage(digest, "a folder's listing", missing=content is None)
+        files: dict[str, Entry] = json.loads(content)["files"]
+        for name in files:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise DamagedStoreError(f"The folder {digest} in {self._backend.url} names a file outside itself.")
+        return files
+
+    def get_folder(self, digest: str, target: Path, *, editable: bool = False) -> Path:
+        """Put a stored folder's files in `target`. Unless `editable`, large ones are read-only links to the blobs."""
+
+        def place(item: tuple[str, Entry]) -> None:
+            name, entry = item
+            blob = self._verified(entry["sha256"], name)
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            if editable or entry["size"] < _LINK_FROM_BYTES:
+                shutil.copyfile(blob, target / name)
+            else:
+                link_or_copy(blob, target / name)
+
+        target.mkdir(parents=True, exist_ok=True)
+        _in_parallel(place, self.listing(digest).items())
+        return target
+
+    def is_local(self, digest: str) -> bool:
+        """Whether getting this folder would download nothing."""
+        return all(self._local.exists(blob_name(entry["sha256"])) for entry in self.listing(digest).values())
+
+    def _put_file(self, path: Path) -> Entry:
+        digest = file_sha256(path)
+        name = blob_name(digest)
+        path.chmod(0o444)
+        self._local.upload(path, name)  # always: a link is free, and it mends a damaged copy
+        damaged = self._remote and self._backend.exists(f"damaged/{digest}")
+        if damaged or (self._remote and not self._backend.exists(name)):
+            self._backend.upload(path, name)
+        if damaged:
+            self._backend.delete(f"damaged/{digest}")
+        return {"sha256": digest, "size": path.stat().st_size}
+
+    def _verified(self, digest: str, file_name: str) -> Path:
+        path = self._local.root / blob_name(digest)
+        if path.exists() and file_sha256(path) == digest:
+            return path
+        if not self._remote:
+            raise self._damage(digest, file_name, missing=not path.exists())
+        with replacing(path) as partial:
+            try:
+                self._backend.download(blob_name(digest), partial)
+            except FileNotFoundError:
+                raise self._damage(digest, file_name, missing=True) from None
+            if file_sha256(partial) != digest:
+                self._backend.write(f"damaged/{digest}", b"")  # so that the next copy made is uploaded over it
+                raise self._damage(digest, file_name, missing=False)
+            partial.chmod(0o444)
+        return path
+
+    def _damage(self, digest: str, what: str, *, missing: bool) -> DamagedStoreError:
+        fault = "is missing" if missing else "does not match its SHA-256"
+        return DamagedStoreError(
+            f"{self._backend.url}/{blob_name(digest)} ({what}) {fault}. "
+            "Make it again with `tunelathe run --rerun STAGE`."
+        )
+
+
+def _in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        return list(pool.map(function, items))

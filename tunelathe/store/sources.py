@@ -1,0 +1,110 @@
+"""Pins users' files, local or on S3, to one version, and later fetches exactly that version."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from tunelathe.environment import home
+from tunelathe.errors import InputError, suggestion
+from tunelathe.files import canonical_json, file_sha256, files_under, replacing, sha256
+from tunelathe.work.base import Context, PinnedFile, PinnedFiles
+
+if TYPE_CHECKING:
+    from tunelathe.store.s3 import S3Backend
+
+Choose = Callable[[list[str]], list[str]]
+"""Picks the wanted files among the names in a folder."""
+
+_REMEMBER_FROM_BYTES = 32 * 2**20
+_SETTLED_SECONDS = 5
+
+
+def pin_files(location: str, choose: Choose) -> PinnedFiles:
+    """Pin the file at `location`, or the files that `choose` picks in the folder there."""
+    if location.startswith("s3://"):
+        return _pin_s3(location, choose)
+    if "://" in location:
+        raise InputError(f"Cannot read {location}: only paths and s3:// addresses are supported.")
+    path = Path(location)
+    try:
+        if path.is_file():
+            return {path.name: _pin_local(path)}
+        if path.is_dir():
+            return {name: _pin_local(path / name) for name in choose(list(files_under(path)))}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = suggestion(path.name, neighbours)
+    raise InputError(
+        f"{path} does not exist. {hint if hint.endswith('?') else 'Relative paths start at the folder of the recipe.'}"
+    )
+
+
+def fetch_files(files: PinnedFiles, folder: Path, context: Context) -> None:
+    total, done = sum(file.size for file in files.values()), 0
+    for name, file in files.items():
+        context.progress(done, total, PurePosixPath(name).name)
+        fetch_file(file, folder / name)
+        done += file.size
+
+
+def fetch_file(file: PinnedFile, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    version = None
+    with suppress(FileNotFoundError):
+        if file.location.startswith("s3://"):
+            bucket, key = _open_bucket(file.location)
+            bucket.download(key, target)
+            version = f"etag:{stat[0]}" if (stat := bucket.stat(key)) else None
+        else:
+            shutil.copyfile(file.location, target)
+            version = f"sha256:{file_sha256(target)}"
+    if version != file.version:
+        raise InputError(f"{file.location} changed after the run began. Start a new run.")
+
+
+def _pin_local(path: Path) -> PinnedFile:
+    stat = path.stat()
+    return PinnedFile(location=str(path), version=f"sha256:{_remembered_sha256(path, stat)}", size=stat.st_size)
+
+
+def _remembered_sha256(path: Path, stat: os.stat_result) -> str:
+    """Weights are hashed once. Any write moves a file's ctime, which programs cannot set back."""
+    if stat.st_size < _REMEMBER_FROM_BYTES or time.time() - stat.st_ctime < _SETTLED_SECONDS:
+        return file_sha256(path)
+    state = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    memo = home() / "cache" / "digests" / sha256(canonical_json(state))
+    if not memo.exists():
+        with replacing(memo) as partial:
+            partial.write_text(file_sha256(path))
+    return memo.read_text()
+
+
+def _pin_s3(url: str, choose: Choose) -> PinnedFiles:
+    from tunelathe.store.s3 import S3Backend
+
+    folder = S3Backend(url)
+    folder.check()
+    bucket, key = _open_bucket(url)
+    if key and not key.endswith("/") and (stat := bucket.stat(key)):
+        return {PurePosixPath(key).name: PinnedFile(location=url, version=f"etag:{stat[0]}", size=stat[1])}
+    objects = folder.objects("", deep=True)
+    if not objects:
+        raise InputError(f"There is nothing at {url}. Check the address.")
+    # An object's name becomes a path here, so it must stay inside the folder.
+    names = [name for name in objects if not {"", ".", ".."} & set(name.split("/"))]
+    return {
+        name: PinnedFile(location=f"{folder.url}/{name}", version=f"etag:{objects[name][0]}", size=objects[name][1])
+        for name in choose(names)
+    }
+
+
+def _open_bucket(url: str) -> tuple["S3Backend", str]:
+    from tunelathe.store.s3 import S3Backend
+
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return S3Backend(f"s3://{bucket}"), key
