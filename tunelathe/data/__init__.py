@@ -1,0 +1,1 @@
+"""From users' files to token ids: sources, readers, one Example type, chat rendering."""

@@ -1,0 +1,100 @@
+"""The files that tokenizing hands to training and scoring. They name no source file, so a rename changes no digest."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+SEQUENCES = "sequences.arrow"
+CASES = "cases.jsonl"
+
+_SCHEMA = pa.schema(
+    {"example": pa.int64(), "input_ids": pa.list_(pa.int32()), "trained": pa.list_(pa.bool_()), "desirable": pa.bool_()}
+)
+_ROWS_PER_BATCH = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Sequence:
+    input_ids: list[int]
+    trained: list[bool]
+    """Whether the model learns to predict the token at each place. Never the first."""
+    desirable: bool = True
+    """False for an answer that the model should move away from."""
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A held-out prompt, and the answer that a reply is scored against."""
+
+    source: int
+    """Its place in `data.eval`, or in `data.train` when it was held out of that."""
+    prompt_text: str
+    prompt_ids: list[int]
+    answer_ids: list[int]
+    reference: str
+
+
+class SequenceWriter:
+    def __init__(self, file: pa.ipc.RecordBatchFileWriter) -> None:
+        self._file = file
+        self._rows: list[dict[str, Any]] = []
+        self.examples = 0
+        self.tokens = 0
+        self.trained_tokens = 0
+
+    def add(self, example: Iterable[Sequence]) -> None:
+        for sequence in example:
+            values = (self.examples, sequence.input_ids, sequence.trained, sequence.desirable)
+            self._rows.append(dict(zip(_SCHEMA.names, values, strict=True)))
+            self.tokens += len(sequence.input_ids)
+            self.trained_tokens += sum(sequence.trained)
+        self.examples += 1
+        if len(self._rows) >= _ROWS_PER_BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._rows:
+            self._file.write_batch(pa.RecordBatch.from_pylist(self._rows, _SCHEMA))
+            self._rows.clear()
+
+
+@contextmanager
+def write_sequences(folder: Path) -> Iterator[SequenceWriter]:
+    with pa.ipc.new_file(str(folder / SEQUENCES), _SCHEMA) as file:
+        writer = SequenceWriter(file)
+        yield writer
+        writer.flush()
+
+
+class TokenizedExamples:
+    """Examples by number, each a list of sequences. The file is mapped, not read, so its size does not matter."""
+
+    def __init__(self, folder: Path) -> None:
+        self._table = pa.ipc.open_file(pa.memory_map(str(folder / SEQUENCES))).read_all()
+        numbers = self._table["example"].to_numpy()
+        self._starts = np.searchsorted(numbers, np.arange(numbers[-1] + 2 if len(numbers) else 1))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, number: int) -> list[Sequence]:
+        start, end = self._starts[number], self._starts[number + 1]
+        rows = self._table.slice(start, end - start).to_pylist()
+        return [Sequence(row["input_ids"], row["trained"], row["desirable"]) for row in rows]
+
+
+def write_cases(folder: Path, cases: Iterable[Case]) -> None:
+    with (folder / CASES).open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(json.dumps(dataclasses.asdict(case)) + "\n" for case in cases)
+
+
+def read_cases(folder: Path) -> list[Case]:
+    with (folder / CASES).open(encoding="utf-8") as file:
+        return [Case(**json.loads(line)) for line in file]

@@ -1,0 +1,1 @@
+"""Base and tuned models as Hugging Face folders: fetching, loading, tokenizers, merging."""
