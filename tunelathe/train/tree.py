@@ -1,0 +1,85 @@
+"""Merges token sequences into a prefix tree, laid out depth first as one flat sequence.
+
+A token's position is its depth, and token q sees token k when `k <= q < end[k]`. There is no padding, and a prefix
+that several sequences share is computed once.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from tunelathe.data.tokens import Sequence
+
+Integers = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: Integers
+    depth: Integers
+    end: Integers
+    """For each node, the first node after its subtree."""
+    target_node: Integers
+    """The node that predicts each target, in the order of the sequences given. A node may have several."""
+    target_token: Integers
+    target_sequence: Integers
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+def build_tree(sequences: list[Sequence]) -> Tree:
+    inputs = [_inputs(sequence) for sequence in sequences]
+    paths: dict[int, Integers] = {}
+    tokens, depth = [], []
+    size, previous, previous_path = 0, np.empty(0, np.int64), np.empty(0, np.int64)
+    # Sorted sequences visit a trie depth first, and each shares most with the one before it.
+    for index in _sorted_order(sequences):
+        shared = _shared_length(previous, inputs[index])
+        new = len(inputs[index]) - shared
+        paths[index] = np.concatenate([previous_path[:shared], np.arange(size, size + new)])
+        tokens.append(inputs[index][shared:])
+        depth.append(np.arange(shared, shared + new))
+        size, previous, previous_path = size + new, inputs[index], paths[index]
+    end = np.zeros(size, np.int64)
+    nodes, targets, owners = [], [], []
+    for index, sequence in enumerate(sequences):
+        path, places = paths[index], np.flatnonzero(sequence.trained)
+        end[path] = np.maximum(end[path], path[-1] + 1)
+        nodes.append(path[places - 1])
+        targets.append(np.array(sequence.input_ids)[places])
+        owners.append(np.full(len(places), index))
+    return Tree(np.concatenate(tokens), np.concatenate(depth), end, *map(np.concatenate, (nodes, targets, owners)))
+
+
+def micro_batches(sequences: list[Sequence], budget: int) -> Iterator[list[Sequence]]:
+    """Groups whose trees have at most `budget` nodes, or one sequence. Those that share a prefix stay together."""
+    group: list[Sequence] = []
+    size, previous = 0, np.empty(0, np.int64)
+    for index in _sorted_order(sequences):
+        inputs = _inputs(sequences[index])
+        new = len(inputs) - _shared_length(previous, inputs)
+        if group and size + new > budget:
+            yield group
+            group, size, new = [], 0, len(inputs)
+        group.append(sequences[index])
+        size, previous = size + new, inputs
+    if group:
+        yield group
+
+
+def _inputs(sequence: Sequence) -> Integers:
+    """The tokens that come before some target. The last target itself predicts nothing."""
+    return np.array(sequence.input_ids[: np.flatnonzero(sequence.trained)[-1]], np.int64)
+
+
+def _sorted_order(sequences: list[Sequence]) -> list[int]:
+    return sorted(range(len(sequences)), key=lambda index: _inputs(sequences[index]).tolist())
+
+
+def _shared_length(first: Integers, second: Integers) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
