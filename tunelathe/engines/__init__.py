@@ -1,0 +1,1 @@
+"""Inference engines: one module for each backend, behind the protocols in `protocol`."""
