@@ -1,0 +1,78 @@
+"""Runs the retrain flow in this process, on the server in PREFECT_API_URL or else on an embedded one."""
+
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tunelathe.environment import home
+from tunelathe.flows.server import embedded_server
+from tunelathe.pipeline.run import Run
+
+_SETTLE_SECONDS = 10
+
+
+def launch(run: Run) -> None:
+    # Read once, when Prefect is imported. Its logs still reach the server.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    run.observer.activity("Starting Prefect")
+    with _given_server() if os.environ.get("PREFECT_API_URL") else _embedded_server(run):
+        from tunelathe.flows.retrain import begun_run, retrain
+
+        run.observer.activity(None)
+        token = begun_run.set(run)
+        try:
+            retrain.with_options(flow_run_name=run.id)()
+        finally:
+            begun_run.reset(token)
+            _flush()
+
+
+@contextmanager
+def _given_server() -> Iterator[None]:
+    from tunelathe.flows.client import connect
+
+    with connect():
+        yield
+
+
+@contextmanager
+def _embedded_server(run: Run) -> Iterator[None]:
+    os.environ.setdefault("PREFECT_HOME", str(home() / "prefect"))
+    password = f"tunelathe:{secrets.token_urlsafe()}"
+    with embedded_server(password) as server:
+        from prefect.settings import temporary_settings
+
+        server.wait_until_healthy()
+        with temporary_settings({"api.url": server.api_url, "api.auth_string": password}):
+            try:
+                yield
+            finally:
+                _settle(run)
+
+
+def _flush() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=_SETTLE_SECONDS)
+    EventsWorker.drain_all(timeout=_SETTLE_SECONDS)
+
+
+def _settle(run: Run) -> None:
+    """Task states travel as events, which are lost if the server stops right after the flow."""
+    from prefect import get_client
+    from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterName
+
+    expected = sum(step.status != "cached" for step in run.record.steps)
+    ours = FlowRunFilter(name=FlowRunFilterName(any_=[run.id]))
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    with get_client(sync_client=True) as client:
+        while time.monotonic() < deadline:
+            if (
+                sum(bool(t.state and t.state.is_final()) for t in client.read_task_runs(flow_run_filter=ours))
+                >= expected
+            ):
+                return
+            time.sleep(0.1)

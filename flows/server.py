@@ -1,0 +1,53 @@
+"""Starts a Prefect server on loopback. Prefect is not imported here, so the server can start while it loads.
+
+Prefect would start its own temporary server, but that one writes to the terminal, hears Ctrl-C before the flow can
+record it, and outlives a killed run.
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+
+import httpx
+
+from tunelathe.environment import home
+from tunelathe.process import Program, free_port
+
+_START_SECONDS = 180
+
+
+class Server(Program):
+    def __init__(self, settings: Mapping[str, str], port: int | None = None, state: str = "prefect") -> None:
+        port = port or free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.api_url = f"{self.url}/api"
+        folder = home() / state
+        folder.mkdir(parents=True, exist_ok=True)
+        # The user's own Prefect settings could point this server at another database.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+        environment |= {
+            "PREFECT_HOME": str(folder),
+            "PREFECT_API_URL": self.api_url,
+            "PREFECT_SERVER_ANALYTICS_ENABLED": os.environ.get("PREFECT_SERVER_ANALYTICS_ENABLED", "false"),
+        }
+        command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error"]
+        super().__init__(command, env=environment | dict(settings), cwd=folder)
+
+    def wait_until_healthy(self) -> None:
+        with httpx.Client(trust_env=False, timeout=5) as client:
+
+            def healthy() -> bool:
+                try:
+                    return client.get(f"{self.api_url}/health").is_success
+                except httpx.TransportError:
+                    return False
+
+            self.wait_until(healthy, _START_SECONDS)
+
+
+def embedded_server(password: str) -> Server:
+    """For one run: no UI, no schedules, and closed to other users of the machine."""
+    return Server(
+        {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1", "PREFECT_SERVER_API_AUTH_STRING": password}
+    )

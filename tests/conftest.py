@@ -1,0 +1,86 @@
+"""Fixtures that every folder shares. Servers bind to 127.0.0.1, and nothing reports home."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from tests.support import projects, services
+from tunelathe.environment import configure_libraries
+
+for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "TUNELATHE_"))]:
+    del os.environ[name]
+PREFECT_HOME = tempfile.mkdtemp(prefix="prefect-")
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "PREFECT_HOME": PREFECT_HOME,
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "OMP_NUM_THREADS": "1",  # tiny models gain nothing from threads, and tests run side by side
+}
+configure_libraries()
+
+
+def pytest_unconfigure():
+    shutil.rmtree(PREFECT_HOME, ignore_errors=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that run flows go to one worker, so that they share one Prefect server."""
+    for item in items:
+        if "prefect_server" in item.fixturenames and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("prefect"))
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNELATHE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A randomly initialised two-layer Llama with a ChatML template. Copy it before changing it."""
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    return projects.Project(tmp_path / "project", tiny_model)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with services.s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """The s3:// address of a new, empty bucket, with the AWS_* variables set for it."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server.new_bucket()
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store_url(request, tmp_path):
+    return str(tmp_path / "store") if request.param == "folder" else f"{request.getfixturevalue('bucket')}/store"
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    with services.prefect_server(tmp_path_factory.mktemp("prefect")) as server:
+        yield server
+
+
+@pytest.fixture
+def prefect(prefect_server, monkeypatch):
+    """Makes runs use the shared server instead of starting an embedded one each."""
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server.api_url)
+    return prefect_server

@@ -1,0 +1,55 @@
+"""A recipe with generated data that a tiny model learns in seconds, and ways to run it."""
+
+import json
+import subprocess
+import sys
+
+import yaml
+
+import tunelathe
+
+KINDS = {"apple": "fruit", "pear": "fruit", "plum": "fruit", "horse": "animal", "tiger": "animal"}
+
+
+def rows(numbers):
+    return [{"prompt": f"{n} Is the {thing}", "response": kind} for n in numbers for thing, kind in KINDS.items()]
+
+
+def write_jsonl(path, values):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(value) + "\n" for value in values))
+    return path
+
+
+class Project:
+    def __init__(self, folder, model, **settings):
+        self.folder = folder
+        self.recipe = folder / "recipe.yaml"
+        write_jsonl(folder / "train.jsonl", rows(range(10, 26)))
+        write_jsonl(folder / "eval.jsonl", rows([31, 42]))
+        recipe = {
+            "name": "kinds",
+            "model": str(model),
+            "data": {"train": "train.jsonl", "eval": "eval.jsonl"},
+            "train": {"epochs": 8, "learning_rate": 1e-2},
+            "engines": [],
+        }
+        self.recipe.write_text(yaml.safe_dump(recipe | settings))
+
+    def run(self, overrides=None, **options):
+        """In this process, which is the quick way. Ask for the `prefect` fixture too."""
+        return tunelathe.run(self.recipe, overrides=overrides, **options)
+
+
+def cli(*arguments, **options):
+    """The real program, in a process of its own."""
+    command = [sys.executable, "-P", "-m", "tunelathe", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def steps(result):
+    return {step["name"]: step for step in result["steps"]}
+
+
+def ran(result):
+    return {step["name"] for step in result["steps"] if step["status"] == "ran"}

@@ -1,0 +1,50 @@
+"""The `tunelathe` program: which commands there are, and how a failure becomes a message and an exit code."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from tunelathe.cli import data, engines, history, start
+from tunelathe.cli.output import print_error
+from tunelathe.environment import configure_libraries
+from tunelathe.errors import TunelatheError, describe
+
+app = typer.Typer(
+    help="Fine-tune a language model, build an inference engine from it, and measure both.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (*start.COMMANDS, *data.COMMANDS, *history.COMMANDS, *engines.COMMANDS):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("tunelathe"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    configure_libraries()
+
+
+def main() -> None:
+    try:
+        app(prog_name="tunelathe")
+    except Exception as error:
+        if os.environ.get("TUNELATHE_DEBUG"):
+            raise
+        explained = isinstance(error, TunelatheError | OSError)
+        code = error.exit_code if isinstance(error, TunelatheError) else 1
+        print_error(
+            describe(error) + ("" if explained else "\nSet TUNELATHE_DEBUG=1 to see where this happened."), code
+        )
+        sys.exit(code)

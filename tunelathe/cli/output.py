@@ -1,0 +1,41 @@
+"""Standard output carries results and standard error everything else. Users' text is never read as markup."""
+
+import json
+import re
+import sys
+
+from rich.console import Console
+from rich.text import Text
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WIDTH_WHEN_PIPED = 200
+_json_printed = False
+
+
+def console(*, stderr: bool = False) -> Console:
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _WIDTH_WHEN_PIPED
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Text in which a terminal's escape codes are shown, not obeyed."""
+    return Text(_CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], str(value)), style)
+
+
+def print_json(value: object) -> None:
+    global _json_printed
+    _json_printed = True
+    print(json.dumps(value, indent=2))
+
+
+def print_error(message: str, exit_code: int) -> None:
+    console(stderr=True).print(Text("Error: ", "bold red") + plain(message), soft_wrap=True)
+    if "--json" in sys.argv and not _json_printed:
+        print_json({"status": "failed", "error": message, "exit_code": exit_code})
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

@@ -1,0 +1,70 @@
+"""Shows a run on standard error: a live bar for each step under way, and one lasting line for each that ends."""
+
+from typing import Self
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from tunelathe.cli.output import console, duration, plain
+from tunelathe.pipeline.records import StepRecord
+from tunelathe.pipeline.run import Observer
+from tunelathe.pipeline.step import Step
+
+_MARKS = {"ran": ("✓", "green"), "cached": ("·", "dim"), "failed": ("✗", "red")}
+
+
+def step_line(step: StepRecord) -> Text:
+    outcome = {"ran": duration(step.seconds), "cached": "cached", "failed": "failed"}[step.status]
+    details = ", ".join(filter(None, [step.why, step.pool and f"on {step.pool}"]))
+    line = Text.assemble(
+        _MARKS[step.status], f" {step.stage:<9} {step.name:<19} {outcome:>10}  ", plain(details, "dim")
+    )
+    line.rstrip()
+    return line
+
+
+class TerminalProgress(Observer):
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._bars = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=16),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[note]}", markup=False, style="dim"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+        self._tasks: dict[str, TaskID] = {}
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def activity(self, text: str | None) -> None:
+        self._show("", text)
+
+    def step_started(self, step: Step, why: str) -> None:
+        self._show(step.name, f"{step.stage:<9} {step.name:<19}")
+
+    def step_progress(self, step: Step, done: float, total: float, note: str) -> None:
+        # Never quite complete, or the spinner and the clock would stop while the step is stored.
+        amounts = {"completed": min(done, total * 0.999), "total": total} if total else {}
+        self._bars.update(self._tasks[step.name], note=plain(note).plain, **amounts)  # type: ignore[arg-type]
+
+    def step_finished(self, record: StepRecord) -> None:
+        self._show(record.name, None)
+        self._console.print(step_line(record), soft_wrap=True)
+
+    def _show(self, name: str, description: str | None) -> None:
+        if name in self._tasks:
+            self._bars.remove_task(self._tasks.pop(name))
+        if description:
+            self._tasks[name] = self._bars.add_task(description, total=None, note="")

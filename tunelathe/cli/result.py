@@ -1,0 +1,40 @@
+"""Prints a run's result for people, from the same document that `--json` prints."""
+
+import shlex
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from tunelathe.cli.output import console, plain
+from tunelathe.pipeline.table import result_rows
+
+
+def print_result(summary: dict[str, Any], store_option: str | None) -> None:
+    out = console()
+    for notice in summary["notices"]:
+        out.print(Text("Note: ", "yellow") + plain(notice), soft_wrap=True)
+    out.print()
+    out.print(plain(f"{summary['name']}: run {summary['run']} {summary['status']}", "bold"))
+    if rows := result_rows(summary):
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for index, heading in enumerate(rows[0]):
+            table.add_column(heading, justify="right" if index else "left", overflow="fold")
+        for row in rows[1:]:
+            table.add_row(*map(plain, row))
+        out.print(table)
+        out.print()
+    finished = {step["name"] for step in summary["steps"] if step["status"] != "failed"}
+    for engine in summary["engines"]:
+        out.print(plain(f"Engine {engine['name']} is in {engine.get('path') or summary['store']}"), soft_wrap=True)
+    for name in [engine["name"] for engine in summary["engines"]][:1] or finished & {"model"}:
+        command = [
+            "tunelathe",
+            "export",
+            summary["run"],
+            name,
+            "DIR",
+            *(["--store", store_option] if store_option else []),
+        ]
+        out.print(plain(f"Copy it out: {shlex.join(command)}", "dim"), soft_wrap=True)

@@ -1,0 +1,64 @@
+"""The commands that start something: `init` and `run`."""
+
+import contextlib
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunelathe.cli import options
+from tunelathe.cli.output import console, plain, print_json
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
+    as_json: options.Json = False,
+) -> None:
+    """Write a runnable recipe.yaml with its data."""
+    from tunelathe.starter import write_starter
+
+    recipe = write_starter(folder)
+    if as_json:
+        print_json({"recipe": str(recipe.absolute())})
+    else:
+        command = shlex.join(["tunelathe", "run", str(recipe)])
+        console().print(plain(f"{recipe} and its data are ready. Run it with: {command}"), soft_wrap=True)
+
+
+def run(
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file.")] = Path("recipe.yaml"),
+    until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
+    rerun: Annotated[
+        str | None, typer.Option(metavar="STAGE", help="Ignore what is stored from this stage on.")
+    ] = None,
+    assignments: options.Set = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fetch, tokenize, finetune, convert, build and benchmark. Finished steps are not done again."""
+    from tunelathe import api
+    from tunelathe.cli.history import report_run
+    from tunelathe.cli.progress import TerminalProgress
+    from tunelathe.recipe.load import parse_assignments
+
+    overrides = parse_assignments(assignments or [])
+    begun = None
+    try:
+        # Whatever a library prints must not end up in the JSON.
+        with TerminalProgress() as progress, contextlib.redirect_stdout(sys.stderr):
+            progress.activity("Checking the recipe")
+            begun = api._begin(recipe, overrides, store, until, rerun, progress)
+            api._complete(begun)
+    finally:
+        if begun and (
+            as_json
+            or begun.record.status == "completed"
+            or any(step.stage == "benchmark" for step in begun.record.steps)
+        ):
+            report_run(begun.store, begun.record, store, as_json=as_json)
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (init, run)

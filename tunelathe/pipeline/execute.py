@@ -1,0 +1,118 @@
+"""The one piece of code around every step: make the key, look in the store, bring the inputs, run, commit."""
+
+import contextlib
+import errno
+import importlib.metadata
+import pkgutil
+import platform
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from tunelathe.environment import configure_libraries, home
+from tunelathe.errors import TunelatheError
+from tunelathe.files import canonical_json, sha256
+from tunelathe.site.access import Access
+from tunelathe.site.machine import Machine
+from tunelathe.store.store import Manifest, Store
+from tunelathe.work.base import Context, Result, Work
+
+_TOOLS = ("tunelathe", "torch", "transformers", "tokenizers", "peft", "onnxruntime-genai")
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a worker needs to do one step: settings, and references to stored folders."""
+
+    work: Work
+    inputs: dict[str, str]
+    rerun: bool = False
+    machine: Machine = field(default_factory=Machine)
+    access: Access = field(default_factory=Access)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {
+            "stage": self.work.stage,
+            "kind": type(self.work).__name__,
+            "version": self.work.version,
+            "settings": self.work.identity(),
+            "inputs": self.inputs,
+        }
+
+    @property
+    def key(self) -> str:
+        return sha256(canonical_json(self.identity))
+
+    def stored(self, store: Store) -> Manifest | None:
+        return None if self.rerun else store.manifest(self.key)
+
+
+def execute(
+    request: Request, store: Store, progress: Callable[[float, float, str], None], log: Callable[[str], None]
+) -> Manifest:
+    if manifest := request.stored(store):
+        return manifest
+    configure_libraries()
+    start = time.perf_counter()
+    with _scratch() as scratch, _warnings_to(log):
+        progress(0, 0, "loading")
+        inputs = {
+            name: store.blobs.get_folder(digest, scratch / "in" / name) for name, digest in request.inputs.items()
+        }
+        context = Context(scratch / "out", progress, log, request.machine, request.access)
+        context.scratch.mkdir()
+        result: Result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
+        progress(0, 0, "storing")
+        outputs = {name: store.blobs.put_folder(folder) for name, folder in result.outputs.items()}
+    manifest = Manifest(
+        key=request.key,
+        identity=request.identity,
+        outputs=outputs,
+        metrics=result.metrics,
+        notices=context.notices,
+        tools=_tool_versions(),
+        created=now(),
+        seconds=time.perf_counter() - start,
+    )
+    return store.commit(manifest, replace=request.rerun)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    """Beside the cache rather than in /tmp, so that large files move by hard link."""
+    parent = home() / "scratch"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            yield Path(folder)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise TunelatheError(f"The disk is full. Free some space for {home()} and the store, and run again.") from error
+
+
+@contextlib.contextmanager
+def _warnings_to(log: Callable[[str], None]) -> Iterator[None]:
+    with warnings.catch_warnings():
+        if not sys.warnoptions:
+            warnings.showwarning = lambda message, category, *_, **__: log(f"{category.__name__}: {message}")
+        yield
+
+
+def _tool_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _TOOLS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

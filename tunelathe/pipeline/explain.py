@@ -1,0 +1,68 @@
+"""Says why a step runs, by comparing what was hashed into its key now and the last time."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_INPUTS = {
+    "adapter": "the adapter",
+    "engine": "the engine",
+    "eval": "the held-out rows",
+    "files": "the data files",
+    "model": "the tuned model",
+    "tokenizer": "the tokenizer",
+    "train": "the training rows",
+    "weights": "the weights",
+}
+_MOST_REASONS = 4
+_ABSENT = object()
+
+
+def explain(old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> str:
+    if old is None:
+        return "first run"
+    reasons = list(_changes(old["settings"], new["settings"], ""))
+    for name, digest in new["inputs"].items():
+        if old["inputs"].get(name) != digest:
+            reasons.append(f"{_INPUTS.get(name, name)} changed")
+    if old["version"] != new["version"]:
+        reasons.append("this release of tunelathe does the step differently")
+    more = f", and {len(reasons) - _MOST_REASONS} more" if len(reasons) > _MOST_REASONS else ""
+    return "; ".join(reasons[:_MOST_REASONS]) + more
+
+
+def _changes(old: Any, new: Any, path: str) -> Iterator[str]:
+    if old == new:
+        return
+    if path == "files":
+        yield from _file_changes(old, new)
+    elif isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _changes(old.get(key, _ABSENT), new.get(key, _ABSENT), f"{path}.{key}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and isinstance(new[0], dict):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _changes(*pair, f"{path}.{index}")
+    else:
+        values = "" if _ABSENT in (old, new) else f" from {json.dumps(old)} to {json.dumps(new)}"
+        yield f"{path} changed{values if len(values) < 60 else ''}"
+
+
+def _file_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    def short(name: str) -> str:
+        return name.split("/", 2)[-1]  # data files are filed under SPLIT/NUMBER/
+
+    gone = {name: file for name, file in old.items() if name not in new}
+    for name, file in new.items():
+        if name in old:
+            if old[name] != file:
+                yield f"{short(name)} changed"
+        elif former := next((former for former, same in gone.items() if same == file), None):
+            del gone[former]
+            yield (
+                f"{short(former)} was renamed to {short(name)}"
+                if short(former) != short(name)
+                else f"{short(name)} moved"
+            )
+        else:
+            yield f"{short(name)} is new"
+    yield from (f"{short(name)} is gone" for name in gone)

@@ -1,0 +1,86 @@
+"""What the store remembers of runs. Settings are kept as plain JSON, so that old records always open."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from tunelathe.errors import InputError, suggestion
+from tunelathe.store.store import Record, Store
+
+RunStatus = Literal["running", "completed", "failed", "cancelled"]
+
+
+class StepRecord(BaseModel):
+    stage: str
+    name: str
+    key: str
+    status: Literal["ran", "cached", "failed"]
+    seconds: float
+    pool: str | None = None
+    why: str | None = None
+    """What changed since this recipe last ran the step."""
+    metrics: dict[str, Any] = {}
+    outputs: dict[str, str] = {}
+    notices: list[str] = []
+    error: str | None = None
+
+
+class RunRecord(Record):
+    run: str
+    name: str
+    status: RunStatus = "running"
+    started: str
+    finished: str | None = None
+    until: str | None = None
+    rerun: str | None = None
+    recipe: dict[str, Any]
+    pins: dict[str, Any]
+    engines: list[str]
+    steps: list[StepRecord] = []
+    notices: list[str] = []
+    error: str | None = None
+    exit_code: int | None = None
+
+    def step(self, name: str) -> StepRecord:
+        finished = {step.name: step for step in self.steps if step.status != "failed"}
+        if name not in finished:
+            hint = suggestion(name, finished) if finished else "It finished none."
+            raise InputError(f"Run {self.run} has no finished step called '{name}'. {hint}")
+        return finished[name]
+
+
+class LatestKeys(Record):
+    """The key that each step of one recipe last had. It only explains reruns, so losing a race over it is harmless."""
+
+    keys: dict[str, str] = {}
+
+
+def run_file(run_id: str) -> str:
+    return f"runs/{run_id}.json"
+
+
+def run_ids(store: Store) -> list[str]:
+    """Newest first: an id begins with the time."""
+    return [name.removesuffix(".json") for name in reversed(store.backend.names("runs"))]
+
+
+def recent_runs(store: Store, limit: int) -> list[RunRecord]:
+    with ThreadPoolExecutor(8) as pool:
+        records = pool.map(lambda run_id: store.read(RunRecord, run_file(run_id)), run_ids(store)[:limit])
+        return [record for record in records if record]
+
+
+def find_run(store: Store, reference: str) -> RunRecord:
+    """By `latest`, an id, or a start or end of one that fits no other."""
+    ids = run_ids(store)
+    if reference == "latest":
+        matches = ids[:1]
+    else:
+        matches = [run_id for run_id in ids if run_id.startswith(reference) or run_id.endswith(reference)]
+    if len(matches) > 1:
+        raise InputError(f"'{reference}' fits {len(matches)} runs. Give more of the id; `tunelathe runs` lists them.")
+    record = store.read(RunRecord, run_file(matches[0])) if matches else None
+    if record is None:
+        raise InputError(f"There is no run '{reference}' in {store.url}. `tunelathe runs` lists them.")
+    return record

@@ -1,0 +1,30 @@
+"""Lays a run's summary out as rows of text, for the terminal and for Prefect's UI alike."""
+
+from typing import Any
+
+
+def result_rows(summary: dict[str, Any]) -> list[list[str]]:
+    """A heading row, then one for each model and each of its loads. Empty columns are left out."""
+    models = [{"name": name, **summary[name]} for name in ("base", "tuned") if summary[name]["quality"]]
+    rows: list[dict[str, str]] = []
+    for model in models + summary["engines"]:
+        first = {"model": model["name"]}
+        first |= {metric.replace("_", " "): f"{value:.1%}" for metric, value in (model["quality"] or {}).items()}
+        if model.get("bytes"):
+            first["size"] = f"{model['bytes'] / 1e6:,.0f} MB"
+        loads = [_speed_cells(figures) for figures in model.get("speed", [])] or [{}]
+        rows += [first | loads[0], *loads[1:]]
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    return [headings, *([row.get(heading, "") for heading in headings] for row in rows)] if rows else []
+
+
+def _speed_cells(figures: dict[str, Any]) -> dict[str, str]:
+    def median(name: str) -> str:
+        return "" if figures[name]["p50"] is None else f"{figures[name]['p50']:,.1f} ms"
+
+    return {
+        "at once": str(figures["concurrency"]),
+        "tokens/s": f"{figures['output_tokens_per_s']:,.0f}",
+        "first token": median("ttft_ms"),
+        "per token": median("tpot_ms"),
+    }

@@ -1,0 +1,45 @@
+"""What `tunelathe init` writes: a recipe that routes support tickets, and data generated for it."""
+
+import json
+import random
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunelathe.errors import InputError
+
+_ROWS_PER_QUEUE = {"train": 60, "held_out": 12}
+
+
+def write_starter(folder: Path) -> Path:
+    """Returns the recipe's path. Files that already hold just what would be written are left alone."""
+    package = resources.files(__name__)
+    phrases = yaml.safe_load((package / "tickets.yaml").read_bytes())
+    files = {f"{split}.jsonl": _rows(phrases, split) for split in _ROWS_PER_QUEUE}
+    files["recipe.yaml"] = (package / "recipe.yaml").read_bytes()
+    for name, content in files.items():
+        if (folder / name).exists() and (folder / name).read_bytes() != content:
+            raise InputError(f"{folder / name} exists and would be overwritten. Name another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder / "recipe.yaml"
+
+
+def _rows(phrases: dict[str, Any], split: str) -> bytes:
+    generator = random.Random(split)
+    rows = []
+    for queue, phrasings in phrases["queues"].items():
+        for number in range(_ROWS_PER_QUEUE[split]):
+            parts = [generator.choice(phrases["openings"][split]), phrasings[split][number % len(phrasings[split])]]
+            fillings = {slot: generator.choice(values) for slot, values in phrases["slots"].items()}
+            turns = {
+                "system": phrases["system"],
+                "user": " ".join(parts).format(**fillings).strip(),
+                "assistant": queue,
+            }
+            rows.append({"messages": [{"role": role, "content": text} for role, text in turns.items()]})
+    generator.shuffle(rows)
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()

@@ -1,0 +1,17 @@
+# Teaches a small model to send each support ticket to one of six queues.
+#
+# The data is synthetic: it is generated from model-written phrasings, and no phrasing in held_out.jsonl occurs in
+# train.jsonl. Replace both files with your own.
+name: ticket-router
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: train.jsonl
+  eval: held_out.jsonl
+train:
+  epochs: 1
+  learning_rate: 2e-3
+engines:
+  - {backend: onnx, quantization: int8}
+benchmark:
+  metrics: [exact_match]
+  concurrency: [1, 8]
