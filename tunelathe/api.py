@@ -11,6 +11,7 @@ from tunelathe.pipeline.export import export_step, located_summary
 from tunelathe.pipeline.records import find_run
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.recipe.load import load_recipe
+from tunelathe.site.model import load_site
 from tunelathe.store.store import open_store
 from tunelathe.work.base import STAGES, Stage
 
@@ -22,6 +23,7 @@ def run(
     *,
     overrides: Mapping[str, Any] | None = None,
     store: _Path | None = None,
+    site: _Path | None = None,
     until: str | None = None,
     rerun: str | None = None,
 ) -> dict[str, Any]:
@@ -29,14 +31,14 @@ def run(
 
     `overrides` merge into the recipe, nested or by dotted keys. Bad input raises `InputError`.
     """
-    begun = _begin(recipe, overrides, store, until, rerun, Observer())
+    begun = _begin(recipe, overrides, store, site, until, rerun, Observer())
     _complete(begun)
     return located_summary(begun.store, begun.record)
 
 
-def export(run: str, step: str, folder: _Path, *, store: _Path | None = None) -> Path:
+def export(run: str, step: str, folder: _Path, *, store: _Path | None = None, site: _Path | None = None) -> Path:
     """Copy a step's files into a new or empty folder. `step` is `model` for the merged model, or an engine's name."""
-    opened = open_store(store)
+    opened = open_store(store, load_site(site))
     target = Path(folder).expanduser().absolute()
     export_step(opened, find_run(opened, run), step, target)
     return target
@@ -46,6 +48,7 @@ def _begin(
     recipe: _Path,
     overrides: Mapping[str, Any] | None,
     store: _Path | None,
+    site: _Path | None,
     until: str | None,
     rerun: str | None,
     observer: Observer,
@@ -53,7 +56,8 @@ def _begin(
     configure_libraries()
     stages = _stage(until), _stage(rerun)
     loaded = load_recipe(Path(recipe).expanduser(), overrides)
-    return Run.begin(loaded, open_store(store), observer, *stages)
+    settings = load_site(site)
+    return Run.begin(loaded, settings, open_store(store, settings), observer, until=stages[0], rerun=stages[1])
 
 
 def _complete(run: Run) -> None:

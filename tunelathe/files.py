@@ -31,14 +31,16 @@ def canonical_json(value: object) -> bytes:
 
 def read_json(path: Path) -> dict[str, Any]:
     """A model's or a tokenizer's configuration; empty when the file is absent."""
-    if not path.exists():
-        return {}
+    return parse_json(path.read_bytes(), path.name) if path.exists() else {}
+
+
+def parse_json(content: bytes, name: str) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(content)
     except ValueError as error:
-        raise InputError(f"{path.name} is not valid JSON ({error}). Repair it or download it again.") from error
+        raise InputError(f"{name} is not valid JSON ({error}). Repair it or download it again.") from error
     if not isinstance(value, dict):
-        raise InputError(f"{path.name} must hold a JSON object. Repair it or download it again.")
+        raise InputError(f"{name} must hold a JSON object. Repair it or download it again.")
     return value
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 def runs(
     limit: Annotated[int, typer.Option(min=1, help="How many of the newest to list.")] = 20,
     store: options.Store = None,
+    site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
     """List runs, newest first."""
@@ -25,9 +26,10 @@ def runs(
 
     from tunelathe.pipeline.records import recent_runs
     from tunelathe.pipeline.summary import summarize
+    from tunelathe.site.model import load_site
     from tunelathe.store.store import open_store
 
-    opened = open_store(store)
+    opened = open_store(store, load_site(site))
     summaries = [summarize(record, opened.url) for record in recent_runs(opened, limit)]
     if as_json:
         print_json({"runs": summaries})
@@ -43,14 +45,17 @@ def runs(
         console().print(table)
 
 
-def show(run: options.RunReference, store: options.Store = None, as_json: options.Json = False) -> None:
+def show(
+    run: options.RunReference, store: options.Store = None, site: options.Site = None, as_json: options.Json = False
+) -> None:
     """Show one run: what it was made from, its steps and its figures."""
     from tunelathe.cli.progress import step_line
     from tunelathe.pipeline.lineage import lineage
     from tunelathe.pipeline.records import find_run
+    from tunelathe.site.model import load_site
     from tunelathe.store.store import open_store
 
-    opened = open_store(store)
+    opened = open_store(store, load_site(site))
     record = find_run(opened, run)
     origins = lineage(opened, record)
     if not as_json:
@@ -61,7 +66,7 @@ def show(run: options.RunReference, store: options.Store = None, as_json: option
         facts.append(("error", record.error or ""))
         lines = [plain(f"{label:<8} {text}") for label, text in facts if text]
         console().print(*lines, "", *map(step_line, record.steps), sep="\n", soft_wrap=True)
-    report_run(opened, record, store, as_json=as_json, extra={"lineage": origins})
+    report_run(opened, record, as_json=as_json, extra={"lineage": origins})
 
 
 def export(
@@ -71,13 +76,14 @@ def export(
     ],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     store: options.Store = None,
+    site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
     """Copy a step's files out of the store."""
     from tunelathe import api
     from tunelathe.files import files_under
 
-    target = api.export(run, step, folder, store=store)
+    target = api.export(run, step, folder, store=store, site=site)
     names = list(files_under(target))
     if as_json:
         print_json({"path": str(target), "files": names})
@@ -85,9 +91,7 @@ def export(
         console().print(plain(f"Copied {len(names)} files to {target}"), soft_wrap=True)
 
 
-def report_run(
-    store: "Store", record: "RunRecord", store_option: str | None, *, as_json: bool, extra: dict[str, Any] | None = None
-) -> None:
+def report_run(store: "Store", record: "RunRecord", *, as_json: bool, extra: dict[str, Any] | None = None) -> None:
     from tunelathe.cli.result import print_result
     from tunelathe.pipeline.export import located_summary
 
@@ -95,7 +99,7 @@ def report_run(
     if as_json:
         print_json(summary)
     else:
-        print_result(summary, store_option)
+        print_result(summary)
 
 
 def _headline(summary: dict[str, Any]) -> str:

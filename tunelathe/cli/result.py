@@ -8,10 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from tunelathe.cli.output import console, plain
+from tunelathe.environment import home
 from tunelathe.pipeline.table import result_rows
 
 
-def print_result(summary: dict[str, Any], store_option: str | None) -> None:
+def print_result(summary: dict[str, Any]) -> None:
     out = console()
     for notice in summary["notices"]:
         out.print(Text("Note: ", "yellow") + plain(notice), soft_wrap=True)
@@ -29,12 +30,7 @@ def print_result(summary: dict[str, Any], store_option: str | None) -> None:
     for engine in summary["engines"]:
         out.print(plain(f"Engine {engine['name']} is in {engine.get('path') or summary['store']}"), soft_wrap=True)
     for name in [engine["name"] for engine in summary["engines"]][:1] or finished & {"model"}:
-        command = [
-            "tunelathe",
-            "export",
-            summary["run"],
-            name,
-            "DIR",
-            *(["--store", store_option] if store_option else []),
-        ]
+        command = ["tunelathe", "export", summary["run"], name, "DIR"]
+        if summary["store"] != str(home() / "store"):
+            command += ["--store", summary["store"]]
         out.print(plain(f"Copy it out: {shlex.join(command)}", "dim"), soft_wrap=True)

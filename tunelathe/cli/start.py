@@ -36,6 +36,7 @@ def run(
     ] = None,
     assignments: options.Set = None,
     store: options.Store = None,
+    site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
     """Fetch, tokenize, finetune, convert, build and benchmark. Finished steps are not done again."""
@@ -50,7 +51,7 @@ def run(
         # Whatever a library prints must not end up in the JSON.
         with TerminalProgress() as progress, contextlib.redirect_stdout(sys.stderr):
             progress.activity("Checking the recipe")
-            begun = api._begin(recipe, overrides, store, until, rerun, progress)
+            begun = api._begin(recipe, overrides, store, site, until, rerun, progress)
             api._complete(begun)
     finally:
         if begun and (
@@ -58,7 +59,7 @@ def run(
             or begun.record.status == "completed"
             or any(step.stage == "benchmark" for step in begun.record.steps)
         ):
-            report_run(begun.store, begun.record, store, as_json=as_json)
+            report_run(begun.store, begun.record, as_json=as_json)
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (init, run)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.errors import InputError
-from tunelathe.files import read_json
+from tunelathe.files import parse_json, read_json
 from tunelathe.models import hub
 from tunelathe.models.layout import CONFIG, TOKENIZER_FILES, WEIGHT_INDEX, model_files
 from tunelathe.recipe.model import Model
@@ -25,13 +25,19 @@ def pin_model(model: Model, notices: list[str]) -> FetchModel:
     return FetchModel(files=files)
 
 
-def peek_config(work: FetchModel) -> dict[str, Any]:
-    """The model's config.json, without its weights."""
+def peek_file(work: FetchModel, name: str) -> bytes | None:
+    """One small file of the model, without its weights."""
     if work.hub:
-        return read_json(hub.download(work.hub, CONFIG))
+        return hub.download(work.hub, name).read_bytes() if name in work.hub.files else None
+    if name not in work.files:
+        return None
     with tempfile.TemporaryDirectory() as folder:
-        fetch_file(work.files[CONFIG], Path(folder, CONFIG))
-        return read_json(Path(folder, CONFIG))
+        fetch_file(work.files[name], Path(folder, name))
+        return Path(folder, name).read_bytes()
+
+
+def peek_config(work: FetchModel) -> dict[str, Any]:
+    return parse_json(peek_file(work, CONFIG) or b"", CONFIG)
 
 
 def fetch_model(work: FetchModel, inputs: Inputs, context: Context) -> Result:

@@ -13,7 +13,6 @@ from tunelathe.pipeline.pins import Pins, pin
 from tunelathe.pipeline.records import LatestKeys, RunRecord, StepRecord, run_file
 from tunelathe.pipeline.step import Step
 from tunelathe.recipe.model import Recipe
-from tunelathe.site.access import Access
 from tunelathe.site.model import Site
 from tunelathe.store.store import Manifest, Store
 from tunelathe.work.base import STAGES, Stage
@@ -55,11 +54,18 @@ class Run:
 
     @classmethod
     def begin(
-        cls, recipe: Recipe, store: Store, observer: Observer, until: Stage | None = None, rerun: Stage | None = None
+        cls,
+        recipe: Recipe,
+        site: Site,
+        store: Store,
+        observer: Observer,
+        *,
+        until: Stage | None = None,
+        rerun: Stage | None = None,
     ) -> Self:
         """Nothing is written until the recipe's sources have all been found."""
         notices: list[str] = []
-        pins = pin(recipe, Site(), Access(), notices)
+        pins = pin(recipe, site, site.access(), notices)
         record = RunRecord(
             run=new_run_id(),
             name=recipe.name,

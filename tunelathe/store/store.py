@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from tunelathe.environment import home
 from tunelathe.errors import InputError
+from tunelathe.site.model import Site, load_site
 from tunelathe.store.backend import Backend, LocalBackend
 from tunelathe.store.blobs import Blobs, DamagedStoreError
 
@@ -81,9 +82,9 @@ class Store:
         return self.create(name, manifest)
 
 
-def open_store(url: str | os.PathLike[str] | None = None) -> Store:
-    """The store at `url`, else TUNELATHE_STORE, else under TUNELATHE_HOME. Opening writes nothing."""
-    location = os.fspath(url or os.environ.get("TUNELATHE_STORE") or home() / "store")
+def open_store(url: str | os.PathLike[str] | None = None, site: Site | None = None) -> Store:
+    """The store at `url`, else TUNELATHE_STORE, else the site's, else under TUNELATHE_HOME. Opening writes nothing."""
+    location = os.fspath(url or os.environ.get("TUNELATHE_STORE") or (site or load_site()).store or home() / "store")
     backend: Backend
     if location.startswith("s3://"):
         from tunelathe.store.s3 import S3Backend
