@@ -1,0 +1,131 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from importlib import resources
+
+import psutil
+import pytest
+import yaml
+
+from tests.support.projects import cli, ran
+from tests.support.status_server import status_server
+from tunelathe.process import free_port
+from tunelathe.recipe.load import load_recipe
+
+
+def test_help_loads_neither_torch_nor_prefect():
+    done = cli("run", "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in modules
+    assert not modules & {"torch", "prefect", "transformers"}
+
+
+def test_init_writes_a_recipe_and_overwrites_nothing(tmp_path):
+    assert cli("init", tmp_path / "new").returncode == 0
+    assert load_recipe(tmp_path / "new").name == "ticket-router"
+    (tmp_path / "new" / "train.jsonl").write_text("mine")
+
+    again = cli("init", tmp_path / "new")
+
+    assert (again.returncode, (tmp_path / "new" / "train.jsonl").read_text()) == (2, "mine")
+
+
+def test_the_starters_held_out_rows_repeat_no_phrasing():
+    phrases = yaml.safe_load((resources.files("tunelathe.starter") / "tickets.yaml").read_text())
+    train, held_out = ({text for q in phrases["queues"].values() for text in q[s]} for s in ("train", "held_out"))
+    assert held_out
+    assert not train & held_out
+
+
+def in_terminal(*arguments, interrupt_at=None):
+    """Returns the exit code, what the terminal was sent, and the processes that the program had started."""
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-P", "-m", "tunelathe", *map(str, arguments)]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    del environment["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"]
+    process = psutil.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=theirs,
+        stderr=theirs,
+        env=environment,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    os.close(theirs)
+    screen, children = b"", []
+    with os.fdopen(ours, "rb", buffering=0) as terminal:
+        try:
+            while chunk := terminal.read(4096):
+                screen += chunk
+                if interrupt_at and interrupt_at.encode() in screen:
+                    children, interrupt_at = process.children(recursive=True), None
+                    process.send_signal(signal.SIGINT)
+        except OSError:  # how Linux says that the other end closed
+            pass
+    return process.wait(), screen.decode(), children
+
+
+def test_a_run_on_the_embedded_server_shows_progress_and_one_table(project, tmp_path):
+    code, screen, _ = in_terminal("run", project.recipe, "--set", "engines=[{backend: onnx}]")
+
+    assert code == 0, screen
+    assert re.search(r"step \d+/80, loss \d", screen)
+    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", screen)
+    assert not re.search(r"(?i)warn|traceback|INFO|it/s|flow run", text)
+    assert len(re.findall(r"^model +exact match", text, re.MULTILINE)) == 1
+    folder = re.search(r"Engine onnx-int8 is in (\S+)", text)[1]
+    assert "model.onnx" in os.listdir(folder)  # noqa: PTH208
+
+    again = cli("run", project.recipe, "--set", "engines=[{backend: onnx}]", "--json")
+    assert not ran(json.loads(again.stdout))
+    newest, first = json.loads(cli("runs", "--json").stdout)["runs"]
+    assert (newest["run"], len(ran(first))) == (json.loads(again.stdout)["run"], 11)
+    assert first["run"] in cli("runs").stdout
+    assert "train.jsonl (sha256:" in cli("show", first["run"][-6:]).stdout
+    assert cli("export", "latest", "model", tmp_path / "model").returncode == 0
+    assert (tmp_path / "model" / "model.safetensors").exists()
+    for arguments, message in [
+        (["latest", "model", tmp_path / "model"], "is in the way"),
+        (["latest", "onnx", tmp_path / "x"], "Did you mean 'onnx-int8'?"),
+        (["nothing", "model", tmp_path / "x"], "There is no run 'nothing'"),
+    ]:
+        refused = cli("export", *arguments)
+        assert (refused.returncode, message in refused.stderr) == (2, True)
+
+
+def test_ctrl_c_records_the_run_and_leaves_no_process(project):
+    code, screen, children = in_terminal("run", project.recipe, "--set", "train.epochs=9999", interrupt_at="loss")
+
+    assert code == 130
+    assert "Traceback" not in screen
+    assert children
+    assert not psutil.wait_procs(children, timeout=10)[1]
+    assert json.loads(cli("show", "latest", "--json").stdout)["status"] == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "train.learnig_rate=1"], "unknown key 'learnig_rate'. Did you mean 'learning_rate'?"),
+        (["--set", "data.train=trian.jsonl"], "trian.jsonl does not exist. Did you mean 'train.jsonl'?"),
+        (["--set", "model=nobody/[bold]"], "'nobody/[bold]' is neither a folder nor a Hub id"),
+        (["--set", "model=nobody/nothing"], "'nobody/nothing' is neither a folder nor on the Hugging Face Hub"),
+        (["--store", "s3://models/store"], "Cannot reach s3://models/store at 127.0.0.1"),
+        (["--until", "finetuning"], "Did you mean 'finetune'?"),
+    ],
+)
+def test_bad_input_gives_one_message_and_writes_nothing(project, home, arguments, message):
+    with status_server(404) as hub:
+        servers = {"HF_ENDPOINT": hub, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
+        login = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
+        done = cli("run", project.recipe, *arguments, "--json", env=os.environ | servers | login)
+
+    assert done.returncode == 2
+    (line,) = done.stderr.splitlines()
+    assert message in line
+    assert message in json.loads(done.stdout)["error"]
+    assert not home.exists()

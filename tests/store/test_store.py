@@ -1,0 +1,120 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tunelathe.errors import InputError, UnreachableError
+from tunelathe.files import files_under, sha256
+from tunelathe.process import free_port
+from tunelathe.store import s3
+from tunelathe.store.blobs import DamagedStoreError, blob_name
+from tunelathe.store.store import Manifest, open_store
+
+FILES = {"a.txt": b"first", "deep/er/b.bin": bytes(range(256)) * 9, "empty": b"", "odd [1]*?.txt": b"first"}
+
+
+def folder_of(path, files=FILES):
+    for name, content in files.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_bytes(content)
+    return path
+
+
+def contents(folder):
+    return {name: path.read_bytes() for name, path in files_under(folder).items()}
+
+
+def manifest(number=0):
+    return Manifest(key="k", identity={}, outputs={}, metrics={"number": number}, tools={}, created="", seconds=0)
+
+
+@pytest.fixture
+def other_worker(store_url, tmp_path, monkeypatch):
+    """Opens the same store with an empty cache."""
+
+    def opened():
+        monkeypatch.setenv("TUNELATHE_HOME", str(tmp_path / "other"))
+        return open_store(store_url)
+
+    return opened
+
+
+def test_a_folder_comes_back_as_it_went_in(store_url, tmp_path, other_worker):
+    files = FILES | {"large": b"x" * (40 * 2**20)}
+    digest = open_store(store_url).blobs.put_folder(folder_of(tmp_path / "in", files))
+    assert contents(other_worker().blobs.get_folder(digest, tmp_path / "out")) == files
+
+
+def test_a_digest_depends_on_names_and_bytes_alone(store_url, tmp_path):
+    blobs = open_store(store_url).blobs
+    digest = blobs.put_folder(folder_of(tmp_path / "one", {"a": b"1"}))
+    listing = f'{{"files":{{"a":{{"sha256":"{sha256(b"1")}","size":1}}}}}}'
+    assert digest == sha256(listing.encode())
+    assert digest != blobs.put_folder(folder_of(tmp_path / "two", {"b": b"1"}))
+
+
+def test_a_changed_blob_is_refused_until_it_is_stored_again(store_url, tmp_path, other_worker):
+    store = open_store(store_url)
+    digest = store.blobs.put_folder(folder_of(tmp_path / "in"))
+    store.backend.write(blob_name(sha256(b"first")), b"firsT")
+
+    with pytest.raises(DamagedStoreError, match="does not match its SHA-256"):
+        other_worker().blobs.get_folder(digest, tmp_path / "out")
+
+    store.blobs.put_folder(folder_of(tmp_path / "again"))
+    assert contents(other_worker().blobs.get_folder(digest, tmp_path / "mended")) == FILES
+
+
+def test_a_damaged_cache_is_mended_from_the_bucket(bucket, tmp_path, home):
+    blobs = open_store(bucket).blobs
+    digest = blobs.put_folder(folder_of(tmp_path / "in"))
+    cached = home / "cache" / blob_name(sha256(b"first"))
+    cached.unlink()
+    cached.write_bytes(b"firsT")
+    assert contents(blobs.get_folder(digest, tmp_path / "out")) == FILES
+
+
+def test_every_racer_adopts_the_winning_manifest(store_url):
+    with ThreadPoolExecutor(8) as pool:
+        adopted = list(pool.map(lambda number: open_store(store_url).commit(manifest(number)), range(8)))
+    assert adopted == [open_store(store_url).manifest("k")] * 8
+
+
+def test_another_workers_write_is_seen_at_once(store_url):
+    mine, theirs = open_store(store_url), open_store(store_url)
+    assert (mine.backend.names("steps"), mine.manifest("k")) == ([], None)
+    theirs.commit(manifest())
+    assert (mine.backend.names("steps"), mine.manifest("k")) == (["k.json"], manifest())
+
+
+def test_newer_and_damaged_records_are_never_misread(store_url):
+    store = open_store(store_url)
+    store.backend.write("steps/k.json", json.dumps(manifest().model_dump() | {"format": 2}).encode())
+    with pytest.raises(InputError, match="Upgrade tunelathe"):
+        store.manifest("k")
+    store.backend.write("steps/k.json", b'{"format": 1, "key')
+    with pytest.raises(DamagedStoreError, match=r"steps/k\.json"):
+        store.manifest("k")
+
+
+def test_a_missing_bucket_is_named(bucket):
+    with pytest.raises(InputError, match="'no-such-bucket' does not exist"):
+        open_store("s3://no-such-bucket/store")
+
+
+def test_wrong_credentials_are_named_but_not_shown(bucket, s3_server, monkeypatch):
+    if not s3_server.checks_credentials:
+        pytest.skip("moto accepts any credentials")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
+    with pytest.raises(InputError, match="AWS_SECRET_ACCESS_KEY") as caught:
+        open_store(bucket)
+    assert "not-the-secret" not in str(caught.value)
+
+
+def test_an_unreachable_store_never_looks_empty(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setattr(s3, "_PATIENT", s3._IMPATIENT)
+    backend = s3.S3Backend(bucket)
+    for call in (backend.read, backend.exists, backend.names):
+        with pytest.raises(UnreachableError):
+            call("steps")
