@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from uuid import UUID
 
 import httpx
 from prefect import get_client
@@ -23,6 +24,13 @@ def connect() -> Iterator[SyncPrefectClient]:
         _check(url)
         with get_client(sync_client=True) as client:
             yield client
+
+
+def run_url(flow_run: UUID) -> str:
+    """Its page in the UI. Call while connected."""
+    settings = get_current_settings()
+    base = os.environ.get("PREFECT_UI_URL") or (settings.api.url or "").rstrip("/").removesuffix("/api")
+    return f"{httpx.URL(base).copy_with(userinfo=b'')}/runs/flow-run/{flow_run}"
 
 
 def _check(url: str) -> None:

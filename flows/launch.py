@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tunelathe.environment import home
+from tunelathe.errors import InputError, TunelatheError
 from tunelathe.flows.server import embedded_server
 from tunelathe.pipeline.run import Run
 
@@ -16,14 +17,25 @@ _SETTLE_SECONDS = 10
 def launch(run: Run) -> None:
     # Read once, when Prefect is imported. Its logs still reach the server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    done = {step.name for step in run.record.steps}
+    pools = [step.place.pool for step in run.steps.values() if step.place.pool and step.name not in done]
+    if pools and not os.environ.get("PREFECT_API_URL"):
+        raise InputError(
+            f"The site sends steps to the pool {pools[0]}, which takes a Prefect server. "
+            "Set PREFECT_API_URL, or leave the site out to run everything here."
+        )
     run.observer.activity("Starting Prefect")
     with _given_server() if os.environ.get("PREFECT_API_URL") else _embedded_server(run):
-        from tunelathe.flows.retrain import begun_run, retrain
+        from tunelathe.flows.lifecycle import begun_run
+        from tunelathe.flows.retrain import retrain
 
         run.observer.activity(None)
         token = begun_run.set(run)
         try:
-            retrain.with_options(flow_run_name=run.id)()
+            # The run itself keeps the failure, and raises it for its owner.
+            state = retrain.with_options(flow_run_name=run.id)(run.record.name, return_state=True)
+            if run.record.finished is None:
+                raise TunelatheError(f"Prefect ended the run as {state.name}: {state.message}")
         finally:
             begun_run.reset(token)
             _flush()

@@ -1,33 +1,46 @@
-"""The retrain flow.
+"""The retrain flow, which `tunelathe run`, schedules, the UI and the API all start.
 
 fetch data ─┐
             ├─ tokenize ─ finetune ─ convert ─ build ─ benchmark
 fetch model ┘                        └── once per engine ──────┘
 """
 
-from contextvars import ContextVar
+from typing import Any
 
 from prefect import flow
+from prefect.client.schemas import State
 
+from tunelathe.errors import TunelatheError
+from tunelathe.flows.lifecycle import completed_state, open_run
 from tunelathe.flows.stages import run_stage
-from tunelathe.pipeline.run import Run
 from tunelathe.tasks.benchmark import benchmark
 from tunelathe.tasks.build import build
 from tunelathe.tasks.convert import convert
 from tunelathe.tasks.fetch import fetch
 from tunelathe.tasks.finetune import finetune
+from tunelathe.tasks.names import RETRAIN_FLOW
+from tunelathe.tasks.states import failed_state
 from tunelathe.tasks.tokenize import tokenize
 
-begun_run: ContextVar[Run] = ContextVar("begun_run")
 
+@flow(name=RETRAIN_FLOW, persist_result=False)
+def retrain(recipe: str, data: str = "", model: str = "", overrides: dict[str, Any] = {}) -> State[Any]:  # noqa: B006 - None would add a tab to the form
+    """Fine-tune a model, build its engines and measure them. Steps that the store already has are not run again.
 
-@flow(name="tunelathe-retrain", persist_result=False)
-def retrain() -> None:
-    """Fine-tune a model, build its engines and measure them. Steps that the store already has are not run again."""
-    with begun_run.get() as run:
-        run_stage(run, fetch)
-        run_stage(run, tokenize)
-        run_stage(run, finetune)
-        run_stage(run, convert)
-        run_stage(run, build)
-        run_stage(run, benchmark)
+    Args:
+        recipe: The name of a deployed recipe. Or a whole recipe, as YAML text or at an s3:// address.
+        data: Training data to use instead of the recipe's, such as s3://bucket/tickets/. Leave empty to keep it.
+        model: A base model to use instead of the recipe's: a Hub id or an s3:// folder. Leave empty to keep it.
+        overrides: Any other recipe keys to change, such as {"train": {"epochs": 2}}. The rest stay as deployed.
+    """
+    try:
+        with open_run(recipe, data, model, overrides) as run:
+            run_stage(run, fetch)
+            run_stage(run, tokenize)
+            run_stage(run, finetune)
+            run_stage(run, convert)
+            run_stage(run, build)
+            run_stage(run, benchmark)
+    except TunelatheError as error:
+        return failed_state(error)
+    return completed_state(run)

@@ -46,6 +46,17 @@ class Server(Program):
             self.wait_until(healthy, _START_SECONDS)
 
 
+def lasting_server(port: int, password: str | None) -> Server:
+    """With the UI, schedules and automations. Its database is its own, because embedded servers come and go."""
+    settings = {
+        # Kept in memory, leases are lost in a restart, and Prefect then kills the healthy runs that held them.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "server" / "ui"),
+    }
+    return Server(settings | ({"PREFECT_SERVER_API_AUTH_STRING": password} if password else {}), port, "server")
+
+
 def embedded_server(password: str) -> Server:
     """For one run: no UI, no schedules, and closed to other users of the machine."""
     return Server(

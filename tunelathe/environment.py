@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-_NO_TELEMETRY = {
+NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "ORT_DISABLE_TELEMETRY": "1",
@@ -27,5 +27,5 @@ def home() -> Path:
 
 def configure_libraries() -> None:
     """Call before importing them. Whatever the user has set stays as it is."""
-    for name, value in (_NO_TELEMETRY | _QUIET).items():
+    for name, value in (NO_TELEMETRY | _QUIET).items():
         os.environ.setdefault(name, value)

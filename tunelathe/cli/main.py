@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tunelathe.cli import data, engines, history, start
+from tunelathe.cli import data, engines, history, service, start
 from tunelathe.cli.output import print_error
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import TunelatheError, describe
@@ -17,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (*start.COMMANDS, *data.COMMANDS, *history.COMMANDS, *engines.COMMANDS):
+for command in (*start.COMMANDS, *data.COMMANDS, *history.COMMANDS, *engines.COMMANDS, *service.COMMANDS):
     app.command()(command)
 
 

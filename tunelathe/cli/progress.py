@@ -8,7 +8,6 @@ from rich.text import Text
 from tunelathe.cli.output import console, duration, plain
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.run import Observer
-from tunelathe.pipeline.step import Step
 
 _MARKS = {"ran": ("✓", "green"), "cached": ("·", "dim"), "failed": ("✗", "red")}
 
@@ -39,6 +38,7 @@ class TerminalProgress(Observer):
             disable=not self._console.is_terminal,
         )
         self._tasks: dict[str, TaskID] = {}
+        self._activity: str | None = None
 
     def __enter__(self) -> Self:
         self._bars.start()
@@ -49,15 +49,20 @@ class TerminalProgress(Observer):
             self._bars.stop()
 
     def activity(self, text: str | None) -> None:
-        self._show("", text)
+        if text != self._activity:
+            self._activity = text
+            self._show("", text)
+            if text and text.startswith("Waiting") and not self._console.is_terminal:
+                self._console.print(plain(text), soft_wrap=True)
 
-    def step_started(self, step: Step, why: str) -> None:
-        self._show(step.name, f"{step.stage:<9} {step.name:<19}")
+    def step_started(self, stage: str, name: str) -> None:
+        self._show(name, f"{stage:<9} {name:<19}")
 
-    def step_progress(self, step: Step, done: float, total: float, note: str) -> None:
+    def step_progress(self, name: str, done: float, total: float, note: str) -> None:
         # Never quite complete, or the spinner and the clock would stop while the step is stored.
         amounts = {"completed": min(done, total * 0.999), "total": total} if total else {}
-        self._bars.update(self._tasks[step.name], note=plain(note).plain, **amounts)  # type: ignore[arg-type]
+        if name in self._tasks:
+            self._bars.update(self._tasks[name], note=plain(note).plain, **amounts)  # type: ignore[arg-type]
 
     def step_finished(self, record: StepRecord) -> None:
         self._show(record.name, None)

@@ -23,7 +23,7 @@ from tunelathe.site.machine import Machine
 from tunelathe.store.store import Manifest, Store
 from tunelathe.work.base import Context, Result, Work
 
-_TOOLS = ("tunelathe", "torch", "transformers", "tokenizers", "peft", "onnxruntime-genai")
+_TOOLS = ("tunelathe", "torch", "transformers", "tokenizers", "peft", "onnxruntime-genai", "gguf", "nvidia-modelopt")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 _INPUTS = {
     "adapter": "the adapter",
+    "checkpoint": "the checkpoint",
     "engine": "the engine",
     "eval": "the held-out rows",
     "files": "the data files",

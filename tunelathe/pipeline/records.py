@@ -32,6 +32,7 @@ class RunRecord(Record):
     status: RunStatus = "running"
     started: str
     finished: str | None = None
+    flow_run: str | None = None
     until: str | None = None
     rerun: str | None = None
     recipe: dict[str, Any]
@@ -40,7 +41,6 @@ class RunRecord(Record):
     steps: list[StepRecord] = []
     notices: list[str] = []
     error: str | None = None
-    exit_code: int | None = None
 
     def step(self, name: str) -> StepRecord:
         finished = {step.name: step for step in self.steps if step.status != "failed"}

@@ -13,6 +13,7 @@ from tunelathe.pipeline.pins import Pins, pin
 from tunelathe.pipeline.records import LatestKeys, RunRecord, StepRecord, run_file
 from tunelathe.pipeline.step import Step
 from tunelathe.recipe.model import Recipe
+from tunelathe.site.access import Access
 from tunelathe.site.model import Site
 from tunelathe.store.store import Manifest, Store
 from tunelathe.work.base import STAGES, Stage
@@ -24,9 +25,9 @@ class Observer:
     def activity(self, text: str | None) -> None:
         """Something that is not a step is under way, or no longer is."""
 
-    def step_started(self, step: Step, why: str) -> None: ...
+    def step_started(self, stage: str, name: str) -> None: ...
 
-    def step_progress(self, step: Step, done: float, total: float, note: str) -> None: ...
+    def step_progress(self, name: str, done: float, total: float, note: str) -> None: ...
 
     def step_finished(self, record: StepRecord) -> None: ...
 
@@ -38,7 +39,8 @@ def new_run_id() -> str:
 
 
 class Run:
-    def __init__(self, store: Store, record: RunRecord, observer: Observer) -> None:
+    def __init__(self, site: Site, store: Store, record: RunRecord, observer: Observer) -> None:
+        self.site = site
         self.store = store
         self.record = record
         self.observer = observer
@@ -51,6 +53,8 @@ class Run:
         self._why: dict[str, str] = {}
         self._errors: list[BaseException] = []
         self._lock = threading.RLock()
+        self.stopping = threading.Event()
+        self.cancelled = False
 
     @classmethod
     def begin(
@@ -62,12 +66,14 @@ class Run:
         *,
         until: Stage | None = None,
         rerun: Stage | None = None,
+        access: Access | None = None,
+        run_id: str | None = None,
     ) -> Self:
         """Nothing is written until the recipe's sources have all been found."""
         notices: list[str] = []
-        pins = pin(recipe, site, site.access(), notices)
+        pins = pin(recipe, site, access or site.access(), notices)
         record = RunRecord(
-            run=new_run_id(),
+            run=run_id or new_run_id(),
             name=recipe.name,
             started=now(),
             until=until,
@@ -77,7 +83,19 @@ class Run:
             engines=[placed.engine.title for placed in pins.engines],
             notices=notices,
         )
-        run = cls(store, record, observer)
+        run = cls(site, store, record, observer)
+        run._save()
+        return run
+
+    @classmethod
+    def resume(cls, run_id: str, site: Site, store: Store) -> Self | None:
+        """Another try at a run that was begun before, with the pins that it had then."""
+        record = store.read(RunRecord, run_file(run_id))
+        if record is None:
+            return None
+        record.steps = [step for step in record.steps if step.status != "failed"]
+        record.status, record.finished, record.error = "running", None, None
+        run = cls(site, store, record, Observer())
         run._save()
         return run
 
@@ -123,12 +141,12 @@ class Run:
         last = self.store.manifest(key) if (key := self._latest.keys.get(step.name)) else None
         why = "asked to rerun" if request.rerun else explain(last.identity if last else None, request.identity)
         self._why[step.name] = why
-        self.observer.step_started(step, why)
+        self.observer.step_started(step.stage, step.name)
         return why
 
-    def succeed(self, step: Step, manifest: Manifest, pool: str | None = None) -> None:
+    def succeed(self, step: Step, manifest: Manifest) -> None:
         why = self._why.get(step.name)
-        self._add(_step_record(step, manifest, status="ran", seconds=manifest.seconds, why=why, pool=pool))
+        self._add(_step_record(step, manifest, status="ran", seconds=manifest.seconds, why=why, pool=step.place.pool))
 
     def fail(self, step: Step, error: BaseException, seconds: float) -> None:
         self._errors.append(error)
@@ -138,12 +156,18 @@ class Run:
                 stage=step.stage,
                 name=step.name,
                 key=key,
+                pool=step.place.pool,
                 status="failed",
                 seconds=seconds,
                 why=why,
                 error=describe(error),
             )
         )
+
+    def stop(self, *, cancel: bool) -> None:
+        """Stop waiting for the steps that are on pools. Unless they are cancelled, they carry on."""
+        self.cancelled = cancel
+        self.stopping.set()
 
     def __enter__(self) -> Self:
         return self
@@ -152,6 +176,7 @@ class Run:
         """Close the record. A failed engine did not stop the others, but it fails the run now."""
         failure = error or next(iter(self._errors), None)
         if self.record.finished is None:
+            self._errors[:0] = [error] if error else []
             try:
                 self._finish(failure)
             except (TunelatheError, OSError):
@@ -162,12 +187,11 @@ class Run:
 
     def _finish(self, error: BaseException | None) -> None:
         if error is None:
-            self.record.status, self.record.exit_code = "completed", 0
+            self.record.status = "completed"
         elif isinstance(error, Exception):
             self.record.status, self.record.error = "failed", describe(error)
-            self.record.exit_code = error.exit_code if isinstance(error, TunelatheError) else 1
         else:
-            self.record.status, self.record.exit_code = "cancelled", 1
+            self.record.status = "cancelled"
         self.record.finished = now()
         self._save()
         keys = {step.name: step.key for step in self.record.steps if step.status != "failed"}

@@ -23,7 +23,7 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
         for name in record.engines
         if name in steps and steps[name].status != "failed"
     ]
-    return record.model_dump(include={"run", "name", "status", "started", "finished", "error"}) | {
+    return record.model_dump(include={"run", "name", "status", "started", "finished", "error", "flow_run"}) | {
         "store": store_url,
         "base": {"quality": metric("base:quality", "quality")},
         "tuned": {"quality": metric("tuned:quality", "quality")},

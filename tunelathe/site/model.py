@@ -51,8 +51,6 @@ class Deployment(Settings):
 class Dispatch(Settings):
     worker_wait_seconds: Number = Field(600, gt=0)
     """How long a step waits while its pool has no live worker."""
-    attempts: Count = 3
-    """How often a step is sent out when its worker dies or a server is away."""
 
 
 class Site(Settings):

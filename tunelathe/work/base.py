@@ -46,6 +46,8 @@ class Context:
 class Work(Settings):
     stage: ClassVar[Stage]
     function: ClassVar[str]
+    alone: ClassVar[bool] = False
+    """Whether it times something, so that no other step of the run may go on beside it."""
     version: ClassVar[int] = 1
     """Stands for the code in cache keys. Raise it when the same settings and inputs would give another result."""
 

@@ -1,0 +1,14 @@
+# The GPU training worker. torch's wheel brings CUDA, so the host needs only NVIDIA's driver and container toolkit.
+#   docker build -f infra/docker/training.Dockerfile -t tunelathe-training .
+FROM python:3.11-slim-bookworm
+
+# Triton compiles a launcher for its kernels when they first run.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists/*
+
+COPY . /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -r /src
+
+RUN useradd --create-home worker && install --directory --owner worker /var/lib/tunelathe
+USER worker
+ENV TUNELATHE_HOME=/var/lib/tunelathe HF_HOME=/var/lib/tunelathe/huggingface DO_NOT_TRACK=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,0 +1,34 @@
+# One Job for each run. Start a Prefect Kubernetes worker for each pool, and put the AWS_* variables and HF_TOKEN in a
+# Secret called tunelathe. Push the images of infra/docker to your registry, and name them here.
+store: s3://ml/tunelathe
+pools:
+  general:
+    type: kubernetes
+    template: ../templates/kubernetes.json
+    job: {image: "tunelathe-worker:latest", cpu: "4", memory: 32Gi}
+  training:
+    type: kubernetes
+    labels: [gpu]
+    concurrency: 2
+    template: ../templates/kubernetes.json
+    job:
+      image: "tunelathe-training:latest"
+      gpus: 1
+      memory: 64Gi
+      node_selector: {nvidia.com/gpu.present: "true"}
+      tolerations: &gpu-nodes [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+  h100s:
+    type: kubernetes
+    labels: [gpu, h100, tensorrt-llm]
+    concurrency: 2
+    gpu: H100
+    tensorrt_llm: 1.2.1
+    template: ../templates/kubernetes.json
+    job:
+      image: "tunelathe-tensorrt-llm:latest"
+      gpus: 1
+      memory: 128Gi
+      node_selector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
+      tolerations: *gpu-nodes
+allow:
+  sources: ["s3://ml/data/", "hf://"]

@@ -1,0 +1,76 @@
+"""Workers, parents and the server are killed while a step is training."""
+
+import psutil
+import pytest
+
+from tests.support.cluster import alive, eventually, kill
+from tests.support.projects import steps
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
+
+
+def start_training(cluster, seed, epochs=200):
+    eventually(lambda: not cluster.runs_of("general") and not cluster.runs_of("gpus"))
+    flow_run = cluster.start({"train": {"seed": seed, "epochs": epochs}})
+    cluster.training(flow_run)
+    return flow_run
+
+
+def test_a_step_whose_worker_is_killed_is_retried(cluster):
+    flow_run = start_training(cluster, 11)
+
+    kill([psutil.Process(cluster.workers["gpus"].pid), *cluster.runs_of("gpus")])
+    cluster.workers["gpus"].stop()
+    cluster.start_worker("gpus")
+
+    # While the dead run waits to be reaped, another finds that its pool has no worker at all.
+    stranded = cluster.start({"train": {"seed": 12, "labels": ["h100"]}})
+    message = cluster.ended(stranded)["message"]
+    assert "the pool idle has no live worker" in message
+    assert "general (no labels); gpus (gpu); idle (gpu, h100)" in message
+    assert [child["state_type"] for child in cluster.children(stranded)] == ["CANCELLED"]
+
+    assert steps(cluster.result(flow_run))["adapter"]["pool"] == "gpus"
+    assert [child["state_type"] for child in cluster.children(flow_run)] == ["CRASHED", "COMPLETED"]
+
+
+def test_a_killed_and_retried_parent_starts_no_second_child(cluster):
+    flow_run = start_training(cluster, 13)
+    (child,) = cluster.children(flow_run)
+    trainers = cluster.runs_of("gpus")
+    query = {"logs": {"flow_run_id": {"any_": [flow_run]}}}
+    for process in trainers:  # so that the child is sure to be alive when the parent comes back
+        process.suspend()
+    try:
+        kill(cluster.runs_of("general"))
+        assert cluster.ended(flow_run)["type"] == "CRASHED"
+        cluster.set_state(flow_run, "SCHEDULED")
+        eventually(lambda: sum(child["id"] in log["message"] for log in cluster.post("/logs/filter", query)) == 2)
+    finally:
+        for process in trainers:
+            process.resume()
+
+    assert cluster.result(flow_run)["status"] == "completed"
+    assert [run["id"] for run in cluster.children(flow_run)] == [child["id"]]
+
+
+def test_cancelling_the_parent_leaves_no_process(cluster):
+    flow_run = start_training(cluster, 14, epochs=99_999)
+    processes = cluster.runs_of("general") + cluster.runs_of("gpus")
+
+    cluster.set_state(flow_run, "CANCELLING")
+
+    assert cluster.ended(flow_run)["type"] == "CANCELLED"
+    eventually(lambda: not alive(processes), 120)
+    assert [cluster.ended(child["id"])["type"] for child in cluster.children(flow_run)] == ["CANCELLED"]
+
+
+def test_a_server_restart_loses_no_run(cluster):
+    flow_run = start_training(cluster, 15)
+
+    psutil.Process(cluster.server.pid).kill()
+    cluster.server.stop()
+    cluster.start_server()
+
+    assert cluster.result(flow_run)["status"] == "completed"
+    assert len(cluster.children(flow_run)) == 1

@@ -1,0 +1,161 @@
+"""Every way of starting a deployed run."""
+
+import json
+import os
+import uuid
+from datetime import UTC, datetime
+
+import httpx
+import pytest
+
+from tests.support import needs
+from tests.support.cluster import PASSWORD, UNSCORED, eventually
+from tests.support.projects import Project, cli, ran, rows, steps
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
+
+
+def test_an_api_run_trains_on_the_gpu_pool_and_equals_a_local_run(cluster, tmp_path, tiny_model, prefect):
+    flow_run = cluster.start({"train": {"seed": 1}}, key="first")
+    assert cluster.start({"train": {"seed": 2}}, key="first") == flow_run
+    local = Project(tmp_path / "local", tiny_model, **UNSCORED).run({"train.seed": 1})
+
+    result = cluster.result(flow_run)
+
+    assert {name: step["pool"] for name, step in steps(result).items() if step["pool"]} == {"adapter": "gpus"}
+    assert [child["work_pool_name"] for child in cluster.children(flow_run)] == ["gpus"]
+    assert steps(result)["model"]["outputs"] == steps(local)["model"]["outputs"]
+    assert cluster.artifacts(flow_run)["training"] == 100
+
+    done = cluster.cli("trigger", "kinds", "--set", "train.seed=1", "--wait", "--json")
+    again = json.loads(done.stdout)
+    assert (done.returncode, again["status"], ran(again)) == (0, "completed", set())
+    assert again.keys() == local.keys()
+    assert not cluster.children(again["flow_run"])
+
+
+def test_deploying_again_changes_nothing(cluster):
+    def everything():
+        return {
+            kind: sorted(x["id"] for x in cluster.post(f"/{kind}/filter"))
+            for kind in ("deployments", "work_pools", "automations")
+        }
+
+    before = everything()
+    assert cluster.deploy()["notices"] == []
+    assert everything() == before
+
+
+def test_a_schedule_starts_by_itself_and_a_second_tick_trains_nothing(cluster, tiny_model):
+    def upload(name, numbers):
+        body = "".join(json.dumps(row) + "\n" for row in rows(numbers))
+        cluster.s3.client().put_object(Bucket=cluster.bucket[5:], Key=f"tickets/{name}", Body=body.encode())
+
+    upload("monday.jsonl", range(50, 54))
+    Project(cluster.folder / "nightly", tiny_model, data={"train": f"{cluster.bucket}/tickets/", "holdout": 0})
+    cluster.deploy(nightly={"recipe": "nightly/recipe.yaml", "cron": "* * * * * */15", "timezone": "Europe/Berlin"})
+    query = {"deployments": {"id": {"any_": [cluster.deployment("nightly (scheduled)")]}}, "sort": "START_TIME_ASC"}
+    query["flow_runs"] = {"state": {"type": {"any_": ["COMPLETED"]}}}
+
+    def completed():
+        return cluster.post("/flow_runs/filter", query)
+
+    try:
+        first, second, *_ = eventually(lambda: len(found := completed()) >= 2 and found)
+        assert first["auto_scheduled"]
+        assert "adapter" in ran(cluster.result(first["id"]))
+        assert first["end_time"] <= second["start_time"]
+        assert "nothing was trained" in second["state"]["message"]
+
+        upload("tuesday.jsonl", range(60, 64))
+        retrained = eventually(lambda: [run for run in completed()[2:] if cluster.children(run["id"])])
+        assert steps(cluster.result(retrained[0]["id"]))["data"]["why"] == "tuesday.jsonl is new"
+    finally:
+        cluster.deploy(nightly="nightly/recipe.yaml")
+    assert "nightly (scheduled)" not in {deployment["name"] for deployment in cluster.post("/deployments/filter")}
+
+
+def test_an_event_starts_a_run_and_bad_input_is_not_retried(cluster):
+    source = f"{cluster.bucket}/incoming/empty-answers.jsonl"
+    body = b'{"prompt": "Hello", "response": ""}\n'
+    cluster.s3.client().put_object(Bucket=cluster.bucket[5:], Key="incoming/empty-answers.jsonl", Body=body)
+    event = {"event": "tunelathe.data.arrived", "resource": {"prefect.resource.id": "tunelathe.deployment.kinds"}}
+    event |= {"id": str(uuid.uuid4()), "occurred": datetime.now(UTC).isoformat()}
+
+    cluster.post("/events", [event | {"payload": {"data": source}}])
+
+    (run,) = eventually(lambda: [r for r in cluster.post("/flow_runs/filter") if r["parameters"].get("data") == source])
+    state = cluster.ended(run["id"])
+    assert (state["name"], "empty-answers.jsonl, line 1" in state["message"]) == ("BadInput", True)
+    tasks = cluster.post("/task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
+    assert {task["run_count"] for task in tasks} == {1}
+
+
+def test_trigger_reports_a_refusal_as_bad_input(cluster, tmp_path):
+    (tmp_path / "private.jsonl").write_text("{}")
+    done = cluster.cli("trigger", "kinds", "--data", tmp_path / "private.jsonl", "--wait")
+    assert (done.returncode, "does not let API callers read" in done.stderr) == (2, True)
+    assert "Did you mean 'kinds'?" in cluster.cli("trigger", "kind").stderr
+    stranger = cli("trigger", "kinds", env=os.environ | {"PREFECT_API_URL": cluster.server.api_url})
+    assert (stranger.returncode, "PREFECT_API_AUTH_STRING" in stranger.stderr) == (2, True)
+    assert httpx.post(f"{cluster.server.api_url}/flow_runs/filter").status_code == 401
+
+
+def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    source = f"{cluster.bucket}/incoming/<b>new.jsonl"
+    body = "".join(json.dumps(row) + "\n" for row in rows(range(70, 73)))
+    cluster.s3.client().put_object(Bucket=cluster.bucket[5:], Key="incoming/<b>new.jsonl", Body=body.encode())
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=needs.program("chromium"), args=flags)
+        page = browser.new_page(viewport={"width": 1300, "height": 1100})
+        page.set_default_timeout(60_000)
+        page.route("**/*", lambda route: route.continue_() if "//127.0.0.1" in route.request.url else route.abort())
+        page.goto(cluster.server.url)
+        page.locator("input[type=password]").fill(PASSWORD)
+        page.keyboard.press("Enter")
+        page.get_by_text("Deployments").first.wait_for()
+        page.goto(f"{cluster.server.url}/deployments/deployment/{cluster.deployment()}/run")
+        expect(page.get_by_text("Training data to use instead")).to_be_visible()
+        page.screenshot(path=tmp_path / "form.png")
+        (tmp_path / "form.html").write_text(page.content())
+        page.get_by_label("data").fill(source)
+        page.get_by_role("button", name="Submit").click()
+
+        (run,) = eventually(
+            lambda: [r for r in cluster.post("/flow_runs/filter") if r["parameters"].get("data") == source]
+        )
+        result = cluster.result(run["id"])
+        assert [file["location"] for file in result["lineage"]["data"]] == [source]
+        assert steps(result)["tokens"]["metrics"]["train_rows"] == 15
+
+        page.goto(f"{cluster.server.url}/runs/flow-run/{run['id']}")
+        page.get_by_role("tab", name="Task Runs").click()
+        expect(page.get_by_text("finetune adapter").first).to_be_visible()
+        page.screenshot(path=tmp_path / "run.png")
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_text("Results and steps").wait_for()
+        page.screenshot(path=tmp_path / "artifacts.png")
+        page.get_by_text("Results and steps").click()
+        expect(page.get_by_role("cell", name="<b>new.jsonl is new").first).to_be_visible()
+        page.screenshot(path=tmp_path / "result.png")
+
+
+def test_no_secret_reaches_prefect_or_the_store(cluster):
+    cluster.result(cluster.start({"train": {"seed": 1}}))
+    client, bucket = cluster.s3.client(), cluster.bucket[5:]
+    kinds = ("flow_runs", "deployments", "work_pools", "artifacts")
+    texts = [json.dumps(cluster.post(f"/{kind}/filter")) for kind in kinds]
+    while logs := cluster.post("/logs/filter", {"offset": 200 * (len(texts) - len(kinds)), "limit": 200}):
+        texts.append(json.dumps(logs))
+    records = [
+        item["Key"] for item in client.list_objects_v2(Bucket=bucket)["Contents"] if item["Key"].endswith(".json")
+    ]
+    texts += [client.get_object(Bucket=bucket, Key=key)["Body"].read().decode() for key in records]
+
+    assert "Running because" in "".join(texts)
+    for secret in (cluster.s3.environment["AWS_SECRET_ACCESS_KEY"], PASSWORD.split(":")[1]):
+        assert secret not in "".join(texts)

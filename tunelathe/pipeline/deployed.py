@@ -1,0 +1,126 @@
+"""What `deploy` leaves in the store for workers, and how a caller's parameters become a recipe.
+
+Workers need only the package and the store: the site, its recipes and copies of their local files are all in it.
+"""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tunelathe.data.fetch import files_of
+from tunelathe.errors import InputError, suggestion
+from tunelathe.files import canonical_json, sha256
+from tunelathe.models.fetch import pin_model
+from tunelathe.recipe.base import validate
+from tunelathe.recipe.load import apply_overrides, load_recipe, parse_yaml, read_yaml
+from tunelathe.recipe.model import Recipe
+from tunelathe.site.access import Access
+from tunelathe.site.model import Deployment, Site
+from tunelathe.store.sources import fetch_file, pin_files
+from tunelathe.store.store import Record, Store
+
+_LARGEST_RECIPE_BYTES = 2**20
+
+
+class Deployed(Record):
+    site: dict[str, Any]
+    recipes: dict[str, dict[str, Any]]
+
+
+def publish(site: Site, store: Store) -> str:
+    """Check every recipe, upload their local files, and return the name under which workers find it all."""
+    recipes = {name: _checked(name, deployment) for name, deployment in site.deployments.items()}
+    # Job settings stay with Prefect: they are where operators put credentials.
+    settings = site.model_dump(mode="json", exclude={"pools": {"__all__": {"job", "template"}}})
+    deployed = Deployed(site=settings, recipes={name: _uploaded(recipe, store) for name, recipe in recipes.items()})
+    digest = sha256(canonical_json(deployed.model_dump()))
+    store.write(f"deployed/{digest}.json", deployed)
+    return digest
+
+
+def read_deployed(store: Store, digest: str) -> Deployed:
+    deployed = store.read(Deployed, f"deployed/{digest}.json")
+    if deployed is None:
+        raise InputError(f"{store.url} does not hold this deployment's recipes. Run `tunelathe deploy` again.")
+    return deployed
+
+
+def requested_recipe(
+    deployed: Deployed, recipe: str, data: str, model: str, overrides: Mapping[str, Any]
+) -> tuple[Recipe, Access]:
+    """The recipe that a caller's parameters ask for, and what it may read. Only the operator's sources are trusted."""
+    site = Site.model_validate(deployed.site)
+    if recipe in deployed.recipes:
+        values = deployed.recipes[recipe]
+        access = site.access(_sources(Recipe.model_validate(values)))
+    else:
+        access = site.access([])
+        values = _callers_recipe(recipe, deployed, access)
+    if model.strip():
+        values = apply_overrides(values, {"model.source": model.strip(), "model.revision": None})
+    if data.strip():  # a lone source keeps its columns and system prompt
+        several = isinstance(train := (values.get("data") or {}).get("train"), list) and len(train) != 1
+        values = apply_overrides(values, {"data.train" if several else "data.train.source": data.strip()})
+    return validate(Recipe, apply_overrides(values, overrides), "The requested recipe"), access
+
+
+def _callers_recipe(recipe: str, deployed: Deployed, access: Access) -> dict[str, Any]:
+    text: str | bytes = recipe
+    if recipe.startswith("s3://"):
+        access.check(recipe)
+        files = list(pin_files(recipe, lambda names: []).values())
+        if len(files) != 1 or files[0].size > _LARGEST_RECIPE_BYTES:
+            raise InputError(f"{recipe} is not a recipe file of at most 1 MiB.")
+        with tempfile.TemporaryDirectory() as folder:
+            fetch_file(files[0], Path(folder, "recipe"))
+            text = Path(folder, "recipe").read_bytes()
+    values = parse_yaml(text, "The requested recipe")
+    if not isinstance(values, dict):
+        raise InputError(f"No recipe called '{recipe[:80]}' is deployed. {suggestion(recipe, deployed.recipes)}")
+    return values
+
+
+def _sources(recipe: Recipe) -> list[str]:
+    return [recipe.model.source, *(source.source for source in recipe.data.train + recipe.data.eval)]
+
+
+def _checked(name: str, deployment: Deployment) -> Recipe:
+    path = Path(deployment.recipe)
+    if deployment.cron and path.is_file():
+        values = apply_overrides(read_yaml(path), {"model.revision": None})
+        gate = values.get("gate")
+        alias = f"{values.get('name', 'model')}@{gate.get('promote')}" if isinstance(gate, dict) else None
+        if alias and values["model"].get("source") == alias:
+            raise InputError(
+                f"The schedule '{name}' would retrain for ever: it starts from {alias}, which each run then moves. "
+                "Start from a fixed model, or remove its `cron`."
+            )
+    return load_recipe(path)
+
+
+def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
+    values = recipe.model_dump(mode="json", exclude_unset=True)
+    if Path(recipe.model.source).is_absolute():
+        files = [Path(file.location) for file in pin_model(recipe.model, []).files.values()]
+        values["model"]["source"] = _upload(recipe.model.source, files, store)
+    for split, sources in (("train", recipe.data.train), ("eval", recipe.data.eval)):
+        for number, source in enumerate(sources):
+            if files := files_of(source):
+                values["data"][split][number]["source"] = _upload(source.source, files, store)
+    return values
+
+
+def _upload(source: str, files: list[Path], store: Store) -> str:
+    """Copy the files with their layout into a folder named by their contents, and say where `source` now is."""
+    source, files = os.path.normpath(source), [Path(os.path.normpath(file)) for file in files]
+    root = Path(os.path.commonpath([Path(source).parent, *(file.parent for file in files)]))
+    pinned = {file.relative_to(root).as_posix(): pin_files(str(file), list)[file.name] for file in files}
+    folder = f"uploads/{sha256(canonical_json({name: file.version for name, file in pinned.items()}))}"
+    for name, file in pinned.items():
+        if not store.backend.exists(f"{folder}/{name}"):
+            with tempfile.TemporaryDirectory() as scratch:  # a copy, which the user's later edits cannot reach
+                fetch_file(file, Path(scratch, "file"))
+                store.backend.upload(Path(scratch, "file"), f"{folder}/{name}")
+    return f"{store.url}/{folder}/{Path(source).relative_to(root).as_posix()}"

@@ -1,0 +1,73 @@
+"""Hands a step to another machine through the store, so that only a digest crosses Prefect.
+
+An API caller can therefore start only work that a run has already checked and written down.
+"""
+
+import importlib
+import pkgutil
+import re
+from typing import Any
+
+import pydantic
+
+import tunelathe.work
+from tunelathe import hardware
+from tunelathe.errors import InputError
+from tunelathe.files import canonical_json, sha256
+from tunelathe.pipeline.execute import Request
+from tunelathe.site.machine import Machine
+from tunelathe.store.store import Record, Store
+from tunelathe.work.base import Work
+
+
+class StoredRequest(Record):
+    key: str
+    kind: str
+    work: dict[str, Any]
+    inputs: dict[str, str]
+    rerun: bool
+    machine: dict[str, Any]
+
+
+def hand_over(request: Request, store: Store) -> str:
+    stored = StoredRequest(
+        key=request.key,
+        kind=type(request.work).__name__,
+        work=request.work.model_dump(mode="json"),
+        inputs=request.inputs,
+        rerun=request.rerun,
+        machine=request.machine.model_dump(mode="json"),
+    )
+    digest = sha256(canonical_json(stored.model_dump()))
+    store.write(f"requests/{digest}.json", stored)
+    return digest
+
+
+def take_over(digest: str, store: Store) -> Request:
+    """Refuses a step whose result would be filed under a key that does not describe it."""
+    stored = store.read(StoredRequest, f"requests/{digest}.json") if re.fullmatch("[0-9a-f]{64}", digest) else None
+    if stored is None:
+        raise InputError(f"{store.url} holds no such request. Steps are started by runs of the retrain flow.")
+    try:
+        work = _kinds()[stored.kind].model_validate(stored.work)
+        request = Request(work, stored.inputs, stored.rerun, Machine.model_validate(stored.machine))
+    except (KeyError, pydantic.ValidationError):
+        request = None
+    if request is None or request.key != stored.key:
+        raise InputError("This worker has another release of tunelathe than the run. Install the same one on both.")
+    for what, declared, found in (
+        ("gpu", request.machine.gpu, hardware.gpu),
+        ("cpu", request.machine.cpu, hardware.cpu),
+    ):
+        if declared and not re.search(rf"(?<!\w){re.escape(declared)}(?!\w)", found() or "", re.IGNORECASE):
+            raise InputError(
+                f"The site file declares `{what}: {declared}` for this pool, but its worker has {found() or 'none'}. "
+                "Correct the site file, or move the worker."
+            )
+    return request
+
+
+def _kinds() -> dict[str, type[Work]]:
+    modules = pkgutil.iter_modules(tunelathe.work.__path__, "tunelathe.work.")
+    values = (value for module in modules for value in vars(importlib.import_module(module.name)).values())
+    return {value.__name__: value for value in values if isinstance(value, type) and issubclass(value, Work)}
