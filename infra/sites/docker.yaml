@@ -1,16 +1,20 @@
 # One container for each run. On each machine: prefect worker start --pool POOL (needs prefect-docker).
-# Containers get the AWS_* variables and HF_TOKEN of the worker that starts them.
+# Credentials come from two Prefect Secret blocks, which the worker looks up as it starts a container.
 store: s3://ml/tunelathe
 pools:
   general:
     type: docker
     template: ../templates/docker.json
+    job:
+      env: &credentials
+        AWS_ACCESS_KEY_ID: "{{ prefect.blocks.secret.aws-access-key-id }}"
+        AWS_SECRET_ACCESS_KEY: "{{ prefect.blocks.secret.aws-secret-access-key }}"
   training:
     type: docker
     labels: [gpu]
     concurrency: 1
     template: ../templates/docker-gpu.json
-    job: {image: "tunelathe-training:latest"}
+    job: {image: "tunelathe-training:latest", env: *credentials}
   tensorrt-llm:
     type: docker
     labels: [gpu, h100, tensorrt-llm]
@@ -18,6 +22,6 @@ pools:
     gpu: H100
     tensorrt_llm: 1.2.1
     template: ../templates/docker-gpu.json
-    job: {image: "tunelathe-tensorrt-llm:latest"}
+    job: {image: "tunelathe-tensorrt-llm:latest", env: *credentials}
 allow:
   sources: ["s3://ml/data/", "hf://"]

@@ -1,0 +1,93 @@
+"""infra/ as far as it can be checked with no Docker engine and no cluster."""
+
+import asyncio
+import json
+import os
+import subprocess
+import uuid
+
+import pytest
+
+from tests.support import needs
+from tunelathe.errors import InputError
+from tunelathe.flows.client import connect
+from tunelathe.flows.pools import job_template
+from tunelathe.site.model import Pool, load_site
+
+INFRA = needs.ROOT / "infra"
+
+
+def job(site, name, worker):
+    """What the pool's worker would start, through Prefect's own validation."""
+    from prefect.client.schemas import FlowRun
+    from prefect.server.schemas.actions import WorkPoolCreate
+
+    template = job_template(name, load_site(INFRA / "sites" / site).pools[name])
+    WorkPoolCreate(name=name, type=worker.type, base_job_template=template)
+    values = {"env": {"TUNELATHE_STORE": "s3://ml/tunelathe"}}
+    configuration = asyncio.run(worker.job_configuration.from_template_and_values(template, values))
+    configuration.prepare_for_flow_run(FlowRun(name="one", flow_id=uuid.uuid4()))
+    return configuration
+
+
+@pytest.mark.parametrize("path", sorted((INFRA / "sites").iterdir()), ids=lambda path: path.name)
+def test_every_site_loads_and_has_a_parent_pool(path):
+    site = load_site(path)
+    assert site.parent_pool == "general"
+    assert all(job_template(name, pool)["job_configuration"] for name, pool in site.pools.items())
+
+
+def test_kubernetes_jobs_ask_for_their_gpus_and_nodes(prefect):
+    from prefect_kubernetes.worker import KubernetesWorker
+
+    with connect():
+        jobs = {name: job("kubernetes.yaml", name, KubernetesWorker) for name in ("general", "h100s")}
+    pods = {name: each.job_manifest["spec"]["template"]["spec"] for name, each in jobs.items()}
+
+    (container,) = pods["h100s"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    assert {"name": "TUNELATHE_STORE", "value": "s3://ml/tunelathe"} in container["env"]
+    assert pods["h100s"]["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
+    assert "nodeSelector" not in pods["general"]
+    assert "{{" not in json.dumps(pods)
+
+
+def test_docker_containers_get_gpus_and_their_credentials(prefect):
+    from docker.types import HostConfig
+    from prefect.blocks.system import Secret
+    from prefect_docker.worker import DockerWorker
+
+    with connect():
+        for name in ("aws-access-key-id", "aws-secret-access-key"):
+            Secret(value=f"the {name}").save(name, overwrite=True)
+        container, parent = (job("docker.yaml", name, DockerWorker) for name in ("training", "general"))
+
+    assert HostConfig("1.44", **container.container_create_kwargs)["DeviceRequests"][0]["Count"] == -1
+    assert container.env["AWS_SECRET_ACCESS_KEY"] == "the aws-secret-access-key"
+    assert container.env["TUNELATHE_STORE"] == "s3://ml/tunelathe"
+    assert parent.image == "tunelathe-worker:latest"
+
+
+def test_a_misspelt_job_setting_is_refused():
+    with pytest.raises(InputError, match="Did you mean 'working_dir'"):
+        job_template("general", Pool(job={"workingdir": "/tmp"}))
+
+
+def test_the_compose_file_is_valid(tmp_path):
+    secrets = {"POSTGRES_PASSWORD": "p", "S3_PASSWORD": "s", "PREFECT_API_AUTH_STRING": "u:p", "RECIPES": str(tmp_path)}
+    command = [
+        needs.program("docker-compose"),
+        "-f",
+        INFRA / "compose.yaml",
+        "--profile",
+        "gpu",
+        "config",
+        "--format",
+        "json",
+    ]
+    services = json.loads(subprocess.check_output(command, env=os.environ | secrets))["services"]
+
+    assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
+    assert all((needs.ROOT / s["build"]["dockerfile"]).exists() for s in services.values() if "build" in s)
+    workers = {service["command"][-1] for service in services.values() if "worker" in (service.get("command") or [])}
+    assert workers == set(load_site(INFRA / "sites" / "compose.yaml").pools)
