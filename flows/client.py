@@ -28,9 +28,8 @@ def connect() -> Iterator[SyncPrefectClient]:
 
 def run_url(flow_run: UUID) -> str:
     """Its page in the UI. Call while connected."""
-    settings = get_current_settings()
-    base = os.environ.get("PREFECT_UI_URL") or (settings.api.url or "").rstrip("/").removesuffix("/api")
-    return f"{httpx.URL(base).copy_with(userinfo=b'')}/runs/flow-run/{flow_run}"
+    base = os.environ.get("PREFECT_UI_URL") or (get_current_settings().api.url or "").rstrip("/").removesuffix("/api")
+    return f"{httpx.URL(base).copy_with(userinfo=b'')}/v2/runs/flow-run/{flow_run}"
 
 
 def _check(url: str) -> None:

@@ -118,11 +118,11 @@ def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
         page.locator("input[type=password]").fill(PASSWORD)
         page.keyboard.press("Enter")
         page.get_by_text("Deployments").first.wait_for()
-        page.goto(f"{cluster.server.url}/deployments/deployment/{cluster.deployment()}/run")
+        page.goto(f"{cluster.server.url}/v2/deployments/deployment/{cluster.deployment()}/run")
         expect(page.get_by_text("Training data to use instead")).to_be_visible()
         page.screenshot(path=tmp_path / "form.png")
         (tmp_path / "form.html").write_text(page.content())
-        page.get_by_label("data").fill(source)
+        page.locator("textarea").nth(1).fill(source)
         page.get_by_role("button", name="Submit").click()
 
         (run,) = eventually(
@@ -132,7 +132,7 @@ def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
         assert [file["location"] for file in result["lineage"]["data"]] == [source]
         assert steps(result)["tokens"]["metrics"]["train_rows"] == 15
 
-        page.goto(f"{cluster.server.url}/runs/flow-run/{run['id']}")
+        page.goto(f"{cluster.server.url}/v2/runs/flow-run/{run['id']}")
         page.get_by_role("tab", name="Task Runs").click()
         expect(page.get_by_text("finetune adapter").first).to_be_visible()
         page.screenshot(path=tmp_path / "run.png")
