@@ -38,14 +38,19 @@ def test_a_killed_and_retried_parent_starts_no_second_child(cluster):
     flow_run = start_training(cluster, 13)
     (child,) = cluster.children(flow_run)
     trainers = cluster.runs_of("gpus")
-    query = {"logs": {"flow_run_id": {"any_": [flow_run]}}}
+
+    def logged(text):
+        logs = cluster.post("/logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run]}}})
+        return sum(text in log["message"] for log in logs)
+
     for process in trainers:  # so that the child is sure to be alive when the parent comes back
         process.suspend()
     try:
         kill(cluster.runs_of("general"))
         assert cluster.ended(flow_run)["type"] == "CRASHED"
+        eventually(lambda: logged("as crashed"))  # the worker says so once more, and would undo a quicker retry
         cluster.set_state(flow_run, "SCHEDULED")
-        eventually(lambda: sum(child["id"] in log["message"] for log in cluster.post("/logs/filter", query)) == 2)
+        eventually(lambda: logged(child["id"]) == 2)
     finally:
         for process in trainers:
             process.resume()

@@ -104,6 +104,7 @@ def test_trigger_reports_a_refusal_as_bad_input(cluster, tmp_path):
 def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
+    cluster.result(cluster.start({"train": {"seed": 1}}))  # something for the new file to differ from
     source = f"{cluster.bucket}/incoming/<b>new.jsonl"
     body = "".join(json.dumps(row) + "\n" for row in rows(range(70, 73)))
     cluster.s3.client().put_object(Bucket=cluster.bucket[5:], Key="incoming/<b>new.jsonl", Body=body.encode())
@@ -120,9 +121,10 @@ def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
         page.get_by_text("Deployments").first.wait_for()
         page.goto(f"{cluster.server.url}/v2/deployments/deployment/{cluster.deployment()}/run")
         expect(page.get_by_text("Training data to use instead")).to_be_visible()
+        page.locator(".cm-editor").first.wait_for()  # it moves the button as it loads
+        page.get_by_label("data (Optional)").fill(source)
+        page.wait_for_timeout(3000)  # the form takes a value in only once typing has paused
         page.screenshot(path=tmp_path / "form.png")
-        (tmp_path / "form.html").write_text(page.content())
-        page.locator("textarea").nth(1).fill(source)
         page.get_by_role("button", name="Submit").click()
 
         (run,) = eventually(
