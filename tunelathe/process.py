@@ -24,6 +24,13 @@ logger = logging.getLogger(__name__)
 
 _WATCHDOG = 'read _; kill -s KILL -- "-$0"'
 _LINES_KEPT = 30
+_LAUNCHER_VARIABLES = (
+    *("MPI_", "OMPI_", "PMIX_", "PMI_", "SLURM_", "UCX_"),
+    *("I_MPI_", "HYDRA_", "KMP_", "MPICH_", "MV2_", "CRAY_"),
+)
+# Open MPI's launcher sets some OMPI_MCA_ variables too, to tell a process which job it belongs to.
+_LAUNCHER_MCA = ("OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix", "OMPI_MCA_initial_wdir")
+_DELIBERATE_VARIABLES = ("OMPI_MCA_", "OMPI_ALLOW_RUN_AS_ROOT", "PMIX_HOSTNAME")
 
 
 class ProgramError(TunelatheError):
@@ -44,6 +51,7 @@ class Program:
     ) -> None:
         self.command = [str(part) for part in command]
         self._grace_seconds = grace_seconds
+        self._stopping = threading.RLock()
         self._last_lines: collections.deque[str] = collections.deque(maxlen=_LINES_KEPT)
         on_line(f"$ {shlex.join(self.command)}")
         try:
@@ -91,14 +99,14 @@ class Program:
         if not self._poll(lambda: not self.running, timeout):
             raise self.failure(f"did not finish within {timeout:g} s")
         if self._process.returncode:
-            raise self.failure(f"failed with exit code {self._process.returncode}")
+            raise self.failure(f"failed with {self._ending()}")
 
     def wait_until(self, ready: Callable[[], bool], timeout: float) -> None:
         """Return once a server is `ready`, watching that it has not died meanwhile."""
         if not self._poll(lambda: not self.running or ready(), timeout):
             raise self.failure(f"was not ready within {timeout:g} s")
         if not self.running:
-            raise self.failure(f"stopped with exit code {self._process.returncode} before it was ready")
+            raise self.failure(f"stopped with {self._ending()} before it was ready")
 
     def failure(self, what: str) -> ProgramError:
         """Stop the program, and describe what went wrong with it."""
@@ -108,17 +116,25 @@ class Program:
 
     def stop(self) -> None:
         """Ask the whole group to end, then kill what is left of it."""
-        if self._watchdog.returncode is not None:
-            return
-        try:
-            if self.running:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self.pid, signal.SIGTERM)
-                self._poll(lambda: not self.running, self._grace_seconds)
-        finally:
-            self._watchdog.communicate(b"\n")
-            self._process.wait()
-            self._reader.join(timeout=2)
+        with self._stopping:  # several requests may find at once that a server has died
+            if self._watchdog.returncode is not None:
+                return
+            try:
+                if self.running:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(self.pid, signal.SIGTERM)
+                    self._poll(lambda: not self.running, self._grace_seconds)
+            finally:
+                self._watchdog.communicate(b"\n")
+                self._process.wait()
+                self._reader.join(timeout=2)
+
+    def _ending(self) -> str:
+        code = self._process.returncode
+        if code >= 0:
+            return f"exit code {code}"
+        hint = ", as when memory runs out" if code == -signal.SIGKILL else ""
+        return f"exit code {code} ({signal.strsignal(-code)}{hint})"
 
     def _forward(self, on_line: Callable[[str], None]) -> None:
         assert self._process.stdout is not None
@@ -126,7 +142,10 @@ class Program:
             for line in output:
                 if line := line.rstrip():
                     self._last_lines.append(line)
-                    on_line(line)
+                    try:
+                        on_line(line)
+                    except Exception:  # the program would block on a pipe that nobody reads
+                        logger.debug("A line of output was lost.", exc_info=True)
 
     @staticmethod
     def _poll(done: Callable[[], bool], timeout: float | None) -> bool:
@@ -150,8 +169,34 @@ def run_program(
         program.wait(timeout)
 
 
+def output_of(command: Sequence[str | Path], *, timeout: float, env: Mapping[str, str] | None = None) -> list[str]:
+    """The lines that a short program prints."""
+    lines: list[str] = []
+    run_program(command, timeout=timeout, env=env, on_line=lines.append)
+    return lines[1:]  # the first is the command
+
+
+def outside_mpi(environment: Mapping[str, str]) -> dict[str, str]:
+    """For a program that starts MPI itself, which fails if it takes itself for a part of the job that started us."""
+    kept = {
+        name: value
+        for name, value in environment.items()
+        if not name.startswith(_LAUNCHER_VARIABLES)
+        or (name.startswith(_DELIBERATE_VARIABLES) and not name.startswith(_LAUNCHER_MCA))
+    }
+    return {"PMIX_HOSTNAME": "localhost"} | kept  # Open MPI 5 fails on a long host name, such as a pod's
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port: int = probe.getsockname()[1]
         return port
+
+
+def check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise InputError(f"Cannot listen on {host}, port {port}: {reason}. Choose another port or host.") from error

@@ -1,5 +1,133 @@
-"""The commands about engines."""
+"""The commands that try a result: `chat` and `serve`."""
 
-from collections.abc import Callable
+import contextlib
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+import typer
+
+from tunelathe.cli import options
+from tunelathe.cli.doctor import doctor
+from tunelathe.cli.output import console, plain, print_json
+from tunelathe.errors import InputError
+
+if TYPE_CHECKING:
+    from tunelathe.engines.session import Session
+    from tunelathe.models.tokenizer import ChatTokenizer
+
+Reference = Annotated[
+    str,
+    typer.Argument(metavar="REF", help="RUN for its first engine, RUN/ENGINE, or RUN/model. RUN may be `latest`."),
+]
+
+
+def chat(
+    reference: Reference = "latest",
+    prompts: Annotated[
+        list[str] | None, typer.Option("--prompt", "-p", help="Ask this and exit. Repeat it for a conversation.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Where a reply is cut off.")] = 512,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """Talk to a built engine or a tuned model. Piped text is one question."""
+    from tunelathe.pipeline.reference import loaded, resolve
+    from tunelathe.site.model import load_site
+    from tunelathe.store.store import open_store
+
+    settings = load_site(site)
+    opened = open_store(store, settings)
+    runnable = resolve(opened, reference)
+    if not prompts and not sys.stdin.isatty():
+        prompts = [sys.stdin.read().removesuffix("\n")]
+    if prompts and not all(prompt.strip() for prompt in prompts):
+        raise InputError("The question is empty. Give one with --prompt, or on standard input.")
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    with loaded(opened, runnable, settings) as (session, tokenizer):
+        for question in prompts or _typed_questions(runnable.reference):
+            messages.append({"role": "user", "content": question})
+            reply = _answer(session, tokenizer, messages, max_new_tokens, show=not as_json)
+            messages.append({"role": "assistant", "content": reply})
+    if as_json:
+        print_json({"reference": runnable.reference, "messages": messages})
+
+
+def serve(
+    reference: Reference = "latest",
+    host: Annotated[str, typer.Option(help="Where to listen. The server asks for no password.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """Start an engine's own OpenAI-style server: llama-server or trtllm-serve."""
+    from tunelathe.engines.protocol import Serves, backend_of
+    from tunelathe.engines.server import url_of
+    from tunelathe.pipeline.reference import brought, resolve
+    from tunelathe.process import free_port
+    from tunelathe.site.model import load_site
+    from tunelathe.store.store import open_store
+
+    settings = load_site(site)
+    opened = open_store(store, settings)
+    runnable = resolve(opened, reference, prefer_server=True)
+    backend = runnable.engine and backend_of(runnable.engine)
+    if not isinstance(backend, Serves):
+        raise InputError(
+            f"{runnable.reference} has no server; only gguf and tensorrt-llm engines do. Add `{{backend: gguf}}` to "
+            "the recipe's engines and run it again, which trains nothing, or use `tunelathe chat`."
+        )
+    port, errors = port or free_port(), console(stderr=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as after Ctrl-C, leaving no files behind
+    with contextlib.suppress(KeyboardInterrupt), brought(opened, runnable, settings) as (folder, context):
+        context.log = lambda line: errors.print(plain(line, "dim"), soft_wrap=True)
+        with backend.start_server(runnable.engine, folder, context, host, port) as server:
+            url = f"{url_of(host, port)}/v1"
+            if as_json:
+                print_json({"reference": runnable.reference, "url": url})
+            else:
+                print(f"Serving {runnable.reference} at {url} until Ctrl-C")
+            sys.stdout.flush()
+            server.wait()
+
+
+def _typed_questions(reference: str) -> Iterator[str]:
+    errors = console(stderr=True)
+    errors.print(plain(f"Talking to {reference}. Ctrl-D ends it.", "dim"))
+    while True:
+        try:
+            question = errors.input("> ")
+        except (EOFError, KeyboardInterrupt):
+            errors.print()
+            return
+        if question.strip():
+            yield question
+
+
+def _answer(
+    session: "Session", tokenizer: "ChatTokenizer", messages: list[dict[str, str]], limit: int, *, show: bool
+) -> str:
+    from tunelathe.models.template import TemplateRefusal
+
+    try:
+        (prompt,) = tokenizer.encode([tokenizer.template.render(messages, prompt=True)])
+    except TemplateRefusal as error:
+        raise InputError(f"The model's chat template refuses this conversation: {error}") from None
+    pieces: list[str] = []
+
+    def on_text(text: str) -> None:
+        pieces.append(text)
+        if show:  # on a terminal, a model's escape codes are shown, not obeyed
+            print(plain(text).plain if sys.stdout.isatty() else text, end="", flush=True)
+
+    session.stream(prompt, limit, on_text)
+    if show:
+        print()
+    return "".join(pieces)
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (chat, serve, doctor)

@@ -1,49 +1,128 @@
 """What a backend provides, and how one is found. Importing a backend's module loads nothing heavy."""
 
 import importlib
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
-from tunelathe.recipe.engines import Engine
-from tunelathe.site.machine import Machine
+from tunelathe.engines.session import Demand, Session
+from tunelathe.recipe.engines import EngineSettings
+from tunelathe.site.machine import Machine, Place
+from tunelathe.site.tools import Tools
 from tunelathe.work.base import Context, Inputs
+from tunelathe.work.engines import Toolchain
+
+E = TypeVar("E", bound=EngineSettings)
 
 
-@dataclass
-class Reply:
-    sent: float
-    """When the request was made, by `time.perf_counter`."""
-    token_ids: list[int] = field(default_factory=list)
-    """Without the stop token."""
-    token_times: list[float] = field(default_factory=list)
-    stopped: bool = False
-    """Whether the model ended the reply itself."""
+@dataclass(frozen=True)
+class ModelFacts:
+    """What is known of a model before it is fetched or trained."""
+
+    config: Mapping[str, Any]
+    max_length: int
+    """Of a training row, in tokens."""
+    read_file: Callable[[str], bytes | None] = lambda name: None
+
+    @property
+    def architecture(self) -> str:
+        return str((self.config.get("architectures") or ["a model that names no architecture"])[0])
 
 
-class Session(Protocol):
-    """A loaded model. It takes token ids, so that it is measured on exactly what training saw."""
-
-    def generate(self, prompts: list[list[int]], max_new_tokens: int, *, ignore_stop: bool = False) -> list[Reply]:
-        """Greedy replies to all the prompts at once."""
-
-    def logits(self, prompt: list[int], answer: list[int]) -> Any:
-        """A NumPy array with a row for each token of `answer`: the logits that predict it."""
-
-    def encode(self, text: str) -> list[int]:
-        """What the engine's own tokenizer makes of a rendered prompt."""
+@dataclass(frozen=True)
+class Checked(Generic[E]):
+    engine: E
+    """With the defaults that depend on the model or the toolchain filled in."""
+    problems: list[str]
+    """Why it cannot be built, each with its remedy."""
+    toolchain: Toolchain | None = None
 
 
-class Backend(Protocol):
-    def problems(self, engine: Any, config: Mapping[str, Any], machine: Machine) -> list[str]:
-        """Why a model with this config.json cannot be built on that machine, each with its remedy."""
+@dataclass(frozen=True)
+class Capability:
+    """One line of `doctor`."""
 
-    def build(self, engine: Any, inputs: Inputs, target: Path, context: Context) -> None: ...
+    what: str
+    available: bool
+    detail: str
+    """What was found, or how to get it."""
 
-    def open_session(self, engine: Any, folder: Path, context: Context) -> AbstractContextManager[Session]: ...
+
+class Backend(ABC, Generic[E]):
+    @abstractmethod
+    def check(self, engine: E, model: ModelFacts, place: Place) -> Checked[E]: ...
+
+    @abstractmethod
+    def build(self, engine: E, inputs: Inputs, target: Path, context: Context) -> None:
+        """`inputs` has the merged `model`, and the `checkpoint` if there is one. `target` gets the tokenizer too."""
+
+    @abstractmethod
+    def open_session(
+        self, engine: E, folder: Path, context: Context, demand: Demand
+    ) -> AbstractContextManager[Session]: ...
+
+    @abstractmethod
+    def capabilities(self, tools: Tools) -> list[Capability]:
+        """What this machine can do. The first entry decides whether the backend can be used at all."""
+
+    @abstractmethod
+    def trial_engines(self, tools: Tools) -> list[E]:
+        """Those that `doctor --check` builds, which between them use each of the backend's programs."""
+
+    def running_problems(self, place: Place) -> list[str]:
+        """Why an engine that has been built could not be measured there."""
+        return []
+
+    def check_toolchain(self, toolchain: Toolchain | None, machine: Machine) -> None:
+        """Refuse a step whose key names another toolchain than this machine's."""
+        assert toolchain is None
+
+    def hardware(self, place: Place, toolchain: Toolchain | None) -> str:
+        """What speed figures are filed under."""
+        return place.cpu
 
 
-def backend_of(engine: Engine) -> Backend:
-    return cast(Backend, importlib.import_module(f"tunelathe.engines.{engine.backend.replace('-', '_')}"))
+@runtime_checkable
+class Converts(Protocol):
+    """A backend that makes a checkpoint of its own before it builds."""
+
+    def checkpoint_of(self, engine: Any) -> Any:
+        """The engine's settings, less those that the checkpoint does not depend on. None when it needs none."""
+
+    def calibrates(self, engine: Any) -> bool:
+        """Whether converting reads the training rows."""
+
+    def convert(self, engine: Any, inputs: Inputs, target: Path, context: Context) -> dict[str, Any]:
+        """Returns metrics."""
+
+
+@runtime_checkable
+class Serves(Protocol):
+    """A backend that has an OpenAI-style server."""
+
+    def start_server(
+        self, engine: Any, folder: Path, context: Context, host: str, port: int
+    ) -> AbstractContextManager[Any]:
+        """Gives the running `Program` once it is ready."""
+
+
+@runtime_checkable
+class TimesItself(Protocol):
+    """A backend with a benchmark program of its own, which is used instead of timing a session."""
+
+    def time(
+        self, engine: Any, folder: Path, context: Context, prompts: list[list[int]], output_tokens: int, at_once: int
+    ) -> dict[str, Any]:
+        """The same figures as `evaluate.speed.speed_figures`."""
+
+
+def backend_named(name: str) -> Backend[Any]:
+    backend: Backend[Any] = importlib.import_module(f"tunelathe.engines.{name.replace('-', '_')}").BACKEND
+    return backend
+
+
+def backend_of(engine: EngineSettings) -> Backend[Any]:
+    return backend_named(engine.backend)

@@ -1,42 +1,48 @@
 """The step that measures how closely an engine follows the tuned model, token by token, on held-out answers."""
 
-import torch
-
 from tunelathe.data.tokens import read_cases
-from tunelathe.engines.protocol import backend_of
-from tunelathe.engines.torch_session import TorchSession
+from tunelathe.engines.agreement import agreement
+from tunelathe.engines.session import Demand, NextTokens
+from tunelathe.engines.torch_session import TorchSession, release_gpu_memory
+from tunelathe.evaluate.subject import open_subject
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.benchmark import Fidelity
 
 _ROWS = 16
+_TOKENS_PER_ROW = 32  # on a server, each is a request
 
 
 def measure_fidelity(work: Fidelity, inputs: Inputs, context: Context) -> Result:
     cases = read_cases(inputs["eval"])
     if not cases:
         return Result({}, {"fidelity": None})
-    sample = cases[:: max(1, len(cases) // _ROWS)][:_ROWS]
-    tuned = TorchSession(inputs["weights"], ChatTokenizer(inputs["tokenizer"]))
-    agreements, divergences = [], []
-    with backend_of(work.engine).open_session(work.engine, inputs["engine"], context) as engine:
-        for done, case in enumerate(sample):
-            context.progress(done, len(sample), f"{done}/{len(sample)} rows")
-            expected, actual = (
-                torch.from_numpy(session.logits(case.prompt_ids, case.answer_ids)).double().log_softmax(-1)
-                for session in (tuned, engine)
-            )
-            agreements.append(expected.argmax(-1) == actual.argmax(-1))
-            divergences.append((expected.exp() * (expected - actual)).sum(-1))
-        differing = sum(engine.encode(case.prompt_text) != case.prompt_ids for case in cases)
+    rows = [(case.prompt_ids, case.answer_ids[:_TOKENS_PER_ROW]) for case in cases[:: max(1, len(cases) // _ROWS)]]
+    del rows[_ROWS:]
+    expected = _tuned_predictions(rows, inputs, context)
+    release_gpu_memory()
+    demand = Demand(tokens=max(len(prompt) + len(answer) for prompt, answer in rows))
+    actual = []
+    with open_subject(work, inputs, context, demand) as engine:
+        for done, row in enumerate(rows):
+            context.progress(len(rows) + done, 2 * len(rows), f"the engine, {done}/{len(rows)} rows")
+            actual.append(engine.next_tokens(*row))
+        own_ids = engine.encode([case.prompt_text for case in cases])
+    differing = sum(ids != case.prompt_ids for ids, case in zip(own_ids, cases, strict=True))
     if differing:
         context.notices.append(
-            f"The engine's own tokenizer splits {differing} of {len(cases)} held-out prompts differently from "
-            "training. Give it token ids made with its tokenizer.json, as this benchmark does."
+            f"The {work.engine.backend} engine's own tokenizer splits {differing} of {len(cases)} held-out prompts "
+            "differently from training. Give it token ids made with its tokenizer.json, as this benchmark does."
         )
-    fidelity = {
-        "top1": torch.cat(agreements).double().mean().item(),
-        "kl": torch.cat(divergences).mean().item(),
-        "token_ids_match": not differing,
-    }
-    return Result({}, {"fidelity": fidelity, "tokens": len(torch.cat(agreements))})
+    fidelity = agreement(zip(expected, actual, strict=True)) | {"token_ids_match": not differing}
+    return Result({}, {"fidelity": fidelity, "tokens": sum(len(answer) for _, answer in rows)})
+
+
+def _tuned_predictions(rows: list[tuple[list[int], list[int]]], inputs: Inputs, context: Context) -> list[NextTokens]:
+    """All at once, so that the model and the engine never need memory at the same time."""
+    tuned = TorchSession(inputs["weights"], ChatTokenizer(inputs["tokenizer"]))
+    predictions = []
+    for done, row in enumerate(rows):
+        context.progress(done, 2 * len(rows), f"the tuned model, {done}/{len(rows)} rows")
+        predictions.append(tuned.next_tokens(*row))
+    return predictions

@@ -2,11 +2,11 @@
 
 import json
 import statistics
-from contextlib import AbstractContextManager, nullcontext
 
 from tunelathe.data.tokens import read_cases
-from tunelathe.engines.protocol import Reply, Session, backend_of
+from tunelathe.engines.session import Demand, Reply
 from tunelathe.evaluate.metrics import METRICS
+from tunelathe.evaluate.subject import open_subject
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.benchmark import Quality
@@ -22,7 +22,8 @@ def measure_quality(work: Quality, inputs: Inputs, context: Context) -> Result:
     limit = work.benchmark.max_new_tokens or max(len(case.answer_ids) for case in cases) * 3 // 2 + 4
     order = sorted(range(len(cases)), key=lambda index: len(cases[index].prompt_ids))
     replies: dict[int, Reply] = {}
-    with _open(work, inputs, tokenizer, context) as session:
+    demand = Demand(_PROMPTS_AT_ONCE, len(cases[order[-1]].prompt_ids) + limit)
+    with open_subject(work, inputs, context, demand) as session:
         for start in range(0, len(order), _PROMPTS_AT_ONCE):
             context.progress(start, len(order), f"{start}/{len(order)} rows")
             batch = order[start : start + _PROMPTS_AT_ONCE]
@@ -45,11 +46,3 @@ def measure_quality(work: Quality, inputs: Inputs, context: Context) -> Result:
             "rows": len(cases),
         },
     )
-
-
-def _open(work: Quality, inputs: Inputs, tokenizer: ChatTokenizer, context: Context) -> AbstractContextManager[Session]:
-    if work.engine is not None:
-        return backend_of(work.engine).open_session(work.engine, inputs["engine"], context)
-    from tunelathe.engines.torch_session import TorchSession
-
-    return nullcontext(TorchSession(inputs["weights"], tokenizer))

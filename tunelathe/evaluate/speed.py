@@ -1,20 +1,24 @@
-"""The step that times an engine. Every figure is derived from the time at which each token of each request appeared."""
+"""The step that times an engine, from the timestamps of each request or by the backend's own benchmark."""
 
 import itertools
 import math
 import random
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from tunelathe.data.tokens import read_cases
-from tunelathe.engines.protocol import Reply, backend_of
+from tunelathe.engines.protocol import TimesItself, backend_of
+from tunelathe.engines.session import Demand, Session, Timing
+from tunelathe.evaluate.subject import open_subject
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.benchmark import Speed
 
 _FEWEST_REQUESTS = 16
+_FEWEST_ROUNDS = 2
 _FEWEST_OUTPUT_TOKENS = 8  # one-word answers leave too few gaps between tokens to time
 _STAND_IN_PROMPT_TOKENS = 64
 
@@ -24,35 +28,53 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     tokenizer = ChatTokenizer(inputs["tokenizer"])
     ordinary = sorted(set(range(tokenizer.backend.get_vocab_size())) - set(tokenizer.control_tokens))
     generator = random.Random(0)
-    lengths = itertools.cycle([len(case.prompt_ids) for case in cases] or [_STAND_IN_PROMPT_TOKENS])
+    lengths = [len(case.prompt_ids) for case in cases] or [_STAND_IN_PROMPT_TOKENS]
     output_tokens = max(_FEWEST_OUTPUT_TOKENS, round(statistics.fmean([len(c.answer_ids) for c in cases] or [0])))
 
     def prompts(count: int) -> list[list[int]]:
         """As long as the held-out ones, but random, so that no prefix cache can flatter the figures."""
-        return [generator.choices(ordinary, k=length) for length in itertools.islice(lengths, count)]
+        return [generator.choices(ordinary, k=length) for length in itertools.islice(itertools.cycle(lengths), count)]
 
+    def load(done: int, at_once: int) -> list[list[int]]:
+        context.progress(done, len(levels), f"{at_once} at once")
+        return prompts(at_once * max(_FEWEST_ROUNDS, math.ceil(_FEWEST_REQUESTS / at_once)))
+
+    backend, levels = backend_of(work.engine), work.benchmark.concurrency
     figures = []
-    with backend_of(work.engine).open_session(work.engine, inputs["engine"], context) as session:
-        for done, concurrency in enumerate(work.benchmark.concurrency):
-            context.progress(done, len(work.benchmark.concurrency), f"{concurrency} at once")
-            session.generate(prompts(concurrency), 2, ignore_stop=True)  # warm-up
-            replies = []
-            for _ in range(math.ceil(_FEWEST_REQUESTS / concurrency)):
-                replies += session.generate(prompts(concurrency), output_tokens, ignore_stop=True)
-            figures.append({"concurrency": concurrency} | speed_figures(replies))
+    if isinstance(backend, TimesItself):
+        backend.check_toolchain(work.toolchain, context.machine)
+        for done, at_once in enumerate(levels):
+            own = backend.time(work.engine, inputs["engine"], context, load(done, at_once), output_tokens, at_once)
+            figures.append({"concurrency": at_once} | own)
+    else:
+        with open_subject(work, inputs, context, Demand(max(levels), max(lengths) + output_tokens)) as session:
+            for done, at_once in enumerate(levels):
+                session.timed(prompts(at_once), 2)  # warm-up
+                timings = time_requests(session, load(done, at_once), output_tokens, at_once)
+                figures.append({"concurrency": at_once, "batching": session.batching} | speed_figures(timings))
     return Result({}, {"speed": figures, "hardware": work.hardware, "output_tokens": output_tokens})
 
 
-def speed_figures(replies: list[Reply]) -> dict[str, Any]:
+def time_requests(session: Session, prompts: list[list[int]], output_tokens: int, at_once: int) -> list[Timing]:
+    """A server gets a new request whenever one ends. Other sessions run one whole batch after another."""
+    if session.batching == "static":
+        batches = (prompts[start : start + at_once] for start in range(0, len(prompts), at_once))
+        return [timing for batch in batches for timing in session.timed(batch, output_tokens)]
+    pool = ThreadPoolExecutor(at_once)
+    try:
+        return list(pool.map(lambda prompt: session.timed([prompt], output_tokens)[0], prompts))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def speed_figures(timings: list[Timing]) -> dict[str, Any]:
     """The first token belongs to the prompt's cost, so it is no part of the time per output token."""
-    seconds = max(reply.token_times[-1] for reply in replies) - min(reply.sent for reply in replies)
-    gaps = [
-        (r.token_times[-1] - r.token_times[0]) / (len(r.token_times) - 1) for r in replies if len(r.token_times) > 1
-    ]
+    seconds = max(each.last_token for each in timings) - min(each.sent for each in timings)
+    gaps = [(t.last_token - t.first_token) / (t.output_tokens - 1) for t in timings if t.last_token > t.first_token]
     return {
-        "requests": len(replies),
-        "output_tokens_per_s": sum(len(reply.token_times) for reply in replies) / seconds,
-        "ttft_ms": _percentiles([reply.token_times[0] - reply.sent for reply in replies]),
+        "requests": len(timings),
+        "output_tokens_per_s": sum(each.output_tokens for each in timings) / seconds,
+        "ttft_ms": _percentiles([each.first_token - each.sent for each in timings]),
         "tpot_ms": _percentiles(gaps),
     }
 

@@ -1,8 +1,19 @@
 """The recipe's `engines` list: one type of settings for each backend."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
-from tunelathe.recipe.base import Labels, Name, Settings
+from pydantic import BeforeValidator, Field
+
+from tunelathe.errors import suggestion
+from tunelathe.recipe.base import Count, Labels, Name, Settings
+
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_NullIsNone = BeforeValidator(lambda value: "none" if value is None else value)
+
+GgufType = Literal["f16", "bf16", "q8_0", "q4_0"]
+KQuant = Literal["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k"]
+TensorRtMode = Literal["none", "w8a16", "w4a16", "w4a16_awq", "w4a8_awq", "w4a16_gptq", "fp8", "int8", "nvfp4"]
 
 
 class EngineSettings(Settings):
@@ -26,7 +37,57 @@ class EngineSettings(Settings):
 
 class Onnx(EngineSettings):
     backend: Literal["onnx"] = "onnx"
-    quantization: Literal["int8"] = "int8"
+    quantization: Annotated[Literal["int8", "int4", "none"], _AnyCase, _NullIsNone] = "int8"
+    """`none` keeps the weights in float32."""
 
 
-Engine = Onnx
+class Gguf(EngineSettings):
+    backend: Literal["gguf"] = "gguf"
+    quantization: Annotated[Literal[GgufType, KQuant], _AnyCase] = "q8_0"
+    """The K-quants need llama.cpp's programs, and are calibrated on the training rows."""
+
+
+class TensorRtLlm(EngineSettings):
+    backend: Literal["tensorrt-llm"] = "tensorrt-llm"
+    runtime: Annotated[Literal["engine", "pytorch"] | None, _AnyCase] = None
+    """The default is `engine` where the toolchain can build one (1.2), and `pytorch` otherwise."""
+    quantization: Annotated[TensorRtMode, _AnyCase, _NullIsNone] = "none"
+    dtype: Annotated[Literal["auto", "float16", "bfloat16"], _AnyCase] = "auto"
+    """The type to compute in. `auto` is bfloat16 for a model that was published in it, and float16 otherwise."""
+    kv_cache: Annotated[Literal["float16", "float8", "int8"], _AnyCase] = "float16"
+    """`float16` leaves the cache in `dtype`."""
+    group_size: Literal[64, 128] | None = None
+    """For AWQ and GPTQ. The default is the larger one that fits the model."""
+    calibration_rows: Count = 512
+    """How many of the training rows calibrate the modes that need it."""
+    tensor_parallel: Count = 1
+    pipeline_parallel: Count = 1
+    scheduling: Annotated[Literal["guaranteed_no_evict", "max_utilization", "static"], _AnyCase] = "guaranteed_no_evict"
+    max_batch_size: Count = 64
+    """The most requests in one batch."""
+    max_num_tokens: Count | None = None
+    """The most tokens in one batch, which also caps a prompt. The default is 8192, or `max_seq_len` if that is more."""
+    max_seq_len: Count | None = None
+    """Prompt plus reply. The default is 4096 or twice data.max_length, as far as the model reaches."""
+
+    @property
+    def needed_labels(self) -> list[str]:
+        return list(dict.fromkeys([*self.labels, "tensorrt-llm"]))
+
+
+ENGINE_TYPES: dict[str, type[Onnx | Gguf | TensorRtLlm]] = {"onnx": Onnx, "gguf": Gguf, "tensorrt-llm": TensorRtLlm}
+
+
+def _by_backend(value: Any) -> Any:
+    """Choosing the type here keeps its name out of the path that an error gives."""
+    if isinstance(value, EngineSettings):
+        return value
+    if not isinstance(value, Mapping):
+        raise ValueError(f"must be a mapping such as {{backend: gguf, quantization: q8_0}}, not {value!r:.60}.")
+    backend = str(value.get("backend", "onnx")).lower()
+    if backend not in ENGINE_TYPES:
+        raise ValueError(f"there is no backend '{backend}'. {suggestion(backend, ENGINE_TYPES)}")
+    return ENGINE_TYPES[backend].model_validate({**value, "backend": backend})
+
+
+Engine = Annotated[Onnx | Gguf | TensorRtLlm, Field(discriminator="backend"), BeforeValidator(_by_backend)]

@@ -3,7 +3,7 @@
 from tunelathe.recipe.base import Settings
 from tunelathe.recipe.benchmark import Metric
 from tunelathe.recipe.engines import Engine
-from tunelathe.work.base import Work
+from tunelathe.work.engines import EngineWork
 
 
 class Scoring(Settings):
@@ -11,7 +11,7 @@ class Scoring(Settings):
     max_new_tokens: int | None
 
 
-class Quality(Work):
+class Quality(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluate.quality:measure_quality"
 
@@ -20,9 +20,10 @@ class Quality(Work):
     benchmark: Scoring
 
 
-class Fidelity(Work):
+class Fidelity(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluate.fidelity:measure_fidelity"
+    version = 2
 
     engine: Engine
 
@@ -31,9 +32,11 @@ class Load(Settings):
     concurrency: list[int]
 
 
-class Speed(Work):
+class Speed(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluate.speed:measure_speed"
+    alone = True
+    version = 2
 
     engine: Engine
     benchmark: Load

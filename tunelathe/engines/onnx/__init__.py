@@ -1,64 +1,84 @@
 """ONNX Runtime on the CPU, built by onnxruntime-genai's builder and run in this process."""
 
+import importlib.metadata
 import os
-import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from tunelathe.engines.protocol import Session
+from tunelathe.engines.folders import copy_tokenizer
+from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
+from tunelathe.engines.session import Demand, Session
 from tunelathe.files import read_json, write_json
-from tunelathe.models.layout import GENERATION_CONFIG, TOKENIZER_FILES
+from tunelathe.models.layout import CONFIG, GENERATION_CONFIG
+from tunelathe.models.portable import portable_copy, rope_of, window_of
 from tunelathe.process import run_program
 from tunelathe.recipe.engines import Onnx
-from tunelathe.site.machine import Machine
+from tunelathe.site.machine import Place
+from tunelathe.site.tools import Tools
 from tunelathe.work.base import Context, Inputs
 
-_ARCHITECTURES = (
-    "Gemma",
-    "Gemma2",
-    "Gemma3",
-    "Granite",
-    "Llama",
-    "Mistral",
-    "Olmo",
-    "Phi",
-    "Phi3",
-    "Qwen2",
-    "Qwen3",
-    "SmolLM3",
-)
+# Each has been compared with torch. The builder takes more: it fails on Gemma 3 and SmolLM3, and gets OLMo wrong.
+ARCHITECTURES = ("Gemma", "Gemma2", "Granite", "Llama", "Mistral", "Phi", "Phi3", "Qwen2", "Qwen3")
+_ROPE_TYPES = ("default", "llama3", "longrope")  # it gets `linear` wrong, and fails on `yarn`
 _BUILD_SECONDS = 4 * 3600
 
 
-def problems(engine: Onnx, config: Mapping[str, Any], machine: Machine) -> list[str]:
-    architecture = (config.get("architectures") or ["a model that names no architecture"])[0]
-    if architecture.removesuffix("ForCausalLM") in _ARCHITECTURES:
-        return []
-    return [f"ONNX Runtime's builder cannot build {architecture}. It takes {', '.join(_ARCHITECTURES)}."]
+def builder_arguments(engine: Onnx, model: Path, target: Path, cache: Path) -> list[str | Path]:
+    precision = "fp32" if engine.quantization == "none" else engine.quantization
+    options = ["hf_token=false", "hf_remote=false", "windowed_kv_cache=false"]  # with it, long prompts fail
+    return ["-i", model, "-o", target, "-c", cache, "-p", precision, "-e", "cpu", "--extra_options", *options]
 
 
-def build(engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
-    model = inputs["model"]
-    context.progress(0, 0, f"quantizing to {engine.quantization}")
-    command: list[str | Path] = [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder"]
-    command += ["-i", model, "-o", target, "-c", context.folder("cache"), "-p", engine.quantization, "-e", "cpu"]
-    command += ["--extra_options", "hf_token=false", "hf_remote=false"]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
-    run_program(command, timeout=_BUILD_SECONDS, env=environment, cwd=context.scratch, on_line=context.log)
-    # The builder saves the tokenizer again, and may change how it splits text.
-    for name in TOKENIZER_FILES:
-        if (model / name).exists():
-            shutil.copyfile(model / name, target / name)
-    config = read_json(target / "genai_config.json")
-    config["model"]["eos_token_id"] = read_json(model / GENERATION_CONFIG)["eos_token_id"]
-    write_json(target / "genai_config.json", config)
+class OnnxBackend(Backend[Onnx]):
+    def check(self, engine: Onnx, model: ModelFacts, place: Place) -> Checked[Onnx]:
+        if model.architecture.removesuffix("ForCausalLM") not in ARCHITECTURES:
+            problem = f"cannot build {model.architecture}. It takes {', '.join(ARCHITECTURES)}"
+        elif (scaling := rope_of(model.config)["rope_type"]) not in _ROPE_TYPES:
+            problem = f"cannot build a model with {scaling} RoPE scaling"
+        else:
+            return Checked(engine, [])
+        return Checked(engine, [f"ONNX Runtime's builder {problem}. Try `backend: gguf`."])
+
+    def build(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
+        model = portable_copy(inputs["model"], context.folder("model"))
+        context.progress(0, 0, "exporting" if engine.quantization == "none" else f"quantizing to {engine.quantization}")
+        arguments = builder_arguments(engine, model, target, context.folder("cache"))
+        run_program(
+            [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder", *arguments],
+            timeout=_BUILD_SECONDS,
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"},
+            cwd=context.scratch,
+            on_line=context.log,
+        )
+        copy_tokenizer(model, target)
+        config = read_json(target / "genai_config.json")
+        config["model"]["eos_token_id"] = read_json(model / GENERATION_CONFIG)["eos_token_id"]
+        source = read_json(model / CONFIG)
+        window = None if source["model_type"] == "gemma2" else window_of(source)
+        if window and window < config["model"]["context_length"]:
+            config["model"]["context_length"] = config["search"]["max_length"] = window
+            context.notices.append(
+                f"ONNX Runtime gets this model's sliding window wrong, so the engine's context ends at {window} tokens."
+            )
+        write_json(target / "genai_config.json", config)
+
+    @contextmanager
+    def open_session(self, engine: Onnx, folder: Path, context: Context, demand: Demand) -> Iterator[Session]:
+        from tunelathe.engines.onnx.session import OnnxSession
+
+        yield OnnxSession(folder)
+
+    def capabilities(self, tools: Tools) -> list[Capability]:
+        what = "int8, int4, none"
+        try:
+            return [Capability(what, True, f"onnxruntime-genai {importlib.metadata.version('onnxruntime-genai')}")]
+        except importlib.metadata.PackageNotFoundError:
+            return [Capability(what, False, "Install it with `pip install onnxruntime-genai onnx-ir`.")]
+
+    def trial_engines(self, tools: Tools) -> list[Onnx]:
+        return [Onnx()]
 
 
-@contextmanager
-def open_session(engine: Onnx, folder: Path, context: Context) -> Iterator[Session]:
-    from tunelathe.engines.onnx.session import OnnxSession
-
-    yield OnnxSession(folder)
+BACKEND = OnnxBackend()

@@ -1,49 +1,46 @@
 """Generation on a built ONNX engine. Requests made at once run as one static batch."""
 
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime_genai as genai
 
-from tunelathe.engines.protocol import Reply
+from tunelathe.engines.session import BatchSession, NextTokens
+from tunelathe.errors import InputError
 from tunelathe.files import read_json
+from tunelathe.models.tokenizer import ChatTokenizer
 
 
-class OnnxSession:
+class OnnxSession(BatchSession):
     def __init__(self, folder: Path) -> None:
+        super().__init__(ChatTokenizer(folder))
         settings = read_json(folder / "genai_config.json")["model"]
-        self._stop_ids = set(settings["eos_token_id"])
         self._pad_id = settings["pad_token_id"]
         self._context_length: int = settings["context_length"]
         self._model = genai.Model(str(folder))
-        self._tokenizer: Any = None
 
-    def generate(self, prompts: list[list[int]], max_new_tokens: int, *, ignore_stop: bool = False) -> list[Reply]:
-        replies = [Reply(sent=time.perf_counter()) for _ in prompts]
-        generator = self._start(prompts, max_new_tokens, ignore_stop=ignore_stop)
+    def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
+        generator = self._start([prompt + answer[:-1]], 1)
+        return NextTokens.from_logits(np.array(generator.get_output("logits")[0, len(prompt) - 1 :]))
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        own = genai.Tokenizer(self._model)
+        return [own.encode(text).tolist() for text in texts]
+
+    def _decode(
+        self, prompts: list[list[int]], steps: int, on_step: Callable[[list[int]], None], *, ignore_stop: bool = False
+    ) -> None:
+        generator = self._start(prompts, steps, ignore_stop=ignore_stop)
         while not generator.is_done():
             generator.generate_next_token()
-            tokens, now = generator.get_next_tokens().tolist(), time.perf_counter()
-            for reply, token in zip(replies, tokens, strict=True):
-                reply.stopped = reply.stopped or token in self._stop_ids
-                if not reply.stopped:
-                    reply.token_ids.append(token)
-                    reply.token_times.append(now)
-        return replies
-
-    def logits(self, prompt: list[int], answer: list[int]) -> Any:
-        generator = self._start([prompt + answer[:-1]], 1)
-        return np.array(generator.get_output("logits")[0, len(prompt) - 1 :])
-
-    def encode(self, text: str) -> list[int]:
-        self._tokenizer = self._tokenizer or genai.Tokenizer(self._model)
-        ids: list[int] = self._tokenizer.encode(text).tolist()
-        return ids
+            on_step(generator.get_next_tokens().tolist())
 
     def _start(self, prompts: list[list[int]], new_tokens: int, *, ignore_stop: bool = False) -> Any:
         width = max(map(len, prompts))
+        if width >= self._context_length:
+            raise InputError(f"A prompt of {width} tokens fills the model's {self._context_length}. Shorten it.")
         length = min(width + new_tokens, self._context_length)
         parameters = genai.GeneratorParams(self._model)
         parameters.set_search_options(

@@ -1,0 +1,121 @@
+"""What every backend must do. TensorRT-LLM takes part through stand-ins; the others really run."""
+
+import pytest
+
+from tests.support import needs
+from tests.support.engines import Workbench, cases_for, save_merged
+from tests.support.models import random_model, save_tokenizer
+from tests.support.tensorrt import StandIn
+from tunelathe.engines.folders import tokenizer_folder
+from tunelathe.engines.session import Demand
+from tunelathe.engines.torch_session import TorchSession, torch_next_tokens
+from tunelathe.files import file_sha256, write_json
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.recipe.engines import ENGINE_TYPES, Gguf, Onnx, TensorRtLlm
+from tunelathe.work.benchmark import Fidelity, Load, Quality, Scoring, Speed
+
+ENGINES = {
+    "onnx": (Onnx(quantization="none"), None),
+    "gguf": (Gguf(quantization="f16"), None),
+    "tensorrt-engine": (TensorRtLlm(quantization="fp8", kv_cache="float8", tensor_parallel=2), "1.2.1"),
+    "tensorrt-pytorch": (TensorRtLlm(scheduling="static"), "1.3.0"),
+}
+NEW_TOKENS = 6
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its second stop token is one that it writes a few tokens into its first reply. Its RoPE base is no default."""
+    folder = tmp_path_factory.mktemp("conformance")
+    weights = random_model(rope_parameters={"rope_type": "default", "rope_theta": 50.0})
+    ids = cases_for(save_tokenizer(folder / "plain"))[0].prompt_ids
+    for _ in range(3):
+        ids = ids + torch_next_tokens(weights, ids, [0]).best
+
+    def with_stop(target):
+        write_json(save_tokenizer(target) / "generation_config.json", {"eos_token_id": ids[-1]})
+        return target
+
+    return save_merged(folder / "model", model=weights, tokenizer=with_stop)
+
+
+@pytest.fixture(scope="module")
+def tuned(model):
+    return TorchSession(model, ChatTokenizer(model))
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def bench(request, model, tmp_path_factory):
+    engine, version = ENGINES[request.param]
+    folder = tmp_path_factory.mktemp(request.param)
+    if engine.backend == "gguf":
+        needs.program("llama-server")
+    with pytest.MonkeyPatch.context() as patch:
+        bench = Workbench(engine, model, folder, version and StandIn(folder / "tools", patch, version).machine)
+        bench.build()
+        yield bench
+
+
+@pytest.fixture(scope="module")
+def session(bench):
+    with bench.session(Demand(4, 128)) as session:
+        yield session
+
+
+@pytest.fixture(scope="module")
+def prompts(model):
+    return [case.prompt_ids for case in cases_for(model)]
+
+
+def test_every_backend_takes_part():
+    assert {engine.backend for engine, _ in ENGINES.values()} == set(ENGINE_TYPES)
+
+
+def test_it_carries_the_tokenizer_that_training_used(bench, model):
+    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
+        assert file_sha256(tokenizer_folder(bench.inputs["engine"]) / name) == file_sha256(model / name)
+
+
+def test_prompts_of_different_lengths_get_the_tuned_models_replies(session, tuned, prompts):
+    replies = session.generate(prompts, NEW_TOKENS)
+
+    assert replies == [tuned.generate([prompt], NEW_TOKENS)[0] for prompt in prompts]
+    assert {reply.stopped for reply in replies} == {True, False}
+
+
+def test_timing_runs_on_past_a_stop_token(session, prompts):
+    for timing in session.timed(prompts[:2], NEW_TOKENS):
+        assert timing.output_tokens == NEW_TOKENS
+        assert timing.sent < timing.first_token <= timing.last_token
+
+
+def test_streaming_gives_the_reply_as_text(session, model, prompts):
+    """A random model writes broken characters. Runtimes show those differently, and may hold back a broken end."""
+
+    for prompt in prompts:
+        pieces = []
+        session.stream(prompt, NEW_TOKENS, pieces.append)
+        reply = ChatTokenizer(model).decode(session.generate([prompt], NEW_TOKENS)[0].token_ids)
+        whole, streamed = (text.encode("ascii", "ignore") for text in (reply, "".join(pieces)))
+        assert whole.startswith(streamed)
+        assert len(whole) - len(streamed) <= (2 if "\ufffd" in reply[-3:] else 0)
+
+
+def test_quality(bench):
+    metrics = bench.run(Quality, benchmark=Scoring(metrics=["exact_match"], max_new_tokens=NEW_TOKENS))
+    assert metrics["quality"] == {"exact_match": 0}
+    assert 0 < metrics["stopped"] < 1
+
+
+def test_fidelity(bench):
+    fidelity = bench.run(Fidelity)["fidelity"]
+    assert (fidelity["top1"], fidelity["token_ids_match"]) == (1, True)
+    assert fidelity["kl"] is None if bench.engine.backend == "tensorrt-llm" else fidelity["kl"] < 1e-4
+
+
+def test_speed(bench):
+    speed = bench.run(Speed, benchmark=Load(concurrency=[1, 3]), hardware="any")["speed"]
+    assert [figures["concurrency"] for figures in speed] == [1, 3]
+    for figures in speed:
+        assert figures["output_tokens_per_s"] > 0
+        assert all(0 < figures[name]["p50"] <= figures[name]["p99"] for name in ("ttft_ms", "tpot_ms"))

@@ -1,0 +1,58 @@
+"""Every architecture that we let ONNX Runtime's builder have must predict what it predicts in torch."""
+
+import runpy
+import sys
+
+import pytest
+
+from tests.support.families import MODELS, divergence, rope, uneven_model
+from tests.support.models import random_model
+from tunelathe.engines import onnx
+from tunelathe.engines.protocol import ModelFacts
+from tunelathe.errors import InputError
+from tunelathe.recipe.engines import Onnx
+from tunelathe.site.machine import Place
+
+SHARED = ("llama-3", "smollm", "qwen2", "qwen3", "gemma", "gemma-2", "phi-3", "phi-3-longrope")
+BUILT = {name: MODELS[name] for name in SHARED} | {
+    "mistral": ("mistral", {"sliding_window": 128}),
+    "granite": ("granite", {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}),
+    "phi": ("phi", {"hidden_size": 128}),
+}
+
+
+@pytest.fixture(autouse=True)
+def builder_in_this_process(monkeypatch):
+    """Starting it takes far longer than building a tiny model. The conformance tests do start it."""
+
+    def run(command, **_):
+        monkeypatch.setattr(sys, "argv", list(map(str, command[3:])))
+        runpy.run_module(command[3], run_name="__main__")
+
+    monkeypatch.setattr(onnx, "run_program", run)
+
+
+@pytest.mark.parametrize("name", BUILT)
+def test_unquantized_gives_the_distribution_that_torch_gives(name, tmp_path):
+    assert divergence(Onnx(quantization="none"), uneven_model(*BUILT[name]), tmp_path) < 1e-5
+
+
+def test_fewer_bits_cost_more(tmp_path):
+    int8, int4 = (divergence(Onnx(quantization=q), uneven_model("llama", {}), tmp_path / q) for q in ("int8", "int4"))
+    assert 0 < 10 * int8 < int4 < 0.2
+
+
+def test_the_context_ends_at_a_window_that_it_would_get_wrong(tmp_path):
+    with pytest.raises(InputError, match="fills the model's 16"):
+        divergence(Onnx(quantization="none"), uneven_model("mistral", {"sliding_window": 16}), tmp_path)
+
+
+def test_every_architecture_is_tested():
+    tested = {type(random_model(kind, **settings)).__name__ for kind, settings in BUILT.values()}
+    assert tested == {f"{name}ForCausalLM" for name in onnx.ARCHITECTURES}
+
+
+@pytest.mark.parametrize(("name", "config"), [("Olmo", {}), ("Llama", rope("linear", factor=4.0))])
+def test_what_it_builds_wrongly_is_refused(name, config):
+    facts = ModelFacts(config | {"architectures": [f"{name}ForCausalLM"]}, 64)
+    assert "cannot build" in onnx.BACKEND.check(Onnx(), facts, Place()).problems[0]

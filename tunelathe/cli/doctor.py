@@ -1,0 +1,100 @@
+"""The `doctor` command: what this machine can run, and a real run to prove it."""
+
+import contextlib
+import dataclasses
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tunelathe.cli import options
+from tunelathe.cli.output import console, plain, print_json
+from tunelathe.errors import InputError, TunelatheError, suggestion
+
+_LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
+
+
+def doctor(
+    check: Annotated[
+        str | None,
+        typer.Option(metavar="BACKEND", help="Train a small model, and build and measure this backend's engines."),
+    ] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For --check: your model and data instead of the starter's.")
+    ] = None,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the backends that this machine can run, and how to get the rest."""
+    if check:
+        _check(check.lower(), recipe, store, site, as_json=as_json)
+    elif recipe:
+        raise InputError("--recipe is for --check. Name the backend to check too.")
+    else:
+        _list(site, as_json=as_json)
+
+
+def _list(site: str | None, *, as_json: bool) -> None:
+    from rich.table import Table
+
+    from tunelathe.engines.protocol import backend_named
+    from tunelathe.recipe.engines import ENGINE_TYPES
+    from tunelathe.site.machine import this_machine
+    from tunelathe.site.model import load_site
+
+    machine = this_machine(load_site(site).tools)
+    found = {name: backend_named(name).capabilities(machine.tools) for name in ENGINE_TYPES}
+    if as_json:
+        backends = [
+            {"name": name, "available": parts[0].available, "capabilities": list(map(dataclasses.asdict, parts))}
+            for name, parts in found.items()
+        ]
+        print_json({"cpu": machine.cpu, "gpu": machine.gpu, "backends": backends})
+        return
+    table = Table(box=None, pad_edge=False)
+    for heading in ("backend", "what", "here", ""):
+        table.add_column(heading, no_wrap=bool(heading), overflow="fold")
+    for name, parts in found.items():
+        for index, part in enumerate(parts):
+            answer = plain("yes", "green") if part.available else plain("no", "yellow")
+            table.add_row("" if index else name, plain(part.what), answer, plain(part.detail))
+    console().print(plain(f"CPU: {machine.cpu}\nGPU: {machine.gpu or 'none'}\n"), table, sep="\n")
+
+
+def _check(name: str, recipe: Path | None, store: str | None, site: str | None, *, as_json: bool) -> None:
+    from tunelathe import api
+    from tunelathe.cli.history import report_run
+    from tunelathe.cli.progress import TerminalProgress
+    from tunelathe.engines.protocol import backend_named
+    from tunelathe.pipeline.summary import summarize
+    from tunelathe.recipe.engines import ENGINE_TYPES
+    from tunelathe.site.model import load_site
+    from tunelathe.starter import write_starter
+
+    if name not in ENGINE_TYPES:
+        raise InputError(f"There is no backend '{name}'. {suggestion(name, ENGINE_TYPES)}")
+    engines = backend_named(name).trial_engines(load_site(site).tools)
+    overrides = {"name": f"check-{name}", "engines": [engine.model_dump(exclude_none=True) for engine in engines]}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        TerminalProgress() as progress,
+        contextlib.redirect_stdout(sys.stderr),
+    ):
+        run = api._begin(recipe or write_starter(Path(folder)), overrides, store, site, None, None, progress)
+        api._complete(run)
+    faults = [fault for engine in summarize(run.record, run.store.url)["engines"] if (fault := _fault(engine))]
+    report_run(run.store, run.record, as_json=as_json, extra={"check": {"passed": not faults, "faults": faults}})
+    if faults:
+        raise TunelatheError("\n".join(faults))
+    console(stderr=True).print(plain(f"{name} works here: every engine was built, and follows the tuned model."))
+
+
+def _fault(engine: dict[str, Any]) -> str | None:
+    if not engine["fidelity"]:
+        return f"{engine['name']} was not compared with the tuned model. Use a recipe with held-out rows."
+    if (top1 := engine["fidelity"]["top1"]) < _LEAST_AGREEMENT:
+        return f"{engine['name']} picks the tuned model's next token only {top1:.0%} of the time."
+    return None

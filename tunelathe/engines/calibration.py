@@ -1,0 +1,32 @@
+"""Chooses the training rows that calibrate a quantization."""
+
+import random
+from pathlib import Path
+
+from tunelathe.data.tokens import Sequence, TokenizedExamples
+from tunelathe.models.tokenizer import ChatTokenizer
+
+MOST_TOKENS = 2048
+
+
+def calibration_rows(train: Path, count: int) -> list[Sequence]:
+    """Drawn from all the rows, since files are often sorted by label, and the same ones every time."""
+    examples = TokenizedExamples(train)
+    numbers = random.Random(0).sample(range(len(examples)), min(count, len(examples)))
+    rows = [next((row for row in examples[n][::-1] if row.desirable), examples[n][-1]) for n in numbers]
+    return [Sequence(row.input_ids[:MOST_TOKENS], row.trained[:MOST_TOKENS]) for row in rows]
+
+
+def added_prefix(tokenizer: ChatTokenizer) -> list[int]:
+    """The BOS token, if the tokenizer puts one before plain text."""
+    plain, added = (tokenizer.backend.encode("a", add_special_tokens=add).ids for add in (False, True))
+    return list(added[: added.index(plain[0])])
+
+
+def calibration_texts(rows: list[Sequence], tokenizer: ChatTokenizer) -> list[str]:
+    """For tools that tokenize again, and so add a BOS token of their own."""
+    prefix = added_prefix(tokenizer)
+    return [
+        tokenizer.decode(row.input_ids[len(prefix) :] if row.input_ids[: len(prefix)] == prefix else row.input_ids)
+        for row in rows
+    ]

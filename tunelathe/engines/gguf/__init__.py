@@ -1,0 +1,130 @@
+"""GGUF files for llama.cpp and Ollama, written by us and run by `llama-server`.
+
+The types that the `gguf` package has are written straight from the merged model. K-quants go through a checkpoint,
+an F16 file with an importance matrix, which they all share.
+"""
+
+import importlib.metadata
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+from tunelathe.engines.folders import copy_tokenizer
+from tunelathe.engines.gguf import programs
+from tunelathe.engines.gguf.families import context_lengths, family_problems
+from tunelathe.engines.gguf.programs import MODEL_FILE
+from tunelathe.engines.gguf.splitting import tokenizer_kind
+from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
+from tunelathe.engines.session import Demand, Session
+from tunelathe.errors import InputError
+from tunelathe.files import parse_json, read_json, write_json
+from tunelathe.process import Program, free_port
+from tunelathe.recipe.engines import Gguf, GgufType
+from tunelathe.site.machine import Place
+from tunelathe.site.tools import Tools
+from tunelathe.work.base import Context, Inputs
+from tunelathe.work.engines import Toolchain
+
+_QUANTIZERS = ("llama-quantize", "llama-imatrix")
+_CONTEXT_FILE = "context.json"
+
+
+class GgufBackend(Backend[Gguf]):
+    def check(self, engine: Gguf, model: ModelFacts, place: Place) -> Checked[Gguf]:
+        problems = family_problems(model.architecture, model.config)
+        if not problems and (tokenizer := model.read_file("tokenizer.json")):
+            try:
+                tokenizer_kind(parse_json(tokenizer, "tokenizer.json"))
+            except InputError as error:
+                problems.append(str(error))
+        if self.checkpoint_of(engine) and (absent := _absent(_QUANTIZERS, place)):
+            problems.append(
+                f"K-quants need {absent}. {programs.HOW_TO_GET} Or choose q8_0 or q4_0, which need nothing."
+            )
+        return Checked(engine, problems)
+
+    def running_problems(self, place: Place) -> list[str]:
+        if not _absent(("llama-server",), place):
+            return []
+        return [f"Measuring it needs llama-server. {programs.HOW_TO_GET} Or stop before that with `--until build`."]
+
+    def hardware(self, place: Place, toolchain: Toolchain | None) -> str:
+        """llama-server takes a GPU if it was built for one."""
+        return f"{place.cpu}, with {place.machine.gpu}" if place.machine.gpu else place.cpu
+
+    def checkpoint_of(self, engine: Gguf) -> Gguf | None:
+        return None if engine.quantization in get_args(GgufType) else Gguf(quantization="f16")
+
+    def calibrates(self, engine: Gguf) -> bool:
+        return True
+
+    def convert(self, engine: Gguf, inputs: Inputs, target: Path, context: Context) -> dict[str, Any]:
+        from tunelathe.engines.gguf.writer import write_gguf
+
+        write_gguf(inputs["model"], target / MODEL_FILE, engine.quantization, context)
+        return programs.measure_importance(inputs["model"], inputs["train"], target, context)
+
+    def build(self, engine: Gguf, inputs: Inputs, target: Path, context: Context) -> None:
+        from tunelathe.engines.gguf.ollama import modelfile
+        from tunelathe.engines.gguf.writer import full_config, write_gguf
+        from tunelathe.models.tokenizer import ChatTokenizer
+
+        model = inputs["model"]
+        if "checkpoint" in inputs:
+            programs.quantize(inputs["checkpoint"], target / MODEL_FILE, engine.quantization, context)
+        else:
+            write_gguf(model, target / MODEL_FILE, engine.quantization, context)
+        copy_tokenizer(model, target)
+        config = full_config(model)
+        longest, usual = context_lengths(config)
+        if longest < config.get("max_position_embeddings", 0):
+            context.notices.append(
+                f"llama.cpp has no sliding window for this model, so the GGUF file's context ends at {longest} tokens."
+            )
+        write_json(target / _CONTEXT_FILE, {"longest": longest, "usual": usual})
+        (target / "Modelfile").write_bytes(modelfile(ChatTokenizer(model), usual, context.notices).encode())
+
+    @contextmanager
+    def open_session(self, engine: Gguf, folder: Path, context: Context, demand: Demand) -> Iterator[Session]:
+        from tunelathe.engines.gguf.session import LlamaSession
+        from tunelathe.engines.server import LOOPBACK, url_of
+
+        lengths, port = read_json(folder / _CONTEXT_FILE), free_port()
+        tokens = lengths["usual"] if demand.tokens is None else min(demand.tokens + 1, lengths["longest"])
+        stop_ids = read_json(folder / "generation_config.json")["eos_token_id"]
+        with (
+            programs.private_server(folder, context, port, demand.at_once, tokens) as server,
+            closing(LlamaSession(url_of(LOOPBACK, port), stop_ids, server)) as session,
+        ):
+            yield session
+
+    def start_server(
+        self, engine: Gguf, folder: Path, context: Context, host: str, port: int
+    ) -> AbstractContextManager[Program]:
+        return programs.public_server(
+            folder, context, host, port, engine.title, read_json(folder / _CONTEXT_FILE)["usual"]
+        )
+
+    def capabilities(self, tools: Tools) -> list[Capability]:
+        def with_programs(what: str, *names: str) -> Capability:
+            paths = [programs.locate(name, tools) for name in names]
+            return Capability(what, all(paths), str(paths[0]) if all(paths) else programs.HOW_TO_GET)
+
+        return [
+            with_programs("measure, chat, serve", "llama-server"),
+            Capability("write f16, bf16, q8_0, q4_0", True, f"gguf {importlib.metadata.version('gguf')}"),
+            with_programs("write K-quants", *_QUANTIZERS),
+        ]
+
+    def trial_engines(self, tools: Tools) -> list[Gguf]:
+        k_quants = all(programs.locate(name, tools) for name in _QUANTIZERS)
+        return [Gguf(), Gguf(quantization="q6_k")] if k_quants else [Gguf()]
+
+
+def _absent(names: tuple[str, ...], place: Place) -> str:
+    """A pool's programs cannot be seen from here; its worker reports those that it lacks."""
+    return " and ".join(name for name in names if not place.pool and not programs.locate(name, place.machine.tools))
+
+
+BACKEND = GgufBackend()

@@ -1,0 +1,82 @@
+"""Which models llama.cpp computes exactly as transformers does. It loads many others too, and answers wrongly."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunelathe.models.portable import context_of, rope_of, window_of
+
+_USUAL_CONTEXT = 8192
+_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu")
+_SILU = {"hidden_act": ("silu", "swish")}
+_UNBIASED = {"attention_bias": (False,)}
+_GEMMA = {"hidden_act": _GELU, "hidden_activation": _GELU, "use_bidirectional_attention": (False,)} | _UNBIASED
+_TIED = {"tie_word_embeddings": (True,)}
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    """llama.cpp's name for the architecture."""
+    fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    """Settings that llama.cpp does not read, with the values that it assumes."""
+    scalings: tuple[str, ...] = ("linear", "yarn")
+    window_period: int | None = None
+    """Every layer has a sliding window but the last of each period. None where llama.cpp applies no window."""
+    layers_of_27b: int | None = None
+    """llama.cpp tells by their number that a Gemma scales its queries by another rule."""
+
+
+_LLAMA = Family("llama", _SILU, ("linear", "yarn", "llama3"))
+FAMILIES = {
+    "LlamaForCausalLM": _LLAMA,
+    "MistralForCausalLM": _LLAMA,
+    "Qwen2ForCausalLM": Family("qwen2", _SILU),
+    "Qwen3ForCausalLM": Family("qwen3", _SILU | _UNBIASED),
+    "GemmaForCausalLM": Family("gemma", _GEMMA | _TIED, ()),
+    "Gemma2ForCausalLM": Family("gemma2", _GEMMA | _TIED, (), 2, 46),
+    "Gemma3ForCausalLM": Family("gemma3", _GEMMA | {"sliding_window_pattern": (6,)}, ("linear",), 6, 62),
+    "Phi3ForCausalLM": Family("phi3", _SILU, ("longrope",)),
+    "FalconForCausalLM": Family(
+        "falcon", {"alibi": (False,), "parallel_attn": (True,), "bias": (False,), "activation": _GELU}, ()
+    ),
+    "GPT2LMHeadModel": Family(
+        "gpt2",
+        {"activation_function": _GELU, "scale_attn_weights": (True,), "scale_attn_by_inverse_layer_idx": (False,)},
+        (),
+    ),
+}
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+
+
+def family_problems(architecture: str, config: Mapping[str, Any]) -> list[str]:
+    family = FAMILIES.get(architecture)
+    if family is None:
+        names = ", ".join(name.removesuffix("ForCausalLM").removesuffix("LMHeadModel") for name in FAMILIES)
+        return [f"GGUF cannot be written for {architecture}, only for {names}. Choose another backend."]
+    odd = [f"{key}: {config[key]}" for key, known in family.fixed.items() if config.get(key) not in (None, *known)]
+    rope = rope_of(config)
+    if rope["rope_type"] not in ("default", *family.scalings):
+        odd.append(f"RoPE scaling of type {rope['rope_type']}")
+    elif rope["rope_type"] == "yarn":
+        odd += [f"{key}: {rope[key]}" for key, usual in _YARN_DEFAULTS.items() if rope.get(key) not in (None, usual)]
+    if period := family.window_period:
+        windowed = [kind == "sliding_attention" for kind in config.get("layer_types") or []]
+        if windowed != [(layer + 1) % period > 0 for layer in range(len(windowed))]:
+            odd.append("this order of layer_types")
+        by_width = config.get("num_hidden_layers") == family.layers_of_27b
+        assumed = config["hidden_size"] // config["num_attention_heads"] if by_width else config.get("head_dim", 256)
+        if (scalar := config.get("query_pre_attn_scalar", 256)) != assumed:
+            odd.append(f"query_pre_attn_scalar: {scalar}")
+    return [f"llama.cpp would not compute {architecture} rightly with {what}. Choose another backend." for what in odd]
+
+
+def context_lengths(config: Mapping[str, Any]) -> tuple[int, int]:
+    """The longest context in which llama.cpp agrees with transformers, and the one to serve with."""
+    longest, rope = context_of(config), rope_of(config)
+    if (window := window_of(config)) and not FAMILIES[config["architectures"][0]].window_period:
+        longest = min(longest, window)
+    usual = min(longest, _USUAL_CONTEXT)
+    if rope["rope_type"] == "longrope":  # llama.cpp picks the long factors by the context's size, not the prompt's
+        usual = min(usual, config["original_max_position_embeddings"])
+    return longest, usual

@@ -1,0 +1,105 @@
+"""Finds and runs llama.cpp's own programs."""
+
+import os
+import shutil
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from tunelathe.engines.gguf.families import context_lengths
+from tunelathe.errors import InputError
+from tunelathe.process import Program, run_program
+from tunelathe.site.tools import Tools
+from tunelathe.work.base import Context
+
+MODEL_FILE = "model.gguf"
+IMPORTANCE_FILE = "imatrix.gguf"
+HOW_TO_GET = (
+    "Install llama.cpp (`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`), "
+    "and put it on PATH or name its folder as tools.llama_cpp in the site file."
+)
+
+_SECONDS = 12 * 3600
+_IMPORTANCE_ROWS = 512
+_CHUNK_TOKENS = 512
+_MOST_CHUNKS = 32
+
+
+def locate(name: str, tools: Tools) -> str | None:
+    found = shutil.which(name, path=tools.llama_cpp)
+    return found and str(Path(found).absolute())
+
+
+def measure_importance(model: Path, train: Path, checkpoint: Path, context: Context) -> dict[str, Any]:
+    """Write the importance matrix, which says which weights matter most on the training rows."""
+    from tunelathe.engines.calibration import calibration_rows
+    from tunelathe.engines.gguf.writer import full_config
+    from tunelathe.models.tokenizer import ChatTokenizer
+
+    rows, tokenizer = calibration_rows(train, _IMPORTANCE_ROWS), ChatTokenizer(model)
+    chunk = min(_CHUNK_TOKENS, context_lengths(full_config(model))[0])
+    tokens = sum(len(row.input_ids) for row in rows)
+    repeats = -(-3 * chunk // tokens)  # the program wants two whole chunks
+    text = "".join(tokenizer.decode(row.input_ids) for row in rows) * repeats
+    (context.scratch / "training-rows.txt").write_bytes(text.encode())
+    context.progress(0, 0, "measuring which weights matter")
+    arguments = ["-m", checkpoint / MODEL_FILE, "-f", "training-rows.txt", "-o", checkpoint / IMPORTANCE_FILE]
+    options = ["-c", str(chunk), "--chunks", str(_MOST_CHUNKS), "--parse-special", "--no-escape", "--no-ppl"]
+    _run("llama-imatrix", [*arguments, *options, *_threads()], context.scratch, context)
+    return {"calibration_tokens": min(tokens, chunk * _MOST_CHUNKS)}
+
+
+def quantize(checkpoint: Path, target: Path, quantization: str, context: Context) -> None:
+    context.progress(0, 0, f"quantizing to {quantization}")
+    _run(
+        "llama-quantize", ["--imatrix", IMPORTANCE_FILE, MODEL_FILE, target, quantization.upper()], checkpoint, context
+    )
+
+
+def private_server(
+    folder: Path, context: Context, port: int, slots: int, tokens: int
+) -> AbstractContextManager[Program]:
+    """For our own requests. Without its cache of old prompts, memory stays flat."""
+    from tunelathe.engines.server import LOOPBACK
+
+    options = ["--parallel", str(slots), "--ctx-size", str(slots * tokens), "--cache-ram", "0"]
+    return _server(folder, context, LOOPBACK, port, options, _without_user_settings())
+
+
+def public_server(
+    folder: Path, context: Context, host: str, port: int, name: str, tokens: int
+) -> AbstractContextManager[Program]:
+    """llama-server's own LLAMA_ARG_* and LLAMA_API_KEY variables apply."""
+    options = ["--alias", name, *([] if "LLAMA_ARG_CTX_SIZE" in os.environ else ["--ctx-size", str(tokens)])]
+    return _server(folder, context, host, port, options, dict(os.environ))
+
+
+def _server(
+    folder: Path, context: Context, host: str, port: int, options: list[str], env: dict[str, str]
+) -> AbstractContextManager[Program]:
+    from tunelathe.engines.server import running_server
+
+    command = [_require("llama-server", context), "--model", str(folder / MODEL_FILE), "--offline", *_threads()]
+    return running_server([*command, "--host", host, "--port", str(port), *options], host, port, env, context.log)
+
+
+def _run(name: str, arguments: list[Any], cwd: Path, context: Context) -> None:
+    """These programs record the names of their input files in what they write, so those are given from `cwd`."""
+    command = [_require(name, context), *arguments]
+    run_program(command, timeout=_SECONDS, env=_without_user_settings(), cwd=cwd, on_line=context.log)
+
+
+def _require(name: str, context: Context) -> str:
+    if path := locate(name, context.machine.tools):
+        return path
+    raise InputError(f"This machine has no {name}. {HOW_TO_GET}")
+
+
+def _without_user_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY"))}
+
+
+def _threads() -> list[str]:
+    """The same limit that torch heeds."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return ["--threads", limit] if limit.isdigit() else []

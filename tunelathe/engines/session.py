@@ -1,0 +1,121 @@
+"""A loaded model or engine, as benchmarks and `chat` see it. It takes token ids: exactly what training saw."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+if TYPE_CHECKING:
+    from tunelathe.models.tokenizer import ChatTokenizer
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a session will be asked for, so that a server can set memory aside."""
+
+    at_once: int = 1
+    tokens: int | None = None
+    """The longest prompt plus reply. None leaves it to the engine."""
+
+
+@dataclass
+class Reply:
+    token_ids: list[int]
+    """Without the stop token."""
+    stopped: bool = False
+    """Whether the model ended the reply itself."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One request. Times are by `time.perf_counter`."""
+
+    sent: float
+    first_token: float
+    last_token: float
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class NextTokens:
+    """What a model would write at each place of an answer, having been given the answer up to there."""
+
+    best: list[int]
+    log_probabilities: Any = None
+    """A NumPy array with a row for each place. NaN or no column for tokens that a server leaves out; None for all."""
+
+    @classmethod
+    def from_logits(cls, logits: Any) -> "NextTokens":
+        import numpy as np
+
+        shifted = np.asarray(logits, np.float64) - logits.max(-1, keepdims=True)
+        return cls(shifted.argmax(-1).tolist(), shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+
+class Session(ABC):
+    """Decoding is always greedy."""
+
+    batching: ClassVar[Literal["static", "continuous"]]
+    """A continuous session may be called from several threads; a static one runs one batch at a time."""
+
+    @abstractmethod
+    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+        """Replies to all the prompts at once."""
+
+    @abstractmethod
+    def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
+        """Sends all the prompts at once, and writes on past any stop token."""
+
+    @abstractmethod
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: Callable[[str], None]) -> None: ...
+
+    @abstractmethod
+    def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens: ...
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """What the engine's own tokenizer makes of rendered prompts."""
+
+
+class BatchSession(Session):
+    """For a runtime in this process, which gives one token for every prompt at each step."""
+
+    batching = "static"
+
+    def __init__(self, tokenizer: "ChatTokenizer") -> None:
+        self._tokenizer = tokenizer
+
+    @abstractmethod
+    def _decode(
+        self, prompts: list[list[int]], steps: int, on_step: Callable[[list[int]], None], *, ignore_stop: bool = False
+    ) -> None: ...
+
+    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+        replies = [Reply([]) for _ in prompts]
+
+        def collect(tokens: list[int]) -> None:
+            for reply, token in zip(replies, tokens, strict=True):
+                reply.stopped = reply.stopped or token in self._tokenizer.stop_ids
+                if not reply.stopped:
+                    reply.token_ids.append(token)
+
+        self._decode(prompts, max_new_tokens, collect)
+        return replies
+
+    def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
+        sent = time.perf_counter()
+        times: list[float] = []
+        self._decode(prompts, output_tokens, lambda _: times.append(time.perf_counter()), ignore_stop=True)
+        return [Timing(sent, times[0], times[-1], len(times))] * len(prompts)
+
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: Callable[[str], None]) -> None:
+        from tokenizers.decoders import DecodeStream
+
+        decoder = DecodeStream(skip_special_tokens=False)  # it holds back the bytes of an unfinished character
+
+        def show(tokens: list[int]) -> None:
+            if tokens[0] not in self._tokenizer.stop_ids and (text := decoder.step(self._tokenizer.backend, tokens[0])):
+                on_text(text)
+
+        self._decode([prompt], max_new_tokens, show)

@@ -1,0 +1,71 @@
+"""Runs in TensorRT-LLM's or gptqmodel's own interpreter, which may be Python 3.10 and has no tunelathe.
+
+`python driver.py TASK` calls that function with the job.json beside this file, and writes result.json.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def convert(job: dict[str, Any]) -> None:
+    """Make a TensorRT-LLM checkpoint from a Hugging Face folder."""
+    from tensorrt_llm import AutoModelForCausalLM, Mapping
+    from tensorrt_llm.models.modeling_utils import QuantConfig
+    from tensorrt_llm.quantization import QuantAlgo
+
+    quantization = dict(job["quantization"])
+    for key in ("quant_algo", "kv_cache_quant_algo"):
+        quantization[key] = quantization[key] and QuantAlgo[quantization[key]]
+    model_class = AutoModelForCausalLM.get_trtllm_model_class(job["model"])
+    ranks = job["tp_size"] * job["pp_size"]
+
+    def settings(rank: int) -> dict[str, Any]:
+        mapping = Mapping(world_size=ranks, rank=rank, tp_size=job["tp_size"], pp_size=job["pp_size"])
+        return {"dtype": job["dtype"], "mapping": mapping, "quant_config": QuantConfig(**quantization)}
+
+    if not job["texts"]:
+        for rank in range(ranks):
+            model = model_class.from_hugging_face(job["model"], **settings(rank))
+            model.save_checkpoint(job["target"], save_config=rank == 0)
+            del model
+        return
+    # By a relative path, because some words in a path make TensorRT-LLM fetch a public data set instead.
+    Path("rows").mkdir()
+    Path("rows/train.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in job["texts"]))
+    model_class.quantize(
+        job["model"],
+        job["target"],
+        **settings(0),
+        calib_dataset="rows",
+        calib_batches=len(job["texts"]),
+        calib_batch_size=1,
+        calib_max_seq_length=job["longest"],
+    )
+
+
+def gptq(job: dict[str, Any]) -> None:
+    if (os.cpu_count() or 1) <= 2:  # gptqmodel would give itself one worker, and then ask for two
+        os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
+    from gptqmodel import GPTQModel, QuantizeConfig
+
+    # TensorRT-LLM takes the groups in their natural order, so activation order stays off.
+    settings = QuantizeConfig(bits=4, group_size=job["group_size"], desc_act=False, sym=True)
+    model = GPTQModel.load(job["model"], settings)
+    model.quantize([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in job["rows"]], batch_size=1)
+    model.save(job["target"])
+
+
+def encode(job: dict[str, Any]) -> Any:
+    """As trtllm-serve tokenizes a rendered chat."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(job["tokenizer"])(job["texts"], add_special_tokens=False)["input_ids"]
+
+
+if __name__ == "__main__":  # MPI's workers import this file again
+    os.chdir(Path(__file__).absolute().parent)
+    task = {"convert": convert, "gptq": gptq, "encode": encode}[sys.argv[1]]
+    Path("result.json").write_text(json.dumps(task(json.loads(Path("job.json").read_text()))))

@@ -1,0 +1,53 @@
+"""Generation through `trtllm-serve`, which rejects unknown fields and gives no probabilities by token id."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tunelathe.engines.server import ServerSession
+from tunelathe.engines.session import NextTokens, Reply
+from tunelathe.errors import InputError
+from tunelathe.process import Program
+
+
+class TensorRtSession(ServerSession):
+    timing_fields = {"detokenize": False}
+
+    def __init__(
+        self, url: str, stop_ids: list[int], server: Program, max_seq_len: int, encode: Callable[[list[str]], Any]
+    ) -> None:
+        super().__init__(url, stop_ids, server)
+        self._max_seq_len = max_seq_len
+        self._encode = encode
+
+    def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
+        prompts = (prompt + answer[:length] for length in range(len(answer)))
+        return NextTokens([self._tokens(each, 1, ignore_eos=True)[0][0] for each in prompts])
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """The server has no route for this, so its tokenizer is loaded in its own environment."""
+        ids: list[list[int]] = self._encode(texts)
+        return ids
+
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: Callable[[str], None]) -> None:
+        for chunk in self._chunks(prompt, max_new_tokens, stop_token_ids=self._stop_ids):
+            for choice in chunk["choices"]:
+                if choice.get("text"):
+                    on_text(choice["text"])
+
+    def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply:
+        tokens, ending = self._tokens(prompt, max_new_tokens, stop_token_ids=self._stop_ids)
+        return self._without_stop(tokens, stopped=ending == "stop")
+
+    def _tokens(self, prompt: list[int], max_tokens: int, **fields: Any) -> tuple[list[int], str | None]:
+        tokens: list[int] = []
+        ending = None
+        for chunk in self._chunks(prompt, max_tokens, detokenize=False, **fields):
+            for choice in chunk["choices"]:
+                tokens += choice.get("token_ids") or []
+                ending = choice.get("finish_reason") or ending
+        return tokens, ending
+
+    def _chunks(self, prompt: list[int], max_tokens: int, **fields: Any) -> Iterator[dict[str, Any]]:
+        if len(prompt) >= self._max_seq_len:
+            raise InputError(f"A prompt of {len(prompt)} tokens fills the engine's max_seq_len. Raise that.")
+        return super()._chunks(prompt, min(max_tokens, self._max_seq_len - len(prompt)), **fields)
