@@ -3,15 +3,33 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tunelathe.data.tokens import Sequence
+
 Message = dict[str, Any]
-"""OpenAI-style, with string `content`."""
+"""OpenAI-style, with string `content`. A tool call's `arguments` are decoded, and `weight: 0` marks an untrained turn."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Example:
     source: str
     line: int
     messages: list[Message]
+    """A conversation; the prompt alone where there is a `chosen` answer; empty for text and tokens."""
+    tools: list[dict[str, Any]] | None = None
+    chosen: list[Message] | None = None
+    rejected: list[Message] | None = None
+    label: bool | None = None
+    text: str | None = None
+    tokens: list[Sequence] | None = None
+    """Of a data set that came tokenized."""
+
+    @property
+    def characters(self) -> int:
+        return len(self.text or "") + sum([len(turn["content"]) for turn in self.messages + (self.chosen or [])])
+
+    def as_json(self) -> dict[str, Any]:
+        names = ("source", "line", "messages", "text", "tools", "chosen", "rejected", "label")
+        return {name: value for name in names if (value := getattr(self, name)) not in (None, [])}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,54 +1,208 @@
-"""Pins the recipe's data sources, and the step that fetches them."""
+"""Pins the recipe's data sources, and the step that fetches them. Both ask the site about every place they touch."""
 
-from pathlib import Path, PurePosixPath
+import functools
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-from tunelathe.data.readers import SUFFIXES
+from tunelathe.data.sources.choose import choose_files
+from tunelathe.data.sources.llama_factory import INFO_FILE, read_entry, with_entry
+from tunelathe.data.sources.modelscope import download_modelscope, pin_modelscope
+from tunelathe.data.sources.script import run_script
+from tunelathe.download.archives import Budget, inner_name, is_archive, is_bundle, unpack
+from tunelathe.environment import home
 from tunelathe.errors import InputError
-from tunelathe.files import files_under
+from tunelathe.files import file_sha256, files_under, partial_beside, read_json, write_json
+from tunelathe.models.hub import pin_commit
 from tunelathe.recipe.data import Data, Source
 from tunelathe.site.access import Access
-from tunelathe.store.sources import fetch_files, pin_files
-from tunelathe.work.base import Context, Inputs, PinnedFiles, Result
-from tunelathe.work.data import FetchData
+from tunelathe.store.sources import fetch_file, pin_files
+from tunelathe.work.base import Context, Inputs, PinnedFile, PinnedFiles, Result
+from tunelathe.work.data import FetchData, PinnedSource
+
+Progress = Callable[[float, float, str], None]
+
+_WEB = ("http://", "https://")
+_OPTIONS = {"subset", "split", "folder", "revision", "streaming"}
+_STREAMING_OPTIONS = {"max_samples", "encoding", "sheet", "sample_by", "columns"}
 
 
-def pin_data(data: Data, access: Access, notices: list[str]) -> FetchData:
+def pin_data(data: Data, access: Access, notices: list[str], progress: Progress = lambda *_: None) -> FetchData:
+    """URLs are downloaded and Python files run here, since nothing else tells whether their rows have changed."""
     files: PinnedFiles = {}
-    for split, sources in (("train", data.train), ("eval", data.eval)):
-        for number, source in enumerate(sources):
-            access.check(source.source)
-            pinned = _pin_source(source.source, notices)
+    sources = {}
+    for split, listed in (("train", data.train), ("eval", data.eval)):
+        for number, source in enumerate(listed):
+            sources[f"{split}/{number}"], pinned = _pin_source(source, access, notices, progress)
             files |= {f"{split}/{number}/{name}": file for name, file in pinned.items()}
-    return FetchData(files=files)
+    return FetchData(files=files, sources=sources)
 
 
 def fetch_data(work: FetchData, inputs: Inputs, context: Context) -> Result:
+    folder = gather(work, context, copy=True)
+    sizes = [path.stat().st_size for name, path in files_under(folder).items() if name.count("/") > 1]
+    return Result({"files": folder}, {"files": len(sizes), "bytes": sum(sizes)})
+
+
+def gather(work: FetchData, context: Context, *, copy: bool = False) -> Path:
+    """The folder that `prepare` reads. Without `copy`, files that are on this machine are only linked to."""
     folder = context.folder("files")
-    fetch_files(work.files, folder, context)
-    return Result({"files": folder}, {"files": len(work.files), "bytes": sum(f.size for f in work.files.values())})
+    for place, pin in work.sources.items():
+        files = {name.removeprefix(f"{place}/"): f for name, f in work.files.items() if name.startswith(f"{place}/")}
+        budget = Budget(pin.source)
+        for name, (path, is_ours) in _fetch_source(pin, files, place, context, copy).items():
+            _place(path, folder / place / name, is_ours, copy)
+        for _ in range(2):  # a bundle may hold compressed files
+            for name, path in files_under(folder / place).items():
+                if is_archive(name):
+                    _unpack(path, pin, budget, context)
+        if pin.entry:
+            write_json(folder / f"{place}.json", pin.entry)
+    return folder
+
+
+def fetched_source(folder: Path, split: str, number: int, source: Source) -> tuple[Source, dict[str, Path]]:
+    """How to read one source, and its files, in the folder that `gather` made."""
+    return with_entry(source, read_json(folder / split / f"{number}.json")), files_under(folder / split / str(number))
 
 
 def files_of(source: Source) -> list[Path]:
     """Every file on this machine that reading `source` opens, which is what a deployment must upload."""
-    return [] if "://" in source.source else [Path(file.location) for file in _pin_source(source.source, []).values()]
+    if "://" in source.source:
+        return []
+    info, location, entry = _follow(source)
+    files = {} if "://" in location else pin_files(location, _chooser(with_entry(source, entry), location, []))
+    return [Path(path) for path in filter(None, [info, *(file.location for file in files.values())])]
 
 
-def fetched_files(folder: Path, split: str, number: int) -> dict[str, Path]:
-    """The files of one source, in the folder that `fetch_data` made."""
-    return files_under(folder / split / str(number))
+def _follow(source: Source) -> tuple[str | None, str, dict[str, Any]]:
+    """The dataset_info.json if there is one, where the rows are, and what it says of them."""
+    if not (source.entry or source.source.endswith(INFO_FILE)):
+        return None, source.source, {}
+    info = source.source if source.source.endswith(INFO_FILE) else f"{source.source.rstrip('/')}/{INFO_FILE}"
+    with tempfile.TemporaryDirectory() as folder:
+        fetch_file(next(iter(pin_files(info, list).values())), Path(folder, INFO_FILE))
+        return info, *read_entry(read_json(Path(folder, INFO_FILE)), info, source.entry)
 
 
-def _pin_source(location: str, notices: list[str]) -> PinnedFiles:
-    def choose(names: list[str]) -> list[str]:
-        chosen = [name for name in names if _is_data_file(PurePosixPath(name))]
-        if not chosen:
-            raise InputError(f"{location} holds no data files. Their names end in {', '.join(SUFFIXES)}.")
-        if skipped := sorted(set(names) - set(chosen)):
-            notices.append(f"Skipped {len(skipped)} files in {location} that are not data: {', '.join(skipped[:5])}.")
-        return chosen
-
-    return pin_files(location, choose)
+def _chooser(source: Source, where: str, notices: list[str]) -> Callable[[list[str]], list[str]]:
+    return lambda names: choose_files(names, where, source.split, source.folder or source.subset, notices)
 
 
-def _is_data_file(path: PurePosixPath) -> bool:
-    return path.suffix.lower() in SUFFIXES and not any(part.startswith(".") for part in path.parts)
+def _pin_source(
+    source: Source, access: Access, notices: list[str], progress: Progress
+) -> tuple[PinnedSource, PinnedFiles]:
+    check = functools.partial(access.check, source.source)
+    check()
+    info, location, entry = _follow(source)
+    check(info)
+    check(location)
+    source = with_entry(source, entry)
+    wanted = _OPTIONS | (_STREAMING_OPTIONS if source.streaming else set())
+    pin: dict[str, Any] = {"options": source.model_dump(include=wanted, exclude_defaults=True), "entry": entry}
+    files: PinnedFiles = {}
+    if location.startswith(("hf://", "ms://")):
+        if not (named := re.fullmatch(r"(hf|ms)://(?:datasets/)?([\w.-]+/[\w.-]+)/?", location)):
+            raise InputError(
+                f"{location} must be {location[:5]}OWNER/NAME. Use `subset`, `split` or `folder` for more."
+            )
+        check(f"{named[1]}://{named[2]}")
+        if named[1] == "hf":
+            pin |= {"repository": named[2], "commit": pin_commit(named[2], source.revision, "dataset", notices)[0]}
+        else:
+            files = pin_modelscope(named[2], source.revision, _chooser(source, location, notices), notices)
+    elif location.startswith(_WEB):
+        from tunelathe.download.cache import CachedUrl
+
+        expected = source.sha256 and source.sha256.lower()
+        copy = CachedUrl(location, check, progress).refresh(notices, expected=expected, force=source.force_download)
+        files = {copy.name: PinnedFile(location=location, version=f"sha256:{copy.sha256}", size=copy.size)}
+    else:
+        files = pin_files(location, _chooser(source, location, notices))
+    for file in files.values():
+        check(file.location)  # a link may lead elsewhere
+    if location.endswith(".py") and files:
+        access.check_code(source.source)
+        pin["rows"] = _script_rows(next(iter(files.values())), source.source).name
+    return PinnedSource(source=source.source, **pin), files
+
+
+def _script_rows(file: PinnedFile, source: str) -> Path:
+    """Runs the file, and keeps its rows under their digest."""
+    with tempfile.TemporaryDirectory() as folder, partial_beside(home() / "cache" / "rows" / "new") as rows:
+        if file.location.startswith((*_WEB, "ms://")):
+            raise InputError(f"{source} is code, which runs only from this machine or s3://. Download it first.")
+        copy = Path(folder, file.location.rpartition("/")[2])
+        fetch_file(file, copy)
+        run_script(copy if "://" in file.location else Path(file.location), rows)
+        return rows.replace(rows.with_name(file_sha256(rows)))
+
+
+def _fetch_source(
+    pin: PinnedSource, files: PinnedFiles, place: str, context: Context, copy: bool
+) -> dict[str, tuple[Path, bool]]:
+    """Each file, and whether it was made here and so may be moved."""
+    check = functools.partial(context.access.check, pin.source)
+    check()
+    if pin.repository and pin.commit:
+        from tunelathe.data.sources.hub import fetch_hub_files
+
+        check(address := f"hf://{pin.repository}")
+        source = Source(source=address, **pin.options)
+        fetched = fetch_hub_files(pin.repository, pin.commit, source, place.partition("/")[0], context)
+        return {name: (path, source.streaming) for name, path in fetched.items()}
+    paths: dict[str, tuple[Path, bool]] = {}
+    for name, file in files.items():
+        check(file.location)
+        context.progress(len(paths), len(files), name)
+        target = context.scratch / "incoming" / place / name
+        if pin.rows:
+            from tunelathe.data.readers.json_rows import SAVED_SUFFIX
+
+            context.access.check_code(pin.source)
+            rows = home() / "cache" / "rows" / pin.rows
+            if not (rows.exists() and file_sha256(rows) == pin.rows) and _script_rows(file, pin.source) != rows:
+                raise InputError(f"{pin.source} yields other rows than when the run began. Start a new run.")
+            paths[name + SAVED_SUFFIX] = rows, False
+        elif file.location.startswith("ms://"):
+            paths[name] = download_modelscope(file, pin.options.get("revision")), False
+        elif file.location.startswith(_WEB):
+            from tunelathe.download.cache import CachedUrl
+
+            CachedUrl(file.location, check, context.progress).copy_to(target, file.version.removeprefix("sha256:"))
+            paths[name] = target, True
+        elif copy or "://" in file.location:
+            fetch_file(file, target)
+            paths[name] = target, True
+        else:
+            paths[name] = Path(file.location).absolute(), False
+    return paths
+
+
+def _place(path: Path, target: Path, is_ours: bool, copy: bool) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if is_ours:
+        path.rename(target)
+    elif copy:
+        shutil.copyfile(path, target)
+    else:
+        target.symlink_to(path)
+
+
+def _unpack(archive: Path, pin: PinnedSource, budget: Budget, context: Context) -> None:
+    """A bundle's data files end up in a folder of its name."""
+    packed = context.scratch / "packed" / archive.name
+    _place(archive, packed, True, False)
+    if not is_bundle(archive.name):
+        unpack(packed, archive.with_name(inner_name(archive.name)), budget)
+    else:
+        unpack(packed, archive, budget)
+        inside = files_under(archive)
+        options = pin.options if is_bundle(pin.source) else {}  # else they chose the bundle itself
+        chosen = choose_files(list(inside), archive.name, options.get("split"), options.get("folder"), context.notices)
+        for name in set(inside) - set(chosen):
+            inside[name].unlink()
+    packed.unlink()

@@ -1,57 +1,136 @@
-"""Tokenizes a conversation so that each trained turn follows exactly the prompt that serving renders."""
+"""Renders each trained turn after exactly the prompt that serving would render, and refuses what a template loses."""
 
-from dataclasses import dataclass
+import json
+import os
+import re
+from typing import Any, NamedTuple
 
 from tunelathe.data.example import Message, RowError
-from tunelathe.data.tokens import Sequence
+from tunelathe.data.turns import REASONING_KEYS
 from tunelathe.models.template import TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
 
+Tools = list[dict[str, Any]] | None
 
-@dataclass(frozen=True, slots=True)
-class Turn:
-    """One assistant turn: what the model is given, and what it should write, stop token included."""
-
-    prompt_text: str
-    prompt: list[int]
-    answer: list[int]
+_MARK = "\ue000"
+_THOUGHT_END = "</think>"
 
 
-def tokenize_turns(messages: list[Message], tokenizer: ChatTokenizer) -> list[Turn]:
-    for message in messages:
-        if spelt := next((token for token in tokenizer.control_tokens.values() if token in message["content"]), None):
-            raise RowError(f"the text spells the control token {spelt}")
-    ends = [index + 1 for index, message in enumerate(messages) if message["role"] == "assistant"]
-    return [_last_turn(messages[:end], tokenizer) for end in ends]
+class Turn(NamedTuple):
+    """What the model is given, and what it should write, up to and with its stop token."""
+
+    prompt: str
+    answer: str
+    messages: list[Message]
+    """The answer's own is the last."""
 
 
-def to_sequences(turns: list[Turn]) -> list[Sequence]:
-    """One sequence while each turn extends the last; a new one wherever the template rewrote what came before."""
-    sequences: list[Sequence] = []
-    for turn in turns:
-        trained = [False] * len(turn.prompt) + [True] * len(turn.answer)
-        if sequences and turn.prompt[: len(sequences[-1].input_ids)] == sequences[-1].input_ids:
-            earlier = sequences.pop()
-            trained[: len(earlier.trained)] = earlier.trained
-        sequences.append(Sequence(turn.prompt + turn.answer, trained))
-    return sequences
+class Renderer:
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
+        self._template = tokenizer.template
+        stops = list(filter(None, map(tokenizer.backend.id_to_token, tokenizer.stop_ids)))
+        self._stop, self._any_stop = stops[0], re.compile("|".join(map(re.escape, stops)))
+        # Reasoning is written with its tags, which some models count as control tokens.
+        control = sorted({*stops, *(t for t in tokenizer.control_tokens.values() if "think" not in t.lower())})
+        self._control = re.compile("|".join(map(re.escape, control)))
+        self._kept: set[tuple[str, ...]] = set()
+
+    def spelt_control_token(self, text: str) -> str | None:
+        return found[0] if (found := self._control.search(text)) else None
+
+    def turns(self, messages: list[Message], tools: Tools, start: int) -> list[Turn]:
+        """One for each trained assistant turn from `start` on."""
+        for text in [turn["content"] if len(turn) == 2 else str(turn) for turn in messages] + [str(tools or "")]:
+            if spelt := self.spelt_control_token(text):
+                raise RowError(f"the text spells the control token {spelt}")
+        return [
+            self._turn(messages[: index + 1], tools)
+            for index in range(start, len(messages))
+            if messages[index]["role"] == "assistant" and "weight" not in messages[index]
+        ]
+
+    def _turn(self, messages: list[Message], tools: Tools) -> Turn:
+        reply = messages[-1]
+        prompt, whole = self._render(messages[:-1], tools, True), self._render(messages, tools, False)
+        answer = whole[len(prompt) :] if whole.startswith(prompt) else self._diverged(messages, tools, prompt, whole)
+        answer = answer[: stop.end()] if (stop := self._any_stop.search(answer)) else answer + self._stop
+        for call in reply.get("tool_calls", ()):
+            if not all(_holds(answer, text) for text in (call["function"]["name"], *call["function"]["arguments"])):
+                raise RowError("the chat template drops tool calls; use a model or a chat_template that has them")
+        if reply["content"] not in answer or len(reply) > 2:
+            parts = [*re.split("</?think>", reply["content"]), *(reply.get(key, "") for key in REASONING_KEYS)]
+            if not all(_holds(answer, part) for part in parts):
+                raise RowError("the chat template drops part of an answer, such as its reasoning")
+        for turn in messages[:-1]:
+            if turn["content"] not in prompt and not _holds(prompt, turn["content"].rpartition(_THOUGHT_END)[2]):
+                raise RowError(f"the chat template drops a {turn['role']} turn")
+        self._check_kept(messages[:-1], tools)
+        return Turn(prompt, answer, messages)
+
+    def _render(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
+        """Most templates want a call's arguments as an object. Those that want JSON text fail, or print Python."""
+        calls = [call for turn in messages for call in turn.get("tool_calls", ())]
+        try:
+            try:
+                text = self._template.render(messages, prompt=prompt, tools=tools)
+                if not any((arguments := call["function"]["arguments"]) and str(arguments) in text for call in calls):
+                    return text
+            except TemplateRefusal:
+                if not calls:
+                    raise
+            return self._template.render(list(map(_with_text_arguments, messages)), prompt=prompt, tools=tools)
+        except TemplateRefusal as error:
+            raise RowError(f"the chat template refuses it: {error}") from None
+
+    def _diverged(self, messages: list[Message], tools: Tools, prompt: str, whole: str) -> str:
+        """The template writes a finished turn after another prompt than it serves, so a mark finds where it starts."""
+        marked = self._render([*messages[:-1], {"role": "assistant", "content": _MARK}], tools, False)
+        lead, found, tail = marked.rpartition(_MARK)
+        content: str = messages[-1]["content"]
+        if _THOUGHT_END in content and len(messages[-1]) == 2:
+            answer = content + tail
+        elif found and whole.startswith(lead):
+            answer = whole[len(lead) :]
+        elif len(os.path.commonprefix([prompt, whole])) >= len(prompt.rstrip().removesuffix("<think>")):
+            answer = whole[len(prompt.rstrip().removesuffix("<think>")) :]
+        else:
+            raise RowError("the chat template renders the answer after another prompt than serving would")
+        if not prompt.rstrip().endswith("<think>"):
+            return answer
+        return answer.removeprefix("<think>").lstrip("\n") if _THOUGHT_END in answer else _THOUGHT_END + answer
+
+    def _check_kept(self, messages: list[Message], tools: Tools) -> None:
+        """A short text can be in a prompt by chance, so each order of roles is tried once with unmistakable ones."""
+        kinds = (*["call" if "tool_calls" in turn else turn["role"] for turn in messages], "tools" if tools else "")
+        if kinds in self._kept:
+            return
+        marked, marks = [], {}
+        for number, turn in enumerate(messages):
+            mark = f"mark{number}kram"
+            if "tool_calls" in turn:
+                marks[mark] = "tool calls"
+                calls = [c | {"function": c["function"] | {"arguments": {mark: mark}}} for c in turn["tool_calls"]]
+                marked.append(turn | {"tool_calls": calls})
+            else:
+                marks[mark] = f"a {turn['role']} turn"
+                marked.append(turn | {"content": mark})
+        if tools:
+            marks["marktoolkram"] = "the list of tools"
+            tools = [*tools, tools[0] | {"function": tools[0]["function"] | {"name": "marktoolkram"}}]
+        prompt = self._render(marked, tools, True)
+        if lost := next((what for mark, what in marks.items() if mark not in prompt), None):
+            raise RowError(f"the chat template drops {lost}")
+        self._kept.add(kinds)
 
 
-def _last_turn(messages: list[Message], tokenizer: ChatTokenizer) -> Turn:
-    try:
-        prompt_text = tokenizer.template.render(messages[:-1], prompt=True)
-        whole_text = tokenizer.template.render(messages, prompt=False)
-    except TemplateRefusal as error:
-        raise RowError(f"the chat template refuses it: {error}") from None
-    if not whole_text.startswith(prompt_text):
-        raise RowError("the chat template renders the answer after another prompt than serving would")
-    for message in messages:
-        if message["content"].strip() not in whole_text:
-            raise RowError(f"the chat template drops a {message['role']} turn")
-    prompt, whole = tokenizer.encode([prompt_text, whole_text])
-    if whole[: len(prompt)] == prompt:
-        answer = whole[len(prompt) :]
-    else:  # a token spans the boundary, but a served prompt is always tokenized alone
-        answer = tokenizer.encode([whole_text[len(prompt_text) :]])[0]
-    stop = next((index for index, token in enumerate(answer) if token in tokenizer.stop_ids), None)
-    return Turn(prompt_text, prompt, [*answer, tokenizer.stop_ids[0]] if stop is None else answer[: stop + 1])
+def _holds(rendering: str, text: str) -> bool:
+    """Templates may trim a text, or write it as a JSON string."""
+    return text.strip() in rendering or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in rendering
+
+
+def _with_text_arguments(turn: Message) -> Message:
+    def spelt(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [call | {"function": spelt(call["function"])} for call in turn.get("tool_calls", ())]
+    return turn | {"tool_calls": calls} if calls else turn

@@ -1,71 +1,187 @@
-"""Turns a row, whatever its columns are called, into chat messages."""
+"""Turns a row, whatever its shape, into an Example."""
 
+from collections import Counter
 from typing import Any
 
-from tunelathe.data.example import Message, RowError
+from tunelathe.data.columns import OBJECTIVES, Layout, find_layout, parse_label
+from tunelathe.data.example import Example, Message, RowError
+from tunelathe.data.tokens import Sequence
+from tunelathe.data.turns import TurnReader, check_turns, content_text, read_tools, read_transcript
+from tunelathe.data.values import as_text, refuse_repeated, structure
 from tunelathe.recipe.data import Source
+from tunelathe.recipe.train import Objective
 
-_PAIRS = (("prompt", "response"), ("prompt", "completion"), ("question", "answer"))
-_ROLES = ("system", "user", "assistant")
+_UNTRAINED = -100
+_MOST_LAYOUTS = 1000
 
 
-def to_messages(row: Any, source: Source) -> list[Message]:
-    if not isinstance(row, dict):
+class Shaper:
+    """For the rows of one source. Without an objective, the first usable row decides it."""
+
+    def __init__(self, source: Source, objective: Objective | None) -> None:
+        self.objective = objective
+        self.shapes: Counter[str] = Counter()
+        self.unused_columns: dict[str, None] = {}
+        self._source = source
+        self._turns = TurnReader(source.tags)
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+
+    def example(self, row: Any, name: str, line: int) -> Example:
+        if type(row) is not dict:
+            row = self._as_object(row)
+        layout = self._layouts.get(tuple(row)) or self._find_layout(row)
+        for column in layout.media:
+            if row[column]:
+                raise RowError(f"it has '{column}', and only text can be trained on")
+        cells = {role: row[column] for role, column in layout.columns.items()}
+        for value in cells.values():
+            if type(value) is RowError:
+                raise value
+        example = Example(name, line, [])
+        if layout.shape == "text":
+            example.text = as_text(cells["text"], "the text")
+            if not example.text.strip():
+                raise RowError("the text is empty")
+        elif layout.shape == "tokens":
+            example.tokens = self._tokens(cells)
+        else:
+            self._fill_chat(example, cells, layout)
+        if self.objective is None:
+            self.objective = "dpo" if len(example.tokens or []) == 2 else OBJECTIVES[layout.shape][0]
+            self._layouts.clear()
+        self.shapes[layout.shape] += 1
+        return example
+
+    def _as_object(self, row: Any) -> Any:
+        if isinstance(row, RowError):
+            raise row
+        refuse_repeated(row)
+        if isinstance(row, list) and self._turns.are_turns(row):
+            return {"messages": row}
         raise RowError("not a JSON object")
-    cells = {str(name).strip().lower(): value for name, value in row.items()}
-    columns = {role: name.strip().lower() for role, name in source.columns.model_dump().items() if name}
-    if missing := [name for name in columns.values() if name not in cells]:
-        raise RowError(f"no column '{missing[0]}' among {', '.join(row)}")
-    if cells.get("tools"):
-        raise RowError("tools are not supported")
-    if (name := columns.get("messages", "messages")) in cells and "prompt" not in columns:
-        messages = _chat(cells[name])
-    else:
-        messages = _pair(cells, columns)
-    system = cells.get(columns.get("system", "system")) or source.system
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text(system, "system")})
-    _check_turns(messages)
-    return messages
+
+    def _find_layout(self, row: dict[str, Any]) -> Layout:
+        layout = find_layout(row, self._source, self.objective)
+        if len(self._layouts) < _MOST_LAYOUTS:
+            self.unused_columns |= dict.fromkeys(layout.unused)
+            label = next((name for name in layout.unused if name.lower() in ("label", "kto_tag")), None)
+            if label is None or row[label] not in (None, ""):  # an empty cell cannot say whether these are KTO's labels
+                self._layouts[tuple(row)] = layout
+        return layout
+
+    def _fill_chat(self, example: Example, cells: dict[str, Any], layout: Layout) -> None:
+        if isinstance(request := cells.get("prompt"), dict) and "messages" in request:  # OpenAI's preference format
+            cells = cells | {"messages": request["messages"], "tools": request.get("tools")}
+        messages = self._prompt(cells, layout)
+        if layout.shape == "preference":
+            messages, example.chosen, example.rejected = self._pair(messages, cells, layout)
+        elif "response" in cells and not ("messages" in cells and messages[-1]["role"] == "assistant"):
+            messages += self._said(cells["response"], "assistant", layout.columns["response"])
+        if messages and messages[0]["role"] != "system":
+            system = content_text(cells["system"], "the system prompt") if "system" in cells else ""
+            if system := system if system.strip() else self._source.system or "":
+                messages.insert(0, {"role": "system", "content": system})
+        if example.chosen and example.rejected:
+            for side in (example.chosen, example.rejected):
+                check_turns([turn | {"weight": 0} for turn in messages] + side)
+        else:
+            check_turns(messages)
+        if layout.shape == "labelled":
+            example.label = parse_label(cells["label"])
+            if example.label is None:
+                raise RowError(f"the label {as_text(cells['label'], 'the label')[:40]!r} is neither true nor false")
+        example.messages = messages
+        if "tools" in cells:
+            example.tools = read_tools(cells["tools"])
+
+    def _prompt(self, cells: dict[str, Any], layout: Layout) -> list[Message]:
+        if "messages" in cells:
+            return self._turns.read(cells["messages"], layout.columns.get("messages", "messages"))
+        if "prompt" not in cells:
+            return []
+        messages = self._said(cells["prompt"], "user", layout.columns["prompt"])
+        for message in messages[:-1]:
+            if message["role"] == "assistant":
+                message["weight"] = 0  # a prompt given as turns is context, as in TRL
+        if "input" in cells and (more := content_text(cells["input"], f"'{layout.columns['input']}'")).strip():
+            messages[-1]["content"] = "\n".join(filter(None, [messages[-1]["content"], more]))
+        return self._history(cells["history"]) + messages if cells.get("history") else messages
+
+    def _said(self, value: Any, role: str, column: str) -> list[Message]:
+        if type(value) is str:
+            if not (value.startswith('[{"role"') and value.endswith("}]")):  # turns in a table's cell
+                return [{"role": role, "content": as_text(value, column)}]
+        elif not self._turns.are_turns(value):
+            return [{"role": role, "content": content_text(value, f"'{column}'")}]
+        return self._turns.read(value, column)
+
+    def _history(self, value: Any) -> list[Message]:
+        pairs = structure(value, "the history")
+        if self._turns.are_turns(pairs):
+            return self._turns.read(pairs, "history")
+        if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
+            raise RowError("the history is not a list of [prompt, response] pairs")
+        return [
+            {"role": role, "content": as_text(text, "the history")}
+            for pair in pairs
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+
+    def _pair(
+        self, prompt: list[Message], cells: dict[str, Any], layout: Layout
+    ) -> tuple[list[Message], list[Message], list[Message]]:
+        sides = []
+        for side in ("chosen", "rejected"):
+            transcript = (
+                read_transcript(as_text(cells[side], side)) if not prompt and type(cells[side]) is str else None
+            )
+            sides.append(transcript or self._said(cells[side], "assistant", layout.columns[side]))
+        chosen, rejected = sides
+        if chosen == rejected:
+            raise RowError("the chosen and the rejected answer are the same")
+        if chosen[0]["role"] != "assistant":  # each side is the whole conversation
+            shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
+            prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        if not prompt or not chosen[0]["role"] == rejected[0]["role"] == "assistant":
+            raise RowError("the chosen and the rejected answer do not follow one shared prompt")
+        return prompt, chosen, rejected
+
+    def _tokens(self, cells: dict[str, Any]) -> list[Sequence]:
+        is_pair = "chosen_input_ids" in cells
+        if self.objective and is_pair != (self.objective in ("dpo", "rm")):
+            raise RowError(f"these tokens are for {'dpo' if is_pair else 'sft'}, not {self.objective}")
+        return [_sequence(cells, side) for side in (("chosen_", "rejected_") if is_pair else ("",))]
 
 
-def _pair(cells: dict[str, Any], columns: dict[str, str]) -> list[Message]:
-    for usual_prompt, usual_response in _PAIRS:
-        prompt, response = columns.get("prompt", usual_prompt), columns.get("response", usual_response)
-        if prompt in cells and response in cells:
-            return [
-                {"role": "user", "content": _text(cells[prompt], prompt)},
-                {"role": "assistant", "content": _text(cells[response], response)},
-            ]
-    raise RowError(f"the columns {', '.join(cells)} hold neither `messages` nor a prompt and a response; set `columns`")
+def _sequence(cells: dict[str, Any], side: str) -> Sequence:
+    def numbers(name: str) -> list[int] | None:
+        if cells.get(side + name) is None:
+            return None
+        values = structure(cells[side + name], f"'{side}{name}'")
+        try:
+            if isinstance(values, list):
+                return [value if isinstance(value, int) else int(str(value)) for value in values]
+        except ValueError:
+            pass
+        raise RowError(f"'{side}{name}' is not a list of whole numbers")
 
-
-def _chat(turns: Any) -> list[Message]:
-    if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
-        raise RowError("`messages` is not a list of turns")
-    for turn in turns:
-        if turn.get("role") not in _ROLES:
-            raise RowError(f"unknown role {turn.get('role')!r}")
-        if extra := [key for key, value in turn.items() if key not in ("role", "content") and value is not None]:
-            raise RowError(f"a turn has '{extra[0]}', which is not supported")
-    return [{"role": turn["role"], "content": _text(turn.get("content"), "content")} for turn in turns]
-
-
-def _text(value: Any, column: str) -> str:
-    if not isinstance(value, str):
-        raise RowError(f"'{column}' is not text")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise RowError(f"'{column}' holds half of a surrogate pair") from None
-    return value
-
-
-def _check_turns(messages: list[Message]) -> None:
-    roles = [message["role"] for message in messages]
-    if "assistant" not in roles:
-        raise RowError("no assistant turn to learn from")
-    if "user" not in roles[: roles.index("assistant")]:
-        raise RowError("the assistant speaks before the user")
-    if any(message["role"] == "assistant" and not message["content"].strip() for message in messages):
-        raise RowError("an answer is empty")
+    ids = numbers("input_ids") or []
+    masks = {name: numbers(name) for name in ("labels", "completion_mask", "assistant_masks", "attention_mask")}
+    trained = [True] * len(ids)
+    for name, mask in masks.items():
+        if mask is None:
+            continue
+        if len(mask) != len(ids):
+            raise RowError(f"'{side}{name}' has {len(mask)} values for {len(ids)} tokens")
+        if name == "labels":
+            if any(label not in (_UNTRAINED, token) for label, token in zip(mask, ids, strict=True)):
+                raise RowError(f"'{side}labels' differ from the tokens; they must not be shifted")
+            mask = [label != _UNTRAINED for label in mask]
+        trained = [old and bool(new) for old, new in zip(trained, mask, strict=True)]
+    kept = [index for index, real in enumerate(masks["attention_mask"] or [1] * len(ids)) if real]
+    trained = [False] + [trained[index] for index in kept[1:]]
+    if not any(trained):
+        raise RowError("no token is trained")
+    if not 0 <= min(ids) <= max(ids) < 2**31:
+        raise RowError("a token id is out of range")
+    return Sequence([ids[index] for index in kept], trained, side != "rejected_")

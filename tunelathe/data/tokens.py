@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,18 @@ class Sequence:
     """False for an answer that the model should move away from."""
 
 
+class Packed(NamedTuple):
+    """A Sequence as bytes, which is how tokenizing stays fast: four to an id, and one to a flag."""
+
+    ids: bytes
+    trained: bytes
+    desirable: bool = True
+
+    @classmethod
+    def of(cls, sequence: Sequence) -> "Packed":
+        return cls(array("i", sequence.input_ids).tobytes(), bytes(sequence.trained), sequence.desirable)
+
+
 @dataclass(frozen=True, slots=True)
 class Case:
     """A held-out prompt, and the answer that a reply is scored against."""
@@ -39,30 +52,53 @@ class Case:
     prompt_ids: list[int]
     answer_ids: list[int]
     reference: str
+    """The answer's text, which is empty when it only calls tools."""
+    messages: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """The prompt's, OpenAI-style. Empty for a data set that came tokenized."""
+    tools: list[dict[str, Any]] | None = None
+    tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """The calls that the answer makes, each {"name": ..., "arguments": {...}}."""
 
 
 class SequenceWriter:
     def __init__(self, file: pa.ipc.RecordBatchFileWriter) -> None:
         self._file = file
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[Packed] = []
+        self._numbers: list[int] = []
         self.examples = 0
         self.tokens = 0
         self.trained_tokens = 0
 
-    def add(self, example: Iterable[Sequence]) -> None:
+    def add(self, example: Iterable[Sequence | Packed]) -> None:
         for sequence in example:
-            values = (self.examples, sequence.input_ids, sequence.trained, sequence.desirable)
-            self._rows.append(dict(zip(_SCHEMA.names, values, strict=True)))
-            self.tokens += len(sequence.input_ids)
-            self.trained_tokens += sum(sequence.trained)
+            packed = sequence if isinstance(sequence, Packed) else Packed.of(sequence)
+            self._rows.append(packed)
+            self._numbers.append(self.examples)
+            self.tokens += len(packed.trained)
+            self.trained_tokens += packed.trained.count(1)
         self.examples += 1
         if len(self._rows) >= _ROWS_PER_BATCH:
             self.flush()
 
     def flush(self) -> None:
-        if self._rows:
-            self._file.write_batch(pa.RecordBatch.from_pylist(self._rows, _SCHEMA))
-            self._rows.clear()
+        if not self._rows:
+            return
+        ids, trained, desirable = zip(*self._rows, strict=True)
+        offsets = _column(np.cumsum([0, *map(len, trained)], dtype=np.int32))
+        columns = [
+            _column(np.array(self._numbers, np.int64)),
+            pa.ListArray.from_arrays(offsets, _column(np.frombuffer(b"".join(ids), np.int32))),
+            pa.ListArray.from_arrays(offsets, _column(np.frombuffer(b"".join(trained), np.bool_))),
+            _column(np.array(desirable)),
+        ]
+        self._file.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
+        self._rows, self._numbers = [], []
+
+
+def _column(values: np.ndarray) -> pa.Array:
+    """pa.array would import pandas, which takes longer than tokenizing a small file."""
+    data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else values
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
 
 
 @contextmanager
@@ -92,7 +128,7 @@ class TokenizedExamples:
 
 def write_cases(folder: Path, cases: Iterable[Case]) -> None:
     with (folder / CASES).open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(json.dumps(dataclasses.asdict(case)) + "\n" for case in cases)
+        file.writelines(json.dumps({name: getattr(case, name) for name in Case.__slots__}) + "\n" for case in cases)
 
 
 def read_cases(folder: Path) -> list[Case]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
-from tunelathe.environment import home
+from tunelathe.download.pins import last_known
 from tunelathe.errors import InputError, TransientError, UnreachableError
-from tunelathe.files import canonical_json, replacing, sha256
 from tunelathe.models.layout import model_files
 from tunelathe.work.model import HubCommit
 
@@ -15,57 +15,63 @@ _LOOKUP_SECONDS = 8
 
 def pin_hub_model(repository: str, revision: str | None, notices: list[str]) -> HubCommit:
     """Ask the Hub what the name means now. When it cannot answer, the last answer serves, with a notice."""
+    commit, files = pin_commit(repository, revision, "model", notices)
+    return HubCommit(repository=repository, commit=commit, files=model_files(files, repository))
+
+
+def pin_commit(
+    repository: str, revision: str | None, kind: Literal["model", "dataset"], notices: list[str]
+) -> tuple[str, list[str]]:
+    """A repository's commit and the names of its files."""
     from huggingface_hub import HfApi, constants
 
-    last = home() / "cache" / "pins" / sha256(canonical_json([constants.ENDPOINT, repository, revision]))
-    try:
-        with _explained(repository):
-            info = HfApi().model_info(repository, revision=revision, timeout=_LOOKUP_SECONDS)
-    except TransientError:
-        if not last.exists():
-            raise
-        pin = HubCommit.model_validate_json(last.read_bytes())
-        notices.append(f"The Hub is out of reach, so {repository} stays at its last known commit, {pin.commit[:12]}.")
-        return pin
-    assert info.sha is not None
-    files = model_files([file.rfilename for file in info.siblings or []], repository)
-    pin = HubCommit(repository=repository, commit=info.sha, files=files)
-    with replacing(last) as partial:
-        partial.write_text(pin.model_dump_json())
-    return pin
+    def ask() -> tuple[str, list[str]]:
+        with explained(repository, kind):
+            info = HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=_LOOKUP_SECONDS)
+        assert info.sha is not None
+        return info.sha, [file.rfilename for file in getattr(info, "siblings", None) or []]
+
+    (commit, files), is_fresh = last_known([constants.ENDPOINT, kind, repository, revision], ask)
+    if not is_fresh:
+        notices.append(f"The Hub is out of reach, so {repository} stays at its last known commit, {commit[:12]}.")
+    return commit, files
 
 
 def download(pin: HubCommit, name: str) -> Path:
     """The file in huggingface_hub's own cache, which must not be changed."""
     from huggingface_hub import hf_hub_download
 
-    with _explained(pin.repository):
+    with explained(pin.repository, "model"):
         return Path(hf_hub_download(pin.repository, name, revision=pin.commit))
 
 
 @contextmanager
-def _explained(repository: str) -> Iterator[None]:
+def explained(repository: str, kind: Literal["model", "dataset"]) -> Iterator[None]:
+    """Puts huggingface_hub's errors into words. Its own hold signed addresses, so they are not chained."""
     import httpx2
     from huggingface_hub import errors
 
+    is_model = kind == "model"
+    subject = f"The model '{repository}' is not a folder, and" if is_model else f"The data set '{repository}'"
     try:
         yield
-    except errors.HFValidationError as error:
-        raise InputError(f"The model '{repository}' is neither a folder nor a Hub id like OWNER/NAME.") from error
-    except errors.RevisionNotFoundError as error:
-        raise InputError(f"{repository} has no such revision on the Hub. Check model.revision.") from error
-    except errors.GatedRepoError as error:
-        raise InputError(f"{repository} is gated. Accept its licence on the Hub, and set HF_TOKEN.") from error
+    except errors.HFValidationError:
+        raise InputError(f"{subject} is not a Hub id like OWNER/NAME.") from None
+    except errors.RevisionNotFoundError:
+        key = "model.revision" if is_model else "the source's `revision`"
+        raise InputError(f"{repository} has no such revision on the Hub. Check {key}.") from None
+    except errors.GatedRepoError:
+        raise InputError(f"{repository} is gated. Accept its licence on the Hub, and set HF_TOKEN.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status in (401, 403, 404):
             raise InputError(
-                f"The model '{repository}' is neither a folder nor on the Hugging Face Hub (HTTP {status}). "
-                "Check its spelling; a private model needs HF_TOKEN."
-            ) from error
-        raise TransientError(f"The Hub answered HTTP {status} for {repository}. Try again later.") from error
-    except (errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, httpx2.TransportError) as error:
+                f"{subject} is not on the Hugging Face Hub (HTTP {status}). "
+                "Check its spelling; a private one needs HF_TOKEN."
+            ) from None
+        raise TransientError(f"The Hub answered HTTP {status} for {repository}. Try again later.") from None
+    except (errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, httpx2.TransportError):
         raise UnreachableError(
-            f"The model '{repository}' is not a folder, and the Hugging Face Hub is out of reach. "
+            f"{subject} is not cached, and the Hugging Face Hub is out of reach. "
             "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
-        ) from error
+        ) from None

@@ -1,10 +1,16 @@
 """The recipe's `data` block."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from tunelathe.recipe.base import Count, Location, Number, Settings, as_list
+from tunelathe.recipe.base import Count, Integer, Location, Number, Settings, as_list
+
+Shape = Literal["messages", "prompt_response", "preference", "labelled", "text", "tokens"]
+
+_SECRET_PARAMETER = re.compile(r"(^|[-_])(sig|signature|token|secret|password|credential|api_?key|auth)$|^key$", re.I)
 
 
 class Columns(Settings):
@@ -12,23 +18,118 @@ class Columns(Settings):
 
     messages: str | None = None
     prompt: str | None = None
+    input: str | None = None
+    """Text that follows the prompt on a new line."""
     response: str | None = None
     system: str | None = None
+    history: str | None = None
+    """Earlier [prompt, response] pairs."""
+    tools: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
+    """Whether the answer is desirable, for KTO."""
+    text: str | None = None
+
+
+class Tags(Settings):
+    """How the turns in a `messages` column are spelt, where that is neither OpenAI's way nor ShareGPT's."""
+
+    role: str | None = None
+    """The key that holds a turn's role."""
+    content: str | None = None
+    """The key that holds a turn's text."""
+    system: str | None = None
+    user: str | None = None
+    assistant: str | None = None
+    tool: str | None = None
+    function_call: str | None = None
+    """The role of a turn whose text is a tool call as JSON."""
 
 
 class Source(Settings):
-    placement = frozenset({"source"})
+    placement = frozenset({"source", "force_download"})
 
     source: Location
-    """A file, a folder, or an s3:// object or prefix."""
+    """A file, folder, glob or archive, here or on s3://; an http(s) URL; hf://OWNER/NAME; or ms://OWNER/NAME."""
+    entry: str | None = None
+    """The data set to take when `source` is a LLaMA-Factory dataset_info.json."""
+    subset: str | None = None
+    """A configuration of a hub data set."""
+    split: str | None = None
+    """A split of a hub data set or of a folder."""
+    folder: str | None = None
+    """A folder inside a hub data set or an archive."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub data set."""
+    streaming: bool = False
+    """Take `max_samples` rows from a Hugging Face data set without downloading the rest."""
+    sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
+    """The digest that a URL's content must have."""
+    force_download: bool = False
+    """Download a URL again even when the server says that it has not changed."""
+    encoding: str | None = None
+    """Of text files that are not Unicode, such as cp1252."""
+    sheet: str | None = None
+    """The worksheet of an xlsx file."""
+    sample_by: Literal["line", "paragraph", "document"] = "line"
+    """What one row of a plain text file is."""
+    shape: Shape | None = None
+    """Needed only where the columns could be read in several ways."""
     columns: Columns = Columns()
     """Needed only where the columns' names do not tell."""
+    tags: Tags = Tags()
     system: str | None = None
     """A system prompt for the rows that have none."""
+    max_samples: Count | None = None
+    """Read no more than this many rows, from the top."""
+    samples: Count | None = None
+    """Draw this many rows at random, repeating them when the source has fewer."""
+    weight: Number | None = Field(None, gt=0)
+    """Its share of an interleaved mix, relative to the other sources'. The default is 1."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        return {"source": value} if isinstance(value, str) else value
+        value = {"source": value} if isinstance(value, str) else value
+        if isinstance(value, dict) and (
+            named := re.fullmatch(r"(.*dataset_info\.json)#(.+)", str(value.get("source")))
+        ):
+            return {"entry": named[2]} | value | {"source": named[1]}
+        return value
+
+    @field_validator("source")
+    @classmethod
+    def _refuse_secrets(cls, source: str) -> str:
+        """Recipes are stored with each run and shown to everyone who can see it."""
+        if "://" in source:
+            url = urlsplit(source)
+            if "@" in url.netloc or any(_SECRET_PARAMETER.search(name) for name, _ in parse_qsl(url.query)):
+                raise ValueError(
+                    "the address holds a password, token or signature, and recipes are stored and shown. "
+                    f"Remove it, and give it for {url.hostname} in TUNELATHE_HTTP_TOKENS."
+                )
+        return source
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"there is no encoding '{name}'. Use a name such as cp1252 or shift_jis.") from None
+        return name
+
+    @model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        scheme = self.source.partition("://")[0] if "://" in self.source else ""
+        hubs, web = ("hf", "ms"), ("http", "https")
+        needs = {"subset": hubs, "revision": hubs, "streaming": ("hf",), "sha256": web, "force_download": web}
+        for key, schemes in needs.items():
+            if getattr(self, key) and scheme not in schemes and not (self.entry and schemes != web):
+                raise ValueError(f"`{key}` is for {' and '.join(f'{s}://' for s in schemes)} sources. Remove it.")
+        if self.streaming and not self.max_samples:
+            raise ValueError("`streaming` needs `max_samples`, the number of rows to take.")
+        return self
 
 
 Sources = Annotated[list[Source], BeforeValidator(lambda value: [] if value is None else as_list(value))]
@@ -41,9 +142,23 @@ class Data(Settings):
     """The rows to score on. Without it, `holdout` is split off the training rows."""
     holdout: Number = Field(0.05, ge=0, lt=1)
     """The share of prompts to hold out; 0 for none."""
+    mix: Literal["concatenate", "interleave_shortest", "interleave_longest"] = "concatenate"
+    """Interleaving follows the sources' weights until the shortest or the longest has been used up."""
+    seed: Integer = Field(0, ge=0, lt=2**32)
+    """For `samples` and interleaving."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """What sft learns: every assistant turn, the last one only, or the prompt too."""
     max_length: Count = 2048
-    """The most tokens in one example."""
+    """The most tokens in one example, and the size of a pre-training block."""
     too_long: Literal["drop", "truncate", "fail"] = "drop"
     """What happens to a longer example. Only answers are ever cut."""
     max_rejected: Number = Field(0.05, ge=0, le=1)
     """The share of rows that may be left out before the run stops."""
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if any(source.weight for source in self.eval):
+            raise ValueError("`weight` is for training sources. Remove it from data.eval.")
+        if self.mix == "concatenate" and any(source.weight for source in self.train):
+            raise ValueError("`weight` needs data.mix: interleave_shortest or interleave_longest.")
+        return self

@@ -1,6 +1,8 @@
 """Pins users' files, local or on S3, to one version, and later fetches exactly that version."""
 
+import glob
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -21,10 +23,11 @@ Choose = Callable[[list[str]], list[str]]
 
 _REMEMBER_FROM_BYTES = 32 * 2**20
 _SETTLED_SECONDS = 5
+_WILDCARD = re.compile(r"[*?]|\[.+]")
 
 
 def pin_files(location: str, choose: Choose) -> PinnedFiles:
-    """Pin the file at `location`, or the files that `choose` picks in the folder there."""
+    """Pin the file at `location`, or the files that `choose` picks in the folder or among the glob's matches."""
     if location.startswith("s3://"):
         return _pin_s3(location, choose)
     if "://" in location:
@@ -35,6 +38,8 @@ def pin_files(location: str, choose: Choose) -> PinnedFiles:
             return {path.name: _pin_local(path)}
         if path.is_dir():
             return {name: _pin_local(path / name) for name in choose(list(files_under(path)))}
+        if _WILDCARD.search(location):
+            return _pin_local_glob(path, choose)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -67,6 +72,17 @@ def fetch_file(file: PinnedFile, target: Path) -> None:
         raise InputError(f"{file.location} changed after the run began. Start a new run.")
 
 
+def _pin_local_glob(pattern: Path, choose: Choose) -> PinnedFiles:
+    base = next(parent for parent in pattern.parents if parent.is_dir())  # a real folder's name is no pattern
+    matches = glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+    names = sorted(
+        Path(name).as_posix() for name in matches if (base / name).is_file() and ".." not in Path(name).parts
+    )
+    if not names:
+        raise InputError(f"No file matches {pattern}. Relative paths start at the folder of the recipe.")
+    return {name: _pin_local(base / name) for name in choose(names)}
+
+
 def _pin_local(path: Path) -> PinnedFile:
     stat = path.stat()
     return PinnedFile(location=str(path), version=f"sha256:{_remembered_sha256(path, stat)}", size=stat.st_size)
@@ -93,6 +109,12 @@ def _pin_s3(url: str, choose: Choose) -> PinnedFiles:
     if key and not key.endswith("/") and (stat := bucket.stat(key)):
         return {PurePosixPath(key).name: PinnedFile(location=url, version=f"etag:{stat[0]}", size=stat[1])}
     objects = folder.objects("", deep=True)
+    if not objects and (wildcard := _WILDCARD.search(url)):
+        from fsspec.utils import glob_translate
+
+        folder = S3Backend(url[: wildcard.start()].rpartition("/")[0])
+        pattern = re.compile(glob_translate(url.removeprefix(f"{folder.url}/")))
+        objects = {name: stat for name, stat in folder.objects("", deep=True).items() if pattern.match(name)}
     if not objects:
         raise InputError(f"There is nothing at {url}. Check the address.")
     # An object's name becomes a path here, so it must stay inside the folder.

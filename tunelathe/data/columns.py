@@ -1,0 +1,149 @@
+"""Decides from a row's column names what shape it has and which column holds what. A tie is never guessed."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tunelathe.data.example import RowError
+from tunelathe.recipe.data import Shape, Source
+from tunelathe.recipe.train import Objective
+
+MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+MASK_COLUMNS = ("labels", "completion_mask", "assistant_masks", "attention_mask")
+
+_USUAL = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "user"),
+    "input": ("input", "context"),
+    "response": ("output", "response", "completion", "answer", "solution", "assistant"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
+    "label": ("label", "kto_tag"),
+    "text": ("text",),
+}
+_TOKEN_COLUMNS = frozenset(
+    side + name for side in ("", "chosen_", "rejected_") for name in ("input_ids", *MASK_COLUMNS)
+)
+KNOWN_COLUMNS = frozenset(name for names in _USUAL.values() for name in names) | {"input_ids"}
+
+_CONTEXT = ("messages", "prompt", "input", "system", "history", "tools")
+_READS: dict[Shape, tuple[str, ...]] = {
+    "messages": ("messages", "system", "tools"),
+    "prompt_response": (*_CONTEXT[1:], "response"),
+    "preference": (*_CONTEXT, "chosen", "rejected"),
+    "labelled": (*_CONTEXT, "response", "label"),
+    "text": ("text",),
+    "tokens": (),
+}
+OBJECTIVES: dict[Shape, tuple[Objective, ...]] = {
+    "preference": ("dpo", "rm"),
+    "labelled": ("kto",),
+    "messages": ("sft",),
+    "prompt_response": ("sft",),
+    "text": ("pt",),
+    "tokens": ("sft", "pt", "dpo", "rm"),
+}
+"""In the order in which shapes are tried."""
+
+_LABELS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable"), True),
+    **dict.fromkeys(("false", "0", "0.0", "no", "bad", "undesirable"), False),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: Shape
+    columns: dict[str, str]
+    """The row's own name for each thing that is read."""
+    unused: tuple[str, ...]
+    media: tuple[str, ...]
+
+
+def column_key(name: Any) -> str:
+    """Case, spacing and stray quotes do not tell columns apart."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff\u200b\"' \t\r\n\xa0").casefold())
+
+
+def parse_label(value: Any) -> bool | None:
+    return _LABELS.get(str(value).strip().lower())
+
+
+def find_layout(row: dict[str, Any], source: Source, objective: Objective | None) -> Layout:
+    """Without an objective, the most specific shape that fits."""
+    found = _candidates(row, source)
+    named = {role for role, name in source.columns if name}
+    tokens = {column_key(name): name for name in row if column_key(name) in _TOKEN_COLUMNS}
+    is_asked, is_answered = "prompt" in found, "response" in found
+    fits: dict[Shape, bool] = {
+        "preference": "chosen" in found and "rejected" in found,
+        "labelled": "label" in found and ("messages" in found or (is_asked and is_answered)),
+        "messages": "messages" in found,
+        "prompt_response": is_asked and is_answered,
+        "text": "text" in found,
+        "tokens": "input_ids" in tokens or {"chosen_input_ids", "rejected_input_ids"} <= set(tokens),
+    }
+    shapes = [shape for shape in OBJECTIVES if fits[shape] and source.shape in (None, shape)]
+    shapes = [shape for shape in shapes if named <= set(_READS[shape])] or shapes
+    if "labelled" in shapes and objective != "kto" and "label" not in named and not source.shape:
+        if named & {"response", "messages"} or parse_label(row[found["label"][0]]) is None:
+            shapes.remove("labelled")  # a column of some other kind of label
+        elif "preference" not in shapes:
+            shapes = ["labelled"]  # sft would learn the undesirable answers
+    if not shapes:
+        wanted = f"the shape '{source.shape}'" if source.shape else "any known shape"
+        raise RowError(f"the columns {_listed(row)} do not make {wanted}; say which holds what with `columns`")
+    shape = next((shape for shape in shapes if objective in (None, *OBJECTIVES[shape])), None)
+    if shape is None:
+        remedy = "set `shape` to ignore the labels" if shapes == ["labelled"] else "set `columns`"
+        likely = OBJECTIVES[shapes[0]][0]
+        raise RowError(f"this looks like {likely} data, not {objective}; set train.objective: {likely}, or {remedy}")
+    columns = tokens if shape == "tokens" else _settle(found, shape, named)
+    unused = tuple(str(name) for name in row if name not in columns.values() and str(name).strip())
+    return Layout(shape, columns, unused, tuple(name for name in unused if column_key(name) in MEDIA_COLUMNS))
+
+
+def _candidates(row: dict[str, Any], source: Source) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for role, wanted in source.columns:
+        if wanted:
+            found[role] = (
+                [wanted] if wanted in row else [name for name in row if column_key(name) == column_key(wanted)]
+            )
+            if not found[role]:
+                del found[role]
+                if role not in ("input", "system", "history", "tools"):  # rows of JSON may leave these out
+                    raise RowError(f"no column '{wanted}' among {_listed(row)}")
+    taken = {name for names in found.values() for name in names}
+    for role, usual in _USUAL.items():
+        names = [name for name in row if column_key(name) in usual and name not in taken]
+        # Someone who names the prompt's column has said what the prompt is.
+        if names and not getattr(source.columns, role) and not (role == "input" and source.columns.prompt):
+            found[role] = names
+    if "prompt" not in found and (inputs := [name for name in found.get("input", []) if column_key(name) == "input"]):
+        found["prompt"] = inputs
+        found["input"] = [name for name in found["input"] if name not in inputs]
+    if "text" not in found and list(found) == ["prompt"] and source.columns.prompt:
+        found["text"] = found["prompt"]  # LLaMA-Factory names pre-training text so
+    return {role: names for role, names in found.items() if names}
+
+
+def _settle(found: dict[str, list[str]], shape: Shape, named: set[str]) -> dict[str, str]:
+    roles = [role for role in _READS[shape] if role in found]
+    if "messages" in roles and "prompt" in roles:
+        # Preference sets often keep a `messages` that already holds the chosen answer.
+        is_prompt = "prompt" in named or (shape == "preference" and "messages" not in named)
+        roles.remove("messages" if is_prompt else "prompt")
+    if "messages" in roles:
+        roles = [role for role in roles if role not in ("input", "history")]
+    for role in roles:
+        if len(found[role]) > 1:
+            raise RowError(f"any of {_listed(found[role])} could be the {role}; choose with `columns: {{{role}: ...}}`")
+    return {role: found[role][0] for role in roles}
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(repr(str(name)[:40]) for name in list(names)[:12]) or "(none)"

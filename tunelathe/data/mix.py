@@ -1,0 +1,63 @@
+"""Decides which rows are held out, and how often and in what order the others are trained on."""
+
+import hashlib
+
+import numpy as np
+
+from tunelathe.data.example import Example
+from tunelathe.recipe.data import Data, Source
+
+
+def prompt_hashes(example: Example) -> tuple[int, int]:
+    """Of the first prompt, which decides the holdout, and of all prompts, which finds an overlap with the eval rows."""
+    prompts = [turn["content"].strip() for turn in example.messages if turn["role"] == "user"]
+    if not prompts and example.tokens:
+        ids, first = example.tokens[0].input_ids, example.tokens[0].trained.index(True)
+        prompts = [str(ids[:first] if first > 1 else ids)]
+    first = _hash(prompts[0] if prompts else example.text or "")
+    return first, _hash("\0".join(prompts)) if len(prompts) > 1 else first
+
+
+def is_held_out(prompt_hash: int, data: Data) -> bool:
+    """By hash, so that equal prompts stay together and appended rows move no old one."""
+    return not data.eval and prompt_hash < data.holdout * 2**64
+
+
+def draw_rows(held_out: list[bool], wanted: int, seed: int) -> set[int]:
+    """Rows in random order until `wanted` are for training. The held-out ones met on the way stay held out."""
+    order = _shuffled(len(held_out), seed)
+    end = np.searchsorted(np.cumsum(~np.array(held_out, bool)[order]), wanted) + 1
+    return set(order[:end].tolist())
+
+
+def training_order(sizes: list[int], sources: list[Source], data: Data) -> np.ndarray | None:
+    """Numbers of the training rows, counted across sources. None when each is used once, as it was read."""
+    if data.mix == "concatenate" and not any(source.samples for source in sources):
+        return None
+    starts = np.cumsum([0, *sizes])
+    used = [index for index, size in enumerate(sizes) if size]
+    if not used:
+        return None
+    parts = [starts[i] + _resized(sizes[i], sources[i].samples or sizes[i], data.seed) for i in used]
+    if data.mix == "concatenate":
+        return np.concatenate(parts)
+    weights = [sources[index].weight or 1 for index in used]
+    spans = [len(part) / weight for part, weight in zip(parts, weights, strict=True)]
+    span = min(spans) if data.mix == "interleave_shortest" else max(spans)
+    parts = [p[_resized(len(p), max(1, round(span * w)), data.seed)] for p, w in zip(parts, weights, strict=True)]
+    places = np.concatenate([(np.arange(len(part)) + 0.5) / len(part) for part in parts])
+    return np.concatenate(parts)[np.argsort(places, kind="stable")]
+
+
+def _resized(size: int, wanted: int, seed: int) -> np.ndarray:
+    """Every row as often as fits, and a random choice for the rest."""
+    rest = np.sort(_shuffled(size, seed)[: wanted % size])
+    return np.concatenate([np.tile(np.arange(size), wanted // size), rest])
+
+
+def _shuffled(size: int, seed: int) -> np.ndarray:
+    return np.random.RandomState(seed).permutation(size)  # the one generator whose stream NumPy promises to keep
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])

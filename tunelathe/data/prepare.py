@@ -1,0 +1,116 @@
+"""Reads, shapes, splits and tokenizes rows as a stream. `tunelathe data` and the tokenize step both go through here."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tunelathe.data.example import Example, Rejection, RowError
+from tunelathe.data.fetch import fetched_source
+from tunelathe.data.mix import draw_rows, is_held_out, prompt_hashes, training_order
+from tunelathe.data.readers import File, read_rows
+from tunelathe.data.readers.json_rows import SAVED_SUFFIX
+from tunelathe.data.report import Report
+from tunelathe.data.sequences import Sequencer, Tokens
+from tunelathe.data.shapes import Shaper
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.recipe.data import Data, Source
+from tunelathe.recipe.train import Objective
+
+_ROWS_AT_ONCE = 512
+_CHARACTERS_AT_ONCE = 2**21
+
+
+class Prepared(NamedTuple):
+    split: str
+    source: int
+    example: Example
+    tokens: Tokens | None
+    is_eval: bool
+
+
+def prepare(
+    files: Path,
+    data: Data,
+    objective: Objective | None,
+    tokenizer: ChatTokenizer | None,
+    take: Callable[[Prepared, Sequencer | None], None],
+    limit: int | None = None,
+) -> Report:
+    """Hand each usable row to `take`, eval sources first. `files` comes from `gather`; `limit` caps each source."""
+    report = Report(data, objective)
+    sequencer = Sequencer(tokenizer, data) if tokenizer else None
+    if tokenizer and tokenizer.has_plain_template and objective != "pt":
+        report.notices.append("The model has no chat template, so it gets a plain one, which ships with it.")
+    sizes, sources = [], []
+    for split, listed in (("eval", data.eval), ("train", data.train)):
+        for number, written in enumerate(listed):
+            source, paths = fetched_source(files, split, number, written)
+            if limit:
+                source = source.model_copy(update={"max_samples": min(limit, source.max_samples or limit)})
+            before = report.training_rows
+            for batch in _batches(_examples(paths, source, split, report)):
+                results = sequencer.tokenize(batch) if sequencer else [None] * len(batch)
+                for example, tokens in zip(batch, results, strict=True):
+                    if isinstance(tokens, RowError):
+                        report.reject(split, Rejection(example.source, example.line, str(tokens)))
+                        continue
+                    if sequencer and example.text and sequencer.renderer.spelt_control_token(example.text):
+                        report.flag("control_tokens", example)
+                    first, whole = prompt_hashes(example)
+                    is_eval = split == "eval" or is_held_out(first, data)
+                    report.count(example, tokens, is_eval, whole)
+                    take(Prepared(split, number, example, tokens, is_eval), sequencer)
+            if split == "train":
+                sizes.append(report.training_rows - before)
+                sources.append(source)
+    report.order = training_order(sizes, sources, data)
+    return report
+
+
+def _examples(paths: dict[str, Path], source: Source, split: str, report: Report) -> Iterator[Example]:
+    drawn = None
+    if source.samples:  # a first look costs little beside tokenizing rows that are not drawn
+        data = report.data
+        usable = (e for e in _shaped(paths, source, Shaper(source, report.objective), []) if isinstance(e, Example))
+        held_out = [split == "train" and is_held_out(prompt_hashes(example)[0], data) for example in usable]
+        drawn = draw_rows(held_out, source.samples, data.seed)
+    shaper, rows, numbers = Shaper(source, report.objective), 0, itertools.count()
+    for example in _shaped(paths, source, shaper, report.notices):
+        rows += 1
+        if isinstance(example, Rejection):
+            report.reject(split, example)
+        elif drawn is None or next(numbers) in drawn:
+            yield example
+    report.objective = shaper.objective
+    names = [name.removesuffix(SAVED_SUFFIX) for name in paths]
+    report.add_source(split, names, rows, list(shaper.shapes), list(shaper.unused_columns))
+
+
+def _shaped(
+    paths: dict[str, Path], source: Source, shaper: Shaper, notices: list[str]
+) -> Iterator[Example | Rejection]:
+    def rows() -> Iterator[tuple[str, int, Any]]:
+        for name, path in paths.items():
+            shown = name.removesuffix(SAVED_SUFFIX)
+            with path.open("rb") as stream:
+                for line, row in read_rows(stream, File(name, source, notices)):
+                    yield shown, line, row
+
+    for name, line, row in itertools.islice(rows(), source.max_samples):
+        try:
+            yield shaper.example(row, name, line)
+        except RowError as error:
+            yield Rejection(name, line, str(error))
+
+
+def _batches(examples: Iterator[Example]) -> Iterator[list[Example]]:
+    batch: list[Example] = []
+    size = 0
+    for example in examples:
+        batch.append(example)
+        size += example.characters * (len(example.messages) // 2 + 1)  # each turn renders those before it
+        if len(batch) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    yield batch

@@ -1,0 +1,118 @@
+"""What all readers share, how bytes become text, and plain text files."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from tunelathe.data.columns import KNOWN_COLUMNS, column_key
+from tunelathe.data.example import RowError
+from tunelathe.data.values import MOST_CHARACTERS, TOO_LONG
+from tunelathe.errors import InputError
+from tunelathe.recipe.data import Source
+
+Row = tuple[int, Any]
+"""The line where it starts, and its value or a RowError. Where a format has no lines, rows count from 1."""
+
+HEAD_CHARACTERS = 2**18
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+@dataclass
+class File:
+    name: str
+    source: Source
+    notices: list[str] = field(default_factory=list)
+
+    def names_columns(self, cells: Iterable[Any], at_least: int = 1) -> int:
+        """How many of `cells` are names of columns that could be read, or 0 when too few are."""
+        known = KNOWN_COLUMNS | {column_key(name) for name in self.source.columns.model_dump().values() if name}
+        count = len(known & {column_key(cell) for cell in cells if isinstance(cell, str)})
+        return count if count >= at_least else 0
+
+
+@contextmanager
+def decoded(stream: IO[bytes], file: File) -> Iterator[tuple[io.TextIOWrapper, str]]:
+    """The text, and how it begins. An encoding that the bytes do not prove is never guessed."""
+    encoding = _encoding(stream.read(4), file)
+    stream.seek(0)
+    text = io.TextIOWrapper(stream, encoding)
+    try:
+        head = text.read(HEAD_CHARACTERS)
+        if head.count("\0") * 10 > len(head):
+            raise InputError(f"{file.name} is not text, nor any format that can be read. Check the file.")
+        text.seek(0)
+        yield text, head
+    except UnicodeError:
+        raise InputError(
+            f"{file.name}, line {_first_bad_line(stream, encoding)} is not {encoding.removesuffix('-sig').upper()} "
+            "text. Save the file as UTF-8, or name its encoding in the source, as in `encoding: cp1252`."
+        ) from None
+    finally:
+        if not stream.closed:
+            text.detach()
+
+
+def _encoding(start: bytes, file: File) -> str:
+    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+        return marked
+    zeros = tuple(byte == 0 for byte in start)
+    unmarked = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
+    return file.source.encoding or unmarked.get(zeros, "utf-8")  # type: ignore[arg-type]
+
+
+def _first_bad_line(stream: IO[bytes], encoding: str) -> int:
+    stream.seek(0)
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    while chunk := stream.readline(HEAD_CHARACTERS):
+        try:
+            line += len(_LINE_END.findall(decoder.decode(chunk)))
+        except UnicodeError as error:
+            return line + chunk.count(b"\r", 0, getattr(error, "start", 0))
+    return line
+
+
+def limited_lines(text: io.TextIOWrapper) -> Iterator[str | None]:
+    """None stands for a line past the limit, which is never held whole."""
+    while line := text.readline(MOST_CHARACTERS + 1):
+        if len(line) <= MOST_CHARACTERS or line.endswith("\n"):
+            yield line
+            continue
+        yield None
+        while line and not line.endswith("\n"):
+            line = text.readline(MOST_CHARACTERS)
+
+
+def text_rows(text: io.TextIOWrapper, file: File) -> Iterator[Row]:
+    by = file.source.sample_by
+    lines: list[str] = []
+    start = size = 0
+
+    def row() -> Row:
+        content = "".join(lines)
+        if size > MOST_CHARACTERS:
+            return start, RowError(TOO_LONG)
+        return start, {"text": content if by == "document" else content.removesuffix("\n")}
+
+    for number, line in enumerate(limited_lines(text), 1):
+        is_blank = line is not None and line.isspace()
+        if not is_blank or by == "document":
+            start = start or number
+            size += MOST_CHARACTERS + 1 if line is None else len(line)
+            if line and size <= MOST_CHARACTERS:
+                lines.append(line)
+        if start and (by == "line" or (by == "paragraph" and is_blank)):
+            yield row()
+            lines, start, size = [], 0, 0
+    if start:
+        yield row()

@@ -1,0 +1,158 @@
+"""The account of a data set: what was read, what was left out and why, and where each training example came from."""
+
+import dataclasses
+import json
+from array import array
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunelathe.data.example import Example, Rejection
+from tunelathe.data.sequences import Tokens, unpack_ids
+from tunelathe.files import write_json
+from tunelathe.recipe.data import Data
+from tunelathe.recipe.train import Objective
+
+_LISTED = 20
+_BINS = 10
+_FLAGS = {
+    "overlap": "training rows have a prompt that is also in the eval rows",
+    "truncated": "rows were cut to data.max_length",
+    "control_tokens": "texts spell a control token, which is trained as that token",
+}
+
+
+class Report:
+    def __init__(self, data: Data, objective: Objective | None) -> None:
+        self.data, self.objective = data, objective
+        self.notices: list[str] = []
+        self.order: np.ndarray | None = None
+        """The training rows' numbers as mixed, unless that is simply each once."""
+        self.training_rows = self.eval_rows = 0
+        self.first: tuple[Example, Tokens | None] | None = None
+        self._sources: list[dict[str, Any]] = []
+        self._rejected: dict[str, list[Rejection]] = {"train": [], "eval": []}
+        self._flagged: dict[str, dict[str, Any]] = {name: {"count": 0, "rows": []} for name in _FLAGS}
+        self._eval_prompts: set[int] = set()
+        self._labels: Counter[bool] = Counter()
+        self._files: dict[str, int] = {}
+        self._origins, self._lengths, self._hashes = array("q"), array("q"), array("q")
+
+    def add_source(self, split: str, files: list[str], rows: int, shapes: list[str], unused: list[str]) -> None:
+        self._sources.append({"split": split, "files": files, "rows": rows, "shapes": shapes, "unused_columns": unused})
+
+    def reject(self, split: str, rejection: Rejection) -> None:
+        self._rejected[split].append(rejection)
+
+    def flag(self, name: str, example: Example) -> None:
+        self._flagged[name]["count"] += 1
+        if self._flagged[name]["count"] <= _LISTED:
+            self._flagged[name]["rows"].append({"source": example.source, "line": example.line})
+
+    def count(self, example: Example, tokens: Tokens | None, is_eval: bool, prompt_hash: int) -> None:
+        if tokens and tokens.is_cut:
+            self.flag("truncated", example)
+        if is_eval:
+            self.eval_rows += 1
+            self._eval_prompts.add(prompt_hash)
+            return
+        if prompt_hash in self._eval_prompts:
+            self.flag("overlap", example)
+        if example.label is not None:
+            self._labels[example.label] += 1
+        self.training_rows += 1
+        self.first = self.first or (example, tokens)
+        self._origins.extend((self._files.setdefault(example.source, len(self._files)), example.line))
+        if tokens:
+            self._lengths.append(max([len(sequence.trained) for sequence in tokens.sequences]))
+            self._hashes.append(hash(tuple(tokens.sequences)))
+        else:
+            self._lengths.append(len(example.tokens[0].input_ids) if example.tokens else example.characters)
+            self._hashes.append(hash(str(dataclasses.replace(example, source="", line=0))))
+
+    def problems(self) -> list[str]:
+        """What stops a run."""
+        problems = [
+            f"{', '.join(source['files'][:3])} in data.{source['split']} has no rows. Check that it is not empty."
+            for source in self._sources
+            if not source["rows"]
+        ]
+        for split, faults in self._rejected.items():
+            rows = sum(source["rows"] for source in self._sources if source["split"] == split)
+            if len(faults) > self.data.max_rejected * rows:
+                problems.append(
+                    f"{len(faults)} of {rows} rows in data.{split} cannot be used. Repair them, or raise "
+                    f"data.max_rejected from {self.data.max_rejected:g}." + "".join(f"\n  {f}" for f in faults[:5])
+                )
+        if not (problems or self.training_rows):
+            problems.append("No rows are left to train on. Add rows, or lower data.holdout.")
+        return problems
+
+    def as_json(self) -> dict[str, Any]:
+        rejected = [fault for faults in self._rejected.values() for fault in _in_file_order(faults)]
+        notices = list(self.notices)
+        if rejected:
+            notices.append(f"{len(rejected)} rows were left out, the first at {rejected[0]}.")
+        for name, flagged in self._flagged.items():
+            if rows := flagged["rows"]:
+                notices.append(f"{flagged['count']} {_FLAGS[name]}, first {rows[0]['source']}, line {rows[0]['line']}.")
+        if len(self._labels) == 1:
+            notices.append(f"Every label is {str(next(iter(self._labels))).lower()}, and KTO needs both kinds.")
+        example, tokens = self.first or (None, None)
+        return {
+            "objective": self.objective,
+            "sources": sorted(self._sources, key=lambda source: source["split"] == "eval"),
+            "train_rows": self.training_rows if self.order is None else len(self.order),
+            "eval_rows": self.eval_rows,
+            "rejected_rows": len(rejected),
+            "labels": {"desirable": self._labels[True], "undesirable": self._labels[False]} if self._labels else None,
+            "lengths": self._histogram("tokens" if tokens or (example and example.tokens) else "characters"),
+            "duplicates": self._duplicates(),
+            **self._flagged,
+            "example": row_json(example, tokens) if example else None,
+            "rejected": [dataclasses.asdict(fault) for fault in rejected],
+            "notices": list(dict.fromkeys(notices)),
+            "problems": self.problems(),
+        }
+
+    def save_origins(self, folder: Path, rows: np.ndarray | None) -> None:
+        """`rows` gives each example's training row, when the two differ."""
+        origins = np.array(self._origins, np.uint32).reshape(-1, 2)
+        np.save(folder / "origins.npy", origins if rows is None else origins[rows])
+        write_json(folder / "origins.json", list(self._files))
+
+    def _histogram(self, unit: str) -> dict[str, Any] | None:
+        if not self._lengths:
+            return None
+        lengths = np.array(self._lengths)
+        least, most = int(lengths.min()), int(lengths.max())
+        width = (most - least) // _BINS + 1
+        counts = np.bincount((lengths - least) // width).tolist()
+        bins = [{"from": least + i * width, "to": least + (i + 1) * width - 1, "rows": n} for i, n in enumerate(counts)]
+        return {"unit": unit, "min": least, "median": int(np.median(lengths)), "max": most, "histogram": bins}
+
+    def _duplicates(self) -> dict[str, Any]:
+        again = np.ones(len(self._hashes), bool)
+        again[np.unique(np.array(self._hashes), return_index=True)[1]] = False
+        files, rows = list(self._files), np.flatnonzero(again)
+        listed = [{"source": files[self._origins[2 * n]], "line": self._origins[2 * n + 1]} for n in rows[:_LISTED]]
+        return {"count": len(rows), "rows": listed}
+
+
+def row_json(example: Example, tokens: Tokens | None) -> dict[str, Any]:
+    sequences = [(unpack_ids(s.ids), list(s.trained), s.desirable) for s in tokens.sequences] if tokens else []
+    sequences = sequences or [(s.input_ids, list(map(int, s.trained)), s.desirable) for s in example.tokens or []]
+    listed = [dict(zip(("input_ids", "trained", "desirable"), values, strict=True)) for values in sequences]
+    return example.as_json() | ({"sequences": listed} if listed else {})
+
+
+def origin(report_folder: Path, example_number: int) -> str:
+    """The file and line of a training example. For a pre-training block, those of the text that it starts in."""
+    file, line = np.load(report_folder / "origins.npy", mmap_mode="r")[example_number]
+    return f"{json.loads((report_folder / 'origins.json').read_bytes())[file]}, line {line}"
+
+
+def _in_file_order(faults: list[Rejection]) -> list[Rejection]:
+    return sorted(faults, key=lambda fault: (fault.source, fault.line))

@@ -1,0 +1,1 @@
+"""The kinds of source that need more than copying files."""

@@ -1,0 +1,72 @@
+"""Hugging Face data sets. `datasets` says which files make up a split; our readers read them, as it guesses types."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from tunelathe.data.readers import File, read_rows
+from tunelathe.data.readers.json_rows import SAVED_SUFFIX, save_rows
+from tunelathe.download.archives import decompressed, inner_name, is_bundle
+from tunelathe.download.pins import last_known
+from tunelathe.errors import InputError, UnreachableError, suggestion
+from tunelathe.models.hub import explained
+from tunelathe.recipe.data import Source
+from tunelathe.work.base import Context
+
+
+def fetch_hub_files(repository: str, commit: str, source: Source, role: str, context: Context) -> dict[str, Path]:
+    from huggingface_hub import hf_hub_download
+
+    question = [repository, commit, source.subset, source.split, source.folder, role]
+    names, _ = last_known(question, lambda: _split_files(repository, commit, source, role))
+    with explained(repository, "dataset"):
+        if source.streaming:
+            return _stream(f"datasets/{repository}@{commit}", names, source, context)
+        files = {}
+        for name in names:
+            context.progress(len(files), len(names), name)
+            files[name] = Path(hf_hub_download(repository, name, repo_type="dataset", revision=commit))
+        return files
+
+
+def _split_files(repository: str, commit: str, source: Source, role: str) -> list[str]:
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # telemetry
+    try:
+        with explained(repository, "dataset"):
+            options = {"data_dir": source.folder, "revision": commit}
+            builder = datasets.load_dataset_builder(f"hf://datasets/{repository}", source.subset, **options)
+    except ConnectionError:
+        raise UnreachableError(f"The Hub is out of reach for {repository}. Check HF_ENDPOINT.") from None
+    except (ValueError, RuntimeError, FileNotFoundError) as error:
+        raise InputError(f"Cannot read hf://{repository}: {error} Check `subset` and `folder`.") from None
+    splits: dict[str, Any] = {str(name): files for name, files in (builder.config.data_files or {}).items()}
+    usual = ("train",) if role == "train" else ("validation", "test")
+    split = source.split or next((name for name in usual if name in splits), usual[0])
+    if split not in splits:
+        raise InputError(f"hf://{repository} has no split '{split}'; set `split`. {suggestion(split, splits)}")
+    names = [str(url).removeprefix(f"hf://datasets/{repository}@{commit}/") for url in splits[split]]
+    if any(re.search(r"^/|:/|(^|/)\.\.(/|$)", name) for name in names):
+        raise InputError(f"hf://{repository} lists files outside itself. Name those as sources instead.")
+    return names
+
+
+def _stream(root: str, names: list[str], source: Source, context: Context) -> dict[str, Path]:
+    from huggingface_hub import HfFileSystem
+
+    assert source.max_samples
+    left = source.max_samples
+    files: dict[str, Path] = {}
+    for name in names:
+        if is_bundle(name):
+            raise InputError(f"{name} is an archive, which cannot be streamed. Remove `streaming`.")
+        target = context.scratch / "streamed" / root / (name + SAVED_SUFFIX)
+        with HfFileSystem().open(f"{root}/{name}", block_size=2**20) as remote, decompressed(remote, name) as stream:
+            rows = read_rows(stream, File(inner_name(name), source, context.notices))
+            left -= save_rows(itertools.islice(rows, left), target)
+        files[name + SAVED_SUFFIX] = target
+        if not left:
+            break
+    return files

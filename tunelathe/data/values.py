@@ -1,0 +1,127 @@
+"""JSON values as they were written: a number keeps its spelling until something needs it as a number."""
+
+import datetime
+import decimal
+import json
+import math
+from typing import Any
+
+from tunelathe.data.example import RowError
+
+MOST_CHARACTERS = 16_000_000
+"""In one row."""
+MOST_NESTING = 64
+TOO_LONG = f"longer than the limit of {MOST_CHARACTERS:,} characters"
+TOO_DEEP = f"nested more deeply than the limit of {MOST_NESTING} levels"
+
+
+class Number(str):
+    """A bare JSON number."""
+
+    __slots__ = ()
+
+
+class Repeated(dict[str, Any]):
+    """An object that had the key `key` twice, of which JSON readers silently keep the second."""
+
+    key: str
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) == len(pairs):
+        return value
+    seen: set[str] = set()
+    repeated = Repeated(value)
+    for key, _ in pairs:
+        if key in seen:
+            repeated.key = key
+        seen.add(key)
+    return repeated
+
+
+# pandas writes a missing value as NaN, which must not become the answer "NaN".
+DECODER = json.JSONDecoder(
+    parse_int=Number,
+    parse_float=Number,
+    parse_constant=lambda name: None if name == "NaN" else Number(name),
+    object_pairs_hook=_object,
+)
+
+
+def refuse_repeated(value: Any) -> None:
+    if type(value) is Repeated:
+        raise RowError(f"the key '{value.key}' appears twice")
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MOST_NESTING + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return False
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def structure(value: Any, what: str) -> Any:
+    """A list or an object, which tables and some JSON files hold as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        value = DECODER.decode(value)
+    except json.JSONDecodeError as error:
+        raise RowError(f"{what} is not valid JSON ({error.msg})") from None
+    except RecursionError:
+        raise RowError(f"{what} is {TOO_DEEP}") from None
+    if is_too_deep(value):
+        raise RowError(f"{what} is {TOO_DEEP}")
+    return value
+
+
+def plain_json(value: Any) -> Any:
+    """With real numbers, for a chat template to print: 180 stays whole beside 20.5."""
+    if isinstance(value, dict):
+        refuse_repeated(value)
+        return {as_text(key, "a key"): plain_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_json(item) for item in value]
+    if isinstance(value, Number):
+        if not math.isfinite(float(value)):
+            raise RowError(f"the number {value:.20} is out of range")
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    return value if value is None or isinstance(value, int | float) else as_text(value, "a value")
+
+
+def dump_json(value: Any) -> str:
+    """JSON in which each number is spelt as it was read."""
+    if isinstance(value, Number):
+        return str(value)
+    if isinstance(value, dict):
+        refuse_repeated(value)
+        return "{" + ", ".join(f"{dump_json(str(key))}: {dump_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(dump_json, value)) + "]"
+    if isinstance(value, bytes):  # an image or a sound, which is refused by its column's name
+        return "true"
+    is_json = value is None or isinstance(value, int | float)
+    return json.dumps(value if is_json else as_text(value, "a value"), ensure_ascii=False)
+
+
+def as_text(value: Any, what: str) -> str:
+    if type(value) is str:
+        if not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                raise RowError(f"{what} holds half of a surrogate pair") from None
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, str | int | float | decimal.Decimal):
+        return str(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    raise RowError(f"{what} is {'a list' if isinstance(value, list) else f'of type {type(value).__name__}'}, not text")
