@@ -6,7 +6,7 @@ from typing import Any
 from tunelathe.data.tokens import Sequence
 
 Message = dict[str, Any]
-"""OpenAI-style, with string `content`. A tool call's `arguments` are decoded, and `weight: 0` marks an untrained turn."""
+"""OpenAI-style, with string `content` and decoded tool `arguments`. `weight: 0` marks an untrained turn."""
 
 
 @dataclass(slots=True)

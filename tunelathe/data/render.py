@@ -1,7 +1,6 @@
 """Renders each trained turn after exactly the prompt that serving would render, and refuses what a template loses."""
 
 import json
-import os
 import re
 from typing import Any, NamedTuple
 
@@ -91,8 +90,8 @@ class Renderer:
             answer = content + tail
         elif found and whole.startswith(lead):
             answer = whole[len(lead) :]
-        elif len(os.path.commonprefix([prompt, whole])) >= len(prompt.rstrip().removesuffix("<think>")):
-            answer = whole[len(prompt.rstrip().removesuffix("<think>")) :]
+        elif whole.startswith(opening := prompt.rstrip().removesuffix("<think>")):
+            answer = whole[len(opening) :]
         else:
             raise RowError("the chat template renders the answer after another prompt than serving would")
         if not prompt.rstrip().endswith("<think>"):

@@ -54,6 +54,8 @@ class Report:
     def count(self, example: Example, tokens: Tokens | None, is_eval: bool, prompt_hash: int) -> None:
         if tokens and tokens.is_cut:
             self.flag("truncated", example)
+        if self.first is None or not (is_eval or self.training_rows):  # a training row, if there is one
+            self.first = example, tokens
         if is_eval:
             self.eval_rows += 1
             self._eval_prompts.add(prompt_hash)
@@ -63,7 +65,6 @@ class Report:
         if example.label is not None:
             self._labels[example.label] += 1
         self.training_rows += 1
-        self.first = self.first or (example, tokens)
         self._origins.extend((self._files.setdefault(example.source, len(self._files)), example.line))
         if tokens:
             self._lengths.append(max([len(sequence.trained) for sequence in tokens.sequences]))

@@ -1,6 +1,5 @@
 """Turns examples into the token sequences that an objective trains on, a batch at a time."""
 
-import os
 from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -149,7 +148,8 @@ def _join(turns: list[tuple[bytes, bytes]], desirable: bool, everything: bool) -
         if sequences and prompt.startswith(sequences[-1].ids):
             seen = sequences.pop().trained
         elif sequences and everything:  # what both share is trained once
-            seen = bytes(max(1, len(os.path.commonprefix([sequences[-1].ids, prompt])) // ID_BYTES))
+            pairs = enumerate(zip(sequences[-1].ids, prompt, strict=False))
+            seen = bytes(max(1, next((at for at, (old, new) in pairs if old != new), len(prompt)) // ID_BYTES))
         trained = seen.ljust(len(prompt) // ID_BYTES, b"\1" if everything else b"\0")
         sequences.append(Packed(prompt + answer, trained + b"\1" * (len(answer) // ID_BYTES), desirable))
     return sequences

@@ -64,9 +64,9 @@ def _rewrite(folder: Path, order: np.ndarray | None, block: int | None, old: Pat
     order = np.arange(len(examples)) if order is None else order
     with write_sequences(folder) as writer:
         if block:
-            order = order[_pack((Packed.of(examples[number][0]).ids for number in order), block, writer)]
+            order = order[_pack((Packed.of(examples[number][0]).ids for number in order.tolist()), block, writer)]
         else:
-            for number in order:
+            for number in order.tolist():
                 writer.add(examples[number])
     return writer, order
 

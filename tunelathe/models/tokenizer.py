@@ -30,7 +30,7 @@ class ChatTokenizer:
         settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self.named_tokens = {name: _content(settings[name]) for name in _NAMED_TOKENS if settings.get(name)}
         self._changed = self._add_tokens(added_tokens)
-        self.added_ids: list[int] = [self.backend.token_to_id(token) for token in added_tokens]
+        self.added_ids: list[int] = [n for n in map(self.backend.token_to_id, added_tokens) if n is not None]
         """The ids of `added_tokens`, whose embeddings must be trained."""
         added = self.backend.get_added_tokens_decoder()
         self.control_tokens: dict[int, str] = {
@@ -82,8 +82,8 @@ class ChatTokenizer:
 
     def _plain_template(self) -> str:
         for name, ids in (("bos_token", self.start_ids), ("eos_token", self._configured_stop_ids())):
-            if ids:
-                self.named_tokens.setdefault(name, self.backend.id_to_token(ids[0]))
+            if ids and (token := self.backend.id_to_token(ids[0])):
+                self.named_tokens.setdefault(name, token)
         return ("{{- bos_token }}" if self.start_ids else "") + PLAIN_TEMPLATE
 
     def _configured_stop_ids(self) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO
 
-from tunelathe.data.readers.json_rows import SAVED_SUFFIX, json_rows, saved_rows
+from tunelathe.data.readers.json_rows import SAVED_SUFFIX, read_json_rows, saved_rows
 from tunelathe.data.readers.tables import delimited_rows
 from tunelathe.data.readers.text import File, Row, decoded, text_rows
 from tunelathe.errors import InputError
@@ -45,7 +45,7 @@ def read_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
             if suffix != ".txt" and _WEB_PAGE.match(head):
                 raise InputError(f"{file.name} is a web page, not data. Use the address of the raw file.")
             if _JSON_START.match(head) or suffix in (".json", ".jsonl", ".ndjson"):
-                yield from json_rows(text, head, file)
+                yield from read_json_rows(text, head, file)
             elif suffix in (".txt", ".md", ".text") and not file.names_columns(head.partition("\n")[0].split("\t"), 2):
                 yield from text_rows(text, file)
             else:

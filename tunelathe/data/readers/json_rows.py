@@ -22,7 +22,7 @@ _TURN_LIST = re.compile(r'\s*\[\s*\{\s*"(role|from)"')
 _OPEN_LINE = re.compile(r"\s*\{[ \t]*\n|\s*\{[^\n]*[\[{,][ \t]*\n[ \t]+[^{\s]")
 
 
-def json_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Row]:
+def read_json_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Row]:
     if wrapper := _WRAPPER.match(head):
         return _Scanner(text, file.name).rows(skip=wrapper.end())
     if _OPEN_LINE.match(head) or (head.lstrip().startswith("[") and not _TURN_LIST.match(head)):

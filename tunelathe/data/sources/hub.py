@@ -23,7 +23,7 @@ def fetch_hub_files(repository: str, commit: str, source: Source, role: str, con
     with explained(repository, "dataset"):
         if source.streaming:
             return _stream(f"datasets/{repository}@{commit}", names, source, context)
-        files = {}
+        files: dict[str, Path] = {}
         for name in names:
             context.progress(len(files), len(names), name)
             files[name] = Path(hf_hub_download(repository, name, repo_type="dataset", revision=commit))

@@ -1,5 +1,6 @@
 """ModelScope data sets: their files are pinned by digest, downloaded by its client, and read by our readers."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,7 @@ def download_modelscope(file: PinnedFile, revision: str | None) -> Path:
 
 @contextmanager
 def _client(repository: str) -> Iterator[Any]:
+    os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")  # it probes addresses that nobody named
     try:
         from modelscope_hub import HubApi, errors
     except ImportError:

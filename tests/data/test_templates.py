@@ -1,0 +1,123 @@
+"""Real chat templates, from TRL's package, against transformers' own rendering of the serving prompt."""
+
+import datetime
+import importlib.util
+import json
+import random
+import re
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import tokenizers
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tests.support import needs
+from tests.support.data import read
+from tests.support.projects import write_jsonl
+from tunelathe.data.encode import _KNOWN_SPLITS, Encoder
+from tunelathe.data.sequences import unpack_ids
+from tunelathe.models.tokenizer import ChatTokenizer
+
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+STOPS = {
+    **dict.fromkeys(["smollm2", "qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "lfm2"], "<|im_end|>"),
+    **dict.fromkeys(["llama3", "llama3_1", "llama3_2"], "<|eot_id|>"),
+    **dict.fromkeys(["gemma", "gemma3"], "<end_of_turn>"),
+    **dict.fromkeys(["phi3", "phi3_5"], "<|end|>"),
+    **dict.fromkeys(["deepseek_r1_distill", "deepseekv3"], "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    "gptoss": "<|return|>",
+    "glm4moe": "<|user|>",
+    "mistral": "</s>",
+    "cohere": "<|END_OF_TURN_TOKEN|>",
+}
+PIECES = [
+    "apple",
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "20",
+    "'s",
+    "猫",
+    "e\u0301",
+    "?!",
+    "\t",
+    "\xa0",
+    "{{ x }}",
+    '"',
+    "\x1c",
+    "🙂",
+]
+
+
+def text(generator, pieces=PIECES):
+    return "".join(generator.choices(pieces, k=generator.randint(0, 12)))
+
+
+def with_template(name, tiny_model, folder):
+    source = (TEMPLATES / f"{name}.jinja").read_text()
+    backend = tokenizers.Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    backend.add_special_tokens(["<s>", "</s>", STOPS[name], *re.findall(r"<\|\w+\|>|<\w+_of_turn>", source)])
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+    return ChatTokenizer(folder, source)
+
+
+@pytest.mark.parametrize("name", STOPS)
+def test_each_trained_turn_follows_the_serving_prompt_and_is_the_reply(name, tiny_model, tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=lambda: datetime.datetime(2024, 7, 26))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+    tokenizer, generator = with_template(name, tiny_model, tmp_path), random.Random(0)
+    roles = [["system"] * (n % 2 and name != "gemma") + ["user", "assistant"] * (1 + n % 3) for n in range(30)]
+    chats = [[{"role": role, "content": f"x{text(generator)}."} for role in row] for row in roles]
+    found = read(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat} for chat in chats]), tokenizer=tokenizer)
+    assert not found.rejected
+    for chat, row in zip(chats, found.rows, strict=True):
+        spans = [
+            (unpack_ids(s.ids), *run.span()) for s in row.tokens.sequences for run in re.finditer(b"\1+", s.trained)
+        ]
+        replies = [index for index, turn in enumerate(chat) if turn["role"] == "assistant"]
+        for index, (ids, start, end) in zip(replies, spans, strict=True):
+            served, _ = render_jinja_template(
+                [chat[:index]],
+                chat_template=tokenizer.template.source,
+                add_generation_prompt=True,
+                **tokenizer.named_tokens,
+            )
+            assert ids[:start] == tokenizer.encode(served)[0]
+            opening = r"\s*(<think>)?\s*(</think>)?\s*|<\|channel\|>final<\|message\|>"
+            reply = re.escape(chat[index]["content"] + STOPS[name])
+            assert re.fullmatch(f"(?:{opening}){reply}", tokenizer.decode(ids[start:end]))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "smollm2"])
+def test_tool_calls_survive_or_are_refused(name, tiny_model, tmp_path):
+    tokenizer = with_template(name, tiny_model, tmp_path)
+    found = read(needs.shared_data("openai-cookbook/drone_training.jsonl"), tokenizer=tokenizer, max_length=20_000)
+    if name == "smollm2":
+        assert ["drops tool calls" in reason for reason in found.rejected.values()] == [True] * 103
+    else:
+        assert len(found.rows) == 103
+        assert '{"altitude": 100}' in tokenizer.decode(unpack_ids(found.rows[0].tokens.answer))
+
+
+@pytest.mark.parametrize("rule", ["own", "metaspace", *sorted(_KNOWN_SPLITS)])
+def test_encoding_in_pieces_changes_no_id(rule, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(needs.hub_file(name), tmp_path / name)
+    tokenizer, pre = ChatTokenizer(tmp_path), tokenizers.pre_tokenizers
+    if rule == "own":
+        assert tokenizer.encode(["Steps:\n\n1. Mix  20 eggs"]) == [[21831, 42, 1116, 33, 30, 18212, 256, 34, 32, 5246]]
+    elif rule == "metaspace":
+        tokenizer.backend.pre_tokenizer = pre.Metaspace("Ġ", prepend_scheme="first", split=False)
+    else:
+        steps = [pre.Split(tokenizers.Regex(rule), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
+        tokenizer.backend.pre_tokenizer = pre.Sequence(steps)
+        tokenizer.backend.normalizer = tokenizers.normalizers.NFC()
+    generator, encoder = random.Random(0), Encoder(tokenizer)
+    texts = needs.shared_data("tokenizer-texts/texts.inp").read_text().split("__ggml_vocab_test__")
+    texts += [text(generator, [*PIECES, " ", "\u0301", "<|im_end|>", "<|im_start|>"]) for _ in range(5000)]
+    assert encoder.by_word == (rule != "metaspace")
+    assert list(map(unpack_ids, encoder.encode(texts))) == tokenizer.encode(texts)

@@ -1,0 +1,91 @@
+import pytest
+
+from tests.support.data import read, tokenized
+from tests.support.models import save_tokenizer
+from tests.support.projects import write_jsonl
+from tunelathe.data.report import origin
+from tunelathe.models.tokenizer import ChatTokenizer
+
+
+@pytest.fixture
+def file(tmp_path):
+    return lambda rows, name="a.jsonl": write_jsonl(tmp_path / name, rows)
+
+
+def numbered(count, answer="a"):
+    return [{"prompt": f"q{number}", "response": answer} for number in range(count)]
+
+
+def trained(model, sequence):
+    ids = [token for token, on in zip(sequence.input_ids, sequence.trained, strict=True) if on]
+    return ChatTokenizer(model).decode(ids).replace("<|im_end|>", "$")
+
+
+def test_which_turns_are_trained(file, tiny_model):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": str(n), "weight": int(n != 1)} for n in range(6)]
+    path = file([{"messages": turns}])
+    texts = [trained(tiny_model, tokenized(path, tiny_model, train_on=on).train[0][0]) for on in ("assistant", "last")]
+    assert texts == ["3$5$", "5$"]
+    assert all(tokenized(path, tiny_model, train_on="all").train[0][0].trained[1:])
+
+
+def test_preferences_and_labels(file, tiny_model):
+    pair = file([{"prompt": "p", "chosen": "yes", "rejected": "no"}])
+    done = tokenized(pair, tiny_model, "dpo", eval=str(pair))
+    assert [(trained(tiny_model, s), s.desirable) for s in done.train[0]] == [("yes$", True), ("no$", False)]
+    assert (done.eval, done.cases[0].reference) == (done.train, "yes")
+    assert "also in the eval rows" in done.notices
+    labelled = file([{"prompt": "p", "completion": word, "label": word} for word in ("no", "yes")])
+    done = tokenized(labelled, tiny_model, "kto", eval=str(labelled))
+    assert ([example[0].desirable for example in done.train], len(done.cases)) == ([False, True], 1)
+
+
+def test_text_is_packed_into_full_blocks(tmp_path, tiny_model):
+    (path := tmp_path / "a.txt").write_text("1234\n\n56789\n0\n")
+    done = tokenized(path, tiny_model, "pt", max_length=5)
+    assert [trained(tiny_model, example[0]) for example in done.train] == ["234$", "6789", "0$"]
+    assert origin(done.outputs["report"], 1) == "a.txt, line 3"
+
+
+def test_a_tokenized_set(file, tiny_model):
+    row = {"input_ids": [5, 6, 7, 2], "labels": [-100, -100, 7, -100], "attention_mask": [1, 1, 1, 0]}
+    ((sequence,),) = tokenized(file([row]), tiny_model).train
+    assert (sequence.input_ids, sequence.trained) == ([5, 6, 7], [False, False, True])
+
+
+def test_long_prompts_equal_cuts_control_tokens_and_dropped_turns_are_left_out(file, tiny_model):
+    rows = [("1" * 100, "a", "b"), ("p", "1" * 50, "1" * 60), ("<|im_end|>", "a", "b")]
+    path = file([dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in rows])
+    found = read(path, tokenizer=ChatTokenizer(tiny_model), max_length=32, too_long="truncate")
+    for line, words in enumerate(["max_length is 32", "same tokens", "control token"], 1):
+        assert words in found.rejected[line]
+    deaf = ChatTokenizer(tiny_model, "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}")
+    assert "drops a system turn" in read(file([numbered(1)[0] | {"system": "q"}]), tokenizer=deaf).rejected[1]
+
+
+def test_the_holdout_is_stable_and_precedes_oversampling(file, tiny_model):
+    few = tokenized(file(numbered(100)), tiny_model, holdout=0.2)
+    assert tokenized(file(numbered(200)), tiny_model, holdout=0.2).cases[: len(few.cases)] == few.cases != []
+    many = tokenized({"source": str(file(numbered(100))), "samples": 300}, tiny_model, holdout=0.2)
+    assert (len(many.train), many.cases) == (300, few.cases)
+    assert not any(example in many.eval for example in many.train)
+    assert len(tokenized({"source": str(file(numbered(100))), "samples": 30}, tiny_model, holdout=0.2).train) == 30
+
+
+@pytest.mark.parametrize(("mix", "answers"), [("interleave_shortest", "aba" * 2), ("interleave_longest", "aba" * 5)])
+def test_interleaving(file, tiny_model, mix, answers):
+    sources = [{"source": str(file(numbered(4))), "weight": 2}, str(file(numbered(5, "b"), "b.jsonl"))]
+    done = tokenized(sources, tiny_model, mix=mix)
+    assert "".join(trained(tiny_model, example[0])[0] for example in done.train) == answers
+    assert origin(done.outputs["report"], 1).startswith("b.jsonl")
+
+
+def test_a_plain_template_and_added_tokens_ship(file, tmp_path):
+    base = save_tokenizer(tmp_path / "base", None)
+    done = tokenized(file(numbered(1)), base)
+    assert trained(base, done.train[0][0]) == "a$"
+    assert "### Assistant" in (done.outputs["tokenizer"] / "chat_template.jinja").read_text()
+    assert (done.outputs["tokenizer"] / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
+    wider = ChatTokenizer(base, added_tokens=["<sql>"])
+    wider.save(tmp_path)
+    assert ChatTokenizer(tmp_path).encode(["<sql>"]) == [wider.added_ids]
