@@ -1,4 +1,7 @@
-"""Fixtures that every folder shares. Servers bind to 127.0.0.1, and nothing reports home."""
+"""Fixtures that every folder shares. Servers bind to 127.0.0.1, and nothing reports home.
+
+Imports are lazy, so that tests/gpu runs on an image that has none of the pipeline's dependencies.
+"""
 
 import os
 import shutil
@@ -6,7 +9,6 @@ import tempfile
 
 import pytest
 
-from tests.support import projects, services
 from tunelathe.environment import configure_libraries
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "TUNELATHE_"))]:
@@ -51,11 +53,15 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, tiny_model):
+    from tests.support import projects
+
     return projects.Project(tmp_path / "project", tiny_model)
 
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
+    from tests.support import services
+
     with services.s3_server(tmp_path_factory.mktemp("s3")) as server:
         yield server
 
@@ -75,6 +81,8 @@ def store_url(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
+    from tests.support import services
+
     with services.prefect_server(tmp_path_factory.mktemp("prefect")) as server:
         yield server
 

@@ -20,12 +20,12 @@ PASSWORD = "operator:not-for-logs"
 UNSCORED = {"data": {"train": "train.jsonl", "holdout": 0}}
 
 
-def eventually(look, seconds=240):
+def eventually(look, seconds=240, pause=0.5):
     """The first true value that `look` gives."""
     deadline = time.monotonic() + seconds
     while not (value := look()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.5)
+        time.sleep(pause)
     return value
 
 

@@ -5,21 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.models import random_model
-from tunelathe.data.tokens import Sequence
+from tests.support.training import disturb, loss_and_gradient, noise, padded_loss, row
 from tunelathe.recipe.train import Lora
-from tunelathe.train import forward
+from tunelathe.train import attention, head
 from tunelathe.train.adapter import add_adapter
-from tunelathe.train.attention import IMPLEMENTATION, TreeLayout
-from tunelathe.train.tree import build_tree, micro_batches
-
-
-def row(ids, answer=2):
-    return Sequence(list(ids), [False] * (len(ids) - answer) + [True] * answer)
-
-
-def noise(seed, length):
-    return np.random.default_rng(seed).integers(3, 300, length).tolist()
-
+from tunelathe.train.attention import BlockLayout
+from tunelathe.train.batching import micro_batches
+from tunelathe.train.scorer import Scorer
+from tunelathe.train.tree import build_tree
 
 PROMPT = noise(0, 30)
 BATCHES = {
@@ -32,36 +25,22 @@ BATCHES = {
 BATCHES["all at once"] = [sequence for batch in BATCHES.values() for sequence in batch]
 
 
-def padded_loss(model, sequences):
-    """transformers' own loss on a right-padded batch."""
-    width = max(len(sequence.input_ids) for sequence in sequences)
-
-    def padded(rows, filler):
-        return torch.tensor([values + [filler] * (width - len(values)) for values in rows])
-
-    ids = padded([sequence.input_ids for sequence in sequences], 2)
-    labels = ids.where(padded([sequence.trained for sequence in sequences], False), -100)
-    return model(input_ids=ids, attention_mask=padded([[1] * len(s.trained) for s in sequences], 0), labels=labels).loss
-
-
-def loss_and_gradient(model, loss):
-    gradients = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
-    return loss.item(), torch.cat([gradient.flatten() for gradient in gradients])
-
-
+@pytest.mark.parametrize("short_depth", [768, 0], ids=["short", "SDPA"])
 @pytest.mark.parametrize("budget", [10_000, 100])
 @pytest.mark.parametrize("name", BATCHES)
-def test_trees_give_the_padded_loss_and_gradient(name, budget, monkeypatch):
-    monkeypatch.setattr(forward, "_LOGITS_PER_CHUNK", 320 * 40)
+def test_trees_give_the_padded_loss_and_gradient(name, budget, short_depth, monkeypatch):
+    monkeypatch.setattr(attention, "_SHORT_DEPTH", short_depth)
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 320 * 40)
     model, sequences = random_model(), BATCHES[name]
     add_adapter(model, Lora())
-    for parameter in model.parameters():
-        if parameter.requires_grad:  # B starts at zero, which would hide A's gradient
-            torch.nn.init.normal_(parameter, std=0.05)
+    disturb(model)
     expected_loss, expected = loss_and_gradient(model, padded_loss(model, sequences))
 
-    model.set_attn_implementation(IMPLEMENTATION)
-    parts = [forward.tree_forward(model, group).log_probs for group in micro_batches(sequences, budget)]
+    scorer = Scorer(model, torch.device("cpu"))
+    scorer.choose_layout(sequences[0], [])
+    assert scorer.layout is BlockLayout
+    (groups,) = micro_batches([[sequence] for sequence in sequences], budget, trees=True)
+    parts = [scorer([sequences[index] for index in group]) for group in groups]
     loss, gradient = loss_and_gradient(model, -torch.cat(parts).mean())
 
     assert loss == pytest.approx(expected_loss, rel=1e-5)
@@ -76,7 +55,9 @@ def test_a_shared_prefix_is_computed_once():
 def test_attention_cost_is_linear_in_unrelated_rows():
     def scores(count):
         tree = build_tree([row([seed, *noise(seed, 150)]) for seed in range(count)])
-        return sum(mask.numel() for mask in TreeLayout(tree, torch.device("cpu")).masks(None))
+        layout, states = BlockLayout(tree, torch.device("cpu")), torch.zeros(1, 1, len(tree), 1)
+        layout.attend(states, states, states, 1.0, None, None)
+        return sum(block.mask.numel() for block in layout.masks[None])
 
     assert scores(40) == 10 * scores(4)
 

@@ -1,11 +1,12 @@
 """Loads a Hugging Face folder into torch, refusing one that would load with weights made up."""
 
+import importlib.util
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, PreTrainedModel
 
 from tunelathe.errors import InputError
 
@@ -19,12 +20,21 @@ def best_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native_bfloat16 else torch.float32
 
 
-def load_model(folder: Path) -> PreTrainedModel:
-    device = best_device()
+def load_model(
+    folder: Path,
+    *,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    four_bit: bool = False,
+    classifier: bool = False,
+) -> PreTrainedModel:
+    device = device or best_device()
+    options: dict[str, Any] = {"dtype": dtype or best_dtype(device), "trust_remote_code": False}
+    if four_bit:
+        options |= {"quantization_config": _four_bit_config(options["dtype"]), "device_map": {"": device}}
+    kind = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=best_dtype(device), trust_remote_code=False, output_loading_info=True
-        )
+        loaded: Any = kind.from_pretrained(folder, output_loading_info=True, **options)
     except (ValueError, SafetensorError) as error:
         reason = str(error).splitlines()[0].replace(str(folder), "the model's folder")
         raise InputError(f"transformers cannot load this as a causal language model: {reason}") from error
@@ -36,4 +46,15 @@ def load_model(folder: Path) -> PreTrainedModel:
         )
     torch.nn.Module.to(model, device)
     model.eval()
+    for module in model.modules():
+        # In eval mode, on some CPUs, bitsandbytes repacks a layer for good in a form that has no backward pass.
+        module.training = type(module).__name__ == "Linear4bit"
     return model
+
+
+def _four_bit_config(dtype: torch.dtype) -> BitsAndBytesConfig:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError("train.method qlora needs bitsandbytes. Install tunelathe with its `qlora` extra.")
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )

@@ -20,6 +20,7 @@ from tunelathe.errors import TunelatheError
 from tunelathe.files import canonical_json, sha256
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
+from tunelathe.store.checkpoints import StoredCheckpoints
 from tunelathe.store.store import Manifest, Store
 from tunelathe.work.base import Context, Result, Work
 
@@ -35,6 +36,8 @@ class Request:
     rerun: bool = False
     machine: Machine = field(default_factory=Machine)
     access: Access = field(default_factory=Access)
+    aids: dict[str, str] = field(default_factory=dict)
+    """Inputs that only word error messages, and so stay out of the key."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -61,12 +64,15 @@ def execute(
         return manifest
     configure_libraries()
     start = time.perf_counter()
+    notices: list[str] = []
+    checkpoints = StoredCheckpoints(store, request.key, notices)
     with _scratch() as scratch, _warnings_to(log):
         progress(0, 0, "loading")
         inputs = {
-            name: store.blobs.get_folder(digest, scratch / "in" / name) for name, digest in request.inputs.items()
+            name: store.blobs.get_folder(digest, scratch / "in" / name)
+            for name, digest in (request.inputs | request.aids).items()
         }
-        context = Context(scratch / "out", progress, log, request.machine, request.access)
+        context = Context(scratch / "out", progress, log, request.machine, request.access, checkpoints, notices)
         context.scratch.mkdir()
         result: Result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
         progress(0, 0, "storing")
@@ -81,7 +87,9 @@ def execute(
         created=now(),
         seconds=time.perf_counter() - start,
     )
-    return store.commit(manifest, replace=request.rerun)
+    manifest = store.commit(manifest, replace=request.rerun)
+    checkpoints.clear()
+    return manifest
 
 
 def now() -> str:

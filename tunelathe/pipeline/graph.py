@@ -1,31 +1,45 @@
 """The steps of a recipe, and which outputs each one reads. The branch for each engine is in `engine_steps`."""
 
+from collections.abc import Iterator
+
 from tunelathe.pipeline.engine_steps import engine_steps
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.step import BASE, HELD_OUT, TOKENIZER, TRAINING_ROWS, TUNED, Output, Step
 from tunelathe.recipe.model import Recipe
 from tunelathe.work.benchmark import Quality, Scoring
 from tunelathe.work.data import Tokenize
-from tunelathe.work.model import Finetune, Merge
+from tunelathe.work.model import Finetune, Likelihood, Merge
 
 
 def steps_of(recipe: Recipe, pins: Pins) -> list[Step]:
     """Each step comes after those that it reads."""
-    tokenize = Tokenize(data=recipe.data, objective=recipe.train.objective, chat_template=recipe.model.chat_template)
-    adapter = Output("adapter", "adapter")
+    train = recipe.train
+    tokenize = Tokenize(data=recipe.data, objective=train.objective, chat_template=recipe.model.chat_template)
+    to_train = {"weights": BASE, "train": TRAINING_ROWS, "tokenizer": TOKENIZER} | (HELD_OUT if train.evaluates else {})
+    to_merge = {"weights": BASE, "adapter": Output("adapter", "adapter"), "tokenizer": TOKENIZER}
     steps = [
         Step("data", pins.data),
         Step("base", pins.model),
         Step("tokens", tokenize, {"files": Output("data", "files"), "tokenizer": Output("base", "tokenizer")}),
-        Step("adapter", Finetune(train=recipe.train), {"weights": BASE, "train": TRAINING_ROWS}, pins.finetune),
-        Step("model", Merge(), {"weights": BASE, "adapter": adapter, "tokenizer": TOKENIZER}, pins.merge),
+        Step("adapter", Finetune(train=train), to_train, pins.finetune, aids={"report": Output("tokens", "report")}),
+        Step("model", Merge(), to_merge, pins.merge),
     ]
     scoring = None
     if recipe.data.eval or recipe.data.holdout:
         scoring = Scoring(metrics=recipe.benchmark.metrics, max_new_tokens=recipe.benchmark.max_new_tokens)
-        for name, weights in (("base", BASE), ("tuned", TUNED)):
-            quality = Quality(engine=None, benchmark=scoring)
-            steps.append(Step(f"{name}:quality", quality, HELD_OUT | {"weights": weights}, pins.scoring))
+        steps += _scoring_steps(recipe, scoring, pins)
     for placed in pins.engines:
         steps += engine_steps(placed, recipe, scoring)
     return steps
+
+
+def _scoring_steps(recipe: Recipe, scoring: Scoring, pins: Pins) -> Iterator[Step]:
+    objective = recipe.train.objective
+    # A base model gives no rewards, and cannot read tokens that were added after it.
+    models = {"tuned": TUNED} if objective == "rm" or recipe.train.added_tokens else {"base": BASE, "tuned": TUNED}
+    for name, weights in models.items():
+        reads = HELD_OUT | {"weights": weights}
+        if objective not in ("pt", "rm"):
+            yield Step(f"{name}:quality", Quality(engine=None, benchmark=scoring), reads, pins.scoring)
+        if objective != "sft":
+            yield Step(f"{name}:likelihood", Likelihood(objective=objective), reads, pins.scoring)

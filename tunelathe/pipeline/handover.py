@@ -25,6 +25,7 @@ class StoredRequest(Record):
     kind: str
     work: dict[str, Any]
     inputs: dict[str, str]
+    aids: dict[str, str]
     rerun: bool
     machine: dict[str, Any]
 
@@ -35,6 +36,7 @@ def hand_over(request: Request, store: Store) -> str:
         kind=type(request.work).__name__,
         work=request.work.model_dump(mode="json"),
         inputs=request.inputs,
+        aids=request.aids,
         rerun=request.rerun,
         machine=request.machine.model_dump(mode="json"),
     )
@@ -50,7 +52,7 @@ def take_over(digest: str, store: Store) -> Request:
         raise InputError(f"{store.url} holds no such request. Steps are started by runs of the retrain flow.")
     try:
         work = _kinds()[stored.kind].model_validate(stored.work)
-        request = Request(work, stored.inputs, stored.rerun, Machine.model_validate(stored.machine))
+        request = Request(work, stored.inputs, stored.rerun, Machine.model_validate(stored.machine), aids=stored.aids)
     except (KeyError, pydantic.ValidationError):
         request = None
     if request is None or request.key != stored.key:

@@ -116,9 +116,12 @@ class Run:
 
     def request(self, step: Step) -> Request:
         with self._lock:
-            inputs = {name: self.record.step(output.step).outputs[output.name] for name, output in step.reads.items()}
+            inputs, aids = (
+                {name: self.record.step(output.step).outputs[output.name] for name, output in outputs.items()}
+                for outputs in (step.reads, step.aids)
+            )
         rerun = self.record.rerun is not None and _rank(step.stage) >= _rank(self.record.rerun)
-        return Request(step.work, inputs, rerun, step.place.machine, self._access)
+        return Request(step.work, inputs, rerun, step.place.machine, self._access, aids)
 
     def reuse(self, step: Step) -> bool:
         """Take the step's result from the store, if it is there."""

@@ -28,6 +28,9 @@ class Step:
     engine: str | None = None
     """The engine that it belongs to. If it fails, only that engine is lost."""
 
+    aids: dict[str, Output] = field(default_factory=dict)
+    """Other outputs of the steps that it reads, which it needs only to word error messages."""
+
     @property
     def stage(self) -> Stage:
         return self.work.stage

@@ -11,6 +11,13 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
     def metric(step: str, name: str) -> Any:
         return steps[step].metrics.get(name) if step in steps else None
 
+    def scores(model: str) -> dict[str, Any]:
+        quality, loss = metric(f"{model}:quality", "quality"), metric(f"{model}:likelihood", "loss")
+        if (accuracy := metric(f"{model}:likelihood", "accuracy")) is not None:
+            rewards = record.recipe["train"]["objective"] == "rm"
+            quality = (quality or {}) | {"pair_accuracy" if rewards else "preference_accuracy": accuracy}
+        return {"quality": quality} | ({} if loss is None else {"loss": loss})
+
     engines = [
         {
             "name": name,
@@ -25,8 +32,8 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
     ]
     return record.model_dump(include={"run", "name", "status", "started", "finished", "error", "flow_run"}) | {
         "store": store_url,
-        "base": {"quality": metric("base:quality", "quality")},
-        "tuned": {"quality": metric("tuned:quality", "quality")},
+        "base": scores("base"),
+        "tuned": scores("tuned"),
         "engines": engines,
         "gate": None,
         "steps": [step.model_dump() for step in record.steps],

@@ -5,11 +5,13 @@ from typing import Any
 
 def result_rows(summary: dict[str, Any]) -> list[list[str]]:
     """A heading row, then one for each model and each of its loads. Empty columns are left out."""
-    models = [{"name": name, **summary[name]} for name in ("base", "tuned") if summary[name]["quality"]]
+    models = [{"name": name, **summary[name]} for name in ("base", "tuned") if any(summary[name].values())]
     rows: list[dict[str, str]] = []
     for model in models + summary["engines"]:
         first = {"model": model["name"]}
         first |= {metric.replace("_", " "): f"{value:.1%}" for metric, value in (model["quality"] or {}).items()}
+        if "loss" in model:
+            first["held-out loss"] = f"{model['loss']:.3f}"
         if model.get("bytes"):
             first["size"] = f"{model['bytes'] / 1e6:,.0f} MB"
         loads = [_speed_cells(figures) for figures in model.get("speed", [])] or [{}]

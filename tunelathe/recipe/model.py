@@ -54,6 +54,16 @@ class Recipe(Settings):
     benchmark: Benchmark = Benchmark()
 
     @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        if self.train.objective == "rm":
+            if self.engines:
+                raise ValueError("engines: a reward model scores text and cannot generate it. Leave `engines` out.")
+            object.__setattr__(self, "engines", [])
+        if self.train.evaluates and not (self.data.eval or self.data.holdout):
+            raise ValueError("train: evaluating takes held-out rows. Set data.eval, or raise data.holdout above 0.")
+        return self
+
+    @model_validator(mode="after")
     def _check_engine_names(self) -> Self:
         titles = [engine.title for engine in self.engines or []]
         for title in titles:

@@ -1,12 +1,15 @@
 """The recipe's `train` block."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tunelathe.recipe.base import Count, Integer, Labels, Number, Settings
 
 Objective = Literal["pt", "sft", "rm", "kto", "dpo"]
+
+# With LoRA, and with every weight trained.
+_USUAL_RATES = {"pt": (2e-4, 1e-5), "sft": (2e-4, 1e-5), "rm": (1e-4, 1e-5), "kto": (2e-5, 1e-6), "dpo": (2e-5, 1e-6)}
 
 
 class Lora(Settings):
@@ -17,15 +20,56 @@ class Lora(Settings):
 
 
 class Train(Settings):
-    placement = frozenset({"labels"})
+    placement = frozenset({"labels", "checkpoint_steps", "processes", "sharding"})
 
-    objective: Literal["sft"] = "sft"
-    method: Literal["lora"] = "lora"
+    objective: Objective = "sft"
+    method: Literal["lora", "qlora", "full"] = "lora"
     lora: Lora = Lora()
+    added_tokens: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings to add to the vocabulary as tokens of their own, whose embeddings are trained."""
     epochs: Count = 1
+    max_steps: Count | None = None
+    """Stop after this many optimizer steps, if the epochs have not ended sooner."""
     batch_size: Count = 8
-    """Examples per optimizer step."""
-    learning_rate: Number = Field(2e-4, gt=0)
+    """Examples per optimizer step, however many devices share them."""
+    learning_rate: Annotated[Number, Field(gt=0)] | None = None
+    """The default follows the objective and the method: 2e-4 for sft with LoRA."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    warmup: Number = Field(0.0, ge=0)
+    """A number of steps, or below 1 a share of them."""
+    weight_decay: Number = Field(0.0, ge=0)
+    max_grad_norm: Annotated[Number, Field(gt=0)] | None = 1.0
+    beta: Number = Field(0.1, gt=0)
+    """For dpo and kto: how strongly the model is held to where it started."""
+    desirable_weight: Number = Field(1.0, gt=0)
+    undesirable_weight: Number = Field(1.0, gt=0)
+    """For kto, to balance the two classes."""
+    eval_steps: Count | None = None
+    """Measure the held-out loss this often, and at the end. `early_stopping` and `keep_best` default it to an epoch."""
+    early_stopping: Count | None = None
+    """Stop after this many measurements in a row without a new lowest held-out loss."""
+    keep_best: bool = False
+    """End with the weights that had the lowest held-out loss, not the last."""
     seed: Integer = Field(0, ge=0, lt=2**32)
+    checkpoint_steps: Count | None = None
+    """The default is a checkpoint every five minutes."""
+    processes: Count | None = None
+    """The default is one for each visible GPU, or else 1."""
+    sharding: Literal["auto", "ddp", "fsdp"] = "auto"
+    """How several processes share the model. `auto` shards it (FSDP2) only when it does not fit one GPU."""
     labels: Labels | None = None
     """What its pool must have. The default is `gpu` when the site has such a pool."""
+
+    @property
+    def peak_learning_rate(self) -> float:
+        return self.learning_rate or _USUAL_RATES[self.objective][self.method == "full"]
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval_steps or self.early_stopping or self.keep_best)
+
+    @model_validator(mode="after")
+    def _check_sharding(self) -> Self:
+        if self.method == "qlora" and self.sharding == "fsdp":
+            raise ValueError("4-bit weights cannot be sharded. Use `method: lora`, or leave `sharding` out.")
+        return self

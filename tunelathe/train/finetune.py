@@ -1,80 +1,99 @@
-"""The step that fine-tunes: supervised, with LoRA, one optimizer step for each `batch_size` examples."""
+"""The step that fine-tunes: in how many processes, from which checkpoint, and what a signal does."""
 
-import math
-import time
+import shutil
+import signal
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import PreTrainedModel
 
-from tunelathe.data.tokens import TokenizedExamples
-from tunelathe.errors import TunelatheError
-from tunelathe.models.load import load_model
-from tunelathe.recipe.train import Train
-from tunelathe.train.adapter import add_adapter, save_adapter
-from tunelathe.train.forward import Forward, choose_forward
-from tunelathe.train.tree import micro_batches
+from tunelathe.errors import InputError, TransientError, TunelatheError
+from tunelathe.models.load import best_device
+from tunelathe.train import memory
+from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
+from tunelathe.train.launch import train_in_processes
+from tunelathe.train.loop import Training
+from tunelathe.train.parallel import World
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.model import Finetune
 
-_TOKENS_PER_MICRO_BATCH = 1024
-_LARGEST_GRADIENT_NORM = 1.0
+_MOST_ROWS_NAMED = 8
 
 
 def finetune(work: Finetune, inputs: Inputs, context: Context) -> Result:
-    examples = TokenizedExamples(inputs["train"])
-    model = load_model(inputs["weights"])  # stays in eval mode, which is what switches every dropout off
-    forward = choose_forward(model, examples[0][0], context.notices)
-    torch.manual_seed(work.train.seed)
-    config = add_adapter(model, work.train.lora)
-    metrics = _train(model, forward, examples, work.train, context)
-    adapter = context.folder("adapter")
-    save_adapter(model, config, adapter)
-    return Result({"adapter": adapter}, metrics)
+    job = Job(settings=work.train, inputs=dict(inputs), scratch=context.scratch, output=context.folder("adapter"))
+
+    def checkpoint(step: int, folder: Path) -> None:
+        context.checkpoints.save(step, folder)
+        shutil.rmtree(folder)
+
+    try:
+        with _signals_deferred() as signalled:
+            metrics = _train(job, Hooks(context.progress, checkpoint, lambda: bool(signalled)), context)
+    except StoppedError:
+        raise TransientError("Training was stopped by a signal. It will continue from its checkpoint.") from None
+    except NonFiniteError as error:
+        rows = "; ".join(_origin(inputs, number) for number in error.examples[:_MOST_ROWS_NAMED])
+        raise TunelatheError(f"{error} Look at {rows}, or lower train.learning_rate.") from None
+    finally:
+        memory.release_freed_memory()
+    if step := metrics["resumed_from_step"]:
+        context.log(f"Continued from the checkpoint of step {step}.")
+    return Result({"adapter": job.output}, metrics)
 
 
-def _train(
-    model: PreTrainedModel, forward: Forward, examples: TokenizedExamples, settings: Train, context: Context
-) -> dict[str, Any]:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, settings.learning_rate, weight_decay=0, fused=True)
-    steps = settings.epochs * math.ceil(len(examples) / settings.batch_size)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
-    losses: list[float] = []
-    tokens = computed_tokens = 0
-    start = time.perf_counter()
-    for numbers in _batches(len(examples), settings):
-        sequences = [sequence for number in numbers for sequence in examples[number]]
-        targets = sum(sum(sequence.trained) for sequence in sequences)
-        loss = 0.0
-        for group in micro_batches(sequences, _TOKENS_PER_MICRO_BATCH):
-            scored = forward(model, group)
-            part = -scored.log_probs.sum() / targets  # the whole step's targets, however it is split
-            part.backward()
-            loss += part.item()
-            computed_tokens += scored.computed_tokens
-        norm = torch.nn.utils.clip_grad_norm_(parameters, _LARGEST_GRADIENT_NORM)
-        if not math.isfinite(loss + norm.item()):
-            raise TunelatheError(f"The loss stopped being finite at step {len(losses) + 1}. Lower train.learning_rate.")
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        losses.append(loss)
-        tokens += sum(len(sequence.input_ids) for sequence in sequences)
-        context.progress(len(losses), steps, f"step {len(losses)}/{steps}, loss {loss:.3f}")
-    return {
-        "tokens": tokens,
-        "computed_tokens": computed_tokens,
-        "train_seconds": time.perf_counter() - start,
-        "losses": losses,
-        "resumed_from_step": 0,
-    }
+def _train(job: Job, hooks: Hooks, context: Context) -> dict[str, Any]:
+    gpus = torch.cuda.device_count()
+    processes = job.settings.processes or max(1, gpus)
+    if 0 < gpus < processes:
+        raise InputError(
+            f"train.processes is {processes}, but this machine shows {gpus} GPUs. Lower it, or leave it out."
+        )
+    while True:
+        job.resume = folder if context.checkpoints.load(folder := job.scratch / "resume") else None
+        if processes == 1:
+            memory.keep_freed_memory()
+            training = Training(job, World(best_device()), hooks)
+            metrics, notices = training.run(), training.notices
+        else:
+            try:
+                metrics, notices = train_in_processes(job, processes, hooks, context.log)
+            except ShrinkError:
+                context.log("A process ran out of memory, so all start again with smaller micro-batches.")
+                job.shrinks += 1
+                continue
+        context.notices += notices
+        return metrics
 
 
-def _batches(count: int, settings: Train) -> Iterator[list[int]]:
-    for epoch in range(settings.epochs):
-        order = np.random.default_rng([settings.seed, epoch]).permutation(count).tolist()
-        for start in range(0, count, settings.batch_size):
-            yield order[start : start + settings.batch_size]
+@contextmanager
+def _signals_deferred() -> Iterator[list[int]]:
+    """Hold back SIGTERM and Ctrl-C until a checkpoint is saved, then let them act. A second Ctrl-C acts at once."""
+    received: list[int] = []
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+
+    def note(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and received:
+            received.clear()
+            raise KeyboardInterrupt
+        received.append(number)
+
+    before = {number: signal.signal(number, note) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def _origin(inputs: Inputs, number: int) -> str:
+    if "report" not in inputs:
+        return f"example {number}"
+    from tunelathe.data.origins import origin
+
+    return origin(inputs["report"], number)

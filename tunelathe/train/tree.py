@@ -4,7 +4,6 @@ A token's position is its depth, and token q sees token k when `k <= q < end[k]`
 that several sequences share is computed once.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,20 +53,16 @@ def build_tree(sequences: list[Sequence]) -> Tree:
     return Tree(np.concatenate(tokens), np.concatenate(depth), end, *map(np.concatenate, (nodes, targets, owners)))
 
 
-def micro_batches(sequences: list[Sequence], budget: int) -> Iterator[list[Sequence]]:
-    """Groups whose trees have at most `budget` nodes, or one sequence. Those that share a prefix stay together."""
-    group: list[Sequence] = []
-    size, previous = 0, np.empty(0, np.int64)
-    for index in _sorted_order(sequences):
-        inputs = _inputs(sequences[index])
-        new = len(inputs) - _shared_length(previous, inputs)
-        if group and size + new > budget:
-            yield group
-            group, size, new = [], 0, len(inputs)
-        group.append(sequences[index])
-        size, previous = size + new, inputs
-    if group:
-        yield group
+def added_nodes(examples: list[list[Sequence]]) -> list[int]:
+    """How many nodes each example adds to a tree that holds those before it, at most."""
+    counts, previous = [], np.empty(0, np.int64)
+    for example in examples:
+        counts.append(0)
+        for index in _sorted_order(example):
+            inputs = _inputs(example[index])
+            counts[-1] += len(inputs) - _shared_length(previous, inputs)
+            previous = inputs
+    return counts
 
 
 def _inputs(sequence: Sequence) -> Integers:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Protocol, get_args
 
 from tunelathe.recipe.base import Settings
 from tunelathe.site.access import Access
@@ -24,6 +24,22 @@ class Result:
     metrics: dict[str, Any] = field(default_factory=dict)
 
 
+class Checkpoints(Protocol):
+    def save(self, step: int, folder: Path) -> None:
+        """Keep a copy of a folder of files, whole or not at all."""
+
+    def load(self, target: Path) -> bool:
+        """Fill `target` with the last whole one, if there is any."""
+
+
+class NoCheckpoints:
+    def save(self, step: int, folder: Path) -> None:
+        pass
+
+    def load(self, target: Path) -> bool:
+        return False
+
+
 @dataclass
 class Context:
     scratch: Path
@@ -34,6 +50,7 @@ class Context:
     machine: Machine = field(default_factory=Machine)
     """What the site file says of the machine that this step is on."""
     access: Access = field(default_factory=Access)
+    checkpoints: Checkpoints = field(default_factory=NoCheckpoints)
     notices: list[str] = field(default_factory=list)
     """What the user should know. Stored with the step, and shown again whenever it is reused."""
 

@@ -1,7 +1,7 @@
 """The steps that fetch, train and merge a model."""
 
 from tunelathe.recipe.base import Settings
-from tunelathe.recipe.train import Train
+from tunelathe.recipe.train import Objective, Train
 from tunelathe.work.base import PinnedFiles, Work
 
 
@@ -29,3 +29,10 @@ class Finetune(Work):
 class Merge(Work):
     stage = "convert"
     function = "tunelathe.models.merge:merge"
+
+
+class Likelihood(Work):
+    stage = "benchmark"
+    function = "tunelathe.train.likelihood:measure_likelihood"
+
+    objective: Objective

@@ -1,0 +1,173 @@
+"""Times tunelathe's training loop and TRL's, in turn, on the same token rows, model, threads and batch size.
+
+    python -m benchmarks.training [snips] [gsm8k] [pandalm]
+
+Each contestant runs in a process of its own, whose peak resident memory is reported. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from tunelathe.environment import configure_libraries
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH = 8
+# The file, the objective, how many rows, and how many times as fast as tuned TRL we mean to be.
+CASES = {
+    "snips": ("snips/train_long_prompt.jsonl", "sft", 48, 6.0),
+    "gsm8k": ("gsm8k/train_first_half.jsonl", "sft", 48, 1.9),
+    "pandalm": ("pandalm/pairs.jsonl", "dpo", 24, 2.0),
+}
+LEAN = {"gradient_checkpointing": False, "pad_to_multiple_of": None}
+PEERS = {
+    "TRL, defaults": {"per_device_train_batch_size": BATCH},
+    "TRL, micro-batch 8": LEAN | {"per_device_train_batch_size": BATCH},
+    "TRL, micro-batch 1": LEAN | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
+}
+
+
+def download_model() -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+
+
+def tokenize(lines: list[str], objective: str, model: Path, scratch: Path) -> dict[str, Path]:
+    """Through the pipeline's own step. Returns training's inputs."""
+    from tests.support.stages import run_stage
+    from tunelathe.recipe.data import Data
+    from tunelathe.work.data import Tokenize
+
+    files = Path(tempfile.mkdtemp(dir=scratch))
+    (files / "train" / "0").mkdir(parents=True)
+    (files / "train" / "0" / "rows.jsonl").write_text("\n".join(lines))
+    work = Tokenize(data=Data(train="rows.jsonl", holdout=0), objective=objective, chat_template=None)
+    outputs = run_stage(work, {"files": files, "tokenizer": model}, scratch)[0].outputs
+    return {"weights": model, "train": outputs["train"], "tokenizer": outputs["tokenizer"]}
+
+
+def peak_megabytes() -> float:
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return int(line.split()[1]) / 1000
+
+
+def ours(inputs: dict[str, Path], objective: str) -> dict:
+    from tests.support.training import train
+
+    metrics, _ = train(inputs, objective=objective, batch_size=BATCH, learning_rate=2e-4)
+    return {"seconds": metrics["train_seconds"], "megabytes": peak_megabytes(), "computed": metrics["computed_tokens"]}
+
+
+def peer(inputs: dict[str, Path], objective: str, options: dict) -> dict:
+    import datasets
+    import torch
+    import trl
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+
+    from tests.support.trl_rows import trl_rows
+    from tunelathe.data.tokens import TokenizedExamples
+
+    class Trainer(getattr(trl, f"{objective.upper()}Trainer")):
+        def _prepare_dataset(self, dataset, *_):
+            return dataset  # already our tokens, so that both sides train on exactly the same
+
+    class Stopwatch(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            self.start = time.perf_counter()
+
+        def on_step_end(self, *_, **__):
+            self.seconds = time.perf_counter() - self.start
+
+    examples, watch = TokenizedExamples(inputs["train"]), Stopwatch()
+    fixed = {"use_cpu": True, "bf16": False, "num_train_epochs": 1, "learning_rate": 2e-4, "max_length": None}
+    silent = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    trainer = Trainer(
+        model=AutoModelForCausalLM.from_pretrained(inputs["weights"], dtype=torch.float32),
+        args=getattr(trl, f"{objective.upper()}Config")(inputs["train"].parent / "trl", **fixed, **silent, **options),
+        train_dataset=datasets.Dataset.from_list(trl_rows(objective, [examples[n] for n in range(len(examples))])),
+        processing_class=AutoTokenizer.from_pretrained(inputs["weights"]),
+        peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+        callbacks=[watch],
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    assert trainer.state.global_step == len(examples) // BATCH
+    return {"seconds": watch.seconds, "megabytes": peak_megabytes()}
+
+
+def matmul_rate() -> float:
+    """The best that this machine does on one large fp32 product, in FLOP/s."""
+    import torch
+
+    left, right, times = torch.randn(2048, 2048), torch.randn(2048, 2048), []
+    for _ in range(12):
+        start = time.perf_counter()
+        left @ right
+        times.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(times)
+
+
+def workload(inputs: dict[str, Path], objective: str) -> tuple[int, float, float]:
+    """Tokens, the matrix FLOPs that each costs in the layers, and those of the output layer over all targets."""
+    from tunelathe.data.tokens import TokenizedExamples
+
+    config, examples = json.loads((inputs["weights"] / "config.json").read_text()), TokenizedExamples(inputs["train"])
+    sequences = [sequence for number in range(len(examples)) for sequence in examples[number]]
+    width, shared_heads = config["hidden_size"], config["num_key_value_heads"] / config["num_attention_heads"]
+    weights = config["num_hidden_layers"] * width * ((2 + 2 * shared_heads) * width + 3 * config["intermediate_size"])
+    passes = 3 if objective == "dpo" else 2  # forward, backward to the inputs, and the reference's forward
+    head = 2 * passes * width * config["vocab_size"] * sum(sum(sequence.trained) for sequence in sequences)
+    return sum(len(sequence.input_ids) for sequence in sequences), 2 * passes * weights, head
+
+
+def apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def compare(name: str, data: Path, model: Path, rate: float, scratch: Path) -> bool:
+    file, objective, count, target = CASES[name]
+    lines = random.Random(0).sample((data / file).read_text().strip().split("\n"), count)
+    inputs = apart(tokenize, lines, objective, model, scratch)
+    tokens, per_token, head = workload(inputs, objective)
+    print(f"\n{file}: {objective}, {count} rows, {tokens:,} tokens")
+    results = {}
+    for contestant, options in ({"tunelathe": None} | PEERS).items():
+        result = apart(peer, inputs, objective, options) if options else apart(ours, inputs, objective)
+        share = (result.get("computed", tokens) * per_token + head) / result["seconds"] / rate
+        print(
+            f"  {contestant:<19}{result['seconds']:7.1f} s {tokens / result['seconds']:6.0f} tokens/s "
+            f"{result['megabytes']:6.0f} MB {share:5.0%} of the matmul rate",
+            flush=True,
+        )
+        results[contestant] = result
+    mine = results["tunelathe"]
+    tuned = min((results[f"TRL, micro-batch {size}"] for size in (1, 8)), key=lambda result: result["seconds"])
+    speed, memory = tuned["seconds"] / mine["seconds"], mine["megabytes"] / tuned["megabytes"]
+    print(f"  against tuned TRL: {speed:.2f} times as fast (target {target}), {memory:.2f} times the memory (target 1)")
+    return speed >= target and memory <= 1
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--data", type=Path, default=DATA)
+    arguments = parser.parse_args()
+    configure_libraries()
+    model, rate = download_model(), apart(matmul_rate)
+    print(f"This machine multiplies fp32 matrices at {rate / 1e9:.0f} GFLOP/s.")
+    with tempfile.TemporaryDirectory() as scratch:
+        return all([compare(name, arguments.data, model, rate, Path(scratch)) for name in arguments.cases])  # noqa: C419
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else "A target was missed.")

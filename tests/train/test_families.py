@@ -1,0 +1,76 @@
+"""Whatever layout a model ends up with, it gives the loss and gradient of the model's own eager forward pass."""
+
+import pytest
+import torch
+
+from tests.support.models import random_model
+from tests.support.training import disturb, loss_and_gradient, noise, padded_loss, relative_error, row
+from tunelathe.recipe.train import Lora
+from tunelathe.train.adapter import add_adapter
+from tunelathe.train.attention import BlockLayout, FlexLayout
+from tunelathe.train.scorer import Scorer
+
+FAMILIES = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}, True),
+    "mistral": ("mistral", {"sliding_window": 60}, True),
+    "gemma2": (
+        "gemma2",
+        {"head_dim": 16, "sliding_window": 60, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+        True,
+    ),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 60, "max_window_layers": 1}, True),
+    "qwen3": ("qwen3", {"head_dim": 32}, True),
+    "gemma": ("gemma", {"head_dim": 16}, True),
+    "phi3": ("phi3", {"resid_pdrop": 0.5, "sliding_window": 60}, True),
+    "gpt2": ("gpt2", {}, True),
+    "gptj": ("gptj", {"rotary_dim": 8}, None),
+    "falcon": ("falcon", {}, None),
+    "falcon with ALiBi": ("falcon", {"alibi": True}, False),
+    "granite, which scales its logits": ("granite", {"logits_scaling": 4.0}, False),
+}
+PROMPT = noise(0, 70)
+ROWS = [row(PROMPT + noise(1, 50), 45), row(PROMPT + noise(2, 9), 9), row(noise(3, 100), 20), row(PROMPT[:20], 2)]
+
+
+def scorer_for(name):
+    model_type, settings, _ = FAMILIES[name]
+    model = random_model(model_type, **settings)
+    add_adapter(model, Lora())
+    disturb(model)
+    model.eval().set_attn_implementation("eager")
+    return Scorer(model, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_trees_match_plain_batches_or_fall_back_and_say_so(name, recompute):
+    scorer, notices = scorer_for(name), []
+    expected_loss, expected = loss_and_gradient(scorer, padded_loss(scorer.model, ROWS))
+
+    scorer.choose_layout(ROWS[0], notices)
+    if recompute:
+        scorer.recompute_activations()
+    loss, gradient = loss_and_gradient(scorer, -scorer(ROWS).mean())
+
+    assert FAMILIES[name][2] in (None, scorer.layout is BlockLayout)
+    assert ["padded batches" in notice for notice in notices] == ([] if scorer.layout else [True])
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert relative_error(gradient, expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
+@torch.no_grad()
+def test_flex_attentions_mask_is_the_same_tree(name):
+    """Forward only and not compiled, which is all that a CPU can show of it."""
+    scorer = scorer_for(name)
+    scorer.choose_layout(ROWS[0], [])
+    expected = scorer(ROWS)
+    scorer.layout = FlexLayout
+    assert relative_error(scorer(ROWS), expected) < 1e-5
+
+
+def test_a_window_that_attention_is_not_told_of_forces_the_fallback():
+    scorer = scorer_for("llama")
+    scorer.model.config.sliding_window = 100
+    scorer.choose_layout(ROWS[0], [])
+    assert scorer.layout is None

@@ -1,0 +1,65 @@
+"""One step's checkpoints. They are kept apart from the blobs, which others may share, so old ones can simply go."""
+
+import contextlib
+import shutil
+import uuid
+from pathlib import Path
+
+from tunelathe.files import file_sha256, files_under
+from tunelathe.store.blobs import DamagedStoreError
+from tunelathe.store.store import Record, Store
+
+_KEPT = 2  # the last, and one to fall back on if that is damaged
+
+
+class Checkpoint(Record):
+    files: dict[str, str]
+    """The SHA-256 of each. They lie beside this record, under its name, and are written before it."""
+
+
+class StoredCheckpoints:
+    """Filed under the step's key, so a checkpoint cannot outlive a change to what it was made from."""
+
+    def __init__(self, store: Store, key: str, notices: list[str]) -> None:
+        self._store, self._folder, self._notices = store, f"checkpoints/{key}", notices
+
+    def save(self, step: int, folder: Path) -> None:
+        name = f"{step:012d}-{uuid.uuid4().hex[:8]}"  # two attempts may be alive at once
+        files = files_under(folder)
+        for file, path in files.items():
+            self._store.backend.upload(path, f"{self._folder}/{name}.{file}")
+        record = Checkpoint(files={file: file_sha256(path) for file, path in files.items()})
+        self._store.write(f"{self._folder}/{name}", record)
+        if older := self._records()[_KEPT:]:
+            self._remove(up_to=older[0])
+
+    def load(self, target: Path) -> bool:
+        """Fill `target` with the newest whole checkpoint, if there is one."""
+        for name in self._records():
+            shutil.rmtree(target, ignore_errors=True)
+            target.mkdir(parents=True)
+            if self._fetch(name, target):
+                return True
+            self._notices.append(f"The checkpoint of step {int(name[:12])} was damaged, and was passed over.")
+            self._store.backend.delete(f"{self._folder}/{name}")
+        return False
+
+    def clear(self) -> None:
+        self._remove(up_to="~")
+
+    def _fetch(self, name: str, target: Path) -> bool:
+        with contextlib.suppress(FileNotFoundError, DamagedStoreError):
+            record = self._store.read(Checkpoint, f"{self._folder}/{name}")
+            for file in record.files if record else ():
+                self._store.backend.download(f"{self._folder}/{name}.{file}", target / Path(file).name)
+            return record is not None and record.files == {n: file_sha256(p) for n, p in files_under(target).items()}
+        return False
+
+    def _records(self) -> list[str]:
+        return [name for name in reversed(self._store.backend.names(self._folder)) if "." not in name]
+
+    def _remove(self, up_to: str) -> None:
+        """A record sorts before its files, so it goes first. Files of saves that never finished go too."""
+        for name in self._store.backend.names(self._folder):
+            if name.partition(".")[0] <= up_to:
+                self._store.backend.delete(f"{self._folder}/{name}")

@@ -1,0 +1,42 @@
+"""What a training process is given, and how it reports back, whether it is this process or one of several."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tunelathe.errors import TunelatheError
+from tunelathe.recipe.train import Train
+
+
+class Job(BaseModel):
+    settings: Train
+    inputs: dict[str, Path]
+    scratch: Path
+    output: Path
+    resume: Path | None = None
+    shrinks: int = 0
+    """How often the micro-batch has had to shrink for want of memory."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    progress: Callable[[float, float, str], None]
+    checkpoint: Callable[[int, Path], None]
+    """Takes a step's finished folder away."""
+    should_stop: Callable[[], bool]
+
+
+class StoppedError(Exception):
+    """Training was asked to stop, and has saved a checkpoint."""
+
+
+class ShrinkError(Exception):
+    """One of several processes ran out of memory, so all must start again with smaller micro-batches."""
+
+
+class NonFiniteError(TunelatheError):
+    def __init__(self, step: int, examples: list[int]) -> None:
+        super().__init__(f"The loss or its gradient is not finite at step {step}.")
+        self.step, self.examples = step, examples

@@ -1,0 +1,46 @@
+"""The step that scores a model on the held-out sequences as they are written, with no generation."""
+
+import math
+
+import torch
+
+from tunelathe.errors import TunelatheError
+from tunelathe.models.load import best_device, load_model
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.recipe.train import Train
+from tunelathe.train import memory
+from tunelathe.train.batching import in_batches
+from tunelathe.train.objectives import RULES
+from tunelathe.train.parallel import World
+from tunelathe.train.passes import Passes
+from tunelathe.train.rows import Rows, reward_ending
+from tunelathe.train.scorer import Scorer
+from tunelathe.work.base import Context, Inputs, Result
+from tunelathe.work.model import Likelihood
+
+_EXAMPLES_AT_ONCE = 32
+
+
+def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Result:
+    """`loss` is per desirable token. `accuracy` is the share of pairs whose chosen side scores higher."""
+    rewards = work.objective == "rm"
+    rows = Rows(inputs["eval"], work.objective, reward_ending(ChatTokenizer(inputs["tokenizer"])) if rewards else [])
+    if not rows:
+        return Result({}, {"loss": None, "accuracy": None, "rows": 0})
+    device = best_device()
+    model = load_model(inputs["weights"], classifier=rewards)
+    scorer = Scorer(model, device, model.score if rewards else None)
+    scorer.choose_layout(rows.examples([0])[0][0], [])
+    passes = Passes(scorer, scorer, Train(objective=work.objective), World(device), memory.choose_budget(scorer, 0, 1))
+    sides, targets = [], 0
+    for numbers in in_batches(len(rows), _EXAMPLES_AT_ONCE):
+        context.progress(numbers[0], len(rows), f"{numbers[0]}/{len(rows)} rows")
+        examples = rows.examples(numbers)
+        sides.append(passes.sides(examples))
+        targets += sum(sum(sequence.trained) for example in examples for sequence in example if sequence.desirable)
+    good, bad = torch.cat(sides).double().unbind(1)
+    if not math.isfinite((good + bad).sum()):
+        raise TunelatheError("The model's scores on the held-out rows are not finite. Its weights may be damaged.")
+    loss = -good.sum().item() / targets if targets and not rewards else None
+    accuracy = (good > bad).double().mean().item() if RULES[work.objective].paired else None
+    return Result({}, {"loss": loss, "accuracy": accuracy, "rows": len(rows)})

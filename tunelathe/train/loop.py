@@ -1,0 +1,196 @@
+"""The training loop: optimizer steps, evaluation, checkpoints, and what to do when memory runs out."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from tunelathe.errors import InputError, TunelatheError
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.recipe.train import Train
+from tunelathe.train import memory
+from tunelathe.train.batching import in_batches, step_examples, steps_per_epoch, total_steps
+from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
+from tunelathe.train.objectives import RULES
+from tunelathe.train.parallel import World, replicate, shard, whole
+from tunelathe.train.passes import Passes
+from tunelathe.train.rows import Rows, reward_ending
+from tunelathe.train.state import State
+from tunelathe.train.trainee import prepare
+
+_CHECKPOINT_SECONDS = 300
+_SMALLEST_BUDGET = 64
+
+T = TypeVar("T")
+
+
+def learning_rate(settings: Train, step: int, steps: int) -> float:
+    """For the step that follows `step` finished ones."""
+    warmup = math.ceil(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
+    if step < warmup:
+        return settings.peak_learning_rate * (step + 1) / (warmup + 1)
+    done = (step - warmup) / (steps - warmup)
+    share = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}[settings.schedule]
+    return settings.peak_learning_rate * share
+
+
+class Training:
+    """Every process makes the same calls in the same order."""
+
+    def __init__(self, job: Job, world: World, hooks: Hooks) -> None:
+        self.notices: list[str] = []
+        self._job, self._world, self._hooks = job, world, hooks
+        self._settings = settings = job.settings
+        tokenizer = ChatTokenizer(job.inputs["tokenizer"])
+        ending = reward_ending(tokenizer) if settings.objective == "rm" else []
+        names = ("train", "eval") if settings.evaluates else ("train",)
+        self.splits = {name: Rows(job.inputs[name], settings.objective, ending, settings.seed) for name in names}
+        if not all(self.splits.values()):
+            raise InputError("There are no held-out rows to evaluate on. Set data.eval, or raise data.holdout.")
+        self._steps = total_steps(len(self.splits["train"]), settings)
+        sample = self.splits["train"].examples([0])[0][0]
+        self._trainee = prepare(job.inputs["weights"], tokenizer, sample, settings, world.device, self.notices)
+
+        scorer = self._trainee.scorer
+        too_large = settings.sharding == "auto" and settings.method != "qlora" and not memory.fits_one_device(scorer)
+        sharded = world.size > 1 and (settings.sharding == "fsdp" or too_large)
+        if sharded:
+            shard(scorer, world)
+        else:
+            scorer.to(world.device)
+        scorer.choose_layout(sample, self.notices)
+        budget = world.least(memory.choose_budget(scorer, self.splits["train"].longest, world.size if sharded else 1))
+        module = replicate(scorer) if world.size > 1 and not sharded else scorer
+        self.passes = Passes(scorer, module, settings, world, budget)
+        for _ in range(job.shrinks):
+            self._shrink()
+
+        self.state = State(scorer, self.splits, world, job.scratch)
+        parameters = self.state.parameters.values()
+        groups = [  # as everywhere, norms and biases do not decay
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = torch.optim.AdamW(groups, fused=True)
+        if job.resume:
+            self.state.load(self._optimizer, job.resume)
+        self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
+
+    def run(self) -> dict[str, Any]:
+        """Train to the end, leave the result in the job's output folder, and return the metrics."""
+        history, settings = self.state.history, self._settings
+        resumed_from = history.step
+        if not resumed_from and RULES[settings.objective].needs_reference:
+            self._note_references()
+        for numbers in step_examples(len(self.splits["train"]), settings, resumed_from):
+            if settings.early_stopping and history.since_best >= settings.early_stopping:
+                self.notices.append(f"Stopped early, at step {history.step} of {self._steps}.")
+                break
+            self._step(numbers)
+            self._evaluate_if_due()
+            self._checkpoint_if_due()
+            self._hooks.progress(history.step, self._steps, self._status())
+        weights = self.state.best_weights() if settings.keep_best else self.state.weights()
+        if self._world.rank == 0:
+            self._trainee.save(weights, self._job.output)
+        kept = history.evaluations[-1 - history.since_best]["step"] if settings.keep_best else history.step
+        return dataclasses.asdict(history) | {"resumed_from_step": resumed_from, "kept_step": kept}
+
+    def _step(self, numbers: list[int]) -> None:
+        history, rows, start = self.state.history, self.splits["train"], time.perf_counter()
+        loss = self._within_memory(functools.partial(self.passes.gradient, rows, numbers))
+        computed = self.passes.scorer.computed_tokens
+        limit = self._settings.max_grad_norm or math.inf
+        norm = whole(torch.nn.utils.clip_grad_norm_(self.state.parameters.values(), limit, foreach=True))
+        if not math.isfinite(loss + norm.item()):
+            raise NonFiniteError(history.step + 1, self.passes.culprits(rows, numbers) or numbers)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate(self._settings, history.step, self._steps)
+        self._optimizer.step()
+        history.losses.append(loss)
+        history.tokens += rows.tokens(numbers)
+        history.computed_tokens += int(self._world.total(torch.tensor(computed)))
+        history.train_seconds += time.perf_counter() - start
+
+    def _note_references(self) -> None:
+        """In the batches of the first epoch, so that rounding is the same and the first loss is exact."""
+        rows = self.splits["train"]
+        first_epoch = self._settings.model_copy(update={"epochs": 1})
+        batches = [(rows, numbers) for numbers in step_examples(len(rows), first_epoch)]
+        if held_out := self.splits.get("eval"):
+            batches += [(held_out, numbers) for numbers in in_batches(len(held_out), self._settings.batch_size)]
+        for done, (split, numbers) in enumerate(batches, 1):
+            if split.reference[numbers].isnan().any():
+                start = time.perf_counter()
+                self._within_memory(functools.partial(self.passes.note_reference, split, numbers))
+                self.state.history.train_seconds += time.perf_counter() - start
+                self._checkpoint_if_due()
+                self._hooks.progress(done, len(batches), f"reference model, batch {done}/{len(batches)}")
+
+    def _evaluate_if_due(self) -> None:
+        history, settings = self.state.history, self._settings
+        every = settings.eval_steps or steps_per_epoch(len(self.splits["train"]), settings)
+        if settings.evaluates and (history.step % every == 0 or history.step == self._steps):
+            rows = self.splits["eval"]
+            figures = self._within_memory(
+                lambda: self.passes.evaluate(rows, in_batches(len(rows), settings.batch_size))
+            )
+            if not math.isfinite(figures["loss"]):
+                raise TunelatheError(
+                    f"The held-out loss is not finite at step {history.step}. Lower the learning rate."
+                )
+            history.evaluations.append({"step": history.step} | figures)
+            if settings.keep_best and history.since_best == 0:
+                self.state.remember_as_best()
+
+    def _checkpoint_if_due(self) -> None:
+        step, every = self.state.history.step, self._settings.checkpoint_steps
+        due = step > 0 and step % every == 0 if every else time.monotonic() > self._next_checkpoint
+        stop, due = self._world.anyone(self._hooks.should_stop(), due and step < self._steps)
+        if stop or due:
+            start, folder = time.monotonic(), self._job.scratch / f"checkpoint-{time.monotonic_ns()}"
+            self.state.save(self._optimizer, folder)
+            if self._world.rank == 0:
+                self._hooks.checkpoint(step, folder)
+            # A large model's checkpoints may take a twentieth of the time, no more.
+            self._next_checkpoint = time.monotonic() + max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - start))
+        if stop:
+            raise StoppedError
+
+    def _within_memory(self, passes: Callable[[], T]) -> T:
+        """A step that runs out of memory starts again in smaller parts, which add up to the same gradient."""
+        while True:
+            self._optimizer.zero_grad()
+            self.passes.scorer.computed_tokens = 0
+            try:
+                return passes()
+            except (RuntimeError, MemoryError) as error:
+                if not memory.is_out_of_memory(error):
+                    raise
+                if self._world.size > 1:
+                    raise ShrinkError from error
+            memory.release_freed_memory()  # out here, where the traceback no longer holds the tensors
+            self._shrink()
+
+    def _shrink(self) -> None:
+        scorer = self.passes.scorer
+        if self.passes.budget > max(_SMALLEST_BUDGET, self.splits["train"].longest // 2):
+            self.passes.budget //= 2
+        elif not scorer.recomputes:
+            scorer.recompute_activations()
+        elif self.passes.budget > 1:
+            self.passes.budget = 1
+        else:
+            raise TunelatheError(
+                "Training runs out of memory even on one example at a time. "
+                "Lower data.max_length, use train.method lora or qlora, or give it more or larger GPUs."
+            )
+
+    def _status(self) -> str:
+        history = self.state.history
+        held_out = f", held-out {history.evaluations[-1]['loss']:.3f}" if history.evaluations else ""
+        return f"step {history.step}/{self._steps}, loss {history.losses[-1]:.3f}{held_out}"

@@ -1,0 +1,70 @@
+"""Chooses what users would otherwise tune, from the device's memory: tokens per micro-batch, recomputing, sharding."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from tunelathe.train.scorer import Scorer
+
+# Beyond these, larger micro-batches cost memory and gain no speed.
+_MOST_TOKENS = {"cpu": 640, "cuda": 16384}
+_USABLE_SHARE = 0.8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def device_bytes(device: torch.device) -> int:
+    """All that it has, not what is free now: the same machine must always cut the same micro-batches."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    limit = Path("/sys/fs/cgroup/memory.max")
+    allowed = limit.read_text().strip() if limit.exists() else ""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(physical, int(allowed)) if allowed.isdigit() else physical
+
+
+def state_bytes(module: torch.nn.Module) -> int:
+    """Weights, and for each trained one its gradient and Adam's two moments."""
+    return sum(p.numel() * p.element_size() * (4 if p.requires_grad else 1) for p in module.parameters())
+
+
+def fits_one_device(scorer: Scorer) -> bool:
+    return state_bytes(scorer) < 0.7 * device_bytes(scorer.device)
+
+
+def choose_budget(scorer: Scorer, longest: int, shards: int) -> int:
+    """Tokens per micro-batch. Switches recomputing on if the longest example would not fit without it."""
+    room = _USABLE_SHARE * device_bytes(scorer.device) - state_bytes(scorer) / shards
+    if room < longest * _bytes_per_token(scorer):
+        scorer.recompute_activations()
+    return max(1, min(_MOST_TOKENS[scorer.device.type], int(room / _bytes_per_token(scorer))))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and every micro-batch would fault the same pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    torch.cuda.empty_cache()
+
+
+def _bytes_per_token(scorer: Scorer) -> float:
+    """What the backward pass keeps, estimated for layers that are not fused."""
+    config = scorer.model.config.get_text_config()
+    width, blocks = config.hidden_size, len(scorer.blocks)
+    block = 14 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)
+    values = blocks * width + 2 * block if scorer.recomputes else (blocks + 1) * block
+    logits = 0 if scorer.layout else 3 * 4 * config.vocab_size
+    return float(values * scorer.model.dtype.itemsize + logits)

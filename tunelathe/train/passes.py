@@ -1,0 +1,104 @@
+"""Forward and backward passes over the examples of one step, in micro-batches, shared among the processes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tunelathe.data.tokens import Sequence
+from tunelathe.recipe.train import Train
+from tunelathe.train.batching import Example, micro_batches
+from tunelathe.train.objectives import RULES, Scores
+from tunelathe.train.parallel import World, accumulating
+from tunelathe.train.rows import Rows
+from tunelathe.train.scorer import Scorer
+
+_FILLER = [[Sequence([0, 0], [False, True])]]
+"""What a process with nothing left runs, to keep in step with the others. It counts for nothing."""
+
+
+class Passes:
+    def __init__(self, scorer: Scorer, module: torch.nn.Module, settings: Train, world: World, budget: int) -> None:
+        """`module` is the scorer, or the wrapper that exchanges its gradients."""
+        self.scorer, self.world, self.budget = scorer, world, budget
+        self._module, self._settings, self._rule = module, settings, RULES[settings.objective]
+        self._most_tokens = getattr(scorer.model.config.get_text_config(), "max_position_embeddings", 2**31)
+
+    def gradient(self, rows: Rows, numbers: list[int]) -> float:
+        """Add the gradient of one step's loss to the parameters', and return that loss."""
+        examples, kl = rows.examples(numbers), self._kl(rows, numbers)
+        weight = self._weight(examples)  # of the whole step, however it is split
+        groups, total = self._groups(examples), torch.zeros((), device=self.world.device)
+        for count, group in enumerate(groups, 1):
+            with accumulating(self._module, last=count == len(groups)):
+                part = [examples[index] for index in group]
+                sides = self._sides(self._module, part or _FILLER)
+                if group:
+                    loss = self._losses(self._scores(sides, rows, [numbers[i] for i in group], part, kl)).sum() / weight
+                else:
+                    loss = sides.sum() * 0
+                (loss * self.world.size).backward()  # processes average their gradients, and the sum is wanted
+            total += loss.detach()
+        return self.world.total(total).item()
+
+    def evaluate(self, rows: Rows, batches: list[list[int]]) -> dict[str, float]:
+        loss = weight = wins = 0.0
+        for numbers in batches:
+            examples = rows.examples(numbers)
+            scores = self._scores(self.sides(examples), rows, numbers, examples, self._kl(rows, numbers))
+            loss += self._losses(scores).sum().item()
+            weight += self._weight(examples)
+            wins += (scores.good > scores.bad).sum().item()
+        return {"loss": loss / weight} | ({"accuracy": wins / weight} if self._rule.paired else {})
+
+    def note_reference(self, rows: Rows, numbers: list[int]) -> None:
+        """Call before any training: the untrained model is the reference, so no second copy is ever needed."""
+        scores = torch.zeros(len(numbers), 3)
+        scores[:, :2] = self.sides(rows.examples(numbers))
+        if self._rule.needs_kl:
+            scores[:, 2] = self.sides(rows.mismatched(numbers, self._most_tokens))[:, 0]
+        rows.reference[numbers] = scores
+
+    def culprits(self, rows: Rows, numbers: list[int]) -> list[int]:
+        """The examples that score badly alone. In a batch, one row's NaN spreads to its neighbours."""
+        return [number for number in numbers if not math.isfinite(self.sides(rows.examples([number])).sum())]
+
+    @torch.no_grad()
+    def sides(self, examples: list[Example]) -> Tensor:
+        """The score of each example's good and bad side, without a gradient, for every process alike."""
+        scores = torch.zeros(len(examples), 2)
+        for group in self._groups(examples):
+            scores[group] = self._sides(self.scorer, [examples[i] for i in group] or _FILLER)[: len(group)].cpu()
+        return self.world.total(scores)
+
+    def _groups(self, examples: list[Example]) -> list[list[int]]:
+        trees = self.scorer.layout is not None
+        return micro_batches(examples, self.budget, trees=trees, processes=self.world.size)[self.world.rank]
+
+    @staticmethod
+    def _sides(module: torch.nn.Module, examples: list[Example]) -> Tensor:
+        sequences = [sequence for example in examples for sequence in example]
+        values: Tensor = module(sequences)
+        sums = torch.stack([part.sum() for part in values.split([sum(sequence.trained) for sequence in sequences])])
+        slots = [2 * index + (not sequence.desirable) for index, example in enumerate(examples) for sequence in example]
+        return sums.new_zeros(2 * len(examples)).index_add(0, torch.tensor(slots, device=sums.device), sums).view(-1, 2)
+
+    def _scores(self, sides: Tensor, rows: Rows, numbers: list[int], examples: list[Example], kl: float) -> Scores:
+        if self._rule.needs_reference:
+            sides = sides - rows.reference[numbers, :2].to(sides.device)
+        desirable = torch.tensor([example[0].desirable for example in examples], device=sides.device)
+        return Scores(sides[:, 0], sides[:, 1], desirable, kl)
+
+    def _losses(self, scores: Scores) -> Tensor:
+        return self._rule.losses(scores, self._settings)
+
+    def _kl(self, rows: Rows, numbers: list[int]) -> float:
+        if not self._rule.needs_kl:
+            return 0.0
+        drift = self.sides(rows.mismatched(numbers, self._most_tokens))[:, 0] - rows.reference[numbers, 2]
+        return drift.mean().clamp(min=0).item()
+
+    def _weight(self, examples: list[Example]) -> int:
+        if self._rule.per_token:
+            return sum(sum(sequence.trained) for example in examples for sequence in example)
+        return len(examples)

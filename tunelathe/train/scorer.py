@@ -1,0 +1,123 @@
+"""One module that gives a number for every target of a micro-batch: its log-probability, or a reward model's score.
+
+It runs the batch as a prefix tree where that gives the model's own numbers, and as a padded batch where it does not.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from tunelathe.data.tokens import Sequence
+from tunelathe.train.attention import IMPLEMENTATION, BlockLayout, FlexLayout, Layout
+from tunelathe.train.fused import fuse
+from tunelathe.train.head import pick, target_log_probs
+from tunelathe.train.tree import build_tree
+
+_PROBE_TOKENS = 48
+
+
+class Scorer(torch.nn.Module):
+    """Stays in eval mode, which is what switches every dropout off."""
+
+    def __init__(self, model: PreTrainedModel, device: torch.device, score: torch.nn.Linear | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self.score = score
+        self.device = device
+        self.layout: type[Layout] | None = None
+        """None runs padded batches."""
+        self.autocast = False
+        self.recomputes = False
+        self.computed_tokens = 0
+        self._windows_seen: set[int | None] = set()
+
+    @property
+    def blocks(self) -> list[torch.nn.Module]:
+        """The model's repeated layers."""
+        lists = [module for module in self.model.modules() if isinstance(module, torch.nn.ModuleList)]
+        return list(max(lists, key=len))
+
+    def forward(self, sequences: list[Sequence]) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+            return self._padded(sequences) if self.layout is None else self._tree(sequences, self.layout)
+
+    def recompute_activations(self) -> None:
+        """Gradient checkpointing. transformers' own works only in training mode, which would switch dropout on."""
+        if not self.recomputes:
+            self.recomputes = True
+            for block in self.blocks:
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+    @torch.no_grad()
+    def choose_layout(self, sample: Sequence, notices: list[str]) -> None:
+        """Take the fastest layout that gives the model's own numbers, on rows that branch and rows that do not."""
+        ids = sample.input_ids[:_PROBE_TOKENS]
+        half = ids[: len(ids) // 2]
+        rows = [ids, half + half[::-1] + ids[:1], ids[::-1]]
+        probe = [Sequence(row, [False] + [True] * (len(row) - 1)) for row in rows]
+        original = self.model.config._attn_implementation or "eager"
+        self.model.set_attn_implementation("eager")  # the others pass over soft caps
+        expected = self(probe)
+        fuse(self.model)
+        for layout in (FlexLayout, BlockLayout) if self.device.type == "cuda" else (BlockLayout,):
+            self.layout = layout
+            if self._reproduces(probe, expected):
+                break
+            slower = "without FlexAttention" if self.layout is FlexLayout else "on padded batches"
+            notices.append(f"{type(self.model).__name__} failed the prefix-tree self-check, so it runs {slower}.")
+        else:
+            self.layout = None
+            self.model.set_attn_implementation(original)
+        self.computed_tokens = 0
+
+    def _reproduces(self, probe: list[Sequence], expected: Tensor) -> bool:
+        self._windows_seen.clear()
+        try:
+            self.model.set_attn_implementation(IMPLEMENTATION)
+            difference = (self(probe) - expected).abs().mean().item()
+        except (TypeError, ValueError, KeyError, AttributeError, RuntimeError):
+            return False
+        # A short probe cannot see a window that a model keeps in its mask alone, so that is asked for by name.
+        config = self.model.config.get_text_config()
+        kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+        window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
+        whole = kinds <= {"full_attention", "sliding_attention"} and (not window or window in self._windows_seen)
+        exact = self.model.dtype == torch.float32 and not self.autocast
+        return bool(self._windows_seen and whole and difference < (1e-3 if exact else 0.1))
+
+    def _tree(self, sequences: list[Sequence], layout_type: type[Layout]) -> Tensor:
+        tree = build_tree(sequences)
+        arrays = (tree.tokens, tree.depth, tree.target_node, tree.target_token)
+        tokens, depth, nodes, targets = (torch.from_numpy(array).to(self.device) for array in arrays)
+        layout = layout_type(tree, self.device)
+        inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": depth[None], "tree_layout": layout}
+        hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0].index_select(0, nodes)
+        self.computed_tokens += len(tree)
+        self._windows_seen.update(layout.masks)
+        if self.score is not None:
+            return self._rewards(hidden)
+        config = self.model.config.get_text_config()
+        softcap = getattr(config, "final_logit_softcapping", None)
+        return target_log_probs(self.model.get_output_embeddings(), hidden, targets, config.vocab_size, softcap)
+
+    def _padded(self, sequences: list[Sequence]) -> Tensor:
+        def padded(rows: list[list[Any]]) -> Tensor:
+            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self.device)
+
+        ids, trained = padded([s.input_ids for s in sequences]), padded([s.trained[1:] for s in sequences])
+        mask = padded([[1] * len(s.input_ids) for s in sequences])
+        inputs = {"input_ids": ids[:, :-1], "attention_mask": mask[:, :-1], "use_cache": False}
+        self.computed_tokens += trained.numel()
+        if self.score is not None:
+            return self._rewards(self.model.base_model(**inputs).last_hidden_state[trained])
+        return pick(self.model(**inputs).logits[trained], ids[:, 1:][trained])
+
+    def _rewards(self, hidden: Tensor) -> Tensor:
+        assert self.score is not None
+        rewards: Tensor = self.score(hidden.to(self.score.weight.dtype))
+        return rewards[:, 0].float()
