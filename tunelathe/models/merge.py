@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from tunelathe.errors import TunelatheError
 from tunelathe.files import copy_files, read_json, write_json
 from tunelathe.models.layout import CONFIG, GENERATION_CONFIG, WEIGHT_INDEX
+from tunelathe.models.portable import make_portable
 from tunelathe.models.tensor_files import Slot, read_slots, read_tensor, write_tensors
 from tunelathe.models.tuned import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, FACTS, REWARD_HEAD, TunedFacts
 from tunelathe.work.base import Context, Inputs, Result
@@ -56,6 +57,7 @@ def merge(work: Merge, inputs: Inputs, context: Context) -> Result:
     write_json(merged / CONFIG, _config(read_json(inputs["weights"] / CONFIG), facts))
     if rewards:
         _make_classifier(merged, facts)
+    make_portable(merged)
     return Result({"model": merged}, {"bytes": size, "dtype": facts.dtype})
 
 

@@ -14,7 +14,12 @@ from tunelathe.work.model import Finetune, Likelihood, Merge
 def steps_of(recipe: Recipe, pins: Pins) -> list[Step]:
     """Each step comes after those that it reads."""
     train = recipe.train
-    tokenize = Tokenize(data=recipe.data, objective=train.objective, chat_template=recipe.model.chat_template)
+    tokenize = Tokenize(
+        data=recipe.data,
+        objective=train.objective,
+        chat_template=recipe.model.chat_template,
+        added_tokens=train.added_tokens,
+    )
     to_train = {"weights": BASE, "train": TRAINING_ROWS, "tokenizer": TOKENIZER} | (HELD_OUT if train.evaluates else {})
     to_merge = {"weights": BASE, "adapter": Output("adapter", "adapter"), "tokenizer": TOKENIZER}
     steps = [

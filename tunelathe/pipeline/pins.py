@@ -12,6 +12,7 @@ from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
 from tunelathe.site.model import Site
 from tunelathe.site.placement import place
+from tunelathe.work.base import Stage
 from tunelathe.work.data import FetchData
 from tunelathe.work.model import FetchModel
 
@@ -26,7 +27,7 @@ class Pins(BaseModel):
     engines: list[PlacedEngine]
 
 
-def pin(recipe: Recipe, site: Site, access: Access, notices: list[str]) -> Pins:
+def pin(recipe: Recipe, site: Site, access: Access, notices: list[str], until: Stage | None = None) -> Pins:
     training = recipe.train.labels
     if training is None:
         training = ["gpu"] if any("gpu" in pool.labels for pool in site.pools.values()) else []
@@ -39,5 +40,5 @@ def pin(recipe: Recipe, site: Site, access: Access, notices: list[str]) -> Pins:
     access.check(source, source if "://" in source or Path(source).is_absolute() else f"hf://{source}")
     data = pin_data(recipe.data, access, notices)
     model = pin_model(recipe.model, notices)
-    engines = place_engines(recipe, peek_config(model), site, notices)
+    engines = place_engines(recipe, peek_config(model), site, notices, model=model, until=until)
     return Pins(access=access, data=data, model=model, engines=engines, **places)

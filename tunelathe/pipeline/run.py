@@ -71,7 +71,7 @@ class Run:
     ) -> Self:
         """Nothing is written until the recipe's sources have all been found."""
         notices: list[str] = []
-        pins = pin(recipe, site, access or site.access(), notices)
+        pins = pin(recipe, site, access or site.access(), notices, until)
         record = RunRecord(
             run=run_id or new_run_id(),
             name=recipe.name,

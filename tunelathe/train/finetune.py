@@ -94,6 +94,6 @@ def _signals_deferred() -> Iterator[list[int]]:
 def _origin(inputs: Inputs, number: int) -> str:
     if "report" not in inputs:
         return f"example {number}"
-    from tunelathe.data.origins import origin
+    from tunelathe.data.report import origin
 
     return origin(inputs["report"], number)
