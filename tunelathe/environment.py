@@ -1,6 +1,7 @@
 """Where local state lives, and the variables that keep libraries from reporting home or writing to the terminal."""
 
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 
 NO_TELEMETRY = {
@@ -23,6 +24,10 @@ _QUIET = {
 def home() -> Path:
     """The folder for the cache, the default store and embedded Prefect's database."""
     return Path(os.environ.get("TUNELATHE_HOME") or "~/.tunelathe").expanduser().absolute()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def configure_libraries() -> None:

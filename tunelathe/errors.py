@@ -24,6 +24,10 @@ class UnreachableError(InputError, TransientError):
     """An address does not answer, which is either a wrong address or an outage."""
 
 
+class DamagedStoreError(TunelatheError):
+    """Something stored is missing, or is not what its name says."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them all."""
     known = sorted(choices)

@@ -56,6 +56,11 @@ def files_under(folder: Path) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
+def size_of(path: Path) -> int:
+    """Of a file, or of all in a folder."""
+    return sum(file.stat().st_size for file in files_under(path).values()) if path.is_dir() else path.stat().st_size
+
+
 def copy_files(source: Path, target: Path) -> None:
     """Copy a folder's files over those in `target`, as writable files that share nothing with either."""
     for name, path in files_under(source).items():

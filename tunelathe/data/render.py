@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tunelathe.data.example import Message, RowError
 from tunelathe.data.turns import REASONING_KEYS
-from tunelathe.models.template import TemplateRefusal
+from tunelathe.models.template import ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
 
 Tools = list[dict[str, Any]] | None
@@ -67,19 +67,7 @@ class Renderer:
         return Turn(prompt, answer, messages)
 
     def _render(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
-        """Most templates want a call's arguments as an object. Those that want JSON text fail, or print Python."""
-        calls = [call for turn in messages for call in turn.get("tool_calls", ())]
-        try:
-            try:
-                text = self._template.render(messages, prompt=prompt, tools=tools)
-                if not any((arguments := call["function"]["arguments"]) and str(arguments) in text for call in calls):
-                    return text
-            except TemplateRefusal:
-                if not calls:
-                    raise
-            return self._template.render(list(map(_with_text_arguments, messages)), prompt=prompt, tools=tools)
-        except TemplateRefusal as error:
-            raise RowError(f"the chat template refuses it: {error}") from None
+        return render(self._template, messages, tools, prompt)
 
     def _diverged(self, messages: list[Message], tools: Tools, prompt: str, whole: str) -> str:
         """The template writes a finished turn after another prompt than it serves, so a mark finds where it starts."""
@@ -120,6 +108,22 @@ class Renderer:
         if lost := next((what for mark, what in marks.items() if mark not in prompt), None):
             raise RowError(f"the chat template drops {lost}")
         self._kept.add(kinds)
+
+
+def render(template: ChatTemplate, messages: list[Message], tools: Tools, prompt: bool) -> str:
+    """Most templates want a call's arguments as an object. Those that want JSON text fail, or print Python."""
+    calls = [call for turn in messages for call in turn.get("tool_calls", ())]
+    try:
+        try:
+            text = template.render(messages, prompt=prompt, tools=tools)
+            if not any((arguments := call["function"]["arguments"]) and str(arguments) in text for call in calls):
+                return text
+        except TemplateRefusal:
+            if not calls:
+                raise
+        return template.render(list(map(_with_text_arguments, messages)), prompt=prompt, tools=tools)
+    except TemplateRefusal as error:
+        raise RowError(f"the chat template refuses it: {error}") from None
 
 
 def _holds(rendering: str, text: str) -> bool:

@@ -2,12 +2,23 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 if TYPE_CHECKING:
+    from tunelathe.models.template import ChatTemplate
     from tunelathe.models.tokenizer import ChatTokenizer
+
+
+class Tokenizer(Protocol):
+    """What it takes to talk to a session."""
+
+    template: "ChatTemplate"
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,66 @@
-"""How one reply is scored against its reference, from 0 to 1."""
+"""How one reply is scored against its held-out case: from 0 to 1, or None where the metric does not apply."""
 
+import json
+import re
 from collections.abc import Callable
+from decimal import Decimal
+from typing import NoReturn
 
+from tunelathe.data.tokens import Case
+from tunelathe.evaluate.tool_calls import calls_in, same_calls
 from tunelathe.recipe.benchmark import Metric
 
-
-def exact_match(reply: str, reference: str) -> float:
-    """Only white space at either end is forgiven."""
-    return float(reply.strip() == reference.strip())
+_SIGN = r"(?:(?<![\w)])[-\u2212]\$?)?"
+_NUMBER = re.compile(_SIGN + r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
-METRICS: dict[Metric, Callable[[str, str], float]] = {"exact_match": exact_match}
+def exact_match(reply: str, case: Case) -> float:
+    """Only white space at either end is forgiven. An answer that calls tools is matched by those calls."""
+    if case.tool_calls:
+        return tool_call(reply, case)
+    return float(reply.strip() == case.reference.strip())
+
+
+def chrf(reply: str, case: Case) -> float | None:
+    from sacrebleu.metrics.chrf import CHRF
+
+    return CHRF().sentence_score(reply, [case.reference]).score / 100 if case.reference.strip() else None
+
+
+def final_number(reply: str, case: Case) -> float | None:
+    expected = _final_number(case.reference)
+    return None if expected is None else float(_final_number(reply) == expected)
+
+
+def valid_json(reply: str, case: Case) -> float:
+    """The whole reply, as a strict parser takes it: no code fence, no NaN."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(constant)
+
+    try:
+        json.loads(reply, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return 0.0
+    return 1.0
+
+
+def tool_call(reply: str, case: Case) -> float:
+    """The same functions with the same arguments, in any order. Where the answer calls none, nor may the reply."""
+    return float(same_calls(calls_in(reply), case.tool_calls or calls_in(case.reference)))
+
+
+def _final_number(text: str) -> Decimal | None:
+    """The first after GSM8K's `####`, or else the last."""
+    _, marked, after = text.rpartition("####")
+    numbers = (_NUMBER.findall(after)[:1] if marked else []) or _NUMBER.findall(text)
+    return Decimal(re.sub("[,$]", "", numbers[-1]).replace("\u2212", "-")) if numbers else None
+
+
+METRICS: dict[Metric, Callable[[str, Case], float | None]] = {
+    "exact_match": exact_match,
+    "chrf": chrf,
+    "final_number": final_number,
+    "valid_json": valid_json,
+    "tool_call": tool_call,
+}

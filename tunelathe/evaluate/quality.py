@@ -1,48 +1,88 @@
 """The step that scores a model or an engine by generating a reply to every held-out prompt."""
 
-import json
 import statistics
+from collections.abc import Sequence
+from typing import Any
 
-from tunelathe.data.tokens import read_cases
-from tunelathe.engines.session import Demand, Reply
+from tunelathe.data.example import RowError
+from tunelathe.data.predictions import write_predictions
+from tunelathe.data.render import render
+from tunelathe.data.tokens import Case, read_cases
+from tunelathe.engines.session import Demand, Reply, Session, Tokenizer
+from tunelathe.evaluate.intervals import bootstrap
 from tunelathe.evaluate.metrics import METRICS
-from tunelathe.evaluate.subject import open_subject
-from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.evaluate.subject import open_subject, tokenizer_for
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.benchmark import Quality
 
 _PROMPTS_AT_ONCE = 8
+_SPARE_TOKENS = 256
 
 
 def measure_quality(work: Quality, inputs: Inputs, context: Context) -> Result:
     cases = read_cases(inputs["eval"])
     if not cases:
         return Result({}, {"quality": None, "rows": 0})
-    tokenizer = ChatTokenizer(inputs["tokenizer"])
-    limit = work.benchmark.max_new_tokens or max(len(case.answer_ids) for case in cases) * 3 // 2 + 4
-    order = sorted(range(len(cases)), key=lambda index: len(cases[index].prompt_ids))
-    replies: dict[int, Reply] = {}
-    demand = Demand(_PROMPTS_AT_ONCE, len(cases[order[-1]].prompt_ids) + limit)
+    prompts, longest_answer = [case.prompt_ids for case in cases], max(len(case.answer_ids) for case in cases)
+    limit = work.benchmark.max_new_tokens or longest_answer * 3 // 2 + 4
+    tokens = max(map(len, prompts)) + limit
+    # A server's room is set before another tokenizer can be asked how much its prompts take.
+    demand = Demand(_PROMPTS_AT_ONCE, 3 * tokens + _SPARE_TOKENS if work.retokenize else tokens)
     with open_subject(work, inputs, context, demand) as session:
-        for start in range(0, len(order), _PROMPTS_AT_ONCE):
-            context.progress(start, len(order), f"{start}/{len(order)} rows")
-            batch = order[start : start + _PROMPTS_AT_ONCE]
-            replies.update(zip(batch, session.generate([cases[i].prompt_ids for i in batch], limit), strict=True))
-    texts = [tokenizer.decode(replies[index].token_ids) for index in range(len(cases))]
-    scores = [
-        {metric: METRICS[metric](text, case.reference) for metric in work.benchmark.metrics}
-        for text, case in zip(texts, cases, strict=True)
+        tokenizer = tokenizer_for(session, inputs["tokenizer"])
+        if work.retokenize:
+            prompts = _own_prompts(cases, tokenizer, context.notices)
+            own_longest = max(map(len, tokenizer.encode([case.reference for case in cases])))
+            limit = work.benchmark.max_new_tokens or max(limit, own_longest * 3 // 2 + 4)
+        replies = _replies(session, prompts, limit, context)
+        texts = [tokenizer.decode(reply.token_ids) for reply in replies]
+    metrics = work.benchmark.metrics
+    rows = [
+        {"source": case.source, "prompt": case.prompt_text, "question": _question(case), "reference": case.reference}
+        | {"tool_calls": case.tool_calls, "reply": text, "stopped": reply.stopped}
+        | {"scores": {metric: METRICS[metric](text, case) for metric in metrics}}
+        for case, reply, text in zip(cases, replies, texts, strict=True)
     ]
-    predictions = context.folder("predictions")
-    with (predictions / "predictions.jsonl").open("w", encoding="utf-8") as file:
-        for index, case in enumerate(cases):
-            row = {"prompt": case.prompt_text, "reference": case.reference, "reply": texts[index]}
-            file.write(json.dumps(row | {"stopped": replies[index].stopped, "scores": scores[index]}) + "\n")
-    return Result(
-        {"predictions": predictions},
-        {
-            "quality": {metric: statistics.fmean(row[metric] for row in scores) for metric in work.benchmark.metrics},
-            "stopped": statistics.fmean(reply.stopped for reply in replies.values()),
-            "rows": len(cases),
-        },
-    )
+    figures = _figures(rows, metrics)
+    figures["sources"] = [
+        {"source": source} | _figures([row for row in rows if row["source"] == source], metrics)
+        for source in sorted({case.source for case in cases})
+    ]
+    return Result({"predictions": write_predictions(context.folder("predictions"), rows)}, figures)
+
+
+def _own_prompts(cases: list[Case], tokenizer: Tokenizer, notices: list[str]) -> list[list[int]]:
+    def text(case: Case) -> str:
+        try:
+            return render(tokenizer.template, case.messages, case.tools, True) if case.messages else case.prompt_text
+        except RowError:
+            return ""
+
+    prompts = tokenizer.encode(list(map(text, cases)))
+    if refused := prompts.count([]):
+        notices.append(f"The earlier version's chat template refuses {refused} held-out rows, which count as wrong.")
+    return prompts
+
+
+def _replies(session: Session, prompts: list[list[int]], limit: int, context: Context) -> list[Reply]:
+    order = sorted((index for index, prompt in enumerate(prompts) if prompt), key=lambda index: len(prompts[index]))
+    replies: dict[int, Reply] = {}
+    for start in range(0, len(order), _PROMPTS_AT_ONCE):
+        context.progress(start, len(order), f"{start}/{len(order)} rows")
+        batch = order[start : start + _PROMPTS_AT_ONCE]
+        replies.update(zip(batch, session.generate([prompts[index] for index in batch], limit), strict=True))
+    return [replies.get(index, Reply([])) for index in range(len(prompts))]
+
+
+def _question(case: Case) -> str:
+    return next((turn["content"] for turn in reversed(case.messages) if turn["role"] == "user"), case.prompt_text)
+
+
+def _figures(rows: Sequence[dict[str, Any]], metrics: Sequence[str]) -> dict[str, Any]:
+    scores = {name: [row["scores"][name] for row in rows if row["scores"][name] is not None] for name in metrics}
+    return {
+        "quality": {name: statistics.fmean(values) if values else None for name, values in scores.items()},
+        "intervals": {name: bootstrap(values) if values else None for name, values in scores.items()},
+        "stopped": statistics.fmean(row["stopped"] for row in rows),
+        "rows": len(rows),
+    }

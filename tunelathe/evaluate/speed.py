@@ -1,9 +1,10 @@
-"""The step that times an engine, from the timestamps of each request or by the backend's own benchmark."""
+"""The step that times a model or an engine, from the timestamps of each request or by the backend's own benchmark."""
 
 import itertools
 import math
 import random
 import statistics
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -29,7 +30,10 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     ordinary = sorted(set(range(tokenizer.backend.get_vocab_size())) - set(tokenizer.control_tokens))
     generator = random.Random(0)
     lengths = [len(case.prompt_ids) for case in cases] or [_STAND_IN_PROMPT_TOKENS]
-    output_tokens = max(_FEWEST_OUTPUT_TOKENS, round(statistics.fmean([len(c.answer_ids) for c in cases] or [0])))
+    generator.shuffle(lengths)  # only some are used, and a file may be sorted
+    lengths = [work.benchmark.prompt_tokens] if work.benchmark.prompt_tokens else lengths
+    usual_output = round(statistics.fmean([len(case.answer_ids) for case in cases] or [0]))
+    output_tokens = work.benchmark.output_tokens or max(_FEWEST_OUTPUT_TOKENS, usual_output)
 
     def prompts(count: int) -> list[list[int]]:
         """As long as the held-out ones, but random, so that no prefix cache can flatter the figures."""
@@ -39,20 +43,20 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
         context.progress(done, len(levels), f"{at_once} at once")
         return prompts(at_once * max(_FEWEST_ROUNDS, math.ceil(_FEWEST_REQUESTS / at_once)))
 
-    backend, levels = backend_of(work.engine), work.benchmark.concurrency
-    figures = []
-    if isinstance(backend, TimesItself):
-        backend.check_toolchain(work.toolchain, context.machine)
+    backend, levels = work.engine and backend_of(work.engine), work.benchmark.concurrency
+    figures, start = [], time.perf_counter()
+    with open_subject(work, inputs, context, Demand(max(levels), max(lengths) + output_tokens)) as session:
+        load_seconds = time.perf_counter() - start
+        for done, at_once in enumerate(() if isinstance(backend, TimesItself) else levels):
+            session.timed(prompts(at_once), 2)  # warm-up
+            timings = time_requests(session, load(done, at_once), output_tokens, at_once)
+            figures.append({"concurrency": at_once, "batching": session.batching} | speed_figures(timings))
+    if isinstance(backend, TimesItself):  # it loads the engine again, so the server must be gone
         for done, at_once in enumerate(levels):
             own = backend.time(work.engine, inputs["engine"], context, load(done, at_once), output_tokens, at_once)
             figures.append({"concurrency": at_once} | own)
-    else:
-        with open_subject(work, inputs, context, Demand(max(levels), max(lengths) + output_tokens)) as session:
-            for done, at_once in enumerate(levels):
-                session.timed(prompts(at_once), 2)  # warm-up
-                timings = time_requests(session, load(done, at_once), output_tokens, at_once)
-                figures.append({"concurrency": at_once, "batching": session.batching} | speed_figures(timings))
-    return Result({}, {"speed": figures, "hardware": work.hardware, "output_tokens": output_tokens})
+    conditions = {"hardware": work.hardware, "prompt_tokens": statistics.fmean(lengths), "output_tokens": output_tokens}
+    return Result({}, {"speed": figures, "load_seconds": load_seconds} | conditions)
 
 
 def time_requests(session: Session, prompts: list[list[int]], output_tokens: int, at_once: int) -> list[Timing]:
@@ -74,6 +78,8 @@ def speed_figures(timings: list[Timing]) -> dict[str, Any]:
     return {
         "requests": len(timings),
         "output_tokens_per_s": sum(each.output_tokens for each in timings) / seconds,
+        "requests_per_s": len(timings) / seconds,
+        "latency_ms": _percentiles([each.last_token - each.sent for each in timings]),
         "ttft_ms": _percentiles([each.first_token - each.sent for each in timings]),
         "tpot_ms": _percentiles(gaps),
     }

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from tunelathe.recipe.base import Count, Labels, Settings, as_list
 
-Metric = Literal["exact_match"]
+Metric = Literal["exact_match", "chrf", "final_number", "valid_json", "tool_call"]
 
 
 class Benchmark(Settings):
@@ -16,5 +16,9 @@ class Benchmark(Settings):
     """Speed is measured with this many requests at once; [] measures none."""
     max_new_tokens: Count | None = None
     """Where a scored reply is cut off. The default leaves room for the longest held-out answer and half again."""
+    prompt_tokens: Count | None = None
+    """The length of each timed prompt. The default is the lengths of the held-out prompts."""
+    output_tokens: Count | None = None
+    """The length of each timed reply. The default is the mean of the held-out answers, and at least 8."""
     labels: Labels | None = None
     """What the pools that measure must have. By default, models are scored where they were trained or built."""

@@ -5,18 +5,20 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from tunelathe.errors import suggestion
 from tunelathe.recipe.base import Labels, Name, Settings
 from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.data import Data
-from tunelathe.recipe.engines import Engine
+from tunelathe.recipe.engines import Engine, Onnx
+from tunelathe.recipe.gate import Gate
 from tunelathe.recipe.train import Train
 
-RESERVED_STEP_NAMES = frozenset({"data", "base", "tokens", "adapter", "model", "tuned"})
+RESERVED_STEP_NAMES = frozenset({"data", "base", "tokens", "adapter", "model", "tuned", "gate"})
 
 
 class Model(Settings):
     source: str = Field(min_length=1)
-    """A Hugging Face Hub id, a folder, or an s3:// folder."""
+    """A Hugging Face Hub id, a folder, an s3:// folder, or NAME@ALIAS from the registry."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
     chat_template: str | None = None
@@ -52,6 +54,13 @@ class Recipe(Settings):
     engines: list[Engine] | None = None
     """The default is ONNX int8 where that can be built; [] builds none."""
     benchmark: Benchmark = Benchmark()
+    gate: Gate | None = None
+    """Without it, nothing is promoted."""
+
+    @property
+    def gate_metric(self) -> str:
+        default = "pair_accuracy" if self.train.objective == "rm" else self.benchmark.metrics[0]
+        return (self.gate and self.gate.metric) or default
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:
@@ -72,3 +81,28 @@ class Recipe(Settings):
             if titles.count(title) > 1:
                 raise ValueError(f"engines: two are called '{title}'. Give one a `name` of its own.")
         return self
+
+    @model_validator(mode="after")
+    def _check_gate(self) -> Self:
+        if self.gate and (problem := self._gate_problem(self.gate)):
+            raise ValueError(f"gate: {problem}")
+        return self
+
+    def _gate_problem(self, gate: Gate) -> str | None:
+        titles = [engine.title for engine in ([Onnx()] if self.engines is None else self.engines)]
+        loads, times = self.benchmark.concurrency, gate.max_latency_ms or gate.min_tokens_per_s
+        if not (self.data.eval or self.data.holdout):
+            return "it needs held-out rows to judge by. Set data.eval, or raise data.holdout above 0."
+        if self.train.objective == "pt":
+            return "pre-training text has no answers to score. Remove `gate`, and use `tunelathe promote`."
+        if (self.gate_metric == "pair_accuracy") != (self.train.objective == "rm"):
+            return "a reward model is judged by pair_accuracy, and only a reward model. Change or remove `metric`."
+        if gate.engine and gate.engine not in (*titles, "model"):
+            return f"there is no engine '{gate.engine}'. {suggestion(gate.engine, [*titles, 'model'])}"
+        if not gate.engine and len(titles) > 1:
+            return f"there are several engines. Set gate.engine to one of {', '.join(titles)}."
+        if (times or gate.max_quantization_loss is not None) and (not titles or gate.engine == "model"):
+            return "its rules on speed and quantization are for an engine. Add one, or remove those rules."
+        if times and (not loads or gate.concurrency not in (None, *loads)):
+            return "its rules on speed need a load that is measured. Add one to benchmark.concurrency."
+        return None

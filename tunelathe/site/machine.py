@@ -1,7 +1,11 @@
 """What is known of the machine that a step runs on. A pool declares it, so that the parent can make every key."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from tunelathe import hardware
-from tunelathe.recipe.base import Settings
+from tunelathe.recipe.base import Count, Number, Settings
 from tunelathe.site.tools import Tools
 
 
@@ -10,6 +14,10 @@ class Machine(Settings):
     """The GPU's model, or a part of the name that nvidia-smi gives, such as H100."""
     cpu: str | None = None
     """The processor's model, or a part of its name."""
+    gpus: Count | None = None
+    """How many GPUs one step gets."""
+    memory_gb: Annotated[Number, Field(gt=0)] | None = None
+    """The memory of each GPU, or of the machine if it has none. Training that cannot fit it is refused."""
     tensorrt_llm: str | None = None
     """The version of TensorRT-LLM."""
     tools: Tools = Tools()

@@ -1,12 +1,29 @@
 """What the store needs from a place that keeps bytes, and the local folder that provides it."""
 
 import os
+import contextlib
+import functools
 import shutil
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tunelathe.errors import InputError
 from tunelathe.files import PARTIAL_SUFFIX, link_or_copy, partial_beside, replacing
+
+
+class Stat(NamedTuple):
+    size: int
+    modified: float
+
+
+class Unfinished(NamedTuple):
+    """An upload that is under way, or was abandoned."""
+
+    name: str
+    stat: Stat
+    discard: Callable[[], None]
 
 
 class Backend(Protocol):
@@ -17,7 +34,12 @@ class Backend(Protocol):
     def check(self) -> None:
         """Fail within seconds if the place cannot be used."""
 
+    def check_writable(self) -> None:
+        """Leaves nothing behind."""
+
     def read(self, name: str) -> bytes | None: ...
+
+    def read_range(self, name: str, start: int, length: int) -> bytes: ...
 
     def write(self, name: str, content: bytes) -> None: ...
 
@@ -31,6 +53,14 @@ class Backend(Protocol):
     def names(self, folder: str) -> list[str]:
         """The sorted names of the files directly in `folder`."""
 
+    def walk(self, folder: str) -> dict[str, Stat]:
+        """Every file below `folder`, by its whole name, sorted."""
+
+    def unfinished(self, folder: str) -> list[Unfinished]: ...
+
+    def move(self, name: str, new_name: str) -> None:
+        """Raises FileNotFoundError when `name` is absent."""
+
     def upload(self, source: Path, name: str) -> None: ...
 
     def download(self, name: str, target: Path) -> None:
@@ -43,9 +73,21 @@ class LocalBackend:
         self.url = str(root)
 
     def check(self) -> None:
-        existing = next(path for path in (self.root, *self.root.parents) if path.exists())
-        if not existing.is_dir():
+        if not (existing := self._nearest_existing()).is_dir():
             raise InputError(f"The store {self.root} cannot be a folder: {existing} is a file. Choose another --store.")
+
+    def check_writable(self) -> None:
+        try:
+            tempfile.NamedTemporaryFile(dir=self._nearest_existing(), suffix=PARTIAL_SUFFIX).close()
+        except OSError as error:
+            raise InputError(
+                f"The store {self.root} cannot be written to ({error.strerror}). "
+                "Check its permissions and its disk, or choose another --store."
+            ) from error
+
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        with (self.root / name).open("rb") as file:
+            return os.pread(file.fileno(), length, start)
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -82,6 +124,17 @@ class LocalBackend:
                 entry.name for entry in entries if entry.is_file() and not entry.name.endswith(PARTIAL_SUFFIX)
             )
 
+    def walk(self, folder: str) -> dict[str, Stat]:
+        return {name: stat for name, stat in self._scan(folder).items() if not name.endswith(PARTIAL_SUFFIX)}
+
+    def unfinished(self, folder: str) -> list[Unfinished]:
+        found = {name: stat for name, stat in self._scan(folder).items() if name.endswith(PARTIAL_SUFFIX)}
+        return [Unfinished(name, stat, functools.partial(self.delete, name)) for name, stat in found.items()]
+
+    def move(self, name: str, new_name: str) -> None:
+        (self.root / new_name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).replace(self.root / new_name)
+
     def upload(self, source: Path, name: str) -> None:
         with replacing(self.root / name) as partial:
             link_or_copy(source, partial)
@@ -89,6 +142,22 @@ class LocalBackend:
 
     def download(self, name: str, target: Path) -> None:
         shutil.copyfile(self.root / name, target)
+
+    def _nearest_existing(self) -> Path:
+        return next(path for path in (self.root, *self.root.parents) if path.exists())
+
+    def _scan(self, folder: str) -> dict[str, Stat]:
+        def unreadable(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        found = {}
+        for parent, _, names in os.walk(self.root / folder, onerror=unreadable):
+            for path in (Path(parent, name) for name in names):
+                with contextlib.suppress(FileNotFoundError):
+                    stat = path.stat()  # a new link keeps its file's mtime, but moves its ctime
+                    found[path.relative_to(self.root).as_posix()] = Stat(stat.st_size, stat.st_ctime)
+        return dict(sorted(found.items()))
 
 
 def _flush(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Files under their SHA-256, and folders as lists of them. Whatever is read is checked against its name first."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Callable, Iterable
@@ -7,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import TypedDict, TypeVar
 
-from tunelathe.errors import TunelatheError
+from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import canonical_json, file_sha256, files_under, link_or_copy, replacing, sha256
 from tunelathe.store.backend import Backend, LocalBackend
+
+DAMAGED = "damaged"
 
 # Smaller files are the ones that get edited, and an edit through a hard link would damage the blob.
 _LINK_FROM_BYTES = 32 * 2**20
@@ -22,10 +25,6 @@ R = TypeVar("R")
 class Entry(TypedDict):
     sha256: str
     size: int
-
-
-class DamagedStoreError(TunelatheError):
-    """Something stored is missing, or is not what its name says."""
 
 
 def blob_name(digest: str) -> str:
@@ -76,16 +75,42 @@ class Blobs:
         """Whether getting this folder would download nothing."""
         return all(self._local.exists(blob_name(entry["sha256"])) for entry in self.listing(digest).values())
 
+    def read_file(self, digest: str, name: str) -> bytes:
+        """One small file of a stored folder."""
+        return self._verified(self.listing(digest)[name]["sha256"], name).read_bytes()
+
+    def has_lost(self, folders: Iterable[str]) -> bool:
+        """Whether a blob of these folders has been found damaged, and has not been made again since."""
+        flagged = set(self._backend.names(f"{DAMAGED}/blobs"))
+        try:
+            for digest in folders if flagged else ():
+                suspects = flagged & {entry["sha256"] for entry in self.listing(digest).values()}
+                if not all(self._backend.exists(blob_name(suspect)) for suspect in suspects):
+                    return True
+        except DamagedStoreError:
+            return True
+        return False
+
+    def set_aside(self, digest: str) -> None:
+        """Its place is then free for a good copy, and the steps that made it no longer count as done."""
+        try:
+            self._backend.move(blob_name(digest), f"{DAMAGED}/blobs/{digest}")
+        except FileNotFoundError:
+            self._backend.create(f"{DAMAGED}/blobs/{digest}", b"")
+
+    def restore_from_cache(self, digest: str) -> bool:
+        path = self._local.root / blob_name(digest)
+        if whole := self._remote and path.exists() and file_sha256(path) == digest:
+            self._backend.upload(path, blob_name(digest))
+        return whole
+
     def _put_file(self, path: Path) -> Entry:
         digest = file_sha256(path)
         name = blob_name(digest)
         path.chmod(0o444)
         self._local.upload(path, name)  # always: a link is free, and it mends a damaged copy
-        damaged = self._remote and self._backend.exists(f"damaged/{digest}")
-        if damaged or (self._remote and not self._backend.exists(name)):
+        if self._remote and not self._backend.exists(name):
             self._backend.upload(path, name)
-        if damaged:
-            self._backend.delete(f"damaged/{digest}")
         return {"sha256": digest, "size": path.stat().st_size}
 
     def _verified(self, digest: str, file_name: str) -> Path:
@@ -95,21 +120,25 @@ class Blobs:
         if not self._remote:
             raise self._damage(digest, file_name, missing=not path.exists())
         with replacing(path) as partial:
-            try:
-                self._backend.download(blob_name(digest), partial)
-            except FileNotFoundError:
-                raise self._damage(digest, file_name, missing=True) from None
-            if file_sha256(partial) != digest:
-                self._backend.write(f"damaged/{digest}", b"")  # so that the next copy made is uploaded over it
+            for _ in range(2):  # once may be the network's fault
+                try:
+                    self._backend.download(blob_name(digest), partial)
+                except FileNotFoundError:
+                    raise self._damage(digest, file_name, missing=True) from None
+                if file_sha256(partial) == digest:
+                    break
+            else:
                 raise self._damage(digest, file_name, missing=False)
             partial.chmod(0o444)
         return path
 
     def _damage(self, digest: str, what: str, *, missing: bool) -> DamagedStoreError:
+        with contextlib.suppress(InputError, PermissionError):  # a reader may not be allowed to write
+            self.set_aside(digest)
         fault = "is missing" if missing else "does not match its SHA-256"
         return DamagedStoreError(
             f"{self._backend.url}/{blob_name(digest)} ({what}) {fault}. "
-            "Make it again with `tunelathe run --rerun STAGE`."
+            "Run its recipe to make it again; `tunelathe verify` checks the rest."
         )
 
 

@@ -5,8 +5,8 @@ import shutil
 import uuid
 from pathlib import Path
 
+from tunelathe.errors import DamagedStoreError
 from tunelathe.files import file_sha256, files_under
-from tunelathe.store.blobs import DamagedStoreError
 from tunelathe.store.store import Record, Store
 
 _KEPT = 2  # the last, and one to fall back on if that is damaged

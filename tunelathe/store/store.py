@@ -1,7 +1,11 @@
 """Opens a store, and keeps its manifests: a step is done exactly when its manifest exists."""
 
+import contextlib
 import json
 import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,12 +13,15 @@ import pydantic
 from pydantic import BaseModel
 
 from tunelathe.environment import home
-from tunelathe.errors import InputError
+from tunelathe.errors import DamagedStoreError, InputError
+from tunelathe.files import sha256
 from tunelathe.site.model import Site, load_site
 from tunelathe.store.backend import Backend, LocalBackend
-from tunelathe.store.blobs import Blobs, DamagedStoreError
+from tunelathe.store.blobs import DAMAGED, Blobs
 
 FORMAT = 1
+_FORMAT_FILE = "tunelathe.json"
+_CHECKED = re.compile(rb'\{"check":"(.{64})",(.*)', re.DOTALL)
 
 
 class Record(BaseModel):
@@ -33,6 +40,8 @@ class Manifest(Record):
     tools: dict[str, str]
     created: str
     seconds: float
+    run: str | None = None
+    """The run that did the work."""
 
 
 R = TypeVar("R", bound=Record)
@@ -55,31 +64,64 @@ class Store:
                     f"{self.url}/{name} has store format {values['format']}, and this release reads up to {FORMAT}. "
                     "Upgrade tunelathe."
                 )
+            if (checked := _CHECKED.fullmatch(content)) and checked[1].decode() != sha256(checked[2]):
+                raise ValueError("its checksum differs")
             return kind.model_validate(values)
         except (ValueError, KeyError, TypeError, pydantic.ValidationError) as error:
-            raise DamagedStoreError(
-                f"{self.url}/{name} is damaged. Delete it; a run makes again what it needs."
-            ) from error
+            raise DamagedStoreError(f"{self.url}/{name} is damaged. Run `tunelathe verify --repair`.") from error
+
+    def read_all(self, kind: type[R], names: Iterable[str]) -> dict[str, R]:
+        """Those that exist, by name."""
+        with ThreadPoolExecutor(8) as pool:
+            return {name: found for name, found in pool.map(lambda n: (n, self.read(kind, n)), names) if found}
+
+    def mark_format(self) -> None:
+        """Call before the first write. A later release that changes the layout raises the number in this file."""
+        if not self.backend.exists(_FORMAT_FILE):
+            self.create(_FORMAT_FILE, Record())
+
+    def set_aside(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.backend.move(name, f"{DAMAGED}/{name}")
 
     def write(self, name: str, record: Record) -> None:
-        self.backend.write(name, record.model_dump_json(indent=1).encode())
+        self.backend.write(name, _with_checksum(record))
 
     def create(self, name: str, record: R) -> R:
         """Write `record` unless one is there, and return the one that is: whoever loses a race adopts the winner's."""
-        if self.backend.create(name, record.model_dump_json(indent=1).encode()):
+        if self.backend.create(name, _with_checksum(record)):
             return record
         return self.read(type(record), name) or self.create(name, record)
 
     def manifest(self, key: str) -> Manifest | None:
-        return self.read(Manifest, f"steps/{key}.json")
+        return self.read(Manifest, manifest_file(key))
+
+    def finished(self, key: str) -> Manifest | None:
+        """The step's manifest, unless it or one of its files is known to be damaged."""
+        with contextlib.suppress(DamagedStoreError):
+            manifest = self.manifest(key)
+            if not (manifest and self.blobs.has_lost(manifest.outputs.values())):
+                return manifest
+        self.set_aside(manifest_file(key))
+        return None
 
     def commit(self, manifest: Manifest, *, replace: bool = False) -> Manifest:
         """Call only once all the outputs are stored."""
-        name = f"steps/{manifest.key}.json"
+        name = manifest_file(manifest.key)
         if replace:
             self.write(name, manifest)
             return manifest
         return self.create(name, manifest)
+
+
+def manifest_file(key: str) -> str:
+    return f"steps/{key}.json"
+
+
+def _with_checksum(record: Record) -> bytes:
+    """Still plain JSON: its first field is the SHA-256 of the bytes after it."""
+    rest = record.model_dump_json(indent=1).encode().removeprefix(b"{")
+    return b'{"check":"%s",%s' % (sha256(rest).encode(), rest)
 
 
 def open_store(url: str | os.PathLike[str] | None = None, site: Site | None = None) -> Store:
@@ -95,4 +137,12 @@ def open_store(url: str | os.PathLike[str] | None = None, site: Site | None = No
     else:
         backend = LocalBackend(Path(location).expanduser().absolute())
     backend.check()
-    return Store(backend)
+    store = Store(backend)
+    try:
+        store.read(Record, _FORMAT_FILE)
+    except DamagedStoreError:
+        raise DamagedStoreError(
+            f"{store.url}/{_FORMAT_FILE} is damaged, so the store's format is unknown. If no newer release of "
+            "tunelathe has used the store, delete that file."
+        ) from None
+    return store

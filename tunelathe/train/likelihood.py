@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from tunelathe.data.predictions import write_predictions
 from tunelathe.errors import TunelatheError
 from tunelathe.models.load import best_device, load_model
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -43,4 +44,10 @@ def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Re
         raise TunelatheError("The model's scores on the held-out rows are not finite. Its weights may be damaged.")
     loss = -good.sum().item() / targets if targets and not rewards else None
     accuracy = (good > bad).double().mean().item() if RULES[work.objective].paired else None
-    return Result({}, {"loss": loss, "accuracy": accuracy, "rows": len(rows)})
+    outputs = {}
+    if accuracy is not None:
+        name = "pair_accuracy" if rewards else "preference_accuracy"
+        pairs = zip(good.tolist(), bad.tolist(), strict=True)
+        scored = ({"chosen": one, "rejected": other, "scores": {name: float(one > other)}} for one, other in pairs)
+        outputs["predictions"] = write_predictions(context.folder("predictions"), scored)
+    return Result(outputs, {"loss": loss, "accuracy": accuracy, "rows": len(rows)})

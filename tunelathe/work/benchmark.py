@@ -14,10 +14,13 @@ class Scoring(Settings):
 class Quality(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluate.quality:measure_quality"
+    version = 2
 
     engine: Engine | None
     """None scores a Hugging Face folder with torch."""
     benchmark: Scoring
+    retokenize: bool = False
+    """Whether the rows were tokenized for another model, so that the prompts must be made again."""
 
 
 class Fidelity(EngineWork):
@@ -30,14 +33,16 @@ class Fidelity(EngineWork):
 
 class Load(Settings):
     concurrency: list[int]
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
 
 
 class Speed(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluate.speed:measure_speed"
     alone = True
-    version = 2
+    version = 3
 
-    engine: Engine
+    engine: Engine | None
     benchmark: Load
     hardware: str

@@ -15,8 +15,14 @@ class FetchModel(Work):
     stage = "fetch"
     function = "tunelathe.models.fetch:fetch_model"
 
+    placement = frozenset({"registered"})
+
     hub: HubCommit | None = None
     files: PinnedFiles = {}
+    stored: str | None = None
+    """The digest of a folder that is already in the store, which the step is given as `model`."""
+    registered: str | None = None
+    """What that is in the registry, as NAME@NUMBER."""
 
 
 class Finetune(Work):
@@ -34,5 +40,6 @@ class Merge(Work):
 class Likelihood(Work):
     stage = "benchmark"
     function = "tunelathe.train.likelihood:measure_likelihood"
+    version = 2
 
     objective: Objective

@@ -1,12 +1,15 @@
 """Generation through `llama-server`. Only its own route, not the OpenAI-style one, answers with token ids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tunelathe.engines.server import ServerSession
 from tunelathe.engines.session import NextTokens, Reply
+from tunelathe.files import read_json
+from tunelathe.models.template import ChatTemplate
 
 _LIKELIEST = 512
 # The server parses even a plain completion as a chat message, and fails the request if that is not valid UTF-8.
@@ -34,6 +37,9 @@ class LlamaSession(ServerSession):
         options = {"add_special": False, "parse_special": True}
         return [self._post("/tokenize", {"content": text} | options)["tokens"] for text in texts]
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._post("/detokenize", {"tokens": list(ids)})["content"])
+
     def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply:
         answer = self._complete(prompt, max_new_tokens)  # streamed, it leaves out tokens that end inside a character
         stopped = answer["stop_type"] == "eos"
@@ -52,3 +58,18 @@ class LlamaSession(ServerSession):
     def _request(self, prompt: list[int], max_new_tokens: int, **fields: Any) -> dict[str, Any]:
         body = {"prompt": prompt, "n_predict": max_new_tokens, "temperature": 0, "return_tokens": True}
         return body | self.fields | fields
+
+
+class ServerTokenizer:
+    """For an imported file, whose only tokenizer is the one inside it."""
+
+    def __init__(self, session: LlamaSession, folder: Path) -> None:
+        settings = read_json(folder / "tokenizer_config.json")
+        self.template = ChatTemplate(settings.pop("chat_template"), settings)
+        self._session = session
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._session.encode(list(texts))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._session.decode(ids)

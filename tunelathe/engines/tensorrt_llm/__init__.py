@@ -176,7 +176,7 @@ def _target(place: Place) -> rules.Target:
             f"The pool {place.pool} must say what its engines are tied to. "
             "In the site file give it both, as in `tensorrt_llm: 1.2.1` and `gpu: H100`."
         )
-    return rules.Target(version, rules.generation(version) < (1, 3), gpu, compute_capability(gpu))
+    return rules.Target(version, rules.generation(version) < (1, 3), gpu, compute_capability(gpu), place.machine.gpus)
 
 
 def _able_to_load(folder: Path, context: Context) -> Installation:

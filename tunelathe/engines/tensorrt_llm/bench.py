@@ -58,13 +58,15 @@ def _check(report: Mapping[str, Any], engine: TensorRtLlm, requests: int, notice
 
 
 def _figures(report: Mapping[str, Any], engine: TensorRtLlm) -> dict[str, Any]:
-    def percentiles(name: str) -> dict[str, float]:
-        return {rank: float(report["streaming_metrics"][name][rank]) for rank in ("p50", "p90", "p99")}
+    def percentiles(name: str, part: str = "streaming_metrics") -> dict[str, float]:
+        return {rank: float(report[part][name][rank]) for rank in ("p50", "p90", "p99")}
 
     return {
         "batching": "static" if engine.scheduling == "static" else "continuous",
         "requests": report["request_info"]["num_requests"],
         "output_tokens_per_s": float(report["performance"]["system_output_throughput_tok_s"]),
+        "requests_per_s": float(report["performance"]["request_throughput_req_s"]),
+        "latency_ms": percentiles("request_latency_percentiles_ms", "performance"),
         "ttft_ms": percentiles("ttft_percentiles"),
         "tpot_ms": percentiles("tpot_percentiles"),
     }

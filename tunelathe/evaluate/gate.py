@@ -1,0 +1,77 @@
+"""The gate's rules, as functions of figures. Each says what it found, and a figure that is missing fails its rule."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from tunelathe.evaluate.intervals import Difference
+from tunelathe.recipe.gate import Gate
+
+_ROUNDING = 1e-9
+
+
+class Finding(BaseModel):
+    rule: str
+    passed: bool
+    text: str
+    figures: dict[str, Any] = {}
+
+
+def limits(
+    gate: Gate, metric: str, score: float | None, tuned_score: float | None, speed: Mapping[str, Any] | None
+) -> list[Finding]:
+    """The rules that compare one figure with a number in the recipe."""
+    loss = None if score is None or tuned_score is None else tuned_score - score
+    load = f" with {speed['concurrency']} at once" if speed else ""
+    latency, rate = (speed["latency_ms"]["p99"], speed["output_tokens_per_s"]) if speed else (None, None)
+    rules = [
+        ("at_least", metric, score, "{:.1%}"),
+        ("max_quantization_loss", f"The {metric} lost to quantization", loss, "{:.1%}"),
+        ("max_latency_ms", f"The p99 latency{load}", latency, "{:,.1f} ms"),
+        ("min_tokens_per_s", f"The throughput{load}", rate, "{:,.1f} tokens/s"),
+    ]
+    findings = [_limit(*rule, getattr(gate, rule[0])) for rule in rules if getattr(gate, rule[0]) is not None]
+    if score is None and gate.at_least is None:
+        text = f"No held-out row has a {metric} score. Add held-out rows, or choose another gate.metric."
+        findings.append(Finding(rule="metric", passed=False, text=text))
+    return findings
+
+
+def _limit(rule: str, what: str, value: float | None, form: str, limit: float) -> Finding:
+    figures, is_ceiling = {"value": value, "limit": limit}, rule.startswith("max_")
+    if value is None:
+        return Finding(rule=rule, passed=False, text=f"{what} was not measured, so gate.{rule} fails.", figures=figures)
+    passed = value <= limit + _ROUNDING if is_ceiling else value >= limit - _ROUNDING
+    relation = ("within" if passed else "above") if is_ceiling else ("at or above" if passed else "below")
+    text = f"{what} is {form.format(value)}, {relation} the {form.format(limit)} of gate.{rule}."
+    return Finding(rule=rule, passed=passed, text=text, figures=figures)
+
+
+def no_regression(
+    metric: str, margin: float, rival: str, ours: Sequence[float | None], theirs: Sequence[float | None]
+) -> Finding:
+    """The two lists are scores on the same rows, in the same order."""
+    rows = zip(ours, theirs, strict=True) if ours and theirs else ()
+    pairs = [(one, other) for one, other in rows if one is not None and other is not None]
+    if not pairs:
+        text = f"{rival} has no {metric} score on today's rows, so a regression cannot be ruled out."
+        return Finding(rule="no_regression", passed=False, text=text)
+    difference = Difference.of([one - other for one, other in pairs])
+    (low, high), (new, old) = difference.interval(), (sum(side) / len(pairs) for side in zip(*pairs, strict=True))
+    passed, needed = low > -margin, None
+    text = (
+        f"{metric} is {new:.1%} against {old:.1%} for {rival} on {len(pairs):,} rows: {100 * difference.mean:+.1f} "
+        f"points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}. "
+    )
+    allowed = f"the margin of {100 * margin:g} points"
+    if passed:
+        text += f"That is within {allowed}."
+    elif difference.mean < -margin:
+        text += f"That is worse by more than {allowed}."
+    elif needed := difference.rows_to_clear(-margin):
+        text += f"These are too few rows to tell whether that is within {allowed}; about {needed:,} would do."
+    else:
+        text += f"No number of rows like these would show that to be within {allowed}. Raise gate.margin."
+    figures = {"value": new, "rival": old, "interval": [low, high], "rows": len(pairs), "rows_needed": needed}
+    return Finding(rule="no_regression", passed=passed, text=text, figures=figures)

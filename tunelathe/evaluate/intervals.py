@@ -1,0 +1,49 @@
+"""How sure a mean score is, and how sure the difference between two models on the same rows."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_Z = 1.959964  # 95%, two-sided
+_RESAMPLES = 2000
+_MOST_ROWS = 10**7
+
+
+def bootstrap(scores: Sequence[float]) -> list[float]:
+    """The 95% percentile interval of the mean. Seeded, so that a stored figure can be made again."""
+    import numpy as np
+
+    values, generator = np.array(scores), np.random.RandomState(0)
+    means = [values[generator.randint(len(values), size=len(values))].mean() for _ in range(_RESAMPLES)]
+    return [float(bound) for bound in np.percentile(means, [2.5, 97.5])]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of paired scores between 0 and 1.
+
+    A bootstrap would be certain of three rows that happen to agree. This interval, Agresti and Min's (2005), counts
+    half a win, half a loss and a tie beside the real rows, so it stays wide until there are enough.
+    """
+
+    rows: int
+    mean: float
+    mean_square: float
+
+    @classmethod
+    def of(cls, differences: Sequence[float]) -> "Difference":
+        rows = len(differences)
+        return cls(rows, math.fsum(differences) / rows, math.fsum(each * each for each in differences) / rows)
+
+    def interval(self, rows: int | None = None) -> tuple[float, float]:
+        rows = rows or self.rows
+        centre = rows * self.mean / (rows + 2)
+        spread = _Z * math.sqrt(((rows * self.mean_square + 1) / (rows + 2) - centre**2) / (rows + 2))
+        return max(-1.0, centre - spread), min(1.0, centre + spread)
+
+    def rows_to_clear(self, bound: float) -> int | None:
+        """How many rows like these would put the whole interval above `bound`, if any number would."""
+        counts = range(self.rows, _MOST_ROWS)
+        index = bisect.bisect_left(counts, True, key=lambda rows: self.interval(rows)[0] > bound)
+        return counts[index] if index < len(counts) else None

@@ -1,0 +1,43 @@
+"""The recipe's `gate` block."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from tunelathe.recipe.base import Count, Name, Number, Settings
+from tunelathe.recipe.benchmark import Metric
+
+PRODUCTION = "production"
+NOT_AN_ALIAS = re.compile(r"latest|v?\d+")
+
+_Share = Annotated[Number, Field(ge=0)]
+_Positive = Annotated[Number, Field(gt=0)]
+
+
+class Gate(Settings):
+    engine: Name | None = None
+    """What is judged and promoted. Needed when there are several engines; with none, it is the tuned model."""
+    metric: Literal[Metric, "pair_accuracy"] | None = None
+    """The default is the first of benchmark.metrics, or `pair_accuracy` for a reward model."""
+    at_least: _Share | None = None
+    """A floor on the metric, which runs from 0 to 1."""
+    margin: _Share = 0.02
+    """How much worse than production may pass."""
+    max_quantization_loss: _Share | None = None
+    """How far the engine may score below the tuned model."""
+    max_latency_ms: _Positive | None = None
+    """A ceiling on the time of a whole request, at p99."""
+    min_tokens_per_s: _Positive | None = None
+    """A floor on output tokens per second."""
+    concurrency: Count | None = None
+    """The load at which speed is judged. The default is the first of benchmark.concurrency."""
+    promote: Name | None = PRODUCTION
+    """The alias that moves when every rule holds; null only judges."""
+
+    @field_validator("promote")
+    @classmethod
+    def _check_alias(cls, alias: str | None) -> str | None:
+        if alias and NOT_AN_ALIAS.fullmatch(alias):
+            raise ValueError(f"'{alias}' already names a version. Use a word such as production.")
+        return alias

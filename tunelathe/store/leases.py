@@ -1,0 +1,156 @@
+"""Says who is at work in a store. A lease is a small file that its holder keeps writing, so a dead holder's runs out.
+
+Each has a name of its own, and only its holder writes it, so nothing relies on conditional deletes.
+"""
+
+import contextlib
+import functools
+import os
+import platform
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Self
+
+import psutil
+from pydantic import Field
+
+from tunelathe.errors import DamagedStoreError, TunelatheError
+from tunelathe.store.store import Record, Store
+
+FOLDER = "leases"
+_BEAT_SECONDS = 5
+_POLL_SECONDS = 0.5
+_LOCK_SECONDS = 30  # wrongly taking a holder for dead only repeats its work
+_SAFE_SECONDS = 300  # here it could lose data, so this outlasts outages and clocks that differ
+
+
+@functools.cache
+def _process_space() -> str:
+    """Equal where process ids mean the same: one boot of one machine, in one container."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{platform.node()} {boot} {Path('/proc/self/ns/pid').readlink()}"
+    return f"{platform.node()} {psutil.boot_time()}"
+
+
+class Holder(Record):
+    token: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    space: str = Field(default_factory=_process_space)
+    pid: int = Field(default_factory=os.getpid)
+    expires: float = 0
+    folders: list[str] = []
+    """The stored folders that it reads."""
+
+    @property
+    def is_live(self) -> bool:
+        try:
+            is_dead = self.space == _process_space() and psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            is_dead = True
+        return not is_dead and time.time() < self.expires
+
+
+class Lease:
+    def __init__(self, store: Store, name: str, folders: list[str] | None = None, seconds: int = _SAFE_SECONDS) -> None:
+        self._store, self._name, self._seconds = store, f"{FOLDER}/{name}", seconds
+        self._holder = Holder(folders=folders or [])
+        self._released = threading.Event()
+        self._thread = threading.Thread(target=self._renew, daemon=True)
+
+    def take(self, *, only_if_absent: bool = False) -> bool:
+        self._holder.expires = time.time() + self._seconds
+        if not only_if_absent:
+            self._store.write(self._name, self._holder)
+        elif self._store.create(self._name, self._holder).token != self._holder.token:
+            return False
+        self._thread.start()
+        return True
+
+    def release(self) -> None:
+        self._released.set()
+        self._thread.join()
+        with contextlib.suppress(TunelatheError, OSError):  # it then runs out
+            self._store.backend.delete(self._name)
+
+    @property
+    def is_safely_held(self) -> bool:
+        return time.time() < self._holder.expires - self._seconds / 2
+
+    def __enter__(self) -> Self:
+        self.take()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def _renew(self) -> None:
+        while not self._released.wait(_BEAT_SECONDS):
+            renewed = self._holder.model_copy(update={"expires": time.time() + self._seconds})
+            with contextlib.suppress(TunelatheError, OSError):
+                self._store.write(self._name, renewed)
+                self._holder = renewed
+
+
+def live_holder(store: Store, name: str) -> Holder | None:
+    with contextlib.suppress(DamagedStoreError):
+        if (holder := store.read(Holder, f"{FOLDER}/{name}")) and holder.is_live:
+            return holder
+    return None
+
+
+def live_holders(store: Store, kind: str = "") -> dict[str, Holder]:
+    """By name, which is KIND.SUBJECT for a run, and KIND.SUBJECT.NUMBER for a step."""
+    names = [name for name in store.backend.names(FOLDER) if name.startswith(kind)]
+    return {name: holder for name in names if (holder := live_holder(store, name))}
+
+
+@contextlib.contextmanager
+def apart_from_gc(store: Store) -> Iterator[None]:
+    """For whatever comes to rely on stored things: it must record that it does before the block ends."""
+    while True:
+        with Lease(store, f"writer.{uuid.uuid4().hex}"):
+            if not live_holders(store, "gc."):
+                yield
+                return
+        while live_holders(store, "gc."):
+            time.sleep(_POLL_SECONDS)
+
+
+@contextlib.contextmanager
+def apart_from_writers(store: Store, patience: float = 600) -> Iterator[Lease]:
+    """The other half: each side first shows itself and then looks for the other, so they cannot both go ahead."""
+    with Lease(store, f"gc.{uuid.uuid4().hex}") as marker:
+        deadline = time.monotonic() + patience
+        while live_holders(store, "writer."):
+            if time.monotonic() > deadline:
+                raise TunelatheError(f"A run has been writing to {store.url} for {patience:g} s. Try again later.")
+            time.sleep(_POLL_SECONDS)
+        yield marker
+
+
+@contextlib.contextmanager
+def step_lock(store: Store, key: str, folders: list[str], on_wait: Callable[[], None]) -> Iterator[None]:
+    """Tries are numbered, and only one process can create each, so a dead holder is passed rather than removed."""
+    prefix = f"step.{key}."
+
+    def listed() -> list[int]:
+        return [int(name.removeprefix(prefix)) for name in store.backend.names(FOLDER) if name.startswith(prefix)]
+
+    while True:
+        tries = listed()
+        if any(live_holder(store, f"{prefix}{number}") for number in tries):
+            on_wait()
+            time.sleep(_POLL_SECONDS)
+            continue
+        if tries and tries != listed():
+            continue  # its holder was not dead, but done
+        lease = Lease(store, f"{prefix}{max(tries, default=0) + 1}", folders, _LOCK_SECONDS)
+        if lease.take(only_if_absent=True):
+            break
+    try:
+        yield
+    finally:
+        lease.release()

@@ -1,0 +1,195 @@
+"""Numbered versions of a model, and the aliases that point at them.
+
+Each name has a log of changes, in numbered files that are only ever created. To make a change is to create the next
+file, which just one process can do, so every change was decided in full knowledge of those before it.
+"""
+
+import contextlib
+import getpass
+import platform
+import re
+import uuid
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from tunelathe.environment import now
+from tunelathe.errors import DamagedStoreError, InputError, suggestion
+from tunelathe.files import canonical_json
+from tunelathe.recipe.gate import NOT_AN_ALIAS
+from tunelathe.store.store import Record, Store
+
+FOLDER = "registry"
+_WORD = r"[A-Za-z0-9][A-Za-z0-9._-]{0,79}"
+
+
+class Version(BaseModel):
+    number: int = 0
+    run: str | None = None
+    """None for one that was imported."""
+    source: str | None = None
+    """Where that came from."""
+    title: str = "model"
+    engine: dict[str, Any] | None = None
+    toolchain: dict[str, Any] | None = None
+    folders: dict[str, str]
+    """The digests of its `engine`, its merged `model` and its `tokenizer`, as far as it has them."""
+    quality: dict[str, float | None] | None = None
+
+    @property
+    def digest(self) -> str:
+        """Of what is served."""
+        return self.folders.get("engine") or self.folders["model"]
+
+    def is_rebuild_of(self, other: "Version") -> bool:
+        """Some builders never write the same bytes twice, so the same weights and settings count too."""
+
+        def recipe(version: Version) -> bytes:
+            settings = {key: value for key, value in (version.engine or {}).items() if key not in ("name", "labels")}
+            return canonical_json([version.folders.get("model", version.digest), settings])
+
+        return self.digest == other.digest or recipe(self) == recipe(other)
+
+
+def _who() -> str:
+    with contextlib.suppress(KeyError, OSError):
+        return f"{getpass.getuser()}@{platform.node()}"
+    return platform.node()
+
+
+class Change(Record):
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    action: Literal["add", "promote", "rollback"]
+    version: int
+    alias: str | None = None
+    replaced: int | None = None
+    added: Version | None = None
+    who: str = Field(default_factory=_who)
+    when: str = Field(default_factory=now)
+    why: str
+
+
+class Log(Record):
+    """Also stored whole, as a summary that saves reading each change. The numbered files alone are the truth."""
+
+    name: str
+    changes: list[Change] = []
+
+    @property
+    def versions(self) -> dict[int, Version]:
+        return {change.version: change.added for change in self.changes if change.added}
+
+    @property
+    def aliases(self) -> dict[str, int]:
+        return {change.alias: change.version for change in self.changes if change.alias}
+
+    def rollback_of(self, candidate: Version) -> Change | None:
+        versions = self.versions
+        rollbacks = (change for change in reversed(self.changes) if change.action == "rollback")
+        return next((c for c in rollbacks if c.replaced and candidate.is_rebuild_of(versions[c.replaced])), None)
+
+    def number_of(self, candidate: Version) -> int | None:
+        return next((number for number, version in self.versions.items() if version.digest == candidate.digest), None)
+
+    def promotion(self, candidate: Version, alias: str | None, why: str) -> Change | None:
+        """None when it would change nothing."""
+        known, current = self.number_of(candidate), self.aliases.get(alias or "")
+        if known and (alias is None or known == current):
+            return None
+        number = known or len(self.versions) + 1
+        added = None if known else candidate.model_copy(update={"number": number})
+        action: Literal["add", "promote"] = "promote" if alias else "add"
+        return Change(action=action, version=number, alias=alias, replaced=current, added=added, why=why)
+
+    def rollback(self, alias: str, why: str) -> Change:
+        held: list[int] = []
+        for change in self.changes:
+            if change.alias == alias:
+                held = [*held, change.version] if change.action == "promote" else _without(held, change.replaced)
+        if not held:
+            raise InputError(f"{self.name} has no alias '{alias}'. `tunelathe models {self.name}` lists its versions.")
+        if not (earlier := _without(held, held[-1])):
+            raise InputError(
+                f"{self.name}@{alias} has no earlier version to go back to. Put another there with `tunelathe promote`."
+            )
+        return Change(action="rollback", version=earlier[-1], alias=alias, replaced=held[-1], why=why)
+
+
+def _without(held: list[int], number: int | None) -> list[int]:
+    return [each for each in held if each != number]
+
+
+def is_reference(text: str) -> bool:
+    return re.fullmatch(f"{_WORD}@{_WORD}", text) is not None
+
+
+def check_names(name: str, alias: str | None = None) -> None:
+    for word in (name, *([] if alias is None else [alias])):
+        if not re.fullmatch(_WORD, word):
+            raise InputError(f"The name {word!r} must start with a letter or digit, and hold only those and . _ -")
+    if alias and NOT_AN_ALIAS.fullmatch(alias):
+        raise InputError(f"'{alias}' already names a version, so it cannot be an alias. Use a word such as staging.")
+
+
+def model_names(store: Store) -> list[str]:
+    return sorted({name.split("/")[1] for name in store.backend.walk(FOLDER) if name.count("/") == 2})
+
+
+def change_file(name: str, number: int) -> str:
+    return f"{FOLDER}/{name}/{number:06d}.json"
+
+
+def summary_file(name: str) -> str:
+    return f"{FOLDER}/{name}/summary"
+
+
+def read_log(store: Store, name: str) -> Log:
+    check_names(name)
+    log = None
+    with contextlib.suppress(DamagedStoreError):
+        log = store.read(Log, summary_file(name))
+    log = log or Log(name=name)
+    numbers = [int(file[:-5]) for file in store.backend.names(f"{FOLDER}/{name}") if re.fullmatch(r"\d+\.json", file)]
+    wanted = [change_file(name, number + 1) for number in range(len(log.changes), max(numbers, default=0))]
+    found = store.read_all(Change, wanted)
+    if lost := [file for file in wanted if file not in found]:
+        raise DamagedStoreError(f"{store.url}/{lost[0]} is missing. Bring it back from a backup of the store.")
+    log.changes += found.values()
+    return log
+
+
+def existing_log(store: Store, name: str) -> Log:
+    if (log := read_log(store, name)).changes:
+        return log
+    names = model_names(store)
+    hint = suggestion(name, names) if names else "A recipe's `gate`, `tunelathe promote` or `import` adds one."
+    raise InputError(f"The registry in {store.url} has no model '{name}'. {hint}")
+
+
+def find_version(store: Store, reference: str) -> tuple[Log, Version]:
+    """By NAME@ALIAS, NAME@NUMBER or NAME@latest."""
+    name, _, label = reference.partition("@")
+    log = existing_log(store, name)
+    versions = log.versions
+    numbers = log.aliases | {"latest": len(versions)} | {f"{v}{n}": n for n in versions for v in ("", "v")}
+    if label not in numbers:
+        known = ", ".join([*log.aliases, "latest"])
+        raise InputError(f"There is no {reference}. After the @, write {known}, or a number up to {len(versions)}.")
+    return log, versions[numbers[label]]
+
+
+def append(store: Store, log: Log, change: Change) -> bool:
+    """False when someone else changed the log since it was read. Then nothing is written."""
+    if store.create(change_file(log.name, len(log.changes) + 1), change).id != change.id:
+        return False
+    log.changes.append(change)
+    store.write(summary_file(log.name), log)
+    return True
+
+
+def update(store: Store, name: str, decide: Callable[[Log], Change | None]) -> tuple[Log, Change | None]:
+    while True:
+        log = read_log(store, name)
+        if (change := decide(log)) is None or append(store, log, change):
+            return log, change
