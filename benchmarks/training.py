@@ -26,7 +26,7 @@ CASES = {
     "gsm8k": ("gsm8k/train_first_half.jsonl", "sft", 48, 1.9),
     "pandalm": ("pandalm/pairs.jsonl", "dpo", 24, 2.0),
 }
-LEAN = {"gradient_checkpointing": False, "pad_to_multiple_of": None}
+LEAN = {"activation_checkpointing": False, "pad_to_multiple_of": None}
 PEERS = {
     "TRL, defaults": {"per_device_train_batch_size": BATCH},
     "TRL, micro-batch 8": LEAN | {"per_device_train_batch_size": BATCH},

@@ -6,11 +6,11 @@ from uuid import UUID
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.events.schemas.automations import AutomationCore
 
-from tunelathe.tasks.names import DATA_EVENT, RETRAIN_FLOW, STEP_FLOW, TAG
+from tunelathe.tasks.names import DATA_EVENT, REFUSED_STATE, RETRAIN_FLOW, STEP_FLOW, TAG
 from tunelathe.tasks.states import FAILED_NAMES
 
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
-_LAST_STATES = ("Completed", "Cancelled", "Crashed", "TimedOut", *FAILED_NAMES)
+_LAST_STATES = ("Completed", REFUSED_STATE, "Cancelled", "Crashed", "TimedOut", *FAILED_NAMES)
 
 
 def reaper() -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The retrain flow, which `tunelathe run`, schedules, the UI and the API all start.
 
 fetch data ─┐
-            ├─ tokenize ─ finetune ─ convert ─ build ─ benchmark
+            ├─ tokenize ─ finetune ─ convert ─ build ─ benchmark ─ gate ─ promote
 fetch model ┘                        └── once per engine ──────┘
 """
 
@@ -13,11 +13,13 @@ from prefect.client.schemas import State
 from tunelathe.errors import TunelatheError
 from tunelathe.flows.lifecycle import completed_state, open_run
 from tunelathe.flows.stages import run_stage
+from tunelathe.pipeline.gate import add_rival_steps, is_due
 from tunelathe.tasks.benchmark import benchmark
 from tunelathe.tasks.build import build
 from tunelathe.tasks.convert import convert
 from tunelathe.tasks.fetch import fetch
 from tunelathe.tasks.finetune import finetune
+from tunelathe.tasks.gate import gate
 from tunelathe.tasks.names import RETRAIN_FLOW
 from tunelathe.tasks.states import failed_state
 from tunelathe.tasks.tokenize import tokenize
@@ -25,7 +27,7 @@ from tunelathe.tasks.tokenize import tokenize
 
 @flow(name=RETRAIN_FLOW, persist_result=False)
 def retrain(recipe: str, data: str = "", model: str = "", overrides: dict[str, Any] = {}) -> State[Any]:  # noqa: B006 - None would add a tab to the form
-    """Fine-tune a model, build its engines and measure them. Steps that the store already has are not run again.
+    """Fine-tune a model, build and measure its engines, and promote one if it passes. Stored steps are not run again.
 
     Args:
         recipe: The name of a deployed recipe. Or a whole recipe, as YAML text or at an s3:// address.
@@ -41,6 +43,10 @@ def retrain(recipe: str, data: str = "", model: str = "", overrides: dict[str, A
             run_stage(run, convert)
             run_stage(run, build)
             run_stage(run, benchmark)
+            while is_due(run):  # once, unless another run promotes meanwhile
+                while add_rival_steps(run):
+                    run_stage(run, benchmark)
+                gate(run)
     except TunelatheError as error:
         return failed_state(error)
     return completed_state(run)

@@ -9,9 +9,10 @@ from uuid import UUID
 from prefect import get_client
 from prefect.runtime import flow_run
 
+from tunelathe.errors import DamagedStoreError
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.step import Step
-from tunelathe.tasks.step import StageTask
+from tunelathe.tasks.step import StageTask, perform, stage_task
 from tunelathe.work.base import Stage
 
 
@@ -27,12 +28,12 @@ def run_stage(run: Run, task: StageTask) -> None:
 def _schedule(run: Run, task: StageTask, threads: concurrent.futures.Executor) -> None:
     """Steps on this machine stay in the main thread, where signals reach them."""
     away: dict[concurrent.futures.Future[None], Step] = {}
+    stage = cast(Stage, task.name)
     while True:
-        ready = [step for step in run.ready(cast(Stage, task.name)) if step not in away.values()]
+        run.reuse(stage, away.values())
+        ready = [step for step in run.ready(stage) if step not in away.values()]
         if not (ready or away):
             return
-        if any([run.reuse(step) for step in ready]):  # noqa: C419 - try each
-            continue
         for step in _startable(ready, list(away.values())):
             if step.place.pool is None:
                 _attempt(run, task, step)
@@ -54,13 +55,15 @@ def _startable(ready: list[Step], under_way: list[Step]) -> list[Step]:
 
 def _attempt(run: Run, task: StageTask, step: Step) -> None:
     start = time.monotonic()
+    if step.stage != task.name:  # an earlier step, whose files were found damaged
+        task = stage_task(step.stage)(perform)
     try:
         task(run, step.name)
     except Exception as error:
-        if run.stopping.is_set():
+        if run.stopping.is_set() or (isinstance(error, DamagedStoreError) and run.forget_damaged(step)):
             return
         run.fail(step, error, time.monotonic() - start)
-        if step.engine is None:
+        if step.engine is None and not step.optional:
             raise
 
 

@@ -12,7 +12,7 @@ from prefect.client.schemas.objects import WorkPoolStatus
 
 from tunelathe.errors import InputError, TunelatheError, suggestion
 from tunelathe.pipeline.records import StepRecord
-from tunelathe.pipeline.run import Observer
+from tunelathe.pipeline.observer import Observer
 from tunelathe.tasks.artifacts import read_artifacts
 from tunelathe.tasks.names import RETRAIN_FLOW
 from tunelathe.tasks.states import error_of

@@ -7,7 +7,8 @@ from prefect.context import FlowRunContext
 
 from tunelathe.errors import InputError
 from tunelathe.pipeline.deployed import read_deployed, requested_recipe
-from tunelathe.pipeline.run import Observer, Run
+from tunelathe.pipeline.observer import Observer
+from tunelathe.pipeline.run import Run
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
 from tunelathe.tasks.names import DEPLOYED_VARIABLE, STORE_VARIABLE

@@ -62,7 +62,7 @@ def _live_child(client: SyncPrefectClient, run: Run, step: Step, request: str) -
     deployment = _deployment(client, run, step)
     link = Task(name=f"{step.name} on {step.place.pool}", fn=lambda: None)
     for attempt in itertools.count():
-        name = f"{flow_run.id}:{run.request(step).key}:{attempt}"
+        name = f"{flow_run.id}:{run.record.begun[step.name]}:{attempt}"
         # Prefect nests a child under its parent, and cancels it with it, by way of a task run.
         parent = client.create_task_run(link, UUID(flow_run.id), dynamic_key=name, name=link.name, state=Pending())
         child = client.create_flow_run_from_deployment(

@@ -3,6 +3,7 @@
 RETRAIN_FLOW = "tunelathe-retrain"
 STEP_FLOW = "tunelathe-step"
 TAG = "tunelathe"
+REFUSED_STATE = "Refused"
 DATA_EVENT = "tunelathe.data.arrived"
 
 STORE_VARIABLE = "TUNELATHE_STORE"

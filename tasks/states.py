@@ -5,11 +5,12 @@ from typing import Any
 from prefect.client.schemas import State
 from prefect.states import Failed
 
-from tunelathe.errors import InputError, TransientError, TunelatheError
+from tunelathe.errors import DamagedStoreError, InputError, TransientError, TunelatheError
 
 _CLASSES: dict[str, type[TunelatheError]] = {
     "Unavailable": TransientError,
     "BadInput": InputError,
+    "Damaged": DamagedStoreError,
     "Failed": TunelatheError,
 }
 FAILED_NAMES = tuple(_CLASSES)

@@ -9,7 +9,8 @@ from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, suggestion
 from tunelathe.pipeline.export import export_step, located_summary
 from tunelathe.pipeline.records import find_run
-from tunelathe.pipeline.run import Observer, Run
+from tunelathe.pipeline.observer import Observer
+from tunelathe.pipeline.run import Run
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import load_site
 from tunelathe.store.store import open_store

@@ -28,6 +28,9 @@ class DamagedStoreError(TunelatheError):
     """Something stored is missing, or is not what its name says."""
 
 
+REFUSED_EXIT_CODE = 3
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them all."""
     known = sorted(choices)

@@ -7,7 +7,8 @@ import pytest
 
 from tunelathe.errors import InputError, TransientError
 from tunelathe.flows.stages import run_stage
-from tunelathe.pipeline.run import Observer, Run
+from tunelathe.pipeline.observer import Observer
+from tunelathe.pipeline.run import Run
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import Site
 from tunelathe.store.store import Manifest, open_store

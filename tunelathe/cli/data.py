@@ -14,8 +14,11 @@ from tunelathe.cli import options
 from tunelathe.errors import InputError, suggestion
 
 if TYPE_CHECKING:
+    from tunelathe.models.tokenizer import ChatTokenizer
     from tunelathe.recipe.data import Data
     from tunelathe.recipe.model import Model
+    from tunelathe.recipe.train import Train
+    from tunelathe.work.base import Context
 
 
 def data(
@@ -25,7 +28,7 @@ def data(
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="Tokenize for this model.")] = None,
     assignments: options.Set = None,
     site: options.Site = None,
-    store: Annotated[str | None, typer.Option("--store", hidden=True)] = None,  # common to all commands; unused here
+    store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the training rows as they are read, and what is rejected."""
@@ -33,14 +36,13 @@ def data(
     from tunelathe.data.fetch import gather, pin_data
     from tunelathe.data.prepare import Prepared, prepare
     from tunelathe.data.report import row_json
-    from tunelathe.data.sources.tokenizer import fetch_tokenizer
     from tunelathe.recipe.train import Objective
     from tunelathe.site.model import load_site
     from tunelathe.work.base import Context
 
     if objective and objective not in get_args(Objective):
         raise InputError(f"There is no objective '{objective}'. {suggestion(objective, get_args(Objective))}")
-    settings, base, planned = _load(target, assignments or [], model)
+    settings, base, train = _load(target, assignments or [], model)
     if tokens and not base:
         raise InputError("--tokens needs a model. Give a recipe, or add --model.")
     # A recipe's report is a run's, so it needs tokens; its JSON lists them only when asked.
@@ -56,8 +58,8 @@ def data(
         with download_bar() as progress, contextlib.redirect_stdout(sys.stderr):
             context = Context(Path(scratch), progress, access=load_site(site).access())
             files = gather(pin_data(settings, context.access, context.notices, progress), context)
-            tokenizer = fetch_tokenizer(base, context) if base and wants_tokens else None
-            report = prepare(files, settings, objective or planned, tokenizer, take)  # type: ignore[arg-type]
+            tokenizer = _tokenizer(base, train, context, store, site) if base and wants_tokens else None
+            report = prepare(files, settings, objective or (train and train.objective), tokenizer, take)  # type: ignore[arg-type]
         document = report.as_json()
         document["notices"] = context.notices + document["notices"]
         if as_json:
@@ -73,7 +75,7 @@ def data(
         raise typer.Exit(InputError.exit_code)
 
 
-def _load(target: str, assignments: list[str], model: str | None) -> tuple["Data", "Model | None", str | None]:
+def _load(target: str, assignments: list[str], model: str | None) -> tuple["Data", "Model | None", "Train | None"]:
     from tunelathe.recipe.base import validate
     from tunelathe.recipe.data import Data, Source
     from tunelathe.recipe.load import apply_overrides, load_recipe, parse_assignments
@@ -83,12 +85,27 @@ def _load(target: str, assignments: list[str], model: str | None) -> tuple["Data
     base = validate(Model, model, "--model", Path.cwd()) if model else None
     if target.endswith((".yaml", ".yml")) or ("://" not in target and Path(target, "recipe.yaml").exists()):
         recipe = load_recipe(Path(target), overrides)
-        return recipe.data, base or recipe.model, recipe.train.objective
+        return recipe.data, base or recipe.model, recipe.train
     keys = {
         f"train.{key}" if key.partition(".")[0] in Source.model_fields else key.removeprefix("data."): value
         for key, value in overrides.items()
     }
     return validate(Data, apply_overrides({"train": target}, keys), "data", Path.cwd()), base, None
+
+
+def _tokenizer(
+    model: "Model", train: "Train | None", context: "Context", store: str | None, site: str | None
+) -> "ChatTokenizer":
+    from tunelathe.data.sources.tokenizer import fetch_tokenizer
+    from tunelathe.models.fetch import pin_model
+    from tunelathe.models.source import pinned_files
+    from tunelathe.site.model import load_site
+    from tunelathe.store.registry import is_reference
+    from tunelathe.store.store import open_store
+
+    opened = open_store(store, load_site(site)) if is_reference(model.source) else None
+    files = pinned_files(pin_model(model, context.notices, opened), opened)
+    return fetch_tokenizer(files, context.folder("tokenizer"), model.chat_template, train.added_tokens if train else ())
 
 
 def _print_json(document: dict[str, Any], spool: IO[bytes], starts: list[int]) -> None:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from tunelathe.cli.output import console, duration, plain
 from tunelathe.pipeline.records import StepRecord
-from tunelathe.pipeline.run import Observer
+from tunelathe.pipeline.observer import Observer
 
 _MARKS = {"ran": ("✓", "green"), "cached": ("·", "dim"), "failed": ("✗", "red")}
 

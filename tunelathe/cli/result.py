@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tunelathe.cli.output import console, plain
 from tunelathe.environment import home
-from tunelathe.pipeline.table import result_rows
+from tunelathe.pipeline.table import result_rows, verdict
 
 
 def print_result(summary: dict[str, Any]) -> None:
@@ -25,6 +25,12 @@ def print_result(summary: dict[str, Any]) -> None:
         for row in rows[1:]:
             table.add_row(*map(plain, row))
         out.print(table)
+        out.print()
+    if gate := summary["gate"]:
+        out.print(plain(verdict(summary), "bold green" if gate["passed"] else "bold red"), soft_wrap=True)
+        for rule in gate["rules"]:
+            mark = Text("✓ ", "green") if rule["passed"] else Text("✗ ", "red")
+            out.print(mark + plain(rule["text"]), soft_wrap=True)
         out.print()
     finished = {step["name"] for step in summary["steps"] if step["status"] != "failed"}
     for engine in summary["engines"]:

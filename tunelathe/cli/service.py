@@ -10,7 +10,7 @@ import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.output import console, plain, print_json
-from tunelathe.errors import InputError
+from tunelathe.errors import REFUSED_EXIT_CODE, InputError
 
 if TYPE_CHECKING:
     from tunelathe.site.model import Site
@@ -99,6 +99,8 @@ def trigger(
         print_result(summary)
     if error:
         raise error
+    if summary and summary["status"] == "refused":
+        raise typer.Exit(REFUSED_EXIT_CODE)
 
 
 def _site_to_deploy(site: str | None, recipes: list[Path] | None) -> "Site":

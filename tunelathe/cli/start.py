@@ -11,6 +11,7 @@ import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.output import console, plain, print_json
+from tunelathe.errors import REFUSED_EXIT_CODE
 
 
 def init(
@@ -39,7 +40,7 @@ def run(
     site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
-    """Fetch, tokenize, finetune, convert, build and benchmark. Finished steps are not done again."""
+    """Fetch, tokenize, finetune, convert, build, benchmark and gate. Finished steps are not done again."""
     from tunelathe import api
     from tunelathe.cli.history import report_run
     from tunelathe.cli.progress import TerminalProgress
@@ -60,6 +61,8 @@ def run(
             or any(step.stage == "benchmark" for step in begun.record.steps)
         ):
             report_run(begun.store, begun.record, as_json=as_json)
+    if begun.record.status == "refused":
+        raise typer.Exit(REFUSED_EXIT_CODE)
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (init, run)

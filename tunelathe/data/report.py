@@ -30,7 +30,7 @@ class Report:
         self.notices: list[str] = []
         self.order: np.ndarray | None = None
         """The training rows' numbers as mixed, unless that is simply each once."""
-        self.training_rows = self.eval_rows = 0
+        self.training_rows = self.eval_rows = self.longest = 0
         self.first: tuple[Example, Tokens | None] | None = None
         self._sources: list[dict[str, Any]] = []
         self._rejected: dict[str, list[Rejection]] = {"train": [], "eval": []}
@@ -52,6 +52,8 @@ class Report:
             self._flagged[name]["rows"].append({"source": example.source, "line": example.line})
 
     def count(self, example: Example, tokens: Tokens | None, is_eval: bool, prompt_hash: int) -> None:
+        length = max([len(sequence.trained) for sequence in tokens.sequences]) if tokens else 0
+        self.longest = max(self.longest, length)
         if tokens and tokens.is_cut:
             self.flag("truncated", example)
         if self.first is None or not (is_eval or self.training_rows):  # a training row, if there is one
@@ -67,7 +69,7 @@ class Report:
         self.training_rows += 1
         self._origins.extend((self._files.setdefault(example.source, len(self._files)), example.line))
         if tokens:
-            self._lengths.append(max([len(sequence.trained) for sequence in tokens.sequences]))
+            self._lengths.append(length)
             self._hashes.append(hash(tuple(tokens.sequences)))
         else:
             self._lengths.append(len(example.tokens[0].input_ids) if example.tokens else example.characters)
@@ -110,6 +112,7 @@ class Report:
             "rejected_rows": len(rejected),
             "labels": {"desirable": self._labels[True], "undesirable": self._labels[False]} if self._labels else None,
             "lengths": self._histogram("tokens" if tokens or (example and example.tokens) else "characters"),
+            "longest": self.longest or None,
             "duplicates": self._duplicates(),
             **self._flagged,
             "example": row_json(example, tokens) if example else None,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.prepare import Prepared, prepare
 from tunelathe.data.sequences import ID_BYTES, Sequencer
 from tunelathe.data.tokens import (
@@ -17,7 +18,8 @@ from tunelathe.data.tokens import (
     write_sequences,
 )
 from tunelathe.errors import InputError
-from tunelathe.files import write_json
+from tunelathe.files import read_json, write_json
+from tunelathe.models.layout import CONFIG
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.data import Tokenize
@@ -39,7 +41,9 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
                 context.progress(0, 0, f"{rows:,} rows")
 
         report = prepare(inputs["files"], work.data, work.objective, tokenizer, take)
-    if problems := report.problems():
+    document, config = report.as_json(), read_json(inputs["tokenizer"] / CONFIG)
+    problems = report.problems() + model_length_problems(longest_sequence(document, work.data, work.objective), config)
+    if problems := problems + vocabulary_problems(tokenizer, config, max(train.largest_id, held_out.largest_id)):
         raise InputError("\n".join(problems))
     write_cases(outputs["eval"], cases)
     rows, block = report.order, work.data.max_length if work.objective == "pt" else None
@@ -48,7 +52,6 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     if block:
         _rewrite(outputs["eval"], None, block, context.folder("unpacked"))
     report.save_origins(outputs["report"], rows)
-    document = report.as_json()
     write_json(outputs["report"] / "report.json", document)
     context.notices += document["notices"]
     if not report.eval_rows and work.data.holdout:

@@ -68,6 +68,7 @@ class SequenceWriter:
         self.examples = 0
         self.tokens = 0
         self.trained_tokens = 0
+        self.largest_id = 0
 
     def add(self, example: Iterable[Sequence | Packed]) -> None:
         for sequence in example:
@@ -85,9 +86,11 @@ class SequenceWriter:
             return
         ids, trained, desirable = zip(*self._rows, strict=True)
         offsets = _column(np.cumsum([0, *map(len, trained)], dtype=np.int32))
+        values = np.frombuffer(b"".join(ids), np.int32)
+        self.largest_id = int(values.max(initial=self.largest_id))
         columns = [
             _column(np.array(self._numbers, np.int64)),
-            pa.ListArray.from_arrays(offsets, _column(np.frombuffer(b"".join(ids), np.int32))),
+            pa.ListArray.from_arrays(offsets, _column(values)),
             pa.ListArray.from_arrays(offsets, _column(np.frombuffer(b"".join(trained), np.bool_))),
             _column(np.array(desirable)),
         ]

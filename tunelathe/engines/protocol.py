@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from tunelathe.engines.session import Demand, Session
+from tunelathe.models.sizes import Weight
 from tunelathe.recipe.engines import EngineSettings
 from tunelathe.site.machine import Machine, Place
 from tunelathe.site.tools import Tools
@@ -71,6 +72,14 @@ class Backend(ABC, Generic[E]):
     @abstractmethod
     def trial_engines(self, tools: Tools) -> list[E]:
         """Those that `doctor --check` builds, which between them use each of the backend's programs."""
+
+    @abstractmethod
+    def estimate_bytes(self, engine: E, weights: list[Weight]) -> float:
+        """Of the built engine's weights."""
+
+    @abstractmethod
+    def longest_sequence(self, engine: E, config: Mapping[str, Any]) -> tuple[int | None, str]:
+        """The engine's own limit in tokens, if it has one, and a clause that says how else to meet it."""
 
     def running_problems(self, place: Place) -> list[str]:
         """Why an engine that has been built could not be measured there."""

@@ -13,6 +13,7 @@ import numpy as np
 from tunelathe.data.tokens import read_cases
 from tunelathe.engines.protocol import TimesItself, backend_of
 from tunelathe.engines.session import Demand, Session, Timing
+from tunelathe.errors import TunelatheError
 from tunelathe.evaluate.subject import open_subject
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.work.base import Context, Inputs, Result
@@ -25,6 +26,8 @@ _STAND_IN_PROMPT_TOKENS = 64
 
 
 def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
+    if work.engine is None and context.machine.gpu:
+        _require_cuda(context.machine.gpu)
     cases = read_cases(inputs["eval"])
     tokenizer = ChatTokenizer(inputs["tokenizer"])
     ordinary = sorted(set(range(tokenizer.backend.get_vocab_size())) - set(tokenizer.control_tokens))
@@ -57,6 +60,13 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
             figures.append({"concurrency": at_once} | own)
     conditions = {"hardware": work.hardware, "prompt_tokens": statistics.fmean(lengths), "output_tokens": output_tokens}
     return Result({}, {"speed": figures, "load_seconds": load_seconds} | conditions)
+
+
+def _require_cuda(gpu: str) -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise TunelatheError(f"This worker's torch cannot use the {gpu}. Install a CUDA build to get speed-ups.")
 
 
 def time_requests(session: Session, prompts: list[list[int]], output_tokens: int, at_once: int) -> list[Timing]:

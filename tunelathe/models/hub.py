@@ -45,6 +45,43 @@ def download(pin: HubCommit, name: str) -> Path:
         return Path(hf_hub_download(pin.repository, name, revision=pin.commit))
 
 
+def cached(pin: HubCommit, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(pin.repository, name, revision=pin.commit)
+    return Path(path) if isinstance(path, str) else None
+
+
+def size_of(pin: HubCommit, name: str) -> int:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with explained(pin.repository, "model"):
+        size = get_hf_file_metadata(hf_hub_url(pin.repository, name, revision=pin.commit)).size
+    if size is None:
+        raise TransientError(f"The Hub gave no size for {name} of {pin.repository}. Check HF_ENDPOINT.")
+    return size
+
+
+def read_range(pin: HubCommit, name: str, start: int, length: int) -> bytes:
+    """A mirror that ignores the range is hung up on once it has sent enough."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    url = hf_hub_url(pin.repository, name, revision=pin.commit)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+    with (
+        explained(pin.repository, "model"),
+        get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=30) as response,
+    ):
+        hf_raise_for_status(response)
+        skipped, content = 0 if response.status_code == 206 else start, bytearray()
+        for chunk in response.iter_bytes():
+            content += chunk
+            if len(content) >= skipped + length:
+                break
+    return bytes(content[skipped : skipped + length])
+
+
 @contextmanager
 def explained(repository: str, kind: Literal["model", "dataset"]) -> Iterator[None]:
     """Puts huggingface_hub's errors into words. Its own hold signed addresses, so they are not chained."""

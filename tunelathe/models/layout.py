@@ -1,12 +1,16 @@
 """Which files of a Hugging Face folder are its weights and which its tokenizer."""
 
+from collections.abc import Collection
+
 from tunelathe.errors import InputError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHT_INDEX = "model.safetensors.index.json"
+PICKLE_INDEX = "pytorch_model.bin.index.json"
+TOKENIZER = "tokenizer.json"
 TOKENIZER_FILES = (
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "tokenizer.model",
     "special_tokens_map.json",
@@ -15,21 +19,29 @@ TOKENIZER_FILES = (
 )
 
 
-def is_weight_file(name: str) -> bool:
-    return name == WEIGHT_INDEX or (name.startswith("model") and name.endswith(".safetensors") and "/" not in name)
+def weight_files(names: Collection[str]) -> list[str]:
+    """The safetensors files if there are any, or else the old pickled ones."""
+    for start, end in (("model", ".safetensors"), ("pytorch_model", ".bin")):
+        if found := sorted(name for name in names if name.startswith(start) and name.endswith(end) and "/" not in name):
+            return found
+    return []
 
 
-def model_files(names: list[str], source: str) -> list[str]:
-    """The files that a run needs, of all those at `source`."""
+def model_files(names: Collection[str], source: str) -> list[str]:
+    """The files that a run uses, of all those at `source`."""
     if CONFIG not in names:
         what = "holds a LoRA adapter, not a model" if "adapter_config.json" in names else f"has no {CONFIG}"
         raise InputError(f"{source} {what}. `model` must be a whole Hugging Face model.")
-    if not any(is_weight_file(name) and name != WEIGHT_INDEX for name in names):
-        raise InputError(
-            f"{source} has no model*.safetensors. Save the model again with transformers' save_pretrained."
-        )
-    if "tokenizer.json" not in names:
-        raise InputError(
-            f"{source} has no tokenizer.json. Save its tokenizer there with transformers' save_pretrained."
-        )
-    return sorted(name for name in names if name == CONFIG or name in TOKENIZER_FILES or is_weight_file(name))
+    weights = weight_files(names)
+    index = PICKLE_INDEX if weights and weights[0].endswith(".bin") else WEIGHT_INDEX
+    return sorted({CONFIG, index, *TOKENIZER_FILES, *weights}.intersection(names))
+
+
+def missing_parts(names: Collection[str], source: str) -> list[str]:
+    """What a plan can do without, and a run cannot."""
+    problems = []
+    if not weight_files(names):
+        problems.append(f"{source} has no model*.safetensors. Save the model there with transformers' save_pretrained.")
+    if TOKENIZER not in names:
+        problems.append(f"{source} has no {TOKENIZER}. Save its tokenizer there with transformers' save_pretrained.")
+    return problems

@@ -52,9 +52,13 @@ def load_model(
     return model
 
 
-def _four_bit_config(dtype: torch.dtype) -> BitsAndBytesConfig:
+def require_bitsandbytes() -> None:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise InputError("train.method qlora needs bitsandbytes. Install tunelathe with its `qlora` extra.")
+
+
+def _four_bit_config(dtype: torch.dtype) -> BitsAndBytesConfig:
+    require_bitsandbytes()
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )

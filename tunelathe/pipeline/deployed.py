@@ -14,10 +14,12 @@ from tunelathe.errors import InputError, suggestion
 from tunelathe.files import canonical_json, sha256
 from tunelathe.models.fetch import pin_model
 from tunelathe.recipe.base import validate
+from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.recipe.load import apply_overrides, load_recipe, parse_yaml, read_yaml
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Deployment, Site
+from tunelathe.store.leases import apart_from_gc
 from tunelathe.store.sources import fetch_file, pin_files
 from tunelathe.store.store import Record, Store
 
@@ -29,14 +31,26 @@ class Deployed(Record):
     recipes: dict[str, dict[str, Any]]
 
 
+class InUse(Record):
+    """What `gc` keeps for one deployment: the last two, since the server may not have taken the newer."""
+
+    digests: list[str] = []
+
+
 def publish(site: Site, store: Store) -> str:
     """Check every recipe, upload their local files, and return the name under which workers find it all."""
     recipes = {name: _checked(name, deployment) for name, deployment in site.deployments.items()}
     # Job settings stay with Prefect: they are where operators put credentials.
     settings = site.model_dump(mode="json", exclude={"pools": {"__all__": {"job", "template"}}})
-    deployed = Deployed(site=settings, recipes={name: _uploaded(recipe, store) for name, recipe in recipes.items()})
-    digest = sha256(canonical_json(deployed.model_dump()))
-    store.write(f"deployed/{digest}.json", deployed)
+    store.mark_format()
+    with apart_from_gc(store):
+        uploaded = {name: _uploaded(recipe, store) for name, recipe in recipes.items()}
+        deployed = Deployed(site=settings, recipes=uploaded)
+        digest = sha256(canonical_json(deployed.model_dump()))
+        store.write(f"deployed/{digest}.json", deployed)
+        for name in recipes:
+            earlier = (store.read(InUse, f"deployments/{name}.json") or InUse()).digests
+            store.write(f"deployments/{name}.json", InUse(digests=list(dict.fromkeys([digest, *earlier]))[:2]))
     return digest
 
 
@@ -91,8 +105,9 @@ def _checked(name: str, deployment: Deployment) -> Recipe:
     if deployment.cron and path.is_file():
         values = apply_overrides(read_yaml(path), {"model.revision": None})
         gate = values.get("gate")
-        alias = f"{values.get('name', 'model')}@{gate.get('promote')}" if isinstance(gate, dict) else None
-        if alias and values["model"].get("source") == alias:
+        name_there, alias = values.get("name", "model"), values["model"].get("source")
+        moved = gate.get("promote", PRODUCTION) if isinstance(gate, dict) else None
+        if moved and alias in (f"{name_there}@{moved}", f"{name_there}@latest"):
             raise InputError(
                 f"The schedule '{name}' would retrain for ever: it starts from {alias}, which each run then moves. "
                 "Start from a fixed model, or remove its `cron`."
@@ -103,7 +118,7 @@ def _checked(name: str, deployment: Deployment) -> Recipe:
 def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_unset=True)
     if Path(recipe.model.source).is_absolute():
-        files = [Path(file.location) for file in pin_model(recipe.model, []).files.values()]
+        files = [Path(file.location) for file in pin_model(recipe.model, [], store).files.values()]
         values["model"]["source"] = _upload(recipe.model.source, files, store)
     for split, sources in (("train", recipe.data.train), ("eval", recipe.data.eval)):
         for number, source in enumerate(sources):

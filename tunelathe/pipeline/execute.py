@@ -1,26 +1,23 @@
 """The one piece of code around every step: make the key, look in the store, bring the inputs, run, commit."""
 
 import contextlib
-import errno
 import importlib.metadata
 import pkgutil
 import platform
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
-from tunelathe.environment import configure_libraries, home
-from tunelathe.errors import TunelatheError
+from tunelathe.environment import configure_libraries, now
 from tunelathe.files import canonical_json, sha256
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
 from tunelathe.store.checkpoints import StoredCheckpoints
+from tunelathe.store.leases import apart_from_gc, step_lock
+from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Manifest, Store
 from tunelathe.work.base import Context, Result, Work
 
@@ -38,6 +35,7 @@ class Request:
     access: Access = field(default_factory=Access)
     aids: dict[str, str] = field(default_factory=dict)
     """Inputs that only word error messages, and so stay out of the key."""
+    run: str | None = None
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -54,7 +52,7 @@ class Request:
         return sha256(canonical_json(self.identity))
 
     def stored(self, store: Store) -> Manifest | None:
-        return None if self.rerun else store.manifest(self.key)
+        return None if self.rerun else store.finished(self.key)
 
 
 def execute(
@@ -62,11 +60,19 @@ def execute(
 ) -> Manifest:
     if manifest := request.stored(store):
         return manifest
+    folders = [*request.inputs.values(), *request.aids.values()]
+    with step_lock(store, request.key, folders, lambda: progress(0, 0, "waiting for another run that is at this step")):
+        return request.stored(store) or _perform(request, store, progress, log)
+
+
+def _perform(
+    request: Request, store: Store, progress: Callable[[float, float, str], None], log: Callable[[str], None]
+) -> Manifest:
     configure_libraries()
     start = time.perf_counter()
     notices: list[str] = []
     checkpoints = StoredCheckpoints(store, request.key, notices)
-    with _scratch() as scratch, _warnings_to(log):
+    with scratch_folder() as scratch, _warnings_to(log):
         progress(0, 0, "loading")
         inputs = {
             name: store.blobs.get_folder(digest, scratch / "in" / name)
@@ -76,38 +82,21 @@ def execute(
         context.scratch.mkdir()
         result: Result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
         progress(0, 0, "storing")
-        outputs = {name: store.blobs.put_folder(folder) for name, folder in result.outputs.items()}
-    manifest = Manifest(
-        key=request.key,
-        identity=request.identity,
-        outputs=outputs,
-        metrics=result.metrics,
-        notices=context.notices,
-        tools=_tool_versions(),
-        created=now(),
-        seconds=time.perf_counter() - start,
-    )
-    manifest = store.commit(manifest, replace=request.rerun)
+        with apart_from_gc(store):
+            manifest = Manifest(
+                key=request.key,
+                identity=request.identity,
+                outputs={name: store.blobs.put_folder(folder) for name, folder in result.outputs.items()},
+                metrics=result.metrics,
+                notices=context.notices,
+                tools=_tool_versions(),
+                created=now(),
+                seconds=time.perf_counter() - start,
+                run=request.run,
+            )
+            manifest = store.commit(manifest, replace=request.rerun)
     checkpoints.clear()
     return manifest
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-@contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    """Beside the cache rather than in /tmp, so that large files move by hard link."""
-    parent = home() / "scratch"
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=parent) as folder:
-            yield Path(folder)
-    except OSError as error:
-        if error.errno != errno.ENOSPC:
-            raise
-        raise TunelatheError(f"The disk is full. Free some space for {home()} and the store, and run again.") from error
 
 
 @contextlib.contextmanager

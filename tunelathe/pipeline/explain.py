@@ -4,6 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tunelathe.pipeline.execute import Request
+from tunelathe.store.store import Store
+
 _INPUTS = {
     "adapter": "the adapter",
     "checkpoint": "the checkpoint",
@@ -17,6 +20,15 @@ _INPUTS = {
 }
 _MOST_REASONS = 4
 _ABSENT = object()
+
+
+def why_it_runs(store: Store, last_key: str | None, request: Request) -> str:
+    if request.rerun:
+        return "asked to rerun"
+    last = store.finished(last_key) if last_key else None
+    if last_key and not last:
+        return "its earlier result was damaged or removed"
+    return explain(last.identity if last else None, request.identity)
 
 
 def explain(old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> str:

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 
-from tunelathe.pipeline.engine_steps import engine_steps
+from tunelathe.pipeline.engine_steps import engine_steps, torch_speed_steps
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.step import BASE, HELD_OUT, TOKENIZER, TRAINING_ROWS, TUNED, Output, Step
 from tunelathe.recipe.model import Recipe
+from tunelathe.work.base import comes_by
 from tunelathe.work.benchmark import Quality, Scoring
 from tunelathe.work.data import Tokenize
 from tunelathe.work.model import Finetune, Likelihood, Merge
 
 
-def steps_of(recipe: Recipe, pins: Pins) -> list[Step]:
+def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]:
     """Each step comes after those that it reads."""
     train = recipe.train
     tokenize = Tokenize(
@@ -24,18 +25,25 @@ def steps_of(recipe: Recipe, pins: Pins) -> list[Step]:
     to_merge = {"weights": BASE, "adapter": Output("adapter", "adapter"), "tokenizer": TOKENIZER}
     steps = [
         Step("data", pins.data),
-        Step("base", pins.model),
+        Step("base", pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
         Step("tokens", tokenize, {"files": Output("data", "files"), "tokenizer": Output("base", "tokenizer")}),
         Step("adapter", Finetune(train=train), to_train, pins.finetune, aids={"report": Output("tokens", "report")}),
         Step("model", Merge(), to_merge, pins.merge),
     ]
-    scoring = None
-    if recipe.data.eval or recipe.data.holdout:
-        scoring = Scoring(metrics=recipe.benchmark.metrics, max_new_tokens=recipe.benchmark.max_new_tokens)
+    if scoring := scoring_of(recipe):
         steps += _scoring_steps(recipe, scoring, pins)
     for placed in pins.engines:
         steps += engine_steps(placed, recipe, scoring)
-    return steps
+    steps += torch_speed_steps(pins.engines, recipe)
+    return [step for step in steps if comes_by(step.stage, until)]
+
+
+def scoring_of(recipe: Recipe) -> Scoring | None:
+    if not (recipe.data.eval or recipe.data.holdout):
+        return None
+    judged = [recipe.gate.metric] if recipe.gate and recipe.gate.metric and recipe.gate.metric != "pair_accuracy" else []
+    metrics = list(dict.fromkeys([*recipe.benchmark.metrics, *judged]))
+    return Scoring(metrics=metrics, max_new_tokens=recipe.benchmark.max_new_tokens)
 
 
 def _scoring_steps(recipe: Recipe, scoring: Scoring, pins: Pins) -> Iterator[Step]:
@@ -46,5 +54,4 @@ def _scoring_steps(recipe: Recipe, scoring: Scoring, pins: Pins) -> Iterator[Ste
         reads = HELD_OUT | {"weights": weights}
         if objective not in ("pt", "rm"):
             yield Step(f"{name}:quality", Quality(engine=None, benchmark=scoring), reads, pins.scoring)
-        if objective != "sft":
-            yield Step(f"{name}:likelihood", Likelihood(objective=objective), reads, pins.scoring)
+        yield Step(f"{name}:likelihood", Likelihood(objective=objective), reads, pins.scoring)

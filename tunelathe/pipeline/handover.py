@@ -28,6 +28,7 @@ class StoredRequest(Record):
     aids: dict[str, str]
     rerun: bool
     machine: dict[str, Any]
+    run: str | None = None
 
 
 def hand_over(request: Request, store: Store) -> str:
@@ -39,6 +40,7 @@ def hand_over(request: Request, store: Store) -> str:
         aids=request.aids,
         rerun=request.rerun,
         machine=request.machine.model_dump(mode="json"),
+        run=request.run,
     )
     digest = sha256(canonical_json(stored.model_dump()))
     store.write(f"requests/{digest}.json", stored)
@@ -52,7 +54,8 @@ def take_over(digest: str, store: Store) -> Request:
         raise InputError(f"{store.url} holds no such request. Steps are started by runs of the retrain flow.")
     try:
         work = _kinds()[stored.kind].model_validate(stored.work)
-        request = Request(work, stored.inputs, stored.rerun, Machine.model_validate(stored.machine), aids=stored.aids)
+        machine = Machine.model_validate(stored.machine)
+        request = Request(work, stored.inputs, stored.rerun, machine, aids=stored.aids, run=stored.run)
     except (KeyError, pydantic.ValidationError):
         request = None
     if request is None or request.key != stored.key:

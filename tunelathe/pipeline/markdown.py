@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tunelathe.pipeline.table import result_rows
+from tunelathe.pipeline.table import result_rows, verdict
 
 
 def escape(text: object) -> str:
@@ -16,7 +16,8 @@ def run_page(summary: dict[str, Any]) -> str:
         seconds = f"{step['seconds']:.1f}" if step["status"] != "cached" else ""
         steps.append([step["stage"], step["name"], step["status"], seconds, step["pool"] or "", step["why"] or ""])
     parts = [f"**{escape(summary['name'])}**: run {escape(summary['run'])} {summary['status']}"]
-    parts += [escape(text) for text in (summary["error"], *summary["notices"]) if text]
+    rules = [rule["text"] for rule in summary["gate"]["rules"]] if summary["gate"] else []
+    parts += [escape(text) for text in (verdict(summary), *rules, summary["error"], *summary["notices"]) if text]
     parts += [_table(rows) for rows in (result_rows(summary), steps) if len(rows) > 1]
     return "\n\n".join(parts)
 

@@ -1,14 +1,15 @@
 """What the store remembers of runs. Settings are kept as plain JSON, so that old records always open."""
 
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from tunelathe.errors import InputError, suggestion
+from tunelathe.errors import DamagedStoreError, InputError, suggestion
+from tunelathe.store.leases import live_holder
 from tunelathe.store.store import Record, Store
 
-RunStatus = Literal["running", "completed", "failed", "cancelled"]
+RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "interrupted"]
 
 
 class StepRecord(BaseModel):
@@ -39,6 +40,9 @@ class RunRecord(Record):
     pins: dict[str, Any]
     engines: list[str]
     steps: list[StepRecord] = []
+    begun: dict[str, str] = {}
+    """The key of each step that has started, so that `gc` keeps its checkpoints and its result."""
+    gate: dict[str, Any] | None = None
     notices: list[str] = []
     error: str | None = None
 
@@ -56,6 +60,16 @@ class LatestKeys(Record):
     keys: dict[str, str] = {}
 
 
+def latest_keys(store: Store, name: str) -> LatestKeys:
+    with contextlib.suppress(DamagedStoreError):
+        return store.read(LatestKeys, latest_keys_file(name)) or LatestKeys()
+    return LatestKeys()
+
+
+def latest_keys_file(name: str) -> str:
+    return f"recipes/{name}.json"
+
+
 def run_file(run_id: str) -> str:
     return f"runs/{run_id}.json"
 
@@ -66,9 +80,8 @@ def run_ids(store: Store) -> list[str]:
 
 
 def recent_runs(store: Store, limit: int) -> list[RunRecord]:
-    with ThreadPoolExecutor(8) as pool:
-        records = pool.map(lambda run_id: store.read(RunRecord, run_file(run_id)), run_ids(store)[:limit])
-        return [record for record in records if record]
+    records = store.read_all(RunRecord, map(run_file, run_ids(store)[:limit]))
+    return [_as_it_stands(store, record) for record in records.values()]
 
 
 def find_run(store: Store, reference: str) -> RunRecord:
@@ -83,4 +96,13 @@ def find_run(store: Store, reference: str) -> RunRecord:
     record = store.read(RunRecord, run_file(matches[0])) if matches else None
     if record is None:
         raise InputError(f"There is no run '{reference}' in {store.url}. `tunelathe runs` lists them.")
+    return _as_it_stands(store, record)
+
+
+def _as_it_stands(store: Store, record: RunRecord) -> RunRecord:
+    """A run that was killed could not say so."""
+    if record.status == "running" and not live_holder(store, f"run.{record.run}"):
+        record = store.read(RunRecord, run_file(record.run)) or record  # it may just have ended
+        if record.status == "running":
+            record.status = "interrupted"
     return record

@@ -2,34 +2,28 @@
 
 import secrets
 import threading
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Self, cast
+from typing import Self
 
-from tunelathe.errors import TunelatheError, describe
-from tunelathe.pipeline.execute import Request, now
-from tunelathe.pipeline.explain import explain
+from tunelathe.environment import now
+from tunelathe.errors import TransientError, TunelatheError, describe
+from tunelathe.pipeline.checks import checked_pins
+from tunelathe.pipeline.execute import Request
+from tunelathe.pipeline.explain import why_it_runs
 from tunelathe.pipeline.graph import steps_of
-from tunelathe.pipeline.pins import Pins, pin
-from tunelathe.pipeline.records import LatestKeys, RunRecord, StepRecord, run_file
+from tunelathe.pipeline.observer import Observer
+from tunelathe.pipeline.pins import Pins
+from tunelathe.pipeline.records import LatestKeys, RunRecord, StepRecord, latest_keys, latest_keys_file, run_file
 from tunelathe.pipeline.step import Step
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
+from tunelathe.store.leases import Lease, apart_from_gc
 from tunelathe.store.store import Manifest, Store
-from tunelathe.work.base import STAGES, Stage
+from tunelathe.work.base import Stage, comes_by
 
-
-class Observer:
-    """Told what happens in a run, possibly from several threads. This one ignores it all."""
-
-    def activity(self, text: str | None) -> None:
-        """Something that is not a step is under way, or no longer is."""
-
-    def step_started(self, stage: str, name: str) -> None: ...
-
-    def step_progress(self, name: str, done: float, total: float, note: str) -> None: ...
-
-    def step_finished(self, record: StepRecord) -> None: ...
+_MOST_REPAIRS = 4
 
 
 def new_run_id() -> str:
@@ -39,22 +33,30 @@ def new_run_id() -> str:
 
 
 class Run:
+    """Making one writes its record and takes its lease. Leaving it as a context closes both."""
+
     def __init__(self, site: Site, store: Store, record: RunRecord, observer: Observer) -> None:
         self.site = site
         self.store = store
         self.record = record
         self.observer = observer
-        pins = Pins.model_validate(record.pins)
-        self._access = pins.access
-        steps = steps_of(Recipe.model_validate(record.recipe), pins)
-        self.steps = {step.name: step for step in steps if _rank(step.stage) <= _rank(record.until or STAGES[-1])}
-        self._latest_file = f"recipes/{record.name}.json"
-        self._latest = store.read(LatestKeys, self._latest_file) or LatestKeys()
-        self._why: dict[str, str] = {}
-        self._errors: list[BaseException] = []
-        self._lock = threading.RLock()
+        self.recipe, self.pins = Recipe.model_validate(record.recipe), Pins.model_validate(record.pins)
+        self.steps = {step.name: step for step in steps_of(self.recipe, self.pins, record.until)}
         self.stopping = threading.Event()
         self.cancelled = False
+        self.errors: list[BaseException] = []
+        self._latest = latest_keys(store, record.name)
+        self._why: dict[str, str] = {}
+        self._repairs = 0
+        self._lock = threading.RLock()
+        self._lease = Lease(store, f"run.{record.run}")
+        store.mark_format()
+        self._lease.take()
+        try:
+            self._save()
+        except BaseException:
+            self._lease.release()
+            raise
 
     @classmethod
     def begin(
@@ -69,9 +71,9 @@ class Run:
         access: Access | None = None,
         run_id: str | None = None,
     ) -> Self:
-        """Nothing is written until the recipe's sources have all been found."""
+        """Nothing is written until the recipe has passed its checks."""
         notices: list[str] = []
-        pins = pin(recipe, site, access or site.access(), notices, until)
+        pins = checked_pins(recipe, site, store, access or site.access(), notices, until)
         record = RunRecord(
             run=run_id or new_run_id(),
             name=recipe.name,
@@ -83,9 +85,7 @@ class Run:
             engines=[placed.engine.title for placed in pins.engines],
             notices=notices,
         )
-        run = cls(site, store, record, observer)
-        run._save()
-        return run
+        return cls(site, store, record, observer)
 
     @classmethod
     def resume(cls, run_id: str, site: Site, store: Store) -> Self | None:
@@ -95,22 +95,20 @@ class Run:
             return None
         record.steps = [step for step in record.steps if step.status != "failed"]
         record.status, record.finished, record.error = "running", None, None
-        run = cls(site, store, record, Observer())
-        run._save()
-        return run
+        return cls(site, store, record, Observer())
 
     @property
     def id(self) -> str:
         return self.record.run
 
-    def ready(self, stage: Stage | None = None) -> list[Step]:
-        """The steps that have not been tried and have all their inputs."""
+    def ready(self, last: Stage | None = None) -> list[Step]:
+        """The steps, up to that stage, that have not been tried and have all their inputs."""
         with self._lock:
             tried = {step.name: step.status for step in self.record.steps}
         return [
             step
             for step in self.steps.values()
-            if stage in (None, step.stage) and step.name not in tried
+            if comes_by(step.stage, last) and step.name not in tried
             if all(tried.get(output.step) in ("ran", "cached") for output in step.reads.values())
         ]
 
@@ -120,52 +118,65 @@ class Run:
                 {name: self.record.step(output.step).outputs[output.name] for name, output in outputs.items()}
                 for outputs in (step.reads, step.aids)
             )
-        rerun = self.record.rerun is not None and _rank(step.stage) >= _rank(self.record.rerun)
-        return Request(step.work, inputs, rerun, step.place.machine, self._access, aids)
+        rerun = self.record.rerun is not None and comes_by(self.record.rerun, step.stage)
+        return Request(step.work, inputs | step.given, rerun, step.place.machine, self.pins.access, aids, self.id)
 
-    def reuse(self, step: Step) -> bool:
-        """Take the step's result from the store, if it is there."""
-        manifest = self.request(step).stored(self.store)
-        if manifest:
-            self._add(_step_record(step, manifest, status="cached", seconds=0.0), save=False)
-        return manifest is not None
-
-    def reuse_all(self) -> bool:
-        """Take from the store whatever can be had without running anything, and say whether that was every step."""
-        for stage in STAGES:
-            while ready := self.ready(stage):
-                if not all([self.reuse(step) for step in ready]):  # noqa: C419 - try each, even after a miss
-                    return False
-        return True
+    def reuse(self, last: Stage | None = None, under_way: Iterable[Step] = ()) -> bool:
+        """Take from the store whatever can be had up to that stage, and say whether that left nothing to run."""
+        missed = {step.name for step in under_way}
+        if any(step.name not in missed for step in self.ready(last)):
+            with apart_from_gc(self.store):
+                while ready := [step for step in self.ready(last) if step.name not in missed]:
+                    for step in ready:
+                        if manifest := self.request(step).stored(self.store):
+                            self.add(self._step_record(step, manifest), save=False)
+                        else:
+                            missed.add(step.name)
+                self._save()
+        return not missed
 
     def start(self, step: Step) -> str:
         """Returns why the step has to run."""
         request = self.request(step)
-        last = self.store.manifest(key) if (key := self._latest.keys.get(step.name)) else None
-        why = "asked to rerun" if request.rerun else explain(last.identity if last else None, request.identity)
-        self._why[step.name] = why
+        with self._lock:
+            self._why[step.name] = why_it_runs(self.store, self._latest.keys.get(step.name), request)
+            self.record.begun[step.name] = request.key
+            self._save()
         self.observer.step_started(step.stage, step.name)
-        return why
+        return self._why[step.name]
 
     def succeed(self, step: Step, manifest: Manifest) -> None:
-        why = self._why.get(step.name)
-        self._add(_step_record(step, manifest, status="ran", seconds=manifest.seconds, why=why, pool=step.place.pool))
+        self.add(self._step_record(step, manifest))
 
     def fail(self, step: Step, error: BaseException, seconds: float) -> None:
-        self._errors.append(error)
-        key, why = self.request(step).key, self._why.get(step.name)
-        self._add(
-            StepRecord(
-                stage=step.stage,
-                name=step.name,
-                key=key,
-                pool=step.place.pool,
-                status="failed",
-                seconds=seconds,
-                why=why,
-                error=describe(error),
-            )
-        )
+        if not step.optional or isinstance(error, TransientError):
+            self.errors.append(error)
+        facts = {"key": self.record.begun.get(step.name, ""), "why": self._why.get(step.name), "pool": step.place.pool}
+        failure = {"stage": step.stage, "name": step.name, "status": "failed", "seconds": seconds}
+        self.add(StepRecord.model_validate(facts | failure | {"error": describe(error)}))
+
+    def forget_damaged(self, reader: Step) -> bool:
+        """Undo the steps whose files `reader` found damaged, and all that followed, so that they are done again."""
+        with self._lock:
+            sources = {output.step for output in (reader.reads | reader.aids).values()}
+            lost = {step.name for step in self.record.steps if step.name in sources and not self.store.finished(step.key)}
+            if not lost or self._repairs == _MOST_REPAIRS:
+                return False
+            self._repairs += 1
+            self.record.notices += [f"Stored files of '{name}' were damaged, and were made again." for name in lost]
+            for step in self.steps.values():
+                if any(output.step in lost for output in step.reads.values()):
+                    lost.add(step.name)
+            self.record.steps = [step for step in self.record.steps if step.name not in lost]
+            self._why = {name: why for name, why in self._why.items() if name not in lost}
+        return True
+
+    def add(self, step: StepRecord, *, save: bool = True) -> None:
+        with self._lock:
+            self.record.steps.append(step)
+            self.observer.step_finished(step)
+            if save:
+                self._save()
 
     def stop(self, *, cancel: bool) -> None:
         """Stop waiting for the steps that are on pools. Unless they are cancelled, they carry on."""
@@ -177,20 +188,22 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Close the record. A failed engine did not stop the others, but it fails the run now."""
-        failure = error or next(iter(self._errors), None)
+        failure = error or next(iter(self.errors), None)
         if self.record.finished is None:
-            self._errors[:0] = [error] if error else []
+            self.errors[:0] = [error] if error else []
             try:
                 self._finish(failure)
             except (TunelatheError, OSError):
                 if failure is None:  # otherwise the first fault is the one to report
                     raise
+            finally:
+                self._lease.release()
         if failure is not None and error is None:
             raise failure
 
     def _finish(self, error: BaseException | None) -> None:
         if error is None:
-            self.record.status = "completed"
+            self.record.status = "refused" if self.record.gate and not self.record.gate["passed"] else "completed"
         elif isinstance(error, Exception):
             self.record.status, self.record.error = "failed", describe(error)
         else:
@@ -198,24 +211,18 @@ class Run:
         self.record.finished = now()
         self._save()
         keys = {step.name: step.key for step in self.record.steps if step.status != "failed"}
-        self.store.write(self._latest_file, LatestKeys(keys=self._latest.keys | keys))
+        self.store.write(latest_keys_file(self.record.name), LatestKeys(keys=self._latest.keys | keys))
 
-    def _add(self, step: StepRecord, *, save: bool = True) -> None:
-        with self._lock:
-            self.record.steps.append(step)
-            self.observer.step_finished(step)
-            if save:
-                self._save()
+    def _step_record(self, step: Step, manifest: Manifest) -> StepRecord:
+        """A step that another run finished while this one waited counts as cached."""
+        values = manifest.model_dump(include={"key", "metrics", "outputs", "notices"})
+        values |= {"stage": step.stage, "name": step.name, "status": "cached", "seconds": 0.0}
+        twin = any(other.key == manifest.key for other in self.record.steps)
+        if manifest.run == self.id and (step.name in self._why or not twin):
+            why = self._why.get(step.name)
+            values |= {"status": "ran", "seconds": manifest.seconds, "why": why, "pool": step.place.pool}
+        return StepRecord.model_validate(values)
 
     def _save(self) -> None:
         with self._lock:
             self.store.write(run_file(self.id), self.record)
-
-
-def _rank(stage: str) -> int:
-    return STAGES.index(cast(Stage, stage))
-
-
-def _step_record(step: Step, manifest: Manifest, **outcome: object) -> StepRecord:
-    stored = manifest.model_dump(include={"key", "metrics", "outputs", "notices"})
-    return StepRecord.model_validate(stored | {"stage": step.stage, "name": step.name} | outcome)

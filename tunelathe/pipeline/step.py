@@ -31,6 +31,12 @@ class Step:
     aids: dict[str, Output] = field(default_factory=dict)
     """Other outputs of the steps that it reads, which it needs only to word error messages."""
 
+    given: dict[str, str] = field(default_factory=dict)
+    """Inputs that no step of this run makes, by their digests."""
+
+    optional: bool = False
+    """Whether the run can do without it."""
+
     @property
     def stage(self) -> Stage:
         return self.work.stage

@@ -4,38 +4,61 @@ from typing import Any
 
 from tunelathe.pipeline.records import RunRecord
 
+Figures = dict[str, Any]
+_CONDITIONS = ("hardware", "load_seconds", "prompt_tokens", "output_tokens")
+
 
 def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
-    steps = {step.name: step for step in record.steps}
-
-    def metric(step: str, name: str) -> Any:
-        return steps[step].metrics.get(name) if step in steps else None
-
-    def scores(model: str) -> dict[str, Any]:
-        quality, loss = metric(f"{model}:quality", "quality"), metric(f"{model}:likelihood", "loss")
-        if (accuracy := metric(f"{model}:likelihood", "accuracy")) is not None:
-            rewards = record.recipe["train"]["objective"] == "rm"
-            quality = (quality or {}) | {"pair_accuracy" if rewards else "preference_accuracy": accuracy}
-        return {"quality": quality} | ({} if loss is None else {"loss": loss})
-
+    metrics = {step.name: step.metrics for step in record.steps if step.status != "failed"}
+    torch_speeds = [figures for name, figures in metrics.items() if name.startswith("tuned:speed")]
+    tuned = _scores(record, metrics, "tuned")
+    if torch_speeds:
+        tuned |= _picked(torch_speeds[0], "speed", *_CONDITIONS) | _picked(metrics["model"], "bytes")
     engines = [
-        {
-            "name": name,
-            "bytes": metric(name, "bytes"),
-            "quality": metric(f"{name}:quality", "quality"),
-            "fidelity": metric(f"{name}:fidelity", "fidelity"),
-            "speed": metric(f"{name}:speed", "speed") or [],
-            "hardware": metric(f"{name}:speed", "hardware"),
-        }
+        {"name": name, "bytes": metrics[name].get("bytes")}
+        | _scores(record, metrics, name)
+        | {"fidelity": metrics.get(f"{name}:fidelity", {}).get("fidelity")}
+        | _speed(metrics.get(f"{name}:speed", {}), torch_speeds)
         for name in record.engines
-        if name in steps and steps[name].status != "failed"
+        if name in metrics
+    ]
+    notices = record.notices + [text for step in record.steps for text in step.notices]
+    notices += [
+        f"The tuned model was not timed, so no speed-up is given. {step.error}"
+        for step in record.steps
+        if step.error and step.name.startswith("tuned:speed")
     ]
     return record.model_dump(include={"run", "name", "status", "started", "finished", "error", "flow_run"}) | {
         "store": store_url,
-        "base": scores("base"),
-        "tuned": scores("tuned"),
+        "base": _scores(record, metrics, "base"),
+        "tuned": tuned,
         "engines": engines,
-        "gate": None,
+        "gate": record.gate,
         "steps": [step.model_dump() for step in record.steps],
-        "notices": list(dict.fromkeys(record.notices + [text for step in record.steps for text in step.notices])),
+        "notices": list(dict.fromkeys(notices)),
     }
+
+
+def _scores(record: RunRecord, metrics: dict[str, Figures], model: str) -> Figures:
+    generated, likelihood = metrics.get(f"{model}:quality", {}), metrics.get(f"{model}:likelihood", {})
+    quality = generated.get("quality")
+    if (accuracy := likelihood.get("accuracy")) is not None:
+        rewards = record.recipe["train"]["objective"] == "rm"
+        quality = (quality or {}) | {"pair_accuracy" if rewards else "preference_accuracy": accuracy}
+    details = _picked(generated, "intervals", "stopped", "rows", "sources") if generated.get("rows") else {}
+    return {"quality": quality} | details | _picked(likelihood, "loss")
+
+
+def _speed(own: Figures, torch_speeds: list[Figures]) -> Figures:
+    """`speedup` is over the tuned model in torch, and only where both were timed on the same hardware."""
+    peer = next((each["speed"] for each in torch_speeds if each["hardware"] == own.get("hardware")), [])
+    rates = {load["concurrency"]: load["output_tokens_per_s"] for load in peer}
+    loads = [
+        load | {"speedup": load["output_tokens_per_s"] / rate if (rate := rates.get(load["concurrency"])) else None}
+        for load in own.get("speed", [])
+    ]
+    return {"speed": loads} | {name: own.get(name) for name in _CONDITIONS}
+
+
+def _picked(figures: Figures, *names: str) -> Figures:
+    return {name: figures[name] for name in names if figures.get(name) is not None}

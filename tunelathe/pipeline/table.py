@@ -9,15 +9,33 @@ def result_rows(summary: dict[str, Any]) -> list[list[str]]:
     rows: list[dict[str, str]] = []
     for model in models + summary["engines"]:
         first = {"model": model["name"]}
-        first |= {metric.replace("_", " "): f"{value:.1%}" for metric, value in (model["quality"] or {}).items()}
+        first |= {metric.replace("_", " "): percent(value) for metric, value in (model["quality"] or {}).items()}
         if "loss" in model:
-            first["held-out loss"] = f"{model['loss']:.3f}"
+            first["loss"] = f"{model['loss']:.3f}"
         if model.get("bytes"):
             first["size"] = f"{model['bytes'] / 1e6:,.0f} MB"
         loads = [_speed_cells(figures) for figures in model.get("speed", [])] or [{}]
         rows += [first | loads[0], *loads[1:]]
     headings = list(dict.fromkeys(heading for row in rows for heading in row))
     return [headings, *([row.get(heading, "") for heading in headings] for row in rows)] if rows else []
+
+
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.1%}"
+
+
+def verdict(summary: dict[str, Any]) -> str | None:
+    """The gate's decision in one sentence. Its `rules` give the figures."""
+    gate, name = summary["gate"], summary["name"]
+    if gate is None:
+        return None
+    if not gate["passed"]:
+        return f"Refused: {gate['engine']} was not promoted, and the registry is unchanged."
+    if gate["promoted"]:
+        return f"Promoted: {gate['engine']} is version {gate['version']} of {name}, and now {name}@{gate['alias']}."
+    if gate["alias"]:
+        return f"Passed: {gate['engine']} is already {name}@{gate['alias']}, as version {gate['version']}."
+    return f"Passed: {gate['engine']} meets every rule. The recipe promotes nothing."
 
 
 def _speed_cells(figures: dict[str, Any]) -> dict[str, str]:
@@ -29,4 +47,4 @@ def _speed_cells(figures: dict[str, Any]) -> dict[str, str]:
         "tokens/s": f"{figures['output_tokens_per_s']:,.0f}",
         "first token": median("ttft_ms"),
         "per token": median("tpot_ms"),
-    }
+    } | ({"speed-up": f"{figures['speedup']:.1f}x"} if figures.get("speedup") else {})

@@ -35,6 +35,11 @@ class Gate(Settings):
     promote: Name | None = PRODUCTION
     """The alias that moves when every rule holds; null only judges."""
 
+    @property
+    def is_about_an_engine(self) -> bool:
+        limits = (self.max_quantization_loss, self.max_latency_ms, self.min_tokens_per_s)
+        return self.engine not in (None, "model") or any(limit is not None for limit in limits)
+
     @field_validator("promote")
     @classmethod
     def _check_alias(cls, alias: str | None) -> str | None:

@@ -62,7 +62,7 @@ def fetch_file(file: PinnedFile, target: Path) -> None:
     version = None
     with suppress(FileNotFoundError):
         if file.location.startswith("s3://"):
-            bucket, key = _open_bucket(file.location)
+            bucket, key = open_bucket(file.location)
             bucket.download(key, target)
             version = f"etag:{stat[0]}" if (stat := bucket.stat(key)) else None
         else:
@@ -105,7 +105,7 @@ def _pin_s3(url: str, choose: Choose) -> PinnedFiles:
 
     folder = S3Backend(url)
     folder.check()
-    bucket, key = _open_bucket(url)
+    bucket, key = open_bucket(url)
     if key and not key.endswith("/") and (stat := bucket.stat(key)):
         return {PurePosixPath(key).name: PinnedFile(location=url, version=f"etag:{stat[0]}", size=stat[1])}
     objects = folder.objects("", deep=True)
@@ -125,7 +125,7 @@ def _pin_s3(url: str, choose: Choose) -> PinnedFiles:
     }
 
 
-def _open_bucket(url: str) -> tuple["S3Backend", str]:
+def open_bucket(url: str) -> tuple["S3Backend", str]:
     from tunelathe.store.s3 import S3Backend
 
     bucket, _, key = url.removeprefix("s3://").partition("/")

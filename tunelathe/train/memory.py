@@ -4,14 +4,15 @@ import ctypes
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tunelathe.train.scorer import Scorer
 
 # Beyond these, larger micro-batches cost memory and gain no speed.
-_MOST_TOKENS = {"cpu": 640, "cuda": 16384}
-_USABLE_SHARE = 0.8
+MOST_TOKENS = {"cpu": 640, "cuda": 16384}
+USABLE_SHARE = 0.8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -36,10 +37,10 @@ def fits_one_device(scorer: Scorer) -> bool:
 
 def choose_budget(scorer: Scorer, longest: int, shards: int) -> int:
     """Tokens per micro-batch. Switches recomputing on if the longest example would not fit without it."""
-    room = _USABLE_SHARE * device_bytes(scorer.device) - state_bytes(scorer) / shards
+    room = USABLE_SHARE * device_bytes(scorer.device) - state_bytes(scorer) / shards
     if room < longest * _bytes_per_token(scorer):
         scorer.recompute_activations()
-    return max(1, min(_MOST_TOKENS[scorer.device.type], int(room / _bytes_per_token(scorer))))
+    return max(1, min(MOST_TOKENS[scorer.device.type], int(room / _bytes_per_token(scorer))))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -60,11 +61,16 @@ def release_freed_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def kept_per_block(config: Any) -> int:
+    """How many numbers a layer keeps of each token for the backward pass."""
+    width: int = config.hidden_size
+    return 14 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)
+
+
 def _bytes_per_token(scorer: Scorer) -> float:
     """What the backward pass keeps, estimated for layers that are not fused."""
     config = scorer.model.config.get_text_config()
-    width, blocks = config.hidden_size, len(scorer.blocks)
-    block = 14 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)
+    width, blocks, block = config.hidden_size, len(scorer.blocks), kept_per_block(config)
     values = blocks * width + 2 * block if scorer.recomputes else (blocks + 1) * block
     logits = 0 if scorer.layout else 3 * 4 * config.vocab_size
     return float(values * scorer.model.dtype.itemsize + logits)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, get_args
+from typing import Any, ClassVar, Literal, Protocol, cast, get_args
 
 from tunelathe.recipe.base import Settings
 from tunelathe.site.access import Access
@@ -12,6 +12,13 @@ from tunelathe.site.machine import Machine
 
 Stage = Literal["fetch", "tokenize", "finetune", "convert", "build", "benchmark", "gate"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+
+def comes_by(stage: str, last: str | None) -> bool:
+    """Whether a run that stops after `last` reaches `stage`."""
+    return last is None or STAGES.index(cast(Stage, stage)) <= STAGES.index(cast(Stage, last))
+
 
 Inputs = Mapping[str, Path]
 """Read-only local folders, by name."""

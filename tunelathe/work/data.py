@@ -40,7 +40,7 @@ class FetchData(Work):
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.data.tokenize:tokenize"
-    version = 2
+    version = 3
 
     data: Data
     objective: Objective

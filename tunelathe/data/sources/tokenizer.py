@@ -1,21 +1,17 @@
 """Gets a model's tokenizer without its weights, for looking at data outside a run."""
 
-import shutil
+from collections.abc import Sequence
+from pathlib import Path
 
-from tunelathe.models import hub
-from tunelathe.models.fetch import pin_model
-from tunelathe.models.layout import CONFIG, TOKENIZER_FILES
+from tunelathe.errors import InputError
+from tunelathe.models.layout import CONFIG, TOKENIZER, TOKENIZER_FILES
+from tunelathe.models.source import ModelFiles
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.recipe.model import Model
-from tunelathe.store.sources import fetch_file
-from tunelathe.work.base import Context
 
 
-def fetch_tokenizer(model: Model, context: Context) -> ChatTokenizer:
-    folder, pin = context.folder("base-tokenizer"), pin_model(model, context.notices)
-    for name in (CONFIG, *TOKENIZER_FILES):
-        if pin.hub and name in pin.hub.files:
-            shutil.copyfile(hub.download(pin.hub, name), folder / name)
-        elif name in pin.files:
-            fetch_file(pin.files[name], folder / name)
-    return ChatTokenizer(folder, model.chat_template, added_tokens=getattr(model, "added_tokens", ()))
+def fetch_tokenizer(files: ModelFiles, folder: Path, template: str | None, added: Sequence[str]) -> ChatTokenizer:
+    if TOKENIZER not in files:
+        raise InputError(f"The model has no {TOKENIZER}. Save its tokenizer there with transformers' save_pretrained.")
+    for name in {CONFIG, *TOKENIZER_FILES}.intersection(files):
+        files[name].copy_to(folder / name)
+    return ChatTokenizer(folder, template, added_tokens=added)

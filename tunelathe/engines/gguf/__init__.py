@@ -5,20 +5,23 @@ an F16 file with an importance matrix, which they all share.
 """
 
 import importlib.metadata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
 from tunelathe.engines.folders import copy_tokenizer
 from tunelathe.engines.gguf import programs
-from tunelathe.engines.gguf.families import context_lengths, family_problems
+from tunelathe.engines.gguf.families import FAMILIES, context_lengths, family_problems
 from tunelathe.engines.gguf.programs import MODEL_FILE
+from tunelathe.engines.gguf.sizes import estimate_bytes
 from tunelathe.engines.gguf.splitting import tokenizer_kind
 from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
 from tunelathe.engines.session import Demand, Session
 from tunelathe.errors import InputError
 from tunelathe.files import parse_json, read_json, write_json
+from tunelathe.models.portable import window_of
+from tunelathe.models.sizes import Weight
 from tunelathe.process import Program, free_port
 from tunelathe.recipe.engines import Gguf, GgufType
 from tunelathe.site.machine import Place
@@ -43,6 +46,13 @@ class GgufBackend(Backend[Gguf]):
                 f"K-quants need {absent}. {programs.HOW_TO_GET} Or choose q8_0 or q4_0, which need nothing."
             )
         return Checked(engine, problems)
+
+    def estimate_bytes(self, engine: Gguf, weights: list[Weight]) -> float:
+        return estimate_bytes(engine.quantization, weights)
+
+    def longest_sequence(self, engine: Gguf, config: Mapping[str, Any]) -> tuple[int | None, str]:
+        has_no_windows = not FAMILIES[config["architectures"][0]].window_period
+        return window_of(config) if has_no_windows else None, ", or choose another backend"
 
     def running_problems(self, place: Place) -> list[str]:
         if not _absent(("llama-server",), place):

@@ -3,9 +3,10 @@
 import importlib.metadata
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tunelathe.engines.folders import copy_tokenizer
 from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
@@ -13,6 +14,7 @@ from tunelathe.engines.session import Demand, Session
 from tunelathe.files import read_json, write_json
 from tunelathe.models.layout import CONFIG, GENERATION_CONFIG
 from tunelathe.models.portable import portable_copy, rope_of, window_of
+from tunelathe.models.sizes import Weight, elements
 from tunelathe.process import run_program
 from tunelathe.recipe.engines import Onnx
 from tunelathe.site.machine import Place
@@ -23,6 +25,7 @@ from tunelathe.work.base import Context, Inputs
 ARCHITECTURES = ("Gemma", "Gemma2", "Granite", "Llama", "Mistral", "Phi", "Phi3", "Qwen2", "Qwen3")
 _ROPE_TYPES = ("default", "llama3", "longrope")  # it gets `linear` wrong, and fails on `yarn`
 _BUILD_SECONDS = 4 * 3600
+_BYTES_PER_WEIGHT = {"int8": 1.125, "int4": 0.625}  # with a float32 scale for every 32
 
 
 def builder_arguments(engine: Onnx, model: Path, target: Path, cache: Path) -> list[str | Path]:
@@ -41,6 +44,16 @@ class OnnxBackend(Backend[Onnx]):
             return Checked(engine, [])
         return Checked(engine, [f"ONNX Runtime's builder {problem}. Try `backend: gguf`."])
 
+    def estimate_bytes(self, engine: Onnx, weights: list[Weight]) -> float:
+        """The embedding stays in float32, so a tied output layer becomes a quantized copy of it."""
+        if engine.quantization == "none":
+            return 4 * elements(weights)
+        matrices = elements(weights, "linear") + (elements(weights, "head") or elements(weights, "embedding"))
+        return 4 * elements(weights, "embedding", "other") + matrices * _BYTES_PER_WEIGHT[engine.quantization]
+
+    def longest_sequence(self, engine: Onnx, config: Mapping[str, Any]) -> tuple[int | None, str]:
+        return None if config.get("model_type") == "gemma2" else window_of(config), ", or choose another backend"
+
     def build(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
         model = portable_copy(inputs["model"], context.folder("model"))
         context.progress(0, 0, "exporting" if engine.quantization == "none" else f"quantizing to {engine.quantization}")
@@ -55,8 +68,7 @@ class OnnxBackend(Backend[Onnx]):
         copy_tokenizer(model, target)
         config = read_json(target / "genai_config.json")
         config["model"]["eos_token_id"] = read_json(model / GENERATION_CONFIG)["eos_token_id"]
-        source = read_json(model / CONFIG)
-        window = None if source["model_type"] == "gemma2" else window_of(source)
+        window, _ = self.longest_sequence(engine, read_json(model / CONFIG))
         if window and window < config["model"]["context_length"]:
             config["model"]["context_length"] = config["search"]["max_length"] = window
             context.notices.append(

@@ -4,7 +4,7 @@ It cannot share our environment, and importing it starts MPI, so it only ever ru
 """
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from tunelathe.engines.tensorrt_llm.installation import HOW_TO_GET_GPTQMODEL, In
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import files_under, link_or_copy, read_json, write_json
 from tunelathe.models.layout import CONFIG, GENERATION_CONFIG
+from tunelathe.models.sizes import Weight, elements
 from tunelathe.models.portable import make_portable
 from tunelathe.process import Program, free_port
 from tunelathe.recipe.engines import TensorRtLlm
@@ -43,7 +44,19 @@ class TensorRtBackend(Backend[TensorRtLlm]):
         problems = rules.problems(engine, model, target)
         if not problems and not place.pool:
             problems = _missing_quantizers(engine, place.machine.tools)
+        ranks = engine.tensor_parallel * engine.pipeline_parallel
+        if place.pool and ranks > (place.machine.gpus or ranks):
+            problems.append(f"Its parallelism needs {ranks} GPUs, and {place.pool} has {place.machine.gpus}. Lower it.")
         return Checked(engine, problems, Toolchain(version=target.version, gpu=target.gpu))
+
+    def estimate_bytes(self, engine: TensorRtLlm, weights: list[Weight]) -> float:
+        """Embeddings and the output layer stay in 16 bits. Four-bit weights carry a scale for each small group."""
+        each = 2.0 if engine.quantization == "none" else 1.0 if engine.quantization in ("w8a16", "fp8", "int8") else 0.55
+        return each * elements(weights, "linear") + 2 * elements(weights, "embedding", "head", "other")
+
+    def longest_sequence(self, engine: TensorRtLlm, config: Mapping[str, Any]) -> tuple[int | None, str]:
+        name = min("max_seq_len", "max_num_tokens", key=lambda key: getattr(engine, key))
+        return getattr(engine, name), f", or raise its {name}"
 
     def check_toolchain(self, toolchain: Toolchain | None, machine: Machine) -> None:
         assert toolchain is not None

@@ -146,7 +146,9 @@ def _architecture_problems(engine: TensorRtLlm, model: ModelFacts) -> list[str]:
 def _shape_problems(engine: TensorRtLlm, model: ModelFacts) -> list[str]:
     found, split = [], engine.tensor_parallel
     heads, layers = _size(model, "num_attention_heads", "n_head"), _size(model, "num_hidden_layers", "n_layer")
-    kv_heads = _size(model, "num_key_value_heads") or heads
+    kv_heads = _size(model, "num_key_value_heads", "num_kv_heads") or heads
+    if model.config.get("multi_query") and not model.config.get("new_decoder_architecture"):  # Falcon-7B
+        kv_heads = 1
     if heads % split or (kv_heads % split and split % kv_heads):
         found.append(
             f"tensor_parallel {split} cannot split {heads} attention heads with {kv_heads} KV heads. Choose another."

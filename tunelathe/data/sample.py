@@ -1,0 +1,36 @@
+"""Tokenizes the first rows of each source, to find before a run what its tokenize step would refuse."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunelathe.data.prepare import Prepared, prepare
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.recipe.model import Recipe
+
+SAMPLE_ROWS = 2000
+
+
+@dataclass
+class Sample:
+    report: dict[str, Any]
+    largest_id: int = 0
+    tokens: int = 0
+    is_whole: bool = True
+
+
+def take_sample(files: Path, recipe: Recipe, tokenizer: ChatTokenizer | None, limit: int | None = SAMPLE_ROWS) -> Sample:
+    sample = Sample({})
+
+    def take(row: Prepared, _: object) -> None:
+        for sequence in row.tokens.sequences if row.tokens else ():
+            sample.largest_id = int(np.frombuffer(sequence.ids, np.int32).max(initial=sample.largest_id))
+            sample.tokens += 0 if row.is_eval else len(sequence.trained)
+
+    sample.report = prepare(files, recipe.data, recipe.train.objective, tokenizer, take, limit).as_json()
+    sample.is_whole = all(source["rows"] != limit for source in sample.report["sources"])
+    if sample.report["problems"] and not sample.is_whole:  # the first rows may be the only bad ones
+        return take_sample(files, recipe, tokenizer, None)
+    return sample

@@ -1,0 +1,36 @@
+"""Builds a model from its config on the meta device, where tensors have shapes and take no memory."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+
+from tunelathe.errors import InputError
+from tunelathe.models.portable import dtype_of
+from tunelathe.models.skeleton.model import Tensor
+
+_MOST_LAYERS = 2000
+
+
+def meta_model(config: dict[str, Any]) -> PreTrainedModel:
+    if (kind := config.get("model_type")) not in CONFIG_MAPPING:
+        raise InputError(
+            f"transformers has no model of the type {kind!r}, and a model's own code is never run. "
+            "Upgrade transformers, or choose another model."
+        )
+    try:
+        settings = CONFIG_MAPPING[kind].from_dict(copy.deepcopy(config))
+        if getattr(settings.get_text_config(), "num_hidden_layers", 0) > _MOST_LAYERS:
+            raise ValueError(f"it has over {_MOST_LAYERS} layers")
+        with torch.device("meta"):
+            model: PreTrainedModel = AutoModelForCausalLM.from_config(settings, trust_remote_code=False)
+    except Exception as error:  # each architecture checks its settings in its own way
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(f"config.json is not that of a causal language model: {reason} Repair or replace it.") from error
+    return model
+
+
+def tensors_of(config: dict[str, Any]) -> dict[str, Tensor]:
+    dtype = dtype_of(config) or "float32"
+    return {name: Tensor(shape=tuple(value.shape), dtype=dtype) for name, value in meta_model(config).named_parameters()}

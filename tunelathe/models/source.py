@@ -1,0 +1,95 @@
+"""A model's files where they lie, on disk, on S3, on the Hub or in the store, read in parts and never all fetched."""
+
+import functools
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunelathe.errors import InputError
+from tunelathe.models import hub
+from tunelathe.store.backend import LocalBackend
+from tunelathe.store.blobs import blob_name
+from tunelathe.store.sources import open_bucket, pin_files
+from tunelathe.store.store import Store
+from tunelathe.work.model import FetchModel, HubCommit
+
+_LARGEST_WHOLE_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    name: str
+    size: Callable[[], int]
+    read_range: Callable[[int, int], bytes]
+    """From a start, up to a length."""
+    path: Callable[[], Path | None] = lambda: None
+    """Where it is on this machine. A small Hub file is downloaded for this, into the Hub's cache."""
+
+    def read(self) -> bytes:
+        """For settings and tokenizers."""
+        path = self.path()
+        size = path.stat().st_size if path else self.size()
+        if size > _LARGEST_WHOLE_BYTES:
+            raise InputError(f"{self.name} has {size:,} bytes, too many for what it should be. Download it again.")
+        return path.read_bytes() if path else self.read_range(0, size) if size else b""
+
+    def copy_to(self, target: Path) -> None:
+        if path := self.path():
+            shutil.copyfile(path, target)
+        else:
+            target.write_bytes(self.read())
+
+
+ModelFiles = dict[str, ModelFile]
+
+
+def pinned_files(pin: FetchModel, store: Store | None) -> ModelFiles:
+    if pin.stored:
+        assert store is not None
+        return stored_files(store, pin.stored)
+    if pin.hub:
+        return hub_files(pin.hub)
+    return {name: _located(name, file.location, file.size) for name, file in pin.files.items()}
+
+
+def files_at(location: str) -> ModelFiles:
+    """A file, or those directly in a folder. Unlike pinning, this hashes nothing."""
+    path = Path(location)
+    if "://" in location or not path.exists():
+        pinned = pin_files(location, lambda names: [name for name in names if "/" not in name])
+        return {name: _located(name, file.location, file.size) for name, file in pinned.items()}
+    paths = sorted(path.iterdir()) if path.is_dir() else [path]
+    return {each.name: _located(each.name, str(each), each.stat().st_size) for each in paths if each.is_file()}
+
+
+def stored_files(store: Store, digest: str) -> ModelFiles:
+    def file(name: str, blob: str, size: int) -> ModelFile:
+        def read_range(start: int, length: int) -> bytes:
+            if (start, length) == (0, size):
+                return store.blobs.read_file(digest, name)
+            return store.backend.read_range(blob_name(blob), start, length)
+
+        return ModelFile(name, lambda: size, read_range)
+
+    return {name: file(name, entry["sha256"], entry["size"]) for name, entry in store.blobs.listing(digest).items()}
+
+
+def hub_files(pin: HubCommit) -> ModelFiles:
+    def file(name: str) -> ModelFile:
+        if cached := hub.cached(pin, name):
+            return _located(name, str(cached), cached.stat().st_size)
+        size = functools.cache(lambda: hub.size_of(pin, name))
+        is_large = name.endswith((".safetensors", ".bin", ".gguf"))
+        read_range = functools.partial(hub.read_range, pin, name)
+        return ModelFile(name, size, read_range, lambda: None if is_large else hub.download(pin, name))
+
+    return {name: file(name) for name in pin.files}
+
+
+def _located(name: str, location: str, size: int) -> ModelFile:
+    if location.startswith("s3://"):
+        bucket = functools.cache(lambda: open_bucket(location))
+        return ModelFile(name, lambda: size, lambda start, length: bucket()[0].read_range(bucket()[1], start, length))
+    path = Path(location)
+    return ModelFile(name, lambda: size, functools.partial(LocalBackend(path.parent).read_range, path.name), lambda: path)

@@ -1,0 +1,140 @@
+"""Everything that can be known to fail without weights. `plan` reports it, and `run` refuses to start on it."""
+
+import contextlib
+import json
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunelathe.engines.protocol import backend_of
+from tunelathe.errors import DamagedStoreError
+from tunelathe.models.layout import TOKENIZER, missing_parts, weight_files
+from tunelathe.models.skeleton.model import Skeleton
+from tunelathe.models.skeleton.read import read_config, read_skeleton
+from tunelathe.models.source import pinned_files
+from tunelathe.pipeline.forecast import Forecast, forecast
+from tunelathe.pipeline.graph import steps_of
+from tunelathe.pipeline.pins import Pins, pin
+from tunelathe.pipeline.problems import Problems
+from tunelathe.recipe.model import Recipe
+from tunelathe.site.access import Access
+from tunelathe.site.model import Site
+from tunelathe.store.store import Store
+from tunelathe.work.base import Context, Stage
+
+if TYPE_CHECKING:
+    from tunelathe.data.sample import Sample
+    from tunelathe.train.estimate import Footprint
+
+
+def checked_pins(
+    recipe: Recipe, site: Site, store: Store, access: Access, notices: list[str], until: Stage | None
+) -> Pins:
+    """What a stored step has already shown is not checked again, so a run with nothing to do stays quick."""
+    problems = Problems()
+    pins = pin(recipe, site, store, access, notices, problems, until)
+    if not (pins.has_data and pins.has_model):
+        problems.raise_any()
+    survey = Survey(recipe, pins, store, problems, forecast(steps_of(recipe, pins, until), store, recipe.name))
+    problems += missing_parts(survey.files, recipe.model.source)
+    if any(each.stored is None for each in survey.steps.values()):
+        survey.check_rows()
+        if "adapter" in survey.steps and survey.steps["adapter"].stored is None:
+            survey.check_training()
+        else:
+            survey.check_headers()
+    with problems.noted():
+        store.backend.check_writable()
+    problems.raise_any()
+    return pins
+
+
+@dataclass
+class Survey:
+    recipe: Recipe
+    pins: Pins
+    store: Store | None
+    problems: Problems
+    steps: dict[str, Forecast]
+    notices: list[str] = field(default_factory=list)
+    skeleton: Skeleton | None = None
+    sample: "Sample | None" = None
+    longest: int | None = None
+    footprint: "Footprint | None" = None
+
+    def __post_init__(self) -> None:
+        self.files = pinned_files(self.pins.model, self.store)
+        self.config: dict[str, Any] = read_config(self.files) if self.pins.has_model else {}
+
+    def check_rows(self) -> None:
+        from tunelathe.data.limits import length_problems, longest_sequence, model_length_problems
+
+        recipe, tokens, report = self.recipe, self.steps.get("tokens"), None
+        if tokens is None or not self.pins.has_data:
+            return
+        if tokens.stored and self.store and (content := self._stored_report(tokens.stored.outputs["report"])):
+            report = json.loads(content)
+        else:
+            with self.problems.noted():
+                report = self._sample_report()
+        if report is None or TOKENIZER not in self.files:
+            return
+        if recipe.gate and not report["eval_rows"] and (self.sample is None or self.sample.is_whole):
+            self.problems.append("The gate needs held-out rows, and there are none. Add rows, or set data.eval.")
+        self.longest = longest = longest_sequence(report, recipe.data, recipe.train.objective)
+        self.problems += (too_long := model_length_problems(longest, self.config))
+        for placed in () if too_long else self.pins.engines:
+            limit, remedy = backend_of(placed.engine).longest_sequence(placed.engine, self.config)
+            self.problems += length_problems(longest, limit, f"the engine {placed.engine.title}", remedy)
+
+    def check_headers(self) -> None:
+        base = self.steps.get("base")
+        if self.pins.has_model and base and base.stored is None:
+            with self.problems.noted():
+                self.skeleton = read_skeleton(self.files)
+
+    def check_training(self) -> None:
+        if not self.pins.has_model:
+            return
+        from tunelathe.train.estimate import footprint_of
+        from tunelathe.train.fit import device_of, fit_problems
+
+        with self.problems.noted():
+            self.skeleton = read_skeleton(self.files)
+        train, place = self.recipe.train, self.pins.finetune
+        with self.problems.noted():
+            longest = self.longest or self.recipe.data.max_length
+            self.footprint = footprint_of(self.config, self.skeleton, train, longest, self.problems)
+            found = fit_problems(self.footprint, train, device_of(place, train))
+            # Without weights a recipe is only being tried out, perhaps far from where it will run.
+            (self.problems if place.pool or weight_files(self.files) else self.notices).extend(found)
+        if train.method == "qlora" and not place.pool:
+            from tunelathe.models.load import require_bitsandbytes
+
+            with self.problems.noted():
+                require_bitsandbytes()
+
+    def _stored_report(self, digest: str) -> bytes | None:
+        assert self.store is not None
+        with contextlib.suppress(DamagedStoreError):
+            return self.store.blobs.read_file(digest, "report.json")
+        return None
+
+    def _sample_report(self) -> dict[str, Any]:
+        from tunelathe.data.fetch import gather
+        from tunelathe.data.limits import vocabulary_problems
+        from tunelathe.data.sample import take_sample
+        from tunelathe.data.sources.tokenizer import fetch_tokenizer
+
+        recipe, tokenizer = self.recipe, None
+        with tempfile.TemporaryDirectory() as scratch:
+            context = Context(Path(scratch), access=self.pins.access)
+            if TOKENIZER in self.files:
+                folder, added = context.folder("tokenizer"), recipe.train.added_tokens
+                tokenizer = fetch_tokenizer(self.files, folder, recipe.model.chat_template, added)
+            self.sample = sample = take_sample(gather(self.pins.data, context), recipe, tokenizer)
+        self.problems += sample.report["problems"]
+        self.problems += vocabulary_problems(tokenizer, self.config, sample.largest_id) if tokenizer else []
+        self.notices += sample.report["notices"]
+        return sample.report

@@ -1,0 +1,83 @@
+"""Estimates training's peak memory on a device, and says what would fit when it does not.
+
+The constants for the CPU are fitted by benchmarks/estimates.py. Those for GPUs are reasoned, not measured.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from tunelathe.models.load import best_device
+from tunelathe.models.sizes import elements
+from tunelathe.recipe.train import Train
+from tunelathe.site.machine import Place
+from tunelathe.train import memory
+from tunelathe.train.estimate import Footprint
+
+PROCESS_BYTES = 0.55e9
+"""Python with torch and transformers loaded, or a CUDA context."""
+_FOUR_BIT_BYTES = 0.52
+_KEPT_SHARE = {"lora": 0.62, "qlora": 1.0, "full": 1.0}  # fused LoRA layers keep less
+
+
+@dataclass(frozen=True)
+class Device:
+    what: str
+    is_gpu: bool
+    count: int
+    bytes: float | None
+    """Of each. None when the site file does not say."""
+
+
+def device_of(place: Place, train: Train) -> Device:
+    machine = place.machine
+    if place.pool is None:
+        device = best_device()
+        count = train.processes or max(1, torch.cuda.device_count())
+        return Device("this machine", device.type == "cuda", count, memory.device_bytes(device))
+    each = machine.memory_gb and machine.memory_gb * 2**30
+    return Device(f"the pool {place.pool}", bool(machine.gpu or machine.gpus), train.processes or machine.gpus or 1, each)
+
+
+def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = False) -> float:
+    """On each GPU, or for each CPU process. `least` is with the smallest micro-batches that training falls back to."""
+    width = 2 if device.is_gpu else 4
+    linear = elements(model.weights, "linear")
+    state = {
+        "lora": model.parameters * width + model.adapter * 16,
+        "qlora": linear * _FOUR_BIT_BYTES + (model.parameters - linear) * width + model.adapter * 16,
+        "full": model.parameters * 16,
+    }[train.method]
+    is_large = device.bytes is not None and state > 0.7 * device.bytes
+    if train.method != "qlora" and (train.sharding == "fsdp" or (train.sharding == "auto" and is_large)):
+        state /= device.count
+    largest = max(weight.elements for weight in model.weights)
+    fixed = PROCESS_BYTES + state + (8 * largest if train.method == "full" else 0)
+    sequence = model.longest * (2 if train.objective in ("dpo", "rm") else 1)
+    smallest = fixed + sequence * (model.layers * model.width + 2 * model.kept_per_block) * width
+    tokens = max(sequence, min(memory.MOST_TOKENS["cuda" if device.is_gpu else "cpu"], sequence * train.batch_size))
+    usual = fixed + tokens * (model.layers + 1) * model.kept_per_block * width * _KEPT_SHARE[train.method]
+    if least:
+        return smallest
+    return min(usual, max(smallest, memory.USABLE_SHARE * device.bytes)) if device.bytes else usual
+
+
+def fit_problems(model: Footprint, train: Train, device: Device) -> list[str]:
+    def needed(settings: Train, where: Device) -> float:
+        return peak_bytes(model, settings, where, least=True) * (1 if where.is_gpu else where.count)
+
+    def fits(where: Device = device, **changes: str) -> bool:
+        return where.bytes is None or needed(train.model_copy(update=changes), where) <= where.bytes
+
+    if device.bytes is None or fits():
+        return []
+    cheaper = {"full": ("lora", "qlora"), "lora": ("qlora",), "qlora": ()}[train.method]
+    ways = [f"{name} (`method: {name.lower()}`)" for name in ("LoRA", "QLoRA") if name.lower() in cheaper if fits(method=name.lower())]
+    counts = (2**power for power in range(1, 8) if 2**power > device.count) if device.is_gpu else ()
+    if enough := next((count for count in counts if fits(replace(device, count=count), sharding="auto")), None):
+        ways.append(f"{enough} such GPUs, sharded")
+    remedy = f"What would fit: {'; '.join(ways)}." if ways else "Use more memory, a smaller model or shorter rows."
+    return [
+        f"Training with `method: {train.method}` needs at least {needed(train, device) / 2**30:,.1f} GiB"
+        f"{' on each GPU' if device.is_gpu else ''}, and {device.what} has {device.bytes / 2**30:,.1f}. {remedy}"
+    ]
