@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from tunelathe.errors import InputError, TunelatheError
 
 if TYPE_CHECKING:
-    from tunelathe.api import export, run
+    from tunelathe.api import Engine, export, import_model, load_engine, load_model, run
 
-__all__ = ["InputError", "TunelatheError", "export", "run"]
+__all__ = ["Engine", "InputError", "TunelatheError", "export", "import_model", "load_engine", "load_model", "run"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,22 +1,48 @@
 """The public Python API, which the commands use too."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tunelathe.engines.session import Session, Tokenizer, answer
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, suggestion
-from tunelathe.pipeline.export import export_step, located_summary
-from tunelathe.pipeline.records import find_run
+from tunelathe.files import read_json
+from tunelathe.pipeline import gate
+from tunelathe.pipeline.export import export_files, located_summary
 from tunelathe.pipeline.observer import Observer
+from tunelathe.pipeline.reference import brought, loaded, resolve
 from tunelathe.pipeline.run import Run
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import load_site
+from tunelathe.store.scratch import full_disk_explained
 from tunelathe.store.store import open_store
 from tunelathe.work.base import STAGES, Stage
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 _Path = str | os.PathLike[str]
+
+
+class Engine:
+    """What `load_engine` gives. It decodes greedily, from the token ids that training would have seen."""
+
+    def __init__(self, session: Session, tokenizer: Tokenizer) -> None:
+        self._session, self._tokenizer = session, tokenizer
+
+    def chat(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        max_new_tokens: int = 512,
+    ) -> str:
+        """The reply to one question, or to OpenAI-style messages."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return answer(self._session, self._tokenizer, turns, max_new_tokens, tools=tools)
 
 
 def run(
@@ -30,7 +56,8 @@ def run(
 ) -> dict[str, Any]:
     """Run a recipe file and return what `tunelathe run --json` prints.
 
-    `overrides` merge into the recipe, nested or by dotted keys. Bad input raises `InputError`.
+    `overrides` merge into the recipe, nested or by dotted keys. Bad input raises `InputError`. A refusal by the gate
+    raises nothing: `status` is then "refused".
     """
     begun = _begin(recipe, overrides, store, site, until, rerun, Observer())
     _complete(begun)
@@ -38,11 +65,52 @@ def run(
 
 
 def export(run: str, step: str, folder: _Path, *, store: _Path | None = None, site: _Path | None = None) -> Path:
-    """Copy a step's files into a new or empty folder. `step` is `model` for the merged model, or an engine's name."""
-    opened = open_store(store, load_site(site))
+    """Copy files of a run, or of NAME@ALIAS, into a new or empty folder. `step` is `model`, or an engine's name."""
     target = Path(folder).expanduser().absolute()
-    export_step(opened, find_run(opened, run), step, target)
+    export_files(open_store(store, load_site(site)), run, step, target)
     return target
+
+
+def load_model(
+    reference: str, *, store: _Path | None = None, site: _Path | None = None
+) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
+    """The merged model of a run or of NAME@ALIAS, in evaluation mode and on a GPU if there is one, and its tokenizer."""
+    configure_libraries()
+    from transformers import PreTrainedTokenizerFast
+
+    from tunelathe.models import load
+
+    settings = load_site(site)
+    opened = open_store(store, settings)
+    with brought(opened, resolve(opened, f"{reference.partition('/')[0]}/model"), settings) as (folder, _):
+        scores = "SequenceClassification" in str(read_json(folder / "config.json").get("architectures"))
+        return load.load_model(folder, classifier=scores), PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+@contextmanager
+def load_engine(reference: str, *, store: _Path | None = None, site: _Path | None = None) -> Iterator[Engine]:
+    """Open what `tunelathe chat` would, whatever its format. A server that it needs stops when the block ends."""
+    configure_libraries()
+    settings = load_site(site)
+    opened = open_store(store, settings)
+    with loaded(opened, resolve(opened, reference), settings) as (session, tokenizer):
+        yield Engine(session, tokenizer)
+
+
+def import_model(
+    source: _Path,
+    name: str,
+    *,
+    alias: str | None = None,
+    why: str | None = None,
+    store: _Path | None = None,
+    site: _Path | None = None,
+) -> dict[str, Any]:
+    """Add a Hugging Face model or a GGUF file to the registry, and return what `tunelathe import --json` prints."""
+    configure_libraries()
+    from tunelathe.pipeline import importing
+
+    return importing.import_model(open_store(store, load_site(site)), os.fspath(source), name, alias, why)
 
 
 def _begin(
@@ -56,17 +124,29 @@ def _begin(
 ) -> Run:
     configure_libraries()
     stages = _stage(until), _stage(rerun)
-    loaded = load_recipe(Path(recipe).expanduser(), overrides)
+    checked = load_recipe(Path(recipe).expanduser(), overrides)
     settings = load_site(site)
-    return Run.begin(loaded, settings, open_store(store, settings), observer, until=stages[0], rerun=stages[1])
+    with full_disk_explained():
+        return Run.begin(checked, settings, open_store(store, settings), observer, until=stages[0], rerun=stages[1])
 
 
 def _complete(run: Run) -> None:
-    with run:
-        if not run.reuse_all():
+    with full_disk_explained(), run:
+        if not _finish_from_store(run):
             from tunelathe.flows.launch import launch
 
             launch(run)
+
+
+def _finish_from_store(run: Run) -> bool:
+    """A gate's decision goes through a server if one is set, since automations may wait for it."""
+    while run.reuse():
+        if not gate.is_due(run):
+            return True
+        if os.environ.get("PREFECT_API_URL"):
+            break
+        gate.decide(run)
+    return False
 
 
 def _stage(name: str | None) -> Stage | None:

@@ -99,11 +99,9 @@ def _tokenizer(
     from tunelathe.data.sources.tokenizer import fetch_tokenizer
     from tunelathe.models.fetch import pin_model
     from tunelathe.models.source import pinned_files
-    from tunelathe.site.model import load_site
     from tunelathe.store.registry import is_reference
-    from tunelathe.store.store import open_store
 
-    opened = open_store(store, load_site(site)) if is_reference(model.source) else None
+    opened = options.opened(store, site) if is_reference(model.source) else None
     files = pinned_files(pin_model(model, context.notices, opened), opened)
     return fetch_tokenizer(files, context.folder("tokenizer"), model.chat_template, train.added_tokens if train else ())
 

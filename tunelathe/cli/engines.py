@@ -4,7 +4,7 @@ import contextlib
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,18 +13,9 @@ from tunelathe.cli.doctor import doctor
 from tunelathe.cli.output import console, plain, print_json
 from tunelathe.errors import InputError
 
-if TYPE_CHECKING:
-    from tunelathe.engines.session import Session
-    from tunelathe.models.tokenizer import ChatTokenizer
-
-Reference = Annotated[
-    str,
-    typer.Argument(metavar="REF", help="RUN for its first engine, RUN/ENGINE, or RUN/model. RUN may be `latest`."),
-]
-
 
 def chat(
-    reference: Reference = "latest",
+    reference: options.Reference = "latest",
     prompts: Annotated[
         list[str] | None, typer.Option("--prompt", "-p", help="Ask this and exit. Repeat it for a conversation.")
     ] = None,
@@ -35,6 +26,7 @@ def chat(
     as_json: options.Json = False,
 ) -> None:
     """Talk to a built engine or a tuned model. Piped text is one question."""
+    from tunelathe.engines.session import answer
     from tunelathe.pipeline.reference import loaded, resolve
     from tunelathe.site.model import load_site
     from tunelathe.store.store import open_store
@@ -50,14 +42,16 @@ def chat(
     with loaded(opened, runnable, settings) as (session, tokenizer):
         for question in prompts or _typed_questions(runnable.reference):
             messages.append({"role": "user", "content": question})
-            reply = _answer(session, tokenizer, messages, max_new_tokens, show=not as_json)
+            reply = answer(session, tokenizer, messages, max_new_tokens, (lambda _: None) if as_json else _show)
+            if not as_json:
+                print()
             messages.append({"role": "assistant", "content": reply})
     if as_json:
         print_json({"reference": runnable.reference, "messages": messages})
 
 
 def serve(
-    reference: Reference = "latest",
+    reference: options.Reference = "latest",
     host: Annotated[str, typer.Option(help="Where to listen. The server asks for no password.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     store: options.Store = None,
@@ -108,26 +102,9 @@ def _typed_questions(reference: str) -> Iterator[str]:
             yield question
 
 
-def _answer(
-    session: "Session", tokenizer: "ChatTokenizer", messages: list[dict[str, str]], limit: int, *, show: bool
-) -> str:
-    from tunelathe.models.template import TemplateRefusal
-
-    try:
-        (prompt,) = tokenizer.encode([tokenizer.template.render(messages, prompt=True)])
-    except TemplateRefusal as error:
-        raise InputError(f"The model's chat template refuses this conversation: {error}") from None
-    pieces: list[str] = []
-
-    def on_text(text: str) -> None:
-        pieces.append(text)
-        if show:  # on a terminal, a model's escape codes are shown, not obeyed
-            print(plain(text).plain if sys.stdout.isatty() else text, end="", flush=True)
-
-    session.stream(prompt, limit, on_text)
-    if show:
-        print()
-    return "".join(pieces)
+def _show(text: str) -> None:
+    """On a terminal, a model's escape codes are shown, not obeyed."""
+    print(plain(text).plain if sys.stdout.isatty() else text, end="", flush=True)
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (chat, serve, doctor)

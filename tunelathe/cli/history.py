@@ -1,14 +1,14 @@
-"""The commands that look at finished runs: `runs`, `show` and `export`."""
+"""The commands that look at finished runs: `runs`, `show`, `report` and `export`."""
 
 from collections.abc import Callable
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tunelathe.cli import options
-from tunelathe.cli.output import console, plain, print_json
+from tunelathe.cli.output import local_time, print_json, print_lines, print_table
+from tunelathe.errors import InputError
 
 if TYPE_CHECKING:
     from tunelathe.pipeline.records import RunRecord
@@ -22,51 +22,85 @@ def runs(
     as_json: options.Json = False,
 ) -> None:
     """List runs, newest first."""
-    from rich.table import Table
-
     from tunelathe.pipeline.records import recent_runs
     from tunelathe.pipeline.summary import summarize
-    from tunelathe.site.model import load_site
-    from tunelathe.store.store import open_store
+    from tunelathe.pipeline.table import headline
 
-    opened = open_store(store, load_site(site))
+    opened = options.opened(store, site)
     summaries = [summarize(record, opened.url) for record in recent_runs(opened, limit)]
     if as_json:
         print_json({"runs": summaries})
     elif not summaries:
-        console().print(plain(f"There are no runs in {opened.url} yet."), soft_wrap=True)
+        print_lines(f"There are no runs in {opened.url} yet.")
     else:
-        table = Table("run", "recipe", "status", "steps run", "quality", box=None, pad_edge=False)
-        table.columns[0].no_wrap = True
+        rows = [["run", "recipe", "status", "steps run", "quality"]]
         for summary in summaries:
             ran = sum(step["status"] == "ran" for step in summary["steps"])
-            cells = [summary["run"], summary["name"], summary["status"], f"{ran} of {len(summary['steps'])}"]
-            table.add_row(*map(plain, [*cells, _headline(summary)]))
-        console().print(table)
+            quality = next((each["quality"] for each in [*summary["engines"], summary["tuned"]] if each["quality"]), {})
+            rows.append([summary["run"], summary["name"], summary["status"], f"{ran} of {len(summary['steps'])}"])
+            rows[-1].append(headline(quality))
+        print_table(rows)
 
 
 def show(
     run: options.RunReference, store: options.Store = None, site: options.Site = None, as_json: options.Json = False
 ) -> None:
-    """Show one run: what it was made from, its steps and its figures."""
+    """Show a run or a version: what it was made from, its steps and its figures."""
+    from tunelathe.cli.output import console
     from tunelathe.cli.progress import step_line
-    from tunelathe.pipeline.lineage import lineage
+    from tunelathe.pipeline.lineage import lineage, lineage_facts
     from tunelathe.pipeline.records import find_run
-    from tunelathe.site.model import load_site
-    from tunelathe.store.store import open_store
+    from tunelathe.store.registry import find_version
 
-    opened = open_store(store, load_site(site))
+    opened = options.opened(store, site)
+    extra: dict[str, Any] = {}
+    facts: list[tuple[str, str]] = []
+    if "@" in run:
+        log, version = find_version(opened, run)
+        extra["version"] = log.describe(version.number)
+        facts.append(("version", f"{log.name}@{version.number}, {version.title} (sha256:{version.digest})"))
+        changes = [change for change in log.changes if version.number in (change.version, change.replaced)]
+        facts += [("history", f"{local_time(c.when)}, {c.who}: {c.summary}. {c.why}") for c in changes]
+        if version.run is None:
+            lines = (f"{label:<8} {text}" for label, text in [*facts, ("source", version.source)])
+            return print_json(extra) if as_json else print_lines(*lines)
     record = find_run(opened, run)
-    origins = lineage(opened, record)
+    extra["lineage"] = lineage(opened, record)
     if not as_json:
-        facts = [("started", f"{datetime.fromisoformat(record.started).astimezone():%Y-%m-%d %H:%M:%S %Z}")]
-        facts.append(("model", " at ".join(filter(None, origins["model"].values()))))
-        facts += [(file["split"], f"{file['location']} ({file['version'][:19]})") for file in origins["data"]]
-        facts.append(("tools", ", ".join(f"{name} {version}" for name, version in origins["tools"].items())))
-        facts.append(("error", record.error or ""))
-        lines = [plain(f"{label:<8} {text}") for label, text in facts if text]
-        console().print(*lines, "", *map(step_line, record.steps), sep="\n", soft_wrap=True)
-    report_run(opened, record, as_json=as_json, extra={"lineage": origins})
+        facts += [("started", local_time(record.started)), *lineage_facts(extra["lineage"])]
+        print_lines(*(f"{label:<8} {text}" for label, text in [*facts, ("error", record.error)] if text), "")
+        console().print(*map(step_line, record.steps), sep="\n", soft_wrap=True)
+    return report_run(opened, record, as_json=as_json, extra=extra)
+
+
+def report(
+    run: options.RunReference = "latest",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The default is report-RUN.html, here.")
+    ] = None,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a run's report: one HTML file that needs nothing else."""
+    import contextlib
+
+    from tunelathe.files import replacing
+    from tunelathe.pipeline.records import find_run
+    from tunelathe.pipeline.report import render_report, report_file
+
+    opened = options.opened(store, site)
+    record = find_run(opened, run)
+    page, name = render_report(opened, record), f"report-{record.run}.html"
+    path = (output / name if output and output.is_dir() else output or Path(name)).absolute()
+    with replacing(path) as partial:
+        partial.write_bytes(page)
+    with contextlib.suppress(InputError, PermissionError):  # a reader may not be allowed to write
+        opened.backend.write(report_file(record.run), page)
+    if as_json:
+        print_json({"run": record.run, "path": str(path), "stored": f"{opened.url}/{report_file(record.run)}"})
+    else:
+        print_lines(f"Wrote {path}")
 
 
 def export(
@@ -74,21 +108,29 @@ def export(
     step: Annotated[
         str, typer.Argument(metavar="STEP", help="`model`, an engine's name, or any step that `show` lists.")
     ],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="DIR", help="A new or empty folder. After NAME@ALIAS, STEP may be left out.")
+    ] = None,
     store: options.Store = None,
     site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
-    """Copy a step's files out of the store."""
+    """Copy a step's files out of the store. A model or an engine gets a model card."""
     from tunelathe import api
     from tunelathe.files import files_under
+    from tunelathe.store.registry import find_version
 
+    if folder is None:
+        title = find_version(options.opened(store, site), run)[1].title if "@" in run else None
+        if title is None or step in (title, "model", "engine"):
+            raise InputError("No folder is named. Write: tunelathe export RUN STEP DIR")
+        step, folder = title, Path(step)
     target = api.export(run, step, folder, store=store, site=site)
     names = list(files_under(target))
     if as_json:
         print_json({"path": str(target), "files": names})
     else:
-        console().print(plain(f"Copied {len(names)} files to {target}"), soft_wrap=True)
+        print_lines(f"Copied {len(names)} files to {target}")
 
 
 def report_run(store: "Store", record: "RunRecord", *, as_json: bool, extra: dict[str, Any] | None = None) -> None:
@@ -102,12 +144,4 @@ def report_run(store: "Store", record: "RunRecord", *, as_json: bool, extra: dic
         print_result(summary)
 
 
-def _headline(summary: dict[str, Any]) -> str:
-    """The first metric of what would ship: the first engine, or else the tuned model."""
-    quality: dict[str, float] = next(
-        (model["quality"] for model in [*summary["engines"], summary["tuned"]] if model["quality"]), {}
-    )
-    return next((f"{value:.1%} {metric}" for metric, value in quality.items()), "")
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (runs, show, export)
+COMMANDS: tuple[Callable[..., None], ...] = (runs, show, report, export)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tunelathe.cli import data, engines, history, service, start
+from tunelathe.cli import data, engines, history, planning, registry, service, start, upkeep
 from tunelathe.cli.output import print_error
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import TunelatheError, describe
@@ -17,8 +17,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (*start.COMMANDS, *data.COMMANDS, *history.COMMANDS, *engines.COMMANDS, *service.COMMANDS):
-    app.command()(command)
+for module in (start, planning, data, history, engines, registry, service, upkeep):
+    for command in module.COMMANDS:
+        app.command(command.__name__.rstrip("_"))(command)
 
 
 def _print_version(asked: bool) -> None:

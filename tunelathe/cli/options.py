@@ -1,8 +1,12 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from tunelathe.store.store import Store as OpenStore
 
 Store = Annotated[
     str | None,
@@ -19,4 +23,19 @@ Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key, as in train.epochs=2.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
-RunReference = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, its last part, or `latest`.")]
+RunReference = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's id, its last part, `latest`, or NAME@ALIAS from the registry.")
+]
+Reference = Annotated[
+    str,
+    typer.Argument(metavar="REF", help="A run, `latest` or NAME@ALIAS. Add /ENGINE or /model to choose a part of it."),
+]
+Recipe = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file.")]
+Why = Annotated[str | None, typer.Option(help="The reason, which the registry keeps.")]
+
+
+def opened(store: str | None, site: str | None) -> "OpenStore":
+    from tunelathe.site.model import load_site
+    from tunelathe.store.store import open_store
+
+    return open_store(store, load_site(site))

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from datetime import datetime
 
 from rich.console import Console
 from rich.text import Text
@@ -20,6 +21,30 @@ def console(*, stderr: bool = False) -> Console:
 def plain(value: object, style: str = "") -> Text:
     """Text in which a terminal's escape codes are shown, not obeyed."""
     return Text(_CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], str(value)), style)
+
+
+def print_lines(*lines: str) -> None:
+    console().print(*map(plain, lines), sep="\n", soft_wrap=True)
+
+
+def print_table(rows: list[list[str]]) -> None:
+    """The first row is the headings. The first column is what people copy, so it is never broken."""
+    from rich.table import Column, Table
+
+    columns = (Column(heading, no_wrap=not index, overflow="fold") for index, heading in enumerate(rows[0]))
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows[1:]:
+        table.add_row(*map(plain, row))
+    console().print(table)
+
+
+def print_notices(notices: list[str]) -> None:
+    for notice in notices:
+        console().print(Text("Note: ", "yellow") + plain(notice), soft_wrap=True)
+
+
+def local_time(moment: str) -> str:
+    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M}"
 
 
 def print_json(value: object) -> None:

@@ -7,15 +7,14 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from tunelathe.cli.output import console, plain
+from tunelathe.cli.output import console, plain, print_notices
 from tunelathe.environment import home
 from tunelathe.pipeline.table import result_rows, verdict
 
 
 def print_result(summary: dict[str, Any]) -> None:
     out = console()
-    for notice in summary["notices"]:
-        out.print(Text("Note: ", "yellow") + plain(notice), soft_wrap=True)
+    print_notices(summary["notices"])
     out.print()
     out.print(plain(f"{summary['name']}: run {summary['run']} {summary['status']}", "bold"))
     if rows := result_rows(summary):

@@ -30,7 +30,7 @@ def init(
 
 
 def run(
-    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file.")] = Path("recipe.yaml"),
+    recipe: options.Recipe = Path("recipe.yaml"),
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
     rerun: Annotated[
         str | None, typer.Option(metavar="STAGE", help="Ignore what is stored from this stage on.")

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunelathe.errors import InputError
+from tunelathe.errors import InputError, suggestion
 from tunelathe.models import hub
 from tunelathe.store.backend import LocalBackend
 from tunelathe.store.blobs import blob_name
+from tunelathe.store.registry import find_version, is_reference
 from tunelathe.store.sources import open_bucket, pin_files
 from tunelathe.store.store import Store
 from tunelathe.work.model import FetchModel, HubCommit
@@ -51,6 +52,26 @@ def pinned_files(pin: FetchModel, store: Store | None) -> ModelFiles:
     if pin.hub:
         return hub_files(pin.hub)
     return {name: _located(name, file.location, file.size) for name, file in pin.files.items()}
+
+
+def named_files(name: str, revision: str | None, store: Callable[[], Store], notices: list[str]) -> ModelFiles:
+    """By any name that a person might give, a single file on the Hub included."""
+    path = Path(name).expanduser()
+    if is_reference(name.partition("/")[0]) and not path.exists():
+        opened, (owner, _, part) = store(), name.partition("/")
+        version = find_version(opened, owner)[1]
+        is_gguf = version.engine and version.engine["backend"] == "gguf" and part != "model"
+        return stored_files(opened, version.digest if is_gguf else version.folders.get("model", version.digest))
+    if "://" in name.removeprefix("hf://"):
+        return files_at(name)
+    if path.exists() or name.startswith((".", "/", "~")):
+        return files_at(str(path))
+    parts = name.removeprefix("hf://").split("/", 2)
+    repository = "/".join(parts[:2])
+    commit, names = hub.pin_commit(repository, revision, "model", notices)
+    if parts[2:] and parts[2] not in names:
+        raise InputError(f"{repository} has no file {parts[2]}. {suggestion(parts[2], names)}")
+    return hub_files(HubCommit(repository=repository, commit=commit, files=parts[2:] or names))
 
 
 def files_at(location: str) -> ModelFiles:

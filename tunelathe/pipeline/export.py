@@ -4,23 +4,38 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.environment import home
-from tunelathe.errors import InputError
+from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import partial_beside
-from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.card import CARD, model_card
+from tunelathe.pipeline.records import RunRecord, find_run
+from tunelathe.pipeline.reference import resolve
 from tunelathe.pipeline.summary import summarize
+from tunelathe.store.registry import find_version
 from tunelathe.store.store import Store
 
 
-def export_step(store: Store, record: RunRecord, name: str, target: Path) -> None:
+def export_files(store: Store, reference: str, name: str, target: Path) -> None:
     """Copy one output into `target`, or several into a subfolder each. Nothing that is there is overwritten."""
-    outputs = record.step(name).outputs
-    if not outputs:
-        raise InputError(f"The step '{name}' has figures but no files. See them with `tunelathe show {record.run}`.")
+    registered = find_version(store, reference)[1] if "@" in reference else None
+    record = None if registered and registered.run is None else find_run(store, reference)
+    card, runnable = None, None
+    if record is None or (registered and name in ("engine", "model", registered.title)):
+        runnable = resolve(store, f"{reference}/{name}")
+    else:
+        outputs = record.step(name).outputs
+        if name in ("model", *record.engines):
+            runnable = resolve(store, f"{record.run}/{name}")
+        if not outputs:
+            raise InputError(f"The step '{name}' has figures but no files. See them with `tunelathe show {record.run}`.")
+    if runnable:
+        outputs, card = {name: runnable.version.digest}, model_card(store, runnable.reference, runnable.version, record)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is in the way. Name a new or empty folder.")
     with partial_beside(target / "_" if target.exists() else target) as partial:
         for output, digest in outputs.items():
             store.blobs.get_folder(digest, partial / output if len(outputs) > 1 else partial, editable=True)
+        if card:
+            (partial / CARD).write_text(card, encoding="utf-8")
         if not target.exists():
             partial.rename(target)
             return
@@ -33,8 +48,11 @@ def located_summary(store: Store, record: RunRecord) -> dict[str, Any]:
     summary = summarize(record, store.url)
     for engine in summary["engines"]:
         engine["path"] = None
-        if record.status == "completed" and (folder := _engine_folder(store, record, engine["name"])):
-            engine["path"] = str(folder)
+        try:
+            if record.status in ("completed", "refused") and (folder := _engine_folder(store, record, engine["name"])):
+                engine["path"] = str(folder)
+        except DamagedStoreError as error:
+            summary["notices"].append(str(error))
     return summary
 
 

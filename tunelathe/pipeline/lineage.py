@@ -15,7 +15,28 @@ def lineage(store: Store, record: RunRecord) -> dict[str, Any]:
     hub = record.pins["model"]["hub"] or {}
     return {
         "recipe": record.recipe,
-        "model": {"source": record.recipe["model"]["source"], "commit": hub.get("commit")},
+        "model": {"source": record.recipe["model"]["source"], "commit": hub.get("commit")}
+        | ({"version": registered} if (registered := record.pins["model"].get("registered")) else {}),
+        "model_files": list(record.pins["model"]["files"].values()),
+        "data_sets": [
+            {"split": place.partition("/")[0], "repository": source["repository"], "commit": source["commit"]}
+            for place, source in record.pins["data"]["sources"].items()
+            if source["repository"]
+        ],
         "data": [{"split": name.partition("/")[0]} | file for name, file in record.pins["data"]["files"].items()],
         "tools": {name: " and ".join(versions) for name, versions in tools.items()},
     }
+
+
+def lineage_facts(origins: dict[str, Any], *, whole_paths: bool = True) -> list[tuple[str, str]]:
+    """As labelled lines. What is handed to others names only files: a path or an address may be private."""
+
+    def shown(location: str) -> str:
+        if whole_paths or not (location.startswith("/") or "://" in location):
+            return location
+        return location.partition("?")[0].rstrip("/").rpartition("/")[2]
+
+    facts = [("model", " at ".join(shown(part) for part in origins["model"].values() if part))]
+    facts += [(file["split"], f"{shown(file['location'])} ({file['version']})") for file in origins["data"]]
+    facts += [(each["split"], f"{each['repository']} at {each['commit']}") for each in origins["data_sets"]]
+    return [*facts, ("tools", ", ".join(f"{name} {version}" for name, version in origins["tools"].items()))]

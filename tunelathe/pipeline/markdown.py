@@ -18,10 +18,10 @@ def run_page(summary: dict[str, Any]) -> str:
     parts = [f"**{escape(summary['name'])}**: run {escape(summary['run'])} {summary['status']}"]
     rules = [rule["text"] for rule in summary["gate"]["rules"]] if summary["gate"] else []
     parts += [escape(text) for text in (verdict(summary), *rules, summary["error"], *summary["notices"]) if text]
-    parts += [_table(rows) for rows in (result_rows(summary), steps) if len(rows) > 1]
+    parts += [table(rows) for rows in (result_rows(summary), steps) if len(rows) > 1]
     return "\n\n".join(parts)
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]]) -> str:
     heading, *lines = ("| " + " | ".join(map(escape, row)) + " |" for row in rows)
     return "\n".join([heading, "|" + " --- |" * len(rows[0]), *lines])

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from tunelathe.errors import DamagedStoreError, InputError, suggestion
 from tunelathe.store.leases import live_holder
+from tunelathe.store.registry import find_version
 from tunelathe.store.store import Record, Store
 
 RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "interrupted"]
@@ -85,7 +86,11 @@ def recent_runs(store: Store, limit: int) -> list[RunRecord]:
 
 
 def find_run(store: Store, reference: str) -> RunRecord:
-    """By `latest`, an id, or a start or end of one that fits no other."""
+    """By `latest`, an id, a start or end of one that fits no other, or a version that it made."""
+    if "@" in reference:
+        if (made_by := find_version(store, reference)[1].run) is None:
+            raise InputError(f"{reference} was imported, so no run made it. See it with `tunelathe show {reference}`.")
+        reference = made_by
     ids = run_ids(store)
     if reference == "latest":
         matches = ids[:1]

@@ -1,23 +1,23 @@
 """Finds what a REF names, and brings it to this machine to be run."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from tunelathe.engines.folders import tokenizer_folder
-from tunelathe.engines.protocol import Serves, backend_of
-from tunelathe.engines.session import Demand, Session
-from tunelathe.environment import home
+from tunelathe.engines.protocol import Serves, backend_named, backend_of
+from tunelathe.engines.session import Demand, Session, Tokenizer
 from tunelathe.errors import InputError, suggestion
-from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.pipeline.engine_steps import PlacedEngine
 from tunelathe.pipeline.records import find_run
-from tunelathe.pipeline.step import TUNED
+from tunelathe.pipeline.versions import version_of, versions_of
 from tunelathe.recipe.engines import Engine
 from tunelathe.site.machine import this_machine
 from tunelathe.site.model import Site
+from tunelathe.store.registry import Version, find_version
+from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context
 
@@ -25,52 +25,58 @@ from tunelathe.work.base import Context
 @dataclass(frozen=True)
 class Runnable:
     reference: str
-    """In full, as RUN/NAME."""
-    digest: str
-    engine: Engine | None
-    """None for a Hugging Face folder."""
+    """In full, as RUN/NAME or MODEL@NUMBER/NAME."""
+    version: Version
+
+    @property
+    def engine(self) -> Engine | None:
+        """None for a Hugging Face folder."""
+        return TypeAdapter(Engine).validate_python(self.version.engine) if self.version.engine else None
 
 
 def resolve(store: Store, reference: str, *, prefer_server: bool = False) -> Runnable:
-    """RUN/ENGINE, RUN/model, or RUN for its first engine, or else its tuned model."""
-    run, _, name = reference.partition("/")
-    record = find_run(store, run)
-    outputs = {step.name: step.outputs for step in record.steps if step.status != "failed"}
-    engines = [PlacedEngine.model_validate(placed).engine for placed in record.pins["engines"]]
+    """A run or NAME@ALIAS, alone for what would ship, or followed by /ENGINE or /model."""
+    owner, _, name = reference.partition("/")
+    if "@" in owner:
+        log, version = find_version(store, owner)
+        version = _part_of(version, name, owner)
+        return Runnable(f"{log.name}@{version.number}/{version.title}", version)
+    record = find_run(store, owner)
     if prefer_server and not name:
-        engines.sort(key=lambda engine: not isinstance(backend_of(engine), Serves))
-    choices = {
-        engine.title: Runnable(f"{record.run}/{engine.title}", outputs[engine.title]["engine"], engine)
-        for engine in engines
-        if engine.title in outputs
-    }
-    if TUNED.step in outputs:
-        choices[TUNED.step] = Runnable(f"{record.run}/{TUNED.step}", outputs[TUNED.step][TUNED.name], None)
-    if not choices:
-        raise InputError(f"Run {record.run} ended before it had a tuned model. `tunelathe runs` lists the others.")
-    if name and name not in choices:
-        raise InputError(f"Run {record.run} has built nothing called '{name}'. {suggestion(name, choices)}")
-    return choices[name] if name else next(iter(choices.values()))
+        built = versions_of(record).items()
+        name = next((n for n, v in built if v.engine and isinstance(backend_named(v.engine["backend"]), Serves)), "")
+    version = version_of(record, name)
+    return Runnable(f"{record.run}/{version.title}", version)
+
+
+def _part_of(version: Version, name: str, owner: str) -> Version:
+    if name in ("", version.title) or (name == "engine" and version.engine):
+        return version
+    if name == "model" and "model" in version.folders:
+        folders = {key: digest for key, digest in version.folders.items() if key != "engine"}
+        return version.model_copy(update={"title": "model", "engine": None, "folders": folders, "quality": None})
+    parts = {version.title, *version.folders.keys() & {"model"}}
+    raise InputError(f"{owner} has nothing called '{name}'. {suggestion(name, parts)}")
 
 
 @contextlib.contextmanager
 def brought(store: Store, runnable: Runnable, site: Site) -> Iterator[tuple[Path, Context]]:
-    """Under the home folder, so that files arrive by hard link and a container can see them."""
-    parent = home() / "engines"
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".in-use-") as scratch:
-        folder = store.blobs.get_folder(runnable.digest, Path(scratch, "files"))
-        yield folder, Context(Path(scratch), machine=this_machine(site.tools))
+    with scratch_folder() as scratch:
+        folder = store.blobs.get_folder(runnable.version.digest, scratch / "files")
+        yield folder, Context(scratch, machine=this_machine(site.tools))
 
 
 @contextlib.contextmanager
-def loaded(store: Store, runnable: Runnable, site: Site) -> Iterator[tuple[Session, ChatTokenizer]]:
+def loaded(store: Store, runnable: Runnable, site: Site) -> Iterator[tuple[Session, Tokenizer]]:
+    from tunelathe.evaluate.subject import tokenizer_for
+    from tunelathe.models.tokenizer import ChatTokenizer
+
     with brought(store, runnable, site) as (folder, context):
-        tokenizer = ChatTokenizer(tokenizer_folder(folder))
-        if runnable.engine is None:
+        if (engine := runnable.engine) is None:
             from tunelathe.engines.torch_session import TorchSession
 
+            tokenizer = ChatTokenizer(folder)
             yield TorchSession(folder, tokenizer), tokenizer
             return
-        with backend_of(runnable.engine).open_session(runnable.engine, folder, context, Demand()) as session:
-            yield session, tokenizer
+        with backend_of(engine).open_session(engine, folder, context, Demand()) as session:
+            yield session, tokenizer_for(session, tokenizer_folder(folder))

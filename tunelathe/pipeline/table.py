@@ -13,15 +13,25 @@ def result_rows(summary: dict[str, Any]) -> list[list[str]]:
         if "loss" in model:
             first["loss"] = f"{model['loss']:.3f}"
         if model.get("bytes"):
-            first["size"] = f"{model['bytes'] / 1e6:,.0f} MB"
+            first["size"] = size_text(model["bytes"])
         loads = [_speed_cells(figures) for figures in model.get("speed", [])] or [{}]
         rows += [first | loads[0], *loads[1:]]
     headings = list(dict.fromkeys(heading for row in rows for heading in row))
     return [headings, *([row.get(heading, "") for heading in headings] for row in rows)] if rows else []
 
 
+def size_text(size: float | None) -> str:
+    if size is None:
+        return ""
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
+
+
 def percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.1%}"
+
+
+def headline(quality: dict[str, float | None] | None) -> str:
+    return next((f"{percent(value)} {metric}" for metric, value in (quality or {}).items()), "")
 
 
 def verdict(summary: dict[str, Any]) -> str | None:

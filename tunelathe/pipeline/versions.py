@@ -1,10 +1,13 @@
-"""Turns what a run built into a version for the registry."""
+"""Turns what a run built into a version for the registry, and registers versions."""
+
+from typing import Any
 
 from tunelathe.errors import InputError, suggestion
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.step import TOKENIZER, TUNED
 from tunelathe.pipeline.summary import summarize
-from tunelathe.store.registry import Version
+from tunelathe.store.registry import Version, update
+from tunelathe.store.store import Store
 
 
 def versions_of(record: RunRecord) -> dict[str, Version]:
@@ -37,3 +40,13 @@ def version_of(record: RunRecord, name: str | None) -> Version:
     if name not in choices:
         raise InputError(f"Run {record.run} has built nothing called '{name}'. {suggestion(name, choices)}")
     return choices[name]
+
+
+def register(store: Store, name: str, version: Version, alias: str | None, why: str) -> dict[str, Any]:
+    """Call apart from `gc`."""
+    for digest in version.folders.values():
+        store.blobs.listing(digest)  # still there
+    if store.blobs.has_lost(version.folders.values()):
+        raise InputError("Some of its files were found damaged. Run its recipe again, or see `tunelathe verify`.")
+    log, change = update(store, name, lambda log: log.promotion(version, alias, why))
+    return {"name": name, "version": log.number_of(version), "alias": alias, "changed": change is not None}

@@ -56,7 +56,7 @@ class Backend(Protocol):
     def walk(self, folder: str) -> dict[str, Stat]:
         """Every file below `folder`, by its whole name, sorted."""
 
-    def unfinished(self, folder: str) -> list[Unfinished]: ...
+    def unfinished(self) -> list[Unfinished]: ...
 
     def move(self, name: str, new_name: str) -> None:
         """Raises FileNotFoundError when `name` is absent."""
@@ -127,8 +127,8 @@ class LocalBackend:
     def walk(self, folder: str) -> dict[str, Stat]:
         return {name: stat for name, stat in self._scan(folder).items() if not name.endswith(PARTIAL_SUFFIX)}
 
-    def unfinished(self, folder: str) -> list[Unfinished]:
-        found = {name: stat for name, stat in self._scan(folder).items() if name.endswith(PARTIAL_SUFFIX)}
+    def unfinished(self) -> list[Unfinished]:
+        found = {name: stat for name, stat in self._scan("").items() if name.endswith(PARTIAL_SUFFIX)}
         return [Unfinished(name, stat, functools.partial(self.delete, name)) for name, stat in found.items()]
 
     def move(self, name: str, new_name: str) -> None:

@@ -11,6 +11,7 @@ from typing import TypedDict, TypeVar
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import canonical_json, file_sha256, files_under, link_or_copy, replacing, sha256
 from tunelathe.store.backend import Backend, LocalBackend
+from tunelathe.store.scratch import scratch_folder
 
 DAMAGED = "damaged"
 
@@ -97,6 +98,14 @@ class Blobs:
             self._backend.move(blob_name(digest), f"{DAMAGED}/blobs/{digest}")
         except FileNotFoundError:
             self._backend.create(f"{DAMAGED}/blobs/{digest}", b"")
+
+    def stored_sha256(self, digest: str) -> str:
+        """Of the store's own copy, whatever the cache has."""
+        if not self._remote:
+            return file_sha256(self._local.root / blob_name(digest))
+        with scratch_folder() as scratch:
+            self._backend.download(blob_name(digest), scratch / digest)
+            return file_sha256(scratch / digest)
 
     def restore_from_cache(self, digest: str) -> bool:
         path = self._local.root / blob_name(digest)

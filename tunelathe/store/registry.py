@@ -69,6 +69,13 @@ class Change(Record):
     when: str = Field(default_factory=now)
     why: str
 
+    @property
+    def summary(self) -> str:
+        if self.action == "add":
+            return f"added version {self.version}"
+        verb = "rolled back" if self.action == "rollback" else "moved"
+        return f"{verb} {self.alias} {f'from version {self.replaced} ' if self.replaced else ''}to version {self.version}"
+
 
 class Log(Record):
     """Also stored whole, as a summary that saves reading each change. The numbered files alone are the truth."""
@@ -83,6 +90,17 @@ class Log(Record):
     @property
     def aliases(self) -> dict[str, int]:
         return {change.alias: change.version for change in self.changes if change.alias}
+
+    def describe(self, number: int) -> dict[str, Any]:
+        first = next(change for change in self.changes if change.version == number)
+        assert first.added is not None
+        return first.added.model_dump(exclude={"number"}) | {
+            "name": self.name,
+            "version": number,
+            "digest": first.added.digest,
+            "aliases": [alias for alias, held in self.aliases.items() if held == number],
+            "rolled_back": any(c.action == "rollback" and c.replaced == number for c in self.changes),
+        } | first.model_dump(include={"who", "when", "why"})
 
     def rollback_of(self, candidate: Version) -> Change | None:
         versions = self.versions
@@ -144,14 +162,18 @@ def summary_file(name: str) -> str:
     return f"{FOLDER}/{name}/summary"
 
 
+def last_change(store: Store, name: str) -> int:
+    files = store.backend.names(f"{FOLDER}/{name}")
+    return max((int(file[:-5]) for file in files if re.fullmatch(r"\d+\.json", file)), default=0)
+
+
 def read_log(store: Store, name: str) -> Log:
     check_names(name)
     log = None
     with contextlib.suppress(DamagedStoreError):
         log = store.read(Log, summary_file(name))
     log = log or Log(name=name)
-    numbers = [int(file[:-5]) for file in store.backend.names(f"{FOLDER}/{name}") if re.fullmatch(r"\d+\.json", file)]
-    wanted = [change_file(name, number + 1) for number in range(len(log.changes), max(numbers, default=0))]
+    wanted = [change_file(name, number + 1) for number in range(len(log.changes), last_change(store, name))]
     found = store.read_all(Change, wanted)
     if lost := [file for file in wanted if file not in found]:
         raise DamagedStoreError(f"{store.url}/{lost[0]} is missing. Bring it back from a backup of the store.")

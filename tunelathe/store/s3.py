@@ -112,13 +112,13 @@ class S3Backend:
         items = self._list(folder, True).items()
         return {f"{folder}/{name}": Stat(item["Size"], item["LastModified"].timestamp()) for name, item in items}
 
-    def unfinished(self, folder: str) -> list[Unfinished]:
+    def unfinished(self) -> list[Unfinished]:
         found: list[Unfinished] = []
         query: dict[str, str] = {}  # with a prefix, MinIO lists only the object of exactly that name
         while True:
             page = self._request("list_multipart_uploads", **query)
             for upload in page.get("Uploads", []):
-                if upload["Key"].startswith(self._key(f"{folder}/")):
+                if upload["Key"].startswith(self._key("")):
                     discard = functools.partial(self._abort, upload["Key"], upload["UploadId"])
                     name = upload["Key"].removeprefix(self._key(""))
                     found.append(Unfinished(name, Stat(0, upload["Initiated"].timestamp()), discard))

@@ -13,7 +13,7 @@ from typing import Any, get_args
 from tunelathe.engines.folders import copy_tokenizer
 from tunelathe.engines.gguf import programs
 from tunelathe.engines.gguf.families import FAMILIES, context_lengths, family_problems
-from tunelathe.engines.gguf.programs import MODEL_FILE
+from tunelathe.engines.gguf.programs import CONTEXT_FILE, MODEL_FILE
 from tunelathe.engines.gguf.sizes import estimate_bytes
 from tunelathe.engines.gguf.splitting import tokenizer_kind
 from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
@@ -30,7 +30,6 @@ from tunelathe.work.base import Context, Inputs
 from tunelathe.work.engines import Toolchain
 
 _QUANTIZERS = ("llama-quantize", "llama-imatrix")
-_CONTEXT_FILE = "context.json"
 
 
 class GgufBackend(Backend[Gguf]):
@@ -92,7 +91,7 @@ class GgufBackend(Backend[Gguf]):
             context.notices.append(
                 f"llama.cpp has no sliding window for this model, so the GGUF file's context ends at {longest} tokens."
             )
-        write_json(target / _CONTEXT_FILE, {"longest": longest, "usual": usual})
+        write_json(target / CONTEXT_FILE, {"longest": longest, "usual": usual})
         (target / "Modelfile").write_bytes(modelfile(ChatTokenizer(model), usual, context.notices).encode())
 
     @contextmanager
@@ -100,7 +99,7 @@ class GgufBackend(Backend[Gguf]):
         from tunelathe.engines.gguf.session import LlamaSession
         from tunelathe.engines.server import LOOPBACK, url_of
 
-        lengths, port = read_json(folder / _CONTEXT_FILE), free_port()
+        lengths, port = read_json(folder / CONTEXT_FILE), free_port()
         tokens = lengths["usual"] if demand.tokens is None else min(demand.tokens + 1, lengths["longest"])
         stop_ids = read_json(folder / "generation_config.json")["eos_token_id"]
         with (
@@ -113,7 +112,7 @@ class GgufBackend(Backend[Gguf]):
         self, engine: Gguf, folder: Path, context: Context, host: str, port: int
     ) -> AbstractContextManager[Program]:
         return programs.public_server(
-            folder, context, host, port, engine.title, read_json(folder / _CONTEXT_FILE)["usual"]
+            folder, context, host, port, engine.title, read_json(folder / CONTEXT_FILE)["usual"]
         )
 
     def capabilities(self, tools: Tools) -> list[Capability]:

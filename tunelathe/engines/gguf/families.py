@@ -6,7 +6,7 @@ from typing import Any
 
 from tunelathe.models.portable import context_of, rope_of, window_of
 
-_USUAL_CONTEXT = 8192
+USUAL_CONTEXT = 8192
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu")
 _SILU = {"hidden_act": ("silu", "swish")}
 _UNBIASED = {"attention_bias": (False,)}
@@ -76,7 +76,7 @@ def context_lengths(config: Mapping[str, Any]) -> tuple[int, int]:
     longest, rope = context_of(config), rope_of(config)
     if (window := window_of(config)) and not FAMILIES[config["architectures"][0]].window_period:
         longest = min(longest, window)
-    usual = min(longest, _USUAL_CONTEXT)
+    usual = min(longest, USUAL_CONTEXT)
     if rope["rope_type"] == "longrope":  # llama.cpp picks the long factors by the context's size, not the prompt's
         usual = min(usual, config["original_max_position_embeddings"])
     return longest, usual

@@ -12,6 +12,7 @@ from tunelathe.process import Program, run_program
 from tunelathe.site.tools import Tools
 from tunelathe.work.base import Context
 
+CONTEXT_FILE = "context.json"
 MODEL_FILE = "model.gguf"
 IMPORTANCE_FILE = "imatrix.gguf"
 HOW_TO_GET = (

@@ -1,0 +1,115 @@
+"""The registry's commands: `models`, `promote`, `rollback` and `import`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from tunelathe.cli import options
+from tunelathe.cli.output import local_time, print_json, print_lines, print_table
+
+Alias = Annotated[str, typer.Option("--alias", "--to", metavar="ALIAS", help="The alias to move.")]
+
+
+def models(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="One model, with its whole history.")] = None,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the registry's versions and aliases."""
+    from tunelathe.pipeline.table import headline
+    from tunelathe.store.registry import existing_log, model_names
+
+    opened = options.opened(store, site)
+    logs = [existing_log(opened, each) for each in ([name] if name else model_names(opened))]
+    if as_json:
+        listed = [
+            {"name": log.name, "aliases": log.aliases, "versions": [log.describe(number) for number in log.versions]}
+            | {"history": [change.model_dump(exclude={"added", "id", "format"}) for change in log.changes]}
+            for log in logs
+        ]
+        return print_json({"models": listed})
+    if not logs:
+        return print_lines(f"The registry in {opened.url} is empty. A recipe's `gate`, `promote` or `import` fills it.")
+    rows = [["version", "aliases", "what", "quality", "run", "added"]]
+    for log in logs:
+        for number in reversed(log.versions):
+            if name or number > len(log.versions) - 5 or number in log.aliases.values():
+                version = log.describe(number)
+                aliases = ", ".join(version["aliases"]) or ("(rolled back)" if version["rolled_back"] else "")
+                rows.append([f"{log.name}@{number}", aliases, version["title"], headline(version["quality"])])
+                rows[-1] += [version["run"] or "imported", local_time(version["when"])]
+    print_table(rows)
+    if name:
+        print_lines("", *(f"{local_time(c.when)}, {c.who}: {c.summary}. {c.why}" for c in reversed(logs[0].changes)))
+    elif len(rows) - 1 < sum(len(log.versions) for log in logs):
+        print_lines("`tunelathe models NAME` lists the older versions too.")
+    return None
+
+
+def promote(
+    reference: options.Reference,
+    alias: Alias = "production",
+    why: options.Why = None,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """Move an alias to what a run built, or to another version, without asking the gate."""
+    from tunelathe.pipeline.records import find_run
+    from tunelathe.pipeline.reference import resolve
+    from tunelathe.pipeline.versions import register
+    from tunelathe.store.leases import apart_from_gc
+    from tunelathe.store.registry import check_names
+
+    opened = options.opened(store, site)
+    version = resolve(opened, reference).version
+    name = reference.partition("@")[0] if "@" in reference else find_run(opened, version.run or "").name
+    check_names(name, alias)
+    with apart_from_gc(opened):
+        _print_change(register(opened, name, version, alias, why or "Promoted by hand."), as_json)
+
+
+def rollback(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A model, or NAME@ALIAS for another alias than production.")],
+    why: options.Why = None,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """Move an alias back to the version that it had before. The gate never promotes the one that is left."""
+    from tunelathe.store.registry import existing_log, update
+
+    opened = options.opened(store, site)
+    name, _, alias = name.partition("@")
+    existing_log(opened, name)
+    _, change = update(opened, name, lambda log: log.rollback(alias or "production", why or "Rolled back by hand."))
+    assert change is not None
+    _print_change({"name": name, "changed": True} | change.model_dump(include={"version", "alias", "replaced"}), as_json)
+
+
+def import_(
+    source: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face folder or Hub id, or a GGUF file.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name in the registry, or NAME@ALIAS to move that too.")],
+    why: options.Why = None,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """Add a model that was made elsewhere to the registry."""
+    from tunelathe import api
+
+    name, _, alias = name.partition("@")
+    _print_change(api.import_model(source, name, alias=alias or None, why=why, store=store, site=site), as_json)
+
+
+def _print_change(change: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(change)
+    else:
+        subject = f"{change['name']}@{change['alias']} is" if change["alias"] else f"In {change['name']}, it is"
+        print_lines(f"{subject} {'now' if change['changed'] else 'already'} version {change['version']}.")
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (models, promote, rollback, import_)

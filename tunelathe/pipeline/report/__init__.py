@@ -1,0 +1,78 @@
+"""A run's report: one HTML file with no scripts and nothing to fetch. Whatever came from a user is escaped."""
+
+import contextlib
+import json
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from tunelathe.errors import DamagedStoreError
+from tunelathe.pipeline.gate import predictions_of
+from tunelathe.pipeline.lineage import lineage, lineage_facts
+from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.report import charts
+from tunelathe.pipeline.summary import summarize
+from tunelathe.pipeline.table import percent, size_text, verdict
+from tunelathe.store.store import Store
+
+_MOST_ROWS = 30
+
+
+def report_file(run_id: str) -> str:
+    return f"reports/{run_id}.html"
+
+
+def store_report(store: Store, record: RunRecord) -> None:
+    store.backend.write(report_file(record.run), render_report(store, record))
+
+
+def render_report(store: Store, record: RunRecord) -> bytes:
+    summary, steps = summarize(record, store.url), {step.name: step for step in record.steps}
+    models = [{"name": name} | summary[name] for name in ("base", "tuned") if any(summary[name].values())]
+    models += summary["engines"]
+    metrics = list(dict.fromkeys(name for model in models for name in model["quality"] or {}))
+    metric = record.gate["metric"] if record.gate else next(iter(metrics), "")
+    data = changes = None
+    with contextlib.suppress(DamagedStoreError):
+        if "tokens" in steps and "report" in steps["tokens"].outputs:
+            data = json.loads(store.blobs.read_file(steps["tokens"].outputs["report"], "report.json"))
+        changes = _changes(store, record, metric)
+    training = steps["adapter"].metrics if "adapter" in steps else {}
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"percent": percent, "size": size_text, "label": lambda name: name.replace("_", " ")}
+    page = environment.from_string((resources.files(__name__) / "page.html").read_text(encoding="utf-8")).render(
+        run=summary,
+        verdict=verdict(summary),
+        models=models,
+        metrics=metrics,
+        metric=metric,
+        scatters=charts.quality_against_speed(models, metric),
+        curve=charts.loss_curve(training),
+        training=training,
+        data=data,
+        changes=changes,
+        facts=lineage_facts(lineage(store, record)),
+    )
+    return page.encode(errors="replace")
+
+
+def _changes(store: Store, record: RunRecord, metric: str) -> dict[str, Any] | None:
+    """Against production where the gate scored it, and otherwise against the base model."""
+    steps = {step.name: step for step in record.steps}
+    compared = (rule["figures"] for rule in (record.gate or {}).get("rules", []) if all(rule["figures"].get("steps", [None])))
+    if figures := next(compared, None):
+        names, rival = figures["steps"], f"{figures['alias']} (version {figures['version']})"
+    else:
+        names, rival = ["tuned:quality", "base:quality"], "the base model"
+    ours, theirs = (predictions_of(store, steps.get(name)) for name in names)
+    if not (ours and theirs):
+        return None
+    rows = [
+        new | {"number": number, "before": old.get("reply", ""), "gain": new["scores"][metric] - old["scores"][metric]}
+        for number, (new, old) in enumerate(zip(ours, theirs, strict=True), 1)
+        if None not in (new["scores"].get(metric), old["scores"].get(metric))
+    ]
+    rows.sort(key=lambda row: -abs(row["gain"]))
+    groups = {"worse": [row for row in rows if row["gain"] < 0], "better": [row for row in rows if row["gain"] > 0]}
+    return {"rival": rival, "groups": [(word, len(each), each[:_MOST_ROWS]) for word, each in groups.items()]}
