@@ -3,7 +3,7 @@ VENV ?= .venv
 DEMO ?= build/demo
 PYTEST = $(VENV)/bin/pytest --numprocesses=2 --dist=loadgroup
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow test-faults lint install
 
 demo: install
 	@test -f $(DEMO)/recipe.yaml || $(VENV)/bin/tunelathe init $(DEMO) > /dev/null
@@ -14,6 +14,9 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+test-faults: install
+	ALL_FAULTS=1 $(VENV)/bin/pytest tests/flows/test_faults.py
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -83,7 +83,7 @@ def test_a_run_on_the_embedded_server_shows_progress_and_one_table(project, tmp_
     again = cli("run", project.recipe, "--set", "engines=[{backend: onnx}]", "--json")
     assert not ran(json.loads(again.stdout))
     newest, first = json.loads(cli("runs", "--json").stdout)["runs"]
-    assert (newest["run"], len(ran(first))) == (json.loads(again.stdout)["run"], 11)
+    assert (newest["run"], len(ran(first))) == (json.loads(again.stdout)["run"], 14)
     assert first["run"] in cli("runs").stdout
     assert "train.jsonl (sha256:" in cli("show", first["run"][-6:]).stdout
     assert cli("export", "latest", "model", tmp_path / "model").returncode == 0
@@ -112,8 +112,8 @@ def test_ctrl_c_records_the_run_and_leaves_no_process(project):
     [
         (["--set", "train.learnig_rate=1"], "unknown key 'learnig_rate'. Did you mean 'learning_rate'?"),
         (["--set", "data.train=trian.jsonl"], "trian.jsonl does not exist. Did you mean 'train.jsonl'?"),
-        (["--set", "model=nobody/[bold]"], "'nobody/[bold]' is neither a folder nor a Hub id"),
-        (["--set", "model=nobody/nothing"], "'nobody/nothing' is neither a folder nor on the Hugging Face Hub"),
+        (["--set", "model=nobody/[bold]"], "'nobody/[bold]' is not a folder, and is not a Hub id"),
+        (["--set", "model=nobody/nothing"], "'nobody/nothing' is not a folder, and is not on the Hugging Face Hub"),
         (["--store", "s3://models/store"], "Cannot reach s3://models/store at 127.0.0.1"),
         (["--until", "finetuning"], "Did you mean 'finetune'?"),
     ],

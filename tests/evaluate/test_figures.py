@@ -92,3 +92,18 @@ def test_a_server_really_has_that_many_requests_at_once():
 def test_an_unfinished_reply_is_never_timed(events, message):
     with session_on(events) as session, pytest.raises(TunelatheError, match=message):
         session.timed([[1]], 2)
+
+
+def test_known_delays_come_back_as_the_figures():
+    """Sleeping never ends early, so each figure has an exact lower bound."""
+    usage = {"choices": [], "usage": {"completion_tokens": 5}}
+    events = [0.3, text("a"), *[part for _ in range(4) for part in (0.1, text("b"))], usage, DONE]
+    with session_on(events) as session:
+        timings = time_requests(session, [[1]] * 4, 5, 2)
+    figures = speed_figures(timings)
+    assert [timing.output_tokens for timing in timings] == [5] * 4
+    assert 300 <= figures["ttft_ms"]["p50"] < 600
+    assert 700 <= figures["latency_ms"]["p50"] < 1400
+    assert figures["tpot_ms"]["p50"] == pytest.approx(100, rel=0.5)
+    assert 20 / 2.8 < figures["output_tokens_per_s"] <= 20 / 1.4
+    assert figures["output_tokens_per_s"] == pytest.approx(5 * figures["requests_per_s"])

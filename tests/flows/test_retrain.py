@@ -8,6 +8,7 @@ import pytest
 
 import tunelathe
 from tests.support.projects import Project, cli, ran, rows, steps, write_jsonl
+from tunelathe.data.sample import SAMPLE_ROWS
 from tunelathe.files import file_sha256
 
 ONNX = {"engines": [{"backend": "onnx", "quantization": "int8"}], "benchmark.concurrency": [1, 2]}
@@ -29,6 +30,11 @@ def test_data_in_and_a_measured_engine_out(project, prefect, store_url, tiny_mod
         for figures in engine["speed"]
         for name in ("ttft_ms", "tpot_ms")
     )
+    assert all(load["speedup"] > 0 and load["batching"] == "static" for load in engine["speed"])
+    assert result["tuned"]["loss"] < result["base"]["loss"]
+    assert (engine["stopped"], engine["rows"]) == (1, 10)
+    low, high = engine["intervals"]["exact_match"]
+    assert low <= engine["quality"]["exact_match"] <= high
     training = steps(result)["adapter"]["metrics"]
     assert len(training["losses"]) == 80
     assert training["computed_tokens"] < training["tokens"]
@@ -38,7 +44,7 @@ def test_data_in_and_a_measured_engine_out(project, prefect, store_url, tiny_mod
     assert file_sha256(tmp_path / "onnx-int8" / "model.onnx") == file_sha256(Path(engine["path"], "model.onnx"))
 
     wider = project.run(ONNX | {"benchmark.concurrency": [3]}, store=store_url)
-    assert ran(wider) == {"onnx-int8:speed"}
+    assert ran(wider) == {"onnx-int8:speed", "tuned:speed"}
     assert steps(wider)["onnx-int8:speed"]["why"] == "benchmark.concurrency changed from [1, 2] to [3]"
 
 
@@ -67,6 +73,7 @@ def test_a_changed_row_reruns_tokenize_onwards(project, prefect):
         "adapter": "the training rows changed",
         "model": "the adapter changed",
         "tuned:quality": "the weights changed",
+        "tuned:likelihood": "the weights changed",
     }
 
 
@@ -123,9 +130,10 @@ def test_data_and_model_on_s3(project, prefect, bucket, s3_server, tiny_model):
 
 
 def test_bad_rows_fail_the_step_once_and_commit_nothing_of_it(project, prefect, home):
-    write_jsonl(project.folder / "train.jsonl", [{"prompt": "Hello", "response": ""}] * 3)
+    beyond_the_sample = [*rows(range(SAMPLE_ROWS // 5)), *[{"prompt": "Hello", "response": ""}] * 300]
+    write_jsonl(project.folder / "train.jsonl", beyond_the_sample)
 
-    with pytest.raises(tunelathe.InputError, match=r"train\.jsonl, line 1"):
+    with pytest.raises(tunelathe.InputError, match=r"train\.jsonl, line 2001"):
         project.run()
 
     shown = json.loads(cli("show", "latest", "--json").stdout)

@@ -46,16 +46,17 @@ def test_engines_build_side_by_side_and_speed_is_measured_alone(project):
     both_building, running, company = threading.Barrier(2, timeout=30), set(), {}
 
     def task(run, name):
+        run.start(run.steps[name])
         running.add(name)
         if run.steps[name].stage == "build":
             both_building.wait()
         time.sleep(0.05)
         company[name] = running - {name}
         running.remove(name)
-        outputs = {output.name: name for step in run.steps.values() for output in step.reads.values()}
+        outputs = {output.name: name for step in run.steps.values() for output in (step.reads | step.aids).values()}
         run.succeed(
             run.steps[name],
-            Manifest(key=name, identity={}, outputs=outputs, metrics={}, tools={}, created="", seconds=0),
+            Manifest(key=name, identity={}, outputs=outputs, metrics={}, tools={}, created="", seconds=0, run=run.id),
         )
 
     for task.name in STAGES:

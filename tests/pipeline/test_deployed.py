@@ -6,7 +6,7 @@ import yaml
 from tests.support.projects import Project
 from tunelathe.errors import InputError
 from tunelathe.pipeline.deployed import publish, read_deployed, requested_recipe
-from tunelathe.pipeline.pins import pin
+from tunelathe.pipeline.checks import checked_pins
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
 
@@ -25,7 +25,7 @@ def ask(tmp_path, tiny_model, store_url):
 
     def asked(recipe="kinds", data="", model="", overrides=None):
         requested, access = requested_recipe(read_deployed(store, digest), recipe, data, model, overrides or {})
-        return requested, pin(requested, site, access, [])
+        return requested, checked_pins(requested, site, store, access, [], "fetch")
 
     return asked
 

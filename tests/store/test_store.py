@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tunelathe.errors import InputError, UnreachableError
+from tunelathe.errors import DamagedStoreError, InputError, UnreachableError
 from tunelathe.files import files_under, sha256
 from tunelathe.process import free_port
 from tunelathe.store import s3
-from tunelathe.store.blobs import DamagedStoreError, blob_name
+from tunelathe.store.blobs import blob_name
 from tunelathe.store.store import Manifest, open_store
 
 FILES = {"a.txt": b"first", "deep/er/b.bin": bytes(range(256)) * 9, "empty": b"", "odd [1]*?.txt": b"first"}
@@ -114,7 +114,32 @@ def test_wrong_credentials_are_named_but_not_shown(bucket, s3_server, monkeypatc
 def test_an_unreachable_store_never_looks_empty(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setattr(s3, "_PATIENT", s3._IMPATIENT)
+    monkeypatch.setattr(s3, "_OUTAGE_SECONDS", 0)
     backend = s3.S3Backend(bucket)
     for call in (backend.read, backend.exists, backend.names):
         with pytest.raises(UnreachableError):
             call("steps")
+
+
+def test_a_store_of_a_newer_format_is_refused_before_anything_is_read(store_url):
+    open_store(store_url).backend.write("tunelathe.json", b'{"format": 2}')
+    with pytest.raises(InputError, match=r"store format 2.*Upgrade tunelathe"):
+        open_store(store_url)
+
+
+def test_a_changed_figure_in_a_record_is_noticed(store_url):
+    store = open_store(store_url)
+    store.commit(manifest(1234))
+    store.backend.write("steps/k.json", store.backend.read("steps/k.json").replace(b'"number": 1234', b'"number": 1235'))
+    with pytest.raises(DamagedStoreError):
+        store.manifest("k")
+
+
+def test_a_blob_that_is_already_there_is_not_moved_again(bucket, tmp_path, monkeypatch):
+    store = open_store(bucket)
+    digest = store.blobs.put_folder(folder_of(tmp_path / "in"))
+    for name in ("upload", "download"):
+        monkeypatch.setattr(store.backend, name, lambda *_: pytest.fail("moved again"))
+
+    assert store.blobs.put_folder(folder_of(tmp_path / "again")) == digest
+    assert contents(store.blobs.get_folder(digest, tmp_path / "out")) == FILES

@@ -1,12 +1,16 @@
 """A recipe with generated data that a tiny model learns in seconds, and ways to run it."""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import yaml
 
 import tunelathe
+from tunelathe.cli import main
 
 KINDS = {"apple": "fruit", "pear": "fruit", "plum": "fruit", "horse": "animal", "tiger": "animal"}
 
@@ -53,3 +57,31 @@ def steps(result):
 
 def ran(result):
     return {step["name"] for step in result["steps"] if step["status"] == "ran"}
+
+
+def command(*arguments):
+    """The program in this process, which spares the imports. Its result is shaped like that of `cli`."""
+    out, errors, code = io.StringIO(), io.StringIO(), 0
+    with (
+        mock.patch.object(sys, "argv", ["tunelathe", *map(str, arguments)]),
+        mock.patch("tunelathe.cli.output._json_printed", False),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(errors),
+    ):
+        try:
+            main.main()
+        except SystemExit as end:
+            code = end.code or 0
+    return subprocess.CompletedProcess(arguments, code, out.getvalue(), errors.getvalue())
+
+
+def document(*arguments, code=0):
+    done = command(*arguments, "--json")
+    assert done.returncode == code, done.stderr
+    return json.loads(done.stdout)
+
+
+def flip_a_byte(store, name):
+    content = bytearray(store.backend.read(name))
+    content[len(content) // 2] ^= 1
+    store.backend.write(name, bytes(content))

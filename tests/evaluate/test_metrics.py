@@ -1,0 +1,91 @@
+import json
+import random
+
+import pytest
+import sacrebleu
+
+from tunelathe.data.tokens import Case
+from tunelathe.engines.torch_session import TorchSession
+from tunelathe.evaluate.gate import limits, no_regression
+from tunelathe.evaluate.intervals import Difference, bootstrap
+from tunelathe.evaluate.metrics import METRICS
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.recipe.gate import Gate
+
+CALL = {"name": "fly", "arguments": {"to": "Oslo", "height": 30}}
+
+
+def score(metric, reply, reference="", calls=()):
+    return METRICS[metric](reply, Case(0, "", [], [], reference, tool_calls=list(calls)))
+
+
+@pytest.mark.parametrize(
+    ("metric", "reply", "reference", "expected"),
+    [
+        ("exact_match", " billing\n", "billing", 1),
+        ("exact_match", "Billing", "billing", 0),
+        ("final_number", "2 and 3 make $1,200.0.", "so #### 1200", 1),
+        ("final_number", "#### 7\nThen 8", "7", 1),
+        ("final_number", "It is -5", "5", 0),
+        ("final_number", "10-5", "5", 1),
+        ("final_number", "5", "no number", None),
+        ("valid_json", '{"a": [1]}', "", 1),
+        ("valid_json", '{"a": NaN}', "", 0),
+        ("valid_json", "```json\n{}\n```", "", 0),
+        ("tool_call", "No tool is needed.", "None.", 1),
+        ("tool_call", json.dumps(CALL), "None.", 0),
+    ],
+)
+def test_scores(metric, reply, reference, expected):
+    assert score(metric, reply, reference) == expected
+
+
+def test_a_tool_call_matches_by_name_and_arguments_in_any_order():
+    reply = '<tool_call>\n{"arguments": {"height": 30, "to": "Oslo"}, "name": "fly"}\n</tool_call>'
+    assert score("tool_call", reply, calls=[CALL]) == 1
+    assert score("tool_call", reply.replace("30", "31"), calls=[CALL]) == 0
+    assert score("tool_call", reply * 2, calls=[CALL]) == 0
+
+
+def test_chrf_is_sacrebleus():
+    reply, reference = "The cat sat on a mat, naïvely.", "A cat sits on the mat."
+    assert 100 * score("chrf", reply, reference) == pytest.approx(sacrebleu.sentence_chrf(reply, [reference]).score)
+
+
+def test_a_short_and_a_long_prompt_get_the_same_answers_together_as_alone(tiny_model):
+    session, prompts = TorchSession(tiny_model, ChatTokenizer(tiny_model)), [list(range(10, 15)), list(range(20, 70))]
+    assert session.generate(prompts, 8) == [session.generate([prompt], 8)[0] for prompt in prompts]
+
+
+def test_a_bootstrap_interval_is_the_binomial_one():
+    assert bootstrap([1.0] * 200 + [0.0] * 200) == pytest.approx([0.451, 0.549], abs=0.01)
+
+
+def test_the_paired_interval_covers_the_truth_about_95_times_in_100():
+    generator = random.Random(0)
+    samples = (generator.choices([-1, 0, 1], [8, 87, 5], k=140) for _ in range(2000))
+    covered = [low <= -0.03 <= high for low, high in (Difference.of(sample).interval() for sample in samples)]
+    assert 0.93 < sum(covered) / len(covered) < 0.98
+
+
+def test_too_few_rows_are_said_to_be_and_the_number_given_would_do():
+    few = no_regression("exact_match", 0.02, "production", [1] * 10, [1] * 10)
+    needed = few.figures["rows_needed"]
+    assert (few.passed, f"about {needed} would do" in few.text) == (False, True)
+    assert no_regression("exact_match", 0.02, "production", [1] * needed, [1] * needed).passed
+    assert not no_regression("exact_match", 0.02, "production", [1] * (needed - 1), [1] * (needed - 1)).passed
+
+
+def test_equal_means_do_not_hide_rows_that_differ():
+    assert not no_regression("exact_match", 0.02, "production", [1, 0] * 100, [0, 1] * 100).passed
+
+
+def test_each_limit_holds_fails_and_fails_when_unmeasured():
+    gate = Gate(at_least=0.9, max_quantization_loss=0.05, max_latency_ms=100, min_tokens_per_s=50)
+
+    def passed(score, tuned, latency, rate):
+        speed = latency and {"concurrency": 1, "latency_ms": {"p99": latency}, "output_tokens_per_s": rate}
+        return [finding.passed for finding in limits(gate, "exact_match", score, tuned, speed)]
+
+    assert passed(0.9, 0.95, 100, 50) == [True] * 4
+    assert passed(0.89, 0.95, 101, 49) == passed(None, None, None, None) == [False] * 4

@@ -1,0 +1,72 @@
+"""Runs a recipe in a process of its own that can be killed, or given a full disk, at a chosen moment.
+
+A moment is a stage and a count of what has happened in it: each write to the store, before and after, each file half
+written, and each report of progress.
+"""
+
+import errno
+import functools
+import json
+import multiprocessing
+import os
+import signal
+from collections import Counter
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["tunelathe.train.finetune", "tunelathe.engines.gguf.writer"])
+
+
+def start(recipe, store, report, moment=None, fault="kill"):
+    """`report` gets the run's result or error, and how many moments each stage had."""
+    process = _PROCESSES.Process(target=_run, args=(dict(os.environ), recipe, store, report, moment, fault))
+    process.start()
+    return process
+
+
+def run(recipe, store, report, moment=None, fault="kill"):
+    process = start(recipe, store, report, moment, fault)
+    process.join()
+    return json.loads(report.read_text()) if process.exitcode == 0 else {"exit": process.exitcode}
+
+
+def _run(environment, recipe, store, report, moment, fault):
+    os.environ.clear()
+    os.environ.update(environment)
+    import tunelathe
+    from tunelathe.pipeline import gate, observer
+    from tunelathe.store import backend, s3
+
+    counts, state = Counter(), {"stage": "fetch", "full": False}
+
+    def tick(*_, writes=False):
+        counts[state["stage"]] += 1
+        if (state["stage"], counts[state["stage"]]) == moment:
+            if fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            state["full"] = True
+        if writes and state["full"]:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def around(owner, name, before, after=lambda: None):
+        real = getattr(owner, name)
+
+        def watched(*arguments, **options):
+            before()
+            value = real(*arguments, **options)
+            after()
+            return value
+
+        setattr(owner, name, watched)
+
+    for owner in (backend.LocalBackend, s3.S3Backend):
+        for name in ("write", "create", "upload"):
+            around(owner, name, tick, tick)
+    around(backend, "_flush", functools.partial(tick, writes=True))
+    around(gate, "version_of", lambda: state.update(stage="gate"))
+    observer.Observer.step_progress = tick
+    observer.Observer.step_started = lambda self, stage, name: state.update(stage=stage)
+    try:
+        outcome = {"result": tunelathe.run(recipe, store=store)}
+    except tunelathe.TunelatheError as error:
+        outcome = {"error": str(error)}
+    report.write_text(json.dumps(outcome | {"moments": counts}))
