@@ -1,32 +1,32 @@
-"""Fine-tunes SmolLM2-135M-Instruct on the Snips intents and checks that the built int8 engine reaches 95% exact match.
+"""Takes SmolLM2-135M-Instruct through the whole product on the Snips intents, in a folder and on MinIO.
 
-    python -m benchmarks.snips                   # a fresh folder, then a fresh MinIO (needs `minio` on PATH)
-    python -m benchmarks.snips --store FOLDER    # that store alone
+    python -m benchmarks.snips [folder] [minio]      # the second needs `minio` on PATH
+
+The int8 engine must reach 95% exact match and be promoted. With no floor set, a retrain on shuffled labels must be
+refused. A rollback must restore the first version, and outlast the next run of the recipe that it undid.
 
 The data is Snips' NLU benchmark (CC0; Coucke et al. 2018), labelled by crowd workers.
 """
 
-import argparse
+import json
 import os
-import shutil
+import random
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import yaml
 
-import tunelathe
+from benchmarks.measuring import DATA, MODEL, report, tunelathe
 from tests.support.services import s3_server
 
-DATA = Path(__file__).parents[2] / "shared" / "data" / "snips"
 TARGET = 0.95
 
 
-def write_recipe(folder: Path, data: Path = DATA) -> Path:
+def write_recipe(folder: Path, data: Path = DATA / "snips") -> Path:
     recipe = {
         "name": "snips",
-        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "model": MODEL,
         "data": {"train": str(data / "train.jsonl"), "eval": str(data / "test.jsonl")},
         "train": {"epochs": 1, "learning_rate": 2e-3},
         "engines": [{"backend": "onnx", "quantization": "int8"}],
@@ -35,40 +35,52 @@ def write_recipe(folder: Path, data: Path = DATA) -> Path:
     return folder / "recipe.yaml"
 
 
-def measure(recipe: Path, store: str) -> bool:
-    start = time.perf_counter()
-    result = tunelathe.run(recipe, store=store)
-    models = {"base": result["base"], "tuned": result["tuned"], "onnx-int8": result["engines"][0]}
-    scores = {name: model["quality"]["exact_match"] for name, model in models.items()}
-    print(
-        store,
-        *(f"{name} {score:.1%}" for name, score in scores.items()),
-        f"{time.perf_counter() - start:.0f} s",
-        sep="  ",
+def write_shuffled(path: Path) -> Path:
+    rows = [json.loads(line)["messages"] for line in (DATA / "snips" / "train.jsonl").read_text().splitlines()]
+    answers = random.Random(0).sample([row[-1] for row in rows], len(rows))
+    pairs = zip(rows, answers, strict=True)
+    path.write_text("".join(json.dumps({"messages": [*row[:-1], answer]}) + "\n" for row, answer in pairs))
+    return path
+
+
+def check(folder: Path, store: str) -> bool:
+    def ask(*arguments: object) -> dict:
+        done = tunelathe(*arguments, "--store", store, "--json", codes=(0, 3))
+        return json.loads(done.output) | {"seconds": done.seconds}
+
+    def production() -> int:
+        return ask("models")["models"][0]["aliases"]["production"]
+
+    run = ("run", write_recipe(folder), "--set", "gate={}")
+    good = ask(*run)
+    scores = [each["quality"]["exact_match"] for each in (good["base"], good["tuned"], good["engines"][0])]
+    text = "{}: base {:.1%}, tuned {:.1%}, int8 {:.1%}, in {:.0f} s".format(store, *scores, good["seconds"])
+    held = [report(text, scores[-1] >= TARGET and good["gate"]["promoted"])]
+    bad = ask(*run, "--set", f"data.train={write_shuffled(folder / 'shuffled.jsonl')}")
+    held.append(report(f"shuffled labels: {bad['gate']['reasons']}", bad["status"] == "refused" and production() == 1))
+    other = (*run, "--set", "engines=[{backend: onnx, quantization: none}]")
+    held.append(
+        report("the same weights unquantized become version 2", ask(*other)["gate"]["version"] == production() == 2)
     )
-    return bool(scores["onnx-int8"] >= TARGET)
+    held.append(report("rollback restores version 1", ask("rollback", "snips")["version"] == production() == 1))
+    again = ask(*other)
+    return all(
+        [*held, report(f"the next run: {again['gate']['reasons']}", again["status"] == "refused" and production() == 1)]
+    )
 
 
-def main() -> bool:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=DATA, help="the folder with train.jsonl and test.jsonl")
-    parser.add_argument("--store", help="a store, or `minio` for a fresh MinIO alone")
-    arguments = parser.parse_args()
+def main(kinds: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TUNELATHE_HOME"] = f"{scratch}/home"
-        recipe = write_recipe(Path(scratch), arguments.data.absolute())
-        passed = []
-        for store in [arguments.store] if arguments.store else [f"{scratch}/store", "minio"]:
-            if store != "minio":
-                passed.append(measure(recipe, store))
-                continue
-            if not shutil.which("minio"):
-                sys.exit("minio is not on PATH. conda-forge has it as minio-server.")
+        os.environ["TUNELATHE_HOME"], held = f"{scratch}/home", []
+        if "folder" in kinds:
+            held.append(check(Path(scratch), f"{scratch}/store"))
+        if "minio" in kinds:
+            os.environ["CI"] = "true"  # so that moto cannot stand in
             with s3_server(Path(scratch, "minio")) as server:
                 os.environ.update(server.environment)
-                passed.append(measure(recipe, f"{server.new_bucket()}/store"))
-        return all(passed)
+                held.append(check(Path(scratch), f"{server.new_bucket()}/store"))
+        return all(held)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else f"The engine is below {TARGET:.0%}.")
+    sys.exit(0 if main(sys.argv[1:] or ["folder", "minio"]) else "A target was missed.")

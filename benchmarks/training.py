@@ -15,10 +15,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.measuring import DATA, MODEL
 from tunelathe.environment import configure_libraries
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 8
 # The file, the objective, how many rows, and how many times as fast as tuned TRL we mean to be.
 CASES = {

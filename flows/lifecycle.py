@@ -17,9 +17,9 @@ from tunelathe.pipeline.report import store_report
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.summary import summarize
 from tunelathe.pipeline.table import verdict
-from tunelathe.tasks.names import REFUSED_STATE
 from tunelathe.tasks.artifacts import Page
 from tunelathe.tasks.begin import begin
+from tunelathe.tasks.names import REFUSED_STATE
 from tunelathe.tasks.watch import PageObserver
 
 begun_run: ContextVar[Run | None] = ContextVar("begun_run", default=None)

@@ -11,8 +11,8 @@ from prefect.client.schemas.filters import FlowFilter, FlowFilterName
 from prefect.client.schemas.objects import WorkPoolStatus
 
 from tunelathe.errors import InputError, TunelatheError, suggestion
-from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.observer import Observer
+from tunelathe.pipeline.records import StepRecord
 from tunelathe.tasks.artifacts import read_artifacts
 from tunelathe.tasks.names import RETRAIN_FLOW
 from tunelathe.tasks.states import error_of

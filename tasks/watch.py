@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from tunelathe.pipeline.markdown import run_page
-from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.observer import Observer
+from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.summary import summarize
 from tunelathe.tasks.artifacts import Page

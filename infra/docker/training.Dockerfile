@@ -6,7 +6,7 @@ FROM python:3.11-slim-bookworm
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists/*
 
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -r /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[qlora]" && rm -r /src
 
 RUN useradd --create-home worker && install --directory --owner worker /var/lib/tunelathe
 USER worker

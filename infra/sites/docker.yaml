@@ -20,6 +20,7 @@ pools:
     labels: [gpu, h100, tensorrt-llm]
     concurrency: 1
     gpu: H100
+    memory_gb: 79
     tensorrt_llm: 1.2.1
     template: ../templates/docker-gpu.json
     job: {image: "tunelathe-tensorrt-llm:latest", env: *credentials}

@@ -22,6 +22,8 @@ pools:
     labels: [gpu, h100, tensorrt-llm]
     concurrency: 2
     gpu: H100
+    gpus: 1
+    memory_gb: 79
     tensorrt_llm: 1.2.1
     template: ../templates/kubernetes.json
     job:

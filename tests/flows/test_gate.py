@@ -31,7 +31,12 @@ def aliases(*options):
 def test_promote_refuse_roll_back(gated, prefect, store_url):
     store = ("--store", store_url)
     first = document("run", gated.recipe, *store)
-    assert first["gate"] | {"rules": []} == first["gate"] | {"passed": True, "promoted": True, "reasons": [], "rules": []}
+    assert first["gate"] | {"rules": []} == first["gate"] | {
+        "passed": True,
+        "promoted": True,
+        "reasons": [],
+        "rules": [],
+    }
     again = document("run", gated.recipe, *store)
     assert (ran(again), again["gate"]["passed"], again["gate"]["promoted"]) == ({"gate"}, True, False)
 
@@ -48,7 +53,9 @@ def test_promote_refuse_roll_back(gated, prefect, store_url):
     repeated = command(*second)
     assert (repeated.returncode, aliases(*store)) == (3, {"production": 1})
     assert "never promoted automatically" in repeated.stdout
-    assert "rolled back production from version 2 to version 1. Complaints." in command("models", "kinds", *store).stdout
+    assert (
+        "rolled back production from version 2 to version 1. Complaints." in command("models", "kinds", *store).stdout
+    )
 
     assert document("promote", "kinds@2", *store)["changed"]
     assert not document("promote", "latest", *store)["changed"]
@@ -129,7 +136,9 @@ def test_an_alias_serves_wherever_a_model_does(gated, tmp_path):
         with tunelathe.load_engine(reference) as engine:
             assert engine.chat(question) == "animal"
     model, tokenizer = tunelathe.load_model("kinds@production")
-    inputs = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
     assert tokenizer.decode(model.generate(**inputs, max_new_tokens=4)[0], skip_special_tokens=True).endswith("animal")
 
     shown = document("show", "kinds@production")
@@ -161,7 +170,10 @@ def test_a_hugging_face_folder_is_imported_once_and_a_broken_one_never(tiny_mode
 
     broken = shutil.copytree(tiny_model, tmp_path / "broken")
     (broken / "model.safetensors").write_bytes((tiny_model / "model.safetensors").read_bytes()[:-1])
-    for source, name, message in [(broken, "base", "not a whole safetensors"), (tiny_model, "../up", "must start with")]:
+    for source, name, message in [
+        (broken, "base", "not a whole safetensors"),
+        (tiny_model, "../up", "must start with"),
+    ]:
         refused = command("import", source, name)
         assert (refused.returncode, message in refused.stderr) == (2, True)
     assert len(document("models")["models"][0]["versions"]) == 1
@@ -174,4 +186,7 @@ def test_a_reward_model_is_judged_by_pair_accuracy(gated):
     rewards = {"train.objective": "rm", "train.epochs": 2, "data.eval": "pairs.jsonl"}
 
     assert gated.run(rewards | {"data.train": "pairs.jsonl"})["gate"]["promoted"]
-    assert "pair_accuracy is 0.0% against 100.0%" in gated.run(rewards | {"data.train": "swapped.jsonl"})["gate"]["reasons"][0]
+    assert (
+        "pair_accuracy is 0.0% against 100.0%"
+        in gated.run(rewards | {"data.train": "swapped.jsonl"})["gate"]["reasons"][0]
+    )

@@ -41,7 +41,10 @@ def smol(tmp_path_factory):
 def tiny_files(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-gguf")
     write_gguf(tiny_model, folder / "model.gguf", "q8_0", Context(folder))
-    return {"gguf": (folder / "model.gguf").read_bytes(), "safetensors": (tiny_model / "model.safetensors").read_bytes()}
+    return {
+        "gguf": (folder / "model.gguf").read_bytes(),
+        "safetensors": (tiny_model / "model.safetensors").read_bytes(),
+    }
 
 
 @pytest.mark.xdist_group("smol")
@@ -70,7 +73,9 @@ def test_smollm2_is_read_from_s3_by_its_header_and_survives_json(smol, bucket, s
     else:
         assert moved < 0.01 * file.size()
         real = load_file(smol / name)
-        assert {key: (t.shape, t.dtype) for key, t in tensors.items()} == {k: (t.shape, t.dtype) for k, t in real.items()}
+        assert {key: (t.shape, t.dtype) for key, t in tensors.items()} == {
+            k: (t.shape, t.dtype) for k, t in real.items()
+        }
 
 
 def test_shards_a_config_and_a_saved_skeleton_agree(tiny_model, tmp_path):
@@ -90,7 +95,11 @@ def test_the_hub_is_read_by_ranges(tiny_model, tmp_path, monkeypatch, ranges):
     with web_server() as hub:
         listing = {"id": "o/m", "sha": commit, "siblings": [{"rfilename": name} for name in names]}
         hub.files = {f"/o/m/resolve/{commit}/{name}": (tiny_model / name).read_bytes() for name in names}
-        hub.files["/api/models/o/m"], hub.headers, hub.ranges = json.dumps(listing).encode(), {"X-Repo-Commit": commit}, ranges
+        hub.files["/api/models/o/m"], hub.headers, hub.ranges = (
+            json.dumps(listing).encode(),
+            {"X-Repo-Commit": commit},
+            ranges,
+        )
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
         done = cli("inspect", "o/m", "--json")

@@ -5,8 +5,8 @@ import yaml
 
 from tests.support.projects import Project
 from tunelathe.errors import InputError
-from tunelathe.pipeline.deployed import publish, read_deployed, requested_recipe
 from tunelathe.pipeline.checks import checked_pins
+from tunelathe.pipeline.deployed import publish, read_deployed, requested_recipe
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
 

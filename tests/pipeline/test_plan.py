@@ -70,7 +70,9 @@ def test_a_plan_writes_nothing_and_foretells_the_run(project, prefect, home):
     assert not home.exists()
     result = project.run()
     assert list(steps(before)) == list(steps(result))
-    assert steps(before)["model"]["artifact_bytes"] == pytest.approx(steps(result)["model"]["metrics"]["bytes"], rel=0.1)
+    assert steps(before)["model"]["artifact_bytes"] == pytest.approx(
+        steps(result)["model"]["metrics"]["bytes"], rel=0.1
+    )
 
     after = steps(document("plan", project.recipe, "--set", "train.epochs=2"))
 
@@ -96,7 +98,9 @@ def edit_tokenizer(change):
 
 
 def split_oddly(tokenizer):
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split("q", "isolated"), pre_tokenizers.ByteLevel()])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split("q", "isolated"), pre_tokenizers.ByteLevel()]
+    )
 
 
 def truncate(model):
@@ -109,9 +113,17 @@ FAULTS = {
     "LoRA targets": ("train.lora.targets=[q_prj]", None, "Did you mean 'q_proj'?"),
     "rows too long for the model": (None, edit_config(max_position_embeddings=8), "too long for the model"),
     "rows too long for the engine": (TENSORRT % "max_seq_len: 8", None, "or raise its max_seq_len"),
-    "ids past the embedding": (None, edit_tokenizer(lambda t: t.add_tokens([f"w{n}" for n in range(99)])), "past the model's 320"),
+    "ids past the embedding": (
+        None,
+        edit_tokenizer(lambda t: t.add_tokens([f"w{n}" for n in range(99)])),
+        "past the model's 320",
+    ),
     "a template that drops content": (f'model.chat_template="{DROPS_QUESTIONS}"', None, "template"),
-    "an architecture": ("engines=[{backend: onnx}]", edit_config(architectures=["OlmoForCausalLM"]), "cannot build Olmo"),
+    "an architecture": (
+        "engines=[{backend: onnx}]",
+        edit_config(architectures=["OlmoForCausalLM"]),
+        "cannot build Olmo",
+    ),
     "a pre-tokenizer": ("engines=[{backend: gguf, labels: [gpu]}]", edit_tokenizer(split_oddly), "gguf-q8_0: "),
     "heads": (TENSORRT % "tensor_parallel: 3", None, "cannot split 4 attention heads"),
     "a quantization": (TENSORRT % "quantization: nvfp4", None, "needs compute capability 10.0"),

@@ -44,7 +44,9 @@ def test_a_holder_elsewhere_is_waited_for_until_its_lease_ends():
         assert time.time() >= ends
 
 
-@pytest.mark.parametrize(("first", "second"), [(apart_from_gc, apart_from_writers), (apart_from_writers, apart_from_gc)])
+@pytest.mark.parametrize(
+    ("first", "second"), [(apart_from_gc, apart_from_writers), (apart_from_writers, apart_from_gc)]
+)
 def test_gc_and_writers_wait_for_each_other(store_url, first, second):
     entered = threading.Event()
 

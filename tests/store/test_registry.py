@@ -34,7 +34,9 @@ def test_eight_processes_promoting_at_once_lose_nothing(store_url):
 
     log = read_log(open_store(store_url), "m")
     assert [process.exitcode for process in processes] == [os.EX_OK] * 8
-    assert sorted(version.digest for version in log.versions.values()) == [f"{n}-{t}" for n in range(8) for t in range(3)]
+    assert sorted(version.digest for version in log.versions.values()) == [
+        f"{n}-{t}" for n in range(8) for t in range(3)
+    ]
     assert [(change.replaced, change.version) for change in log.changes] == [(n or None, n + 1) for n in range(24)]
 
 
@@ -55,6 +57,8 @@ def test_rolling_back_walks_back_through_what_the_alias_held():
     assert [roll_back(store), roll_back(store)] == [2, 1]
     with pytest.raises(InputError, match="no earlier version"):
         roll_back(store)
-    assert [find_version(store, f"m@{label}")[1].digest for label in ("production", "latest", "v3", "2")] == list("adcb")
+    assert [find_version(store, f"m@{label}")[1].digest for label in ("production", "latest", "v3", "2")] == list(
+        "adcb"
+    )
     with pytest.raises(InputError, match="write production, latest"):
         find_version(store, "m@prod")

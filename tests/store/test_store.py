@@ -130,7 +130,9 @@ def test_a_store_of_a_newer_format_is_refused_before_anything_is_read(store_url)
 def test_a_changed_figure_in_a_record_is_noticed(store_url):
     store = open_store(store_url)
     store.commit(manifest(1234))
-    store.backend.write("steps/k.json", store.backend.read("steps/k.json").replace(b'"number": 1234', b'"number": 1235'))
+    store.backend.write(
+        "steps/k.json", store.backend.read("steps/k.json").replace(b'"number": 1234', b'"number": 1235')
+    )
     with pytest.raises(DamagedStoreError):
         store.manifest("k")
 

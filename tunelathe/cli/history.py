@@ -109,7 +109,8 @@ def export(
         str, typer.Argument(metavar="STEP", help="`model`, an engine's name, or any step that `show` lists.")
     ],
     folder: Annotated[
-        Path | None, typer.Argument(metavar="DIR", help="A new or empty folder. After NAME@ALIAS, STEP may be left out.")
+        Path | None,
+        typer.Argument(metavar="DIR", help="A new or empty folder. After NAME@ALIAS, STEP may be left out."),
     ] = None,
     store: options.Store = None,
     site: options.Site = None,

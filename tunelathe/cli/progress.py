@@ -6,8 +6,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.text import Text
 
 from tunelathe.cli.output import console, duration, plain
-from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.observer import Observer
+from tunelathe.pipeline.records import StepRecord
 
 _MARKS = {"ran": ("✓", "green"), "cached": ("·", "dim"), "failed": ("✗", "red")}
 

@@ -72,7 +72,9 @@ def promote(
 
 
 def rollback(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A model, or NAME@ALIAS for another alias than production.")],
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A model, or NAME@ALIAS for another alias than production.")
+    ],
     why: options.Why = None,
     store: options.Store = None,
     site: options.Site = None,
@@ -86,12 +88,16 @@ def rollback(
     existing_log(opened, name)
     _, change = update(opened, name, lambda log: log.rollback(alias or "production", why or "Rolled back by hand."))
     assert change is not None
-    _print_change({"name": name, "changed": True} | change.model_dump(include={"version", "alias", "replaced"}), as_json)
+    _print_change(
+        {"name": name, "changed": True} | change.model_dump(include={"version", "alias", "replaced"}), as_json
+    )
 
 
 def import_(
     source: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face folder or Hub id, or a GGUF file.")],
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The name in the registry, or NAME@ALIAS to move that too.")],
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="The name in the registry, or NAME@ALIAS to move that too.")
+    ],
     why: options.Why = None,
     store: options.Store = None,
     site: options.Site = None,

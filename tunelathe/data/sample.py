@@ -21,7 +21,9 @@ class Sample:
     is_whole: bool = True
 
 
-def take_sample(files: Path, recipe: Recipe, tokenizer: ChatTokenizer | None, limit: int | None = SAMPLE_ROWS) -> Sample:
+def take_sample(
+    files: Path, recipe: Recipe, tokenizer: ChatTokenizer | None, limit: int | None = SAMPLE_ROWS
+) -> Sample:
     sample = Sample({})
 
     def take(row: Prepared, _: object) -> None:

@@ -113,4 +113,6 @@ def _located(name: str, location: str, size: int) -> ModelFile:
         bucket = functools.cache(lambda: open_bucket(location))
         return ModelFile(name, lambda: size, lambda start, length: bucket()[0].read_range(bucket()[1], start, length))
     path = Path(location)
-    return ModelFile(name, lambda: size, functools.partial(LocalBackend(path.parent).read_range, path.name), lambda: path)
+    return ModelFile(
+        name, lambda: size, functools.partial(LocalBackend(path.parent).read_range, path.name), lambda: path
+    )

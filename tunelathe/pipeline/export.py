@@ -26,7 +26,9 @@ def export_files(store: Store, reference: str, name: str, target: Path) -> None:
         if name in ("model", *record.engines):
             runnable = resolve(store, f"{record.run}/{name}")
         if not outputs:
-            raise InputError(f"The step '{name}' has figures but no files. See them with `tunelathe show {record.run}`.")
+            raise InputError(
+                f"The step '{name}' has figures but no files. See them with `tunelathe show {record.run}`."
+            )
     if runnable:
         outputs, card = {name: runnable.version.digest}, model_card(store, runnable.reference, runnable.version, record)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):

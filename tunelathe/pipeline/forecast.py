@@ -30,5 +30,7 @@ def forecast(steps: list[Step], store: Store | None, name: str) -> dict[str, For
         inputs = {name: stored.outputs[step.reads[name].name] for name, stored in sources.items() if stored}
         request = Request(step.work, inputs | step.given)
         stored = request.stored(store)
-        found[step.name] = Forecast(step, stored, "stored" if stored else why_it_runs(store, latest.get(step.name), request))
+        found[step.name] = Forecast(
+            step, stored, "stored" if stored else why_it_runs(store, latest.get(step.name), request)
+        )
     return found

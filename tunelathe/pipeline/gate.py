@@ -90,7 +90,9 @@ def _limits(run: Run, gate: Gate, candidate: Version) -> list[Finding]:
 def _against_rivals(run: Run, gate: Gate, log: Log, candidate: Version) -> list[Finding]:
     metric, findings = run.recipe.gate_metric, []
     done = {step.name: step for step in run.record.steps if step.status != "failed"}
-    own = f"{candidate.title if candidate.engine else 'tuned'}:{'likelihood' if metric == 'pair_accuracy' else 'quality'}"
+    own = (
+        f"{candidate.title if candidate.engine else 'tuned'}:{'likelihood' if metric == 'pair_accuracy' else 'quality'}"
+    )
 
     def scores(name: str | None) -> list[float | None]:
         return [row["scores"].get(metric) for row in predictions_of(run.store, done.get(name or ""))]

@@ -41,7 +41,9 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]
 def scoring_of(recipe: Recipe) -> Scoring | None:
     if not (recipe.data.eval or recipe.data.holdout):
         return None
-    judged = [recipe.gate.metric] if recipe.gate and recipe.gate.metric and recipe.gate.metric != "pair_accuracy" else []
+    judged = (
+        [recipe.gate.metric] if recipe.gate and recipe.gate.metric and recipe.gate.metric != "pair_accuracy" else []
+    )
     metrics = list(dict.fromkeys([*recipe.benchmark.metrics, *judged]))
     return Scoring(metrics=metrics, max_new_tokens=recipe.benchmark.max_new_tokens)
 

@@ -35,7 +35,9 @@ class Needs:
 def needs_of(store: Store, keep: int, days: float) -> Needs:
     """A record that cannot be read raises: what it names is unknown, not unneeded."""
     as_of, holders = time.time(), live_holders(store)
-    needs = Needs(as_of, leases=set(holders), running_keys={name.split(".")[1] for name in holders if name.startswith("step.")})
+    needs = Needs(
+        as_of, leases=set(holders), running_keys={name.split(".")[1] for name in holders if name.startswith("step.")}
+    )
     versions = [v for name in registry.model_names(store) for v in registry.read_log(store, name).versions.values()]
     pinned = {name.removeprefix("run.") for name in holders} | {version.run for version in versions}
     folders = {digest for holder in holders.values() for digest in holder.folders}

@@ -27,7 +27,9 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
     pins = pin(recipe, site, store, site.access(), notices, problems)
     survey = Survey(recipe, pins, store, problems, forecast(steps_of(recipe, pins), store, recipe.name), notices)
     if pins.has_model and missing_parts(survey.files, ""):
-        unchecked = "" if TOKENIZER in survey.files else " Rows were read but not tokenized, so their lengths are unchecked."
+        unchecked = (
+            "" if TOKENIZER in survey.files else " Rows were read but not tokenized, so their lengths are unchecked."
+        )
         notices.append(f"The model is only a description, and `run` needs its weights and tokenizer.{unchecked}")
     survey.check_rows()
     survey.check_training()
@@ -39,7 +41,9 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
         steps.append({"stage": "gate", "name": "gate", "status": "run", "why": "decided on every run"} | unknown)
     skeleton, footprint = survey.skeleton, survey.footprint
     model = {
-        "architecture": skeleton.architecture if skeleton else next(iter(survey.config.get("architectures") or []), None),
+        "architecture": skeleton.architecture
+        if skeleton
+        else next(iter(survey.config.get("architectures") or []), None),
         "parameters": footprint.parameters if footprint else skeleton and skeleton.parameters,
     }
     findings = {"problems": list(dict.fromkeys(problems)), "notices": list(dict.fromkeys(notices))}

@@ -159,7 +159,9 @@ class Run:
         """Undo the steps whose files `reader` found damaged, and all that followed, so that they are done again."""
         with self._lock:
             sources = {output.step for output in (reader.reads | reader.aids).values()}
-            lost = {step.name for step in self.record.steps if step.name in sources and not self.store.finished(step.key)}
+            lost = {
+                step.name for step in self.record.steps if step.name in sources and not self.store.finished(step.key)
+            }
             if not lost or self._repairs == _MOST_REPAIRS:
                 return False
             self._repairs += 1

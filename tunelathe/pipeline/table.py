@@ -23,7 +23,9 @@ def result_rows(summary: dict[str, Any]) -> list[list[str]]:
 def size_text(size: float | None) -> str:
     if size is None:
         return ""
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
+    return (
+        f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
+    )
 
 
 def percent(share: float | None) -> str:

@@ -56,7 +56,9 @@ class Verification:
         for name, manifest in manifests.items():
             if (lost := self._lost(manifest.outputs, whole)) and self.store.backend.exists(name):
                 fault = f"(a {manifest.identity['stage']} step) has lost {lost}"
-                remake = "fetches it again, if its source is still there" if not manifest.identity["inputs"] else "redoes it"
+                remake = (
+                    "fetches it again, if its source is still there" if not manifest.identity["inputs"] else "redoes it"
+                )
                 self._note(name, fault, self.store.set_aside, f"Set aside: the next run that needs it {remake}.")
         for log in logs:
             for number, version in log.versions.items():
@@ -124,7 +126,9 @@ class Verification:
             else:
                 self._note(name, "does not match its SHA-256", lambda _: blobs.set_aside(digest), "Set aside.")
 
-        found = {name: stat for name, stat in self.store.backend.walk("blobs").items() if name == blob_name(Path(name).name)}
+        found = {
+            name: stat for name, stat in self.store.backend.walk("blobs").items() if name == blob_name(Path(name).name)
+        }
         self.blobs, self.bytes = len(found), sum(stat.size for stat in found.values())
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(check, found))

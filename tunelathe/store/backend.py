@@ -1,8 +1,8 @@
 """What the store needs from a place that keeps bytes, and the local folder that provides it."""
 
-import os
 import contextlib
 import functools
+import os
 import shutil
 import tempfile
 from collections.abc import Callable

@@ -74,7 +74,9 @@ class Change(Record):
         if self.action == "add":
             return f"added version {self.version}"
         verb = "rolled back" if self.action == "rollback" else "moved"
-        return f"{verb} {self.alias} {f'from version {self.replaced} ' if self.replaced else ''}to version {self.version}"
+        return (
+            f"{verb} {self.alias} {f'from version {self.replaced} ' if self.replaced else ''}to version {self.version}"
+        )
 
 
 class Log(Record):
@@ -94,13 +96,17 @@ class Log(Record):
     def describe(self, number: int) -> dict[str, Any]:
         first = next(change for change in self.changes if change.version == number)
         assert first.added is not None
-        return first.added.model_dump(exclude={"number"}) | {
-            "name": self.name,
-            "version": number,
-            "digest": first.added.digest,
-            "aliases": [alias for alias, held in self.aliases.items() if held == number],
-            "rolled_back": any(c.action == "rollback" and c.replaced == number for c in self.changes),
-        } | first.model_dump(include={"who", "when", "why"})
+        return (
+            first.added.model_dump(exclude={"number"})
+            | {
+                "name": self.name,
+                "version": number,
+                "digest": first.added.digest,
+                "aliases": [alias for alias, held in self.aliases.items() if held == number],
+                "rolled_back": any(c.action == "rollback" and c.replaced == number for c in self.changes),
+            }
+            | first.model_dump(include={"who", "when", "why"})
+        )
 
     def rollback_of(self, candidate: Version) -> Change | None:
         versions = self.versions

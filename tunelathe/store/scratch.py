@@ -33,7 +33,10 @@ def abandoned_folders() -> list[Path]:
     parent, found = home() / "scratch", []
     with contextlib.suppress(FileNotFoundError), _locked(parent, fcntl.LOCK_EX):
         for folder in sorted(parent.iterdir()):
-            with contextlib.suppress(BlockingIOError, FileNotFoundError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            with (
+                contextlib.suppress(BlockingIOError, FileNotFoundError),
+                _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB),
+            ):
                 found.append(folder)
     return found
 

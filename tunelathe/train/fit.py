@@ -36,7 +36,9 @@ def device_of(place: Place, train: Train) -> Device:
         count = train.processes or max(1, torch.cuda.device_count())
         return Device("this machine", device.type == "cuda", count, memory.device_bytes(device))
     each = machine.memory_gb and machine.memory_gb * 2**30
-    return Device(f"the pool {place.pool}", bool(machine.gpu or machine.gpus), train.processes or machine.gpus or 1, each)
+    return Device(
+        f"the pool {place.pool}", bool(machine.gpu or machine.gpus), train.processes or machine.gpus or 1, each
+    )
 
 
 def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = False) -> float:
@@ -72,7 +74,12 @@ def fit_problems(model: Footprint, train: Train, device: Device) -> list[str]:
     if device.bytes is None or fits():
         return []
     cheaper = {"full": ("lora", "qlora"), "lora": ("qlora",), "qlora": ()}[train.method]
-    ways = [f"{name} (`method: {name.lower()}`)" for name in ("LoRA", "QLoRA") if name.lower() in cheaper if fits(method=name.lower())]
+    ways = [
+        f"{name} (`method: {name.lower()}`)"
+        for name in ("LoRA", "QLoRA")
+        if name.lower() in cheaper
+        if fits(method=name.lower())
+    ]
     counts = (2**power for power in range(1, 8) if 2**power > device.count) if device.is_gpu else ()
     if enough := next((count for count in counts if fits(replace(device, count=count), sharding="auto")), None):
         ways.append(f"{enough} such GPUs, sharded")

@@ -14,7 +14,6 @@ Stage = Literal["fetch", "tokenize", "finetune", "convert", "build", "benchmark"
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
-
 def comes_by(stage: str, last: str | None) -> bool:
     """Whether a run that stops after `last` reaches `stage`."""
     return last is None or STAGES.index(cast(Stage, stage)) <= STAGES.index(cast(Stage, last))

@@ -18,8 +18,8 @@ from tunelathe.engines.tensorrt_llm.installation import HOW_TO_GET_GPTQMODEL, In
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import files_under, link_or_copy, read_json, write_json
 from tunelathe.models.layout import CONFIG, GENERATION_CONFIG
-from tunelathe.models.sizes import Weight, elements
 from tunelathe.models.portable import make_portable
+from tunelathe.models.sizes import Weight, elements
 from tunelathe.process import Program, free_port
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.site.machine import Machine, Place
@@ -51,7 +51,9 @@ class TensorRtBackend(Backend[TensorRtLlm]):
 
     def estimate_bytes(self, engine: TensorRtLlm, weights: list[Weight]) -> float:
         """Embeddings and the output layer stay in 16 bits. Four-bit weights carry a scale for each small group."""
-        each = 2.0 if engine.quantization == "none" else 1.0 if engine.quantization in ("w8a16", "fp8", "int8") else 0.55
+        each = (
+            2.0 if engine.quantization == "none" else 1.0 if engine.quantization in ("w8a16", "fp8", "int8") else 0.55
+        )
         return each * elements(weights, "linear") + 2 * elements(weights, "embedding", "head", "other")
 
     def longest_sequence(self, engine: TensorRtLlm, config: Mapping[str, Any]) -> tuple[int | None, str]:

@@ -27,10 +27,14 @@ def meta_model(config: dict[str, Any]) -> PreTrainedModel:
             model: PreTrainedModel = AutoModelForCausalLM.from_config(settings, trust_remote_code=False)
     except Exception as error:  # each architecture checks its settings in its own way
         reason = " ".join(str(error).split())[:200]
-        raise InputError(f"config.json is not that of a causal language model: {reason} Repair or replace it.") from error
+        raise InputError(
+            f"config.json is not that of a causal language model: {reason} Repair or replace it."
+        ) from error
     return model
 
 
 def tensors_of(config: dict[str, Any]) -> dict[str, Tensor]:
     dtype = dtype_of(config) or "float32"
-    return {name: Tensor(shape=tuple(value.shape), dtype=dtype) for name, value in meta_model(config).named_parameters()}
+    return {
+        name: Tensor(shape=tuple(value.shape), dtype=dtype) for name, value in meta_model(config).named_parameters()
+    }

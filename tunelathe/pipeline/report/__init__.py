@@ -60,7 +60,9 @@ def render_report(store: Store, record: RunRecord) -> bytes:
 def _changes(store: Store, record: RunRecord, metric: str) -> dict[str, Any] | None:
     """Against production where the gate scored it, and otherwise against the base model."""
     steps = {step.name: step for step in record.steps}
-    compared = (rule["figures"] for rule in (record.gate or {}).get("rules", []) if all(rule["figures"].get("steps", [None])))
+    compared = (
+        rule["figures"] for rule in (record.gate or {}).get("rules", []) if all(rule["figures"].get("steps", [None]))
+    )
     if figures := next(compared, None):
         names, rival = figures["steps"], f"{figures['alias']} (version {figures['version']})"
     else:

@@ -42,7 +42,7 @@ def loss_curve(training: dict[str, Any]) -> dict[str, Any] | None:
         return None
     each = math.ceil(len(losses) / _MOST_POINTS)
     line = [(start + 1, statistics.fmean(losses[start : start + each])) for start in range(0, len(losses), each)]
-    held_out = [(point["step"], point["loss"]) for point in training.get("eval_losses", [])]
+    held_out = [(point["step"], point["loss"]) for point in training.get("evaluations", [])]
     x = Axis.covering(0, len(losses), LEFT, RIGHT, 1)
     y = Axis.covering(0, max(loss for _, loss in line + held_out), BOTTOM, TOP)
     return {
@@ -56,7 +56,9 @@ def loss_curve(training: dict[str, Any]) -> dict[str, Any] | None:
 def _scatter(models: list[dict[str, Any]], metric: str) -> dict[str, Any]:
     rates = [model["speed"][0]["output_tokens_per_s"] for model in models]
     scores = [100 * model["quality"][metric] for model in models]
-    spans = [[100 * end for end in model["intervals"].get(metric) or [model["quality"][metric]] * 2] for model in models]
+    spans = [
+        [100 * end for end in model["intervals"].get(metric) or [model["quality"][metric]] * 2] for model in models
+    ]
     x = Axis.covering(0, 1.2 * max(rates), LEFT, RIGHT)
     y = Axis.covering(max(0, min(map(min, spans)) - 2), min(100, max(map(max, spans)) + 2), BOTTOM, TOP)
     points: list[dict[str, Any]] = []
@@ -64,5 +66,7 @@ def _scatter(models: list[dict[str, Any]], metric: str) -> dict[str, Any]:
         left, label = x.at(rate), y.at(score) + (16 if y.at(score) < BOTTOM - 40 else -6)
         while any(abs(p["x"] - left) < _LABEL_WIDTH and abs(p["label"] - label) < _LABEL_HEIGHT for p in points):
             label += _LABEL_HEIGHT
-        points.append({"name": model["name"], "x": left, "y": y.at(score), "span": list(map(y.at, span)), "label": label})
+        points.append(
+            {"name": model["name"], "x": left, "y": y.at(score), "span": list(map(y.at, span)), "label": label}
+        )
     return {"x": x, "y": y, "points": points, "hardware": models[0]["hardware"], "load": models[0]["speed"][0]}
