@@ -1,0 +1,41 @@
+"""Runs a program and takes its time and peak memory."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Measured(NamedTuple):
+    seconds: float
+    megabytes: float
+    output: str
+
+
+def measure(*arguments: object, codes: tuple[int, ...] = (0,), **environment: object) -> Measured:
+    """`arguments` follow `python`. The caller must be small: a child's peak starts at its parent's."""
+    start, variables = time.perf_counter(), os.environ | {name: str(value) for name, value in environment.items()}
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=errors, env=variables)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
+        for file in (output, errors):
+            file.seek(0)
+        if process.returncode not in codes:
+            sys.exit(f"{arguments} ended with {process.returncode}:\n{errors.read()}")
+        return Measured(seconds, usage.ru_maxrss * 1024 / 1e6, output.read())
+
+
+def tunelathe(*arguments: object, codes: tuple[int, ...] = (0,), **environment: object) -> Measured:
+    return measure("-m", "tunelathe", *arguments, codes=codes, **environment)
+
+
+def report(text: str, holds: bool) -> bool:
+    print(f"{'ok    ' if holds else 'MISSED'} {text}", flush=True)
+    return holds
