@@ -34,7 +34,8 @@ _LARGER = """
 import shutil, sys, torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoModelForCausalLM
-sizes = dict(hidden_size=960, intermediate_size=2560, num_attention_heads=15, num_key_value_heads=5, num_hidden_layers=36)
+sizes = dict(hidden_size=960, intermediate_size=2560, num_hidden_layers=36)
+sizes |= dict(num_attention_heads=15, num_key_value_heads=5)
 model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(sys.argv[1], **sizes), dtype=torch.bfloat16)
 model.save_pretrained(sys.argv[2])
 for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -84,7 +85,7 @@ def memory(folder: Path):
             if method == "lora":
                 peak = measure("-c", _ONE_STEP, "model", TUNELATHE_HOME=home).megabytes
                 print(
-                    f"       merging it into {estimates['model']['artifact_bytes'] / 1e6:,.0f} MB peaks at {peak:,.0f} MB"
+                    f"       merged: {estimates['model']['artifact_bytes'] / 1e6:,.0f} MB, at a peak of {peak:,.0f} MB"
                 )
 
 

@@ -74,7 +74,7 @@ def export(run: str, step: str, folder: _Path, *, store: _Path | None = None, si
 def load_model(
     reference: str, *, store: _Path | None = None, site: _Path | None = None
 ) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
-    """The merged model of a run or of NAME@ALIAS, in evaluation mode and on a GPU if there is one, and its tokenizer."""
+    """The merged model of a run or of NAME@ALIAS, on a GPU if there is one, and its tokenizer."""
     configure_libraries()
     from transformers import PreTrainedTokenizerFast
 

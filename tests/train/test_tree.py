@@ -31,6 +31,7 @@ BATCHES["all at once"] = [sequence for batch in BATCHES.values() for sequence in
 def test_trees_give_the_padded_loss_and_gradient(name, budget, short_depth, monkeypatch):
     monkeypatch.setattr(attention, "_SHORT_DEPTH", short_depth)
     monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 320 * 40)
+    monkeypatch.setitem(head._LOGITS_PER_SLICE, "cpu", 1)
     model, sequences = random_model(), BATCHES[name]
     add_adapter(model, Lora())
     disturb(model)

@@ -1,6 +1,7 @@
 """Chooses what users would otherwise tune, from the device's memory: tokens per micro-batch, recomputing, sharding."""
 
 import ctypes
+import mmap
 import os
 import platform
 from pathlib import Path
@@ -53,6 +54,16 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        _ask_for_huge_pages(libc)
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """Marks a stretch of heap that tensors will then come from. Nothing of it is touched, so it takes no memory yet."""
+    libc.malloc.restype = ctypes.c_void_p
+    size = 2**25 - 2**20  # just under what would be mapped on its own
+    for block in filter(None, [libc.malloc(size) for _ in range(60)]):
+        libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size + mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))
 
 
 def release_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""Reads a GGUF header and not a byte more. The `gguf` package's reader maps a whole local file, and trusts its counts."""
+"""Reads a GGUF header and not a byte more. The `gguf` package's reader needs a local file, and trusts its counts."""
 
 import math
 import struct
