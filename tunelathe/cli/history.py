@@ -36,7 +36,9 @@ def runs(
         rows = [["run", "recipe", "status", "steps run", "quality"]]
         for summary in summaries:
             ran = sum(step["status"] == "ran" for step in summary["steps"])
-            quality = next((each["quality"] for each in [*summary["engines"], summary["tuned"]] if each["quality"]), {})
+            quality = next(
+                (each["quality"] for each in [*summary["engines"], summary["tuned"]] if each["quality"]), None
+            )
             rows.append([summary["run"], summary["name"], summary["status"], f"{ran} of {len(summary['steps'])}"])
             rows[-1].append(headline(quality))
         print_table(rows)

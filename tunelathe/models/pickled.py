@@ -29,7 +29,8 @@ def load_pickled(path: Path) -> dict[str, torch.Tensor]:
 
 
 def replace_with_safetensors(shards: list[Path]) -> None:
-    folder, weight_map = shards[0].parent, {}
+    folder = shards[0].parent
+    weight_map: dict[str, str] = {}
     for shard in shards:
         name = f"{shard.stem.removeprefix('pytorch_')}.safetensors"
         tensors = {key: tensor.contiguous().clone() for key, tensor in load_pickled(shard).items()}

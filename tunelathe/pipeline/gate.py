@@ -81,7 +81,7 @@ def predictions_of(store: Store, step: StepRecord | None) -> list[dict[str, Any]
 
 def _limits(run: Run, gate: Gate, candidate: Version) -> list[Finding]:
     summary, metric = summarize(run.record, ""), run.recipe.gate_metric
-    loads = next((engine["speed"] for engine in summary["engines"] if engine["name"] == candidate.title), [])
+    loads = [load for engine in summary["engines"] if engine["name"] == candidate.title for load in engine["speed"]]
     load = next((each for each in loads if gate.concurrency in (None, each["concurrency"])), None)
     score, tuned = ((quality or {}).get(metric) for quality in (candidate.quality, summary["tuned"]["quality"]))
     return limits(gate, metric, score, tuned, load)

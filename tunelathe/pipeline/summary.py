@@ -51,7 +51,7 @@ def _scores(record: RunRecord, metrics: dict[str, Figures], model: str) -> Figur
 
 def _speed(own: Figures, torch_speeds: list[Figures]) -> Figures:
     """`speedup` is over the tuned model in torch, and only where both were timed on the same hardware."""
-    peer = next((each["speed"] for each in torch_speeds if each["hardware"] == own.get("hardware")), [])
+    peer: list[Figures] = next((each["speed"] for each in torch_speeds if each["hardware"] == own.get("hardware")), [])
     rates = {load["concurrency"]: load["output_tokens_per_s"] for load in peer}
     loads = [
         load | {"speedup": load["output_tokens_per_s"] / rate if (rate := rates.get(load["concurrency"])) else None}

@@ -143,7 +143,7 @@ class S3Backend:
     def _list(self, folder: str, deep: bool) -> dict[str, dict[str, Any]]:
         prefix = self._key(f"{folder}/" if folder else "")
         query = {"Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
-        found = {}
+        found: dict[str, dict[str, Any]] = {}
         while True:
             page = self._request("list_objects_v2", **query)
             items = page.get("Contents", [])

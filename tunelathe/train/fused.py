@@ -45,7 +45,7 @@ def _weights(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, Ten
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
     y: Tensor = _Lora.apply(x.flatten(0, -2), *_weights(layer, x.dtype))
-    return y.unflatten(0, x.shape[:-1])
+    return torch.unflatten(y, 0, x.shape[:-1])
 
 
 def _norm_forward(norm: Any, x: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def _norm_forward(norm: Any, x: Tensor) -> Tensor:
 def _mlp_forward(mlp: Any, x: Tensor) -> Tensor:
     weights = [tensor for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj) for tensor in _weights(layer, x.dtype)]
     y: Tensor = _GatedMlp.apply(x.flatten(0, -2), *weights)
-    return y.unflatten(0, x.shape[:-1])
+    return torch.unflatten(y, 0, x.shape[:-1])
 
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,7 +118,7 @@ class _RmsNorm(torch.autograd.Function):
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         scale = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).to(x.dtype).mul_(weight)
+        return torch.mul(x, scale).to(x.dtype).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> _Gradients:

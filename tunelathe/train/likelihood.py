@@ -1,6 +1,7 @@
 """The step that scores a model on the held-out sequences as they are written, with no generation."""
 
 import math
+from typing import cast
 
 import torch
 
@@ -30,7 +31,7 @@ def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Re
         return Result({}, {"loss": None, "accuracy": None, "rows": 0})
     device = best_device()
     model = load_model(inputs["weights"], classifier=rewards)
-    scorer = Scorer(model, device, model.score if rewards else None)
+    scorer = Scorer(model, device, cast(torch.nn.Linear, model.score) if rewards else None)
     scorer.choose_layout(rows.examples([0])[0][0], [])
     passes = Passes(scorer, scorer, Train(objective=work.objective), World(device), memory.choose_budget(scorer, 0, 1))
     sides, targets = [], 0

@@ -40,7 +40,7 @@ class Scorer(torch.nn.Module):
     def blocks(self) -> list[torch.nn.Module]:
         """The model's repeated layers."""
         lists = [module for module in self.model.modules() if isinstance(module, torch.nn.ModuleList)]
-        return list(max(lists, key=len))
+        return max((list(each) for each in lists), key=len)
 
     def forward(self, sequences: list[Sequence]) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):

@@ -68,12 +68,13 @@ def prepare(
 
 def _add_token_rows(model: PreTrainedModel, tokenizer: ChatTokenizer, added: list[str]) -> list[int]:
     """Gives each new token a row that starts as the mean of the old ones, and returns their ids."""
-    ids: list[int] = sorted({tokenizer.backend.token_to_id(token) for token in added})
+    ids = sorted({number for number in map(tokenizer.backend.token_to_id, added) if number is not None})
     old_rows = model.config.get_text_config().vocab_size
     if not ids or ids[-1] < old_rows:  # many models have spare rows
         return ids
     model.resize_token_embeddings(ids[-1] + 1, mean_resizing=False)
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+    tables: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
+    for table in tables:
         table.weight.data[old_rows:] = table.weight.data[:old_rows].float().mean(0)
         if getattr(table, "bias", None) is not None:
             table.bias.data[old_rows:] = 0

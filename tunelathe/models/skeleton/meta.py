@@ -14,7 +14,7 @@ _MOST_LAYERS = 2000
 
 
 def meta_model(config: dict[str, Any]) -> PreTrainedModel:
-    if (kind := config.get("model_type")) not in CONFIG_MAPPING:
+    if (kind := str(config.get("model_type"))) not in CONFIG_MAPPING:
         raise InputError(
             f"transformers has no model of the type {kind!r}, and a model's own code is never run. "
             "Upgrade transformers, or choose another model."

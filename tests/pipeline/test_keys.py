@@ -1,0 +1,52 @@
+"""A changed key makes every user pay for that step again. If that is meant, raise its `version` and update it here."""
+
+from tunelathe.pipeline.engine_steps import PlacedEngine
+from tunelathe.pipeline.execute import Request
+from tunelathe.pipeline.graph import steps_of
+from tunelathe.pipeline.pins import Pins
+from tunelathe.recipe.model import Recipe
+from tunelathe.site.access import Access
+from tunelathe.site.machine import Place
+
+GOLDEN = {
+    "data": "8b045bb9c5d3",
+    "base": "9c8fcb0f866a",
+    "tokens": "f1ee2ff60e9e",
+    "adapter": "ae4d16a9692d",
+    "model": "370910ed6163",
+    "base:quality": "42ff34ac80ba",
+    "base:likelihood": "a5ccdcde55d6",
+    "tuned:quality": "6c49bfddb3f1",
+    "tuned:likelihood": "c131c3d8a20b",
+    "small:checkpoint": "7ca648360977",
+    "small": "3f88a084f54c",
+    "small:quality": "be641050715a",
+    "small:fidelity": "6de504c0fba3",
+    "small:speed": "251218af8519",
+    "tuned:speed": "6b80030a729f",
+}
+
+
+def keys(where="/data/rows.jsonl", pool=None, **train):
+    engine = {"backend": "gguf", "quantization": "q4_k_m", "name": "small", "labels": [pool] if pool else []}
+    recipe = Recipe(model="owner/model", data={"train": where}, train=train, engines=[engine])
+    place = Place(pool=pool, machine={"cpu": "A processor"})
+    pins = Pins(
+        access=Access(),
+        data={"files": {"train/0/rows.jsonl": {"location": where, "version": "sha256:0", "size": 1}}},
+        model={"hub": {"repository": "owner/model", "commit": "0", "files": ["config.json"]}},
+        finetune=place,
+        engines=[PlacedEngine(engine=recipe.engines[0], build=place, benchmark=place)],
+    )
+    steps = steps_of(recipe, pins)
+    return {
+        s.name: Request(s.work, {name: "/".join(output) for name, output in s.reads.items()}).key[:12] for s in steps
+    }
+
+
+def test_keys_stay_as_they_were():
+    assert keys() == GOLDEN
+
+
+def test_placement_is_in_no_key():
+    assert keys("s3://bucket/rows.jsonl", "gpus", processes=8, checkpoint_steps=5) == GOLDEN
