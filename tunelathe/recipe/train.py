@@ -15,6 +15,7 @@ _USUAL_RATES = {"pt": (2e-4, 1e-5), "sft": (2e-4, 1e-5), "rm": (1e-4, 1e-5), "kt
 class Lora(Settings):
     rank: Count = 8
     alpha: Number = Field(16.0, gt=0)
+    """The update is scaled by alpha / rank."""
     targets: list[str] | None = Field(None, min_length=1)
     """Names of the layers to adapt. The default is every linear layer but the output layer."""
 
@@ -23,7 +24,9 @@ class Train(Settings):
     placement = frozenset({"labels", "checkpoint_steps", "processes", "sharding"})
 
     objective: Objective = "sft"
+    """Pre-training, supervised fine-tuning, a reward model, KTO or DPO."""
     method: Literal["lora", "qlora", "full"] = "lora"
+    """`qlora` trains LoRA on 4-bit weights, and needs the extra of that name."""
     lora: Lora = Lora()
     added_tokens: list[Annotated[str, Field(min_length=1)]] = []
     """Strings to add to the vocabulary as tokens of their own, whose embeddings are trained."""
@@ -35,10 +38,12 @@ class Train(Settings):
     learning_rate: Annotated[Number, Field(gt=0)] | None = None
     """The default follows the objective and the method: 2e-4 for sft with LoRA."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the learning rate falls after the warm-up."""
     warmup: Number = Field(0.0, ge=0)
     """A number of steps, or below 1 a share of them."""
     weight_decay: Number = Field(0.0, ge=0)
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = 1.0
+    """Where the gradient is clipped; null for no clipping."""
     beta: Number = Field(0.1, gt=0)
     """For dpo and kto: how strongly the model is held to where it started."""
     desirable_weight: Number = Field(1.0, gt=0)

@@ -101,7 +101,7 @@ class FlexLayout(Layout):
     ) -> Tensor:
         if window not in self.masks:
             self.masks[window] = self._mask(window)
-        attend: Callable[..., Any] = _compiled_flex_attention() if query.is_cuda else flex_attention
+        attend: Any = _compiled_flex_attention() if query.is_cuda else flex_attention
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotating them has widened them
         output: Any = attend(query, key, value, _soft_cap(cap), self.masks[window], scale, enable_gqa=True)
         return torch.transpose(output, 1, 2)

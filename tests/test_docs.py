@@ -1,0 +1,126 @@
+"""The manual's commands, recipes and links, and the examples."""
+
+import importlib.util
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import jsonschema
+import pytest
+import typer.main
+import yaml
+
+from docs.generate import generated, schema_of
+from tests.support.models import random_model, save_tokenizer
+from tests.support.needs import ROOT
+from tests.support.projects import command, document, rows, steps, write_jsonl
+from tests.support.published import MODELS
+from tunelathe.cli.main import app
+from tunelathe.files import write_json
+from tunelathe.recipe.load import parse_yaml
+from tunelathe.recipe.model import Recipe
+from tunelathe.site.model import Site
+
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(text):
+    return [shlex.split(line, comments=True) for line in re.findall(r"^[# ]*tunelathe (.*)", text, re.MULTILINE)]
+
+
+def check_settings(text):
+    values = parse_yaml(text, "the text")
+    model = Site if set(values) <= set(Site.model_fields) else Recipe
+    values = values if model is Site else {"model": "owner/name", "data": {"train": "rows.jsonl"}} | values
+    model.model_validate(values)
+    jsonschema.validate(values, schema_of(model))
+
+
+def test_the_reference_is_current():
+    for name, text in generated().items():
+        assert (ROOT / "docs" / name).read_text() == text, "run `python -m docs.generate`"
+
+
+def test_the_schema_refuses_what_a_run_would():
+    for wrong in ({"train": {"epoch": 1}}, {"train": {"epochs": 0}}, {"engines": [{"quantization": "int3"}]}):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate({"model": "m", "data": {"train": "t"}} | wrong, schema_of(Recipe))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_commands_and_settings(page):
+    for target in re.findall(r"]\((?!https?:|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+    for name, *arguments in commands("".join(blocks(page, "sh"))):
+        typer.main.get_command(app).commands[name].make_context(name, arguments)
+    for text in blocks(page, "yaml"):
+        check_settings(text)
+    for module in re.findall(r"python -m ([\w.]+)", page.read_text()):
+        assert importlib.util.find_spec(module), module
+
+
+def test_the_examples_fit_the_schema():
+    for path in (ROOT / "examples").rglob("*.yaml"):
+        check_settings(path.read_text())
+
+
+def with_model(recipe, model):
+    recipe.write_text(yaml.safe_dump(yaml.safe_load(recipe.read_text()) | {"model": str(model)}))
+
+
+@pytest.fixture
+def examples(tmp_path):
+    return shutil.copytree(ROOT / "examples", tmp_path / "examples")
+
+
+@pytest.mark.slow
+def test_the_quick_start_as_written(tmp_path, monkeypatch, tiny_model, prefect):
+    page = ROOT / "docs" / "quick-start.md"
+    monkeypatch.chdir(tmp_path)
+    for arguments in commands("".join(blocks(page, "sh"))):
+        done = command(*arguments)
+        assert done.returncode == 0, done.stderr
+        if arguments[0] == "init":
+            with_model(Path(arguments[1], "recipe.yaml"), tiny_model)
+    names = {}
+    exec("".join(blocks(page, "python")), names)
+    assert names["result"]["status"] == "completed"
+
+
+@pytest.mark.slow
+def test_the_sft_example(examples, tiny_model, prefect):
+    with_model(examples / "sft" / "recipe.yaml", tiny_model)
+    assert all(engine["rows"] for engine in document("run", examples / "sft")["engines"])
+
+
+def test_the_dpo_example_starts_from_the_sft_result(examples, tiny_model, prefect, monkeypatch):
+    monkeypatch.chdir(examples / "sft-then-dpo")
+    with_model(Path("sft.yaml"), tiny_model)
+    *_, result = (document(*arguments) for arguments in commands(Path("dpo.yaml").read_text()))
+    assert steps(result)["adapter"]["metrics"]["losses"][0] == pytest.approx(0.693147, abs=1e-5)
+    assert result["tuned"]["quality"]["preference_accuracy"] is not None
+
+
+def test_the_tool_calling_example(examples, tmp_path, prefect):
+    templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    random_model(max_position_embeddings=2048).save_pretrained(tmp_path / "model")
+    save_tokenizer(tmp_path / "model", (templates / "qwen2_5.jinja").read_text())
+    result = document("run", examples / "tool-calling", "--set", f"model={tmp_path / 'model'}")
+    assert steps(result)["tokens"]["metrics"]["rejected_rows"] == 0
+    assert result["tuned"]["quality"]["tool_call"] is not None
+
+
+def test_the_nightly_example_plans(examples, tmp_path):
+    write_json(tmp_path / "config.json", MODELS["Llama-2-7B"][0])
+    data = write_jsonl(tmp_path / "rows.jsonl", rows([1]))
+    settings = (f"model={tmp_path / 'config.json'}", f"data.train={data}", f"data.eval={data}")
+    options = ["--site", examples / "nightly-llama" / "site.yaml", "--store", tmp_path / "store"]
+    plan = document(
+        "plan", examples / "nightly-llama", *options, *(part for each in settings for part in ("--set", each))
+    )
+    assert {steps(plan)[name]["pool"] for name in ("adapter", "tensorrt-llm-fp8")} == {"h100s"}
