@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import subprocess
 import uuid
 from datetime import UTC, datetime
 
@@ -91,7 +93,37 @@ def test_an_event_starts_a_run_and_bad_input_is_not_retried(cluster):
     assert {task["run_count"] for task in tasks} == {1}
 
 
-def test_trigger_reports_a_refusal_as_bad_input(cluster, tmp_path):
+def test_the_gates_refusal_is_a_completed_state_with_an_event_and_exit_code_3(cluster):
+    settings = (
+        "data.holdout=0.2",
+        "train.epochs=1",
+        "train.labels=[]",
+        "gate.at_least=0.99",
+        "train.learning_rate=1e-6",
+    )
+    done = cluster.cli("trigger", "kinds", *(part for each in settings for part in ("--set", each)), "--wait", "--json")
+
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["status"], result["gate"]["passed"]) == (3, "refused", False)
+    assert (cluster.ended(result["flow_run"])["type"], cluster.state(result["flow_run"])["name"]) == (
+        "COMPLETED",
+        "Refused",
+    )
+    query = {"filter": {"event": {"name": ["prefect.flow-run.Refused"]}}}
+    (event,) = eventually(lambda: cluster.post("/events/filter", query)["events"])
+    assert event["resource"]["prefect.resource.id"].endswith(result["flow_run"])
+
+
+def test_the_manuals_curl_call_gives_one_run(cluster):
+    (script,) = re.findall(r"^ID=.*?^```", (needs.ROOT / "docs" / "service.md").read_text(), re.DOTALL | re.MULTILINE)
+    command = [needs.program("sh"), "-ec", script.removesuffix("```").replace("nightly", "kinds")]
+    needs.program("curl")
+    answers = [subprocess.run(command, env=cluster.environment, capture_output=True, check=True) for _ in range(2)]
+    (flow_run,) = {json.loads(answer.stdout)["id"] for answer in answers}
+    assert len(steps(cluster.result(flow_run))["adapter"]["metrics"]["losses"]) == 20
+
+
+def test_trigger_reports_a_forbidden_source_as_bad_input(cluster, tmp_path):
     (tmp_path / "private.jsonl").write_text("{}")
     done = cluster.cli("trigger", "kinds", "--data", tmp_path / "private.jsonl", "--wait")
     assert (done.returncode, "does not let API callers read" in done.stderr) == (2, True)

@@ -3,6 +3,7 @@ import pytest
 from tunelathe.errors import InputError
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import pin
+from tunelathe.pipeline.problems import Problems
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import Site
@@ -20,13 +21,17 @@ POOLS = {
 def pools_of(project):
     def placed(overrides=None, pools=POOLS):
         site, recipe = Site(pools=pools), load_recipe(project.recipe, overrides)
-        return {s.name: s.place.pool for s in steps_of(recipe, pin(recipe, site, site.access(), [])) if s.place.pool}
+        pins = pin(recipe, site, None, site.access(), [], problems := Problems())
+        problems.raise_any()
+        return {step.name: step.place.pool for step in steps_of(recipe, pins) if step.place.pool}
 
     return placed
 
 
 def test_training_goes_to_the_plainest_gpu_pool(pools_of):
-    assert pools_of() == {"adapter": "a10s", "base:quality": "a10s", "tuned:quality": "a10s"}
+    assert pools_of() == dict.fromkeys(
+        ["adapter", "base:quality", "base:likelihood", "tuned:quality", "tuned:likelihood"], "a10s"
+    )
 
 
 def test_without_a_gpu_pool_everything_stays_in_the_parent(pools_of):

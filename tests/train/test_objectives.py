@@ -22,7 +22,7 @@ def trl_trainer(objective, model, folder):
     return getattr(trl, f"{kind}Trainer")(
         model=load.from_pretrained(model, num_labels=1, pad_token_id=0),
         args=getattr(trl, f"{kind}Config")(
-            folder, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[], **extra
+            folder, use_cpu=True, bf16=False, activation_checkpointing=False, report_to=[], **extra
         ),
         train_dataset=datasets.Dataset.from_list(
             [texts.get(kind, {"prompt": "a", "chosen": "b", "rejected": "c"})] * 8

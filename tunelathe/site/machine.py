@@ -27,6 +27,11 @@ class Place(Settings):
     pool: str | None = None
     """None is the process that runs the flow."""
     machine: Machine = Machine()
+    labels: list[str] = []
+
+    @property
+    def has_gpu(self) -> bool:
+        return bool(self.machine.gpu or self.machine.gpus or "gpu" in self.labels)
 
     @property
     def cpu(self) -> str:

@@ -23,7 +23,7 @@ def place(site: Site, labels: Iterable[str], what: str, *, gpu: str | None = Non
             f"Change the labels, or add such a pool. {describe_pools(site)}"
         )
     name = min(fitting, key=lambda name: len(site.pools[name].labels))
-    return Place(pool=name, machine=site.pools[name].machine)
+    return Place(pool=name, machine=site.pools[name].machine, labels=site.pools[name].labels)
 
 
 def describe_pools(site: Site) -> str:

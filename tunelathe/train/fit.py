@@ -36,9 +36,7 @@ def device_of(place: Place, train: Train) -> Device:
         count = train.processes or max(1, torch.cuda.device_count())
         return Device("this machine", device.type == "cuda", count, memory.device_bytes(device))
     each = machine.memory_gb and machine.memory_gb * 2**30
-    return Device(
-        f"the pool {place.pool}", bool(machine.gpu or machine.gpus), train.processes or machine.gpus or 1, each
-    )
+    return Device(f"the pool {place.pool}", place.has_gpu, train.processes or machine.gpus or 1, each)
 
 
 def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = False) -> float:
