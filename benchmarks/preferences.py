@@ -18,7 +18,7 @@ import yaml
 
 from benchmarks.measuring import DATA, MODEL, report, tunelathe
 
-TRAINING_PAIRS, HELD_OUT_PAIRS = 64, 64
+TRAINING_PAIRS, HELD_OUT_PAIRS = 32, 64
 
 
 def run(folder: Path, recipe: dict, *options: str) -> dict:

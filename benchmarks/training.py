@@ -1,6 +1,6 @@
 """Times tunelathe's training loop and TRL's, in turn, on the same token rows, model, threads and batch size.
 
-    python -m benchmarks.training [snips] [gsm8k] [pandalm]
+    python -m benchmarks.training [snips] [gsm8k] [pandalm] [--tuned-only]
 
 Each contestant runs in a process of its own, whose peak resident memory is reported. Run nothing else meanwhile.
 """
@@ -133,14 +133,14 @@ def apart(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
-def compare(name: str, data: Path, model: Path, rate: float, scratch: Path) -> bool:
+def compare(name: str, data: Path, model: Path, rate: float, scratch: Path, peers: dict) -> bool:
     file, objective, count, target = CASES[name]
     lines = random.Random(0).sample((data / file).read_text().strip().split("\n"), count)
     inputs = apart(tokenize, lines, objective, model, scratch)
     tokens, per_token, head = workload(inputs, objective)
     print(f"\n{file}: {objective}, {count} rows, {tokens:,} tokens")
     results = {}
-    for contestant, options in ({"tunelathe": None} | PEERS).items():
+    for contestant, options in ({"tunelathe": None} | peers).items():
         result = apart(peer, inputs, objective, options) if options else apart(ours, inputs, objective)
         share = (result.get("computed", tokens) * per_token + head) / result["seconds"] / rate
         print(
@@ -160,12 +160,14 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--tuned-only", action="store_true", help="leave out TRL at its defaults, the slowest")
     arguments = parser.parse_args()
+    peers = {name: options for name, options in PEERS.items() if not (arguments.tuned_only and "defaults" in name)}
     configure_libraries()
     model, rate = download_model(), apart(matmul_rate)
     print(f"This machine multiplies fp32 matrices at {rate / 1e9:.0f} GFLOP/s.")
     with tempfile.TemporaryDirectory() as scratch:
-        return all([compare(name, arguments.data, model, rate, Path(scratch)) for name in arguments.cases])  # noqa: C419
+        return all([compare(name, arguments.data, model, rate, Path(scratch), peers) for name in arguments.cases])  # noqa: C419
 
 
 if __name__ == "__main__":

@@ -124,7 +124,7 @@ def test_serve(finished, home, name, route):
             assert httpx.get(url, trust_env=False).is_success
     with pytest.raises(httpx.ConnectError):
         httpx.get(url, trust_env=False)
-    assert not list((home / "engines").iterdir())
+    assert not list((home / "scratch").iterdir())
 
 
 def test_doctor_says_what_runs_and_how_to_get_the_rest(finished, tmp_path):

@@ -1,5 +1,7 @@
 """Workers, parents and the server are killed while a step is training."""
 
+import time
+
 import psutil
 import pytest
 
@@ -48,7 +50,7 @@ def test_a_killed_and_retried_parent_starts_no_second_child(cluster):
     try:
         kill(cluster.runs_of("general"))
         assert cluster.ended(flow_run)["type"] == "CRASHED"
-        eventually(lambda: logged("as crashed"))  # the worker says so once more, and would undo a quicker retry
+        time.sleep(10)  # the worker may say so once more, which would undo a quicker retry
         cluster.set_state(flow_run, "SCHEDULED")
         eventually(lambda: logged(child["id"]) == 2)
     finally:

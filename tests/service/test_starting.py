@@ -157,7 +157,8 @@ def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
         page.get_by_label("data (Optional)").fill(source)
         page.wait_for_timeout(3000)  # the form takes a value in only once typing has paused
         page.screenshot(path=tmp_path / "form.png")
-        page.get_by_role("button", name="Submit").click()
+        with page.expect_response("**/create_flow_run"):  # routed requests go on only while Playwright is waited on
+            page.get_by_role("button", name="Submit").click()
 
         (run,) = eventually(
             lambda: [r for r in cluster.post("/flow_runs/filter") if r["parameters"].get("data") == source]
