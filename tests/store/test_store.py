@@ -1,4 +1,5 @@
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from tunelathe.errors import DamagedStoreError, InputError, UnreachableError
 from tunelathe.files import files_under, sha256
 from tunelathe.process import free_port
-from tunelathe.store import s3
+from tunelathe.store import multipart, s3
 from tunelathe.store.blobs import blob_name
 from tunelathe.store.store import Manifest, open_store
 
@@ -145,3 +146,30 @@ def test_a_blob_that_is_already_there_is_not_moved_again(bucket, tmp_path, monke
 
     assert store.blobs.put_folder(folder_of(tmp_path / "again")) == digest
     assert contents(store.blobs.get_folder(digest, tmp_path / "out")) == FILES
+
+
+def test_a_file_sent_in_parts_arrives_whole(bucket, tmp_path):
+    backend, content = open_store(bucket).backend, random.Random(0).randbytes(2 * multipart.PART_BYTES + 7)
+    (tmp_path / "large").write_bytes(content)
+
+    backend.upload(tmp_path / "large", "large")
+
+    assert sha256(backend.read("large")) == sha256(content)
+    assert backend.unfinished() == []
+
+
+def test_an_upload_with_a_failed_part_is_abandoned_and_never_completed(tmp_path, monkeypatch):
+    monkeypatch.setattr(multipart, "PART_BYTES", 2)
+    (tmp_path / "large").write_bytes(b"abcde")
+    operations = []
+
+    def request(operation, **parameters):
+        operations.append(operation)
+        if parameters.get("Body") == b"cd":
+            raise ConnectionError
+        return {"UploadId": "u", "ETag": "e"}
+
+    with pytest.raises(ConnectionError):
+        multipart.upload_in_parts(request, tmp_path / "large")
+    assert operations[-1] == "abort_multipart_upload"
+    assert "complete_multipart_upload" not in operations

@@ -16,9 +16,10 @@ import s3fs
 
 from tunelathe.errors import InputError, TransientError, UnreachableError
 from tunelathe.store.backend import Stat, Unfinished
+from tunelathe.store.multipart import PART_BYTES, PARTS_AT_ONCE, upload_in_parts
 
 # s3fs's own 50 MiB x 10 takes over a gigabyte for one file.
-_TRANSFER = {"chunksize": 16 * 2**20, "max_concurrency": 4}
+_DOWNLOAD = {"chunksize": PART_BYTES, "max_concurrency": PARTS_AT_ONCE}
 _OUTAGE_SECONDS = 90
 _PATIENT = {"retries": {"mode": "standard", "max_attempts": 3}}
 _IMPATIENT = {"retries": {"mode": "standard", "total_max_attempts": 1}, "connect_timeout": 4, "read_timeout": 4}
@@ -44,6 +45,11 @@ class S3Backend:
         if not self._bucket:
             raise InputError(f"{url} names no bucket. Write s3://BUCKET/PREFIX.")
         self._fs = _filesystem(_PATIENT)
+
+    @functools.cached_property
+    def _uploader(self) -> s3fs.S3FileSystem:
+        """Over plain HTTP, botocore would hash each part to sign it, on one thread. Each carries a CRC regardless."""
+        return _filesystem(_PATIENT | {"s3": {"payload_signing_enabled": False}})
 
     def check(self) -> None:
         probe = _filesystem(_IMPATIENT)
@@ -131,10 +137,14 @@ class S3Backend:
         self.delete(name)
 
     def upload(self, source: Path, name: str) -> None:
-        self._call(self._fs.put_file, str(source), self._path(name), **_TRANSFER)
+        if source.stat().st_size <= PART_BYTES:
+            self._call(self._uploader.put_file, str(source), self._path(name))
+        else:
+            request = functools.partial(self._uploader.call_s3, Bucket=self._bucket, Key=self._key(name))
+            self._call(upload_in_parts, request, source)
 
     def download(self, name: str, target: Path) -> None:
-        self._call(self._fs.get_file, self._path(name), str(target), **_TRANSFER)
+        self._call(self._fs.get_file, self._path(name), str(target), **_DOWNLOAD)
 
     def _abort(self, key: str, upload: str) -> None:
         with suppress(FileNotFoundError):
