@@ -1,6 +1,6 @@
 """Estimates training's peak memory on a device, and says what would fit when it does not.
 
-The constants for the CPU are fitted by benchmarks/estimates.py. Those for GPUs are reasoned, not measured.
+The estimates for the CPU are checked by benchmarks/estimates.py. Those for GPUs are reasoned, not measured.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +17,6 @@ from tunelathe.train.estimate import Footprint
 PROCESS_BYTES = 0.55e9
 """Python with torch and transformers loaded, or a CUDA context."""
 _FOUR_BIT_BYTES = 0.52
-_KEPT_SHARE = {"lora": 0.62, "qlora": 1.0, "full": 1.0}  # fused LoRA layers keep less
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = 
     sequence = model.longest * (2 if train.objective in ("dpo", "rm") else 1)
     smallest = fixed + sequence * (model.layers * model.width + 2 * model.kept_per_block) * width
     tokens = max(sequence, min(memory.MOST_TOKENS["cuda" if device.is_gpu else "cpu"], sequence * train.batch_size))
-    usual = fixed + tokens * (model.layers + 1) * model.kept_per_block * width * _KEPT_SHARE[train.method]
+    usual = fixed + tokens * (model.layers + 1) * model.kept_per_block * width
     if least:
         return smallest
     return min(usual, max(smallest, memory.USABLE_SHARE * device.bytes)) if device.bytes else usual

@@ -45,11 +45,13 @@ class OnnxBackend(Backend[Onnx]):
         return Checked(engine, [f"ONNX Runtime's builder {problem}. Try `backend: gguf`."])
 
     def estimate_bytes(self, engine: Onnx, weights: list[Weight]) -> float:
-        """The embedding stays in float32, so a tied output layer becomes a quantized copy of it."""
+        """The embedding stays in float32, beside a quantized output layer. Only int4 shares a tied one."""
         if engine.quantization == "none":
             return 4 * elements(weights)
         matrices = elements(weights, "linear") + (elements(weights, "head") or elements(weights, "embedding"))
-        return 4 * elements(weights, "embedding", "other") + matrices * _BYTES_PER_WEIGHT[engine.quantization]
+        is_shared = engine.quantization == "int4" and not elements(weights, "head")
+        floats = elements(weights, "other") + (0 if is_shared else elements(weights, "embedding"))
+        return 4 * floats + matrices * _BYTES_PER_WEIGHT[engine.quantization]
 
     def longest_sequence(self, engine: Onnx, config: Mapping[str, Any]) -> tuple[int | None, str]:
         return None if config.get("model_type") == "gemma2" else window_of(config), ", or choose another backend"
