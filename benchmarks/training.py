@@ -3,6 +3,7 @@
     python -m benchmarks.training [snips] [gsm8k] [pandalm] [--tuned-only]
 
 Each contestant runs in a process of its own, whose peak resident memory is reported. Run nothing else meanwhile.
+A shared machine's speed drifts and ours is the shorter run, so it runs after each of TRL's and its median counts.
 """
 
 import argparse
@@ -139,16 +140,19 @@ def compare(name: str, data: Path, model: Path, rate: float, scratch: Path, peer
     inputs = apart(tokenize, lines, objective, model, scratch)
     tokens, per_token, head = workload(inputs, objective)
     print(f"\n{file}: {objective}, {count} rows, {tokens:,} tokens")
-    results = {}
-    for contestant, options in ({"tunelathe": None} | peers).items():
-        result = apart(peer, inputs, objective, options) if options else apart(ours, inputs, objective)
+    results, own = {}, []
+    for contestant, options in peers.items():
+        results[contestant] = apart(peer, inputs, objective, options)
+        own.append(apart(ours, inputs, objective))
+    results["tunelathe"] = sorted(own, key=lambda result: result["seconds"])[len(own) // 2]
+    for contestant, result in results.items():
         share = (result.get("computed", tokens) * per_token + head) / result["seconds"] / rate
         print(
             f"  {contestant:<19}{result['seconds']:7.1f} s {tokens / result['seconds']:6.0f} tokens/s "
             f"{result['megabytes']:6.0f} MB {share:5.0%} of the matmul rate",
             flush=True,
         )
-        results[contestant] = result
+    print("  tunelathe's runs, of which that is the median: " + ", ".join(f"{run['seconds']:.1f} s" for run in own))
     mine = results["tunelathe"]
     tuned = min((results[f"TRL, micro-batch {size}"] for size in (1, 8)), key=lambda result: result["seconds"])
     speed, memory = tuned["seconds"] / mine["seconds"], mine["megabytes"] / tuned["megabytes"]

@@ -66,7 +66,7 @@ def no_regression(
     )
     allowed = f"the margin of {100 * margin:g} points"
     if passed:
-        text += f"That is within {allowed}."
+        text += f"That rules out a loss of more than {allowed}."
     elif difference.mean < -margin:
         text += f"That is worse by more than {allowed}."
     elif needed := difference.rows_to_clear(-margin):

@@ -20,7 +20,7 @@ from tunelathe.site.tools import PythonEnvironment, Tools
 from tunelathe.work.base import Context
 from tunelathe.work.engines import Toolchain
 
-HOW_TO_GET_GPTQMODEL = "Install it in an environment of its own, and name that as tools.gptqmodel in the site file."
+HOW_TO_GET_GPTQMODEL = "Install gptqmodel in an environment of its own, named as tools.gptqmodel in the site file."
 _HOW_TO_GET = (
     "It needs an NVIDIA GPU and an environment of its own: install it there or use NVIDIA's container, "
     "and name that as tools.tensorrt_llm in the site file (see docs/tensorrt-llm.md)."
