@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Phi3")
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Phi3")
 _Gradients = tuple[Tensor | None, ...]
 
 
@@ -22,9 +22,9 @@ def fuse(model: torch.nn.Module) -> None:
         kind = type(module).__name__
         if _is_plain_lora(module):
             layer.forward = partial(_lora_forward, module)
-        elif kind in (f"{family}RMSNorm" for family in _FAMILIES) and not layer.weight.requires_grad:
+        elif kind in (f"{family}RMSNorm" for family in FAMILIES) and not layer.weight.requires_grad:
             layer.forward = partial(_norm_forward, module)
-        elif kind in (f"{family}MLP" for family in _FAMILIES) and _is_silu_gated(module):
+        elif kind in (f"{family}MLP" for family in FAMILIES) and _is_silu_gated(module):
             layer.forward = partial(_mlp_forward, module)
 
 

@@ -14,7 +14,7 @@ from tunelathe.train.scorer import Scorer
 # Beyond these, larger micro-batches cost memory and gain no speed.
 MOST_TOKENS = {"cpu": 640, "cuda": 16384}
 USABLE_SHARE = 0.8
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def device_bytes(device: torch.device) -> int:
@@ -54,6 +54,7 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_ARENA_MAX, 1)  # or each lane would keep a heap of its own
         _ask_for_huge_pages(libc)
 
 

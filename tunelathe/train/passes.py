@@ -8,6 +8,8 @@ from torch import Tensor
 from tunelathe.data.tokens import Sequence
 from tunelathe.recipe.train import Train
 from tunelathe.train.batching import Example, micro_batches
+from tunelathe.train.lanes import Groups, Lanes, can_use_lanes, share_out
+from tunelathe.train.memory import MOST_TOKENS
 from tunelathe.train.objectives import RULES, Scores
 from tunelathe.train.parallel import World, accumulating
 from tunelathe.train.rows import Rows
@@ -23,20 +25,27 @@ class Passes:
         self.scorer, self.world, self.budget = scorer, world, budget
         self._module, self._settings, self._rule = module, settings, RULES[settings.objective]
         self._most_tokens = getattr(scorer.model.config.get_text_config(), "max_position_embeddings", 2**31)
+        has_lanes = world.size == 1 and settings.method == "lora" and can_use_lanes(scorer)
+        self.lanes = Lanes() if has_lanes else None
 
     def gradient(self, rows: Rows, numbers: list[int]) -> float:
         """Add the gradient of one step's loss to the parameters', and return that loss."""
         examples, kl = rows.examples(numbers), self._kl(rows, numbers)
         weight = self._weight(examples)  # of the whole step, however it is split
+
+        def loss_of(group: list[int]) -> Tensor:
+            part = [examples[index] for index in group]
+            sides = self._sides(self._module, part or _FILLER)
+            if not group:
+                return sides.sum() * 0
+            return self._losses(self._scores(sides, rows, [numbers[i] for i in group], part, kl)).sum() / weight
+
         groups, total = self._groups(examples), torch.zeros((), device=self.world.device)
+        if self.lanes and (shares := self._shares(examples, groups)):
+            return self.lanes.backward(loss_of, shares, [p for p in self.scorer.parameters() if p.requires_grad])
         for count, group in enumerate(groups, 1):
             with accumulating(self._module, last=count == len(groups)):
-                part = [examples[index] for index in group]
-                sides = self._sides(self._module, part or _FILLER)
-                if group:
-                    loss = self._losses(self._scores(sides, rows, [numbers[i] for i in group], part, kl)).sum() / weight
-                else:
-                    loss = sides.sum() * 0
+                loss = loss_of(group)
                 (loss * self.world.size).backward()  # processes average their gradients, and the sum is wanted
             total += loss.detach()
         return self.world.total(total).item()
@@ -63,15 +72,28 @@ class Passes:
         """The examples that score badly alone. In a batch, one row's NaN spreads to its neighbours."""
         return [number for number in numbers if not math.isfinite(self.sides(rows.examples([number])).sum())]
 
-    @torch.no_grad()
     def sides(self, examples: list[Example]) -> Tensor:
         """The score of each example's good and bad side, without a gradient, for every process alike."""
         scores = torch.zeros(len(examples), 2)
-        for group in self._groups(examples):
-            scores[group] = self._sides(self.scorer, [examples[i] for i in group] or _FILLER)[: len(group)].cpu()
+
+        @torch.no_grad()
+        def score(groups: Groups) -> None:
+            for group in groups:
+                scores[group] = self._sides(self.scorer, [examples[i] for i in group] or _FILLER)[: len(group)].cpu()
+
+        groups = self._groups(examples)
+        if self.lanes and (shares := self._shares(examples, groups)):
+            self.lanes.run(score, shares)
+        else:
+            score(groups)
         return self.world.total(scores)
 
-    def _groups(self, examples: list[Example]) -> list[list[int]]:
+    def _shares(self, examples: list[Example], groups: Groups) -> tuple[Groups, Groups] | None:
+        """Lanes may go a little over the budget, so they are not used once memory has set it."""
+        has_room = self.budget >= MOST_TOKENS["cpu"] and not self.scorer.recomputes
+        return share_out(examples, groups, self.budget) if has_room else None
+
+    def _groups(self, examples: list[Example]) -> Groups:
         trees = self.scorer.layout is not None
         return micro_batches(examples, self.budget, trees=trees, processes=self.world.size)[self.world.rank]
 

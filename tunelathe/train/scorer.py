@@ -3,6 +3,7 @@
 It runs the batch as a prefix tree where that gives the model's own numbers, and as a padded batch where it does not.
 """
 
+import threading
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from tunelathe.train.head import pick, target_log_probs
 from tunelathe.train.tree import build_tree
 
 _PROBE_TOKENS = 48
+_COUNTING = threading.Lock()
 
 
 class Scorer(torch.nn.Module):
@@ -97,7 +99,8 @@ class Scorer(torch.nn.Module):
         layout = layout_type(tree, self.device)
         inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": depth[None], "tree_layout": layout}
         hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0].index_select(0, nodes)
-        self.computed_tokens += len(tree)
+        with _COUNTING:
+            self.computed_tokens += len(tree)
         self._windows_seen.update(layout.masks)
         if self.score is not None:
             return self._rewards(hidden)
