@@ -91,4 +91,5 @@ def test_when_lanes_are_worth_it(prefix, lengths, expected):
     shares = share_out(examples, micro_batches(examples, 640, trees=True)[0], 640)
     assert bool(shares) == expected
     if shares:
+        assert [sum(lengths[index] for group in lane for index in group) for lane in shares] == [760, 740]
         assert sorted(index for lane in shares for group in lane for index in group) == list(range(len(lengths)))

@@ -25,6 +25,7 @@ T = TypeVar("T")
 # Smaller micro-batches share fewer prefixes, and one lane ends first. Lanes are worth about this much more work.
 _MOST_WORK = 1.15
 _MOST_OVER_BUDGET = 1.25
+_MOST_MICRO_BATCHES = 64  # beyond this, sharing them out exactly would itself take seconds
 
 
 def can_use_lanes(scorer: Scorer) -> bool:
@@ -44,19 +45,24 @@ def share_out(examples: list[Example], in_turn: Groups, budget: int) -> tuple[Gr
     def nodes(group: list[int]) -> int:
         return sum(added_nodes([examples[index] for index in group]))
 
-    if len(in_turn) < 2:
+    if not 2 <= len(in_turn) <= _MOST_MICRO_BATCHES:
         return None
     groups = sorted(micro_batches(examples, budget // 2, trees=True)[0], key=nodes, reverse=True)
     sizes = [nodes(group) for group in groups]
-    lanes: tuple[Groups, Groups] = ([], [])
-    loads = [0, 0]
-    for group, size in zip(groups, sizes, strict=True):
-        lighter = loads.index(min(loads))
-        lanes[lighter].append(group)
-        loads[lighter] += size
-    is_faster = 2 * max(loads) <= _MOST_WORK * sum(map(nodes, in_turn))
+    load, lighter = _nearest_half(sizes)
+    is_faster = 2 * (sum(sizes) - load) <= _MOST_WORK * sum(map(nodes, in_turn))
     fits = sizes[0] + statistics.median(sizes) <= _MOST_OVER_BUDGET * budget
-    return (lanes[0], lanes[1][::-1]) if is_faster and fits else None  # one's largest meets the other's smallest
+    first, second = ([group for at, group in enumerate(groups) if (at in lighter) == side] for side in (False, True))
+    return (first, second[::-1]) if is_faster and fits else None  # one's largest meets the other's smallest
+
+
+def _nearest_half(sizes: list[int]) -> tuple[int, tuple[int, ...]]:
+    """The largest sum of some of them that is at most half of all, and their places."""
+    half = sum(sizes) // 2
+    reached: dict[int, tuple[int, ...]] = {0: ()}
+    for place, size in enumerate(sizes):
+        reached = {total + size: (*some, place) for total, some in reached.items() if total + size <= half} | reached
+    return max(reached.items())
 
 
 class Lanes:
