@@ -75,7 +75,7 @@ def test_a_run_on_the_embedded_server_shows_progress_and_one_table(project, tmp_
     assert code == 0, screen
     assert re.search(r"step \d+/80, loss \d", screen)
     text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", screen)
-    assert not re.search(r"(?i)warn|traceback|INFO|it/s|flow run", text)
+    assert not re.findall(r"(?i).*(?:warn|traceback|INFO|it/s|flow run).*", text.replace("\r", "\n"))
     assert len(re.findall(r"^model +exact match", text, re.MULTILINE)) == 1
     folder = re.search(r"Engine onnx-int8 is in (\S+)", text)[1]
     assert "model.onnx" in os.listdir(folder)  # noqa: PTH208

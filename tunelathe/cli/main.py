@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -38,6 +39,9 @@ def _options(
 
 
 def main() -> None:
+    if not (sys.warnoptions or os.environ.get("TUNELATHE_DEBUG")):
+        # A step's warnings go to its log. The rest are libraries' notes to each other, some from their own threads.
+        warnings.showwarning = lambda *_, **__: None
     try:
         app(prog_name="tunelathe")
     except Exception as error:
