@@ -1,5 +1,6 @@
 """Two CPU processes under gloo."""
 
+import contextlib
 import itertools
 import json
 
@@ -48,11 +49,14 @@ def test_fsdp_saves_and_resumes(tiny_model, tmp_path):
     started = []
 
     def die():
-        started.extend(p for p in psutil.Process().children(recursive=True) if "tunelathe.train.rank" in p.cmdline())
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):  # another test's, which has ended
+                started.extend([child] if "tunelathe.train.rank" in child.cmdline() else [])
         raise Died
 
     with pytest.raises(Died):
         train(inputs, with_checkpoints(at_step=5, then=die), checkpoint_steps=4, **settings)
+    assert started
     eventually(lambda: not alive(started), 30)
 
     metrics, folder = train(inputs, with_checkpoints(), **settings)
