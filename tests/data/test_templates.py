@@ -103,8 +103,9 @@ def test_tool_calls_survive_or_are_refused(name, tiny_model, tmp_path):
         assert '{"altitude": 100}' in tokenizer.decode(unpack_ids(found.rows[0].tokens.answer))
 
 
-@pytest.mark.parametrize("rule", ["own", "metaspace", *sorted(_KNOWN_SPLITS)])
-def test_encoding_in_pieces_changes_no_id(rule, tmp_path):
+@pytest.mark.parametrize("single_word", [False, True])
+@pytest.mark.parametrize("rule", ["own", "metaspace", "gpt2", *sorted(_KNOWN_SPLITS)])
+def test_encoding_in_pieces_changes_no_id(rule, single_word, tmp_path):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(needs.hub_file(name), tmp_path / name)
     tokenizer, pre = ChatTokenizer(tmp_path), tokenizers.pre_tokenizers
@@ -112,12 +113,18 @@ def test_encoding_in_pieces_changes_no_id(rule, tmp_path):
         assert tokenizer.encode(["Steps:\n\n1. Mix  20 eggs"]) == [[21831, 42, 1116, 33, 30, 18212, 256, 34, 32, 5246]]
     elif rule == "metaspace":
         tokenizer.backend.pre_tokenizer = pre.Metaspace("Ġ", prepend_scheme="first", split=False)
+    elif rule == "gpt2":
+        tokenizer.backend.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
     else:
         steps = [pre.Split(tokenizers.Regex(rule), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
         tokenizer.backend.pre_tokenizer = pre.Sequence(steps)
         tokenizer.backend.normalizer = tokenizers.normalizers.NFC()
+    added = ["<|spare_1|>", "2\u2260"]
+    tokenizer.backend.add_tokens([*added, tokenizers.AddedToken("[x]", single_word=single_word)])
     generator, encoder = random.Random(0), Encoder(tokenizer)
+    sums = ["1", "2", "345", "=", "=\u0338", "\xb2", ".", "st", "'s", " ", "  ", "\n", "[x]", *added]
     texts = needs.shared_data("tokenizer-texts/texts.inp").read_text().split("__ggml_vocab_test__")
     texts += [text(generator, [*PIECES, " ", "\u0301", "<|im_end|>", "<|im_start|>"]) for _ in range(5000)]
+    texts += [text(generator, sums) for _ in range(5000)]
     assert encoder.by_word == (rule != "metaspace")
     assert list(map(unpack_ids, encoder.encode(texts))) == tokenizer.encode(texts)
