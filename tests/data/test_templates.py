@@ -119,12 +119,15 @@ def test_encoding_in_pieces_changes_no_id(rule, single_word, tmp_path):
         steps = [pre.Split(tokenizers.Regex(rule), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
         tokenizer.backend.pre_tokenizer = pre.Sequence(steps)
         tokenizer.backend.normalizer = tokenizers.normalizers.NFC()
-    added = ["<|spare_1|>", "2\u2260"]
-    tokenizer.backend.add_tokens([*added, tokenizers.AddedToken("[x]", single_word=single_word)])
-    generator, encoder = random.Random(0), Encoder(tokenizer)
+    generator, added = random.Random(0), ["<|spare_1|>", "2\u2260"]
     sums = ["1", "2", "345", "=", "=\u0338", "\xb2", ".", "st", "'s", " ", "  ", "\n", "[x]", *added]
     texts = needs.shared_data("tokenizer-texts/texts.inp").read_text().split("__ggml_vocab_test__")
     texts += [text(generator, [*PIECES, " ", "\u0301", "<|im_end|>", "<|im_start|>"]) for _ in range(5000)]
     texts += [text(generator, sums) for _ in range(5000)]
+    if rule not in ("own", "metaspace"):  # a vocabulary with every merge that the rule allows, digits' too
+        trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=pre.ByteLevel.alphabet(), show_progress=False)
+        tokenizer.backend.train_from_iterator(texts, trainer)
+    tokenizer.backend.add_tokens([*added, tokenizers.AddedToken("[x]", single_word=single_word)])
+    encoder = Encoder(tokenizer)
     assert encoder.by_word == (rule != "metaspace")
     assert list(map(unpack_ids, encoder.encode(texts))) == tokenizer.encode(texts)
