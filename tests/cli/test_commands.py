@@ -11,8 +11,9 @@ import psutil
 import pytest
 import yaml
 
-from tests.support.projects import cli, ran
+from tests.support.projects import cli, command, ran
 from tests.support.status_server import status_server
+from tunelathe.cli.result import print_result
 from tunelathe.process import free_port
 from tunelathe.recipe.load import load_recipe
 
@@ -39,6 +40,22 @@ def test_the_starters_held_out_rows_repeat_no_phrasing():
     train, held_out = ({text for q in phrases["queues"].values() for text in q[s]} for s in ("train", "held_out"))
     assert held_out
     assert not train & held_out
+
+
+def test_the_starter_repeats_no_row(tmp_path):
+    assert command("init", tmp_path).returncode == 0
+    for name, count in (("train", 360), ("held_out", 72)):
+        assert len(set((tmp_path / f"{name}.jsonl").read_text().splitlines())) == count
+
+
+@pytest.mark.parametrize(("judged", "offered"), [("gguf-q8_0", "gguf-q8_0"), (None, "onnx-int8")])
+def test_the_engine_offered_for_export_is_the_one_that_the_gate_judged(judged, offered, capsys, monkeypatch):
+    monkeypatch.setattr("tunelathe.cli.result.result_rows", lambda _: [])
+    monkeypatch.setattr("tunelathe.cli.result.verdict", lambda _: "")
+    summary = {"name": "n", "run": "r", "status": "completed", "store": "s", "notices": [], "steps": []}
+    gate = judged and {"engine": judged, "passed": True, "rules": []}
+    print_result(summary | {"gate": gate, "engines": [{"name": "onnx-int8"}, {"name": "gguf-q8_0"}]})
+    assert f"tunelathe export r {offered} DIR" in capsys.readouterr().out
 
 
 def in_terminal(*arguments, interrupt_at=None):

@@ -34,7 +34,9 @@ def print_result(summary: dict[str, Any]) -> None:
     finished = {step["name"] for step in summary["steps"] if step["status"] != "failed"}
     for engine in summary["engines"]:
         out.print(plain(f"Engine {engine['name']} is in {engine.get('path') or summary['store']}"), soft_wrap=True)
-    for name in [engine["name"] for engine in summary["engines"]][:1] or finished & {"model"}:
+    engines = [engine["name"] for engine in summary["engines"]]
+    judged = [name for name in engines if gate and name == gate["engine"]]
+    for name in (judged or engines)[:1] or finished & {"model"}:
         command = ["tunelathe", "export", summary["run"], name, "DIR"]
         if summary["store"] != str(home() / "store"):
             command += ["--store", summary["store"]]

@@ -32,14 +32,13 @@ def _rows(phrases: dict[str, Any], split: str) -> bytes:
     generator = random.Random(split)
     rows = []
     for queue, phrasings in phrases["queues"].items():
-        for number in range(_ROWS_PER_QUEUE[split]):
-            parts = [generator.choice(phrases["openings"][split]), phrasings[split][number % len(phrasings[split])]]
+        tickets: dict[str, None] = {}  # no repeats, which would make a score look surer than it is
+        while len(tickets) < _ROWS_PER_QUEUE[split]:
+            phrasing = phrasings[split][len(tickets) % len(phrasings[split])]
             fillings = {slot: generator.choice(values) for slot, values in phrases["slots"].items()}
-            turns = {
-                "system": phrases["system"],
-                "user": " ".join(parts).format(**fillings).strip(),
-                "assistant": queue,
-            }
+            tickets[f"{generator.choice(phrases['openings'][split])} {phrasing}".format(**fillings).strip()] = None
+        for ticket in tickets:
+            turns = {"system": phrases["system"], "user": ticket, "assistant": queue}
             rows.append({"messages": [{"role": role, "content": text} for role, text in turns.items()]})
     generator.shuffle(rows)
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
