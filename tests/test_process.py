@@ -1,3 +1,4 @@
+import contextvars
 import os
 import signal
 import socket
@@ -93,3 +94,11 @@ def test_a_launchers_variables_are_dropped_and_deliberate_ones_kept():
 def test_a_port_in_use_is_refused():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="Choose another port"):
         check_port(*taken.getsockname())
+
+
+def test_output_is_handed_on_in_the_callers_context():
+    server, seen = contextvars.ContextVar("server", default=None), []
+    server.set("ours")
+    with Program(["echo", "hello"], on_line=lambda _: seen.append(server.get())) as program:
+        program.wait()
+    assert seen == ["ours"]

@@ -15,6 +15,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import copy_context
 from pathlib import Path
 from typing import Self
 
@@ -77,7 +78,8 @@ class Program:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._reader = threading.Thread(target=self._forward, args=(on_line,), daemon=True)
+        # Without the caller's context, a line logged to Prefect would find no server and start one of its own.
+        self._reader = threading.Thread(target=copy_context().run, args=(self._forward, on_line), daemon=True)
         self._reader.start()
 
     def __enter__(self) -> Self:
