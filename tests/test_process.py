@@ -99,6 +99,6 @@ def test_a_port_in_use_is_refused():
 def test_output_is_handed_on_in_the_callers_context():
     server, seen = contextvars.ContextVar("server", default=None), []
     server.set("ours")
-    with Program(["echo", "hello"], on_line=lambda _: seen.append(server.get())) as program:
+    with Program(["echo", "hello"], on_line=lambda line: seen.append((line, server.get()))) as program:
         program.wait()
-    assert seen == ["ours"]
+    assert ("hello", "ours") in seen

@@ -103,6 +103,43 @@ def test_tool_calls_survive_or_are_refused(name, tiny_model, tmp_path):
         assert '{"altitude": 100}' in tokenizer.decode(unpack_ids(found.rows[0].tokens.answer))
 
 
+def calling(*cities, **more):
+    calls = [{"function": {"name": "weather", "arguments": {"city": city}}} for city in cities]
+    return {"role": "assistant", "content": "", "tool_calls": calls} | more
+
+
+def trained_texts(name, messages, tiny_model, folder, stop):
+    tokenizer = with_template(name, tiny_model, folder)
+    tokenizer.backend.add_special_tokens([stop])
+    tokenizer.stop_ids.append(tokenizer.backend.token_to_id(stop))
+    chat = [{"role": "user", "content": "Well?"}, *messages]
+    found = read(write_jsonl(folder / "a.jsonl", [{"messages": chat}]), tokenizer=tokenizer, max_length=5000)
+    sequences = [sequence for row in found.rows for sequence in row.tokens.sequences]
+    spans = [unpack_ids(s.ids)[slice(*run.span())] for s in sequences for run in re.finditer(b"\1+", s.trained)]
+    return found.rejected.get(1) or list(map(tokenizer.decode, spans))
+
+
+def test_a_second_call_is_trained_or_refused(tiny_model, tmp_path):
+    messages = [calling("Paris", "Rome")]
+    assert "Rome" in trained_texts("qwen3", messages, tiny_model, tmp_path, "</s>")[0]
+    assert "only some of a turn's tool calls" in trained_texts("gptoss", messages, tiny_model, tmp_path, "<|call|>")
+
+
+def test_an_answer_after_a_call_names_its_channel(tiny_model, tmp_path):
+    messages = [
+        calling("Paris", content="Hm."),
+        {"role": "tool", "content": "20"},
+        {"role": "assistant", "content": "Warm."},
+    ]
+    texts = trained_texts("gptoss", messages, tiny_model, tmp_path, "<|call|>")
+    assert texts[1] == "<|channel|>final<|message|>Warm.<|return|>"
+
+
+def test_a_call_ends_as_the_template_would_go_on(tiny_model, tmp_path):
+    (text,) = trained_texts("glm4moe", [calling("Paris")], tiny_model, tmp_path, "<|observation|>")
+    assert text.endswith("</tool_call><|observation|>")
+
+
 @pytest.mark.parametrize("single_word", [False, True])
 @pytest.mark.parametrize("rule", ["own", "metaspace", "gpt2", *sorted(_KNOWN_SPLITS)])
 def test_encoding_in_pieces_changes_no_id(rule, single_word, tmp_path):

@@ -61,6 +61,8 @@ class Layout:
     """The row's own name for each thing that is read."""
     unused: tuple[str, ...]
     media: tuple[str, ...]
+    passed_label: str | None
+    """A label column that was passed over only because this row's value is neither true nor false."""
 
 
 def column_key(name: Any) -> str:
@@ -88,9 +90,11 @@ def find_layout(row: dict[str, Any], source: Source, objective: Objective | None
     }
     shapes = [shape for shape in OBJECTIVES if fits[shape] and source.shape in (None, shape)]
     shapes = [shape for shape in shapes if named <= set(_READS[shape])] or shapes
+    passed_label = None
     if "labelled" in shapes and objective != "kto" and "label" not in named and not source.shape:
         if named & {"response", "messages"} or parse_label(row[found["label"][0]]) is None:
             shapes.remove("labelled")  # a column of some other kind of label
+            passed_label = None if named & {"response", "messages"} or "preference" in shapes else found["label"][0]
         elif "preference" not in shapes:
             shapes = ["labelled"]  # sft would learn the undesirable answers
     if not shapes:
@@ -103,7 +107,8 @@ def find_layout(row: dict[str, Any], source: Source, objective: Objective | None
         raise RowError(f"this looks like {likely} data, not {objective}; set train.objective: {likely}, or {remedy}")
     columns = tokens if shape == "tokens" else _settle(found, shape, named)
     unused = tuple(str(name) for name in row if name not in columns.values() and str(name).strip())
-    return Layout(shape, columns, unused, tuple(name for name in unused if column_key(name) in MEDIA_COLUMNS))
+    media = tuple(name for name in unused if column_key(name) in MEDIA_COLUMNS)
+    return Layout(shape, columns, unused, media, passed_label)
 
 
 def _candidates(row: dict[str, Any], source: Source) -> dict[str, list[str]]:
@@ -137,6 +142,8 @@ def _settle(found: dict[str, list[str]], shape: Shape, named: set[str]) -> dict[
         # Preference sets often keep a `messages` that already holds the chosen answer.
         is_prompt = "prompt" in named or (shape == "preference" and "messages" not in named)
         roles.remove("messages" if is_prompt else "prompt")
+    if shape == "messages" and len(found.get("response", ())) == 1:
+        roles.append("response")  # read where the messages end in a question
     if "messages" in roles:
         roles = [role for role in roles if role not in ("input", "history")]
     for role in roles:

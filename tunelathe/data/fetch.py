@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.sources.choose import choose_files
+from tunelathe.data.sources.choose import choose_files, in_split
 from tunelathe.data.sources.llama_factory import INFO_FILE, read_entry, with_entry
 from tunelathe.data.sources.modelscope import download_modelscope, pin_modelscope
 from tunelathe.data.sources.script import run_script
@@ -122,6 +122,8 @@ def _pin_source(
         files = {copy.name: PinnedFile(location=location, version=f"sha256:{copy.sha256}", size=copy.size)}
     else:
         files = pin_files(location, _chooser(source, location, notices))
+    if source.split and len(files) == 1 and not is_bundle(*files):
+        in_split(list(files), location, source.split, notices)  # a lone file was not chosen by it
     for file in files.values():
         check(file.location)  # a link may lead elsewhere
     if location.endswith(".py") and files:
@@ -201,7 +203,7 @@ def _unpack(archive: Path, pin: PinnedSource, budget: Budget, context: Context) 
     else:
         unpack(packed, archive, budget)
         inside = files_under(archive)
-        options = pin.options if is_bundle(pin.source) else {}  # else they chose the bundle itself
+        options = pin.options if is_bundle(pin.source) or pin.source.startswith(_WEB) else {}  # else they chose it
         chosen = choose_files(list(inside), archive.name, options.get("split"), options.get("folder"), context.notices)
         for name in set(inside) - set(chosen):
             inside[name].unlink()

@@ -23,10 +23,10 @@ def is_held_out(prompt_hash: int, data: Data) -> bool:
     return not data.eval and prompt_hash < data.holdout * 2**64
 
 
-def draw_rows(held_out: list[bool], wanted: int, seed: int) -> set[int]:
-    """Rows in random order until `wanted` are for training. The held-out ones met on the way stay held out."""
-    order = _shuffled(len(held_out), seed)
-    end = np.searchsorted(np.cumsum(~np.array(held_out, bool)[order]), wanted) + 1
+def draw_rows(passed_over: list[bool], wanted: int, seed: int) -> set[int]:
+    """Rows in random order until `wanted` are for training, with the held-out and unusable ones met on the way."""
+    order = _shuffled(len(passed_over), seed)
+    end = np.searchsorted(np.cumsum(~np.array(passed_over, bool)[order]), wanted) + 1
     return set(order[:end].tolist())
 
 

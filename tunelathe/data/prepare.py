@@ -49,7 +49,7 @@ def prepare(
             if limit:
                 source = source.model_copy(update={"max_samples": min(limit, source.max_samples or limit)})
             before = report.training_rows
-            for batch in _batches(_examples(paths, source, split, report)):
+            for batch in _batches(_examples(paths, source, split, report, sequencer)):
                 results = sequencer.tokenize(batch) if sequencer else [None] * len(batch)
                 for example, tokens in zip(batch, results, strict=True):
                     if isinstance(tokens, RowError):
@@ -68,23 +68,46 @@ def prepare(
     return report
 
 
-def _examples(paths: dict[str, Path], source: Source, split: str, report: Report) -> Iterator[Example]:
-    drawn = None
-    if source.samples:  # a first look costs little beside tokenizing rows that are not drawn
-        data = report.data
-        usable = (e for e in _shaped(paths, source, Shaper(source, report.objective), []) if isinstance(e, Example))
-        held_out = [split == "train" and is_held_out(prompt_hashes(example)[0], data) for example in usable]
-        drawn = draw_rows(held_out, source.samples, data.seed)
-    shaper, rows, numbers = Shaper(source, report.objective), 0, itertools.count()
-    for example in _shaped(paths, source, shaper, report.notices):
-        rows += 1
+def _examples(
+    paths: dict[str, Path], source: Source, split: str, report: Report, sequencer: Sequencer | None
+) -> Iterator[Example]:
+    drawn = _draw(paths, source, split, report, sequencer) if source.samples else None
+    shaper, rows = Shaper(source, report.objective), 0
+    for rows, example in enumerate(_shaped(paths, source, shaper, report.notices), 1):
+        if drawn is not None and rows - 1 not in drawn:
+            continue
+        report.tried[split] += 1
         if isinstance(example, Rejection):
             report.reject(split, example)
-        elif drawn is None or next(numbers) in drawn:
+        else:
             yield example
     report.objective = shaper.objective
     names = [name.removesuffix(SAVED_SUFFIX) for name in paths]
     report.add_source(split, names, rows, list(shaper.shapes), list(shaper.unused_columns))
+
+
+def _draw(paths: dict[str, Path], source: Source, split: str, report: Report, sequencer: Sequencer | None) -> set[int]:
+    """Row numbers, drawn until `source.samples` are usable. Looking first costs less than tokenizing every row."""
+
+    def rows() -> Iterator[Example | Rejection]:
+        return _shaped(paths, source, Shaper(source, report.objective), [])
+
+    wanted, data, tested = source.samples or 0, report.data, set[int]()
+    passed_over = [
+        isinstance(row, Rejection) or (split == "train" and is_held_out(prompt_hashes(row)[0], data)) for row in rows()
+    ]
+    for attempt in itertools.count():
+        drawn = draw_rows(passed_over, wanted, data.seed)
+        if sequencer is None or drawn <= tested or len(drawn) == len(passed_over):
+            break
+        ahead = {n for n in draw_rows(passed_over, wanted * 2**attempt, data.seed) if n not in tested}
+        tested |= ahead
+        numbers = sorted(number for number in ahead if not passed_over[number])
+        examples = (row for n, row in enumerate(rows()) if n in ahead and not passed_over[n] and type(row) is Example)
+        results = (tokens for batch in _batches(examples) for tokens in sequencer.tokenize(batch))
+        for number, tokens in zip(numbers, results, strict=True):
+            passed_over[number] = isinstance(tokens, RowError)
+    return drawn
 
 
 def _shaped(

@@ -1,5 +1,7 @@
 """Renders each trained turn after exactly the prompt that serving would render, and refuses what a template loses."""
 
+import contextlib
+import functools
 import json
 import re
 from typing import Any, NamedTuple
@@ -33,6 +35,7 @@ class Renderer:
         control = sorted({*stops, *(t for t in tokenizer.control_tokens.values() if "think" not in t.lower())})
         self._control = re.compile("|".join(map(re.escape, control)))
         self._kept: set[tuple[str, ...]] = set()
+        self._call_counts_kept = {0, 1}
 
     def spelt_control_token(self, text: str) -> str | None:
         return found[0] if (found := self._control.search(text)) else None
@@ -50,9 +53,10 @@ class Renderer:
 
     def _turn(self, messages: list[Message], tools: Tools) -> Turn:
         reply = messages[-1]
-        prompt, whole = self._render(messages[:-1], tools, True), self._render(messages, tools, False)
-        answer = whole[len(prompt) :] if whole.startswith(prompt) else self._diverged(messages, tools, prompt, whole)
-        answer = answer[: stop.end()] if (stop := self._any_stop.search(answer)) else answer + self._stop
+        prompt = self._render(messages[:-1], tools, True)
+        answer = self._answer(messages, tools, prompt)
+        if len(reply.get("tool_calls", ())) not in self._call_counts_kept:
+            self._check_every_call_kept(messages, tools, prompt)
         for call in reply.get("tool_calls", ()):
             if not all(_holds(answer, text) for text in (call["function"]["name"], *call["function"]["arguments"])):
                 raise RowError("the chat template drops tool calls; use a model or a chat_template that has them")
@@ -66,6 +70,39 @@ class Renderer:
         self._check_kept(messages[:-1], tools)
         return Turn(prompt, answer, messages)
 
+    def _answer(self, messages: list[Message], tools: Tools, prompt: str) -> str:
+        whole = self._render(messages, tools, False)
+        answer = whole[len(prompt) :] if whole.startswith(prompt) else self._diverged(messages, tools, prompt, whole)
+        if stop := self._any_stop.search(answer):
+            return answer[: stop.end()]
+        return answer + (self._stop_after_calls(messages, tools, whole) if "tool_calls" in messages[-1] else self._stop)
+
+    def _stop_after_calls(self, messages: list[Message], tools: Tools, whole: str) -> str:
+        """A template that ends a turn by opening the next opens a tool's result with another token than a question."""
+        with contextlib.suppress(RowError):
+            answered = self._render([*messages, {"role": "tool", "content": _MARK}], tools, False)
+            if answered.startswith(whole) and (stop := self._any_stop.match(answered[len(whole) :].lstrip())):
+                return stop[0]
+        return self._stop
+
+    def _check_every_call_kept(self, messages: list[Message], tools: Tools, prompt: str) -> None:
+        """Calls of one function share their name and keys, so finding those does not show that each is there."""
+        marked, marks = _with_marked_calls(messages[-1], 0)
+        answer = self._answer([*messages[:-1], marked], tools, prompt)
+        if not all(mark in answer for mark in marks):
+            raise RowError("the chat template keeps only some of a turn's tool calls; give each a turn of its own")
+        self._call_counts_kept.add(len(marks))
+
+    @functools.cached_property
+    def _opening(self) -> str:
+        """What the model writes between the serving prompt and its answer, such as the name of a channel."""
+        question = [{"role": "user", "content": "Question"}]
+        with contextlib.suppress(RowError):
+            prompt = self._render(question, None, True)
+            lead = self._render([*question, {"role": "assistant", "content": _MARK}], None, False).rpartition(_MARK)[0]
+            return lead[len(prompt) :] if lead.startswith(prompt) else ""
+        return ""
+
     def _render(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         return render(self._template, messages, tools, prompt)
 
@@ -73,6 +110,7 @@ class Renderer:
         """The template writes a finished turn after another prompt than it serves, so a mark finds where it starts."""
         marked = self._render([*messages[:-1], {"role": "assistant", "content": _MARK}], tools, False)
         lead, found, tail = marked.rpartition(_MARK)
+        lead = lead.removesuffix(self._opening)
         content: str = messages[-1]["content"]
         if _THOUGHT_END in content and len(messages[-1]) == 2:
             answer = content + tail
@@ -88,17 +126,21 @@ class Renderer:
 
     def _check_kept(self, messages: list[Message], tools: Tools) -> None:
         """A short text can be in a prompt by chance, so each order of roles is tried once with unmistakable ones."""
-        kinds = (*["call" if "tool_calls" in turn else turn["role"] for turn in messages], "tools" if tools else "")
+        kinds = (
+            *["call" * len(turn.get("tool_calls", ())) or turn["role"] for turn in messages],
+            "tools" * bool(tools),
+        )
         if kinds in self._kept:
             return
-        marked, marks = [], {}
+        marked: list[Message] = []
+        marks: dict[str, str] = {}
         for number, turn in enumerate(messages):
-            mark = f"mark{number}kram"
             if "tool_calls" in turn:
-                marks[mark] = "tool calls"
-                calls = [c | {"function": c["function"] | {"arguments": {mark: mark}}} for c in turn["tool_calls"]]
-                marked.append(turn | {"tool_calls": calls})
+                calling, own = _with_marked_calls(turn, number)
+                marks |= dict.fromkeys(own, "tool calls")
+                marked.append(calling)
             else:
+                mark = f"mark{number}kram"
                 marks[mark] = f"a {turn['role']} turn"
                 marked.append(turn | {"content": mark})
         if tools:
@@ -129,6 +171,13 @@ def render(template: ChatTemplate, messages: list[Message], tools: Tools, prompt
 def _holds(rendering: str, text: str) -> bool:
     """Templates may trim a text, or write it as a JSON string."""
     return text.strip() in rendering or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in rendering
+
+
+def _with_marked_calls(turn: Message, number: int) -> tuple[Message, list[str]]:
+    marks = [f"mark{number}x{place}kram" for place in range(len(turn["tool_calls"]))]
+    pairs = zip(turn["tool_calls"], marks, strict=True)
+    calls = [call | {"function": call["function"] | {"arguments": {mark: mark}}} for call, mark in pairs]
+    return turn | {"tool_calls": calls}, marks
 
 
 def _with_text_arguments(turn: Message) -> Message:

@@ -31,6 +31,8 @@ class Report:
         self.order: np.ndarray | None = None
         """The training rows' numbers as mixed, unless that is simply each once."""
         self.training_rows = self.eval_rows = self.longest = 0
+        self.tried: Counter[str] = Counter()
+        """Rows of each split that were wanted, which is fewer than were read where a sample is drawn."""
         self.first: tuple[Example, Tokens | None] | None = None
         self._sources: list[dict[str, Any]] = []
         self._rejected: dict[str, list[Rejection]] = {"train": [], "eval": []}
@@ -83,7 +85,7 @@ class Report:
             if not source["rows"]
         ]
         for split, faults in self._rejected.items():
-            rows = sum(source["rows"] for source in self._sources if source["split"] == split)
+            rows = self.tried[split]
             if len(faults) > self.data.max_rejected * rows:
                 problems.append(
                     f"{len(faults)} of {rows} rows in data.{split} cannot be used. Repair them, or raise "
@@ -101,6 +103,11 @@ class Report:
         for name, flagged in self._flagged.items():
             if rows := flagged["rows"]:
                 notices.append(f"{flagged['count']} {_FLAGS[name]}, first {rows[0]['source']}, line {rows[0]['line']}.")
+        if self.training_rows and not self.eval_rows and self.data.holdout:
+            notices.append(
+                "No row was held out, so quality is not scored: too few rows start with different prompts. "
+                "Raise data.holdout, or set data.eval."
+            )
         if len(self._labels) == 1:
             notices.append(f"Every label is {str(next(iter(self._labels))).lower()}, and KTO needs both kinds.")
         example, tokens = self.first or (None, None)

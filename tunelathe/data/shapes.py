@@ -30,6 +30,8 @@ class Shaper:
         if type(row) is not dict:
             row = self._as_object(row)
         layout = self._layouts.get(tuple(row)) or self._find_layout(row)
+        if layout.passed_label and parse_label(row[layout.passed_label]) is not None:
+            layout = self._find_layout(row)
         for column in layout.media:
             if row[column]:
                 raise RowError(f"it has '{column}', and only text can be trained on")
@@ -64,9 +66,7 @@ class Shaper:
         layout = find_layout(row, self._source, self.objective)
         if len(self._layouts) < _MOST_LAYOUTS:
             self.unused_columns |= dict.fromkeys(layout.unused)
-            label = next((name for name in layout.unused if name.lower() in ("label", "kto_tag")), None)
-            if label is None or row[label] not in (None, ""):  # an empty cell cannot say whether these are KTO's labels
-                self._layouts[tuple(row)] = layout
+            self._layouts[tuple(row)] = layout
         return layout
 
     def _fill_chat(self, example: Example, cells: dict[str, Any], layout: Layout) -> None:
@@ -75,8 +75,8 @@ class Shaper:
         messages = self._prompt(cells, layout)
         if layout.shape == "preference":
             messages, example.chosen, example.rejected = self._pair(messages, cells, layout)
-        elif "response" in cells and not ("messages" in cells and messages[-1]["role"] == "assistant"):
-            messages += self._said(cells["response"], "assistant", layout.columns["response"])
+        elif "response" in cells:
+            messages += self._answer(messages, cells, layout)
         if messages and messages[0]["role"] != "system":
             system = content_text(cells["system"], "the system prompt") if "system" in cells else ""
             if system := system if system.strip() else self._source.system or "":
@@ -94,13 +94,26 @@ class Shaper:
         if "tools" in cells:
             example.tools = read_tools(cells["tools"])
 
+    def _answer(self, prompt: list[Message], cells: dict[str, Any], layout: Layout) -> list[Message]:
+        column, is_answered = layout.columns["response"], prompt[-1]["role"] == "assistant"
+        if is_answered and "messages" in cells and not self._source.columns.response:
+            return []
+        answer = self._said(cells["response"], "assistant", column)
+        if not (is_answered and answer[0]["role"] == "assistant"):
+            return answer
+        if "messages" in cells and answer[0]["content"] == prompt[-1]["content"]:
+            return []
+        raise RowError(f"the prompt ends in an assistant turn; put the whole answer in '{column}'")
+
     def _prompt(self, cells: dict[str, Any], layout: Layout) -> list[Message]:
         if "messages" in cells:
             return self._turns.read(cells["messages"], layout.columns.get("messages", "messages"))
         if "prompt" not in cells:
             return []
-        messages = self._said(cells["prompt"], "user", layout.columns["prompt"])
-        for message in messages[:-1]:
+        if isinstance(prompt := cells["prompt"], dict) and prompt and all(str(key).isdigit() for key in prompt):
+            raise RowError("it is a whole table, as pandas writes one by default; use to_json(orient='records')")
+        messages = self._said(prompt, "user", layout.columns["prompt"])
+        for message in messages:
             if message["role"] == "assistant":
                 message["weight"] = 0  # a prompt given as turns is context, as in TRL
         if "input" in cells and (more := content_text(cells["input"], f"'{layout.columns['input']}'")).strip():
@@ -109,7 +122,7 @@ class Shaper:
 
     def _said(self, value: Any, role: str, column: str) -> list[Message]:
         if type(value) is str:
-            if not (value.startswith('[{"role"') and value.endswith("}]")):  # turns in a table's cell
+            if not self._turns.are_written_turns(value, column):
                 return [{"role": role, "content": as_text(value, column)}]
         elif not self._turns.are_turns(value):
             return [{"role": role, "content": content_text(value, f"'{column}'")}]
@@ -141,7 +154,9 @@ class Shaper:
             raise RowError("the chosen and the rejected answer are the same")
         if chosen[0]["role"] != "assistant":  # each side is the whole conversation
             shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
-            prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+            prompt, chosen, rejected = _merged(prompt, chosen[:shared]), chosen[shared:], rejected[shared:]
+        elif not prompt:
+            raise RowError("the chosen and the rejected answer have no prompt; give it in a `prompt` column")
         if not prompt or not chosen[0]["role"] == rejected[0]["role"] == "assistant":
             raise RowError("the chosen and the rejected answer do not follow one shared prompt")
         return prompt, chosen, rejected
@@ -151,6 +166,15 @@ class Shaper:
         if self.objective and is_pair != (self.objective in ("dpo", "rm")):
             raise RowError(f"these tokens are for {'dpo' if is_pair else 'sft'}, not {self.objective}")
         return [_sequence(cells, side) for side in (("chosen_", "rejected_") if is_pair else ("",))]
+
+
+def _merged(given: list[Message], shared: list[Message]) -> list[Message]:
+    """The prompt that both sides start with, and what a separate prompt column adds to it."""
+    said = {turn["content"].strip() for turn in shared}
+    if shared and any(turn["role"] == "user" and turn["content"].strip() not in said | {""} for turn in given):
+        raise RowError("the prompt differs from the one that the chosen and the rejected answer start with")
+    has_system = not shared or shared[0]["role"] == "system"
+    return shared if has_system else [turn for turn in given[:1] if turn["role"] == "system"] + shared
 
 
 def _sequence(cells: dict[str, Any], side: str) -> Sequence:

@@ -54,8 +54,6 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     report.save_origins(outputs["report"], rows)
     write_json(outputs["report"] / "report.json", document)
     context.notices += document["notices"]
-    if not report.eval_rows and work.data.holdout:
-        context.notices.append("No row was held out, so quality is not scored. Add rows, or set data.eval.")
     metrics = {name: document[name] for name in ("train_rows", "eval_rows", "rejected_rows")}
     return Result(outputs, metrics | {"tokens": train.tokens, "trained_tokens": train.trained_tokens})
 

@@ -20,6 +20,10 @@ _ROLES = {
     }.items()
     for alias in aliases
 }
+_WEIGHT_KEYS = ("weight", "loss", "loss_mask", "train", "training")  # OpenAI's, ms-swift's and Axolotl's
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PART = re.compile("image|audio|video|file|document|tool_")
+_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.S)
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -28,10 +32,30 @@ class TurnReader:
         self._role_keys = (tags.role,) if tags.role else ("role", "from")
         self._content_keys = (tags.content,) if tags.content else ("content", "value", "text")
         self._roles = _ROLES | {name.lower(): role for role, name in tags if name and role not in ("role", "content")}
+        keys, roles = ("|".join(map(re.escape, names)) for names in (self._role_keys, self._roles))
+        self._written_role = re.compile(rf"""["']({keys})["']\s*:\s*["']({roles})["']""", re.I)
 
     def are_turns(self, value: Any) -> bool:
         first = value[0] if isinstance(value, list) and value else value
-        return isinstance(first, dict) and any(key in first for key in self._role_keys)
+        if not isinstance(first, dict):
+            return False
+        if self._role_keys[0] in first and self._content_keys[0] in first:
+            return True
+        given = {str(key).strip().lower(): item for key, item in first.items()}
+        roles = [str(given[key.lower()]).strip().lower() for key in self._role_keys if key.lower() in given]
+        # An answer may itself be an object with such a key, as in {"from": "Oslo", "to": "Rome"}.
+        return bool(roles) and (roles[0] in self._roles or any(key.lower() in given for key in self._content_keys))
+
+    def are_written_turns(self, text: str, column: str) -> bool:
+        """Whether a table's cell holds a list of turns."""
+        if not (text.startswith("[") and text.rstrip().endswith("]") and self._written_role.search(text)):
+            return False
+        try:
+            return self.are_turns(structure(text, column))
+        except RowError:
+            if text[1:].lstrip().startswith("{"):
+                raise RowError(f"'{column}' holds turns that are not JSON; save the data as JSONL or Parquet") from None
+            return False
 
     def read(self, value: Any, column: str) -> list[Message]:
         turns = structure(value, f"'{column}'") if value else None
@@ -62,6 +86,8 @@ class TurnReader:
         calls = given.get("tool_calls") or given.get("function_call")
         if role == "function_call":
             role, content, calls = "assistant", None, content
+            if isinstance(calls, str) and (thought := _THOUGHT.match(calls)):
+                content, calls = thought[0], calls[thought.end() :]
         if media := next((key for key in ("audio", "image", "images") if given.get(key)), None):
             raise RowError(f"a turn holds {media}, and only text can be trained on")
         message: Message = {"role": role, "content": content_text(content, "a turn")}
@@ -73,7 +99,7 @@ class TurnReader:
         message |= {
             key: as_text(given[key], key) for key in ("name", "tool_call_id", *REASONING_KEYS) if given.get(key)
         }
-        if role == "assistant" and not _is_trained(given.get("weight", 1)):
+        if role == "assistant" and not all(_is_trained(given[key]) for key in _WEIGHT_KEYS if key in given):
             message["weight"] = 0
         return message
 
@@ -85,7 +111,9 @@ def content_text(content: Any, what: str) -> str:
     if not (isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)):
         return as_text(content, what)
     for part in content:
-        if part["type"] not in ("text", "input_text", "output_text"):
+        if part["type"] not in _TEXT_PARTS:
+            if not _MEDIA_PART.search(str(part["type"])):
+                raise RowError(f"{what} is a list with an item of type '{part['type']}'; write it as a string")
             raise RowError(f"{what} holds a part of type '{part['type']}', and only text can be trained on")
     return "".join(as_text(part.get("text"), what) for part in content)
 

@@ -118,9 +118,10 @@ class CachedUrl:
 
 
 def _file_name(transfer: Transfer) -> str:
-    """The first name on offer that has a suffix, made safe as a file's name."""
+    """The first name on offer that has a file's suffix rather than a script's, made safe as a file's name."""
     offered = re.search(r'filename="?([^";]+)', transfer.headers.get("Content-Disposition", ""))
     paths = [urlsplit(transfer.url).path, offered[1] if offered else "", *(urlsplit(hop).path for hop in transfer.hops)]
     names = [re.sub(r"[^\w.+ -]", "_", unquote(path).rpartition("/")[2])[-60:].strip(". ") for path in paths]
     suffix = _SUFFIX_OF_TYPE.get(transfer.headers.get("Content-Type", "").partition(";")[0], "")
-    return next((name for name in names if "." in name), (names[0] or "download") + suffix)
+    files = (name for name in names if "." in name and not re.search(r"\.(php|aspx?|ashx|jsp|cgi|do)$", name, re.I))
+    return next(files, (names[0] or "download") + suffix)

@@ -137,7 +137,8 @@ class Transfer:
         if status in (408, 429) or status >= 500:
             raise TransientError(f"{problem} Try again later.")
         if status in (401, 403):
-            raise InputError(f"{problem} Give a token for its host in {VARIABLE}, as HOST=TOKEN.")
+            host = "http://HOST" if self.url.startswith("http://") else "HOST"
+            raise InputError(f"{problem} Give a token for its host in {VARIABLE}, as {host}=TOKEN.")
         if status != 200:
             raise InputError(f"{problem} Check the address.")
 

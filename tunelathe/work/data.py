@@ -29,7 +29,7 @@ class PinnedSource(Settings):
 class FetchData(Work):
     stage = "fetch"
     function = "tunelathe.data.fetch:fetch_data"
-    version = 2
+    version = 3
 
     files: PinnedFiles
     """Named SPLIT/SOURCE_NUMBER/FILE."""
@@ -40,7 +40,7 @@ class FetchData(Work):
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.data.tokenize:tokenize"
-    version = 3
+    version = 4
 
     data: Data
     objective: Objective

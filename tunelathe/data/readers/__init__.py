@@ -46,7 +46,12 @@ def read_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
                 raise InputError(f"{file.name} is a web page, not data. Use the address of the raw file.")
             if _JSON_START.match(head) or suffix in (".json", ".jsonl", ".ndjson"):
                 yield from read_json_rows(text, head, file)
-            elif suffix in (".txt", ".md", ".text") and not file.names_columns(head.partition("\n")[0].split("\t"), 2):
+            elif suffix in (".txt", ".md", ".text") and not _has_header(head, file):
                 yield from text_rows(text, file)
             else:
                 yield from delimited_rows(text, head, file)
+
+
+def _has_header(head: str, file: File) -> bool:
+    first = head.partition("\n")[0]
+    return any(file.names_columns(first.split(separator), 2) for separator in "\t,;|")

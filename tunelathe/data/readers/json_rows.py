@@ -18,16 +18,34 @@ SAVED_SUFFIX = ".tunelathe-rows"
 CHUNK_CHARACTERS = 2**20
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
 _WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items|train)"\s*:\s*(?=\[\s*\{)')
-_TURN_LIST = re.compile(r'\s*\[\s*\{\s*"(role|from)"')
+_TURN_LIST = re.compile(r'\s*\[\s*(?=\{\s*"(role|from|content|value)")')
 _OPEN_LINE = re.compile(r"\s*\{[ \t]*\n|\s*\{[^\n]*[\[{,][ \t]*\n[ \t]+[^{\s]")
 
 
 def read_json_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Row]:
-    if wrapper := _WRAPPER.match(head):
+    if (wrapper := _WRAPPER.match(head)) and not _has_second_value(head):
         return _Scanner(text, file.name).rows(skip=wrapper.end())
-    if _OPEN_LINE.match(head) or (head.lstrip().startswith("[") and not _TURN_LIST.match(head)):
+    if _OPEN_LINE.match(head) or (head.lstrip().startswith("[") and not _starts_with_turns(head)):
         return _Scanner(text, file.name).rows()
     return _line_rows(text)
+
+
+def _has_second_value(head: str) -> bool:
+    try:
+        return head.startswith("{", _skip(head, DECODER.raw_decode(head, _skip(head, 0))[1]))
+    except (json.JSONDecodeError, RecursionError):
+        return False
+
+
+def _starts_with_turns(head: str) -> bool:
+    """A bare conversation on each line, rather than an array of rows that have a `role` column."""
+    if not (start := _TURN_LIST.match(head)):
+        return False
+    try:
+        keys = set(DECODER.raw_decode(head, start.end())[0])
+    except (json.JSONDecodeError, RecursionError):
+        return True
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "text"})
 
 
 def _line_rows(text: io.TextIOWrapper) -> Iterator[Row]:

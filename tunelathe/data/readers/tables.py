@@ -9,7 +9,7 @@ from typing import Any
 
 from tunelathe.data.columns import column_key
 from tunelathe.data.example import RowError
-from tunelathe.data.readers.text import HEAD_CHARACTERS, File, Row, limited_lines
+from tunelathe.data.readers.text import HEAD_CHARACTERS, LINE_END, File, Row, limited_lines
 from tunelathe.data.values import MOST_CHARACTERS, TOO_LONG
 from tunelathe.errors import InputError
 
@@ -23,7 +23,28 @@ def delimited_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Ro
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     dialect = _dialect(head, file)
     text.reconfigure(newline="")
-    return table_rows(_records(limited_lines(text), dialect, file.name), file)
+    ends = set(LINE_END.findall(text.read(HEAD_CHARACTERS).removesuffix("\r")))
+    text.seek(0)
+    lines = limited_lines(text)
+    if len(ends) == 1 and (end := ends.pop()) != "\n":  # the whole file was converted, the breaks in its cells too
+        lines = (line and line.replace(end, "\n") for line in lines)
+    return table_rows(_noting_short_rows(_records(lines, dialect, file.name), file), file)
+
+
+def _noting_short_rows(records: Iterable[Cells], file: File) -> Iterator[Cells]:
+    filled = filled_rows(records)
+    top = list(itertools.islice(filled, HEADER_WITHIN))
+    header_line, header = top[find_header(top, file)[0]] if top else (0, [])
+    width, short = max((at for at, name in enumerate(header, 1) if name.strip()), default=0), []
+    for line, cells in itertools.chain(top, filled):
+        if len(cells) < width and line > header_line:
+            short.append(line)
+        yield line, cells
+    if short:
+        file.notices.append(
+            f"{file.name}: {len(short)} rows have fewer cells than the header, first line {short[0]}. The rest were "
+            "read as empty; if a line break cut a row in two, put its cell in quotes."
+        )
 
 
 def table_rows(records: Iterable[Cells], file: File) -> Iterator[Row]:
@@ -81,7 +102,7 @@ def _dialect(head: str, file: File) -> dict[str, Any]:
 
     declared = re.match(r'"?sep=(.)"?\n', head)
     delimiter = declared[1] if declared else max("\t,;|" if file.name.lower().endswith(".tsv") else ",;\t|", key=fit)
-    if delimiter == "\t" and _quotes_are_text(head):
+    if delimiter == "\t" and _quotes_are_text(head, file.name):
         return {"delimiter": delimiter, "quoting": csv.QUOTE_NONE}
     # "prompt, response" shows that a space follows each separator, and is no part of the next cell.
     header = next((line for line in head.split("\n")[:HEADER_WITHIN] if file.names_columns(line.split(delimiter))), "")
@@ -89,20 +110,25 @@ def _dialect(head: str, file: File) -> dict[str, Any]:
     return {"delimiter": delimiter, "skipinitialspace": spaced and f" {delimiter}" not in header}
 
 
-def _quotes_are_text(head: str) -> bool:
+def _quotes_are_text(head: str, name: str) -> bool:
     """Programs write TSV with no quoting. It shows when each line is a whole row, and the quotes say otherwise."""
-    lines = [line for line in head.split("\n")[: -1 if len(head) == HEAD_CHARACTERS else None] if "\t" in line]
-    if len({line.count("\t") for line in lines}) != 1:
-        return False
+    is_cut = len(head) == HEAD_CHARACTERS
+    lines = [line for line in head.split("\n")[: -1 if is_cut else None] if line]
+    lines = list(itertools.dropwhile(lambda line: "\t" not in line, lines))
+    tabs = {line.count("\t") for line in lines}
+    widths: list[int] = []
     try:
-        return sum(1 for _ in csv.reader(lines, delimiter="\t", strict=True)) != len(lines)
-    except csv.Error:
-        pass
-    try:  # a quoted cell may run on over lines that have no tab
-        list(csv.reader(io.StringIO(head), delimiter="\t", strict=True))
+        widths.extend(map(len, csv.reader(lines, delimiter="\t", strict=True)))
     except csv.Error as error:
-        return len(head) < HEAD_CHARACTERS or "end of data" not in str(error)
-    return False
+        if not (is_cut and "end of data" in str(error) and len(tabs) > 1):
+            return len(tabs - {0}) == 1
+    if len(tabs) != 1 or len(widths) == len(lines):
+        return False
+    if len(set(widths)) == 1:
+        raise InputError(
+            f"{name} has quotes that may be text, or may hold a cell of several lines. Save it as CSV or JSONL."
+        )
+    return True
 
 
 def _records(lines: Iterable[str | None], dialect: dict[str, Any], name: str) -> Iterator[Cells]:

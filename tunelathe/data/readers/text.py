@@ -25,7 +25,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_LINE_END = re.compile(r"\r\n|\r|\n")
+LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 @dataclass
@@ -76,7 +76,7 @@ def _first_bad_line(stream: IO[bytes], encoding: str) -> int:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     while chunk := stream.readline(HEAD_CHARACTERS):
         try:
-            line += len(_LINE_END.findall(decoder.decode(chunk)))
+            line += len(LINE_END.findall(decoder.decode(chunk)))
         except UnicodeError as error:
             return line + chunk.count(b"\r", 0, getattr(error, "start", 0))
     return line

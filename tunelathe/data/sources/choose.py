@@ -9,31 +9,57 @@ from tunelathe.errors import InputError
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".feather", ".txt")
 
 _NOT_DATA = re.compile(
-    r"(^|/)(\.|~\$|__MACOSX/)|(^|/)((readme|licen[cs]e|notice)[^/]*\.txt|cache-\w+\.arrow"
+    r"(^|/)(\.|~\$|__MACOSX/)|(^|/)((readme|licen[cs]e|notice)[^/]*\.(txt|md)|cache-\w+\.arrow"
     r"|(dataset_infos?|dataset_dict|state)\.json)$",
     re.I,
 )
+_SPLITS = (("train", "training"), ("validation", "valid", "val", "dev"), ("test", "testing"), ("eval", "evaluation"))
+_SPLIT_WORDS = [word for words in _SPLITS for word in words]
 
 
 def choose_files(names: list[str], where: str, split: str | None, folder: str | None, notices: list[str]) -> list[str]:
     wanted = [name for name in names if not folder or PurePosixPath(name).is_relative_to(folder)]
-    chosen = [name for name in wanted if not _NOT_DATA.search(name) and (is_bundle(name) or _suffix(name) in SUFFIXES)]
+    visible = [name for name in wanted if not _NOT_DATA.search(name)]
+    chosen = [name for name in visible if is_bundle(name) or _suffix(name) in SUFFIXES]
     chosen = [name for name in chosen if _suffix(name) != ".txt"] or chosen  # beside tables, .txt files are notes
+    chosen = chosen or [name for name in visible if _suffix(name) == ".md"]
     if not chosen:
         place = f"{where} in '{folder}'" if folder else where
         raise InputError(f"{place} holds no data files. Their names end in {', '.join(SUFFIXES)}.")
     if skipped := sorted(set(wanted) - set(chosen)):
         notices.append(f"Skipped {len(skipped)} files in {where} that are not data: {', '.join(skipped[:5])}.")
-    has_splits = _in_split(chosen, "train") and _in_split(chosen, "(test|validation|val|dev|eval)")
-    if split is None and has_splits:
-        raise InputError(f"{where} holds training and test files. Say which to read, as in `split: train`.")
-    if split and not (chosen := _in_split(chosen, re.escape(split))):
-        raise InputError(f"No file in {where} has the split '{split}' in its name. Check `split`.")
-    return chosen
+    return in_split(chosen, where, split, notices)
 
 
-def _in_split(names: list[str], split: str) -> list[str]:
-    return [name for name in names if re.search(rf"(?<![a-z]){split}(?![a-z])", name, re.I)]
+def in_split(names: list[str], where: str, split: str | None, notices: list[str]) -> list[str]:
+    """By the files' names. As in `datasets`, files that name no split are the training split."""
+    split = split and split.lower()
+    named = {name: _splits_named(name, [*_SPLIT_WORDS, *filter(None, [split])]) for name in names}
+
+    def called(*words: str) -> list[str]:
+        return [name for name in names if named[name] & set(words)]
+
+    if not split:
+        held_out = called(*(word for words in _SPLITS[1:] for word in words))
+        if held_out and called(*_SPLITS[0]):
+            raise InputError(f"{where} holds training and test files. Say which to read, as in `split: train`.")
+        if held_out and len(held_out) < len(names):
+            notices.append(f"{held_out[0]} is read with the other files in {where}. If it should not be, set `split`.")
+        return names
+    if chosen := called(split) or called(*next((words for words in _SPLITS if split in words), ())):
+        return chosen
+    if split == "train" and (chosen := [name for name in names if not (named[name] or is_bundle(name))]):
+        notices.append(f"No file in {where} is named for the split 'train', so every row of {chosen[0]} counts as it.")
+        return chosen
+    raise InputError(f"No file in {where} has the split '{split}' in its name. `split` chooses files, not rows.")
+
+
+def _splits_named(name: str, words: list[str]) -> set[str]:
+    """The last part of the path that names any decides, so train_test/test.csv is not for training."""
+    for part in reversed(name.lower().split("/")):
+        if found := {word for word in words if re.search(rf"(?<![a-z]){re.escape(word)}(?![a-z])", part)}:
+            return found
+    return set()
 
 
 def _suffix(name: str) -> str:

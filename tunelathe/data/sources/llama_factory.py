@@ -24,8 +24,6 @@ def read_entry(info: dict[str, Any], location: str, name: str | None) -> tuple[s
     columns = {_COLUMNS.get(key, key): value for key, value in entry.get("columns", {}).items() if value}
     if media := next((key for key in ("images", "videos", "audios") if key in columns), None):
         raise InputError(f"{origin} has {media}, and only text can be trained on. Choose another entry.")
-    if entry.get("formatting", "alpaca") == "alpaca" and "prompt" in columns and "input" not in columns:
-        columns["input"] = "input"  # LLaMA-Factory's default
     keys = {ours: entry[theirs] for theirs, ours in _KEYS.items() if entry.get(theirs)} | {"columns": columns}
     keys["tags"] = {_TAGS.get(key, key.removesuffix("_tag")): value for key, value in entry.get("tags", {}).items()}
     if entry.get("ranking"):
