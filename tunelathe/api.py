@@ -1,5 +1,6 @@
 """The public Python API, which the commands use too."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunelathe.engines.session import Session, Tokenizer, answer
 from tunelathe.environment import configure_libraries
-from tunelathe.errors import InputError, suggestion
+from tunelathe.errors import InputError, TunelatheError, suggestion
 from tunelathe.files import read_json
 from tunelathe.pipeline import gate
 from tunelathe.pipeline.export import export_files, located_summary
@@ -136,6 +137,11 @@ def _complete(run: Run) -> None:
             from tunelathe.flows.launch import launch
 
             launch(run)
+            return
+    from tunelathe.pipeline.report import store_report
+
+    with contextlib.suppress(TunelatheError, OSError):  # `report` makes it again
+        store_report(run.store, run.record)
 
 
 def _finish_from_store(run: Run) -> bool:

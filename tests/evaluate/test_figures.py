@@ -14,7 +14,7 @@ from tunelathe.engines.agreement import agreement
 from tunelathe.engines.gguf.session import LlamaSession
 from tunelathe.engines.session import NextTokens, Timing
 from tunelathe.errors import TunelatheError
-from tunelathe.evaluate.speed import speed_figures, time_requests
+from tunelathe.evaluate.speed import speed_figures, spread_lengths, time_requests
 
 DONE = "[DONE]"
 
@@ -69,6 +69,10 @@ def test_no_probabilities_give_no_divergence():
 def test_the_first_token_is_no_part_of_the_time_per_token():
     figures = speed_figures([Timing(0, 1, 2, 11), Timing(2, 3, 4, 11)])
     assert (figures["output_tokens_per_s"], figures["ttft_ms"]["p50"], figures["tpot_ms"]["p99"]) == (5.5, 1000, 100)
+
+
+def test_timed_prompts_reach_the_99th_percentile_and_no_further():
+    assert spread_lengths([14] * 970 + [370] * 29 + [9000], 16) == [14] * 15 + [370]
 
 
 def test_twelve_tokens_in_three_chunks_after_an_empty_one():

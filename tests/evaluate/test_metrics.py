@@ -6,7 +6,7 @@ import sacrebleu
 
 from tunelathe.data.tokens import Case
 from tunelathe.engines.torch_session import TorchSession
-from tunelathe.evaluate.gate import limits, no_regression
+from tunelathe.evaluate.gate import comparisons, limits, no_regression
 from tunelathe.evaluate.intervals import Difference, bootstrap
 from tunelathe.evaluate.metrics import METRICS
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -29,6 +29,10 @@ def score(metric, reply, reference="", calls=()):
         ("final_number", "It is -5", "5", 0),
         ("final_number", "10-5", "5", 1),
         ("final_number", "5", "no number", None),
+        ("final_number", "3/2", "1/2", 0),
+        ("final_number", "So 1/2.", "0.5", 1),
+        ("final_number", "1e5", "100,000", 1),
+        ("final_number", "9" * 5000 + " or 1/0", "0", 1),
         ("valid_json", '{"a": [1]}', "", 1),
         ("valid_json", '{"a": NaN}', "", 0),
         ("valid_json", "```json\n{}\n```", "", 0),
@@ -55,6 +59,34 @@ def test_chrf_is_sacrebleus():
 def test_a_short_and_a_long_prompt_get_the_same_answers_together_as_alone(tiny_model):
     session, prompts = TorchSession(tiny_model, ChatTokenizer(tiny_model)), [list(range(10, 15)), list(range(20, 70))]
     assert session.generate(prompts, 8) == [session.generate([prompt], 8)[0] for prompt in prompts]
+
+
+def test_a_prompt_that_nearly_fills_the_context_cuts_no_other_reply_short(tiny_model):
+    session, short = TorchSession(tiny_model, ChatTokenizer(tiny_model)), list(range(10, 15))
+    (alone,) = session.generate([short], 30)
+    assert (len(alone.token_ids), session.generate([short, [9] * 505], 30)[0]) == (30, alone)
+
+
+def predictions(reply, prompts):
+    return [{"prompt": p, "reference": "A fine day.", "reply": reply, "scores": {"exact_match": 0.0}} for p in prompts]
+
+
+def test_models_that_both_score_nothing_are_told_apart_by_chrf():
+    good, bad = (predictions(reply, range(200)) for reply in ("A fine day", "zzz"))
+    assert [finding.passed for finding in comparisons("exact_match", 0.02, "v1", bad, good)] == [True, False]
+    assert [finding.passed for finding in comparisons("exact_match", 0.02, "v1", good, bad)] == [True, True]
+
+
+def test_repeated_rows_are_no_evidence():
+    rows = predictions("", [1, 2] * 100)
+    (finding,) = comparisons("exact_match", 0.02, "v1", rows, rows)
+    assert (finding.passed, finding.figures["rows"]) == (False, 2)
+
+
+@pytest.mark.parametrize("key", ["margin", "at_least", "max_quantization_loss"])
+def test_points_are_not_taken_for_a_share(key):
+    with pytest.raises(ValueError, match=r"2 points are written 0\.02"):
+        Gate(**{key: 2})
 
 
 def test_a_bootstrap_interval_is_the_binomial_one():

@@ -10,6 +10,8 @@ import tunelathe
 from tests.support import needs
 from tests.support.projects import Project, command, document, ran, rows, steps, write_jsonl
 from tunelathe.errors import TunelatheError
+from tunelathe.pipeline.report import report_file
+from tunelathe.store.store import open_store
 
 GGUF = {"engines": [{"backend": "gguf"}], "benchmark": {"concurrency": []}}
 
@@ -68,6 +70,46 @@ def test_a_floor_refuses_and_nothing_is_registered_without_a_pass(gated):
     assert gated.run({"gate.promote": None})["gate"]["passed"]
     assert gated.run(until="benchmark")["gate"] is None
     assert document("models") == {"models": []}
+
+
+def test_a_rollback_outlasts_a_retrain_that_gives_other_bits(gated, monkeypatch):
+    import torch
+
+    gated.run()
+    second = gated.run({"train.seed": 1})
+    document("rollback", "kinds")
+    real = torch.optim.AdamW.__init__
+    monkeypatch.setattr(torch.optim.AdamW, "__init__", lambda *given, **more: real(*given, **more | {"eps": 2e-8}))
+
+    again = gated.run({"train.seed": 1}, rerun="finetune")
+
+    assert steps(again)["model"]["outputs"] != steps(second)["model"]["outputs"]
+    assert "never promoted automatically" in again["gate"]["reasons"][0]
+
+
+def test_dropping_held_out_rows_is_no_way_to_pass(gated):
+    long = [{"prompt": f"{n} " + "apple " * 40, "response": "fruit"} for n in range(6)]
+    write_jsonl(gated.folder / "eval.jsonl", rows([31, 42]) + long)
+    gated.run()
+    result = gated.run({"data.max_length": 40, "data.max_rejected": 0.5, "train.seed": 1})
+    assert "37.5% of the held-out rows were left out when tokenizing, against 0.0%" in result["gate"]["reasons"][0]
+
+
+def test_tool_call_gives_no_score_where_no_answer_calls_one(gated):
+    assert "No held-out row has a tool_call score" in gated.run({"gate.metric": "tool_call"})["gate"]["reasons"][0]
+
+
+def test_the_stored_report_of_a_refusal_shows_the_version_that_caused_it(gated, monkeypatch):
+    gated.run()
+    document("promote", gated.run({"data.train": "wrong.jsonl"})["run"], "--alias", "staging")
+    staged = {"data.train": "wrong.jsonl", "train.seed": 1, "gate.promote": "staging"}
+    gated.run(staged)
+    monkeypatch.delenv("PREFECT_API_URL")
+
+    cached = gated.run(staged)
+
+    assert (cached["status"], cached["flow_run"]) == ("refused", None)
+    assert b"changed against production (version 1)" in open_store().backend.read(report_file(cached["run"]))
 
 
 def test_a_version_promoted_meanwhile_is_compared_too(gated, monkeypatch):
@@ -146,6 +188,7 @@ def test_an_alias_serves_wherever_a_model_does(gated, tmp_path):
     assert "model.gguf" in document("export", "kinds@production", tmp_path / "out")["files"]
     card = (tmp_path / "out" / "README.md").read_text().replace("\\", "")
     assert shown["lineage"]["data"][0]["version"] in card
+    assert all(file["version"] in card for file in shown["lineage"]["model_files"] if "safetensors" in file["location"])
     assert f"torch {shown['lineage']['tools']['torch']}" in card
     assert str(tmp_path) not in card
 
@@ -185,7 +228,11 @@ def test_a_reward_model_is_judged_by_pair_accuracy(gated):
     write_jsonl(gated.folder / "swapped.jsonl", [p | {"chosen": p["rejected"], "rejected": p["chosen"]} for p in pairs])
     rewards = {"train.objective": "rm", "train.epochs": 2, "data.eval": "pairs.jsonl"}
 
-    assert gated.run(rewards | {"data.train": "pairs.jsonl"})["gate"]["promoted"]
+    good = gated.run(rewards | {"data.train": "pairs.jsonl"})
+    assert (good["gate"]["promoted"], good["tuned"]["intervals"]) == (True, {"pair_accuracy": [1, 1]})
+    both = gated.run(rewards | {"data.train": "pairs.jsonl", "data.eval": ["pairs.jsonl", "swapped.jsonl"]})
+    assert [source["quality"]["pair_accuracy"] for source in both["tuned"]["sources"]] == [1, 0]
+    assert b"source 2, 40 rows" in open_store().backend.read(report_file(both["run"]))
     assert (
         "pair_accuracy is 0.0% against 100.0%"
         in gated.run(rewards | {"data.train": "swapped.jsonl"})["gate"]["reasons"][0]

@@ -9,21 +9,21 @@ from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
 
 GOLDEN = {
-    "data": "8b045bb9c5d3",
+    "data": "50d4c1897851",
     "base": "9c8fcb0f866a",
-    "tokens": "f1ee2ff60e9e",
+    "tokens": "ad032596d7e2",
     "adapter": "ae4d16a9692d",
     "model": "370910ed6163",
-    "base:quality": "42ff34ac80ba",
-    "base:likelihood": "a5ccdcde55d6",
-    "tuned:quality": "6c49bfddb3f1",
-    "tuned:likelihood": "c131c3d8a20b",
+    "base:quality": "c22850acc266",
+    "base:likelihood": "0ebda5cecf37",
+    "tuned:quality": "c18c703b2dae",
+    "tuned:likelihood": "dd240311e4ba",
     "small:checkpoint": "7ca648360977",
     "small": "3f88a084f54c",
-    "small:quality": "be641050715a",
+    "small:quality": "4183f15178a8",
     "small:fidelity": "6de504c0fba3",
-    "small:speed": "251218af8519",
-    "tuned:speed": "6b80030a729f",
+    "small:speed": "ba589eb9d3a4",
+    "tuned:speed": "fa5131d5b57d",
 }
 
 

@@ -52,13 +52,14 @@ def prepare(
             for batch in _batches(_examples(paths, source, split, report, sequencer)):
                 results = sequencer.tokenize(batch) if sequencer else [None] * len(batch)
                 for example, tokens in zip(batch, results, strict=True):
+                    first, whole = prompt_hashes(example)
+                    is_eval = split == "eval" or is_held_out(first, data)
                     if isinstance(tokens, RowError):
+                        report.eval_rows_left_out += is_eval
                         report.reject(split, Rejection(example.source, example.line, str(tokens)))
                         continue
                     if sequencer and example.text and sequencer.renderer.spelt_control_token(example.text):
                         report.flag("control_tokens", example)
-                    first, whole = prompt_hashes(example)
-                    is_eval = split == "eval" or is_held_out(first, data)
                     report.count(example, tokens, is_eval, whole)
                     take(Prepared(split, number, example, tokens, is_eval), sequencer)
             if split == "train":

@@ -30,7 +30,7 @@ class Report:
         self.notices: list[str] = []
         self.order: np.ndarray | None = None
         """The training rows' numbers as mixed, unless that is simply each once."""
-        self.training_rows = self.eval_rows = self.longest = 0
+        self.training_rows = self.eval_rows = self.eval_rows_left_out = self.longest = 0
         self.tried: Counter[str] = Counter()
         """Rows of each split that were wanted, which is fewer than were read where a sample is drawn."""
         self.first: tuple[Example, Tokens | None] | None = None

@@ -55,6 +55,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     write_json(outputs["report"] / "report.json", document)
     context.notices += document["notices"]
     metrics = {name: document[name] for name in ("train_rows", "eval_rows", "rejected_rows")}
+    metrics["eval_rows_left_out"] = report.eval_rows_left_out
     return Result(outputs, metrics | {"tokens": train.tokens, "trained_tokens": train.trained_tokens})
 
 

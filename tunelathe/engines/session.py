@@ -122,6 +122,8 @@ class BatchSession(Session):
 
     batching = "static"
 
+    _context_length: int
+
     def __init__(self, tokenizer: "ChatTokenizer") -> None:
         self._tokenizer = tokenizer
 
@@ -131,6 +133,9 @@ class BatchSession(Session):
     ) -> None: ...
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+        if len(prompts) > 1 and max(map(len, prompts)) + max_new_tokens > self._context_length:
+            # A batch ends when its longest row fills the context, which would cut the others short.
+            return [self.generate([prompt], max_new_tokens)[0] for prompt in prompts]
         replies = [Reply([]) for _ in prompts]
 
         def collect(tokens: list[int]) -> None:

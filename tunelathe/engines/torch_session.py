@@ -38,6 +38,7 @@ class TorchSession(BatchSession):
         super().__init__(tokenizer)
         self._model: Any = load_model(folder)
         self._model.generation_config = GenerationConfig()  # a model's own may sample or penalise repeats
+        self._context_length = getattr(self._model.config, "max_position_embeddings", 2**31)
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         return torch_next_tokens(self._model, prompt, answer)
@@ -50,13 +51,12 @@ class TorchSession(BatchSession):
         self, prompts: list[list[int]], steps: int, on_step: Callable[[list[int]], None], *, ignore_stop: bool = False
     ) -> None:
         pad, width = self._tokenizer.stop_ids[0], max(map(len, prompts))
-        room = getattr(self._model.config, "max_position_embeddings", width + steps) - width
         self._model.generate(
             input_ids=self._tensor([[pad] * (width - len(row)) + row for row in prompts]),
             attention_mask=self._tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts]),
             generation_config=GenerationConfig(
                 do_sample=False,
-                max_new_tokens=max(1, min(steps, room)),
+                max_new_tokens=max(1, min(steps, self._context_length - width)),
                 eos_token_id=None if ignore_stop else self._tokenizer.stop_ids,
                 pad_token_id=pad,
             ),

@@ -1,14 +1,18 @@
 """The gate's rules, as functions of figures. Each says what it found, and a figure that is missing fails its rule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
 from tunelathe.evaluate.intervals import Difference
+from tunelathe.evaluate.metrics import text_chrf
 from tunelathe.recipe.gate import Gate
 
 _ROUNDING = 1e-9
+_NEXT_TO_NOTHING = 0.02
+
+Prediction = Mapping[str, Any]
 
 
 class Finding(BaseModel):
@@ -24,11 +28,12 @@ def limits(
     """The rules that compare one figure with a number in the recipe."""
     loss = None if score is None or tuned_score is None else tuned_score - score
     load = f" with {speed['concurrency']} at once" if speed else ""
+    timed = f" of {speed['requests']} requests" if speed and speed.get("requests") else ""
     latency, rate = (speed["latency_ms"]["p99"], speed["output_tokens_per_s"]) if speed else (None, None)
     rules = [
         ("at_least", metric, score, "{:.1%}"),
         ("max_quantization_loss", f"The {metric} lost to quantization", loss, "{:.1%}"),
-        ("max_latency_ms", f"The p99 latency{load}", latency, "{:,.1f} ms"),
+        ("max_latency_ms", f"The p99 latency{timed}{load}", latency, "{:,.1f} ms"),
         ("min_tokens_per_s", f"The throughput{load}", rate, "{:,.1f} tokens/s"),
     ]
     findings = [_limit(*rule, getattr(gate, rule[0])) for rule in rules if getattr(gate, rule[0]) is not None]
@@ -46,6 +51,42 @@ def _limit(rule: str, what: str, value: float | None, form: str, limit: float) -
     relation = ("within" if passed else "above") if is_ceiling else ("at or above" if passed else "below")
     text = f"{what} is {form.format(value)}, {relation} the {form.format(limit)} of gate.{rule}."
     return Finding(rule=rule, passed=passed, text=text, figures=figures)
+
+
+def comparisons(
+    metric: str, margin: float, rival: str, ours: Sequence[Prediction], theirs: Sequence[Prediction]
+) -> list[Finding]:
+    """Of two models' predictions for the same rows. A repeated row is no new evidence, so it counts once."""
+    pairs = list(zip(ours, theirs, strict=True)) if ours and theirs else []
+    distinct = list({_identity(one) or place: (one, other) for place, (one, other) in enumerate(pairs)}.values())
+
+    def compared(name: str, score: Callable[[Prediction], float | None]) -> Finding:
+        return no_regression(name, margin, rival, *([score(pair[side]) for pair in distinct] for side in (0, 1)))
+
+    finding = compared(metric, lambda row: row["scores"].get(metric))
+    if repeats := len(pairs) - len(distinct):
+        finding.text += f" {repeats:,} rows that repeat another were not counted."
+    is_blind = finding.passed and max(finding.figures["value"], finding.figures["rival"]) <= _NEXT_TO_NOTHING
+    if not is_blind or metric in ("chrf", "pair_accuracy"):
+        return [finding]
+    second = compared("chrf", lambda row: text_chrf(row["reply"], row["reference"]))
+    second.text = f"Both score next to nothing by {metric}, which cannot tell them apart. {second.text}"
+    return [finding, second]
+
+
+def _identity(row: Prediction) -> str | None:
+    return repr((row["prompt"], row["reference"], row.get("tool_calls"))) if "prompt" in row else None
+
+
+def rows_left_out(margin: float, rival: str, share: float, rival_share: float) -> Finding | None:
+    """A recipe could pass by dropping the held-out rows that it is worse on, as a lower data.max_length does."""
+    if share - rival_share <= margin:
+        return None
+    text = (
+        f"{share:.1%} of the held-out rows were left out when tokenizing, against {rival_share:.1%} for {rival}, and a "
+        "loss on those would go unseen. `tunelathe data` lists them: raise data.max_length, or remove them."
+    )
+    return Finding(rule="rows_left_out", passed=False, text=text, figures={"value": share, "rival": rival_share})
 
 
 def no_regression(

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from decimal import Decimal
+from fractions import Fraction
 from typing import NoReturn
 
 from tunelathe.data.tokens import Case
@@ -11,7 +11,8 @@ from tunelathe.evaluate.tool_calls import calls_in, same_calls
 from tunelathe.recipe.benchmark import Metric
 
 _SIGN = r"(?:(?<![\w)])[-\u2212]\$?)?"
-_NUMBER = re.compile(_SIGN + r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
+_DIGITS = r"(?:\d{1,3}(?:,\d{3}){1,99}(?!\d)(?:\.\d{1,99})?|\d{1,999}(?:\.\d{1,99})?|(?<![\w.])\.\d{1,99})"
+_NUMBER = re.compile(_SIGN + _DIGITS + r"(?:[eE][-+]?\d{1,3}\b|/[1-9]\d{0,99}(?![\d/]|[.,]\d))?")
 
 
 def exact_match(reply: str, case: Case) -> float:
@@ -22,9 +23,13 @@ def exact_match(reply: str, case: Case) -> float:
 
 
 def chrf(reply: str, case: Case) -> float | None:
+    return text_chrf(reply, case.reference)
+
+
+def text_chrf(reply: str, reference: str) -> float | None:
     from sacrebleu.metrics.chrf import CHRF
 
-    return CHRF().sentence_score(reply, [case.reference]).score / 100 if case.reference.strip() else None
+    return CHRF().sentence_score(reply, [reference]).score / 100 if reference.strip() else None
 
 
 def final_number(reply: str, case: Case) -> float | None:
@@ -50,11 +55,14 @@ def tool_call(reply: str, case: Case) -> float:
     return float(same_calls(calls_in(reply), case.tool_calls or calls_in(case.reference)))
 
 
-def _final_number(text: str) -> Decimal | None:
+def _final_number(text: str) -> Fraction | None:
     """The first after GSM8K's `####`, or else the last."""
     _, marked, after = text.rpartition("####")
     numbers = (_NUMBER.findall(after)[:1] if marked else []) or _NUMBER.findall(text)
-    return Decimal(re.sub("[,$]", "", numbers[-1]).replace("\u2212", "-")) if numbers else None
+    if not numbers:
+        return None
+    above, _, below = re.sub("[,$]", "", numbers[-1]).replace("\u2212", "-").partition("/")
+    return Fraction(above) / int(below or 1)
 
 
 METRICS: dict[Metric, Callable[[str, Case], float | None]] = {

@@ -12,6 +12,7 @@ from tunelathe.engines.session import Demand, Reply, Session, Tokenizer
 from tunelathe.evaluate.intervals import bootstrap
 from tunelathe.evaluate.metrics import METRICS
 from tunelathe.evaluate.subject import open_subject, tokenizer_for
+from tunelathe.evaluate.tool_calls import calls_in
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.benchmark import Quality
 
@@ -37,10 +38,12 @@ def measure_quality(work: Quality, inputs: Inputs, context: Context) -> Result:
         replies = _replies(session, prompts, limit, context)
         texts = [tokenizer.decode(reply.token_ids) for reply in replies]
     metrics = work.benchmark.metrics
+    # Where no answer calls a tool, any model that cannot call one would be perfect.
+    unfit = () if any(case.tool_calls or calls_in(case.reference) for case in cases) else ("tool_call",)
     rows = [
         {"source": case.source, "prompt": case.prompt_text, "question": _question(case), "reference": case.reference}
         | {"tool_calls": case.tool_calls, "reply": text, "stopped": reply.stopped}
-        | {"scores": {metric: METRICS[metric](text, case) for metric in metrics}}
+        | {"scores": {metric: None if metric in unfit else METRICS[metric](text, case) for metric in metrics}}
         for case, reply, text in zip(cases, replies, texts, strict=True)
     ]
     figures = _figures(rows, metrics)

@@ -1,6 +1,5 @@
 """The step that times a model or an engine, from the timestamps of each request or by the backend's own benchmark."""
 
-import itertools
 import math
 import random
 import statistics
@@ -33,18 +32,21 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     ordinary = sorted(set(range(tokenizer.backend.get_vocab_size())) - set(tokenizer.control_tokens))
     generator = random.Random(0)
     lengths = [len(case.prompt_ids) for case in cases] or [_STAND_IN_PROMPT_TOKENS]
-    generator.shuffle(lengths)  # only some are used, and a file may be sorted
     lengths = [work.benchmark.prompt_tokens] if work.benchmark.prompt_tokens else lengths
     usual_output = round(statistics.fmean([len(case.answer_ids) for case in cases] or [0]))
     output_tokens = work.benchmark.output_tokens or max(_FEWEST_OUTPUT_TOKENS, usual_output)
 
+    timed_lengths: list[int] = []
+
     def prompts(count: int) -> list[list[int]]:
         """As long as the held-out ones, but random, so that no prefix cache can flatter the figures."""
-        return [generator.choices(ordinary, k=length) for length in itertools.islice(itertools.cycle(lengths), count)]
+        return [generator.choices(ordinary, k=n) for n in generator.sample(spread_lengths(lengths, count), count)]
 
     def load(done: int, at_once: int) -> list[list[int]]:
         context.progress(done, len(levels), f"{at_once} at once")
-        return prompts(at_once * max(_FEWEST_ROUNDS, math.ceil(_FEWEST_REQUESTS / at_once)))
+        chosen = prompts(at_once * max(_FEWEST_ROUNDS, math.ceil(_FEWEST_REQUESTS / at_once)))
+        timed_lengths.extend(map(len, chosen))
+        return chosen
 
     backend, levels = work.engine and backend_of(work.engine), work.benchmark.concurrency
     figures, start = [], time.perf_counter()
@@ -58,8 +60,14 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
         for done, at_once in enumerate(levels):
             own = backend.time(work.engine, inputs["engine"], context, load(done, at_once), output_tokens, at_once)
             figures.append({"concurrency": at_once} | own)
-    conditions = {"hardware": work.hardware, "prompt_tokens": statistics.fmean(lengths), "output_tokens": output_tokens}
+    mean_length = statistics.fmean(timed_lengths)
+    conditions = {"hardware": work.hardware, "prompt_tokens": mean_length, "output_tokens": output_tokens}
     return Result({}, {"speed": figures, "load_seconds": load_seconds} | conditions)
+
+
+def spread_lengths(lengths: list[int], count: int) -> list[int]:
+    """Evenly from the 1st percentile to the 99th, so that a few requests still meet the long prompts that set p99."""
+    return [int(length) for length in np.percentile(lengths, np.linspace(1, 99, count), method="higher")]
 
 
 def _require_cuda(gpu: str) -> None:

@@ -1,12 +1,14 @@
 """Judges what a run built, and promotes it. A promotion lands only if the registry is still as it was when judged."""
 
+import contextlib
 import time
 from typing import Any
 
 from tunelathe.data.predictions import PREDICTIONS, parse_predictions
-from tunelathe.evaluate.gate import Finding, limits, no_regression
+from tunelathe.errors import DamagedStoreError
+from tunelathe.evaluate.gate import Finding, comparisons, limits, rows_left_out
 from tunelathe.files import canonical_json, sha256
-from tunelathe.pipeline.records import StepRecord
+from tunelathe.pipeline.records import RunRecord, StepRecord, run_file
 from tunelathe.pipeline.rivals import rivals_of, ways_to_score
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.summary import summarize
@@ -94,16 +96,14 @@ def _against_rivals(run: Run, gate: Gate, log: Log, candidate: Version) -> list[
         f"{candidate.title if candidate.engine else 'tuned'}:{'likelihood' if metric == 'pair_accuracy' else 'quality'}"
     )
 
-    def scores(name: str | None) -> list[float | None]:
-        return [row["scores"].get(metric) for row in predictions_of(run.store, done.get(name or ""))]
-
     for alias, rival in rivals_of(run, log).items():
         title = f"{alias} (version {rival.number})"
         if rival.digest == candidate.digest:
             findings.append(Finding(rule="no_regression", passed=True, text=f"This is the same as {title}."))
             continue
         scored = next((step.name for step in ways_to_score(run, rival) if step.name in done), None)
-        finding = no_regression(metric, gate.margin, title, scores(own), scores(scored))
+        sides = (predictions_of(run.store, done.get(name or "")) for name in (own, scored))
+        finding, *further = comparisons(metric, gate.margin, title, *sides)
         faults = [step.error for step in run.record.steps if step.error and step.name.startswith(f"v{rival.number}:")]
         cause = f" ({faults[-1].splitlines()[0].rstrip('.')})" if faults else ""
         if scored is None:
@@ -111,6 +111,20 @@ def _against_rivals(run: Run, gate: Gate, log: Log, candidate: Version) -> list[
         elif rival.engine and ":weights:" in scored:
             finding.text += f" Its engine no longer loads{cause}, so it was scored by its merged weights."
         finding.figures |= {"alias": alias, "version": rival.number, "steps": [own, scored]}
-        findings.append(finding)
+        findings += [finding, *further]
+        made_by = None
+        with contextlib.suppress(DamagedStoreError):  # its scores do not depend on its old record
+            made_by = run.store.read(RunRecord, run_file(rival.run)) if rival.run else None
+        ours, theirs = _share_left_out(run.record), _share_left_out(made_by)
+        if ours and theirs is not None and (lost := rows_left_out(gate.margin, title, ours, theirs)):
+            findings.append(lost)
+        elif ours:
+            finding.text += f" {ours:.1%} of the held-out rows were left out when tokenizing."
     skipped = Finding(rule="no_regression", passed=True, text="No version is in production, so none was compared.")
     return findings or [skipped]
+
+
+def _share_left_out(record: RunRecord | None) -> float | None:
+    figures = record.step("tokens").metrics if record else {}
+    lost = figures.get("eval_rows_left_out")
+    return lost and lost / (lost + figures["eval_rows"])

@@ -37,6 +37,8 @@ def lineage_facts(origins: dict[str, Any], *, whole_paths: bool = True) -> list[
         return location.partition("?")[0].rstrip("/").rpartition("/")[2]
 
     facts = [("model", " at ".join(shown(part) for part in origins["model"].values() if part))]
+    weights = [file for file in origins["model_files"] if file["location"].endswith((".safetensors", ".bin"))]
+    facts += [("weights", f"{shown(file['location'])} ({file['version']})") for file in weights]
     facts += [(file["split"], f"{shown(file['location'])} ({file['version']})") for file in origins["data"]]
     facts += [(each["split"], f"{each['repository']} at {each['commit']}") for each in origins["data_sets"]]
     return [*facts, ("tools", ", ".join(f"{name} {version}" for name, version in origins["tools"].items()))]

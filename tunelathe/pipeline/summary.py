@@ -41,12 +41,20 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
 
 def _scores(record: RunRecord, metrics: dict[str, Figures], model: str) -> Figures:
     generated, likelihood = metrics.get(f"{model}:quality", {}), metrics.get(f"{model}:likelihood", {})
-    quality = generated.get("quality")
-    if (accuracy := likelihood.get("accuracy")) is not None:
-        rewards = record.recipe["train"]["objective"] == "rm"
-        quality = (quality or {}) | {"pair_accuracy" if rewards else "preference_accuracy": accuracy}
-    details = _picked(generated, "intervals", "stopped", "rows", "sources") if generated.get("rows") else {}
-    return {"quality": quality} | details | _picked(likelihood, "loss")
+    name = "pair_accuracy" if record.recipe["train"]["objective"] == "rm" else "preference_accuracy"
+
+    def joined(replies: Figures, scored: Figures) -> Figures:
+        details = _picked(replies, "intervals", "stopped", "rows") if replies.get("rows") else {}
+        figures: Figures = {"quality": replies.get("quality")} | details | _picked(scored, "loss")
+        if scored.get("accuracy") is not None:
+            figures["quality"] = (figures["quality"] or {}) | {name: scored["accuracy"]}
+        if scored.get("interval"):
+            figures |= {"intervals": figures.get("intervals", {}) | {name: scored["interval"]}, "rows": scored["rows"]}
+        return figures
+
+    replies, scored = ({each["source"]: each for each in step.get("sources", [])} for step in (generated, likelihood))
+    sources = [{"source": n} | joined(replies.get(n, {}), scored.get(n, {})) for n in sorted({*replies, *scored})]
+    return joined(generated, likelihood) | ({"sources": sources} if sources else {})
 
 
 def _speed(own: Figures, torch_speeds: list[Figures]) -> Figures:

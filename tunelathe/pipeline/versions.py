@@ -17,6 +17,7 @@ def versions_of(record: RunRecord) -> dict[str, Version]:
         raise InputError(f"Run {record.run} ended before it had a tuned model. `tunelathe runs` lists the others.")
     summary = summarize(record, "")
     folders = {"model": outputs[TUNED.step][TUNED.name], "tokenizer": outputs[TOKENIZER.step][TOKENIZER.name]}
+    training = record.step("adapter").key
     placed = dict(zip(record.engines, record.pins["engines"], strict=True))
     versions = [
         Version(
@@ -26,10 +27,11 @@ def versions_of(record: RunRecord) -> dict[str, Version]:
             toolchain=placed[name]["toolchain"],
             folders=folders | {"engine": outputs[name]["engine"]},
             quality=engine["quality"],
+            training=training,
         )
         for engine in summary["engines"]
     ]
-    versions.append(Version(run=record.run, folders=folders, quality=summary["tuned"]["quality"]))
+    versions.append(Version(run=record.run, folders=folders, quality=summary["tuned"]["quality"], training=training))
     return {version.title: version for version in versions}
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from tunelathe.recipe.base import Count, Name, Number, Settings
 from tunelathe.recipe.benchmark import Metric
@@ -11,7 +11,14 @@ from tunelathe.recipe.benchmark import Metric
 PRODUCTION = "production"
 NOT_AN_ALIAS = re.compile(r"latest|v?\d+")
 
-_Share = Annotated[Number, Field(ge=0)]
+
+def _check_share(value: float) -> float:
+    if value > 1:
+        raise ValueError(f"scores run from 0 to 1, so {value:g} points are written {value / 100:g}")
+    return value
+
+
+_Share = Annotated[Number, Field(ge=0, json_schema_extra={"maximum": 1}), AfterValidator(_check_share)]
 _Positive = Annotated[Number, Field(gt=0)]
 
 
@@ -23,7 +30,7 @@ class Gate(Settings):
     at_least: _Share | None = None
     """A floor on the metric, which runs from 0 to 1."""
     margin: _Share = 0.02
-    """How much worse than production may pass."""
+    """How much worse than production may pass: 0.02 is 2 points."""
     max_quantization_loss: _Share | None = None
     """How far the engine may score below the tuned model."""
     max_latency_ms: _Positive | None = None

@@ -36,6 +36,8 @@ class Version(BaseModel):
     folders: dict[str, str]
     """The digests of its `engine`, its merged `model` and its `tokenizer`, as far as it has them."""
     quality: dict[str, float | None] | None = None
+    training: str | None = None
+    """The key of the step that trained it, which stands for its base model, its tokens and its settings."""
 
     @property
     def digest(self) -> str:
@@ -43,13 +45,14 @@ class Version(BaseModel):
         return self.folders.get("engine") or self.folders["model"]
 
     def is_rebuild_of(self, other: "Version") -> bool:
-        """Some builders never write the same bytes twice, so the same weights and settings count too."""
+        """GPUs and some builders never write the same bytes twice, so being made in the same way counts too."""
 
-        def recipe(version: Version) -> bytes:
-            settings = {key: value for key, value in (version.engine or {}).items() if key not in ("name", "labels")}
-            return canonical_json([version.folders.get("model", version.digest), settings])
+        def settings(version: Version) -> bytes:
+            return canonical_json({k: v for k, v in (version.engine or {}).items() if k not in ("name", "labels")})
 
-        return self.digest == other.digest or recipe(self) == recipe(other)
+        same_weights = self.folders.get("model", self.digest) == other.folders.get("model", other.digest)
+        same_training = self.training is not None and self.training == other.training
+        return self.digest == other.digest or ((same_weights or same_training) and settings(self) == settings(other))
 
 
 def _who() -> str:

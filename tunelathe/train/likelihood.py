@@ -1,12 +1,14 @@
 """The step that scores a model on the held-out sequences as they are written, with no generation."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 from tunelathe.data.predictions import write_predictions
+from tunelathe.data.tokens import read_cases
 from tunelathe.errors import TunelatheError
+from tunelathe.evaluate.intervals import bootstrap
 from tunelathe.models.load import best_device, load_model
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.train import Train
@@ -34,21 +36,35 @@ def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Re
     scorer = Scorer(model, device, cast(torch.nn.Linear, model.score) if rewards else None)
     scorer.choose_layout(rows.examples([0])[0][0], [])
     passes = Passes(scorer, scorer, Train(objective=work.objective), World(device), memory.choose_budget(scorer, 0, 1))
-    sides, targets = [], 0
+    sides, targets = [], []
     for numbers in in_batches(len(rows), _EXAMPLES_AT_ONCE):
         context.progress(numbers[0], len(rows), f"{numbers[0]}/{len(rows)} rows")
         examples = rows.examples(numbers)
         sides.append(passes.sides(examples))
-        targets += sum(sum(sequence.trained) for example in examples for sequence in example if sequence.desirable)
+        targets += [sum(sum(sequence.trained) for sequence in example if sequence.desirable) for example in examples]
     good, bad = torch.cat(sides).double().unbind(1)
     if not math.isfinite((good + bad).sum()):
         raise TunelatheError("The model's scores on the held-out rows are not finite. Its weights may be damaged.")
-    loss = -good.sum().item() / targets if targets and not rewards else None
-    accuracy = (good > bad).double().mean().item() if RULES[work.objective].paired else None
-    outputs = {}
-    if accuracy is not None:
+    paired, outputs = RULES[work.objective].paired, {}
+
+    def figures(numbers: list[int]) -> dict[str, Any]:
+        wins, count = (good > bad)[numbers].double(), sum(targets[number] for number in numbers)
+        return {
+            "loss": -good[numbers].sum().item() / count if count and not rewards else None,
+            "accuracy": wins.mean().item() if paired else None,
+            "interval": bootstrap(wins.tolist()) if paired else None,
+            "rows": len(numbers),
+        }
+
+    origins = [case.source for case in read_cases(inputs["eval"])]
+    sources = [
+        {"source": source} | figures([number for number, origin in enumerate(origins) if origin == source])
+        for source in sorted(set(origins))
+        if len(origins) == len(rows)  # not so for packed text, or for KTO's undesirable answers
+    ]
+    if paired:
         name = "pair_accuracy" if rewards else "preference_accuracy"
         pairs = zip(good.tolist(), bad.tolist(), strict=True)
         scored = ({"chosen": one, "rejected": other, "scores": {name: float(one > other)}} for one, other in pairs)
         outputs["predictions"] = write_predictions(context.folder("predictions"), scored)
-    return Result(outputs, {"loss": loss, "accuracy": accuracy, "rows": len(rows)})
+    return Result(outputs, figures(list(range(len(rows)))) | {"sources": sources})

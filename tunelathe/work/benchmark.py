@@ -14,7 +14,7 @@ class Scoring(Settings):
 class Quality(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluate.quality:measure_quality"
-    version = 2
+    version = 3
 
     engine: Engine | None
     """None scores a Hugging Face folder with torch."""
@@ -41,7 +41,7 @@ class Speed(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluate.speed:measure_speed"
     alone = True
-    version = 3
+    version = 4
 
     engine: Engine | None
     benchmark: Load

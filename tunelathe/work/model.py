@@ -40,6 +40,6 @@ class Merge(Work):
 class Likelihood(Work):
     stage = "benchmark"
     function = "tunelathe.train.likelihood:measure_likelihood"
-    version = 2
+    version = 3
 
     objective: Objective

@@ -14,6 +14,7 @@ from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.report import charts
 from tunelathe.pipeline.summary import summarize
 from tunelathe.pipeline.table import percent, size_text, verdict
+from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.store.store import Store
 
 _MOST_ROWS = 30
@@ -58,12 +59,11 @@ def render_report(store: Store, record: RunRecord) -> bytes:
 
 
 def _changes(store: Store, record: RunRecord, metric: str) -> dict[str, Any] | None:
-    """Against production where the gate scored it, and otherwise against the base model."""
+    """Against the version that it fell behind, or else production, or else the base model."""
     steps = {step.name: step for step in record.steps}
-    compared = (
-        rule["figures"] for rule in (record.gate or {}).get("rules", []) if all(rule["figures"].get("steps", [None]))
-    )
-    if figures := next(compared, None):
+    compared = [rule for rule in (record.gate or {}).get("rules", []) if all(rule["figures"].get("steps", [None]))]
+    if compared:
+        figures = min(compared, key=lambda rule: (rule["passed"], rule["figures"]["alias"] != PRODUCTION))["figures"]
         names, rival = figures["steps"], f"{figures['alias']} (version {figures['version']})"
     else:
         names, rival = ["tuned:quality", "base:quality"], "the base model"
