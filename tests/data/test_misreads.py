@@ -3,16 +3,20 @@
 import csv
 import io
 import json
+import zipfile
 
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.test_reading import A, U, rows_of, seeded
-from tests.support.data import read
+from tests.support.data import read, tokenized
 from tests.support.projects import write_jsonl
 from tunelathe.errors import InputError
+from tunelathe.site.access import Access
 
 S = {"role": "system", "content": "system"}
 prose = st.text(st.sampled_from('ab "\n'), max_size=8).map(lambda text: f"x{text}")
@@ -76,8 +80,11 @@ def test_json_layouts_that_look_like_others():
         ({"prompt": json.dumps([U], sort_keys=True), "completion": json.dumps([A], indent=1)}, ["user", "assistant"]),
         ({"prompt": "p", "response": {"from": "Oslo"}}, ["p", '{"from": "Oslo"}']),
         ({"prompt": "p", "response": '[{"role": "CEO", "text": "t"}]'}, ["p", '[{"role": "CEO", "text": "t"}]']),
-        ({"messages": [U, A, U], "response": "last"}, ["user", "assistant", "user", "last"]),
-        ({"messages": [U, A], "response": "other"}, ["user", "assistant"]),
+        ({"prompt": json.dumps([U, A]), "response": json.dumps([U, A])}, [json.dumps([U, A])] * 2),
+        ({"prompt": "p", "response": str([{"role": "user"}])}, ["p", "[{'role': 'user'}]"]),
+        ({"messages": [S, U], "response": "last"}, ["system", "user", "last"]),
+        ({"messages": [U, A, U], "answer": None}, ["user", "assistant", "user"]),
+        ({"question": "use", "chosen": [U, A], "rejected": [U, A | {"content": "no"}]}, ["user"]),
         ({"prompt": [S, U], "chosen": [U, A], "rejected": [U, A | {"content": "no"}]}, ["system", "user"]),
     ],
 )
@@ -131,8 +138,66 @@ def test_held_out_files_are_not_trained_on(tmp_path, names):
     with pytest.raises(InputError, match="split: train"):
         read(folder)
     assert read({"source": str(folder), "split": "train"}).texts == [["p", names[0]]]
-    with pytest.raises(InputError, match="chooses files, not rows"):
-        read({"source": str(paths[1]), "split": "train"})
+    assert "so every row of" in read({"source": str(paths[1]), "split": "other"}).notices
+
+
+def test_words_in_a_name_that_are_no_split(tmp_path):
+    for name in ("train/sales_training", "train/software_testing", "train/dev_ops", "test/chat"):
+        write_jsonl(tmp_path / "rows" / f"{name}.jsonl", [{"text": name}])
+    assert len(read({"source": str(tmp_path / "rows"), "split": "train"}).rows) == 3
+    assert len(read(tmp_path / "rows" / "train").rows) == 3
+
+
+def test_a_bundle_in_a_folder_is_split_too(tmp_path):
+    (tmp_path / "rows").mkdir()
+    with zipfile.ZipFile(tmp_path / "rows" / "data.zip", "w") as bundle:
+        for name in ("train", "test"):
+            bundle.writestr(f"{name}.jsonl", json.dumps({"text": name}))
+    assert [e.text for e in read({"source": str(tmp_path / "rows"), "split": "test"}).examples] == ["test"]
+
+
+def test_shards_of_an_earlier_save_are_refused(tmp_path):
+    import datasets
+
+    for shards in (2, 1):
+        datasets.Dataset.from_dict({"text": ["a", "b"]}).save_to_disk(tmp_path / "rows", num_shards=shards)
+    with pytest.raises(InputError, match="two saves"):
+        read(tmp_path / "rows")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt_ids": [5, 6], "chosen_ids": [7, 8], "rejected_ids": [9]},
+        {"prompt_input_ids": [5, 6], "chosen_input_ids": [5, 6, 7, 8], "rejected_input_ids": [5, 6, 9]},
+        {"input_ids": [5, 6, 7, 8], "loss_mask": [0, 0, 1, 1]},
+    ],
+)
+def test_tokens_keep_their_prompt_untrained(tmp_path, row):
+    first = read(write_jsonl(tmp_path / "a.jsonl", [row])).examples[0].tokens[0]
+    assert (first.input_ids, first.trained) == ([5, 6, 7, 8], [False, False, True, True])
+
+
+def test_packing_keeps_labels_and_long_rows(tmp_path, tiny_model):
+    rows = [{"input_ids": [5, 6, 7, 2], "labels": [-100, -100, 7, -100]}, {"input_ids": [9] * 40}]
+    blocks = tokenized(write_jsonl(tmp_path / "a.jsonl", rows), tiny_model, "pt", max_length=32).train
+    assert [block[0].trained for block in blocks] == [[0, 0, 1, 0] + [1] * 28, [0] + [1] * 11]
+
+
+def test_values_from_python(tmp_path):
+    rows = "[{'prompt': numpy.int64(7), 'response': 'r', 'id': uuid.UUID(int=1)}, {'prompt': 'p', 'response': b'r'}]"
+    (path := tmp_path / "make.py").write_text(f"import numpy, uuid\nrows = lambda: {rows}")
+    found = read(path, access=Access(code=True))
+    assert (found.texts, "binary" in found.rejected[2]) == ([["7", "r"]], True)
+
+
+def test_parquet_columns(tmp_path):
+    path, columns = tmp_path / "a.parquet", [pa.array(["p"]), pa.array(["r"]), pa.array([2**62], pa.timestamp("us"))]
+    pyarrow.parquet.write_table(pa.table(columns, ["prompt", "response", "seen"]), path)
+    assert read(path).texts == [["p", "r"]]
+    pyarrow.parquet.write_table(pa.table(columns, ["prompt", "response", "response"]), path)
+    with pytest.raises(InputError, match="two columns"):
+        read(path)
 
 
 def test_a_sample_is_drawn_from_the_rows_that_fit(tmp_path, tiny_model):

@@ -98,7 +98,8 @@ def test_python_rows_run_only_where_allowed_and_are_pinned_by_result(tmp_path):
 
 def test_the_hugging_face_hub(tmp_path):
     card = "---\nconfigs:\n- config_name: en\n  data_files:\n  - {split: train, path: a.jsonl}\n"
-    card += "  - {split: extra, path: b.jsonl}\n---\n"
+    card += "  - {split: extra, path: b.jsonl}\ndataset_info:\n  config_name: en\n  features:\n"
+    card += "  - {name: response, dtype: {class_label: {names: [good, bad]}}}\n---\n"
     files = {"README.md": card.encode(), "a.jsonl": line("007"), "b.jsonl": line("b" * 1000) * 20_000}
     listing = [{"type": "file", "path": name, "size": len(body), "oid": "0" * 40} for name, body in files.items()]
 
@@ -126,7 +127,9 @@ def test_the_hugging_face_hub(tmp_path):
             assert done.returncode == 0, done.stderr
             return json.loads(done.stdout)
 
-        assert [row["messages"][1]["content"] for row in show()["rows"]] == ["007"]
+        whole = show()
+        assert [row["messages"][1]["content"] for row in whole["rows"]] == ["007"]
+        assert "names the classes of 'response'" in whole["notices"][0]
         streamed = show("split=extra", "streaming=true", "max_samples=3")["rows"]
         assert [(row["source"], row["line"]) for row in streamed] == [("b.jsonl", n) for n in (1, 2, 3)]
         assert hub.sent < len(files["b.jsonl"]) / 4

@@ -77,6 +77,12 @@ def test_models_that_both_score_nothing_are_told_apart_by_chrf():
     assert [finding.passed for finding in comparisons("exact_match", 0.02, "v1", good, bad)] == [True, True]
 
 
+def test_a_few_easy_rows_do_not_hide_that_the_metric_is_blind():
+    easy = [row | {"scores": {"exact_match": 1.0}} for row in predictions("A fine day.", range(-15, 0))]
+    good, bad = (easy + predictions(reply, range(485)) for reply in ("A fine day", "Yes."))
+    assert not comparisons("exact_match", 0.02, "v1", bad, good)[1].passed
+
+
 def test_repeated_rows_are_no_evidence():
     rows = predictions("", [1, 2] * 100)
     (finding,) = comparisons("exact_match", 0.02, "v1", rows, rows)

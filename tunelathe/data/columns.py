@@ -9,7 +9,7 @@ from tunelathe.recipe.data import Shape, Source
 from tunelathe.recipe.train import Objective
 
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
-MASK_COLUMNS = ("labels", "completion_mask", "assistant_masks", "attention_mask")
+MASK_COLUMNS = ("labels", "completion_mask", "assistant_masks", "loss_mask", "attention_mask")
 
 _USUAL = {
     "messages": ("messages", "conversations", "conversation"),
@@ -24,9 +24,12 @@ _USUAL = {
     "label": ("label", "kto_tag"),
     "text": ("text",),
 }
-_TOKEN_COLUMNS = frozenset(
-    side + name for side in ("", "chosen_", "rejected_") for name in ("input_ids", *MASK_COLUMNS)
-)
+_TOKEN_COLUMNS = {
+    **{side + name: side + name for side in ("", "chosen_", "rejected_") for name in ("input_ids", *MASK_COLUMNS)},
+    **{
+        side + name: f"{side}input_ids" for side in ("prompt_", "chosen_", "rejected_") for name in ("input_ids", "ids")
+    },
+}
 KNOWN_COLUMNS = frozenset(name for names in _USUAL.values() for name in names) | {"input_ids"}
 
 _CONTEXT = ("messages", "prompt", "input", "system", "history", "tools")
@@ -78,7 +81,7 @@ def find_layout(row: dict[str, Any], source: Source, objective: Objective | None
     """Without an objective, the most specific shape that fits."""
     found = _candidates(row, source)
     named = {role for role, name in source.columns if name}
-    tokens = {column_key(name): name for name in row if column_key(name) in _TOKEN_COLUMNS}
+    tokens = {_TOKEN_COLUMNS[column_key(name)]: name for name in row if column_key(name) in _TOKEN_COLUMNS}
     is_asked, is_answered = "prompt" in found, "response" in found
     fits: dict[Shape, bool] = {
         "preference": "chosen" in found and "rejected" in found,
@@ -143,7 +146,7 @@ def _settle(found: dict[str, list[str]], shape: Shape, named: set[str]) -> dict[
         is_prompt = "prompt" in named or (shape == "preference" and "messages" not in named)
         roles.remove("messages" if is_prompt else "prompt")
     if shape == "messages" and len(found.get("response", ())) == 1:
-        roles.append("response")  # read where the messages end in a question
+        roles.append("response")  # read where the messages hold no answer
     if "messages" in roles:
         roles = [role for role in roles if role not in ("input", "history")]
     for role in roles:

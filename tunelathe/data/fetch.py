@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.sources.choose import choose_files, in_split
+from tunelathe.data.sources.choose import choose_files
 from tunelathe.data.sources.llama_factory import INFO_FILE, read_entry, with_entry
 from tunelathe.data.sources.modelscope import download_modelscope, pin_modelscope
 from tunelathe.data.sources.script import run_script
@@ -58,7 +58,7 @@ def gather(work: FetchData, context: Context, *, copy: bool = False) -> Path:
         for _ in range(2):  # a bundle may hold compressed files
             for name, path in files_under(folder / place).items():
                 if is_archive(name):
-                    _unpack(path, pin, budget, context)
+                    _unpack(path, name, pin, budget, context)
         if pin.entry:
             write_json(folder / f"{place}.json", pin.entry)
     return folder
@@ -122,8 +122,9 @@ def _pin_source(
         files = {copy.name: PinnedFile(location=location, version=f"sha256:{copy.sha256}", size=copy.size)}
     else:
         files = pin_files(location, _chooser(source, location, notices))
-    if source.split and len(files) == 1 and not is_bundle(*files):
-        in_split(list(files), location, source.split, notices)  # a lone file was not chosen by it
+    lone = next(iter(files)) if len(files) == 1 and not is_bundle(*files) else None
+    if lone and source.split and source.split.lower() not in f"{location}/{lone}".lower():
+        notices.append(f"`split` chooses among files, so every row of {lone} is read.")
     for file in files.values():
         check(file.location)  # a link may lead elsewhere
     if location.endswith(".py") and files:
@@ -194,7 +195,7 @@ def _place(path: Path, target: Path, is_ours: bool, copy: bool) -> None:
         target.symlink_to(path)
 
 
-def _unpack(archive: Path, pin: PinnedSource, budget: Budget, context: Context) -> None:
+def _unpack(archive: Path, name: str, pin: PinnedSource, budget: Budget, context: Context) -> None:
     """A bundle's data files end up in a folder of its name."""
     packed = context.scratch / "packed" / archive.name
     _place(archive, packed, True, False)
@@ -204,7 +205,9 @@ def _unpack(archive: Path, pin: PinnedSource, budget: Budget, context: Context) 
         unpack(packed, archive, budget)
         inside = files_under(archive)
         options = pin.options if is_bundle(pin.source) or pin.source.startswith(_WEB) else {}  # else they chose it
-        chosen = choose_files(list(inside), archive.name, options.get("split"), options.get("folder"), context.notices)
-        for name in set(inside) - set(chosen):
-            inside[name].unlink()
+        split = pin.options.get("split")
+        split = options.get("split") or (split if split and split not in name else None)
+        chosen = choose_files(list(inside), archive.name, split, options.get("folder"), context.notices)
+        for other in set(inside) - set(chosen):
+            inside[other].unlink()
     packed.unlink()

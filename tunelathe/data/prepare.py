@@ -39,7 +39,7 @@ def prepare(
 ) -> Report:
     """Hand each usable row to `take`, eval sources first. `files` comes from `gather`; `limit` caps each source."""
     report = Report(data, objective)
-    sequencer = Sequencer(tokenizer, data) if tokenizer else None
+    sequencer = Sequencer(tokenizer, data, packs=objective == "pt") if tokenizer else None
     if tokenizer and tokenizer.has_plain_template and objective != "pt":
         report.notices.append("The model has no chat template, so it gets a plain one, which ships with it.")
     sizes, sources = [], []

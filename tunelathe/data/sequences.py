@@ -29,8 +29,8 @@ def unpack_ids(ids: bytes) -> list[int]:
 
 
 class Sequencer:
-    def __init__(self, tokenizer: ChatTokenizer, data: Data) -> None:
-        self._tokenizer, self._data = tokenizer, data
+    def __init__(self, tokenizer: ChatTokenizer, data: Data, *, packs: bool) -> None:
+        self._tokenizer, self._data, self._packs = tokenizer, data, packs
         self.renderer = Renderer(tokenizer)
         self._encoder = Encoder(tokenizer)
         self._vocabulary = max(tokenizer.backend.get_vocab().values()) + 1
@@ -129,7 +129,7 @@ class Sequencer:
                 raise RowError(f"the token id {highest} is not in this model's vocabulary")
             ids, trained, desirable = Packed.of(sequence)
             first = trained.index(1) * ID_BYTES
-            kept = b"".join(self._fit([(ids[:first], ids[first:])], example)[0])
+            kept = ids if self._packs else b"".join(self._fit([(ids[:first], ids[first:])], example)[0])
             is_cut |= kept != ids
             sequences.append(Packed(kept, trained[: len(kept) // ID_BYTES], desirable))
         if len(sequences) == 2 and sequences[0].ids == sequences[1].ids:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from tunelathe.data.columns import OBJECTIVES, Layout, find_layout, parse_label
+from tunelathe.data.columns import MASK_COLUMNS, OBJECTIVES, Layout, find_layout, parse_label
 from tunelathe.data.example import Example, Message, RowError
 from tunelathe.data.tokens import Sequence
 from tunelathe.data.turns import TurnReader, check_turns, content_text, read_tools, read_transcript
@@ -96,7 +96,8 @@ class Shaper:
 
     def _answer(self, prompt: list[Message], cells: dict[str, Any], layout: Layout) -> list[Message]:
         column, is_answered = layout.columns["response"], prompt[-1]["role"] == "assistant"
-        if is_answered and "messages" in cells and not self._source.columns.response:
+        is_stray = "messages" in cells and not self._source.columns.response
+        if is_stray and (is_answered if layout.shape == "labelled" else any(t["role"] == "assistant" for t in prompt)):
             return []
         answer = self._said(cells["response"], "assistant", column)
         if not (is_answered and answer[0]["role"] == "assistant"):
@@ -120,9 +121,9 @@ class Shaper:
             messages[-1]["content"] = "\n".join(filter(None, [messages[-1]["content"], more]))
         return self._history(cells["history"]) + messages if cells.get("history") else messages
 
-    def _said(self, value: Any, role: str, column: str) -> list[Message]:
+    def _said(self, value: Any, role: str, column: str, *, may_be_whole: bool = False) -> list[Message]:
         if type(value) is str:
-            if not self._turns.are_written_turns(value, column):
+            if not self._turns.are_written_turns(value, None if may_be_whole else role, column):
                 return [{"role": role, "content": as_text(value, column)}]
         elif not self._turns.are_turns(value):
             return [{"role": role, "content": content_text(value, f"'{column}'")}]
@@ -148,7 +149,7 @@ class Shaper:
             transcript = (
                 read_transcript(as_text(cells[side], side)) if not prompt and type(cells[side]) is str else None
             )
-            sides.append(transcript or self._said(cells[side], "assistant", layout.columns[side]))
+            sides.append(transcript or self._said(cells[side], "assistant", layout.columns[side], may_be_whole=True))
         chosen, rejected = sides
         if chosen == rejected:
             raise RowError("the chosen and the rejected answer are the same")
@@ -170,15 +171,15 @@ class Shaper:
 
 def _merged(given: list[Message], shared: list[Message]) -> list[Message]:
     """The prompt that both sides start with, and what a separate prompt column adds to it."""
-    said = {turn["content"].strip() for turn in shared}
-    if shared and any(turn["role"] == "user" and turn["content"].strip() not in said | {""} for turn in given):
+    said = "\n".join(turn["content"] for turn in shared)
+    if shared and any(turn["role"] == "user" and turn["content"].strip() not in said for turn in given):
         raise RowError("the prompt differs from the one that the chosen and the rejected answer start with")
     has_system = not shared or shared[0]["role"] == "system"
     return shared if has_system else [turn for turn in given[:1] if turn["role"] == "system"] + shared
 
 
 def _sequence(cells: dict[str, Any], side: str) -> Sequence:
-    def numbers(name: str) -> list[int] | None:
+    def numbers(name: str, side: str = side) -> list[int] | None:
         if cells.get(side + name) is None:
             return None
         values = structure(cells[side + name], f"'{side}{name}'")
@@ -190,7 +191,7 @@ def _sequence(cells: dict[str, Any], side: str) -> Sequence:
         raise RowError(f"'{side}{name}' is not a list of whole numbers")
 
     ids = numbers("input_ids") or []
-    masks = {name: numbers(name) for name in ("labels", "completion_mask", "assistant_masks", "attention_mask")}
+    masks = {name: numbers(name) for name in MASK_COLUMNS}
     trained = [True] * len(ids)
     for name, mask in masks.items():
         if mask is None:
@@ -203,9 +204,13 @@ def _sequence(cells: dict[str, Any], side: str) -> Sequence:
             mask = [label != _UNTRAINED for label in mask]
         trained = [old and bool(new) for old, new in zip(trained, mask, strict=True)]
     kept = [index for index, real in enumerate(masks["attention_mask"] or [1] * len(ids)) if real]
-    trained = [False] + [trained[index] for index in kept[1:]]
+    ids, trained = [ids[index] for index in kept], [trained[index] for index in kept]
+    prompt = numbers("input_ids", "prompt_") or []
+    if ids[: len(prompt)] == prompt:
+        ids, trained = ids[len(prompt) :], trained[len(prompt) :]
+    ids, trained = prompt + ids, [False, *([False] * len(prompt) + trained)[1:]]
     if not any(trained):
         raise RowError("no token is trained")
     if not 0 <= min(ids) <= max(ids) < 2**31:
         raise RowError("a token id is out of range")
-    return Sequence([ids[index] for index in kept], trained, side != "rejected_")
+    return Sequence(ids, trained, side != "rejected_")

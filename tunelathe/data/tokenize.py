@@ -66,28 +66,31 @@ def _rewrite(folder: Path, order: np.ndarray | None, block: int | None, old: Pat
     order = np.arange(len(examples)) if order is None else order
     with write_sequences(folder) as writer:
         if block:
-            order = order[_pack((Packed.of(examples[number][0]).ids for number in order.tolist()), block, writer)]
+            order = order[_pack((Packed.of(examples[number][0]) for number in order.tolist()), block, writer)]
         else:
             for number in order.tolist():
                 writer.add(examples[number])
     return writer, order
 
 
-def _pack(texts: Iterable[bytes], block: int, writer: SequenceWriter) -> list[int]:
+def _pack(texts: Iterable[Packed], block: int, writer: SequenceWriter) -> list[int]:
     """Full blocks, and a last shorter one so that no text is lost."""
     starts: list[int] = []
-    waiting, start, size = bytearray(), 0, block * ID_BYTES
+    waiting, flags, start, size = bytearray(), bytearray(), 0, block * ID_BYTES
 
     def write() -> None:
-        ids = bytes(waiting[:size])
-        del waiting[:size]
-        if len(ids) > ID_BYTES:
-            writer.add([Packed(ids, b"\0" + b"\1" * (len(ids) // ID_BYTES - 1))])
+        ids, trained = bytes(waiting[:size]), b"\0" + flags[1:block]
+        del waiting[:size], flags[:block]
+        if 1 in trained:
+            writer.add([Packed(ids, trained)])
             starts.append(start)
 
     for index, text in enumerate(texts):
         start = start if waiting else index
-        waiting += text
+        waiting += text.ids
+        flags += (
+            text.trained[1:2] + text.trained[1:] or b"\1"
+        )  # once something precedes it, a first token can be learnt
         while len(waiting) >= size:
             write()
             start = index

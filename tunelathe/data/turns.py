@@ -23,6 +23,7 @@ _ROLES = {
 _WEIGHT_KEYS = ("weight", "loss", "loss_mask", "train", "training")  # OpenAI's, ms-swift's and Axolotl's
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PART = re.compile("image|audio|video|file|document|tool_")
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.S)
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 
@@ -32,8 +33,11 @@ class TurnReader:
         self._role_keys = (tags.role,) if tags.role else ("role", "from")
         self._content_keys = (tags.content,) if tags.content else ("content", "value", "text")
         self._roles = _ROLES | {name.lower(): role for role, name in tags if name and role not in ("role", "content")}
-        keys, roles = ("|".join(map(re.escape, names)) for names in (self._role_keys, self._roles))
-        self._written_role = re.compile(rf"""["']({keys})["']\s*:\s*["']({roles})["']""", re.I)
+        keys, roles, contents = (
+            "|".join(map(re.escape, n)) for n in (self._role_keys, self._roles, self._content_keys)
+        )
+        self._written_content = re.compile(rf"""["']({contents})["']\s*:""", re.I)
+        self._written_role = re.compile(rf"""["'](?:{keys})["']\s*:\s*["']({roles})["']""", re.I)
 
     def are_turns(self, value: Any) -> bool:
         first = value[0] if isinstance(value, list) and value else value
@@ -46,16 +50,17 @@ class TurnReader:
         # An answer may itself be an object with such a key, as in {"from": "Oslo", "to": "Rome"}.
         return bool(roles) and (roles[0] in self._roles or any(key.lower() in given for key in self._content_keys))
 
-    def are_written_turns(self, text: str, column: str) -> bool:
-        """Whether a table's cell holds a list of turns."""
-        if not (text.startswith("[") and text.rstrip().endswith("]") and self._written_role.search(text)):
+    def are_written_turns(self, text: str, role: str | None, column: str) -> bool:
+        """Whether text, such as a table's cell, holds turns that could stand where `role` speaks."""
+        if not (_LIST_OF_OBJECTS.match(text) and text.rstrip().endswith("]") and self._written_content.search(text)):
             return False
+        roles = [self._roles.get(name.lower()) for name in self._written_role.findall(text)]
+        if not roles or (role == "assistant" and roles[0] != role) or (role == "user" and roles[-1] == "assistant"):
+            return False  # text about a conversation
         try:
             return self.are_turns(structure(text, column))
         except RowError:
-            if text[1:].lstrip().startswith("{"):
-                raise RowError(f"'{column}' holds turns that are not JSON; save the data as JSONL or Parquet") from None
-            return False
+            raise RowError(f"'{column}' holds turns as text that is not JSON; store them as a list") from None
 
     def read(self, value: Any, column: str) -> list[Message]:
         turns = structure(value, f"'{column}'") if value else None

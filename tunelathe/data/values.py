@@ -4,6 +4,7 @@ import datetime
 import decimal
 import json
 import math
+import uuid
 from typing import Any
 
 from tunelathe.data.example import RowError
@@ -102,8 +103,10 @@ def dump_json(value: Any) -> str:
         return "{" + ", ".join(f"{dump_json(str(key))}: {dump_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(dump_json, value)) + "]"
-    if isinstance(value, bytes):  # an image or a sound, which is refused by its column's name
-        return "true"
+    if isinstance(value, bytes):  # refused wherever it is read, and never stored
+        return '[{"type": "binary file"}]'
+    if hasattr(value, "tolist"):  # NumPy's and torch's
+        return dump_json(value.tolist())
     is_json = value is None or isinstance(value, int | float)
     return json.dumps(value if is_json else as_text(value, "a value"), ensure_ascii=False)
 
@@ -120,7 +123,7 @@ def as_text(value: Any, what: str) -> str:
         return ""
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, str | int | float | decimal.Decimal):
+    if isinstance(value, str | int | float | decimal.Decimal | uuid.UUID):
         return str(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()

@@ -10,7 +10,7 @@ from tunelathe.evaluate.metrics import text_chrf
 from tunelathe.recipe.gate import Gate
 
 _ROUNDING = 1e-9
-_NEXT_TO_NOTHING = 0.02
+_NEXT_TO_NOTHING = 0.1
 
 Prediction = Mapping[str, Any]
 
@@ -66,11 +66,12 @@ def comparisons(
     finding = compared(metric, lambda row: row["scores"].get(metric))
     if repeats := len(pairs) - len(distinct):
         finding.text += f" {repeats:,} rows that repeat another were not counted."
-    is_blind = finding.passed and max(finding.figures["value"], finding.figures["rival"]) <= _NEXT_TO_NOTHING
+    figures = finding.figures
+    is_blind = finding.passed and figures["interval"][0] <= 0 and figures["rival"] <= _NEXT_TO_NOTHING
     if not is_blind or metric in ("chrf", "pair_accuracy"):
         return [finding]
     second = compared("chrf", lambda row: text_chrf(row["reply"], row["reference"]))
-    second.text = f"Both score next to nothing by {metric}, which cannot tell them apart. {second.text}"
+    second.text = f"Both score so little by {metric} that it cannot tell them apart. {second.text}"
     return [finding, second]
 
 

@@ -21,22 +21,45 @@ def columnar_rows(stream: IO[bytes], file: File, magic: bytes) -> Iterator[Row]:
     number = 0
     try:
         for batch in _batches(stream, magic):
-            converters = _converters(batch.schema)
+            names, converters = batch.schema.names, _converters(batch.schema)
+            if twice := next((name for name in names if names.count(name) > 1 and file.names_columns([name])), None):
+                raise InputError(f"{file.name} has two columns called '{twice}'. Rename one.")
             for start in range(0, len(batch), _ROWS_AT_ONCE):
                 part = batch.slice(start, _ROWS_AT_ONCE)
                 is_large = part.nbytes > MOST_CHARACTERS
-                for index, row in enumerate(part.to_pylist()):
+                for index, row in enumerate(_as_dicts(part)):
                     number += 1
                     try:
                         if is_large and part.slice(index, 1).nbytes > MOST_CHARACTERS < len(str(row)):
                             raise RowError(TOO_LONG)
-                        yield number, row | {name: convert(row[name]) for name, convert in converters.items()}
+                        yield (
+                            number,
+                            row
+                            | {
+                                name: convert(row[name])
+                                for name, convert in converters.items()
+                                if type(row[name]) is not RowError
+                            },
+                        )
                     except RowError as error:
                         yield number, error
     except (pa.ArrowException, OSError, UnicodeError) as error:
         if isinstance(error, OSError) and type(error) is not OSError:
             raise  # the disk or the network
         raise InputError(f"{file.name} is not a sound Parquet or Arrow file ({error}). Save it again.") from None
+
+
+def _as_dicts(part: pa.RecordBatch) -> list[dict[str, Any]]:
+    """A date past Python's last spoils only the rows that read its column."""
+
+    def values(name: str, column: pa.Array) -> list[Any]:
+        try:
+            return list(column.to_pylist())
+        except OverflowError:
+            return [RowError(f"'{name}' holds a date that is out of range")] * len(column)
+
+    names = part.schema.names
+    return [dict(zip(names, row, strict=True)) for row in zip(*map(values, names, part.columns), strict=True)]
 
 
 def _batches(stream: IO[bytes], magic: bytes) -> Iterator[pa.RecordBatch]:

@@ -14,6 +14,7 @@ _NOT_DATA = re.compile(
     re.I,
 )
 _SPLITS = (("train", "training"), ("validation", "valid", "val", "dev"), ("test", "testing"), ("eval", "evaluation"))
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.(?:arrow|parquet)")
 _SPLIT_WORDS = [word for words in _SPLITS for word in words]
 
 
@@ -28,10 +29,19 @@ def choose_files(names: list[str], where: str, split: str | None, folder: str | 
         raise InputError(f"{place} holds no data files. Their names end in {', '.join(SUFFIXES)}.")
     if skipped := sorted(set(wanted) - set(chosen)):
         notices.append(f"Skipped {len(skipped)} files in {where} that are not data: {', '.join(skipped[:5])}.")
-    return in_split(chosen, where, split, notices)
+    _refuse_stale_shards(chosen, where)
+    return _in_split(chosen, where, split, notices)
 
 
-def in_split(names: list[str], where: str, split: str | None, notices: list[str]) -> list[str]:
+def _refuse_stale_shards(names: list[str], where: str) -> None:
+    """`save_to_disk` leaves an earlier save's files in place when their number differs."""
+    first_of: dict[str, re.Match[str]] = {}
+    for shard in filter(None, map(_SHARD.fullmatch, names)):
+        if (first := first_of.setdefault(shard[1], shard))[2] != shard[2]:
+            raise InputError(f"{where} holds files of two saves, {first[0]} and {shard[0]}. Delete the older ones.")
+
+
+def _in_split(names: list[str], where: str, split: str | None, notices: list[str]) -> list[str]:
     """By the files' names. As in `datasets`, files that name no split are the training split."""
     split = split and split.lower()
     named = {name: _splits_named(name, [*_SPLIT_WORDS, *filter(None, [split])]) for name in names}
@@ -48,16 +58,23 @@ def in_split(names: list[str], where: str, split: str | None, notices: list[str]
         return names
     if chosen := called(split) or called(*next((words for words in _SPLITS if split in words), ())):
         return chosen
-    if split == "train" and (chosen := [name for name in names if not (named[name] or is_bundle(name))]):
-        notices.append(f"No file in {where} is named for the split 'train', so every row of {chosen[0]} counts as it.")
+    # A bundle's split is chosen later, among its own files.
+    if chosen := [name for name in names if not named[name] and (split == "train" or is_bundle(name))]:
+        if plain := [name for name in chosen if not is_bundle(name)]:
+            notices.append(f"No file in {where} is named for the split 'train', so all of {plain[0]} counts as it.")
         return chosen
     raise InputError(f"No file in {where} has the split '{split}' in its name. `split` chooses files, not rows.")
 
 
 def _splits_named(name: str, words: list[str]) -> set[str]:
-    """The last part of the path that names any decides, so train_test/test.csv is not for training."""
-    for part in reversed(name.lower().split("/")):
-        if found := {word for word in words if re.search(rf"(?<![a-z]){re.escape(word)}(?![a-z])", part)}:
+    """A folder that is called just that decides, and else the last part of the path that has one among its words."""
+    parts = name.lower().split("/")[::-1]
+    if folder := next((part for part in parts[1:] if part in words), None):
+        return {folder}
+    for part in parts:
+        # The long spellings are everyday words too, as in sales_training.csv, so they count only at the start.
+        starts = {word: "^" if word.endswith(("ing", "uation")) else "(?<![a-z])" for word in words}
+        if found := {word for word in words if re.search(rf"{starts[word]}{re.escape(word)}(?![a-z])", part)}:
             return found
     return set()
 

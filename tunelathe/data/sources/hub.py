@@ -18,8 +18,9 @@ from tunelathe.work.base import Context
 def fetch_hub_files(repository: str, commit: str, source: Source, role: str, context: Context) -> dict[str, Path]:
     from huggingface_hub import hf_hub_download
 
-    question = [repository, commit, source.subset, source.split, source.folder, role]
-    names, _ = last_known(question, lambda: _split_files(repository, commit, source, role))
+    question = [repository, commit, source.subset, source.split, source.folder, role, "with notices"]
+    (names, notices), _ = last_known(question, lambda: _split_files(repository, commit, source, role))
+    context.notices += notices
     with explained(repository, "dataset"):
         if source.streaming:
             return _stream(f"datasets/{repository}@{commit}", names, source, context)
@@ -30,7 +31,7 @@ def fetch_hub_files(repository: str, commit: str, source: Source, role: str, con
         return files
 
 
-def _split_files(repository: str, commit: str, source: Source, role: str) -> list[str]:
+def _split_files(repository: str, commit: str, source: Source, role: str) -> tuple[list[str], list[str]]:
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # telemetry
@@ -50,7 +51,20 @@ def _split_files(repository: str, commit: str, source: Source, role: str) -> lis
     names = [str(url).removeprefix(f"hf://datasets/{repository}@{commit}/") for url in splits[split]]
     if any(re.search(r"^/|:/|(^|/)\.\.(/|$)", name) for name in names):
         raise InputError(f"hf://{repository} lists files outside itself. Name those as sources instead.")
-    return names
+    return names, _card_notices(repository, builder, names)
+
+
+def _card_notices(repository: str, builder: Any, names: list[str]) -> list[str]:
+    """What the data set's card tells `datasets` about reading its text files, and our readers do not hear."""
+    if all(name.endswith((".parquet", ".arrow")) for name in names):
+        return []
+    classes = [name for name, kind in (builder.info.features or {}).items() if getattr(kind, "names", None)]
+    notices = [
+        f"The card of {repository} names the classes of '{name}', but it is read as written." for name in classes
+    ]
+    if (by := getattr(builder.config, "sample_by", "line")) != "line":
+        notices.append(f"The card of {repository} splits its text by {by}. To do the same, set `sample_by: {by}`.")
+    return notices
 
 
 def _stream(root: str, names: list[str], source: Source, context: Context) -> dict[str, Path]:
