@@ -53,3 +53,8 @@ def test_the_context_ends_at_a_window_that_llama_cpp_would_not_apply():
     assert context_lengths(config | {"architectures": ["MistralForCausalLM"]}) == (4096, 4096)
     assert context_lengths(config | {"architectures": ["Gemma2ForCausalLM"]}) == (32768, 8192)
     assert context_lengths(config | {"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": False})[0] == 32768
+
+
+def test_the_context_ends_where_longrope_would_change_its_factors():
+    config = MODELS["phi-3-longrope"][1] | {"architectures": ["Phi3ForCausalLM"], "max_position_embeddings": 512}
+    assert context_lengths(config) == (256, 256)

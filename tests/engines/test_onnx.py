@@ -52,7 +52,9 @@ def test_every_architecture_is_tested():
     assert tested == {f"{name}ForCausalLM" for name in onnx.ARCHITECTURES}
 
 
-@pytest.mark.parametrize(("name", "config"), [("Olmo", {}), ("Llama", rope("linear", factor=4.0))])
+@pytest.mark.parametrize(
+    ("name", "config"), [("Olmo", {}), ("Llama", rope("linear", factor=4.0)), ("Phi", {"qk_layernorm": True})]
+)
 def test_what_it_builds_wrongly_is_refused(name, config):
     facts = ModelFacts(config | {"architectures": [f"{name}ForCausalLM"]}, 64)
     assert "cannot build" in onnx.BACKEND.check(Onnx(), facts, Place()).problems[0]

@@ -59,13 +59,23 @@ def test_gpt2s_transposed_weights_under_their_old_names(tmp_path):
     assert_same_scores(*train_and_merge(inputs_for(tmp_path, base, examples_for("sft"))))
 
 
-def test_the_adapter_loads_in_peft_and_qlora_merges_into_the_float_weights(tiny_model, tmp_path):
+def test_a_mixture_of_experts_with_the_default_targets(tmp_path):
+    sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    base = save_tiny_model(tmp_path / "base", "qwen2_moe", num_experts=4, num_experts_per_tok=2, **sizes)
+    assert_same_scores(*train_and_merge(inputs_for(tmp_path, base, examples_for("sft"))))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_the_adapter_loads_in_peft_and_qlora_merges_into_the_float_weights(model_type, tmp_path):
+    tiny_model = save_tiny_model(tmp_path / "base", model_type)
     training, merged = train_and_merge(inputs_for(tmp_path, tiny_model, examples_for("sft")), method="qlora")
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), training._job.output)
     assert relative_error(AutoModelForCausalLM.from_pretrained(merged)(IDS).logits, adapted(IDS).logits) < 1e-5
 
 
-@pytest.mark.parametrize(("model_type", "tied"), [("llama", True), ("llama", False), ("phi", False)])
+@pytest.mark.parametrize(
+    ("model_type", "tied"), [("llama", True), ("llama", False), ("phi", False), ("gpt_neox", False)]
+)
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_added_tokens_and_an_unlearned_stop_token_are_trained(model_type, tied, method, tmp_path):
     size = Tokenizer.from_file(str(save_tokenizer(tmp_path / "base") / "tokenizer.json")).get_vocab_size()
@@ -81,7 +91,9 @@ def test_added_tokens_and_an_unlearned_stop_token_are_trained(model_type, tied, 
     model = assert_same_scores(training, merged, ids)
     assert model(ids).logits[0, 2:5].softmax(-1).gather(1, ids[0, 3:, None])[[0, 2]].min() > 0.9
     if method == "lora":
-        before, after = (m.lm_head.weight[:size] for m in (AutoModelForCausalLM.from_pretrained(base), model))
+        before, after = (
+            m.get_output_embeddings().weight[:size] for m in (AutoModelForCausalLM.from_pretrained(base), model)
+        )
         assert (before != after).any(1).nonzero()[:, 0].tolist() == [1, 2]
         assert "<|im_end|> are trained too" in training.notices[0]
 

@@ -19,7 +19,7 @@ GOLDEN = {
     "tuned:quality": "c18c703b2dae",
     "tuned:likelihood": "dd240311e4ba",
     "small:checkpoint": "7ca648360977",
-    "small": "3f88a084f54c",
+    "small": "8a65fa6a1cd4",
     "small:quality": "4183f15178a8",
     "small:fidelity": "6de504c0fba3",
     "small:speed": "ba589eb9d3a4",

@@ -2,8 +2,10 @@ import shutil
 
 import pytest
 import yaml
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 
+from tests.support.models import save_tiny_model
 from tests.support.projects import Project, command, document, rows, steps, write_jsonl
 from tests.support.published import MODELS
 from tunelathe.files import read_json, write_json
@@ -167,3 +169,12 @@ def test_every_problem_is_reported_at_once(project, tmp_path):
     problems = document("plan", *arguments, code=2)["problems"]
     assert len(problems) == 4
     assert document("run", *arguments, code=2)["error"].splitlines() == problems
+
+
+def test_what_could_be_trained_but_not_merged_is_refused(tmp_path):
+    granite = Project(tmp_path / "rm", save_tiny_model(tmp_path / "granite", "granite"), train={"objective": "rm"})
+    assert "no reward model of the type granite" in str(document("plan", granite.recipe, code=2)["problems"])
+    weights = save_tiny_model(tmp_path / "renamed") / "model.safetensors"
+    save_file({name.replace("q_proj", "query"): t.clone() for name, t in load_file(weights).items()}, weights)
+    problems = document("plan", Project(tmp_path / "sft", weights.parent).recipe, code=2)["problems"]
+    assert "q_proj.weight to merge into" in problems[0]

@@ -3,8 +3,20 @@
 import pytest
 import torch
 
-from tests.support.models import random_model
-from tests.support.training import disturb, loss_and_gradient, noise, padded_loss, relative_error, row
+from tests.support.families import FACTORS, rope
+from tests.support.models import random_model, save_tiny_model
+from tests.support.training import (
+    disturb,
+    examples_for,
+    inputs_for,
+    loss_and_gradient,
+    noise,
+    padded_loss,
+    relative_error,
+    row,
+    train,
+    training_for,
+)
 from tunelathe.recipe.train import Lora
 from tunelathe.train.adapter import add_adapter
 from tunelathe.train.attention import BlockLayout, FlexLayout
@@ -74,3 +86,21 @@ def test_a_window_that_attention_is_not_told_of_forces_the_fallback():
     scorer.model.config.sliding_window = 100
     scorer.choose_layout(ROWS[0], [])
     assert scorer.layout is None
+
+
+def test_under_longrope_a_row_scores_as_it_does_alone(tmp_path):
+    settings = rope("longrope", **FACTORS) | {"original_max_position_embeddings": 64}
+    examples = [[row(noise(length, length), 10)] for length in (30, 100)]
+    passes = training_for(inputs_for(tmp_path, save_tiny_model(tmp_path / "m", "phi3", **settings), examples)).passes
+    assert relative_error(passes.sides(examples)[0], passes.sides(examples[:1])[0]) < 1e-6
+
+
+def test_a_reward_head_fits_a_projected_hidden_state(tmp_path):
+    model = save_tiny_model(tmp_path / "m", "opt", ffn_dim=128, word_embed_proj_dim=32)
+    assert len(train(inputs_for(tmp_path, model, examples_for("rm")), objective="rm")[0]["losses"]) == 1
+
+
+def test_keys_without_effect_are_noticed(tiny_model, tmp_path):
+    inputs = inputs_for(tmp_path, tiny_model, examples_for("sft"))
+    notices = training_for(inputs, method="full", lora={"rank": 4}, beta=0.5, warmup=100).notices
+    assert [notice.split()[0] for notice in notices] == ["train.lora", "train.beta", "train.warmup"]

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.cluster import alive, eventually
+from tests.support.models import save_tiny_model
 from tests.support.needs import ROOT
 from tests.support.training import examples_for, flat_weights, inputs_for, relative_error, train, training_for
 from tests.train.gradient_rank import gradient_after_one_step
@@ -31,6 +32,8 @@ def test_ddp_and_fsdp_give_the_one_process_gradient(tiny_model, tmp_path):
         # The second is a last step with fewer rows than processes.
         for (objective, method), sharding, numbers in itertools.product(kinds, ["ddp", "fsdp"], [[0, 1, 2, 5, 6], [3]])
     ]
+    falcon = inputs_for(tmp_path, save_tiny_model(tmp_path / "falcon", "falcon"), examples_for("sft"))
+    cases.append({"inputs": falcon, "settings": {"sharding": "fsdp"}, "numbers": [0, 1]})  # its self-check raises
     (tmp_path / "cases.json").write_text(json.dumps(cases, default=str))
 
     command = [*torchrun_command(2), "-m", "tests.train.gradient_rank", tmp_path]

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from tunelathe.errors import TunelatheError
 from tunelathe.files import copy_files, read_json, write_json
 from tunelathe.models.layout import CONFIG, GENERATION_CONFIG, WEIGHT_INDEX
 from tunelathe.models.portable import make_portable
 from tunelathe.models.tensor_files import Slot, read_slots, read_tensor, write_tensors
-from tunelathe.models.tuned import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, FACTS, REWARD_HEAD, TunedFacts
+from tunelathe.models.tuned import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FACTS, REWARD_HEAD, TunedFacts, stored_name
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.model import Merge
 
@@ -88,8 +87,8 @@ class _Changes:
         self._config = read_json(folder / ADAPTER_CONFIG)
         self._tensors = load_file(folder / ADAPTER_WEIGHTS) if self._config else {}
         self._vocab_size = vocab_size
-        self._low_rank = {self._find(n.rpartition(".lora_")[0], stored): n for n in self._tensors if ".lora_A" in n}
-        self._rows = {self._find(n.removesuffix(_TOKEN_ROWS), stored): n for n in self._tensors if _TOKEN_ROWS in n}
+        self._low_rank = {stored_name(n.rpartition(".lora_")[0], stored): n for n in self._tensors if ".lora_A" in n}
+        self._rows = {stored_name(n.removesuffix(_TOKEN_ROWS), stored): n for n in self._tensors if _TOKEN_ROWS in n}
         ids = self._config.get("trainable_token_indices") or []
         self._token_ids: list[int] = next(iter(ids.values())) if isinstance(ids, dict) else ids
         if self._rows:  # a tied checkpoint may still hold a copy for the output layer
@@ -113,14 +112,3 @@ class _Changes:
 
     def _has_token_rows(self, name: str) -> bool:
         return bool(self._rows) and (name in self._rows or name == f"{_HEAD}bias")
-
-    @staticmethod
-    def _find(layer: str, stored: set[str]) -> str:
-        name = f"{layer.removeprefix(ADAPTER_PREFIX)}.weight"
-        # Older checkpoints, such as GPT-2's, leave out the first part of each name.
-        for spelling in (name, name.partition(".")[2]):
-            if spelling in stored:
-                return spelling
-        raise TunelatheError(
-            f"The checkpoint has no tensor called {name} to merge into. Leave that layer out with train.lora.targets."
-        )

@@ -41,6 +41,12 @@ def context_of(config: Mapping[str, Any]) -> int:
     return positions
 
 
+def short_context_of(config: Mapping[str, Any]) -> int | None:
+    """The length past which LongRoPE changes to its other factors."""
+    rope, key = rope_of(config), "original_max_position_embeddings"
+    return config.get(key) or rope.get(key) if rope["rope_type"] == "longrope" else None
+
+
 def window_of(config: Mapping[str, Any]) -> int | None:
     """The sliding window, if the model uses one."""
     return config.get("sliding_window") if config.get("use_sliding_window", True) else None

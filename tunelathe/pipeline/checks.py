@@ -103,6 +103,7 @@ class Survey:
         with self.problems.noted():
             self.skeleton = read_skeleton(self.files)
         train, place = self.recipe.train, self.pins.finetune
+        self.notices += train.unused_keys()
         with self.problems.noted():
             longest = self.longest or self.recipe.data.max_length
             self.footprint = footprint_of(self.config, self.skeleton, train, longest, self.problems)

@@ -17,7 +17,8 @@ class Lora(Settings):
     alpha: Number = Field(16.0, gt=0)
     """The update is scaled by alpha / rank."""
     targets: list[str] | None = Field(None, min_length=1)
-    """Names of the layers to adapt. The default is every linear layer but the output layer."""
+    """Names of the layers to adapt. The default is every linear layer but the output layer and the MLPs of a
+    mixture of experts."""
 
 
 class Train(Settings):
@@ -72,6 +73,20 @@ class Train(Settings):
     @property
     def evaluates(self) -> bool:
         return bool(self.eval_steps or self.early_stopping or self.keep_best)
+
+    def unused_keys(self) -> list[str]:
+        """A notice for each key that is off its default, but that this objective or method never reads."""
+        is_read = {
+            "lora": self.method != "full",
+            "beta": self.objective in ("dpo", "kto"),
+            "desirable_weight": self.objective == "kto",
+            "undesirable_weight": self.objective == "kto",
+        }
+        changed = self.model_dump(exclude_defaults=True)
+        setup = f"{self.objective} with the method {self.method}"
+        return [
+            f"train.{key} has no effect on {setup}." for key, read in is_read.items() if key in changed and not read
+        ]
 
     @model_validator(mode="after")
     def _check_sharding(self) -> Self:

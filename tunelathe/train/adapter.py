@@ -23,7 +23,9 @@ def add_adapter(model: PreTrainedModel, lora: Lora, token_ids: list[int] | None 
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
     }
-    targets = sorted(lora.targets or layers)
+    # By these names peft adapts fused experts too, which checkpoints hold in another form.
+    has_experts = any(".experts." in name and value.ndim == 3 for name, value in model.named_parameters())
+    targets = sorted(lora.targets or layers.keys() - ({"gate_proj", "up_proj", "down_proj"} if has_experts else set()))
     for target in targets:
         if target not in layers:
             raise InputError(

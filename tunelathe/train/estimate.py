@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from tunelathe.errors import InputError
 from tunelathe.models.sizes import Weight
 from tunelathe.models.skeleton.meta import meta_model
 from tunelathe.models.skeleton.model import Skeleton
+from tunelathe.models.tuned import stored_name
 from tunelathe.recipe.train import Lora, Train
 from tunelathe.train.adapter import add_adapter
 from tunelathe.train.memory import kept_per_block
@@ -49,9 +51,22 @@ def footprint_of(
         except InputError as error:
             problems.append(str(error))
             add_adapter(model, Lora())
+    problems += _unmergeable(model, skeleton) if skeleton and train.method != "full" and not problems else []
+    if train.objective == "rm" and config["model_type"] not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+        problems.append(f"transformers has no reward model of the type {config['model_type']}. Choose another model.")
     adapter = sum(value.numel() for value in model.parameters() if value.requires_grad)
     text = model.config.get_text_config()
     return Footprint(weights, adapter, text.num_hidden_layers, text.hidden_size, kept_per_block(text), longest)
+
+
+def _unmergeable(model: torch.nn.Module, skeleton: Skeleton) -> list[str]:
+    try:
+        for name, _ in model.named_parameters():
+            if ".lora_A" in name:
+                stored_name(name.rpartition(".lora_")[0], skeleton.tensors)
+    except InputError as error:
+        return [str(error)]
+    return []
 
 
 def _disagreements(weights: list[Weight], skeleton: Skeleton) -> list[str]:

@@ -16,7 +16,7 @@ from tunelathe.train import memory
 from tunelathe.train.batching import in_batches, step_examples, steps_per_epoch, total_steps
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
 from tunelathe.train.objectives import RULES
-from tunelathe.train.parallel import World, replicate, shard, whole
+from tunelathe.train.parallel import World, replicate, require_sharded, shard, whole
 from tunelathe.train.passes import Passes
 from tunelathe.train.rows import Rows, reward_ending
 from tunelathe.train.state import State
@@ -52,6 +52,9 @@ class Training:
         if not all(self.splits.values()):
             raise InputError("There are no held-out rows to evaluate on. Set data.eval, or raise data.holdout.")
         self._steps = total_steps(len(self.splits["train"]), settings)
+        self.notices += settings.unused_keys()
+        if settings.warmup >= self._steps:
+            self.notices.append(f"train.warmup outlasts the run's {self._steps} steps, so the rate never peaks.")
         sample = self.splits["train"].examples([0])[0][0]
         self._trainee = prepare(job.inputs["weights"], tokenizer, sample, settings, world.device, self.notices)
 
@@ -63,6 +66,8 @@ class Training:
         else:
             scorer.to(world.device)
         scorer.choose_layout(sample, self.notices)
+        if sharded:
+            require_sharded(scorer)
         budget = world.least(memory.choose_budget(scorer, self.splits["train"].longest, world.size if sharded else 1))
         module = replicate(scorer) if world.size > 1 and not sharded else scorer
         self.passes = Passes(scorer, module, settings, world, budget)

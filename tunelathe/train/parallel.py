@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from tunelathe.errors import TunelatheError
 from tunelathe.train.scorer import Scorer
 
 
@@ -41,6 +42,12 @@ def shard(scorer: Scorer, world: World) -> None:
     mesh = init_device_mesh(world.device.type, (world.size,))
     for module in (*scorer.blocks, scorer):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+
+def require_sharded(scorer: Scorer) -> None:
+    """An optimizer that was given a layer's gathered copy would silently leave the layer as it is."""
+    if not all(isinstance(parameter, DTensor) for parameter in scorer.parameters()):
+        raise TunelatheError("FSDP left some of the model unsharded. Upgrade torch, or set train.sharding: ddp.")
 
 
 def replicate(scorer: Scorer) -> torch.nn.Module:

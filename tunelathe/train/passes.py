@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tunelathe.data.tokens import Sequence
+from tunelathe.models.portable import short_context_of
 from tunelathe.recipe.train import Train
 from tunelathe.train.batching import Example, micro_batches
 from tunelathe.train.lanes import Groups, Lanes, can_use_lanes, share_out
@@ -25,6 +26,8 @@ class Passes:
         self.scorer, self.world, self.budget = scorer, world, budget
         self._module, self._settings, self._rule = module, settings, RULES[settings.objective]
         self._most_tokens = getattr(scorer.model.config.get_text_config(), "max_position_embeddings", 2**31)
+        # LongRoPE rotates a whole batch otherwise once one row passes this length, so such a step's rows run alone.
+        self._shared_up_to = short_context_of(scorer.model.config.get_text_config().to_dict()) or math.inf
         has_lanes = world.size == 1 and settings.method == "lora" and can_use_lanes(scorer)
         self.lanes = Lanes() if has_lanes else None
 
@@ -95,7 +98,9 @@ class Passes:
 
     def _groups(self, examples: list[Example]) -> Groups:
         trees = self.scorer.layout is not None
-        return micro_batches(examples, self.budget, trees=trees, processes=self.world.size)[self.world.rank]
+        longest = max(len(sequence.input_ids) for example in examples for sequence in example)
+        budget = 1 if longest > self._shared_up_to else self.budget
+        return micro_batches(examples, budget, trees=trees, processes=self.world.size)[self.world.rank]
 
     @staticmethod
     def _sides(module: torch.nn.Module, examples: list[Example]) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import record
 
 from tunelathe.errors import TunelatheError
 from tunelathe.files import write_json
@@ -75,4 +76,4 @@ def die_with_launcher() -> None:
 
 if __name__ == "__main__":
     die_with_launcher()
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(record(main)(Path(sys.argv[1])))  # so that torchrun's summary ends with the cause of a crash

@@ -83,6 +83,8 @@ class Scorer(torch.nn.Module):
             self.model.set_attn_implementation(IMPLEMENTATION)
             difference = (self(probe) - expected).abs().mean().item()
         except (TypeError, ValueError, KeyError, AttributeError, RuntimeError):
+            if reset := getattr(self, "reset_iter_state", None):  # FSDP would keep the layer that failed unsharded
+                reset()
             return False
         # A short probe cannot see a window that a model keeps in its mask alone, so that is asked for by name.
         config = self.model.config.get_text_config()

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from tunelathe.data.tokens import Sequence
 from tunelathe.files import read_json, write_json
 from tunelathe.models.layout import CONFIG, GENERATION_CONFIG
 from tunelathe.models.load import best_dtype, load_model
+from tunelathe.models.skeleton.meta import meta_model
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.models.tuned import FACTS, REWARD_HEAD, TunedFacts
 from tunelathe.recipe.train import Train
@@ -56,6 +58,10 @@ def prepare(
             names = ", ".join(tokenizer.decode([token]) for token in untrained)
             notices.append(f"The base model does not stop at this template's end of turn, so {names} are trained too.")
         config = add_adapter(model, settings.lora, sorted({*new_ids, *untrained}))
+        if quantized:  # bitsandbytes has replaced the layers that would tell
+            config["fan_in_fan_out"] = any(
+                isinstance(m, Conv1D) for m in meta_model(read_json(base / CONFIG)).modules()
+            )
     score = _reward_head(model) if settings.objective == "rm" else None
     scorer = Scorer(model, device, score)
     scorer.autocast = full and best_dtype(device) == torch.bfloat16
@@ -95,7 +101,7 @@ def _reward_head(model: PreTrainedModel) -> torch.nn.Linear:
     for parameter in model.get_output_embeddings().parameters():
         if id(parameter) not in embedding:
             parameter.requires_grad_(False)
-    width = model.config.get_text_config().hidden_size
+    width = model.get_output_embeddings().weight.shape[1]  # OPT projects its hidden state down first
     head = torch.nn.Linear(width, 1, bias=False)
     torch.nn.init.normal_(head.weight, std=1 / (width + 1))
     return head

@@ -33,6 +33,6 @@ class Convert(EngineWork):
 class Build(EngineWork):
     stage = "build"
     function = "tunelathe.engines.build:build"
-    version = 2
+    version = 3
 
     engine: Engine

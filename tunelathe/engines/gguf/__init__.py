@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from tunelathe.engines.folders import copy_tokenizer
 from tunelathe.engines.gguf import programs
-from tunelathe.engines.gguf.families import FAMILIES, context_lengths, family_problems
+from tunelathe.engines.gguf.families import context_lengths, context_limit, family_problems
 from tunelathe.engines.gguf.programs import CONTEXT_FILE, MODEL_FILE
 from tunelathe.engines.gguf.sizes import estimate_bytes
 from tunelathe.engines.gguf.splitting import tokenizer_kind
@@ -20,7 +20,6 @@ from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
 from tunelathe.engines.session import Demand, Session
 from tunelathe.errors import InputError
 from tunelathe.files import parse_json, read_json, write_json
-from tunelathe.models.portable import window_of
 from tunelathe.models.sizes import Weight
 from tunelathe.process import Program, free_port
 from tunelathe.recipe.engines import Gguf, GgufType
@@ -50,8 +49,7 @@ class GgufBackend(Backend[Gguf]):
         return estimate_bytes(engine.quantization, weights)
 
     def longest_sequence(self, engine: Gguf, config: Mapping[str, Any]) -> tuple[int | None, str]:
-        has_no_windows = not FAMILIES[config["architectures"][0]].window_period
-        return window_of(config) if has_no_windows else None, ", or choose another backend"
+        return context_limit(config), ", or choose another backend"
 
     def running_problems(self, place: Place) -> list[str]:
         if not _absent(("llama-server",), place):
@@ -89,7 +87,7 @@ class GgufBackend(Backend[Gguf]):
         longest, usual = context_lengths(config)
         if longest < config.get("max_position_embeddings", 0):
             context.notices.append(
-                f"llama.cpp has no sliding window for this model, so the GGUF file's context ends at {longest} tokens."
+                f"llama.cpp agrees with this model only up to {longest} tokens, so the GGUF file's context ends there."
             )
         write_json(target / CONTEXT_FILE, {"longest": longest, "usual": usual})
         (target / "Modelfile").write_bytes(modelfile(ChatTokenizer(model), usual, context.notices).encode())

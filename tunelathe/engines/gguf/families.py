@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunelathe.models.portable import context_of, rope_of, window_of
+from tunelathe.models.portable import context_of, rope_of, short_context_of, window_of
 
 USUAL_CONTEXT = 8192
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu")
@@ -73,10 +73,11 @@ def family_problems(architecture: str, config: Mapping[str, Any]) -> list[str]:
 
 def context_lengths(config: Mapping[str, Any]) -> tuple[int, int]:
     """The longest context in which llama.cpp agrees with transformers, and the one to serve with."""
-    longest, rope = context_of(config), rope_of(config)
-    if (window := window_of(config)) and not FAMILIES[config["architectures"][0]].window_period:
-        longest = min(longest, window)
-    usual = min(longest, USUAL_CONTEXT)
-    if rope["rope_type"] == "longrope":  # llama.cpp picks the long factors by the context's size, not the prompt's
-        usual = min(usual, config["original_max_position_embeddings"])
-    return longest, usual
+    longest = min(context_of(config), context_limit(config) or context_of(config))
+    return longest, min(longest, USUAL_CONTEXT)
+
+
+def context_limit(config: Mapping[str, Any]) -> int | None:
+    """llama.cpp has no sliding window for some families, and picks LongRoPE's factors by the size of the context."""
+    window = None if FAMILIES[config["architectures"][0]].window_period else window_of(config)
+    return min(filter(None, [window, short_context_of(config)]), default=None)

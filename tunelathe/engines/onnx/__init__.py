@@ -40,6 +40,8 @@ class OnnxBackend(Backend[Onnx]):
             problem = f"cannot build {model.architecture}. It takes {', '.join(ARCHITECTURES)}"
         elif (scaling := rope_of(model.config)["rope_type"]) not in _ROPE_TYPES:
             problem = f"cannot build a model with {scaling} RoPE scaling"
+        elif model.config.get("qk_layernorm"):
+            problem = "cannot build a model with qk_layernorm"
         else:
             return Checked(engine, [])
         return Checked(engine, [f"ONNX Runtime's builder {problem}. Try `backend: gguf`."])
