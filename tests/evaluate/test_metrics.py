@@ -7,8 +7,8 @@ import sacrebleu
 from tunelathe.data.tokens import Case
 from tunelathe.engines.torch_session import TorchSession
 from tunelathe.evaluate.gate import comparisons, limits, no_regression
-from tunelathe.evaluate.intervals import Difference, bootstrap
 from tunelathe.evaluate.metrics import METRICS
+from tunelathe.intervals import Difference, bootstrap
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.gate import Gate
 

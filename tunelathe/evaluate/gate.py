@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tunelathe.evaluate.intervals import Difference
 from tunelathe.evaluate.metrics import text_chrf
+from tunelathe.intervals import Difference
 from tunelathe.recipe.gate import Gate
 
 _ROUNDING = 1e-9

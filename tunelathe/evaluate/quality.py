@@ -9,10 +9,10 @@ from tunelathe.data.predictions import write_predictions
 from tunelathe.data.render import render
 from tunelathe.data.tokens import Case, read_cases
 from tunelathe.engines.session import Demand, Reply, Session, Tokenizer
-from tunelathe.evaluate.intervals import bootstrap
 from tunelathe.evaluate.metrics import METRICS
 from tunelathe.evaluate.subject import open_subject, tokenizer_for
 from tunelathe.evaluate.tool_calls import calls_in
+from tunelathe.intervals import bootstrap
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.benchmark import Quality
 

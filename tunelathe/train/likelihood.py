@@ -8,7 +8,7 @@ import torch
 from tunelathe.data.predictions import write_predictions
 from tunelathe.data.tokens import read_cases
 from tunelathe.errors import TunelatheError
-from tunelathe.evaluate.intervals import bootstrap
+from tunelathe.intervals import bootstrap
 from tunelathe.models.load import best_device, load_model
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.train import Train
