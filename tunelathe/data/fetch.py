@@ -204,10 +204,10 @@ def _unpack(archive: Path, name: str, pin: PinnedSource, budget: Budget, context
     else:
         unpack(packed, archive, budget)
         inside = files_under(archive)
-        options = pin.options if is_bundle(pin.source) or pin.source.startswith(_WEB) else {}  # else they chose it
-        split = pin.options.get("split")
-        split = options.get("split") or (split if split and split not in name else None)
-        chosen = choose_files(list(inside), archive.name, split, options.get("folder"), context.notices)
+        split, folder = pin.options.get("split"), pin.options.get("folder")
+        if not (is_bundle(pin.source) or pin.source.startswith(_WEB)):  # what chose the bundle itself is used up
+            split, folder = None if split and split in name else split, None
+        chosen = choose_files(list(inside), archive.name, split, folder, context.notices)
         for other in set(inside) - set(chosen):
             inside[other].unlink()
     packed.unlink()
