@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunelathe.engines.session import Session, Tokenizer, answer
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, TunelatheError, suggestion
 from tunelathe.files import read_json
@@ -25,14 +24,17 @@ from tunelathe.work.base import STAGES, Stage
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+    from tunelathe.data.replies import ParsedReply
+    from tunelathe.engines.chat import Chat
+
 _Path = str | os.PathLike[str]
 
 
 class Engine:
     """What `load_engine` gives. It decodes greedily, from the token ids that training would have seen."""
 
-    def __init__(self, session: Session, tokenizer: Tokenizer) -> None:
-        self._session, self._tokenizer = session, tokenizer
+    def __init__(self, chat: "Chat") -> None:
+        self._chat = chat
 
     def chat(
         self,
@@ -40,10 +42,14 @@ class Engine:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         max_new_tokens: int = 512,
-    ) -> str:
-        """The reply to one question, or to OpenAI-style messages."""
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> "ParsedReply":
+        """The reply to one question, or to OpenAI-style messages, without its reasoning.
+
+        It is a string that also has `reasoning`, `content` (the text without tool calls), `tool_calls` and `raw`.
+        """
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return answer(self._session, self._tokenizer, turns, max_new_tokens, tools=tools)
+        return self._chat.reply(turns, max_new_tokens, tools, chat_template_kwargs)
 
 
 def run(
@@ -94,8 +100,8 @@ def load_engine(reference: str, *, store: _Path | None = None, site: _Path | Non
     configure_libraries()
     settings = load_site(site)
     opened = open_store(store, settings)
-    with loaded(opened, resolve(opened, reference), settings) as (session, tokenizer):
-        yield Engine(session, tokenizer)
+    with loaded(opened, resolve(opened, reference), settings) as chat:
+        yield Engine(chat)
 
 
 def import_model(

@@ -1,12 +1,10 @@
 """Real chat templates, from TRL's package, against transformers' own rendering of the serving prompt."""
 
 import datetime
-import importlib.util
 import json
 import random
 import re
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,11 +14,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tests.support import needs
 from tests.support.data import read
 from tests.support.projects import write_jsonl
+from tests.support.templates import template
 from tunelathe.data.encode import _KNOWN_SPLITS, Encoder
 from tunelathe.data.sequences import unpack_ids
 from tunelathe.models.tokenizer import ChatTokenizer
 
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 STOPS = {
     **dict.fromkeys(["smollm2", "qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "lfm2"], "<|im_end|>"),
     **dict.fromkeys(["llama3", "llama3_1", "llama3_2"], "<|eot_id|>"),
@@ -57,7 +55,7 @@ def text(generator, pieces=PIECES):
 
 
 def with_template(name, tiny_model, folder):
-    source = (TEMPLATES / f"{name}.jinja").read_text()
+    source = template(name)
     backend = tokenizers.Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
     backend.add_special_tokens(["<s>", "</s>", STOPS[name], *re.findall(r"<\|\w+\|>|<\w+_of_turn>", source)])
     backend.save(str(folder / "tokenizer.json"))

@@ -4,11 +4,13 @@ import random
 import pytest
 import sacrebleu
 
+from tunelathe.data.replies import ReplyParser
 from tunelathe.data.tokens import Case
 from tunelathe.engines.torch_session import TorchSession
 from tunelathe.evaluate.gate import comparisons, limits, no_regression
-from tunelathe.evaluate.metrics import METRICS
+from tunelathe.evaluate.metrics import METRICS, answers_of
 from tunelathe.intervals import Difference, bootstrap
+from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.gate import Gate
 
@@ -16,7 +18,9 @@ CALL = {"name": "fly", "arguments": {"to": "Oslo", "height": 30}}
 
 
 def score(metric, reply, reference="", calls=()):
-    return METRICS[metric](reply, Case(0, "", [], [], reference, tool_calls=list(calls)))
+    parser = ReplyParser(ChatTemplate(PLAIN_TEMPLATE, {"eos_token": "</s>"}), ["</s>"])
+    case = Case(0, "", [], [], reference, tool_calls=list(calls))
+    return METRICS[metric](*answers_of(case, parser.parse(reply), parser))
 
 
 @pytest.mark.parametrize(
@@ -33,6 +37,24 @@ def score(metric, reply, reference="", calls=()):
         ("final_number", "So 1/2.", "0.5", 1),
         ("final_number", "1e5", "100,000", 1),
         ("final_number", "9" * 5000 + " or 1/0", "0", 1),
+        ("final_number", r"\boxed{\frac{2}{7}}", r"\boxed{\frac{5}{7}}", 0),
+        ("final_number", r"$\dfrac{2}{8}$", r"\boxed{\tfrac14}", 1),
+        ("final_number", r"-\frac{1}{2}", r"\frac{-1}{2}", 1),
+        ("final_number", r"-\frac{1}{2}", "0.5", 0),
+        ("final_number", r"3 - \frac{1}{2} = 2\frac{1}{2}", "2.5", 1),
+        ("final_number", r"{3 \over 4}", "3 / 4", 1),
+        ("final_number", "1\u00bd", "1.5", 1),
+        ("final_number", r"\boxed{12{,}500} in 3 steps", "12500", 1),
+        ("final_number", r"\boxed{\frac{\sqrt{2}}{2}}", r"\boxed{\frac{\sqrt{3}}{2}}", 0),
+        ("final_number", r"\boxed{\frac{\pi}{4}}", r"\boxed{\frac{\pi}{4}}", 1),
+        ("final_number", r"\boxed{3^{2}}", r"\boxed{5^2}", 0),
+        ("final_number", r"\boxed{3\sqrt{2}}", "2", 0),
+        ("final_number", "It is 5 m^2", "5", 1),
+        ("final_number", "<think>Perhaps 7.</think>I cannot say.", "7", 0),
+        ("exact_match", "<think>\nOne way.\n</think>\n\nyes", "<think>Another.</think> yes", 1),
+        ("exact_match", "<think>yes", "yes", 0),
+        ("exact_match", "caf\u00e9", "cafe\u0301", 1),
+        ("valid_json", '<think></think>{"a": [1]}', "", 1),
         ("valid_json", '{"a": [1]}', "", 1),
         ("valid_json", '{"a": NaN}', "", 0),
         ("valid_json", "```json\n{}\n```", "", 0),
@@ -68,7 +90,8 @@ def test_a_prompt_that_nearly_fills_the_context_cuts_no_other_reply_short(tiny_m
 
 
 def predictions(reply, prompts):
-    return [{"prompt": p, "reference": "A fine day.", "reply": reply, "scores": {"exact_match": 0.0}} for p in prompts]
+    row = {"reference": "A fine day.", "compared": {"reply": reply, "answer": "A fine day."}}
+    return [row | {"prompt": prompt, "scores": {"exact_match": 0.0}} for prompt in prompts]
 
 
 def test_models_that_both_score_nothing_are_told_apart_by_chrf():

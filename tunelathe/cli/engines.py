@@ -4,7 +4,7 @@ import contextlib
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,12 +21,15 @@ def chat(
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Where a reply is cut off.")] = 512,
+    think: Annotated[
+        bool | None, typer.Option("--think/--no-think", help="Switch the chat template's thinking on or off.")
+    ] = None,
     store: options.Store = None,
     site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
     """Talk to a built engine or a tuned model. Piped text is one question."""
-    from tunelathe.engines.session import answer
+    from tunelathe.models.template import THINKING_SWITCHES
     from tunelathe.pipeline.reference import loaded, resolve
     from tunelathe.site.model import load_site
     from tunelathe.store.store import open_store
@@ -38,14 +41,18 @@ def chat(
         prompts = [sys.stdin.read().removesuffix("\n")]
     if prompts and not all(prompt.strip() for prompt in prompts):
         raise InputError("The question is empty. Give one with --prompt, or on standard input.")
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    with loaded(opened, runnable, settings) as (session, tokenizer):
+    messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
+    switches = None if think is None else dict.fromkeys(THINKING_SWITCHES, think)
+    history = list(messages)  # calls go back to the model only as the text that it wrote
+    with loaded(opened, runnable, settings) as model:
         for question in prompts or _typed_questions(runnable.reference):
-            messages.append({"role": "user", "content": question})
-            reply = answer(session, tokenizer, messages, max_new_tokens, (lambda _: None) if as_json else _show)
+            history.append(asked := {"role": "user", "content": question})
+            reply = model.reply(history, max_new_tokens, None, switches, None if as_json else _Printer())
             if not as_json:
                 print()
-            messages.append({"role": "assistant", "content": reply})
+            answer = {"role": "assistant", "content": str(reply)}
+            history.append(answer := answer | ({"reasoning_content": reply.reasoning} if reply.reasoning else {}))
+            messages += [asked, answer | ({"tool_calls": reply.tool_calls} if reply.tool_calls else {})]
     if as_json:
         print_json({"reference": runnable.reference, "messages": messages})
 
@@ -102,9 +109,22 @@ def _typed_questions(reference: str) -> Iterator[str]:
             yield question
 
 
-def _show(text: str) -> None:
-    """On a terminal, a model's escape codes are shown, not obeyed."""
-    print(plain(text).plain if sys.stdout.isatty() else text, end="", flush=True)
+class _Printer:
+    """Prints a reply as it grows: its text on standard output, and its reasoning, dimmed, on standard error."""
+
+    def __init__(self) -> None:
+        self._reasoning = self._text = ""
+
+    def __call__(self, reasoning: str, text: str) -> None:
+        if len(reasoning) > len(self._reasoning):
+            console(stderr=True).print(plain(reasoning[len(self._reasoning) :], "dim"), end="", soft_wrap=True)
+            self._reasoning = reasoning
+        if new := text[len(self._text) :]:
+            if self._reasoning and not self._text:
+                print(file=sys.stderr)
+            # On a terminal, a model's escape codes are shown, not obeyed.
+            print(plain(new).plain if sys.stdout.isatty() else new, end="", flush=True)
+            self._text = text
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (chat, serve, doctor)

@@ -23,7 +23,17 @@ _USUAL = {
     "rejected": ("rejected", "non_preferred_output"),
     "label": ("label", "kto_tag"),
     "text": ("text",),
+    "options": ("chat_template_kwargs",),
 }
+_SELDOM = {
+    "messages": (("contents",), ("messages", "prompt", "response", "text")),
+    "response": (("answers",), ("messages", "response", "chosen")),
+    "system": (("systeminstruction", "system_instruction"), ("system",)),
+    "tools": (("toolconfig", "tool_config"), ("tools",)),
+    "chosen": (("chosen_response",), ("chosen",)),
+    "rejected": (("rejected_response", "rejected_messages"), ("rejected",)),
+}
+"""Names that mean something else in many files, each with the roles that must be unfilled for it to count."""
 _TOKEN_COLUMNS = {
     **{side + name: side + name for side in ("", "chosen_", "rejected_") for name in ("input_ids", *MASK_COLUMNS)},
     **{
@@ -32,9 +42,9 @@ _TOKEN_COLUMNS = {
 }
 KNOWN_COLUMNS = frozenset(name for names in _USUAL.values() for name in names) | {"input_ids"}
 
-_CONTEXT = ("messages", "prompt", "input", "system", "history", "tools")
+_CONTEXT = ("messages", "prompt", "input", "system", "history", "tools", "options")
 _READS: dict[Shape, tuple[str, ...]] = {
-    "messages": ("messages", "system", "tools"),
+    "messages": ("messages", "system", "tools", "options"),
     "prompt_response": (*_CONTEXT[1:], "response"),
     "preference": (*_CONTEXT, "chosen", "rejected"),
     "labelled": (*_CONTEXT, "response", "label"),
@@ -55,6 +65,10 @@ _LABELS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad", "undesirable"), False),
 }
+
+
+class ShapeError(RowError):
+    """A row lacks the columns that an example takes."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +98,7 @@ def find_layout(row: dict[str, Any], source: Source, objective: Objective | None
     tokens = {_TOKEN_COLUMNS[column_key(name)]: name for name in row if column_key(name) in _TOKEN_COLUMNS}
     is_asked, is_answered = "prompt" in found, "response" in found
     fits: dict[Shape, bool] = {
-        "preference": "chosen" in found and "rejected" in found,
+        "preference": "rejected" in found and ("chosen" in found or _is_chosen_implied(found)),
         "labelled": "label" in found and ("messages" in found or (is_asked and is_answered)),
         "messages": "messages" in found,
         "prompt_response": is_asked and is_answered,
@@ -102,7 +116,7 @@ def find_layout(row: dict[str, Any], source: Source, objective: Objective | None
             shapes = ["labelled"]  # sft would learn the undesirable answers
     if not shapes:
         wanted = f"the shape '{source.shape}'" if source.shape else "any known shape"
-        raise RowError(f"the columns {_listed(row)} do not make {wanted}; say which holds what with `columns`")
+        raise ShapeError(f"the columns {_listed(row)} do not make {wanted}; say which holds what with `columns`")
     shape = next((shape for shape in shapes if objective in (None, *OBJECTIVES[shape])), None)
     if shape is None:
         remedy = "set `shape` to ignore the labels" if shapes == ["labelled"] else "set `columns`"
@@ -124,13 +138,17 @@ def _candidates(row: dict[str, Any], source: Source) -> dict[str, list[str]]:
             if not found[role]:
                 del found[role]
                 if role not in ("input", "system", "history", "tools"):  # rows of JSON may leave these out
-                    raise RowError(f"no column '{wanted}' among {_listed(row)}")
+                    raise ShapeError(f"no column '{wanted}' among {_listed(row)}")
     taken = {name for names in found.values() for name in names}
     for role, usual in _USUAL.items():
         names = [name for name in row if column_key(name) in usual and name not in taken]
         # Someone who names the prompt's column has said what the prompt is.
-        if names and not getattr(source.columns, role) and not (role == "input" and source.columns.prompt):
+        if names and not getattr(source.columns, role, None) and not (role == "input" and source.columns.prompt):
             found[role] = names
+    for role, (seldom, rivals) in _SELDOM.items():
+        if not any(map(found.get, rivals)):
+            found[role] = [name for name in row if column_key(name) in seldom and name not in taken]
+    found = {role: names for role, names in found.items() if names}
     if "prompt" not in found and (inputs := [name for name in found.get("input", []) if column_key(name) == "input"]):
         found["prompt"] = inputs
         found["input"] = [name for name in found["input"] if name not in inputs]
@@ -139,7 +157,16 @@ def _candidates(row: dict[str, Any], source: Source) -> dict[str, list[str]]:
     return {role: names for role, names in found.items() if names}
 
 
+def _is_chosen_implied(found: dict[str, list[str]]) -> bool:
+    """ms-swift adds only the rejected answer to a row whose own answer is the chosen one."""
+    is_answered = "messages" in found or ("prompt" in found and "response" in found)
+    return is_answered and column_key(found["rejected"][0]) in _SELDOM["rejected"][0]
+
+
 def _settle(found: dict[str, list[str]], shape: Shape, named: set[str]) -> dict[str, str]:
+    if shape == "preference" and "chosen" not in found:
+        answer = "messages" if "messages" in found else "response"
+        found = {role: names for role, names in found.items() if role != answer} | {"chosen": found[answer]}
     roles = [role for role in _READS[shape] if role in found]
     if "messages" in roles and "prompt" in roles:
         # Preference sets often keep a `messages` that already holds the chosen answer.

@@ -7,6 +7,8 @@ from tunelathe.data.tokens import Sequence
 
 Message = dict[str, Any]
 """OpenAI-style, with string `content` and decoded tool `arguments`. `weight: 0` marks an untrained turn."""
+UNTRAINED = "untrained"
+"""The key of a turn that lists the [start, end) spans of its text that are given and not learned."""
 
 
 @dataclass(slots=True)
@@ -22,13 +24,18 @@ class Example:
     text: str | None = None
     tokens: list[Sequence] | None = None
     """Of a data set that came tokenized."""
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def origin(self) -> str:
+        return f"{self.source}, line {self.line}"
 
     @property
     def characters(self) -> int:
         return len(self.text or "") + sum([len(turn["content"]) for turn in self.messages + (self.chosen or [])])
 
     def as_json(self) -> dict[str, Any]:
-        names = ("source", "line", "messages", "text", "tools", "chosen", "rejected", "label")
+        names = ("source", "line", "messages", "text", "tools", "chosen", "rejected", "label", "chat_template_kwargs")
         return {name: value for name in names if (value := getattr(self, name)) not in (None, [])}
 
 

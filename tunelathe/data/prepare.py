@@ -1,12 +1,14 @@
 """Reads, shapes, splits and tokenizes rows as a stream. `tunelathe data` and the tokenize step both go through here."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunelathe.data.example import Example, Rejection, RowError
 from tunelathe.data.fetch import fetched_source
+from tunelathe.data.lookalikes import ROWS_LOOKED_AT, reconsidered, text_column
 from tunelathe.data.mix import draw_rows, is_held_out, prompt_hashes, training_order
 from tunelathe.data.readers import File, read_rows
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
@@ -48,7 +50,7 @@ def prepare(
             source, paths = fetched_source(files, split, number, written)
             if limit:
                 source = source.model_copy(update={"max_samples": min(limit, source.max_samples or limit)})
-            before = report.training_rows
+            source, before = _reconsidered(paths, source, report), report.training_rows
             for batch in _batches(_examples(paths, source, split, report, sequencer)):
                 results = sequencer.tokenize(batch) if sequencer else [None] * len(batch)
                 for example, tokens in zip(batch, results, strict=True):
@@ -83,6 +85,8 @@ def _examples(
         else:
             yield example
     report.objective = shaper.objective
+    if keys := [f"'{key}' ({name}, line {line})" for key, (name, line) in shaper.unread_keys.items()]:
+        report.notices.append(f"Inside turns, these are not understood and have no effect: {', '.join(keys)}.")
     names = [name.removesuffix(SAVED_SUFFIX) for name in paths]
     report.add_source(split, names, rows, list(shaper.shapes), list(shaper.unused_columns))
 
@@ -114,18 +118,28 @@ def _draw(paths: dict[str, Path], source: Source, split: str, report: Report, se
 def _shaped(
     paths: dict[str, Path], source: Source, shaper: Shaper, notices: list[str]
 ) -> Iterator[Example | Rejection]:
-    def rows() -> Iterator[tuple[str, int, Any]]:
-        for name, path in paths.items():
-            shown = name.removesuffix(SAVED_SUFFIX)
-            with path.open("rb") as stream:
-                for line, row in read_rows(stream, File(name, source, notices)):
-                    yield shown, line, row
+    rows = (shaper.examples(row, name, line) for name, line, row in _rows(paths, source, notices))
+    return itertools.islice(itertools.chain.from_iterable(rows), source.max_samples)
 
-    for name, line, row in itertools.islice(rows(), source.max_samples):
-        try:
-            yield shaper.example(row, name, line)
-        except RowError as error:
-            yield Rejection(name, line, str(error))
+
+def _rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Generator[tuple[str, int, Any], None, None]:
+    for name, path in paths.items():
+        shown = name.removesuffix(SAVED_SUFFIX)
+        with path.open("rb") as stream:
+            for line, row in read_rows(stream, File(name, source, notices)):
+                yield shown, line, row
+
+
+def _reconsidered(paths: dict[str, Path], source: Source, report: Report) -> Source:
+    with contextlib.closing(_rows(paths, source, [])) as rows:
+        name, _, first = next(rows, ("", 0, None))
+        if not (text := text_column(first, source)):
+            return source
+        more = (
+            row for _, _, row in itertools.islice(rows, min(ROWS_LOOKED_AT, source.max_samples or ROWS_LOOKED_AT) - 1)
+        )
+        top = [row | {text: ""} for row in itertools.chain([first], more) if isinstance(row, dict)]  # texts may be long
+    return reconsidered(source, text, top, name, report.objective, report.notices)
 
 
 def _batches(examples: Iterator[Example]) -> Iterator[list[Example]]:

@@ -17,10 +17,15 @@ from tunelathe.recipe.train import Objective
 
 _LISTED = 20
 _BINS = 10
+_FEW_SYSTEM_PROMPTS = 50
 _FLAGS = {
     "overlap": "training rows have a prompt that is also in the eval rows",
     "truncated": "rows were cut to data.max_length",
     "control_tokens": "texts spell a control token, which is trained as that token",
+    "thinking": (
+        "rows hold reasoning, for which the chat template's thinking is switched on, as it must be when the model is "
+        "asked (`chat --think`, or `enable_thinking` in chat_template_kwargs)"
+    ),
 }
 
 
@@ -38,6 +43,9 @@ class Report:
         self._rejected: dict[str, list[Rejection]] = {"train": [], "eval": []}
         self._flagged: dict[str, dict[str, Any]] = {name: {"count": 0, "rows": []} for name in _FLAGS}
         self._eval_prompts: set[int] = set()
+        self._training_systems: set[int] = set()
+        self._eval_systems: dict[int, list[str]] = {}
+        """The held-out rows under each system prompt, by its hash."""
         self._labels: Counter[bool] = Counter()
         self._files: dict[str, int] = {}
         self._origins, self._lengths, self._hashes = array("q"), array("q"), array("q")
@@ -58,12 +66,18 @@ class Report:
         self.longest = max(self.longest, length)
         if tokens and tokens.is_cut:
             self.flag("truncated", example)
+        if tokens and tokens.last and tokens.last.options != example.chat_template_kwargs:
+            self.flag("thinking", example)
+        system = hash("".join([turn["content"] for turn in example.messages[:1] if turn["role"] == "system"]))
         if self.first is None or not (is_eval or self.training_rows):  # a training row, if there is one
             self.first = example, tokens
         if is_eval:
             self.eval_rows += 1
             self._eval_prompts.add(prompt_hash)
+            self._eval_systems.setdefault(system, []).append(example.origin)
             return
+        if len(self._training_systems) <= _FEW_SYSTEM_PROMPTS:
+            self._training_systems.add(system)
         if prompt_hash in self._eval_prompts:
             self.flag("overlap", example)
         if example.label is not None:
@@ -108,6 +122,14 @@ class Report:
                 "No row was held out, so quality is not scored: too few rows start with different prompts. "
                 "Raise data.holdout, or set data.eval."
             )
+        # Where most rows have a system prompt of their own, it is a part of the question.
+        if 0 < len(self._training_systems) <= min(_FEW_SYSTEM_PROMPTS, max(1, self.training_rows // 2)):
+            odd = [row for key, rows in self._eval_systems.items() if key not in self._training_systems for row in rows]
+            if odd:
+                notices.append(
+                    f"{len(odd)} held-out rows differ from every training row in their system prompt, or in having "
+                    f"one, first {odd[0]}. Their score may be far lower for that; `system` gives a source's rows one."
+                )
         if len(self._labels) == 1:
             notices.append(f"Every label is {str(next(iter(self._labels))).lower()}, and KTO needs both kinds.")
         example, tokens = self.first or (None, None)

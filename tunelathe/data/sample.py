@@ -1,12 +1,14 @@
 """Tokenizes the first rows of each source, to find before a run what its tokenize step would refuse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tunelathe.data.prepare import Prepared, prepare
+from tunelathe.data.sequences import Sequencer
+from tunelathe.data.tokens import Case
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.model import Recipe
 
@@ -19,6 +21,9 @@ class Sample:
     largest_id: int = 0
     tokens: int = 0
     is_whole: bool = True
+    cases: list[Case] = field(default_factory=list)
+    origins: list[str] = field(default_factory=list)
+    """The file and line of each case."""
 
 
 def take_sample(
@@ -26,7 +31,10 @@ def take_sample(
 ) -> Sample:
     sample = Sample({})
 
-    def take(row: Prepared, _: object) -> None:
+    def take(row: Prepared, sequencer: Sequencer | None) -> None:
+        if row.is_eval and row.tokens and sequencer and (case := sequencer.case(row.source, row.example, row.tokens)):
+            sample.cases.append(case)
+            sample.origins.append(row.example.origin)
         for sequence in row.tokens.sequences if row.tokens else ():
             sample.largest_id = int(np.frombuffer(sequence.ids, np.int32).max(initial=sample.largest_id))
             sample.tokens += 0 if row.is_eval else len(sequence.trained)

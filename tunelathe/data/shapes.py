@@ -1,18 +1,22 @@
 """Turns a row, whatever its shape, into an Example."""
 
+import contextlib
 from collections import Counter
 from typing import Any
 
-from tunelathe.data.columns import MASK_COLUMNS, OBJECTIVES, Layout, find_layout, parse_label
-from tunelathe.data.example import Example, Message, RowError
+from tunelathe.data.columns import MASK_COLUMNS, OBJECTIVES, Layout, ShapeError, find_layout, parse_label
+from tunelathe.data.example import Example, Message, Rejection, RowError
+from tunelathe.data.parts import read_content
 from tunelathe.data.tokens import Sequence
-from tunelathe.data.turns import TurnReader, check_turns, content_text, read_tools, read_transcript
-from tunelathe.data.values import as_text, refuse_repeated, structure
+from tunelathe.data.turns import TurnReader, check_turns, read_tools, read_transcript, take_tools
+from tunelathe.data.values import as_text, plain_json, refuse_repeated, structure
 from tunelathe.recipe.data import Source
 from tunelathe.recipe.train import Objective
 
 _UNTRAINED = -100
 _MOST_LAYOUTS = 1000
+_MOST_KEYS_NAMED = 20
+_NOT_OPTIONS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
 
 class Shaper:
@@ -22,11 +26,37 @@ class Shaper:
         self.objective = objective
         self.shapes: Counter[str] = Counter()
         self.unused_columns: dict[str, None] = {}
+        self.unread_keys: dict[str, tuple[str, int]] = {}
+        """Keys inside turns and parts that had no effect, each with the file and line where it was first met."""
         self._source = source
-        self._turns = TurnReader(source.tags)
+        self._origin = ("", 0)
+        self._turns = TurnReader(source.tags, self._note)
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
-    def example(self, row: Any, name: str, line: int) -> Example:
+    def examples(self, row: Any, name: str, line: int) -> list[Example | Rejection]:
+        """One, unless the row only holds other rows, as SQuAD's articles hold passages and those hold questions."""
+        try:
+            return [self._example(row, name, line)]
+        except RowError as error:
+            inner = self._inner_rows(row) if isinstance(error, ShapeError) else []
+            found = [example for each in inner for example in self.examples(each, name, line)]
+            has_answers = any(isinstance(each, Example) and not each.text for each in found)
+            return found if has_answers else [Rejection(name, line, str(error))]
+
+    def _inner_rows(self, row: dict[str, Any]) -> list[dict[str, Any]]:
+        """The objects in the row's one list of them, each with the row's other columns."""
+        lists = [
+            name
+            for name, value in row.items()
+            if isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
+        ]
+        if len(lists) != 1 or self._turns.are_turns(row[lists[0]]):
+            return []
+        outer = {name: value for name, value in row.items() if name != lists[0]}
+        return [outer | item for item in row[lists[0]]]
+
+    def _example(self, row: Any, name: str, line: int) -> Example:
+        self._origin = name, line
         if type(row) is not dict:
             row = self._as_object(row)
         layout = self._layouts.get(tuple(row)) or self._find_layout(row)
@@ -54,6 +84,17 @@ class Shaper:
         self.shapes[layout.shape] += 1
         return example
 
+    def _note(self, key: str) -> None:
+        if len(self.unread_keys) < _MOST_KEYS_NAMED:
+            self.unread_keys.setdefault(key[:40], self._origin)
+
+    def _text(self, value: Any, what: str) -> str:
+        """A cell that stands for one turn."""
+        content = read_content(value, what, self._note)
+        if content.calls or content.results or content.reasoning or content.untrained:
+            raise RowError(f"{what} holds more than text; write it as a turn, with its `role`")
+        return content.text
+
     def _as_object(self, row: Any) -> Any:
         if isinstance(row, RowError):
             raise row
@@ -78,7 +119,7 @@ class Shaper:
         elif "response" in cells:
             messages += self._answer(messages, cells, layout)
         if messages and messages[0]["role"] != "system":
-            system = content_text(cells["system"], "the system prompt") if "system" in cells else ""
+            system = self._text(cells["system"], "the system prompt") if "system" in cells else ""
             if system := system if system.strip() else self._source.system or "":
                 messages.insert(0, {"role": "system", "content": system})
         if example.chosen and example.rejected:
@@ -91,15 +132,19 @@ class Shaper:
             if example.label is None:
                 raise RowError(f"the label {as_text(cells['label'], 'the label')[:40]!r} is neither true nor false")
         example.messages = messages
-        if "tools" in cells:
-            example.tools = read_tools(cells["tools"])
+        in_turns = take_tools(messages)
+        example.tools = (read_tools(cells["tools"]) if "tools" in cells else None) or in_turns
+        if in_turns and example.tools != in_turns:
+            raise RowError("its turns and its column of tools list different tools; keep one list")
+        if cells.get("options"):
+            example.chat_template_kwargs = _options(cells["options"])
 
     def _answer(self, prompt: list[Message], cells: dict[str, Any], layout: Layout) -> list[Message]:
         column, is_answered = layout.columns["response"], prompt[-1]["role"] == "assistant"
         is_stray = "messages" in cells and not self._source.columns.response
         if is_stray and (is_answered if layout.shape == "labelled" else any(t["role"] == "assistant" for t in prompt)):
             return []
-        answer = self._said(cells["response"], "assistant", column)
+        answer = self._said(_span_text(cells["response"]), "assistant", column)
         if not (is_answered and answer[0]["role"] == "assistant"):
             return answer
         if "messages" in cells and answer[0]["content"] == prompt[-1]["content"]:
@@ -117,7 +162,7 @@ class Shaper:
         for message in messages:
             if message["role"] == "assistant":
                 message["weight"] = 0  # a prompt given as turns is context, as in TRL
-        if "input" in cells and (more := content_text(cells["input"], f"'{layout.columns['input']}'")).strip():
+        if "input" in cells and (more := self._text(cells["input"], f"'{layout.columns['input']}'")).strip():
             messages[-1]["content"] = "\n".join(filter(None, [messages[-1]["content"], more]))
         return self._history(cells["history"]) + messages if cells.get("history") else messages
 
@@ -126,7 +171,7 @@ class Shaper:
             if not self._turns.are_written_turns(value, None if may_be_whole else role, column):
                 return [{"role": role, "content": as_text(value, column)}]
         elif not self._turns.are_turns(value):
-            return [{"role": role, "content": content_text(value, f"'{column}'")}]
+            return [{"role": role, "content": self._text(value, f"'{column}'")}]
         return self._turns.read(value, column)
 
     def _history(self, value: Any) -> list[Message]:
@@ -151,6 +196,8 @@ class Shaper:
             )
             sides.append(transcript or self._said(cells[side], "assistant", layout.columns[side], may_be_whole=True))
         chosen, rejected = sides
+        if chosen[0]["role"] != "assistant" and chosen[-1]["role"] == rejected[0]["role"] == "assistant":
+            rejected = chosen[:-1] + rejected  # ms-swift gives only the answer that differs
         if chosen == rejected:
             raise RowError("the chosen and the rejected answer are the same")
         if chosen[0]["role"] != "assistant":  # each side is the whole conversation
@@ -167,6 +214,27 @@ class Shaper:
         if self.objective and is_pair != (self.objective in ("dpo", "rm")):
             raise RowError(f"these tokens are for {'dpo' if is_pair else 'sft'}, not {self.objective}")
         return [_sequence(cells, side) for side in (("chosen_", "rejected_") if is_pair else ("",))]
+
+
+def _options(value: Any) -> dict[str, Any] | None:
+    options = plain_json(structure(value, "chat_template_kwargs"))
+    if not isinstance(options, dict | None):
+        raise RowError("chat_template_kwargs is not a JSON object")
+    if taken := _NOT_OPTIONS.intersection(options or ()):
+        raise RowError(f"chat_template_kwargs cannot set '{min(taken)}'")
+    return options or None
+
+
+def _span_text(value: Any) -> Any:
+    """SQuAD's answers are spans of a passage, as a list or as columns. The first one's text is the answer."""
+    if type(value) is str and value.startswith(("{", "[")) and '"answer_start"' in value:
+        with contextlib.suppress(RowError):
+            spans = structure(value, "")
+            return text if (text := _span_text(spans)) is not spans else value
+    span = value[0] if isinstance(value, list) and value else value
+    if not (isinstance(span, dict) and {"text", "answer_start"} <= span.keys()):
+        return value
+    return next(iter(span["text"]), "") if isinstance(span["text"], list) else span["text"]
 
 
 def _merged(given: list[Message], shared: list[Message]) -> list[Message]:

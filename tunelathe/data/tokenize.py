@@ -24,12 +24,15 @@ from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.data import Tokenize
 
+CASE_ORIGINS = "cases.json"
+
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     tokenizer = ChatTokenizer(inputs["tokenizer"], work.chat_template, added_tokens=work.added_tokens)
     outputs = {name: context.folder(name) for name in ("train", "eval", "report", "tokenizer")}
     tokenizer.save(outputs["tokenizer"])
     cases: list[Case] = []
+    origins: list[str] = []
     with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as held_out:
 
         def take(row: Prepared, sequencer: Sequencer | None) -> None:
@@ -37,6 +40,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
             (held_out if row.is_eval else train).add(row.tokens.sequences)
             if row.is_eval and work.objective != "pt" and (case := sequencer.case(row.source, row.example, row.tokens)):
                 cases.append(case)
+                origins.append(row.example.origin)
             if (rows := train.examples + held_out.examples) % 1000 == 0:
                 context.progress(0, 0, f"{rows:,} rows")
 
@@ -46,6 +50,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     if problems := problems + vocabulary_problems(tokenizer, config, max(train.largest_id, held_out.largest_id)):
         raise InputError("\n".join(problems))
     write_cases(outputs["eval"], cases)
+    write_json(outputs["report"] / CASE_ORIGINS, origins)
     rows, block = report.order, work.data.max_length if work.objective == "pt" else None
     if rows is not None or block:
         train, rows = _rewrite(outputs["train"], rows, block, context.folder("unmixed"))

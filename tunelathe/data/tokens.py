@@ -58,6 +58,11 @@ class Case:
     tools: list[dict[str, Any]] | None = None
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     """The calls that the answer makes, each {"name": ..., "arguments": {...}}."""
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def question(self) -> str:
+        return next((turn["content"] for turn in reversed(self.messages) if turn["role"] == "user"), self.prompt_text)
 
 
 class SequenceWriter:
@@ -131,9 +136,16 @@ class TokenizedExamples:
 
 def write_cases(folder: Path, cases: Iterable[Case]) -> None:
     with (folder / CASES).open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(json.dumps({name: getattr(case, name) for name in Case.__slots__}) + "\n" for case in cases)
+        for case in cases:
+            values = {name: getattr(case, name) for name in Case.__slots__}
+            if not case.chat_template_kwargs:  # so that other rows keep their digest, and nothing is trained again
+                del values["chat_template_kwargs"]
+            file.write(json.dumps(values) + "\n")
 
 
 def read_cases(folder: Path) -> list[Case]:
-    with (folder / CASES).open(encoding="utf-8") as file:
-        return [Case(**json.loads(line)) for line in file]
+    return parse_cases((folder / CASES).read_bytes())
+
+
+def parse_cases(content: bytes) -> list[Case]:
+    return [Case(**json.loads(line)) for line in content.splitlines()]

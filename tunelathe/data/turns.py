@@ -1,13 +1,17 @@
 """Turns, tool calls and tool lists in anyone's spelling become OpenAI's."""
 
+import contextlib
 import re
 from typing import Any
 
-from tunelathe.data.example import Message, RowError
-from tunelathe.data.values import as_text, dump_json, plain_json, refuse_repeated, structure
+from tunelathe.data.call_syntax import PYTHON_CALLS
+from tunelathe.data.example import UNTRAINED, Message, RowError
+from tunelathe.data.parts import Content, Fields, Note, plain_key, read_call, read_content, untrained_spans
+from tunelathe.data.values import as_text, plain_json, refuse_repeated, structure
+from tunelathe.models.template import REASONING_KEYS, TOOL_LIST_KEYS
 from tunelathe.recipe.data import Tags
 
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+MOST_TURNS = 5000
 
 _ROLES = {
     alias: role
@@ -15,23 +19,30 @@ _ROLES = {
         "system": ("system", "developer"),
         "user": ("user", "human", "prompter"),
         "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai"),
-        "tool": ("tool", "observation", "function", "function_response", "ipython"),
+        "tool": (
+            "tool",
+            "observation",
+            "function",
+            "function_response",
+            "ipython",
+            "tool_response",
+            "tool_result",
+            "environment",
+        ),
         "function_call": ("function_call", "tool_call"),
     }.items()
     for alias in aliases
 }
-_WEIGHT_KEYS = ("weight", "loss", "loss_mask", "train", "training")  # OpenAI's, ms-swift's and Axolotl's
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_PART = re.compile("image|audio|video|file|document|tool_")
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.S)
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 class TurnReader:
-    def __init__(self, tags: Tags) -> None:
+    def __init__(self, tags: Tags, note: Note) -> None:
+        self._note = note
         self._role_keys = (tags.role,) if tags.role else ("role", "from")
-        self._content_keys = (tags.content,) if tags.content else ("content", "value", "text")
+        self._content_keys = (tags.content,) if tags.content else ("content", "value", "text", "parts")
         self._roles = _ROLES | {name.lower(): role for role, name in tags if name and role not in ("role", "content")}
         keys, roles, contents = (
             "|".join(map(re.escape, n)) for n in (self._role_keys, self._roles, self._content_keys)
@@ -67,74 +78,105 @@ class TurnReader:
         turns = [turns] if isinstance(turns, dict) else turns
         if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
             raise RowError(f"'{column}' is not a list of turns")
+        if len(turns) > MOST_TURNS:
+            raise RowError(f"{len(turns):,} turns, over the limit of {MOST_TURNS:,}")
         messages: list[Message] = []
-        for turn in turns:
-            message = self._message(turn)
-            is_bare_call = "tool_calls" in message and not message["content"] and "weight" not in message
-            if is_bare_call and messages and messages[-1]["role"] == "assistant" and "weight" not in messages[-1]:
-                messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])  # one reply, written as two
+        for message in (message for turn in turns for message in self._messages(turn)):
+            is_bare_call = message.keys() == {"role", "content", "tool_calls"} and not message["content"]
+            before = messages[-1] if messages else {}
+            if is_bare_call and before.get("role") == "assistant" and not {"weight", "function_calls"} & before.keys():
+                before.setdefault("tool_calls", []).extend(message["tool_calls"])  # one reply, written as two
             else:
                 messages.append(message)
         return messages
 
-    def _message(self, turn: dict[str, Any]) -> Message:
+    def _messages(self, turn: dict[str, Any]) -> list[Message]:
+        """The turn, after any tools' results that it holds."""
         refuse_repeated(turn)
         if len(turn) == 2 and type(text := turn.get("content")) is str and turn.get("role") in ("user", "assistant"):
-            return {"role": self._roles[turn["role"]], "content": as_text(text, "a turn")}
-        given = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
-        name = next((given[key.lower()] for key in self._role_keys if key.lower() in given), None)
-        if name is None:
+            return [{"role": self._roles[turn["role"]], "content": as_text(text, "a turn")}]
+        given = Fields(turn)
+        if (name := given.take(*map(plain_key, self._role_keys))) is None:
             raise RowError(f"a turn has no '{self._role_keys[0]}'; name its keys with `tags`")
         if (role := self._roles.get(str(name).strip().lower())) is None:
             raise RowError(f"unknown role {str(name)[:40]!r}; correct it, or name it with `tags`")
-        content = next((given[key.lower()] for key in self._content_keys if key.lower() in given), None)
-        calls = given.get("tool_calls") or given.get("function_call")
-        if role == "function_call":
-            role, content, calls = "assistant", None, content
-            if isinstance(calls, str) and (thought := _THOUGHT.match(calls)):
-                content, calls = thought[0], calls[thought.end() :]
         if media := next((key for key in ("audio", "image", "images") if given.get(key)), None):
             raise RowError(f"a turn holds {media}, and only text can be trained on")
-        message: Message = {"role": role, "content": content_text(content, "a turn")}
-        if calls:
-            if role != "assistant":
-                raise RowError(f"a {role} turn has tool calls")
-            calls = structure(calls, "a tool call")
-            message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-        message |= {
-            key: as_text(given[key], key) for key in ("name", "tool_call_id", *REASONING_KEYS) if given.get(key)
-        }
-        if role == "assistant" and not all(_is_trained(given[key]) for key in _WEIGHT_KEYS if key in given):
-            message["weight"] = 0
-        return message
+        said = given.take(*map(plain_key, self._content_keys))
+        calls = given.take(*filter(given.get, ("toolcalls", "functioncall")))
+        if role == "function_call":
+            role, said, calls = "assistant", None, said
+            if isinstance(calls, str) and (thought := _THOUGHT.match(calls)):
+                said, calls = thought[0], calls[thought.end() :]
+        content = read_content(said, "a turn", self._note, are_parts=said is not None and said is given.get("parts"))
+        message: Message = {"role": role, "content": content.text}
+        message |= self._calls(content, calls, given)
+        if "tool_calls" in message and role != "assistant":
+            raise RowError(f"a {role} turn has tool calls")
+        for key in ("name", "tool_call_id"):
+            message |= {key: as_text(value, key)} if (value := given.take(plain_key(key))) else {}
+        if role == "assistant":
+            message |= _reasoning(content, given) | _masks(content, given, "tool_calls" in message)
+        elif given.is_trained() or content.reasoning:  # only data.train_on can train a prompt
+            self._note(f"{'reasoning' if content.reasoning else 'a weight'} in a {role} turn")
+        for key in TOOL_LIST_KEYS if role != "assistant" else ():
+            message |= {key: tools} if (tools := given.take(key)) else {}
+        given.note_rest(self._note)
+        return content.results + ([message] if content.text or not content.results else [])
+
+    def _calls(self, content: Content, listed: Any, given: Fields) -> Message:
+        """Olmo 3's `function_calls` stay beside the calls that they spell, for a template that reads them."""
+        written = given.take("functioncalls")
+        if isinstance(written, str) and written.strip() and not _LIST_OF_OBJECTS.match(written):
+            rest, spelt = PYTHON_CALLS.read(as_text(written, "function_calls"), {})
+            if rest.strip():
+                raise RowError("function_calls does not hold calls written as name(key=value), one on a line")
+            return {"tool_calls": [{"type": "function", "function": call} for call in spelt], "function_calls": written}
+        listed = structure(listed or written or [], "a tool call")
+        calls = content.calls + [
+            read_call(call, self._note) for call in (listed if isinstance(listed, list) else [listed])
+        ]
+        return {"tool_calls": calls} if calls else {}
 
 
-def content_text(content: Any, what: str) -> str:
-    """Text parts are joined, and an object is the JSON that it was written as."""
-    if isinstance(content, dict):
-        return dump_json(content)
-    if not (isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)):
-        return as_text(content, what)
-    for part in content:
-        if part["type"] not in _TEXT_PARTS:
-            if not _MEDIA_PART.search(str(part["type"])):
-                raise RowError(f"{what} is a list with an item of type '{part['type']}'; write it as a string")
-            raise RowError(f"{what} holds a part of type '{part['type']}', and only text can be trained on")
-    return "".join(as_text(part.get("text"), what) for part in content)
+def is_role(value: Any) -> bool:
+    return str(value).strip().lower() in _ROLES
+
+
+def take_tools(messages: list[Message]) -> list[dict[str, Any]] | None:
+    """The tools that turns list. A system turn's own text of them stays, for a template that reads it there."""
+    tools: list[dict[str, Any]] = []
+    for turn in messages:
+        for key in TOOL_LIST_KEYS if len(turn) > 2 else ():
+            tools += [tool for tool in read_tools(turn.get(key)) or () if tool not in tools]
+            if not (turn["role"] == "system" and isinstance(turn.get(key), str)):
+                turn.pop(key, None)
+    return tools or None
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = plain_json(structure(value, "the list of tools")) if value else None
-    if not tools:
+    """From OpenAI's spelling, or Anthropic's, Gemini's or Bedrock's."""
+    listed = plain_json(structure(value, "the list of tools")) if value else None
+    if isinstance(listed, dict):
+        listed = listed.get("tools", [listed])
+    if not listed:
         return None
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+    if not (isinstance(listed, list) and all(isinstance(tool, dict) for tool in listed)):
         raise RowError("the tools are not a list of objects")
-    for index, tool in enumerate(tools):
+    declared = [each for tool in listed for each in Fields(tool).get("functiondeclarations") or [tool]]
+    return list(map(_tool, declared))
+
+
+def _tool(tool: Any) -> dict[str, Any]:
+    with contextlib.suppress(AttributeError, TypeError):
         if "function" not in tool:
-            tools[index] = tool = {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
-        if not (isinstance(tool["function"], dict) and isinstance(tool["function"].get("name"), str)):
-            raise RowError("a tool has no name")
-    return tools
+            function = {key: value for key, value in tool.get("toolSpec", tool).items() if key != "type"}
+            if schema := function.pop("input_schema", None) or function.pop("inputSchema", None):
+                function["parameters"] = schema.get("json", schema)
+            tool = {"type": "function", "function": function}
+        if isinstance(tool["function"].get("name"), str):
+            return dict(tool)
+    raise RowError("a tool has no name")
 
 
 def read_transcript(text: str) -> list[Message] | None:
@@ -167,21 +209,20 @@ def check_turns(messages: list[Message]) -> None:
         raise RowError("no assistant turn to learn from")
 
 
-def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and function.get("name")):
-        raise RowError("a tool call has no name")
-    written = function.get("arguments", function.get("parameters"))
-    arguments = plain_json(structure(written or {}, "the text of a tool call's arguments"))
-    if not isinstance(arguments, dict):
-        raise RowError("a tool call's arguments are not a JSON object")
-    identifier = {"id": as_text(call["id"], "a tool call's id")} if call.get("id") else {}
-    name = as_text(function["name"], "a tool call's name")
-    return identifier | {"type": "function", "function": {"name": name, "arguments": arguments}}
+def _reasoning(content: Content, given: Fields) -> Message:
+    found = {key: as_text(text, key) for key in REASONING_KEYS if (text := given.take(plain_key(key)))}
+    if content.reasoning and content.reasoning not in found.values():
+        found["parts" if found else REASONING_KEYS[0]] = content.reasoning
+    if len({text.strip() for text in found.values()}) > 1:
+        raise RowError(f"a turn holds different reasoning under {' and '.join(found)}; keep one")
+    return found
 
 
-def _is_trained(weight: Any) -> bool:
-    spelt = str(weight).lower()
-    if spelt not in ("0", "1", "0.0", "1.0", "true", "false"):
-        raise RowError(f"a turn's weight is {spelt:.20}, and must be 0 or 1")
-    return spelt in ("1", "1.0", "true")
+def _masks(content: Content, given: Fields, has_calls: bool) -> Message:
+    """`weight: 0` for a turn of which nothing is trained, or else the spans of its text that are not."""
+    is_trained, details = given.is_trained(), given.take("traindetail", "trainingdetail", "traindetails")
+    spans = untrained_spans(details, len(content.text)) if details else content.untrained
+    left = len("".join(content.text.split())) - sum(len("".join(content.text[a:b].split())) for a, b in spans)
+    if (spans and left <= 0 and not has_calls) or (is_trained is False and not details):
+        return {"weight": 0}
+    return {UNTRAINED: spans} if spans else {}

@@ -2,25 +2,12 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
-
-from tunelathe.errors import InputError
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 if TYPE_CHECKING:
-    from tunelathe.models.template import ChatTemplate
     from tunelathe.models.tokenizer import ChatTokenizer
-
-
-class Tokenizer(Protocol):
-    """What it takes to talk to a session."""
-
-    template: "ChatTemplate"
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
-
-    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -89,32 +76,6 @@ class Session(ABC):
     @abstractmethod
     def encode(self, texts: list[str]) -> list[list[int]]:
         """What the engine's own tokenizer makes of rendered prompts."""
-
-
-def answer(
-    session: Session,
-    tokenizer: Tokenizer,
-    messages: Sequence[Mapping[str, Any]],
-    limit: int,
-    on_text: Callable[[str], None] = lambda text: None,
-    tools: Sequence[Mapping[str, Any]] | None = None,
-) -> str:
-    """The reply to a conversation."""
-    from tunelathe.models.template import TemplateRefusal
-
-    try:
-        turns, offered = [dict(each) for each in messages], [dict(each) for each in tools] if tools else None
-        (prompt,) = tokenizer.encode([tokenizer.template.render(turns, prompt=True, tools=offered)])
-    except TemplateRefusal as error:
-        raise InputError(f"The model's chat template refuses this conversation: {error}") from None
-    pieces: list[str] = []
-
-    def keep(text: str) -> None:
-        pieces.append(text)
-        on_text(text)
-
-    session.stream(prompt, limit, keep)
-    return "".join(pieces)
 
 
 class BatchSession(Session):

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tunelathe.evaluate.metrics import text_chrf
+from tunelathe.evaluate.metrics import Answer, chrf
 from tunelathe.intervals import Difference
 from tunelathe.recipe.gate import Gate
 
@@ -70,7 +70,7 @@ def comparisons(
     is_blind = finding.passed and figures["interval"][0] <= 0 and figures["rival"] <= _NEXT_TO_NOTHING
     if not is_blind or metric in ("chrf", "pair_accuracy"):
         return [finding]
-    second = compared("chrf", lambda row: text_chrf(row["reply"], row["reference"]))
+    second = compared("chrf", lambda row: chrf(Answer(row["compared"]["reply"]), Answer(row["compared"]["answer"])))
     second.text = f"Both score so little by {metric} that it cannot tell them apart. {second.text}"
     return [finding, second]
 

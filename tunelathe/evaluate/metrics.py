@@ -1,71 +1,82 @@
 """How one reply is scored against its held-out case: from 0 to 1, or None where the metric does not apply."""
 
 import json
-import re
-from collections.abc import Callable
-from fractions import Fraction
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NoReturn
 
+from tunelathe.data.call_syntax import Call
+from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.tokens import Case
-from tunelathe.evaluate.tool_calls import calls_in, same_calls
+from tunelathe.evaluate.numbers import final_number_of
+from tunelathe.evaluate.tool_calls import calls_in_text, same_calls
 from tunelathe.recipe.benchmark import Metric
 
-_SIGN = r"(?:(?<![\w)])[-\u2212]\$?)?"
-_DIGITS = r"(?:\d{1,3}(?:,\d{3}){1,99}(?!\d)(?:\.\d{1,99})?|\d{1,999}(?:\.\d{1,99})?|(?<![\w.])\.\d{1,99})"
-_NUMBER = re.compile(_SIGN + _DIGITS + r"(?:[eE][-+]?\d{1,3}\b|/[1-9]\d{0,99}(?![\d/]|[.,]\d))?")
+
+@dataclass(frozen=True)
+class Answer:
+    """A reply, or the held-out answer, as metrics see it: without reasoning or the template's own marks."""
+
+    text: str
+    calls: Sequence[Call] = ()
+    is_call: bool = False
+    """Whether the row's answer is given as tool calls, rather than as text that may spell some."""
+    is_untyped: bool = False
+    """Whether its calls were written in a way that does not tell the text "7" from the number."""
 
 
-def exact_match(reply: str, case: Case) -> float:
-    """Only white space at either end is forgiven. An answer that calls tools is matched by those calls."""
+def answers_of(case: Case, reply: ParsedReply, parser: ReplyParser) -> tuple[Answer, Answer]:
+    """The reply and the held-out answer, read alike."""
+    given, is_untyped = parser.parse_answer(case.reference, case.tools), not parser.writes_types
     if case.tool_calls:
-        return tool_call(reply, case)
-    return float(reply.strip() == case.reference.strip())
+        return Answer(_nfc(reply.content), reply.calls, True, is_untyped), Answer(_nfc(given), case.tool_calls, True)
+    made, wanted = (each.calls or calls_in_text(each) for each in (reply, given))
+    return Answer(_nfc(reply), made, is_untyped=is_untyped), Answer(_nfc(given), wanted)
 
 
-def chrf(reply: str, case: Case) -> float | None:
-    return text_chrf(reply, case.reference)
+def exact_match(reply: Answer, answer: Answer) -> float:
+    """Only white space at either end is forgiven. An answer that calls tools is matched by those calls."""
+    return tool_call(reply, answer) if answer.is_call else float(reply.text.strip() == answer.text.strip())
 
 
-def text_chrf(reply: str, reference: str) -> float | None:
+def chrf(reply: Answer, answer: Answer) -> float | None:
     from sacrebleu.metrics.chrf import CHRF
 
-    return CHRF().sentence_score(reply, [reference]).score / 100 if reference.strip() else None
+    return CHRF().sentence_score(reply.text, [answer.text]).score / 100 if answer.text.strip() else None
 
 
-def final_number(reply: str, case: Case) -> float | None:
-    expected = _final_number(case.reference)
-    return None if expected is None else float(_final_number(reply) == expected)
+def final_number(reply: Answer, answer: Answer) -> float | None:
+    expected = final_number_of(answer.text)
+    return None if expected is None else float(final_number_of(reply.text) == expected)
 
 
-def valid_json(reply: str, case: Case) -> float:
-    """The whole reply, as a strict parser takes it: no code fence, no NaN."""
+def valid_json(reply: Answer, answer: Answer) -> float:
+    """The whole text, as a strict parser takes it: no code fence, no NaN. In place of calls, any that can be read."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(constant)
 
+    if answer.is_call:
+        return float(bool(reply.calls))
     try:
-        json.loads(reply, parse_constant=refuse)
+        json.loads(reply.text, parse_constant=refuse)
     except (ValueError, RecursionError):
         return 0.0
     return 1.0
 
 
-def tool_call(reply: str, case: Case) -> float:
+def tool_call(reply: Answer, answer: Answer) -> float:
     """The same functions with the same arguments, in any order. Where the answer calls none, nor may the reply."""
-    return float(same_calls(calls_in(reply), case.tool_calls or calls_in(case.reference)))
+    return float(same_calls(reply.calls, answer.calls, untyped=reply.is_untyped))
 
 
-def _final_number(text: str) -> Fraction | None:
-    """The first after GSM8K's `####`, or else the last."""
-    _, marked, after = text.rpartition("####")
-    numbers = (_NUMBER.findall(after)[:1] if marked else []) or _NUMBER.findall(text)
-    if not numbers:
-        return None
-    above, _, below = re.sub("[,$]", "", numbers[-1]).replace("\u2212", "-").partition("/")
-    return Fraction(above) / int(below or 1)
+def _nfc(text: str) -> str:
+    """Many tokenizers compose accents, so their models cannot write the other spelling."""
+    return unicodedata.normalize("NFC", str(text))
 
 
-METRICS: dict[Metric, Callable[[str, Case], float | None]] = {
+METRICS: dict[Metric, Callable[[Answer, Answer], float | None]] = {
     "exact_match": exact_match,
     "chrf": chrf,
     "final_number": final_number,

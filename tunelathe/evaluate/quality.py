@@ -4,15 +4,16 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from tunelathe.data.example import RowError
 from tunelathe.data.predictions import write_predictions
-from tunelathe.data.render import render
+from tunelathe.data.replies import ReplyParser
 from tunelathe.data.tokens import Case, read_cases
-from tunelathe.engines.session import Demand, Reply, Session, Tokenizer
-from tunelathe.evaluate.metrics import METRICS
+from tunelathe.engines.session import Demand, Reply, Session
+from tunelathe.evaluate.metrics import METRICS, answers_of
+from tunelathe.evaluate.self_check import cut_off_notices
 from tunelathe.evaluate.subject import open_subject, tokenizer_for
-from tunelathe.evaluate.tool_calls import calls_in
 from tunelathe.intervals import bootstrap
+from tunelathe.models.template import TemplateRefusal
+from tunelathe.models.tokenizer import Tokenizer
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.benchmark import Quality
 
@@ -26,25 +27,31 @@ def measure_quality(work: Quality, inputs: Inputs, context: Context) -> Result:
         return Result({}, {"quality": None, "rows": 0})
     prompts, longest_answer = [case.prompt_ids for case in cases], max(len(case.answer_ids) for case in cases)
     limit = work.benchmark.max_new_tokens or longest_answer * 3 // 2 + 4
+    context.notices += cut_off_notices(cases, work.benchmark.max_new_tokens)
     tokens = max(map(len, prompts)) + limit
     # A server's room is set before another tokenizer can be asked how much its prompts take.
     demand = Demand(_PROMPTS_AT_ONCE, 3 * tokens + _SPARE_TOKENS if work.retokenize else tokens)
     with open_subject(work, inputs, context, demand) as session:
         tokenizer = tokenizer_for(session, inputs["tokenizer"])
+        parser, asked = ReplyParser.of(tokenizer), [case.prompt_text for case in cases]
         if work.retokenize:
-            prompts = _own_prompts(cases, tokenizer, context.notices)
+            prompts = tokenizer.encode(asked := _own_prompts(cases, tokenizer, context.notices))
             own_longest = max(map(len, tokenizer.encode([case.reference for case in cases])))
             limit = work.benchmark.max_new_tokens or max(limit, own_longest * 3 // 2 + 4)
         replies = _replies(session, prompts, limit, context)
         texts = [tokenizer.decode(reply.token_ids) for reply in replies]
+    parsed = [parser.parse(text, prompt, case.tools) for text, prompt, case in zip(texts, asked, cases, strict=True)]
+    pairs = [answers_of(case, reply, parser) for case, reply in zip(cases, parsed, strict=True)]
     metrics = work.benchmark.metrics
     # Where no answer calls a tool, any model that cannot call one would be perfect.
-    unfit = () if any(case.tool_calls or calls_in(case.reference) for case in cases) else ("tool_call",)
+    unfit = () if any(answer.calls for _, answer in pairs) else ("tool_call",)
     rows = [
-        {"source": case.source, "prompt": case.prompt_text, "question": _question(case), "reference": case.reference}
-        | {"tool_calls": case.tool_calls, "reply": text, "stopped": reply.stopped}
-        | {"scores": {metric: None if metric in unfit else METRICS[metric](text, case) for metric in metrics}}
-        for case, reply, text in zip(cases, replies, texts, strict=True)
+        {"source": case.source, "prompt": case.prompt_text, "question": case.question, "reference": case.reference}
+        | {"tool_calls": case.tool_calls, "reply": read.raw, "stopped": reply.stopped}
+        | {"parsed": {"reasoning": read.reasoning, "content": read.content, "tool_calls": made.calls}}
+        | {"compared": {"reply": made.text, "answer": answer.text}}
+        | {"scores": {metric: None if metric in unfit else METRICS[metric](made, answer) for metric in metrics}}
+        for case, reply, read, (made, answer) in zip(cases, replies, parsed, pairs, strict=True)
     ]
     figures = _figures(rows, metrics)
     figures["sources"] = [
@@ -54,15 +61,18 @@ def measure_quality(work: Quality, inputs: Inputs, context: Context) -> Result:
     return Result({"predictions": write_predictions(context.folder("predictions"), rows)}, figures)
 
 
-def _own_prompts(cases: list[Case], tokenizer: Tokenizer, notices: list[str]) -> list[list[int]]:
+def _own_prompts(cases: list[Case], tokenizer: Tokenizer, notices: list[str]) -> list[str]:
     def text(case: Case) -> str:
+        if not case.messages:
+            return case.prompt_text
         try:
-            return render(tokenizer.template, case.messages, case.tools, True) if case.messages else case.prompt_text
-        except RowError:
+            options = case.chat_template_kwargs
+            return tokenizer.template.render(case.messages, prompt=True, tools=case.tools, options=options)
+        except TemplateRefusal:
             return ""
 
-    prompts = tokenizer.encode(list(map(text, cases)))
-    if refused := prompts.count([]):
+    prompts = list(map(text, cases))
+    if refused := prompts.count(""):
         notices.append(f"The earlier version's chat template refuses {refused} held-out rows, which count as wrong.")
     return prompts
 
@@ -75,10 +85,6 @@ def _replies(session: Session, prompts: list[list[int]], limit: int, context: Co
         batch = order[start : start + _PROMPTS_AT_ONCE]
         replies.update(zip(batch, session.generate([prompts[index] for index in batch], limit), strict=True))
     return [replies.get(index, Reply([])) for index in range(len(prompts))]
-
-
-def _question(case: Case) -> str:
-    return next((turn["content"] for turn in reversed(case.messages) if turn["role"] == "user"), case.prompt_text)
 
 
 def _figures(rows: Sequence[dict[str, Any]], metrics: Sequence[str]) -> dict[str, Any]:

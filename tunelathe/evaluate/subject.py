@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from tunelathe.engines.protocol import backend_of
-from tunelathe.engines.session import Demand, Session, Tokenizer
-from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.engines.session import Demand, Session
+from tunelathe.models.tokenizer import ChatTokenizer, Tokenizer
 from tunelathe.work.base import Context, Inputs
 from tunelathe.work.benchmark import Fidelity, Quality, Speed
 

@@ -1,27 +1,29 @@
-"""Finds the tool calls in a reply, whichever of the common ways its chat template writes them."""
+"""Compares tool calls, and finds those that a data set spells in an answer's text instead of listing them."""
 
+import contextlib
 import json
 import re
+import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
-Call = dict[str, Any]
+from tunelathe.data.call_syntax import Call, read_literal
 
 _DECODER = json.JSONDecoder()
 _TAGGED = re.compile(r"<function=([^>\s]+)>(.*?)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-# The name stands before the arguments in Mistral's, DeepSeek's and gpt-oss's templates.
+# The name stands before the arguments in Mistral's, DeepSeek's and gpt-oss's spellings.
 _NAME_BEFORE = re.compile(
     r"(?:\[TOOL_CALLS]|<\uff5ctool\u2581sep\uff5c>|to=functions\.|<function=)([\w.-]+)[^{]{0,80}\Z", re.DOTALL
 )
 
 
-def calls_in(text: str) -> list[Call]:
-    """Each as {"name": ..., "arguments": {...}}."""
-    text = text.rpartition("</think>")[2]
+def calls_in_text(text: str) -> list[Call]:
+    """Such calls are in the data's own syntax, which no template can tell, so the common ones are tried."""
     tagged = [(name, body) for name, body in _TAGGED.findall(text) if not body.lstrip().startswith("{")]
     if tagged:
         return [
-            {"name": name, "arguments": {key: _Untyped(value) for key, value in _PARAMETER.findall(body)}}
+            {"name": name, "arguments": {key: _spelt(value) for key, value in _PARAMETER.findall(body)}}
             for name, body in tagged
         ]
     calls, start, last_end = [], text.find("{"), 0
@@ -38,18 +40,22 @@ def calls_in(text: str) -> list[Call]:
     return calls
 
 
-def same_calls(made: list[Call], expected: list[Call]) -> bool:
+def same_calls(made: Sequence[Call], expected: Sequence[Call], *, untyped: bool = False) -> bool:
+    """In any order. With `untyped`, an argument's text equals the value that it spells."""
     left = list(made)
     for call in expected:
-        wanted = {"name": call["name"], "arguments": call["arguments"]}
-        if (match := next((index for index, each in enumerate(left) if _same(each, wanted)), None)) is None:
+        if (match := next((at for at, each in enumerate(left) if _same_call(each, call, untyped)), None)) is None:
             return False
         del left[match]
     return not left
 
 
-class _Untyped(str):
-    """A value written without quotes, which may stand for text or for any JSON."""
+def _same_call(made: Call, wanted: Call, untyped: bool) -> bool:
+    ours, theirs = made["arguments"], wanted["arguments"]
+    if untyped and isinstance(ours, dict) and isinstance(theirs, dict):
+        mixed = [key for key in ours if key in theirs and isinstance(ours[key], str) != isinstance(theirs[key], str)]
+        ours, theirs = (side | {key: _spelt(side[key]) for key in mixed} for side in (ours, theirs))
+    return bool(made["name"] == wanted["name"]) and _same(ours, theirs)
 
 
 def _as_calls(value: dict[str, Any]) -> list[Call]:
@@ -58,24 +64,21 @@ def _as_calls(value: dict[str, Any]) -> list[Call]:
     if isinstance(value.get("function"), dict):
         value = value["function"]
     name, arguments = value.get("name", value.get("tool_name")), value.get("arguments", value.get("parameters"))
-    if not isinstance(name, str) or arguments is None:
-        return []
-    return [{"name": name, "arguments": _parsed(arguments) if isinstance(arguments, str) else arguments}]
+    return [{"name": name, "arguments": _spelt(arguments)}] if isinstance(name, str) and arguments is not None else []
 
 
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except (ValueError, RecursionError):
-        return text
+def _spelt(value: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        return read_literal(value) if isinstance(value, str) else value
+    return value
 
 
 def _same(made: Any, wanted: Any) -> bool:
-    """As ==, but true is not 1."""
-    if isinstance(made, _Untyped) and not isinstance(wanted, str):
-        made = _parsed(str(made))
+    """As ==, but true is not 1, and an accent may be composed or not."""
     if isinstance(made, dict) and isinstance(wanted, dict):
         return made.keys() == wanted.keys() and all(_same(made[key], wanted[key]) for key in wanted)
     if isinstance(made, list) and isinstance(wanted, list):
         return len(made) == len(wanted) and all(map(_same, made, wanted))
+    if isinstance(made, str) and isinstance(wanted, str):
+        return unicodedata.normalize("NFC", made) == unicodedata.normalize("NFC", wanted)
     return bool(made == wanted) and isinstance(made, bool) == isinstance(wanted, bool)

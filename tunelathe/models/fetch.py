@@ -6,7 +6,7 @@ from pathlib import Path
 from tunelathe.errors import InputError
 from tunelathe.files import files_under, link_or_copy, read_json, size_of
 from tunelathe.models import hub
-from tunelathe.models.layout import CONFIG, PICKLE_INDEX, TOKENIZER_FILES, WEIGHT_INDEX, model_files, weight_files
+from tunelathe.models.layout import CONFIG, PICKLE_INDEX, TOKENIZER_SOURCES, WEIGHT_INDEX, model_files, weight_files
 from tunelathe.recipe.model import Model
 from tunelathe.store.registry import find_version, is_reference
 from tunelathe.store.sources import fetch_files, pin_files
@@ -48,6 +48,7 @@ def fetch_model(work: FetchModel, inputs: Inputs, context: Context) -> Result:
     if work.hub:
         for done, name in enumerate(work.hub.files):
             context.progress(done, len(work.hub.files), name)
+            (weights / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(hub.download(work.hub, name), weights / name)
     if work.stored:
         for name in model_files(files_under(inputs["model"]), "The model"):
@@ -60,8 +61,9 @@ def fetch_model(work: FetchModel, inputs: Inputs, context: Context) -> Result:
         from tunelathe.models.pickled import replace_with_safetensors
 
         replace_with_safetensors(pickled)
-    for name in TOKENIZER_FILES:
+    for name in TOKENIZER_SOURCES:
         if (weights / name).exists():
+            (tokenizer / name).parent.mkdir(exist_ok=True)
             (weights / name).rename(tokenizer / name)
     shutil.copyfile(weights / CONFIG, tokenizer / CONFIG)  # it names stop tokens and the vocabulary's size
     return Result({"weights": weights, "tokenizer": tokenizer}, {"bytes": size_of(weights)})

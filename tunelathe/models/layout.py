@@ -9,14 +9,28 @@ GENERATION_CONFIG = "generation_config.json"
 WEIGHT_INDEX = "model.safetensors.index.json"
 PICKLE_INDEX = "pytorch_model.bin.index.json"
 TOKENIZER = "tokenizer.json"
+TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+PROCESSOR_TEMPLATES = ("chat_template.json", "processor_config.json")
+ADDED_TOKENS = "added_tokens.json"
 TOKENIZER_FILES = (
     TOKENIZER,
     "tokenizer_config.json",
     "tokenizer.model",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    TEMPLATE,
     GENERATION_CONFIG,
 )
+"""What travels with a tuned model and with each of its engines."""
+PROCESSOR_FILES = (
+    *PROCESSOR_TEMPLATES,
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
+"""How a multimodal model reads images and sound. They travel with the tuned model."""
+TOKENIZER_SOURCES = (*TOKENIZER_FILES, *PROCESSOR_FILES, TOOL_TEMPLATE, ADDED_TOKENS)
+"""All that is read of a base model's tokenizer. The last two are folded into the files that travel."""
 
 
 def weight_files(names: Collection[str]) -> list[str]:
@@ -34,7 +48,7 @@ def model_files(names: Collection[str], source: str) -> list[str]:
         raise InputError(f"{source} {what}. `model` must be a whole Hugging Face model.")
     weights = weight_files(names)
     index = PICKLE_INDEX if weights and weights[0].endswith(".bin") else WEIGHT_INDEX
-    return sorted({CONFIG, index, *TOKENIZER_FILES, *weights}.intersection(names))
+    return sorted({CONFIG, index, *TOKENIZER_SOURCES, *weights}.intersection(names))
 
 
 def missing_parts(names: Collection[str], source: str) -> list[str]:

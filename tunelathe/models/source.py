@@ -36,6 +36,7 @@ class ModelFile:
         return path.read_bytes() if path else self.read_range(0, size) if size else b""
 
     def copy_to(self, target: Path) -> None:
+        target.parent.mkdir(exist_ok=True)
         if path := self.path():
             shutil.copyfile(path, target)
         else:

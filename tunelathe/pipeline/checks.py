@@ -1,6 +1,7 @@
 """Everything that can be known to fail without weights. `plan` reports it, and `run` refuses to start on it."""
 
 import contextlib
+import functools
 import json
 import tempfile
 from dataclasses import dataclass, field
@@ -22,9 +23,11 @@ from tunelathe.site.access import Access
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context, Stage
+from tunelathe.work.data import Tokenize
 
 if TYPE_CHECKING:
     from tunelathe.data.sample import Sample
+    from tunelathe.models.tokenizer import ChatTokenizer
     from tunelathe.train.estimate import Footprint
 
 
@@ -73,7 +76,7 @@ class Survey:
         recipe, tokens, report = self.recipe, self.steps.get("tokens"), None
         if tokens is None or not self.pins.has_data:
             return
-        if tokens.stored and self.store and (content := self._stored_report(tokens.stored.outputs["report"])):
+        if content := self._stored_file(tokens, "report", "report.json"):
             report = json.loads(content)
         else:
             with self.problems.noted():
@@ -82,6 +85,8 @@ class Survey:
             return
         if recipe.gate and not report["eval_rows"] and (self.sample is None or self.sample.is_whole):
             self.problems.append("The gate needs held-out rows, and there are none. Add rows, or set data.eval.")
+        with self.problems.noted():
+            self._check_scoring(tokens, report)
         self.longest = longest = longest_sequence(report, recipe.data, recipe.train.objective)
         self.problems += (too_long := model_length_problems(longest, self.config))
         for placed in () if too_long else self.pins.engines:
@@ -116,24 +121,50 @@ class Survey:
             with self.problems.noted():
                 require_bitsandbytes()
 
-    def _stored_report(self, digest: str) -> bytes | None:
-        assert self.store is not None
+    def _check_scoring(self, tokens: Forecast, report: dict[str, Any]) -> None:
+        from tunelathe.data.replies import ReplyParser
+        from tunelathe.data.tokenize import CASE_ORIGINS
+        from tunelathe.data.tokens import CASES, parse_cases
+        from tunelathe.evaluate.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
+
+        work = tokens.step.work
+        if not (isinstance(work, Tokenize) and work.metrics):
+            return
+        if self.sample:
+            cases, origins = self.sample.cases, self.sample.origins
+        else:
+            cases = parse_cases(self._stored_file(tokens, "eval", CASES) or b"")
+            origins = json.loads(self._stored_file(tokens, "report", CASE_ORIGINS) or b"[]")
+        if len(cases) == len(origins):  # or else the store is damaged, and the step will run again
+            self.problems += scoring_problems(cases, origins, self.tokenizer, work.metrics)
+        self.notices += cut_off_notices(cases, self.recipe.benchmark.max_new_tokens)
+        reasons = [row["reason"] for row in report["rejected"]]
+        lost_calls = any("tool" in reason or not cases for reason in reasons if "chat template" in reason)
+        if "tool_call" in work.metrics and lost_calls and not ReplyParser.of(self.tokenizer).reads_calls:
+            self.problems.append(UNREADABLE_CALLS)
+
+    @functools.cached_property
+    def tokenizer(self) -> "ChatTokenizer":
+        from tunelathe.data.sources.tokenizer import fetch_tokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            template, added = self.recipe.model.chat_template, self.recipe.train.added_tokens
+            return fetch_tokenizer(self.files, Path(folder), template, added)
+
+    def _stored_file(self, step: Forecast, output: str, name: str) -> bytes | None:
         with contextlib.suppress(DamagedStoreError):
-            return self.store.blobs.read_file(digest, "report.json")
+            if step.stored and self.store:
+                return self.store.blobs.read_file(step.stored.outputs[output], name)
         return None
 
     def _sample_report(self) -> dict[str, Any]:
         from tunelathe.data.fetch import gather
         from tunelathe.data.limits import vocabulary_problems
         from tunelathe.data.sample import take_sample
-        from tunelathe.data.sources.tokenizer import fetch_tokenizer
 
-        recipe, tokenizer = self.recipe, None
+        recipe, tokenizer = self.recipe, self.tokenizer if TOKENIZER in self.files else None
         with tempfile.TemporaryDirectory() as scratch:
             context = Context(Path(scratch), access=self.pins.access)
-            if TOKENIZER in self.files:
-                folder, added = context.folder("tokenizer"), recipe.train.added_tokens
-                tokenizer = fetch_tokenizer(self.files, folder, recipe.model.chat_template, added)
             self.sample = sample = take_sample(gather(self.pins.data, context), recipe, tokenizer)
         self.problems += sample.report["problems"]
         self.problems += vocabulary_problems(tokenizer, self.config, sample.largest_id) if tokenizer else []

@@ -14,12 +14,14 @@ from tunelathe.work.model import Finetune, Likelihood, Merge
 
 def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]:
     """Each step comes after those that it reads."""
-    train = recipe.train
+    train, scoring = recipe.train, scoring_of(recipe)
+    generates = train.objective not in ("pt", "rm") and comes_by("benchmark", until)
     tokenize = Tokenize(
         data=recipe.data,
         objective=train.objective,
         chat_template=recipe.model.chat_template,
         added_tokens=train.added_tokens,
+        metrics=scoring.metrics if scoring and generates else [],
     )
     to_train = {"weights": BASE, "train": TRAINING_ROWS, "tokenizer": TOKENIZER} | (HELD_OUT if train.evaluates else {})
     to_merge = {"weights": BASE, "adapter": Output("adapter", "adapter"), "tokenizer": TOKENIZER}
@@ -30,7 +32,7 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]
         Step("adapter", Finetune(train=train), to_train, pins.finetune, aids={"report": Output("tokens", "report")}),
         Step("model", Merge(), to_merge, pins.merge),
     ]
-    if scoring := scoring_of(recipe):
+    if scoring:
         steps += _scoring_steps(recipe, scoring, pins)
     for placed in pins.engines:
         steps += engine_steps(placed, recipe, scoring)

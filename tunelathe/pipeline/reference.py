@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
 from tunelathe.engines.folders import tokenizer_folder
 from tunelathe.engines.protocol import Serves, backend_named, backend_of
-from tunelathe.engines.session import Demand, Session, Tokenizer
+from tunelathe.engines.session import Demand
 from tunelathe.errors import InputError, suggestion
 from tunelathe.pipeline.records import find_run
 from tunelathe.pipeline.versions import version_of, versions_of
@@ -20,6 +21,9 @@ from tunelathe.store.registry import Version, find_version
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context
+
+if TYPE_CHECKING:
+    from tunelathe.engines.chat import Chat
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,8 @@ def brought(store: Store, runnable: Runnable, site: Site) -> Iterator[tuple[Path
 
 
 @contextlib.contextmanager
-def loaded(store: Store, runnable: Runnable, site: Site) -> Iterator[tuple[Session, Tokenizer]]:
+def loaded(store: Store, runnable: Runnable, site: Site) -> Iterator["Chat"]:
+    from tunelathe.engines.chat import Chat
     from tunelathe.evaluate.subject import tokenizer_for
     from tunelathe.models.tokenizer import ChatTokenizer
 
@@ -76,7 +81,7 @@ def loaded(store: Store, runnable: Runnable, site: Site) -> Iterator[tuple[Sessi
             from tunelathe.engines.torch_session import TorchSession
 
             tokenizer = ChatTokenizer(folder)
-            yield TorchSession(folder, tokenizer), tokenizer
+            yield Chat(TorchSession(folder, tokenizer), tokenizer)
             return
         with backend_of(engine).open_session(engine, folder, context, Demand()) as session:
-            yield session, tokenizer_for(session, tokenizer_folder(folder))
+            yield Chat(session, tokenizer_for(session, tokenizer_folder(folder)))

@@ -14,7 +14,7 @@ class Scoring(Settings):
 class Quality(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluate.quality:measure_quality"
-    version = 3
+    version = 4
 
     engine: Engine | None
     """None scores a Hugging Face folder with torch."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tunelathe.recipe.base import Settings
+from tunelathe.recipe.benchmark import Metric
 from tunelathe.recipe.data import Data
 from tunelathe.recipe.train import Objective
 from tunelathe.work.base import PinnedFiles, Work
@@ -39,10 +40,13 @@ class FetchData(Work):
 
 class Tokenize(Work):
     stage = "tokenize"
-    function = "tunelathe.data.tokenize:tokenize"
-    version = 4
+    function = "tunelathe.evaluate.self_check:tokenize_and_check"
+    version = 5
+    placement = frozenset({"metrics"})
 
     data: Data
     objective: Objective
     chat_template: str | None
     added_tokens: list[str] = []
+    metrics: list[Metric] = []
+    """Those that must give the held-out answers full marks. They can fail the step, but never change its result."""

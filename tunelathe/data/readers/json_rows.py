@@ -17,7 +17,9 @@ SAVED_SUFFIX = ".tunelathe-rows"
 
 CHUNK_CHARACTERS = 2**20
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
-_WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items|train)"\s*:\s*(?=\[\s*\{)')
+_VERSION = r'"version"\s*:\s*(?:"[^"\\]{0,40}"|[\d.]{1,40})'
+_WRAPPER = re.compile(rf'\s*\{{\s*(?:{_VERSION}\s*,\s*)?"(data|rows|records|examples|items|train)"\s*:\s*(?=\[\s*\{{)')
+_WRAPPER_END = re.compile(rf"(?:{_VERSION}\s*)?\}}")
 _TURN_LIST = re.compile(r'\s*\[\s*(?=\{\s*"(role|from|content|value)")')
 _OPEN_LINE = re.compile(r"\s*\{[ \t]*\n|\s*\{[^\n]*[\[{,][ \t]*\n[ \t]+[^{\s]")
 
@@ -98,10 +100,11 @@ class _Scanner:
                 in_array = not in_array
                 self._position += 1
             elif in_wrapper and not in_array:
-                if character != "}":
+                self._extend()
+                if not (end := _WRAPPER_END.match(self._window, self._position)):
                     raise self._fault("has more beside the list of rows. Keep only the list")
                 in_wrapper = False
-                self._position += 1
+                self._advance(end.end())
             else:
                 yield self._line, self._value()
         if in_array or in_wrapper:

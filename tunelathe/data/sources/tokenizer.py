@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunelathe.errors import InputError
-from tunelathe.models.layout import CONFIG, TOKENIZER, TOKENIZER_FILES
+from tunelathe.models.layout import CONFIG, TOKENIZER, TOKENIZER_SOURCES
 from tunelathe.models.source import ModelFiles
 from tunelathe.models.tokenizer import ChatTokenizer
 
@@ -12,6 +12,6 @@ from tunelathe.models.tokenizer import ChatTokenizer
 def fetch_tokenizer(files: ModelFiles, folder: Path, template: str | None, added: Sequence[str]) -> ChatTokenizer:
     if TOKENIZER not in files:
         raise InputError(f"The model has no {TOKENIZER}. Save its tokenizer there with transformers' save_pretrained.")
-    for name in {CONFIG, *TOKENIZER_FILES}.intersection(files):
+    for name in {CONFIG, *TOKENIZER_SOURCES}.intersection(files):
         files[name].copy_to(folder / name)
     return ChatTokenizer(folder, template, added_tokens=added)

@@ -60,10 +60,10 @@ def quantize(checkpoint: Path, target: Path, quantization: str, context: Context
 def private_server(
     folder: Path, context: Context, port: int, slots: int, tokens: int
 ) -> AbstractContextManager[Program]:
-    """For our own requests. Without its cache of old prompts, memory stays flat."""
+    """For our own requests. Without its cache of old prompts, memory stays flat. Replies keep their control tokens."""
     from tunelathe.engines.server import LOOPBACK
 
-    options = ["--parallel", str(slots), "--ctx-size", str(slots * tokens), "--cache-ram", "0"]
+    options = ["--parallel", str(slots), "--ctx-size", str(slots * tokens), "--cache-ram", "0", "--special"]
     return _server(folder, context, LOOPBACK, port, options, _without_user_settings())
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from tunelathe.engines.server import ServerSession
 from tunelathe.engines.session import NextTokens, Reply
 from tunelathe.files import read_json
+from tunelathe.models.layout import GENERATION_CONFIG
 from tunelathe.models.template import ChatTemplate
 
 _LIKELIEST = 512
@@ -66,6 +67,8 @@ class ServerTokenizer:
     def __init__(self, session: LlamaSession, folder: Path) -> None:
         settings = read_json(folder / "tokenizer_config.json")
         self.template = ChatTemplate(settings.pop("chat_template"), settings)
+        self.response_template: dict[str, Any] | None = None
+        self.stops = [session.decode([number]) for number in read_json(folder / GENERATION_CONFIG)["eos_token_id"]]
         self._session = session
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

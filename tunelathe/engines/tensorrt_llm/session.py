@@ -29,7 +29,8 @@ class TensorRtSession(ServerSession):
         return ids
 
     def stream(self, prompt: list[int], max_new_tokens: int, on_text: Callable[[str], None]) -> None:
-        for chunk in self._chunks(prompt, max_new_tokens, stop_token_ids=self._stop_ids):
+        as_written = {"skip_special_tokens": False, "spaces_between_special_tokens": False}  # they mark its parts
+        for chunk in self._chunks(prompt, max_new_tokens, stop_token_ids=self._stop_ids, **as_written):
             for choice in chunk["choices"]:
                 if choice.get("text"):
                     on_text(choice["text"])

@@ -1,0 +1,195 @@
+"""Parses a model's reply into reasoning, content and tool calls. Metrics, `chat` and the Python API all read it here.
+
+What a template puts around an answer is learned by rendering marked answers just as training would. A model that ships
+a schema for transformers' response parsing is read by that, once the schema has read those marked answers rightly.
+"""
+
+import contextlib
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from tunelathe.data.call_syntax import CALL_ID, MARKED_ARGUMENTS, NAME, Call, CallSyntax, learn_call_syntax
+from tunelathe.data.example import RowError
+from tunelathe.data.render import Renderer, Turn
+from tunelathe.models.template import THINK, THINK_END, ChatTemplate, reasoning_of
+from tunelathe.models.tokenizer import Tokenizer
+
+Tools = Sequence[Mapping[str, Any]] | None
+
+_TEXT, _THOUGHT = "markanswer", "markthought"
+_LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])[^<>\[\]]*\Z")
+_PARAMETERS = {"type": "object", "properties": {}}
+_TOOL = {"type": "function", "function": {"name": NAME, "description": "A tool.", "parameters": _PARAMETERS}}
+
+
+class ParsedReply(str):
+    """A reply's text without its reasoning and the template's own marks. Tool calls stand in it as written."""
+
+    reasoning: str = ""
+    content: str = ""
+    """The text without the tool calls."""
+    tool_calls: Sequence[dict[str, Any]] = ()
+    """Each is {"type": "function", "function": {"name": ..., "arguments": {...}}}."""
+    raw: str = ""
+    """All that the model wrote, but for its stop token."""
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call["function"] for call in self.tool_calls]
+
+
+class ReplyParser:
+    def __init__(self, template: ChatTemplate, stops: list[str], schema: dict[str, Any] | None = None) -> None:
+        self._renderer, self._stops = Renderer(template, stops), stops
+        self._has_think_tags = THINK_END in template.source
+        self._blocks = [*self._own_reasoning_block(), (THINK, THINK_END)]
+        """The opening and the closing of each kind of reasoning block. Data brings think tags to any template."""
+        self._leads: list[str] = []
+        self._tails: list[str] = []
+        self._find_text_marks()
+        self._schema = schema if schema and self._is_read_by(schema) else None
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> Self:
+        return cls(tokenizer.template, tokenizer.stops, tokenizer.response_template)
+
+    @functools.cached_property
+    def syntax(self) -> CallSyntax | None:
+        """How the template writes tool calls, if that could be learned."""
+        both = self._marked(_TEXT, MARKED_ARGUMENTS)
+        after_text = self._split(self.without_stop(both.answer), both.prompt)[1].partition(_TEXT)[2] if both else ""
+        return learn_call_syntax(self._written_calls, after_text)
+
+    @property
+    def reads_calls(self) -> bool:
+        """Whether a call that is trained can be read back."""
+        turn = self._marked("", MARKED_ARGUMENTS)
+        return bool(turn and self.parse(self.without_stop(turn.answer), turn.prompt, [_TOOL]).tool_calls)
+
+    @property
+    def writes_types(self) -> bool:
+        return self.syntax is None or self.syntax.writes_types
+
+    def parse(self, text: str, prompt: str = "", tools: Tools = None) -> ParsedReply:
+        """`prompt` may have opened a reasoning block, and `tools` give types to arguments that are written bare."""
+        reasoning, rest = self._split(text, prompt)
+        content, calls = rest, list[Call]()
+        if self._schema:
+            with contextlib.suppress(ValueError):  # a malformed call stays text
+                reasoning, content, calls = _by_schema(self._schema, text, prompt, tools)
+        elif self.syntax and (tools or not self.syntax.is_unmarked):
+            functions = [tool.get("function", tool) for tool in tools or ()]
+            content, calls = self.syntax.read(rest, {each.get("name"): each.get("parameters") for each in functions})
+        reply = ParsedReply(rest)
+        reply.raw, reply.reasoning, reply.content = text, reasoning, content.strip() if calls else rest
+        reply.tool_calls = [{"type": "function", "function": call} for call in calls]
+        return reply
+
+    def parse_answer(self, text: str, tools: Tools = None) -> ParsedReply:
+        """An answer as a data set writes it, which may hold a think block, or only the end of one."""
+        return self.parse(text, THINK if self._has_think_tags and THINK_END in text else "", tools)
+
+    def so_far(self, text: str, prompt: str) -> tuple[str, str]:
+        """The reasoning and the text of a reply that is still being written, less what may become a template's mark."""
+        marks = [mark.strip() for mark in (*sum(self._blocks, ()), *self._leads, *self._tails)]
+        starts = {mark[:size] for mark in marks for size in range(1, len(mark))}
+        while held := max((len(start) for start in starts if text.endswith(start)), default=0):
+            text = text[:-held]
+        reasoning, rest = self._split(text, prompt)
+        return reasoning, rest.rstrip()
+
+    def without_stop(self, answer: str) -> str:
+        return next((answer.removesuffix(stop) for stop in self._stops if answer.endswith(stop)), answer)
+
+    def _split(self, text: str, prompt: str) -> tuple[str, str]:
+        """The reasoning, and the rest without the marks around it. A block that never closes is all reasoning."""
+        thoughts: list[str] = []
+        for opening, closing in self._blocks:
+            if text.lstrip().startswith(opening) or (not thoughts and prompt.rstrip().endswith(opening)):
+                thought, _, text = text.lstrip().removeprefix(opening).partition(closing)
+                thoughts.append(thought.strip())
+                text = text.lstrip("\n")
+            if (opening, closing) == self._blocks[0]:
+                text = self._without_lead(text)
+        tail = next((tail for tail in self._tails if text.rstrip().endswith(tail.strip())), None)
+        if tail is not None:
+            text = text.removesuffix(tail) if text.endswith(tail) else text.rstrip().removesuffix(tail.strip())
+        return "\n".join(filter(None, thoughts)), text
+
+    def _without_lead(self, text: str) -> str:
+        for lead in self._leads:
+            if text.startswith(lead):
+                return text.removeprefix(lead)
+            if lead.strip() and text.lstrip().startswith(lead.strip()):
+                return text.lstrip().removeprefix(lead.strip())
+        return text
+
+    def _marked(self, content: str, *arguments: dict[str, Any], **more: str) -> Turn | None:
+        """An answer with a call for each mapping of arguments, as it is trained. None if it cannot be."""
+        calls = [
+            {"id": f"{CALL_ID}{number}", "type": "function", "function": {"name": NAME, "arguments": each}}
+            for number, each in enumerate(arguments)
+        ]
+        answer = {"role": "assistant", "content": content} | more | ({"tool_calls": calls} if calls else {})
+        with contextlib.suppress(RowError):
+            return self._renderer.turn([{"role": "user", "content": "Question"}, answer], [_TOOL] if calls else None)
+        return None
+
+    def _written_calls(self, *arguments: dict[str, Any]) -> str:
+        if (turn := self._marked("", *arguments)) is None:
+            raise RowError("the chat template does not write these calls")
+        return self._split(self.without_stop(turn.answer), turn.prompt)[1]
+
+    def _own_reasoning_block(self) -> list[tuple[str, str]]:
+        """Some templates write reasoning only before a tool call."""
+        for content, arguments in ((_TEXT, ()), ("", (MARKED_ARGUMENTS,))):
+            plain, reasoned = self._marked(content, *arguments), self._marked(content, *arguments, reasoning=_THOUGHT)
+            if plain and reasoned:
+                opening, _, after = reasoned.answer.partition(_THOUGHT)
+                if not opening.strip() and (tag := _LAST_TAG.search(reasoned.prompt)):
+                    opening = tag[0]
+                closing = after.removesuffix(plain.answer).partition(_TEXT)[0].strip() or after.partition(_TEXT)[0]
+                if opening.strip() and closing.strip():
+                    return [(opening.strip(), closing.strip())]
+        return []
+
+    def _find_text_marks(self) -> None:
+        """What stands before and after an answer's text, alone and beside a call."""
+        leads, tails = [], []
+        for turn in filter(None, (self._marked(_TEXT), self._marked(_TEXT, MARKED_ARGUMENTS))):
+            lead, found, tail = self._split(self.without_stop(turn.answer), turn.prompt)[1].partition(_TEXT)
+            leads += [lead] if found and lead and NAME not in lead else []
+            tails += [tail] if tail.strip() and NAME not in tail else []
+        self._leads, self._tails = (sorted(set(marks), key=lambda mark: (-len(mark), mark)) for marks in (leads, tails))
+
+    def _is_read_by(self, schema: dict[str, Any]) -> bool:
+        """A schema can be older than the template beside it."""
+        call = {"name": NAME, "arguments": MARKED_ARGUMENTS}
+        expected = [
+            (self._marked(_TEXT), ("", _TEXT, [])),
+            (self._marked(_TEXT, reasoning=_THOUGHT), (_THOUGHT, _TEXT, [])),
+            (self._marked("", MARKED_ARGUMENTS), ("", "", [call])),
+        ]
+        try:
+            return all(
+                _by_schema(schema, self.without_stop(turn.answer), turn.prompt, [_TOOL]) == parts
+                for turn, parts in expected
+                if turn
+            )
+        except ValueError:
+            return False
+
+
+def _by_schema(schema: dict[str, Any], text: str, prompt: str, tools: Tools) -> tuple[str, str, list[Call]]:
+    from transformers.utils.chat_parsing import parse_response
+
+    try:
+        message = parse_response(text, schema, prefix=prompt, tools=[dict(tool) for tool in tools or ()])
+        calls = [
+            {key: call["function"][key] for key in ("name", "arguments")} for call in message.get("tool_calls", ())
+        ]
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError("the reply does not fit the schema") from error
+    return reasoning_of(message).strip(), str(message.get("content") or "").strip(), calls
