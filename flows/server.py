@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 
 import httpx
+from filelock import FileLock
 
 from tunelathe.environment import home
 from tunelathe.process import Program, free_port
@@ -32,7 +33,14 @@ class Server(Program):
         }
         command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
         command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error"]
+        # Servers that start at once would all migrate the database, so each waits until the one before it is up.
+        self._starting = FileLock(folder / "starting.lock", thread_local=False)
+        self._starting.acquire()
         super().__init__(command, env=environment | dict(settings), cwd=folder)
+
+    def stop(self) -> None:
+        super().stop()
+        self._starting.release()
 
     def wait_until_healthy(self) -> None:
         with httpx.Client(trust_env=False, timeout=5) as client:
@@ -44,6 +52,7 @@ class Server(Program):
                     return False
 
             self.wait_until(healthy, _START_SECONDS)
+        self._starting.release()
 
 
 def lasting_server(port: int, password: str | None) -> Server:

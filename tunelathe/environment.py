@@ -19,6 +19,8 @@ _QUIET = {
     "TQDM_DISABLE": "1",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+_NO_PROXY = ("no_proxy", "NO_PROXY")
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def home() -> Path:
@@ -31,6 +33,10 @@ def now() -> str:
 
 
 def configure_libraries() -> None:
-    """Call before importing them. Whatever the user has set stays as it is."""
+    """Call before importing them. Whatever the user has set stays as it is, but loopback never goes to a proxy."""
     for name, value in (NO_TELEMETRY | _QUIET).items():
         os.environ.setdefault(name, value)
+    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
+        listed = [host for name in _NO_PROXY for host in os.environ.get(name, "").replace(",", " ").split()]
+        hosts = "*" if "*" in listed else ",".join(dict.fromkeys([*listed, *_LOOPBACK]))
+        os.environ.update(dict.fromkeys(_NO_PROXY, hosts))

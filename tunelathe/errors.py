@@ -1,6 +1,8 @@
 """The errors that users see. Each message names a cause and a remedy; the class decides exit code and retries."""
 
 import difflib
+import errno
+import re
 from collections.abc import Iterable
 
 
@@ -29,6 +31,11 @@ class DamagedStoreError(TunelatheError):
 
 
 REFUSED_EXIT_CODE = 3
+_REMEDIES = {
+    **dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM), "Check its permissions, or choose another place."),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space there, and try again."),
+    errno.ENAMETOOLONG: "Check the name.",
+}
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -41,4 +48,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """One message for any exception. Ours explain themselves; others need their class to make sense."""
+    if isinstance(error, OSError) and error.errno in _REMEDIES:
+        place = re.sub(r"/\.\w+\.partial$", "", str(error.filename or "a file"))
+        return f"Cannot use {place:.300}: {error.strerror}. {_REMEDIES[error.errno]}"
     return str(error) if isinstance(error, TunelatheError) else f"{type(error).__name__}: {error}"

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 
 import psutil
@@ -146,3 +147,24 @@ def test_bad_input_gives_one_message_and_writes_nothing(project, home, arguments
     assert message in line
     assert message in json.loads(done.stdout)["error"]
     assert not home.exists()
+
+
+def test_two_first_runs_at_once_behind_a_proxy(project):
+    proxy = f"http://127.0.0.1:{free_port()}"  # nothing listens there
+    environment = {name: value for name, value in os.environ.items() if name.lower() != "no_proxy"}
+    environment |= {"HTTP_PROXY": proxy, "ALL_PROXY": proxy}
+    environment.pop("PREFECT_HOME")
+
+    def run(seed):
+        return cli("run", project.recipe, "--until", "tokenize", "--set", f"data.seed={seed}", env=environment)
+
+    with ThreadPoolExecutor() as threads:
+        done = list(threads.map(run, (1, 2)))
+    assert [each.returncode for each in done] == [0, 0], [each.stderr for each in done]
+
+
+def test_an_ascii_locale_gets_escapes(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Caf\u00e9?", "response": "2 \u20ac"}))
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = cli("data", tmp_path / "a.jsonl", env=os.environ | ascii_only)
+    assert (done.returncode, "2 \\u20ac" in done.stdout) == (0, True), done.stderr

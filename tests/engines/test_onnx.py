@@ -5,15 +5,17 @@ import sys
 
 import pytest
 
+from tests.support.engines import Workbench, save_merged
 from tests.support.families import MODELS, divergence, rope, uneven_model
 from tests.support.models import random_model
 from tunelathe.engines import onnx
 from tunelathe.engines.protocol import ModelFacts
 from tunelathe.errors import InputError
+from tunelathe.files import read_json, write_json
 from tunelathe.recipe.engines import Onnx
 from tunelathe.site.machine import Place
 
-SHARED = ("llama-3", "smollm", "qwen2", "qwen3", "gemma", "gemma-2", "phi-3", "phi-3-longrope")
+SHARED = ("llama-3", "smollm", "qwen2", "qwen3", "gemma", "gemma-2", "gemma-3", "phi-3", "phi-3-longrope")
 BUILT = {name: MODELS[name] for name in SHARED} | {
     "mistral": ("mistral", {"sliding_window": 128}),
     "granite": ("granite", {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}),
@@ -58,3 +60,11 @@ def test_every_architecture_is_tested():
 def test_what_it_builds_wrongly_is_refused(name, config):
     facts = ModelFacts(config | {"architectures": [f"{name}ForCausalLM"]}, 64)
     assert "cannot build" in onnx.BACKEND.check(Onnx(), facts, Place()).problems[0]
+
+
+def test_an_engine_ships_decoding_as_it_is_measured(tmp_path):
+    model = save_merged(tmp_path / "model")
+    sampling = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.3}
+    write_json(model / "generation_config.json", read_json(model / "generation_config.json") | sampling)
+    search = read_json(Workbench(Onnx(), model, tmp_path).build() / "genai_config.json")["search"]
+    assert [search[key] for key in sampling] == [False, 1.0, 1, 1.0, 1.0]

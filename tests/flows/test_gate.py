@@ -1,7 +1,10 @@
 """The gate and the registry, from a user's side."""
 
 import random
+import re
 import shutil
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -11,7 +14,9 @@ from tests.support import needs
 from tests.support.projects import Project, command, document, ran, rows, steps, write_jsonl
 from tunelathe.errors import TunelatheError
 from tunelathe.pipeline.report import report_file
+from tunelathe.recipe.train import Train
 from tunelathe.store.store import open_store
+from tunelathe.work.model import Finetune
 
 GGUF = {"engines": [{"backend": "gguf"}], "benchmark": {"concurrency": []}}
 
@@ -85,6 +90,64 @@ def test_a_rollback_outlasts_a_retrain_that_gives_other_bits(gated, monkeypatch)
 
     assert steps(again)["model"]["outputs"] != steps(second)["model"]["outputs"]
     assert "never promoted automatically" in again["gate"]["reasons"][0]
+
+
+def test_a_rollback_outlasts_a_release_that_changes_every_key(gated, monkeypatch):
+    import torch
+
+    gated.run()
+    second = gated.run({"train.seed": 1})
+    document("rollback", "kinds")
+    real, identity = torch.optim.AdamW.__init__, Train.identity
+    monkeypatch.setattr(torch.optim.AdamW, "__init__", lambda *given, **more: real(*given, **more | {"eps": 2e-8}))
+    monkeypatch.setattr(Train, "identity", lambda self: identity(self) | {"a_later_setting": 1})
+    monkeypatch.setattr(Finetune, "version", Finetune.version + 1)
+
+    again = gated.run({"train.seed": 1})
+
+    assert steps(again)["adapter"]["key"] != steps(second)["adapter"]["key"]
+    assert steps(again)["model"]["outputs"] != steps(second)["model"]["outputs"]
+    assert "never promoted automatically" in again["gate"]["reasons"][0]
+    assert gated.run({"train.seed": 2})["gate"]["promoted"]
+
+
+def test_a_run_killed_just_after_promoting_is_recorded_as_promoted(gated, monkeypatch):
+    from tunelathe.store import registry
+
+    gated.run(until="benchmark")
+    monkeypatch.delenv("PREFECT_API_URL")
+    script = "from tunelathe.store import registry as r; import os, sys, tunelathe; real = r.append"
+    script += (
+        "; r.append = lambda *given: (sys.argv[2] == 'after' and real(*given), os._exit(9)); tunelathe.run(sys.argv[1])"
+    )
+    for when, promoted in (("before", None), ("after", True)):
+        assert subprocess.run([sys.executable, "-c", script, gated.recipe, when], check=False).returncode == 9
+        shown = document("show", "latest")
+        assert (shown["status"], shown["gate"] and shown["gate"]["promoted"]) == ("interrupted", promoted)
+    assert registry.read_log(open_store(), "kinds").versions[shown["gate"]["version"]].run == shown["run"]
+
+
+def test_recipes_without_a_name_are_told_that_they_share_one(gated):
+    unnamed = {"name": "model", "gate.margin": 1}
+    assert "has no `name`" not in str(gated.run(unnamed)["notices"] + gated.run(unnamed | {"train.seed": 1})["notices"])
+    other = gated.run(unnamed | {"data.train": "wrong.jsonl"}, until="convert")
+    plan = document("plan", gated.recipe, "--set", "name=model", "--set", "data.train=wrong.jsonl")
+    for notices in (other["notices"], plan["notices"], [command("promote", other["run"]).stderr]):
+        assert re.search(r"has no `name`.*replaces version 2, which was trained on \S+train.jsonl", " ".join(notices))
+
+
+def test_users_text_stays_text_in_history_cards_and_reports(gated, tmp_path):
+    name = "rows\x1b[31m\u202e.jsonl"
+    (gated.folder / "train.jsonl").rename(gated.folder / name)
+    gated.run({"data.train": name, "train.learning_rate": None, "gate": None})
+    document("promote", "latest", "--why", "Fine.\n2026-01-01 00:00, root: rolled back production")
+    document("export", "kinds@production", tmp_path / "out")
+    document("report", "--output", tmp_path / "report.html")
+    card, report = ((tmp_path / file).read_text(encoding="utf-8") for file in ("out/README.md", "report.html"))
+    history = command("models", "kinds").stdout + command("show", "kinds@1").stdout
+    assert (re.findall("[\x1b\u202e]", card + report + history), "x1b" in card, "x1b" in report) == ([], True, True)
+    assert (history.count("Fine.\\n2026"), "\n2026-01-01" in history) == (2, False)
+    assert '"learning_rate": 0.0002' in card
 
 
 def test_dropping_held_out_rows_is_no_way_to_pass(gated):

@@ -11,22 +11,9 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.support.models import random_model, save_tiny_model, save_tokenizer
-from tests.support.stages import run_stage
-from tests.support.training import examples_for, inputs_for, relative_error, row, training_for
-from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.work.model import Merge
+from tests.support.training import examples_for, inputs_for, relative_error, row, train_and_merge
 
 IDS = torch.tensor([examples_for("sft")[3][0].input_ids])
-
-
-def train_and_merge(inputs, **settings):
-    training = training_for(inputs, **{"epochs": 4, "learning_rate": 1e-2} | settings)
-    training.run()
-    tokenizer = inputs["train"] / "tokenizer"
-    tokenizer.mkdir()
-    ChatTokenizer(inputs["tokenizer"]).save(tokenizer)
-    folders = {"weights": inputs["weights"], "adapter": training._job.output, "tokenizer": tokenizer}
-    return training, run_stage(Merge(), folders, inputs["train"])[0].outputs["model"]
 
 
 def assert_same_scores(training, merged, ids=IDS):

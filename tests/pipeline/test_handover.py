@@ -5,13 +5,16 @@ from tunelathe.errors import InputError
 from tunelathe.pipeline.execute import Request
 from tunelathe.pipeline.handover import hand_over, take_over
 from tunelathe.recipe.train import Train
+from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
 from tunelathe.store.store import open_store
 from tunelathe.work.model import Finetune
 
 
 def request(**machine):
-    return Request(Finetune(train=Train(epochs=3)), {"train": "0" * 64}, machine=Machine(**machine))
+    access = Access(sources=["s3://corp/"], code=True, trusted=["rows.py"])
+    work, inputs = Finetune(train=Train(epochs=3)), {"train": "0" * 64}
+    return Request(work, inputs, True, Machine(**machine), access, {"report": "1" * 64}, "a-run")
 
 
 @pytest.mark.parametrize(("declared", "fits"), [("A100", True), ("nvidia a100", True), ("A10", False), ("H100", False)])

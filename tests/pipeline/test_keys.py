@@ -1,25 +1,29 @@
 """A changed key makes every user pay for that step again. If that is meant, raise its `version` and update it here."""
 
+from types import SimpleNamespace
+
 from tunelathe.pipeline.engine_steps import PlacedEngine
 from tunelathe.pipeline.execute import Request
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins
 from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.train import _USUAL_RATES, Train
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
+from tunelathe.work.model import Finetune
 
 GOLDEN = {
     "data": "50d4c1897851",
     "base": "9c8fcb0f866a",
     "tokens": "6b583c0b97a8",
-    "adapter": "ae4d16a9692d",
-    "model": "370910ed6163",
+    "adapter": "0cee23c11565",
+    "model": "b52dbf730692",
     "base:quality": "bce82e1b4aca",
     "base:likelihood": "0ebda5cecf37",
     "tuned:quality": "f13df2310f6e",
     "tuned:likelihood": "dd240311e4ba",
     "small:checkpoint": "7ca648360977",
-    "small": "8a65fa6a1cd4",
+    "small": "455f7f5ba85a",
     "small:quality": "7b1286893f50",
     "small:fidelity": "6de504c0fba3",
     "small:speed": "ba589eb9d3a4",
@@ -50,3 +54,16 @@ def test_keys_stay_as_they_were():
 
 def test_placement_is_in_no_key():
     assert keys("s3://bucket/rows.jsonl", "gpus", processes=8, checkpoint_steps=5) == GOLDEN
+
+
+def test_a_default_rate_is_keyed_as_the_rate_that_is_used(monkeypatch):
+    assert keys(learning_rate=2e-4) == GOLDEN
+    monkeypatch.setitem(_USUAL_RATES, "sft", (1e-3, 1e-5))
+    assert keys()["adapter"] == keys(learning_rate=1e-3)["adapter"] != GOLDEN["adapter"]
+
+
+def test_training_that_was_stored_without_its_default_rate_still_serves():
+    inputs = {"weights": "base/weights", "train": "tokens/train", "tokenizer": "tokens/tokenizer"}
+    store = SimpleNamespace(finished=lambda key: key.startswith("ae4d16a9692d"))  # its key in release 0.1
+    found = [Request(Finetune(train=Train(learning_rate=rate)), inputs).stored(store) for rate in (2e-4, 1e-3)]
+    assert found == [True, None]

@@ -130,6 +130,17 @@ FAULTS = {
     "heads": (TENSORRT % "tensor_parallel: 3", None, "cannot split 4 attention heads"),
     "a quantization": (TENSORRT % "quantization: nvfp4", None, "needs compute capability 10.0"),
     "a missing tool": ("engines=[{backend: gguf, quantization: q4_k_m}]", None, "need llama-quantize"),
+    "an ONNX batch": ("benchmark.concurrency=[1,33]", None, "at most 32 requests at once"),
+    "a timed prompt": ("benchmark.prompt_tokens=510", None, "has a context of 512"),
+    "a timed reply": ("benchmark.output_tokens=600", None, "has a context of 512"),
+    "a cache": (
+        "benchmark={concurrency: 32, prompt_tokens: 100000000}",
+        edit_config(max_position_embeddings=10**9),
+        "GiB of cache",
+    ),
+    "a metric": ("benchmark.metrics=valid_json", None, "would not give full marks"),
+    "an encoder-decoder": (None, edit_config(is_encoder_decoder=True), "it is an encoder-decoder model"),
+    "an encoder": (None, edit_config(model_type="bert"), "attend to those after them"),
     "labels": ("train.labels=[tpu]", None, "Its pools are: gpus"),
     "a truncated file": (None, truncate, "not a whole safetensors file"),
     "another config": (None, edit_config(intermediate_size=96), "Use the config that was saved with them"),
@@ -146,7 +157,12 @@ def test_run_refuses_before_any_weights_are_fetched(tmp_path, tiny_model, home, 
     if spoil:
         spoil(model)
     monkeypatch.setenv("PATH", str(tmp_path))
-    arguments = (Project(tmp_path, model).recipe, *site(tmp_path), *(("--set", setting) if setting else ()))
+    engines = [{"backend": "onnx"}] if "benchmark" in (setting or "") else []
+    arguments = (
+        Project(tmp_path, model, engines=engines).recipe,
+        *site(tmp_path),
+        *(("--set", setting) if setting else ()),
+    )
 
     refused = command("run", *arguments)
 
@@ -177,4 +193,30 @@ def test_what_could_be_trained_but_not_merged_is_refused(tmp_path):
     weights = save_tiny_model(tmp_path / "renamed") / "model.safetensors"
     save_file({name.replace("q_proj", "query"): t.clone() for name, t in load_file(weights).items()}, weights)
     problems = document("plan", Project(tmp_path / "sft", weights.parent).recipe, code=2)["problems"]
-    assert "q_proj.weight to merge into" in problems[0]
+    assert "lack 2 of its weights, such as model.layers.0.self_attn.q_proj.weight" in problems[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"learning_rate": 2}, "may diverge"),
+        ({"learning_rate": 2e-9}, "may learn next to nothing"),
+        ({"epochs": 100_000}, "1,000,000 steps, which is 100,000 passes"),
+        ({"batch_size": 4096}, "ends at step 1, too soon"),
+        ({"max_steps": 5000}, "train.epochs ends training at step 10"),
+        ({"learning_rate": 2e-3, "epochs": 3}, None),
+    ],
+)
+def test_settings_far_outside_reason_get_a_warning(settings, warning, tmp_path, tiny_model):
+    notices = document("plan", Project(tmp_path, tiny_model, train=settings).recipe)["notices"]
+    assert [warning in notice for notice in notices] == [True] * bool(warning)
+
+
+def test_every_held_out_row_is_checked_before_training_and_when_the_metrics_change(project, prefect):
+    answers = [{"prompt": str(number), "response": "1"} for number in range(2000)]
+    write_jsonl(project.folder / "eval.jsonl", [*answers, {"prompt": "The last", "response": "one"}])
+    arguments = (project.recipe, "--set", "benchmark.metrics=valid_json")
+    failed = document("run", *arguments, code=2)
+    assert ("eval.jsonl, line 2001" in failed["error"], "adapter" in steps(failed)) == (True, False)
+    project.run(until="tokenize")
+    assert "eval.jsonl, line 2001" in document("plan", *arguments, code=2)["problems"][0]

@@ -1,6 +1,9 @@
 """`verify`, `gc`, and runs that meet damage."""
 
+import errno
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +12,7 @@ from tests.support.projects import Project, command, document, flip_a_byte, ran,
 from tunelathe.pipeline.deployed import publish, read_deployed
 from tunelathe.site.model import Site
 from tunelathe.store.blobs import blob_name
-from tunelathe.store.leases import Lease, step_lock
+from tunelathe.store.leases import Lease, apart_from_writers, live_holders, step_lock
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import open_store
 
@@ -144,3 +147,34 @@ def test_gc_keeps_deployed_files_and_live_runs_and_stops_at_damage(project, pref
     flip_a_byte(store, f"runs/{run}.json")
     assert "verify --repair" in document("gc", "--keep", 0, "--yes", code=1)["error"]
     assert store.backend.walk("blobs") == blobs
+
+
+def failing_writes(monkeypatch, folder, number, *, empty_too):
+    write = Path.write_bytes
+
+    def failing(path, content):
+        if path.is_relative_to(folder) and (content or empty_too):
+            raise OSError(number, os.strerror(number), str(path))
+        return write(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", failing)
+
+
+def test_gc_frees_a_full_disk_and_still_keeps_writers_out(project, prefect, home, monkeypatch):
+    project.run(QUICK, until="tokenize")
+    failing_writes(monkeypatch, home, errno.ENOSPC, empty_too=False)
+    with apart_from_writers(store := open_store()):
+        assert len(live_holders(store, "gc.")) == 1
+    assert document("gc", "--yes", "--keep", "0")["bytes"] > 0
+    assert store.backend.walk("blobs") == store.backend.walk("leases") == {}
+
+
+def test_a_read_only_store_is_read_and_says_when_it_cannot_be_written(project, prefect, home, tmp_path, monkeypatch):
+    project.run(QUICK)
+    failing_writes(monkeypatch, home / "store", errno.EROFS, empty_too=True)
+    assert b"<html" in Path(document("report", "--output", tmp_path / "r.html")["path"]).read_bytes()
+    error = document("promote", "latest", code=1)["error"]
+    assert (
+        error
+        == f"Cannot use {home}/store/leases: Read-only file system. Check its permissions, or choose another place."
+    )

@@ -9,6 +9,7 @@ from tests.support.models import random_model, save_tokenizer
 from tunelathe.data.tokens import Case, Sequence, write_cases, write_sequences
 from tunelathe.engines.protocol import Converts, ModelFacts, backend_of
 from tunelathe.files import read_json
+from tunelathe.models.text_model import engine_config
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.site.machine import Machine, Place
 from tunelathe.work.base import Context
@@ -53,7 +54,9 @@ class Workbench:
     def __init__(self, engine, model, folder, machine=None):
         self.model, self.folder, self.machine, self.log = model, folder, machine or Machine(), []
         self.backend = backend_of(engine)
-        facts = ModelFacts(read_json(model / "config.json"), 128, lambda name: (model / name).read_bytes())
+        facts = ModelFacts(
+            engine_config(read_json(model / "config.json")), 128, lambda name: (model / name).read_bytes()
+        )
         checked = self.backend.check(engine, facts, Place(machine=self.machine))
         assert not checked.problems
         self.engine, self.toolchain, self.notices = checked.engine, checked.toolchain, []

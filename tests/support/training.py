@@ -7,14 +7,16 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from tests.support.stages import run_stage
 from tunelathe.data.tokens import Sequence, write_sequences
+from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.train import Train
 from tunelathe.train.finetune import finetune
 from tunelathe.train.job import Hooks, Job
 from tunelathe.train.loop import Training
 from tunelathe.train.parallel import World
 from tunelathe.work.base import Context
-from tunelathe.work.model import Finetune
+from tunelathe.work.model import Finetune, Merge
 
 CPU = World(torch.device("cpu"))
 NO_HOOKS = Hooks(lambda *_: None, lambda *_: None, lambda: False)
@@ -88,8 +90,22 @@ def train(inputs, context=None, **settings):
     return result.metrics | {"notices": context.notices}, result.outputs["adapter"]
 
 
+def train_and_merge(inputs, **settings):
+    training = training_for(inputs, **{"epochs": 4, "learning_rate": 1e-2} | settings)
+    training.run()
+    tokenizer = inputs["train"] / "tokenizer"
+    tokenizer.mkdir()
+    ChatTokenizer(inputs["tokenizer"]).save(tokenizer)
+    folders = {"weights": inputs["weights"], "adapter": training._job.output, "tokenizer": tokenizer}
+    return training, run_stage(Merge(), folders, inputs["train"])[0].outputs["model"]
+
+
+def tensors_in(folder):
+    return {name: value.clone() for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
+
+
 def flat_weights(folder):
-    tensors = {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
+    tensors = tensors_in(folder)
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, Any, get_args
@@ -36,6 +35,7 @@ def data(
     from tunelathe.data.fetch import gather, pin_data
     from tunelathe.data.prepare import Prepared, prepare
     from tunelathe.data.report import row_json
+    from tunelathe.files import temporary_folder
     from tunelathe.recipe.train import Objective
     from tunelathe.site.model import load_site
     from tunelathe.work.base import Context
@@ -47,7 +47,7 @@ def data(
         raise InputError("--tokens needs a model. Give a recipe, or add --model.")
     # A recipe's report is a run's, so it needs tokens; its JSON lists them only when asked.
     wants_tokens = tokens or model is not None or not as_json
-    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "rows").open("w+b") as spool:
+    with temporary_folder() as scratch, (scratch / "rows").open("w+b") as spool:
         places: list[tuple[int, bool]] = []
 
         def take(row: Prepared, _: object) -> None:
@@ -56,7 +56,7 @@ def data(
                 spool.write(json.dumps(row_json(row.example, row.tokens) | {"held_out": row.is_eval}).encode() + b"\n")
 
         with download_bar() as progress, contextlib.redirect_stdout(sys.stderr):
-            context = Context(Path(scratch), progress, access=load_site(site).access())
+            context = Context(scratch, progress, access=load_site(site).access())
             files = gather(pin_data(settings, context.access, context.notices, progress), context)
             tokenizer = _tokenizer(base, train, context, store, site) if base and wants_tokens else None
             report = prepare(files, settings, objective or (train and train.objective), tokenizer, take)  # type: ignore[arg-type]

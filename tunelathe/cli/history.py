@@ -70,7 +70,8 @@ def show(
     extra["lineage"] = lineage(opened, record)
     if not as_json:
         facts += [("started", local_time(record.started)), *lineage_facts(extra["lineage"])]
-        print_lines(*(f"{label:<8} {text}" for label, text in [*facts, ("error", record.error)] if text), "")
+        facts += [("error", line) for line in (record.error or "").splitlines()]
+        print_lines(*(f"{label:<8} {text}" for label, text in facts if text), "")
         console().print(*map(step_line, record.steps), sep="\n", soft_wrap=True)
     return report_run(opened, record, as_json=as_json, extra=extra)
 
@@ -97,7 +98,7 @@ def report(
     path = (output / name if output and output.is_dir() else output or Path(name)).absolute()
     with replacing(path) as partial:
         partial.write_bytes(page)
-    with contextlib.suppress(InputError, PermissionError):  # a reader may not be allowed to write
+    with contextlib.suppress(InputError, OSError):  # the store may be read-only, or full
         opened.backend.write(report_file(record.run), page)
     if as_json:
         print_json({"run": record.run, "path": str(path), "stored": f"{opened.url}/{report_file(record.run)}"})

@@ -1,5 +1,7 @@
 """The `tunelathe` program: which commands there are, and how a failure becomes a message and an exit code."""
 
+import errno
+import io
 import os
 import sys
 import warnings
@@ -10,7 +12,7 @@ import typer
 from tunelathe.cli import data, engines, history, planning, registry, service, start, upkeep
 from tunelathe.cli.output import print_error
 from tunelathe.environment import configure_libraries
-from tunelathe.errors import TunelatheError, describe
+from tunelathe.errors import InputError, TunelatheError, describe
 
 app = typer.Typer(
     help="Fine-tune a language model, build an inference engine from it, and measure both.",
@@ -42,6 +44,8 @@ def main() -> None:
     if not (sys.warnoptions or os.environ.get("TUNELATHE_DEBUG")):
         # A step's warnings go to its log. The rest are libraries' notes to each other, some from their own threads.
         warnings.showwarning = lambda *_, **__: None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tunelathe")
     except Exception as error:
@@ -49,6 +53,7 @@ def main() -> None:
             raise
         explained = isinstance(error, TunelatheError | OSError)
         code = error.exit_code if isinstance(error, TunelatheError) else 1
+        code = InputError.exit_code if getattr(error, "errno", None) == errno.ENAMETOOLONG else code
         print_error(
             describe(error) + ("" if explained else "\nSet TUNELATHE_DEBUG=1 to see where this happened."), code
         )

@@ -1,14 +1,14 @@
 """Standard output carries results and standard error everything else. Users' text is never read as markup."""
 
 import json
-import re
 import sys
 from datetime import datetime
 
 from rich.console import Console
 from rich.text import Text
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from tunelathe.escapes import one_line, visible
+
 _WIDTH_WHEN_PIPED = 200
 _json_printed = False
 
@@ -20,11 +20,11 @@ def console(*, stderr: bool = False) -> Console:
 
 def plain(value: object, style: str = "") -> Text:
     """Text in which a terminal's escape codes are shown, not obeyed."""
-    return Text(_CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], str(value)), style)
+    return Text(visible(value), style)
 
 
 def print_lines(*lines: str) -> None:
-    console().print(*map(plain, lines), sep="\n", soft_wrap=True)
+    console().print(*(Text(one_line(line)) for line in lines), sep="\n", soft_wrap=True)
 
 
 def print_table(rows: list[list[str]]) -> None:
@@ -34,13 +34,13 @@ def print_table(rows: list[list[str]]) -> None:
     columns = (Column(heading, no_wrap=not index, overflow="fold") for index, heading in enumerate(rows[0]))
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows[1:]:
-        table.add_row(*map(plain, row))
+        table.add_row(*(Text(one_line(cell)) for cell in row))
     console().print(table)
 
 
 def print_notices(notices: list[str]) -> None:
     for notice in notices:
-        console().print(Text("Note: ", "yellow") + plain(notice), soft_wrap=True)
+        console().print(Text("Note: ", "yellow") + one_line(notice), soft_wrap=True)
 
 
 def local_time(moment: str) -> str:

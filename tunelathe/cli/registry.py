@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tunelathe.cli import options
-from tunelathe.cli.output import local_time, print_json, print_lines, print_table
+from tunelathe.cli.output import console, local_time, plain, print_json, print_lines, print_table
 
 Alias = Annotated[str, typer.Option("--alias", "--to", metavar="ALIAS", help="The alias to move.")]
 
@@ -59,7 +59,8 @@ def promote(
     """Move an alias to what a run built, or to another version, without asking the gate."""
     from tunelathe.pipeline.records import find_run
     from tunelathe.pipeline.reference import resolve
-    from tunelathe.pipeline.versions import register
+    from tunelathe.pipeline.versions import made_by, register, shared_name_notices
+    from tunelathe.recipe.model import Recipe
     from tunelathe.store.leases import apart_from_gc
     from tunelathe.store.registry import check_names
 
@@ -67,6 +68,9 @@ def promote(
     version = resolve(opened, reference).version
     name = reference.partition("@")[0] if "@" in reference else find_run(opened, version.run or "").name
     check_names(name, alias)
+    record = None if "@" in reference else made_by(opened, version)
+    for notice in shared_name_notices(opened, Recipe.model_validate(record.recipe), alias) if record else ():
+        console(stderr=True).print(plain(f"Note: {notice}", "yellow"), soft_wrap=True)
     with apart_from_gc(opened):
         _print_change(register(opened, name, version, alias, why or "Promoted by hand."), as_json)
 

@@ -54,6 +54,7 @@ def gather(work: FetchData, context: Context, *, copy: bool = False) -> Path:
         files = {name.removeprefix(f"{place}/"): f for name, f in work.files.items() if name.startswith(f"{place}/")}
         budget = Budget(pin.source)
         for name, (path, is_ours) in _fetch_source(pin, files, place, context, copy).items():
+            budget.take_in(path.stat().st_size)
             _place(path, folder / place / name, is_ours, copy)
         for _ in range(2):  # a bundle may hold compressed files
             for name, path in files_under(folder / place).items():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunelathe.models.portable import context_of
+from tunelathe.models.portable import context_of, text_config
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.data import Data
 from tunelathe.recipe.train import Objective
@@ -27,12 +27,12 @@ def length_problems(longest: int, limit: int | None, what: str, other_remedy: st
 
 
 def model_length_problems(longest: int, config: Mapping[str, Any]) -> list[str]:
-    return length_problems(longest, context_of(config.get("text_config") or config), "the model")
+    return length_problems(longest, context_of(text_config(config)), "the model")
 
 
 def vocabulary_problems(tokenizer: ChatTokenizer, config: Mapping[str, Any], largest_used: int) -> list[str]:
     """Control tokens that no row uses may lie past the embedding, as Gemma 3's image token does."""
-    rows = (config.get("text_config") or config).get("vocab_size")
+    rows = text_config(config).get("vocab_size")
     if not rows:
         return []
     rows = max([rows, *(number + 1 for number in tokenizer.added_ids)])  # training makes room for those

@@ -5,7 +5,11 @@ import hashlib
 import numpy as np
 
 from tunelathe.data.example import Example
+from tunelathe.errors import InputError
 from tunelathe.recipe.data import Data, Source
+
+_MOST_REPEATED_ROWS, _MOST_REPEATS = 10_000_000, 10
+"""A mix may have that many rows, or that many times the rows that were read."""
 
 
 def prompt_hashes(example: Example) -> tuple[int, int]:
@@ -38,15 +42,26 @@ def training_order(sizes: list[int], sources: list[Source], data: Data) -> np.nd
     used = [index for index, size in enumerate(sizes) if size]
     if not used:
         return None
+    most = max(_MOST_REPEATED_ROWS, _MOST_REPEATS * sum(sizes))
+    _refuse_too_many(sum(sources[i].samples or sizes[i] for i in used), most, "`samples`")
     parts = [starts[i] + _resized(sizes[i], sources[i].samples or sizes[i], data.seed) for i in used]
     if data.mix == "concatenate":
         return np.concatenate(parts)
     weights = [sources[index].weight or 1 for index in used]
     spans = [len(part) / weight for part, weight in zip(parts, weights, strict=True)]
     span = min(spans) if data.mix == "interleave_shortest" else max(spans)
+    _refuse_too_many(span * sum(weights), most, "Interleaving by these weights")
     parts = [p[_resized(len(p), max(1, round(span * w)), data.seed)] for p, w in zip(parts, weights, strict=True)]
     places = np.concatenate([(np.arange(len(part)) + 0.5) / len(part) for part in parts])
     return np.concatenate(parts)[np.argsort(places, kind="stable")]
+
+
+def _refuse_too_many(rows: float, most: int, cause: str) -> None:
+    if rows > most:
+        raise InputError(
+            f"{cause} would repeat the rows to make {rows:,.0f}, over the limit of {most:,}. "
+            "To go over them more often, raise train.epochs."
+        )
 
 
 def _resized(size: int, wanted: int, seed: int) -> np.ndarray:

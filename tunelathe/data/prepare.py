@@ -15,10 +15,12 @@ from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.report import Report
 from tunelathe.data.sequences import Sequencer, Tokens
 from tunelathe.data.shapes import Shaper
+from tunelathe.errors import InputError
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.data import Data, Source
 from tunelathe.recipe.train import Objective
 
+_MOST_UNUSABLE_IN_A_ROW = 100_000
 _ROWS_AT_ONCE = 512
 _CHARACTERS_AT_ONCE = 2**21
 
@@ -119,7 +121,12 @@ def _shaped(
     paths: dict[str, Path], source: Source, shaper: Shaper, notices: list[str]
 ) -> Iterator[Example | Rejection]:
     rows = (shaper.examples(row, name, line) for name, line, row in _rows(paths, source, notices))
-    return itertools.islice(itertools.chain.from_iterable(rows), source.max_samples)
+    unusable = 0
+    for row in itertools.islice(itertools.chain.from_iterable(rows), source.max_samples):
+        unusable = unusable + 1 if type(row) is Rejection else 0
+        if unusable > _MOST_UNUSABLE_IN_A_ROW:
+            raise InputError(f"Over {_MOST_UNUSABLE_IN_A_ROW:,} rows in a row cannot be used, such as {row}.")
+        yield row
 
 
 def _rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Generator[tuple[str, int, Any], None, None]:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import math
 import os
 import re
 import stat
@@ -19,34 +20,46 @@ from tunelathe.errors import InputError
 LIMIT_VARIABLE = "TUNELATHE_MAX_UNPACKED_GB"
 _DEFAULT_GB = 20
 _MOST_FILES = 100_000
+_ANY_GROWTH_BYTES = 100_000_000
+_MOST_GROWTH = 10_000
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$", re.I)
 _BUNDLE = re.compile(r"\.(zip|tgz|tar(\.(gz|bz2|xz|zst))?)$", re.I)
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, RuntimeError)
 
 
 class Budget:
-    """What one source may still unpack to."""
+    """What one source may still unpack to. A limit that the user has set stands alone."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, most_growth: int = _MOST_GROWTH) -> None:
         self._name, self._files = name, 0
+        self._most_growth = math.inf if os.environ.get(LIMIT_VARIABLE) else most_growth
+        self._packed = self._spent = 0
         try:
             self._gigabytes = float(os.environ.get(LIMIT_VARIABLE) or _DEFAULT_GB)
         except ValueError:
             raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes.") from None
-        self._left = self._gigabytes * 1e9
+
+    def take_in(self, packed_bytes: int) -> None:
+        """Count a packed file, whose size bounds what it may grow to."""
+        self._packed += packed_bytes
 
     def expect(self, size: int, files: int = 0) -> None:
         self._files += files
         if self._files > _MOST_FILES:
             raise InputError(f"{self._name} holds more than {_MOST_FILES:,} files. Join them into fewer.")
-        if size > self._left:
+        if self._packed and self._spent + size > max(_ANY_GROWTH_BYTES, self._packed * self._most_growth):
+            raise InputError(
+                f"{self._name} unpacks to more than {self._most_growth:,} times its own size. "
+                f"If that is right, set {LIMIT_VARIABLE} to the gigabytes that it needs."
+            )
+        if self._spent + size > self._gigabytes * 1e9:
             raise InputError(
                 f"{self._name} unpacks to more than {self._gigabytes:g} GB. If that is right, raise {LIMIT_VARIABLE}."
             )
 
     def spend(self, size: int) -> None:
         self.expect(size)
-        self._left -= size
+        self._spent += size
 
 
 def is_bundle(name: str) -> bool:

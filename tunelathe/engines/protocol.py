@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from tunelathe.engines.session import Demand, Session
 from tunelathe.models.sizes import Weight
@@ -53,6 +53,11 @@ class Capability:
 
 
 class Backend(ABC, Generic[E]):
+    most_at_once: ClassVar[int] = 4096
+    """The most requests that it can be timed with."""
+    queues: ClassVar[bool] = False
+    """Whether requests that its memory cannot hold wait their turn."""
+
     @abstractmethod
     def check(self, engine: E, model: ModelFacts, place: Place) -> Checked[E]: ...
 

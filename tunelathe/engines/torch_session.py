@@ -1,5 +1,6 @@
 """A Hugging Face folder run by torch, behind the same protocol as an engine: the yardstick for all of them."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ class TorchSession(BatchSession):
         super().__init__(tokenizer)
         self._model: Any = load_model(folder)
         self._model.generation_config = GenerationConfig()  # a model's own may sample or penalise repeats
-        self._context_length = getattr(self._model.config, "max_position_embeddings", 2**31)
+        self._context_length = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2**31)
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         return torch_next_tokens(self._model, prompt, answer)
@@ -50,18 +51,42 @@ class TorchSession(BatchSession):
     def _decode(
         self, prompts: list[list[int]], steps: int, on_step: Callable[[list[int]], None], *, ignore_stop: bool = False
     ) -> None:
+        steps = max(1, min(steps, self._context_length - max(map(len, prompts))))
+        stop_ids = [] if ignore_stop else self._tokenizer.stop_ids
+        if self._generates_as_trained:
+            self._generate(prompts, steps, _Steps(on_step), eos_token_id=stop_ids or None)
+            return
+        rows, going = [list(prompt) for prompt in prompts], set(range(len(prompts)))
+        for _ in range(steps):
+            for number in going:
+                rows[number].append(int(self._logits(rows[number]).argmax()))
+            on_step([row[-1] for row in rows])
+            if not (going := {number for number in going if rows[number][-1] not in stop_ids}):
+                return
+
+    @functools.cached_property
+    def _generates_as_trained(self) -> bool:
+        """Whether padded, cached generation gives the forward pass's numbers. Some models miscount positions in it."""
+        prompts = [list(range(20, 23)), list(range(30, 39))]
+        try:
+            output = self._generate(prompts, 2, None, output_logits=True, return_dict_in_generate=True)
+        except (IndexError, ValueError, TypeError):
+            return False
+        expected = self._logits(prompts[0] + output.sequences[0, -2:-1].tolist())
+        error = (output.logits[-1][0].float() - expected).norm() / (expected - expected.mean()).norm()
+        return bool(error < (1e-2 if self._model.dtype == torch.float32 else 0.25))
+
+    def _generate(self, prompts: list[list[int]], steps: int, streamer: _Steps | None, **settings: Any) -> Any:
         pad, width = self._tokenizer.stop_ids[0], max(map(len, prompts))
-        self._model.generate(
+        return self._model.generate(
             input_ids=self._tensor([[pad] * (width - len(row)) + row for row in prompts]),
             attention_mask=self._tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts]),
-            generation_config=GenerationConfig(
-                do_sample=False,
-                max_new_tokens=max(1, min(steps, self._context_length - width)),
-                eos_token_id=None if ignore_stop else self._tokenizer.stop_ids,
-                pad_token_id=pad,
-            ),
-            streamer=_Steps(on_step),
+            generation_config=GenerationConfig(do_sample=False, max_new_tokens=steps, pad_token_id=pad, **settings),
+            streamer=streamer,
         )
+
+    def _logits(self, ids: list[int]) -> Any:
+        return self._model(input_ids=self._tensor([ids]), use_cache=False).logits[0, -1].float()
 
     def _tensor(self, rows: list[list[int]]) -> torch.Tensor:
         return torch.tensor(rows, device=self._model.device)

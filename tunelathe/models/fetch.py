@@ -4,9 +4,11 @@ import shutil
 from pathlib import Path
 
 from tunelathe.errors import InputError
-from tunelathe.files import files_under, link_or_copy, read_json, size_of
+from tunelathe.files import files_under, link_or_copy, size_of
 from tunelathe.models import hub
-from tunelathe.models.layout import CONFIG, PICKLE_INDEX, TOKENIZER_SOURCES, WEIGHT_INDEX, model_files, weight_files
+from tunelathe.models.layout import CONFIG, TOKENIZER_SOURCES, model_files, shards_in
+from tunelathe.models.source import pinned_files
+from tunelathe.models.tuned import ADAPTER_CONFIG
 from tunelathe.recipe.model import Model
 from tunelathe.store.registry import find_version, is_reference
 from tunelathe.store.sources import fetch_files, pin_files
@@ -36,10 +38,20 @@ def pin_model(model: Model, notices: list[str], store: Store | None = None) -> F
         return FetchModel(stored=version.folders["model"], registered=f"{log.name}@{version.number}")
     if source.endswith(".gguf"):
         raise InputError(f"{source} is a GGUF file, which cannot be trained. Use the model that it was made from.")
-    files = pin_files(source, lambda names: model_files(names, source))
+
+    def read(name: str) -> bytes:
+        return pinned_files(FetchModel(files=pin_files(source, lambda _: [name])), None)[name].read()
+
+    def choose(names: list[str]) -> list[str]:
+        if ADAPTER_CONFIG in names and CONFIG in names:
+            notices.append(f"The LoRA adapter in {source} is not used. To start from it, merge it into the model.")
+        return model_files(names, source, read)
+
+    files = pin_files(source, choose)
     if len(files) == 1 and source.endswith(".json"):
         return FetchModel(files={CONFIG: next(iter(files.values()))})
-    model_files(files, source)  # a lone file is pinned without being chosen
+    if CONFIG not in files:  # a lone file is pinned without being chosen
+        choose(list(files))
     return FetchModel(files=files)
 
 
@@ -51,13 +63,12 @@ def fetch_model(work: FetchModel, inputs: Inputs, context: Context) -> Result:
             (weights / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(hub.download(work.hub, name), weights / name)
     if work.stored:
-        for name in model_files(files_under(inputs["model"]), "The model"):
-            link_or_copy(inputs["model"] / name, weights / name)
+        stored = files_under(inputs["model"])
+        for name in model_files(stored, "The model", lambda name: stored[name].read_bytes()):
+            (weights / name).parent.mkdir(exist_ok=True)
+            link_or_copy(stored[name], weights / name)
     fetch_files(work.files, weights, context)
-    shards = {shard for index in (WEIGHT_INDEX, PICKLE_INDEX) for shard in listed_shards(read_json(weights / index))}
-    if missing := sorted(shard for shard in shards if not (weights / shard).exists()):
-        raise InputError(f"The model lacks {missing[0]}, which its index lists. Download it again.")
-    if pickled := [weights / name for name in weight_files(files_under(weights)) if name.endswith(".bin")]:
+    if pickled := [path for path in shards_in(weights) if path.suffix == ".bin"]:
         from tunelathe.models.pickled import replace_with_safetensors
 
         replace_with_safetensors(pickled)
@@ -67,8 +78,3 @@ def fetch_model(work: FetchModel, inputs: Inputs, context: Context) -> Result:
             (weights / name).rename(tokenizer / name)
     shutil.copyfile(weights / CONFIG, tokenizer / CONFIG)  # it names stop tokens and the vocabulary's size
     return Result({"weights": weights, "tokenizer": tokenizer}, {"bytes": size_of(weights)})
-
-
-def listed_shards(index: dict[str, object]) -> set[str]:
-    weight_map = index.get("weight_map")
-    return set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()

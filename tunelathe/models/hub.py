@@ -16,7 +16,9 @@ _LOOKUP_SECONDS = 8
 def pin_hub_model(repository: str, revision: str | None, notices: list[str]) -> HubCommit:
     """Ask the Hub what the name means now. When it cannot answer, the last answer serves, with a notice."""
     commit, files = pin_commit(repository, revision, "model", notices)
-    return HubCommit(repository=repository, commit=commit, files=model_files(files, repository))
+    whole = HubCommit(repository=repository, commit=commit, files=files)
+    chosen = model_files(files, repository, lambda name: (cached(whole, name) or download(whole, name)).read_bytes())
+    return whole.model_copy(update={"files": chosen})
 
 
 def pin_commit(

@@ -1,11 +1,18 @@
 """Which files of a Hugging Face folder are its weights and which its tokenizer."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from pathlib import Path
 
 from tunelathe.errors import InputError
+from tunelathe.files import files_under, parse_json
+
+Read = Callable[[str], bytes]
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+NAMED_WEIGHTS = "transformers_weights"
+"""The key by which a config names another file than the usual ones."""
 WEIGHT_INDEX = "model.safetensors.index.json"
 PICKLE_INDEX = "pytorch_model.bin.index.json"
 TOKENIZER = "tokenizer.json"
@@ -33,29 +40,47 @@ TOKENIZER_SOURCES = (*TOKENIZER_FILES, *PROCESSOR_FILES, TOOL_TEMPLATE, ADDED_TO
 """All that is read of a base model's tokenizer. The last two are folded into the files that travel."""
 
 
-def weight_files(names: Collection[str]) -> list[str]:
-    """The safetensors files if there are any, or else the old pickled ones."""
-    for start, end in (("model", ".safetensors"), ("pytorch_model", ".bin")):
-        if found := sorted(name for name in names if name.startswith(start) and name.endswith(end) and "/" not in name):
-            return found
-    return []
+def weight_files(names: Collection[str], read: Read) -> list[str]:
+    """The files that transformers would load, after their index if they have one. A folder may hold older ones too."""
+    named = parse_json(read(CONFIG), CONFIG).get(NAMED_WEIGHTS) if CONFIG in names else None
+    choices = [named] if named else (WEIGHTS, WEIGHT_INDEX, "pytorch_model.bin", PICKLE_INDEX)
+    first = next((name for name in choices if name in names), None)
+    if first is None or not first.endswith(".json"):
+        return [first] if first else []
+    weight_map = parse_json(read(first), first).get("weight_map")
+    shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    if lost := [shard for shard in shards if shard not in names or "/" in shard]:
+        raise InputError(f"The model lacks {lost[0]}, which its index lists. Download it again.")
+    return [first, *shards] if shards else []
 
 
-def model_files(names: Collection[str], source: str) -> list[str]:
+def shards_in(folder: Path) -> list[Path]:
+    """The files of tensors that transformers would load from a folder on this machine."""
+    names = weight_files(files_under(folder), lambda name: (folder / name).read_bytes())
+    return [folder / name for name in names if not name.endswith(".json")]
+
+
+def model_files(names: Collection[str], source: str, read: Read) -> list[str]:
     """The files that a run uses, of all those at `source`."""
     if CONFIG not in names:
         what = "holds a LoRA adapter, not a model" if "adapter_config.json" in names else f"has no {CONFIG}"
         raise InputError(f"{source} {what}. `model` must be a whole Hugging Face model.")
-    weights = weight_files(names)
-    index = PICKLE_INDEX if weights and weights[0].endswith(".bin") else WEIGHT_INDEX
-    return sorted({CONFIG, index, *TOKENIZER_SOURCES, *weights}.intersection(names))
+    return sorted({CONFIG, *TOKENIZER_SOURCES, *weight_files(names, read)}.intersection(names))
+
+
+def has_weights(names: Collection[str]) -> bool:
+    """Of the files that `model_files` chose."""
+    return any(name.endswith((".safetensors", ".bin")) for name in names)
 
 
 def missing_parts(names: Collection[str], source: str) -> list[str]:
     """What a plan can do without, and a run cannot."""
     problems = []
-    if not weight_files(names):
-        problems.append(f"{source} has no model*.safetensors. Save the model there with transformers' save_pretrained.")
+    if not has_weights(names):
+        problems.append(
+            f"{source} has no {WEIGHTS}, nor an index of shards. "
+            "Save the model there with transformers' save_pretrained."
+        )
     if TOKENIZER not in names:
         problems.append(f"{source} has no {TOKENIZER}. Save its tokenizer there with transformers' save_pretrained.")
     return problems

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig, PreTrainedModel
 
 from tunelathe.errors import InputError
+from tunelathe.files import read_json
+from tunelathe.models.architecture import auto_class
+from tunelathe.models.layout import CONFIG
 
 
 def best_device() -> torch.device:
@@ -32,7 +35,7 @@ def load_model(
     options: dict[str, Any] = {"dtype": dtype or best_dtype(device), "trust_remote_code": False}
     if four_bit:
         options |= {"quantization_config": _four_bit_config(options["dtype"]), "device_map": {"": device}}
-    kind = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+    kind = AutoModelForSequenceClassification if classifier else auto_class(read_json(folder / CONFIG))
     try:
         loaded: Any = kind.from_pretrained(folder, output_loading_info=True, **options)
     except (ValueError, SafetensorError) as error:

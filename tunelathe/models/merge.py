@@ -10,59 +10,84 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from transformers import PreTrainedModel
 
 from tunelathe.files import copy_files, read_json, write_json
-from tunelathe.models.layout import CONFIG, GENERATION_CONFIG, WEIGHT_INDEX
-from tunelathe.models.portable import make_portable
+from tunelathe.models.architecture import loaded_names, name_of, stored_names
+from tunelathe.models.layout import CONFIG, GENERATION_CONFIG, NAMED_WEIGHTS, WEIGHT_INDEX, WEIGHTS, shards_in
+from tunelathe.models.portable import make_portable, text_config
+from tunelathe.models.skeleton.meta import meta_model
 from tunelathe.models.tensor_files import Slot, read_slots, read_tensor, write_tensors
-from tunelathe.models.tuned import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FACTS, REWARD_HEAD, TunedFacts, stored_name
+from tunelathe.models.tuned import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, FACTS, REWARD_HEAD, TunedFacts
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.model import Merge
 
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
-_HEAD = "lm_head."
+
+Sources = dict[str, tuple[Path, Slot]]
+"""Each tensor's file and form, by its name in the checkpoint."""
 
 
 def merge(work: Merge, inputs: Inputs, context: Context) -> Result:
     tuned, merged = inputs["adapter"], context.folder("model")
-    base = inputs["weights"] if (tuned / ADAPTER_CONFIG).exists() else tuned
-    facts = TunedFacts.model_validate(read_json(tuned / FACTS))
-    dtype, rewards = getattr(torch, facts.dtype), (tuned / REWARD_HEAD).exists()
-    sources = {name: path for path in sorted(base.glob("model*.safetensors")) for name in read_slots(path)}
-    shards = {path.name: read_slots(path) for path in dict.fromkeys(sources.values())}
+    config, facts = read_json(inputs["weights"] / CONFIG), TunedFacts.model_validate(read_json(tuned / FACTS))
+    model, dtype, rewards = meta_model(config), getattr(torch, facts.dtype), (tuned / REWARD_HEAD).exists()
+    sources, added = _tensors_in(shards_in(inputs["weights"])), Sources()
+    if not (tuned / ADAPTER_CONFIG).exists():
+        trained = _tensors_in(shards_in(tuned))
+        sources, added = trained, _untrained(model, sources, trained)
+    head = f"{name_of(model, model.get_output_embeddings())}."
+    files = list(dict.fromkeys(path for path, _ in sources.values()))
+    sources |= added
     if rewards:
-        sources["score.weight"] = tuned / REWARD_HEAD
-        shards = {file: {n: s for n, s in slots.items() if not n.startswith(_HEAD)} for file, slots in shards.items()}
-        shards[max(shards)] |= read_slots(tuned / REWARD_HEAD)
-    changes = _Changes(tuned, set(sources), facts.vocab_size)
-    shards = {
-        file: {n: changes.slot(n, s).in_floats_of(dtype) for n, s in slots.items()} for file, slots in shards.items()
-    }
-
+        dropped = {key for key, loaded in loaded_names(model, sources).items() if loaded.name.startswith(head)}
+        sources = {key: sources[key] for key in sources if key not in dropped} | _tensors_in([tuned / REWARD_HEAD])
+    changes = _Changes(tuned, stored_names(model, sources), head, facts.vocab_size)
+    shards: dict[str, dict[str, Slot]] = {}
+    for name, (path, slot) in sources.items():
+        file = (path if path in files else files[-1]).name if len(files) > 1 else WEIGHTS
+        shards.setdefault(file, {})[name] = changes.slot(name, slot).in_floats_of(dtype)
     count = itertools.count()
 
     def make(name: str) -> torch.Tensor:
         context.progress(next(count), len(sources), name)
-        tensor = changes.apply(name, read_tensor(sources[name], name))
+        tensor = changes.apply(name, read_tensor(sources[name][0], name))
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     for file, slots in shards.items():
         write_tensors(merged / file, slots, make)
     size = sum(slot.bytes for slots in shards.values() for slot in slots.values())
-    if (base / WEIGHT_INDEX).exists():
+    if len(files) > 1:
         weight_map = {name: file for file, slots in shards.items() for name in sorted(slots)}
         write_json(merged / WEIGHT_INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
     copy_files(inputs["tokenizer"], merged)
-    write_json(merged / CONFIG, _config(read_json(inputs["weights"] / CONFIG), facts))
+    write_json(merged / CONFIG, _config(config, facts))
     if rewards:
         _make_classifier(merged, facts)
     make_portable(merged)
     return Result({"model": merged}, {"bytes": size, "dtype": facts.dtype})
 
 
+def _tensors_in(shards: list[Path]) -> Sources:
+    return {name: (path, slot) for path in shards for name, slot in read_slots(path).items()}
+
+
+def _untrained(model: PreTrainedModel, base: Sources, trained: Sources) -> Sources:
+    """What full training left alone: other towers, buffers, and tensors that transformers does not load at all."""
+    weights, places = model.state_dict(keep_vars=True), loaded_names(model, [*base, *trained])
+    replaced = {id(weights[places[name].name]) for name in trained if name in places}  # a tied copy is stale too
+    return {
+        name: source
+        for name, source in base.items()
+        if name not in trained and not (name in places and id(weights[places[name].name]) in replaced)
+    }
+
+
 def _config(config: dict[str, Any], facts: TunedFacts) -> dict[str, Any]:
-    config |= {key: facts.dtype for key in ("dtype", "torch_dtype") if key in config}
-    config.get("text_config", config)["vocab_size"] = facts.vocab_size
+    config.pop(NAMED_WEIGHTS, None)
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        part |= {key: facts.dtype for key in ("dtype", "torch_dtype") if part.get(key)}
+    text_config(config)["vocab_size"] = facts.vocab_size
     return config
 
 
@@ -83,16 +108,19 @@ def _make_classifier(folder: Path, facts: TunedFacts) -> None:
 class _Changes:
     """Matches all that an adapter holds to tensors of the checkpoint, before any weight is touched."""
 
-    def __init__(self, folder: Path, stored: set[str], vocab_size: int) -> None:
+    def __init__(self, folder: Path, stored: dict[str, str], head: str, vocab_size: int) -> None:
+        def target(layer: str) -> str:
+            return stored[f"{layer.removeprefix(ADAPTER_PREFIX)}.weight"]
+
         self._config = read_json(folder / ADAPTER_CONFIG)
         self._tensors = load_file(folder / ADAPTER_WEIGHTS) if self._config else {}
-        self._vocab_size = vocab_size
-        self._low_rank = {stored_name(n.rpartition(".lora_")[0], stored): n for n in self._tensors if ".lora_A" in n}
-        self._rows = {stored_name(n.removesuffix(_TOKEN_ROWS), stored): n for n in self._tensors if _TOKEN_ROWS in n}
+        self._vocab_size, self._head_bias = vocab_size, stored.get(f"{head}bias")
+        self._low_rank = {target(n.rpartition(".lora_")[0]): n for n in self._tensors if ".lora_A" in n}
+        self._rows = {target(n.removesuffix(_TOKEN_ROWS)): n for n in self._tensors if _TOKEN_ROWS in n}
         ids = self._config.get("trainable_token_indices") or []
         self._token_ids: list[int] = next(iter(ids.values())) if isinstance(ids, dict) else ids
-        if self._rows:  # a tied checkpoint may still hold a copy for the output layer
-            self._rows.setdefault(f"{_HEAD}weight", next(iter(self._rows.values())))
+        if self._rows and f"{head}weight" in stored:  # a tied checkpoint may still hold a copy for the output layer
+            self._rows.setdefault(stored[f"{head}weight"], next(iter(self._rows.values())))
 
     def slot(self, name: str, slot: Slot) -> Slot:
         return Slot((self._vocab_size, *slot.shape[1:]), slot.dtype) if self._has_token_rows(name) else slot
@@ -111,4 +139,4 @@ class _Changes:
         return weight
 
     def _has_token_rows(self, name: str) -> bool:
-        return bool(self._rows) and (name in self._rows or name == f"{_HEAD}bias")
+        return bool(self._rows) and (name in self._rows or name == self._head_bias)

@@ -12,12 +12,18 @@ from tunelathe.files import files_under, link_or_copy, read_json, write_json
 from tunelathe.models.layout import CONFIG
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+_OLD_WITH_TWO_ROPES = ("gemma3_text", "gemma3n_text", "olmo3")
+
+
+def text_config(config: Mapping[str, Any]) -> Any:
+    """The part of a config that describes the text model, which in a plain language model is all of it."""
+    return next(filter(None, map(config.get, ("text_config", "language_config", "llm_config"))), config)
 
 
 def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The RoPE settings of the layers that see the whole context, as version 5 spells them."""
     parameters = config.get("rope_parameters") or {}
-    rope = dict(parameters.get(_GLOBAL, parameters))
+    rope = dict(parameters.get(_GLOBAL, parameters) or {})
     scaling = dict(config.get("rope_scaling") or {})
     kind = scaling.get("rope_type") or scaling.get("type") or rope.get("rope_type") or rope.get("type") or "default"
     top_level = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
@@ -63,6 +69,8 @@ def portable_config(config: Mapping[str, Any]) -> dict[str, Any]:
     rope = rope_of(config)
     if "rope_theta" not in rope:  # no RoPE, or the architecture's own default in both versions
         return both
+    if _GLOBAL in (config.get("rope_parameters") or {}) and config.get("model_type") not in _OLD_WITH_TWO_ROPES:
+        return both  # version 4 has no such model, and version 5 would take the old keys for the whole setting
     scaling = dict(rope)
     both |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
     both["rope_scaling"] = None if rope["rope_type"] == "default" else scaling | {"type": rope["rope_type"]}

@@ -22,6 +22,7 @@ from tunelathe.models.layout import (
     TOKENIZER_FILES,
     TOOL_TEMPLATE,
 )
+from tunelathe.models.portable import text_config
 from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate, TemplateRefusal, joined_templates
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
@@ -144,8 +145,9 @@ class ChatTokenizer:
 
     def _configured_stop_ids(self) -> list[int]:
         found = [self.backend.token_to_id(self.named_tokens.get("eos_token", ""))]
-        for name in (GENERATION_CONFIG, CONFIG):
-            ids = read_json(self._folder / name).get("eos_token_id")
+        config = read_json(self._folder / CONFIG)
+        for settings in (read_json(self._folder / GENERATION_CONFIG), config, text_config(config)):
+            ids = settings.get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
         return [number for number in found if number is not None]
 

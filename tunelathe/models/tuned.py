@@ -1,10 +1,6 @@
 """The folder that training hands to merging: a peft adapter or whole weights, and the facts that go with them."""
 
-from collections.abc import Container
-
 from pydantic import BaseModel
-
-from tunelathe.errors import InputError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -19,15 +15,3 @@ class TunedFacts(BaseModel):
     vocab_size: int
     pad_token_id: int | None = None
     """For a reward model."""
-
-
-def stored_name(layer: str, stored: Container[str]) -> str:
-    """The name that a checkpoint has for an adapted layer's weight."""
-    name = f"{layer.removeprefix(ADAPTER_PREFIX)}.weight"
-    # Older checkpoints, such as GPT-2's, leave out the first part of each name, and GPT-NeoX's has its own head.
-    for spelling in (name, name.partition(".")[2], name.replace("lm_head", "embed_out")):
-        if spelling in stored:
-            return spelling
-    raise InputError(
-        f"The checkpoint has no tensor called {name} to merge into. Leave that layer out with train.lora.targets."
-    )

@@ -7,6 +7,7 @@ from tunelathe.pipeline.markdown import escape, table
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.summary import summarize
 from tunelathe.pipeline.table import result_rows
+from tunelathe.recipe.train import Train
 from tunelathe.store.registry import Version
 from tunelathe.store.store import Store
 
@@ -19,7 +20,7 @@ def model_card(store: Store, reference: str, version: Version, record: RunRecord
     if record is None:
         parts.append("They were imported, so their training is not recorded.")
     else:
-        origins, train = lineage(store, record), record.recipe["train"]
+        origins, train = lineage(store, record), Train.model_validate(record.recipe["train"]).resolved().model_dump()
         if origins["model"]["commit"]:
             header["base_model"] = origins["model"]["source"]
         facts = [("recipe", record.name), ("run", f"{record.run}, started {record.started}")]

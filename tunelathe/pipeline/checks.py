@@ -3,26 +3,30 @@
 import contextlib
 import functools
 import json
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunelathe.engines.protocol import backend_of
 from tunelathe.errors import DamagedStoreError
-from tunelathe.models.layout import TOKENIZER, missing_parts, weight_files
+from tunelathe.files import temporary_folder
+from tunelathe.models.layout import TOKENIZER, has_weights, missing_parts
+from tunelathe.models.portable import text_config
 from tunelathe.models.skeleton.model import Skeleton
 from tunelathe.models.skeleton.read import read_config, read_skeleton
 from tunelathe.models.source import pinned_files
+from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.forecast import Forecast, forecast
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins, pin
 from tunelathe.pipeline.problems import Problems
+from tunelathe.pipeline.speed_checks import load_problems
+from tunelathe.pipeline.versions import shared_name_notices
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context, Stage
+from tunelathe.work.benchmark import Speed
 from tunelathe.work.data import Tokenize
 
 if TYPE_CHECKING:
@@ -43,6 +47,7 @@ def checked_pins(
     problems += missing_parts(survey.files, recipe.model.source)
     if any(each.stored is None for each in survey.steps.values()):
         survey.check_rows()
+        survey.check_loads()
         if "adapter" in survey.steps and survey.steps["adapter"].stored is None:
             survey.check_training()
         else:
@@ -50,6 +55,7 @@ def checked_pins(
     with problems.noted():
         store.backend.check_writable()
     problems.raise_any()
+    notices += survey.warnings + (shared_name_notices(store, recipe, recipe.gate.promote) if recipe.gate else [])
     return pins
 
 
@@ -61,6 +67,8 @@ class Survey:
     problems: Problems
     steps: dict[str, Forecast]
     notices: list[str] = field(default_factory=list)
+    """For `plan` alone, since a run's steps give them again."""
+    warnings: list[str] = field(default_factory=list)
     skeleton: Skeleton | None = None
     sample: "Sample | None" = None
     longest: int | None = None
@@ -81,7 +89,14 @@ class Survey:
         else:
             with self.problems.noted():
                 report = self._sample_report()
-        if report is None or TOKENIZER not in self.files:
+        if report is None:
+            return
+        if report["train_rows"] and "adapter" in self.steps:
+            # Blocks of pre-training text may be more or fewer than its rows.
+            is_unsure = recipe.train.objective == "pt" or (self.sample is not None and not self.sample.is_whole)
+            rows = 1 if recipe.train.objective == "pt" else report["train_rows"]
+            self.warnings += recipe.train.oddities(rows, at_least=is_unsure)
+        if TOKENIZER not in self.files:
             return
         if recipe.gate and not report["eval_rows"] and (self.sample is None or self.sample.is_whole):
             self.problems.append("The gate needs held-out rows, and there are none. Add rows, or set data.eval.")
@@ -90,8 +105,15 @@ class Survey:
         self.longest = longest = longest_sequence(report, recipe.data, recipe.train.objective)
         self.problems += (too_long := model_length_problems(longest, self.config))
         for placed in () if too_long else self.pins.engines:
-            limit, remedy = backend_of(placed.engine).longest_sequence(placed.engine, self.config)
+            limit, remedy = backend_of(placed.engine).longest_sequence(placed.engine, engine_config(self.config))
             self.problems += length_problems(longest, limit, f"the engine {placed.engine.title}", remedy)
+
+    def check_loads(self) -> None:
+        timed = {each.step.engine for each in self.steps.values() if isinstance(each.step.work, Speed)}
+        for placed in self.pins.engines:
+            if placed.engine.title in timed:
+                config = text_config(engine_config(self.config))
+                self.problems += load_problems(self.recipe.benchmark, placed, config, self.longest or 0)
 
     def check_headers(self) -> None:
         base = self.steps.get("base")
@@ -114,7 +136,7 @@ class Survey:
             self.footprint = footprint_of(self.config, self.skeleton, train, longest, self.problems)
             found = fit_problems(self.footprint, train, device_of(place, train))
             # Without weights a recipe is only being tried out, perhaps far from where it will run.
-            (self.problems if place.pool or weight_files(self.files) else self.notices).extend(found)
+            (self.problems if place.pool or has_weights(self.files) else self.notices).extend(found)
         if train.method == "qlora" and not place.pool:
             from tunelathe.models.load import require_bitsandbytes
 
@@ -147,9 +169,9 @@ class Survey:
     def tokenizer(self) -> "ChatTokenizer":
         from tunelathe.data.sources.tokenizer import fetch_tokenizer
 
-        with tempfile.TemporaryDirectory() as folder:
+        with temporary_folder() as folder:
             template, added = self.recipe.model.chat_template, self.recipe.train.added_tokens
-            return fetch_tokenizer(self.files, Path(folder), template, added)
+            return fetch_tokenizer(self.files, folder, template, added)
 
     def _stored_file(self, step: Forecast, output: str, name: str) -> bytes | None:
         with contextlib.suppress(DamagedStoreError):
@@ -163,8 +185,8 @@ class Survey:
         from tunelathe.data.sample import take_sample
 
         recipe, tokenizer = self.recipe, self.tokenizer if TOKENIZER in self.files else None
-        with tempfile.TemporaryDirectory() as scratch:
-            context = Context(Path(scratch), access=self.pins.access)
+        with temporary_folder() as scratch:
+            context = Context(scratch, access=self.pins.access)
             self.sample = sample = take_sample(gather(self.pins.data, context), recipe, tokenizer)
         self.problems += sample.report["problems"]
         self.problems += vocabulary_problems(tokenizer, self.config, sample.largest_id) if tokenizer else []

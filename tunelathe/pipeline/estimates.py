@@ -4,7 +4,7 @@ Training's memory and all sizes are checked by benchmarks/estimates.py. The othe
 """
 
 from tunelathe.engines.protocol import backend_of
-from tunelathe.models.layout import TOKENIZER_FILES
+from tunelathe.models.layout import TOKENIZER_SOURCES
 from tunelathe.pipeline.checks import Survey
 from tunelathe.pipeline.step import Step
 from tunelathe.recipe.engines import Engine
@@ -20,7 +20,7 @@ _TOKEN_BYTES = 4.2
 def estimate(step: Step, survey: Survey) -> tuple[float | None, float | None]:
     """Memory and size, in bytes. None where too little is known, or the step leaves only figures."""
     work, model, train = step.work, survey.footprint, survey.recipe.train
-    tokenizer = sum(file.size() for name, file in survey.files.items() if name in TOKENIZER_FILES)
+    tokenizer = sum(file.size() for name, file in survey.files.items() if name in TOKENIZER_SOURCES)
     if isinstance(work, FetchData):
         return PROCESS_BYTES, sum(file.size for file in work.files.values()) or None
     if isinstance(work, Tokenize):

@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunelathe.environment import configure_libraries, now
@@ -52,7 +52,8 @@ class Request:
         return sha256(canonical_json(self.identity))
 
     def stored(self, store: Store) -> Manifest | None:
-        return None if self.rerun else store.finished(self.key)
+        keys = (replace(self, work=work).key for work in (self.work, *self.work.earlier_forms()))
+        return None if self.rerun else next(filter(None, map(store.finished, keys)), None)
 
 
 def execute(
@@ -71,7 +72,9 @@ def _perform(
     configure_libraries()
     start = time.perf_counter()
     notices: list[str] = []
-    checkpoints = StoredCheckpoints(store, request.key, notices)
+    checkpoints = StoredCheckpoints(store, request.key, notices, request.run)
+    if request.rerun:
+        checkpoints.clear_other_runs()
     with scratch_folder() as scratch, _warnings_to(log):
         progress(0, 0, "loading")
         inputs = {

@@ -1,18 +1,15 @@
 """Judges what a run built, and promotes it. A promotion lands only if the registry is still as it was when judged."""
 
-import contextlib
 import time
 from typing import Any
 
 from tunelathe.data.predictions import PREDICTIONS, parse_predictions
-from tunelathe.errors import DamagedStoreError
 from tunelathe.evaluate.gate import Finding, comparisons, limits, rows_left_out
-from tunelathe.files import canonical_json, sha256
-from tunelathe.pipeline.records import RunRecord, StepRecord, run_file
+from tunelathe.pipeline.records import Promotion, RunRecord, StepRecord, gate_step
 from tunelathe.pipeline.rivals import rivals_of, ways_to_score
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.summary import summarize
-from tunelathe.pipeline.versions import version_of
+from tunelathe.pipeline.versions import made_by, rollback_of, version_of
 from tunelathe.recipe.gate import Gate
 from tunelathe.store import registry
 from tunelathe.store.leases import apart_from_gc
@@ -49,7 +46,7 @@ def decide(run: Run) -> None:
         return
     findings = _limits(run, gate, candidate) + _against_rivals(run, gate, log, candidate)
     is_current = log.aliases.get(gate.promote or "", 0) == log.number_of(candidate)
-    if not is_current and (rollback := log.rollback_of(candidate)):
+    if not is_current and (rollback := rollback_of(run.store, log, candidate, run.record)):
         text = (
             f"This is version {rollback.replaced}, which {rollback.who} rolled back on {rollback.when[:10]}, so it is "
             "never promoted automatically. Change the data or the recipe, or use `tunelathe promote`."
@@ -58,21 +55,24 @@ def decide(run: Run) -> None:
     passed, change = all(finding.passed for finding in findings), None
     if passed and gate.promote:
         change = log.promotion(candidate, gate.promote, " ".join(["Passed the gate.", *(f.text for f in findings)]))
-        with apart_from_gc(run.store):
-            if change and not registry.append(run.store, log, change):
-                return
-    run.record.gate = {
+    verdict = {
         "passed": passed,
         "reasons": [finding.text for finding in findings if not finding.passed],
         "promoted": change is not None,
         "engine": candidate.title,
         "metric": run.recipe.gate_metric,
         "alias": gate.promote,
-        "version": log.number_of(candidate),
+        "version": change.version if change else log.number_of(candidate),
         "rules": [finding.model_dump() for finding in findings],
     }
-    key, seconds = sha256(canonical_json(run.record.gate)), time.monotonic() - start
-    run.add(StepRecord(stage="gate", name="gate", key=key, status="ran", seconds=seconds, why="decided on every run"))
+    if change:
+        run.record.promotion = Promotion(change=change.id, gate=verdict)
+        run.save()
+        with apart_from_gc(run.store):
+            if not registry.append(run.store, log, change):
+                return
+    run.record.gate, run.record.promotion = verdict, None
+    run.add(gate_step(verdict, time.monotonic() - start))
 
 
 def predictions_of(store: Store, step: StepRecord | None) -> list[dict[str, Any]]:
@@ -112,10 +112,7 @@ def _against_rivals(run: Run, gate: Gate, log: Log, candidate: Version) -> list[
             finding.text += f" Its engine no longer loads{cause}, so it was scored by its merged weights."
         finding.figures |= {"alias": alias, "version": rival.number, "steps": [own, scored]}
         findings += [finding, *further]
-        made_by = None
-        with contextlib.suppress(DamagedStoreError):  # its scores do not depend on its old record
-            made_by = run.store.read(RunRecord, run_file(rival.run)) if rival.run else None
-        ours, theirs = _share_left_out(run.record), _share_left_out(made_by)
+        ours, theirs = _share_left_out(run.record), _share_left_out(made_by(run.store, rival))
         if ours and theirs is not None and (lost := rows_left_out(gate.margin, title, ours, theirs)):
             findings.append(lost)
         elif ours:

@@ -29,7 +29,13 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]
         Step("data", pins.data),
         Step("base", pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
         Step("tokens", tokenize, {"files": Output("data", "files"), "tokenizer": Output("base", "tokenizer")}),
-        Step("adapter", Finetune(train=train), to_train, pins.finetune, aids={"report": Output("tokens", "report")}),
+        Step(
+            "adapter",
+            Finetune(train=train.resolved()),
+            to_train,
+            pins.finetune,
+            aids={"report": Output("tokens", "report")},
+        ),
         Step("model", Merge(), to_merge, pins.merge),
     ]
     if scoring:

@@ -15,6 +15,7 @@ from tunelathe import hardware
 from tunelathe.errors import InputError
 from tunelathe.files import canonical_json, sha256
 from tunelathe.pipeline.execute import Request
+from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
 from tunelathe.store.store import Record, Store
 from tunelathe.work.base import Work
@@ -28,6 +29,7 @@ class StoredRequest(Record):
     aids: dict[str, str]
     rerun: bool
     machine: dict[str, Any]
+    access: dict[str, Any] = {}
     run: str | None = None
 
 
@@ -40,6 +42,7 @@ def hand_over(request: Request, store: Store) -> str:
         aids=request.aids,
         rerun=request.rerun,
         machine=request.machine.model_dump(mode="json"),
+        access=request.access.model_dump(mode="json"),
         run=request.run,
     )
     digest = sha256(canonical_json(stored.model_dump()))
@@ -54,8 +57,8 @@ def take_over(digest: str, store: Store) -> Request:
         raise InputError(f"{store.url} holds no such request. Steps are started by runs of the retrain flow.")
     try:
         work = _kinds()[stored.kind].model_validate(stored.work)
-        machine = Machine.model_validate(stored.machine)
-        request = Request(work, stored.inputs, stored.rerun, machine, aids=stored.aids, run=stored.run)
+        machine, access = Machine.model_validate(stored.machine), Access.model_validate(stored.access)
+        request = Request(work, stored.inputs, stored.rerun, machine, access, stored.aids, stored.run)
     except (KeyError, pydantic.ValidationError):
         request = None
     if request is None or request.key != stored.key:

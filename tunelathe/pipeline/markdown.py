@@ -3,11 +3,12 @@
 import re
 from typing import Any
 
+from tunelathe.escapes import visible
 from tunelathe.pipeline.table import result_rows, verdict
 
 
 def escape(text: object) -> str:
-    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(str(text).split()))
+    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", visible(" ".join(str(text).split())))
 
 
 def run_page(summary: dict[str, Any]) -> str:

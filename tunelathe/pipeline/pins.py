@@ -9,6 +9,7 @@ from tunelathe.engines.protocol import ModelFacts
 from tunelathe.models.fetch import address_of, pin_model
 from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import pinned_files
+from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.engine_steps import PlacedEngine, place_engines
 from tunelathe.pipeline.problems import Problems
 from tunelathe.recipe.model import Recipe
@@ -68,7 +69,7 @@ def pin(
         model = pin_model(recipe.model, notices, store)
         files = pinned_files(model, store)
         read_file = functools.cache(lambda name: files[name].read() if name in files else None)
-        facts = ModelFacts(read_config(files), recipe.data.max_length, read_file)
+        facts = ModelFacts(engine_config(read_config(files)), recipe.data.max_length, read_file)
         pins.model = model
         pins.engines, found = place_engines(recipe, facts, site, notices, until)
         problems += found

@@ -11,6 +11,7 @@ from tunelathe.pipeline.forecast import Forecast, forecast
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import pin
 from tunelathe.pipeline.problems import Problems
+from tunelathe.pipeline.versions import shared_name_notices
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
@@ -32,7 +33,11 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
         )
         notices.append(f"The model is only a description, and `run` needs its weights and tokenizer.{unchecked}")
     survey.check_rows()
+    survey.check_loads()
     survey.check_training()
+    notices += survey.warnings
+    if store and recipe.gate:
+        notices += shared_name_notices(store, recipe, recipe.gate.promote)
     if survey.sample and not survey.sample.is_whole:
         notices.append("Only the first rows of each source were tokenized. The run checks them all before it trains.")
     steps = [_step(each, survey) for each in survey.steps.values()]

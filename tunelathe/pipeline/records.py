@@ -6,8 +6,9 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from tunelathe.errors import DamagedStoreError, InputError, suggestion
+from tunelathe.files import canonical_json, sha256
 from tunelathe.store.leases import live_holder
-from tunelathe.store.registry import find_version
+from tunelathe.store.registry import find_version, read_log
 from tunelathe.store.store import Record, Store
 
 RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "interrupted"]
@@ -28,6 +29,13 @@ class StepRecord(BaseModel):
     error: str | None = None
 
 
+class Promotion(BaseModel):
+    """A verdict that holds if the registry has the change with this id."""
+
+    change: str
+    gate: dict[str, Any]
+
+
 class RunRecord(Record):
     run: str
     name: str
@@ -44,6 +52,8 @@ class RunRecord(Record):
     begun: dict[str, str] = {}
     """The key of each step that has started, so that `gc` keeps its checkpoints and its result."""
     gate: dict[str, Any] | None = None
+    promotion: Promotion | None = None
+    """Written just before promoting, since the run may be killed before it can say that it did."""
     notices: list[str] = []
     error: str | None = None
 
@@ -104,10 +114,23 @@ def find_run(store: Store, reference: str) -> RunRecord:
     return _as_it_stands(store, record)
 
 
+def gate_step(verdict: dict[str, Any], seconds: float) -> StepRecord:
+    key = sha256(canonical_json(verdict))
+    return StepRecord(stage="gate", name="gate", key=key, status="ran", seconds=seconds, why="decided on every run")
+
+
+def settle_promotion(store: Store, record: RunRecord) -> None:
+    """Give a run the verdict of a promotion that landed after its record was last written."""
+    if (begun := record.promotion) and any(c.id == begun.change for c in read_log(store, record.name).changes):
+        record.gate, record.promotion = begun.gate, None
+        record.steps.append(gate_step(begun.gate, 0))
+
+
 def _as_it_stands(store: Store, record: RunRecord) -> RunRecord:
     """A run that was killed could not say so."""
     if record.status == "running" and not live_holder(store, f"run.{record.run}"):
         record = store.read(RunRecord, run_file(record.run)) or record  # it may just have ended
         if record.status == "running":
             record.status = "interrupted"
+    settle_promotion(store, record)
     return record

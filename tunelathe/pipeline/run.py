@@ -1,5 +1,6 @@
 """One run in progress: which steps are done, which can start, and the record that says so."""
 
+import contextlib
 import secrets
 import threading
 from collections.abc import Iterable
@@ -14,7 +15,15 @@ from tunelathe.pipeline.explain import why_it_runs
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.observer import Observer
 from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.records import LatestKeys, RunRecord, StepRecord, latest_keys, latest_keys_file, run_file
+from tunelathe.pipeline.records import (
+    LatestKeys,
+    RunRecord,
+    StepRecord,
+    latest_keys,
+    latest_keys_file,
+    run_file,
+    settle_promotion,
+)
 from tunelathe.pipeline.step import Step
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
@@ -53,7 +62,7 @@ class Run:
         store.mark_format()
         self._lease.take()
         try:
-            self._save()
+            self.save()
         except BaseException:
             self._lease.release()
             raise
@@ -80,7 +89,7 @@ class Run:
             started=now(),
             until=until,
             rerun=rerun,
-            recipe=recipe.model_dump(mode="json"),
+            recipe=recipe.model_copy(update={"train": recipe.train.resolved()}).model_dump(mode="json"),
             pins=pins.model_dump(mode="json"),
             engines=[placed.engine.title for placed in pins.engines],
             notices=notices,
@@ -94,6 +103,7 @@ class Run:
         if record is None:
             return None
         record.steps = [step for step in record.steps if step.status != "failed"]
+        settle_promotion(store, record)
         record.status, record.finished, record.error = "running", None, None
         return cls(site, store, record, Observer())
 
@@ -132,7 +142,7 @@ class Run:
                             self.add(self._step_record(step, manifest), save=False)
                         else:
                             missed.add(step.name)
-                self._save()
+                self.save()
         return not missed
 
     def start(self, step: Step) -> str:
@@ -141,7 +151,7 @@ class Run:
         with self._lock:
             self._why[step.name] = why_it_runs(self.store, self._latest.keys.get(step.name), request)
             self.record.begun[step.name] = request.key
-            self._save()
+            self.save()
         self.observer.step_started(step.stage, step.name)
         return self._why[step.name]
 
@@ -178,7 +188,7 @@ class Run:
             self.record.steps.append(step)
             self.observer.step_finished(step)
             if save:
-                self._save()
+                self.save()
 
     def stop(self, *, cancel: bool) -> None:
         """Stop waiting for the steps that are on pools. Unless they are cancelled, they carry on."""
@@ -204,6 +214,8 @@ class Run:
             raise failure
 
     def _finish(self, error: BaseException | None) -> None:
+        with contextlib.suppress(TunelatheError, OSError):  # whoever reads the record settles it then
+            settle_promotion(self.store, self.record)
         if error is None:
             self.record.status = "refused" if self.record.gate and not self.record.gate["passed"] else "completed"
         elif isinstance(error, Exception):
@@ -211,7 +223,7 @@ class Run:
         else:
             self.record.status = "cancelled"
         self.record.finished = now()
-        self._save()
+        self.save()
         keys = {step.name: step.key for step in self.record.steps if step.status != "failed"}
         self.store.write(latest_keys_file(self.record.name), LatestKeys(keys=self._latest.keys | keys))
 
@@ -225,6 +237,6 @@ class Run:
             values |= {"status": "ran", "seconds": manifest.seconds, "why": why, "pool": step.place.pool}
         return StepRecord.model_validate(values)
 
-    def _save(self) -> None:
+    def save(self) -> None:
         with self._lock:
             self.store.write(run_file(self.id), self.record)

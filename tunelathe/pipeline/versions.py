@@ -1,12 +1,17 @@
-"""Turns what a run built into a version for the registry, and registers versions."""
+"""Turns what a run built into a version for the registry, registers versions, and tells whether two are alike."""
 
+import contextlib
 from typing import Any
 
-from tunelathe.errors import InputError, suggestion
-from tunelathe.pipeline.records import RunRecord
+from pydantic import TypeAdapter
+
+from tunelathe.errors import DamagedStoreError, InputError, suggestion
+from tunelathe.pipeline.records import RunRecord, run_file
 from tunelathe.pipeline.step import TOKENIZER, TUNED
 from tunelathe.pipeline.summary import summarize
-from tunelathe.store.registry import Version, update
+from tunelathe.recipe.engines import Engine
+from tunelathe.recipe.model import UNNAMED, Recipe
+from tunelathe.store.registry import Change, Log, Version, read_log, update
 from tunelathe.store.store import Store
 
 
@@ -52,3 +57,61 @@ def register(store: Store, name: str, version: Version, alias: str | None, why: 
         raise InputError("Some of its files were found damaged. Run its recipe again, or see `tunelathe verify`.")
     log, change = update(store, name, lambda log: log.promotion(version, alias, why))
     return {"name": name, "version": log.number_of(version), "alias": alias, "changed": change is not None}
+
+
+def made_by(store: Store, version: Version) -> RunRecord | None:
+    """The record of the run that made it, unless it was imported or the record is damaged."""
+    with contextlib.suppress(DamagedStoreError):
+        return store.read(RunRecord, run_file(version.run)) if version.run else None
+    return None
+
+
+def rollback_of(store: Store, log: Log, candidate: Version, record: RunRecord) -> Change | None:
+    """The last rollback away from this version, or from one made in the same way: GPUs never write the same bytes."""
+    for change in reversed(log.changes):
+        if change.action == "rollback" and change.replaced:
+            other = log.versions[change.replaced]
+            same_model = (
+                candidate.folders.get("model", candidate.digest) == other.folders.get("model", other.digest)
+                or candidate.training == other.training
+                or ((theirs := made_by(store, other)) is not None and _trained_alike(record, theirs))
+            )
+            if candidate.digest == other.digest or (same_model and _engine_of(candidate) == _engine_of(other)):
+                return change
+    return None
+
+
+def shared_name_notices(store: Store, recipe: Recipe, alias: str | None) -> list[str]:
+    """Recipes without a `name` share one, so promoting may replace a model that was made for something else."""
+    if recipe.name != UNNAMED or alias not in (log := read_log(store, recipe.name)).aliases:
+        return []
+    held = log.versions[log.aliases[alias]]
+    record = made_by(store, held)
+    theirs = [source["source"] for source in record.recipe["data"]["train"]] if record else []
+    if {source.source for source in recipe.data.train}.intersection(theirs):
+        return []
+    origin = f"was trained on {theirs[0]}" if theirs else "came from elsewhere"
+    return [
+        f"This recipe has no `name`, so it shares {UNNAMED}@{alias} with every other that has none, and a promotion "
+        f"replaces version {held.number}, which {origin}. Give each recipe a `name` of its own."
+    ]
+
+
+def _trained_alike(one: RunRecord, other: RunRecord) -> bool:
+    """Keys change between releases, so both recipes are read by this one, which fills in any later setting alike."""
+    ours, theirs = (Recipe.model_validate(record.recipe) for record in (one, other))
+
+    def same(step: str, output: str) -> bool:
+        return one.step(step).outputs[output] == other.step(step).outputs[output]
+
+    same_tokens = same("tokens", "train") and (same("tokens", "eval") or not ours.train.evaluates)
+    same_rows = same("data", "files") and ours.data.identity() == theirs.data.identity()
+    return (
+        ours.train.resolved().identity() == theirs.train.resolved().identity()
+        and same("base", "weights")
+        and (same_tokens or (same_rows and ours.model.chat_template == theirs.model.chat_template))
+    )
+
+
+def _engine_of(version: Version) -> dict[str, Any] | None:
+    return TypeAdapter[Engine](Engine).validate_python(version.engine).identity() if version.engine else None

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from tunelathe.errors import InputError, suggestion
 
 _IDENTITY = "identity"
+_LONGEST_PATH, _LONGEST_NAME = 4000, 255
 
 
 class Settings(BaseModel):
@@ -58,8 +59,19 @@ def _no_booleans(value: Any) -> Any:
     return value
 
 
+def check_path_length(location: str) -> None:
+    """No file system takes more, and neither does the Hub."""
+    parts = location.encode(errors="replace").split(b"/")
+    if "://" not in location and (len(location) > _LONGEST_PATH or max(map(len, parts)) > _LONGEST_NAME):
+        raise ValueError(
+            f"{location:.40}... has {len(location):,} characters. A path may have {_LONGEST_PATH:,}, and each name in "
+            f"it {_LONGEST_NAME}."
+        )
+
+
 def _resolve_location(location: str, info: ValidationInfo) -> str:
     folder: Path | None = info.context
+    check_path_length(location)
     if folder is None or "://" in location:
         return location
     return str(folder / Path(location).expanduser())
@@ -67,7 +79,7 @@ def _resolve_location(location: str, info: ValidationInfo) -> str:
 
 Integer = Annotated[int, BeforeValidator(_no_booleans)]
 Number = Annotated[float, BeforeValidator(_no_booleans)]
-Count = Annotated[Integer, Field(ge=1)]
+Count = Annotated[Integer, Field(ge=1, le=10**12)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=80)]
 Labels = Annotated[list[Name], BeforeValidator(as_list)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_resolve_location)]

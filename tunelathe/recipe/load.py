@@ -1,8 +1,10 @@
 """Reads a recipe from YAML and applies overrides to it."""
 
 import copy
+import functools
 import re
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,25 @@ from tunelathe.errors import InputError
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.model import Recipe
 
+_MOST_VALUES = 100_000
+_CHARACTERS_PER_VALUE = 100
+
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key written twice, of which YAML would silently keep the second."""
+    """Refuses a key written twice, of which YAML would silently keep the second, and aliases that grow without end."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        @functools.cache
+        def size(node: yaml.Node) -> int:
+            if isinstance(node, yaml.ScalarNode):
+                return 1 + len(node.value) // _CHARACTERS_PER_VALUE
+            return 1 + sum(
+                map(size, chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value)
+            )
+
+        if size(node) > _MOST_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"it holds over {_MOST_VALUES:,} values, counting what aliases repeat")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

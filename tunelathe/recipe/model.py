@@ -6,13 +6,14 @@ from typing import Any, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tunelathe.errors import suggestion
-from tunelathe.recipe.base import Labels, Name, Settings
+from tunelathe.recipe.base import Labels, Name, Settings, check_path_length
 from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.data import Data
 from tunelathe.recipe.engines import Engine, Onnx
 from tunelathe.recipe.gate import Gate
 from tunelathe.recipe.train import Train
 
+UNNAMED = "model"
 RESERVED_STEP_NAMES = frozenset({"data", "base", "tokens", "adapter", "model", "tuned", "gate"})
 
 
@@ -33,6 +34,7 @@ class Model(Settings):
     def _resolve_folder(cls, source: str, info: ValidationInfo) -> str:
         """`a/b` is a folder when there is one, and a Hub id otherwise."""
         folder: Path | None = info.context
+        check_path_length(source)
         if folder is None or "://" in source:
             return source
         path = folder / Path(source).expanduser()
@@ -45,8 +47,8 @@ class Convert(Settings):
 
 
 class Recipe(Settings):
-    name: Name = "model"
-    """What the runs of this recipe are listed under."""
+    name: Name = UNNAMED
+    """What its runs are listed under, and its name in the registry. Recipes without one share the default."""
     model: Model
     data: Data
     train: Train = Train()

@@ -10,6 +10,8 @@ Objective = Literal["pt", "sft", "rm", "kto", "dpo"]
 
 # With LoRA, and with every weight trained.
 _USUAL_RATES = {"pt": (2e-4, 1e-5), "sft": (2e-4, 1e-5), "rm": (1e-4, 1e-5), "kto": (2e-5, 1e-6), "dpo": (2e-5, 1e-6)}
+_FAR_FROM_USUAL = 75
+_FEW_STEPS, _MANY_STEPS, _MANY_EPOCHS = 5, 1_000_000, 200
 
 
 class Lora(Settings):
@@ -68,7 +70,39 @@ class Train(Settings):
 
     @property
     def peak_learning_rate(self) -> float:
-        return self.learning_rate or _USUAL_RATES[self.objective][self.method == "full"]
+        return self.learning_rate or self._usual_rate
+
+    @property
+    def _usual_rate(self) -> float:
+        return _USUAL_RATES[self.objective][self.method == "full"]
+
+    def resolved(self) -> Self:
+        """With the defaults that follow from other keys written out, as keys and records need them."""
+        return self.model_copy(update={"learning_rate": self.peak_learning_rate})
+
+    def oddities(self, rows: int, *, at_least: bool = False) -> list[str]:
+        """A notice if the rate or the number of steps is far outside reason for that many rows, or more."""
+        notices, ratio = [], self.peak_learning_rate / self._usual_rate
+        if not 1 / _FAR_FROM_USUAL <= ratio <= _FAR_FROM_USUAL:
+            risk = "diverge" if ratio > 1 else "learn next to nothing"
+            notices.append(
+                f"train.learning_rate is {self.learning_rate:g}, and {self._usual_rate:g} is usual for "
+                f"{self.objective} with the method {self.method}. Training may {risk}."
+            )
+        per_epoch = max(1, -(-rows // self.batch_size))
+        steps = min(self.epochs * per_epoch, self.max_steps or self.epochs * per_epoch)
+        if steps > _MANY_STEPS or (steps / per_epoch > _MANY_EPOCHS and not (at_least and self.max_steps)):
+            notices.append(
+                f"Training takes {'at least ' * at_least}{steps:,} steps, which is {steps // per_epoch:,} passes over "
+                "the rows. Check train.epochs and train.max_steps."
+            )
+        elif self.max_steps and self.max_steps > steps and not at_least:
+            notices.append(f"train.max_steps is {self.max_steps:,}, but train.epochs ends training at step {steps:,}.")
+        elif steps < _FEW_STEPS and not (self.max_steps or at_least):
+            notices.append(
+                f"Training ends at step {steps}, too soon to learn much. Raise train.epochs, or lower train.batch_size."
+            )
+        return notices
 
     @property
     def evaluates(self) -> bool:

@@ -15,20 +15,21 @@ _KEPT = 2  # the last, and one to fall back on if that is damaged
 class Checkpoint(Record):
     files: dict[str, str]
     """The SHA-256 of each. They lie beside this record, under its name, and are written before it."""
+    run: str | None = None
 
 
 class StoredCheckpoints:
     """Filed under the step's key, so a checkpoint cannot outlive a change to what it was made from."""
 
-    def __init__(self, store: Store, key: str, notices: list[str]) -> None:
-        self._store, self._folder, self._notices = store, f"checkpoints/{key}", notices
+    def __init__(self, store: Store, key: str, notices: list[str], run: str | None = None) -> None:
+        self._store, self._folder, self._notices, self._run = store, f"checkpoints/{key}", notices, run
 
     def save(self, step: int, folder: Path) -> None:
         name = f"{step:012d}-{uuid.uuid4().hex[:8]}"  # two attempts may be alive at once
         files = files_under(folder)
         for file, path in files.items():
             self._store.backend.upload(path, f"{self._folder}/{name}.{file}")
-        record = Checkpoint(files={file: file_sha256(path) for file, path in files.items()})
+        record = Checkpoint(files={file: file_sha256(path) for file, path in files.items()}, run=self._run)
         self._store.write(f"{self._folder}/{name}", record)
         if older := self._records()[_KEPT:]:
             self._remove(up_to=older[0])
@@ -46,6 +47,14 @@ class StoredCheckpoints:
 
     def clear(self) -> None:
         self._remove(up_to="~")
+
+    def clear_other_runs(self) -> None:
+        """For a step that is asked to start afresh. A second try of the same run still continues."""
+        for name in self._records():
+            with contextlib.suppress(DamagedStoreError):  # `load` says so
+                if (record := self._store.read(Checkpoint, f"{self._folder}/{name}")) and record.run != self._run:
+                    return self.clear()
+        return None
 
     def _fetch(self, name: str, target: Path) -> bool:
         with contextlib.suppress(FileNotFoundError, DamagedStoreError):

@@ -4,6 +4,7 @@ Each has a name of its own, and only its holder writes it, so nothing relies on 
 """
 
 import contextlib
+import errno
 import functools
 import os
 import platform
@@ -63,7 +64,7 @@ class Lease:
     def take(self, *, only_if_absent: bool = False) -> bool:
         self._holder.expires = time.time() + self._seconds
         if not only_if_absent:
-            self._store.write(self._name, self._holder)
+            self._write(self._holder)
         elif self._store.create(self._name, self._holder).token != self._holder.token:
             return False
         self._thread.start()
@@ -86,19 +87,30 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         self.release()
 
+    def _write(self, holder: Holder) -> None:
+        """gc must work on a full disk, where only an empty file can still be made."""
+        try:
+            self._store.write(self._name, holder)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._name.startswith(f"{FOLDER}/gc."):
+                raise
+            self._store.backend.write(self._name, b"")
+
     def _renew(self) -> None:
         while not self._released.wait(_BEAT_SECONDS):
             renewed = self._holder.model_copy(update={"expires": time.time() + self._seconds})
             with contextlib.suppress(TunelatheError, OSError):
-                self._store.write(self._name, renewed)
+                self._write(renewed)
                 self._holder = renewed
 
 
 def live_holder(store: Store, name: str) -> Holder | None:
-    with contextlib.suppress(DamagedStoreError):
-        if (holder := store.read(Holder, f"{FOLDER}/{name}")) and holder.is_live:
-            return holder
-    return None
+    try:
+        holder = store.read(Holder, f"{FOLDER}/{name}")
+    except DamagedStoreError:  # an empty lease of gc's runs from when it was written
+        stat = store.backend.walk(FOLDER).get(f"{FOLDER}/{name}") if name.startswith("gc.") else None
+        holder = Holder(space="unknown", expires=stat.modified + _SAFE_SECONDS) if stat and not stat.size else None
+    return holder if holder and holder.is_live else None
 
 
 def live_holders(store: Store, kind: str = "") -> dict[str, Holder]:

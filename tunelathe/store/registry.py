@@ -16,7 +16,6 @@ from pydantic import BaseModel, Field
 
 from tunelathe.environment import now
 from tunelathe.errors import DamagedStoreError, InputError, suggestion
-from tunelathe.files import canonical_json
 from tunelathe.recipe.gate import NOT_AN_ALIAS
 from tunelathe.store.store import Record, Store
 
@@ -43,16 +42,6 @@ class Version(BaseModel):
     def digest(self) -> str:
         """Of what is served."""
         return self.folders.get("engine") or self.folders["model"]
-
-    def is_rebuild_of(self, other: "Version") -> bool:
-        """GPUs and some builders never write the same bytes twice, so being made in the same way counts too."""
-
-        def settings(version: Version) -> bytes:
-            return canonical_json({k: v for k, v in (version.engine or {}).items() if k not in ("name", "labels")})
-
-        same_weights = self.folders.get("model", self.digest) == other.folders.get("model", other.digest)
-        same_training = self.training is not None and self.training == other.training
-        return self.digest == other.digest or ((same_weights or same_training) and settings(self) == settings(other))
 
 
 def _who() -> str:
@@ -110,11 +99,6 @@ class Log(Record):
             }
             | first.model_dump(include={"who", "when", "why"})
         )
-
-    def rollback_of(self, candidate: Version) -> Change | None:
-        versions = self.versions
-        rollbacks = (change for change in reversed(self.changes) if change.action == "rollback")
-        return next((c for c in rollbacks if c.replaced and candidate.is_rebuild_of(versions[c.replaced])), None)
 
     def number_of(self, candidate: Version) -> int | None:
         return next((number for number, version in self.versions.items() if version.digest == candidate.digest), None)

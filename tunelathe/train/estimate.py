@@ -1,18 +1,21 @@
 """Sizes up training from a model and its adapter built on the meta device, and refuses one that cannot be trained."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from tunelathe.errors import InputError
+from tunelathe.models.architecture import loaded_names, why_unfit
+from tunelathe.models.portable import text_config
 from tunelathe.models.sizes import Weight
 from tunelathe.models.skeleton.meta import meta_model
 from tunelathe.models.skeleton.model import Skeleton
-from tunelathe.models.tuned import stored_name
 from tunelathe.recipe.train import Lora, Train
-from tunelathe.train.adapter import add_adapter
+from tunelathe.train.adapter import add_adapter, can_train_tokens
 from tunelathe.train.memory import kept_per_block
 
 
@@ -37,6 +40,10 @@ def footprint_of(
 ) -> Footprint:
     if "quantization_config" in config:
         raise InputError("The model is already quantized. Start from its float weights; `method: qlora` saves memory.")
+    if cause := why_unfit(config):
+        raise InputError(
+            f"A {config['model_type']} model cannot be fine-tuned on text, because {cause}. Choose another."
+        )
     model = meta_model(config)
     tables = {id(model.get_input_embeddings().weight): "embedding"}
     tables.setdefault(id(model.get_output_embeddings().weight), "head")
@@ -44,14 +51,17 @@ def footprint_of(
         Weight(name, tuple(value.shape), tables.get(id(value), "linear" if value.dim() > 1 else "other"))
         for name, value in model.named_parameters()
     ]
-    problems += _disagreements(weights, skeleton) if skeleton else []
+    problems += (faults := _disagreements(model, skeleton) if skeleton else [])
+    stored = skeleton.tensors if skeleton and not faults else None
+    has_second_table = text_config(config).get("hidden_size_per_layer_input")  # which would have to grow too
+    if train.added_tokens and (has_second_table or not can_train_tokens(model, stored)):
+        problems.append("This model's token embeddings cannot take train.added_tokens. Remove them.")
     with torch.device("meta"):
         try:
-            add_adapter(model, Lora() if train.method == "full" else train.lora)
+            add_adapter(model, Lora() if train.method == "full" else train.lora, stored)
         except InputError as error:
-            problems.append(str(error))
-            add_adapter(model, Lora())
-    problems += _unmergeable(model, skeleton) if skeleton and train.method != "full" and not problems else []
+            problems += [str(error)] if train.method != "full" else []
+            model.requires_grad_(False)
     if train.objective == "rm" and config["model_type"] not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         problems.append(f"transformers has no reward model of the type {config['model_type']}. Choose another model.")
     adapter = sum(value.numel() for value in model.parameters() if value.requires_grad)
@@ -59,29 +69,23 @@ def footprint_of(
     return Footprint(weights, adapter, text.num_hidden_layers, text.hidden_size, kept_per_block(text), longest)
 
 
-def _unmergeable(model: torch.nn.Module, skeleton: Skeleton) -> list[str]:
-    try:
-        for name, _ in model.named_parameters():
-            if ".lora_A" in name:
-                stored_name(name.rpartition(".lora_")[0], skeleton.tensors)
-    except InputError as error:
-        return [str(error)]
-    return []
-
-
-def _disagreements(weights: list[Weight], skeleton: Skeleton) -> list[str]:
-    """transformers renames some tensors as it loads, so an absent name counts only when numbers are missing too."""
-    absent = []
-    for weight in weights:
-        stored = skeleton.tensors.get(weight.name) or skeleton.tensors.get(weight.name.partition(".")[2])
-        if stored is None:
-            absent.append(weight.name)
-        elif stored.shape != weight.shape:
+def _disagreements(model: PreTrainedModel, skeleton: Skeleton) -> list[str]:
+    weights, loaded = model.state_dict(keep_vars=True), loaded_names(model, skeleton.tensors)
+    for key, (name, is_direct) in loaded.items():
+        if is_direct and (stored := skeleton.tensors[key].shape) != weights[name].shape:
             return [
-                f"config.json makes {weight.name} {list(weight.shape)}, and the weights have {list(stored.shape)}. "
+                f"config.json makes {name} {list(weights[name].shape)}, and the weights have {list(stored)}. "
                 "Use the config that was saved with them."
             ]
-    if absent and sum(t.elements for t in skeleton.tensors.values()) < sum(weight.elements for weight in weights):
+    present, optional = {id(weights[name]) for name, _ in loaded.values()}, model._keys_to_ignore_on_load_missing or ()
+    absent = [
+        name
+        for name, weight in model.named_parameters()
+        if id(weight) not in present and not any(re.search(pattern, name) for pattern in optional)
+    ]
+    # A tensor that is split as it loads fills several places, so then an absence counts only if numbers are missing.
+    is_short = sum(t.elements for t in skeleton.tensors.values()) < sum(p.numel() for p in model.parameters())
+    if absent and (is_short or all(is_direct for _, is_direct in loaded.values())):
         return [
             f"The model's files lack {len(absent)} of its weights, such as {absent[0]}. "
             "Check that it is a whole causal language model."

@@ -34,7 +34,7 @@ def _is_plain_lora(module: object) -> bool:
 
 def _is_silu_gated(mlp: Any) -> bool:
     layers = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
-    return all(map(_is_plain_lora, layers)) and mlp.config.hidden_act == "silu"
+    return all(map(_is_plain_lora, layers)) and hasattr(mlp, "config") and mlp.config.hidden_act == "silu"
 
 
 def _weights(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:

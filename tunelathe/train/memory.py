@@ -76,7 +76,8 @@ def release_freed_memory() -> None:
 def kept_per_block(config: Any) -> int:
     """How many numbers a layer keeps of each token for the backward pass."""
     width: int = config.hidden_size
-    return 14 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)
+    inner = getattr(config, "intermediate_size", None) or 4 * width
+    return 14 * width + 4 * int(max(inner) if isinstance(inner, list) else inner)
 
 
 def _bytes_per_token(scorer: Scorer) -> float:

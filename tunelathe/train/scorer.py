@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from tunelathe.data.tokens import Sequence
+from tunelathe.models.architecture import text_model
 from tunelathe.train.attention import IMPLEMENTATION, BlockLayout, FlexLayout, Layout
 from tunelathe.train.fused import fuse
 from tunelathe.train.head import pick, target_log_probs
@@ -41,7 +42,7 @@ class Scorer(torch.nn.Module):
     @property
     def blocks(self) -> list[torch.nn.Module]:
         """The model's repeated layers."""
-        lists = [module for module in self.model.modules() if isinstance(module, torch.nn.ModuleList)]
+        lists = [module for module in text_model(self.model)[1].modules() if isinstance(module, torch.nn.ModuleList)]
         return max((list(each) for each in lists), key=len)
 
     def forward(self, sequences: list[Sequence]) -> Tensor:

@@ -11,13 +11,16 @@ from transformers.pytorch_utils import Conv1D
 
 from tunelathe.data.tokens import Sequence
 from tunelathe.files import read_json, write_json
-from tunelathe.models.layout import CONFIG, GENERATION_CONFIG
+from tunelathe.models.architecture import other_towers
+from tunelathe.models.layout import CONFIG, GENERATION_CONFIG, shards_in
 from tunelathe.models.load import best_dtype, load_model
+from tunelathe.models.portable import text_config
 from tunelathe.models.skeleton.meta import meta_model
+from tunelathe.models.tensor_files import read_slots
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.models.tuned import FACTS, REWARD_HEAD, TunedFacts
 from tunelathe.recipe.train import Train
-from tunelathe.train.adapter import add_adapter, save_adapter
+from tunelathe.train.adapter import add_adapter, can_train_tokens, save_adapter
 from tunelathe.train.scorer import Scorer
 
 
@@ -52,12 +55,15 @@ def prepare(
     torch.manual_seed(settings.seed)
     new_ids = _add_token_rows(model, tokenizer, settings.added_tokens)
     config = None
+    for weight in other_towers(model):
+        weight.requires_grad_(False)
     if not full:
-        untrained = _untrained_control_tokens(base, tokenizer, sample)
+        stored = [name for shard in shards_in(base) for name in read_slots(shard)]
+        untrained = _untrained_control_tokens(base, tokenizer, sample) if can_train_tokens(model, stored) else []
         if untrained:
             names = ", ".join(tokenizer.decode([token]) for token in untrained)
             notices.append(f"The base model does not stop at this template's end of turn, so {names} are trained too.")
-        config = add_adapter(model, settings.lora, sorted({*new_ids, *untrained}))
+        config = add_adapter(model, settings.lora, stored, sorted({*new_ids, *untrained}))
         if quantized:  # bitsandbytes has replaced the layers that would tell
             config["fan_in_fan_out"] = any(
                 isinstance(m, Conv1D) for m in meta_model(read_json(base / CONFIG)).modules()
@@ -89,7 +95,8 @@ def _add_token_rows(model: PreTrainedModel, tokenizer: ChatTokenizer, added: lis
 
 def _untrained_control_tokens(base: Path, tokenizer: ChatTokenizer, sample: Sequence) -> list[int]:
     """LoRA leaves embeddings alone, so by itself it cannot teach a model to write a token that it has never seen."""
-    known = read_json(base / CONFIG).get("eos_token_id")
+    config = read_json(base / CONFIG)
+    known = config.get("eos_token_id", text_config(config).get("eos_token_id"))
     end_of_turn = tokenizer.stop_ids[0]
     if end_of_turn in (known if isinstance(known, list) else [known]) or end_of_turn not in sample.input_ids:
         return []

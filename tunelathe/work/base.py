@@ -74,6 +74,10 @@ class Work(Settings):
     version: ClassVar[int] = 1
     """Stands for the code in cache keys. Raise it when the same settings and inputs would give another result."""
 
+    def earlier_forms(self) -> list["Work"]:
+        """The same work as earlier releases keyed it, so that what they stored still serves."""
+        return []
+
 
 class PinnedFile(Settings):
     placement = frozenset({"location", "size"})

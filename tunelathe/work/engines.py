@@ -33,6 +33,6 @@ class Convert(EngineWork):
 class Build(EngineWork):
     stage = "build"
     function = "tunelathe.engines.build:build"
-    version = 3
+    version = 4
 
     engine: Engine

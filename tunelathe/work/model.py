@@ -4,6 +4,13 @@ from tunelathe.recipe.base import Settings
 from tunelathe.recipe.train import Objective, Train
 from tunelathe.work.base import PinnedFiles, Work
 
+# With LoRA, and with every weight trained. They describe stored results, so they stay when the defaults change.
+_FIRST_DEFAULT_RATES = {
+    **dict.fromkeys(("pt", "sft"), (2e-4, 1e-5)),
+    **dict.fromkeys(("kto", "dpo"), (2e-5, 1e-6)),
+    "rm": (1e-4, 1e-5),
+}
+
 
 class HubCommit(Settings):
     repository: str
@@ -31,10 +38,17 @@ class Finetune(Work):
 
     train: Train
 
+    def earlier_forms(self) -> list[Work]:
+        """Release 0.1 left a default learning rate out of the key."""
+        if self.train.learning_rate != _FIRST_DEFAULT_RATES[self.train.objective][self.train.method == "full"]:
+            return []
+        return [Finetune(train=self.train.model_copy(update={"learning_rate": None}))]
+
 
 class Merge(Work):
     stage = "convert"
     function = "tunelathe.models.merge:merge"
+    version = 2
 
 
 class Likelihood(Work):

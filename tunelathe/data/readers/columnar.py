@@ -1,56 +1,83 @@
 """Parquet and Arrow files, with what `datasets` adds to them undone: class numbers, JSON columns, padded structs."""
 
+import io
 import json
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
 from tunelathe.data.example import RowError
 from tunelathe.data.readers.text import File, Row
 from tunelathe.data.values import MOST_CHARACTERS, TOO_LONG, structure
+from tunelathe.download.archives import Budget
 from tunelathe.errors import InputError
 
 _ROWS_AT_ONCE = 512
+_MOST_BYTES_PER_CHARACTER = 4
 
 Convert = Callable[[Any], Any]
 
 
 def columnar_rows(stream: IO[bytes], file: File, magic: bytes) -> Iterator[Row]:
-    number = 0
+    number, budget = 0, Budget(file.name)
+    budget.take_in(stream.seek(0, io.SEEK_END))
+    stream.seek(0)
     try:
-        for batch in _batches(stream, magic):
+        for batch in _batches(stream, magic, budget):
             names, converters = batch.schema.names, _converters(batch.schema)
             if twice := next((name for name in names if names.count(name) > 1 and file.names_columns([name])), None):
                 raise InputError(f"{file.name} has two columns called '{twice}'. Rename one.")
-            for start in range(0, len(batch), _ROWS_AT_ONCE):
-                part = batch.slice(start, _ROWS_AT_ONCE)
-                is_large = part.nbytes > MOST_CHARACTERS
-                for index, row in enumerate(_as_dicts(part)):
-                    number += 1
-                    try:
-                        if is_large and part.slice(index, 1).nbytes > MOST_CHARACTERS < len(str(row)):
-                            raise RowError(TOO_LONG)
-                        yield (
-                            number,
-                            row
-                            | {
-                                name: convert(row[name])
-                                for name, convert in converters.items()
-                                if type(row[name]) is not RowError
-                            },
-                        )
-                    except RowError as error:
-                        yield number, error
+            budget.spend(_decoded_bytes(*batch.columns))
+            for row in (row for part in _parts(batch) for row in _as_dicts(part)):
+                number += 1
+                try:
+                    if isinstance(row, RowError):
+                        raise row
+                    usable = {name: convert for name, convert in converters.items() if type(row[name]) is not RowError}
+                    yield number, row | {name: convert(row[name]) for name, convert in usable.items()}
+                except RowError as error:
+                    yield number, error
     except (pa.ArrowException, OSError, UnicodeError) as error:
         if isinstance(error, OSError) and type(error) is not OSError:
             raise  # the disk or the network
         raise InputError(f"{file.name} is not a sound Parquet or Arrow file ({error}). Save it again.") from None
 
 
-def _as_dicts(part: pa.RecordBatch) -> list[dict[str, Any]]:
+def _decoded_bytes(*arrays: pa.Array) -> int:
+    """About how large they are as Python's values, in which each use of a dictionary's entry is a copy."""
+    total = 0
+    for array in arrays:
+        kind = array.type
+        if pa.types.is_dictionary(kind) and (
+            pa.types.is_string(kind.value_type) or pa.types.is_binary(kind.value_type)
+        ):
+            total += pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+        elif pa.types.is_struct(kind):
+            total += _decoded_bytes(*array.flatten())
+        elif hasattr(kind, "value_field"):
+            total += _decoded_bytes(array.flatten())
+        else:
+            total += array.nbytes
+    return total
+
+
+def _parts(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Slices that are single rows, or no larger than one row may be."""
+    if len(batch) > 1 and (len(batch) > _ROWS_AT_ONCE or _decoded_bytes(*batch.columns) > MOST_CHARACTERS):
+        yield from _parts(batch.slice(0, len(batch) // 2))
+        yield from _parts(batch.slice(len(batch) // 2))
+    else:
+        yield batch
+
+
+def _as_dicts(part: pa.RecordBatch) -> list[dict[str, Any] | RowError]:
     """A date past Python's last spoils only the rows that read its column."""
+    size = _decoded_bytes(*part.columns) if len(part) == 1 else 0
+    if size > _MOST_BYTES_PER_CHARACTER * MOST_CHARACTERS:
+        return [RowError(TOO_LONG)]
 
     def values(name: str, column: pa.Array) -> list[Any]:
         try:
@@ -59,13 +86,22 @@ def _as_dicts(part: pa.RecordBatch) -> list[dict[str, Any]]:
             return [RowError(f"'{name}' holds a date that is out of range")] * len(column)
 
     names = part.schema.names
-    return [dict(zip(names, row, strict=True)) for row in zip(*map(values, names, part.columns), strict=True)]
+    rows = [dict(zip(names, row, strict=True)) for row in zip(*map(values, names, part.columns), strict=True)]
+    return [RowError(TOO_LONG) if size > MOST_CHARACTERS < len(str(row)) else row for row in rows]
 
 
-def _batches(stream: IO[bytes], magic: bytes) -> Iterator[pa.RecordBatch]:
+def _batches(stream: IO[bytes], magic: bytes, budget: Budget) -> Iterator[pa.RecordBatch]:
     if magic.startswith(b"PAR1"):
-        table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        yield from table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        metadata = pyarrow.parquet.read_metadata(stream)
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            budget.expect(group.total_byte_size)
+            # Rows that share a long text are mostly a dictionary's entries, and stay so until their size is known.
+            chunks = map(group.column, range(group.num_columns))
+            shared = [at for at, c in enumerate(chunks) if c.has_dictionary_page and c.physical_type == "BYTE_ARRAY"]
+            options = {"metadata": metadata, "read_dictionary": shared, "buffer_size": 2**20, "pre_buffer": False}
+            table = pyarrow.parquet.ParquetFile(stream, **options)
+            yield from table.iter_batches(_ROWS_AT_ONCE, [number], use_threads=False)
     elif magic.startswith(b"ARROW1"):
         reader = pa.ipc.open_file(stream)
         yield from map(reader.get_batch, range(reader.num_record_batches))

@@ -29,7 +29,7 @@ def read_json_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Ro
         return _Scanner(text, file.name).rows(skip=wrapper.end())
     if _OPEN_LINE.match(head) or (head.lstrip().startswith("[") and not _starts_with_turns(head)):
         return _Scanner(text, file.name).rows()
-    return _line_rows(text)
+    return _line_rows(text, file.name)
 
 
 def _has_second_value(head: str) -> bool:
@@ -50,10 +50,10 @@ def _starts_with_turns(head: str) -> bool:
     return bool(keys & {"role", "from"} and keys & {"content", "value", "text"})
 
 
-def _line_rows(text: io.TextIOWrapper) -> Iterator[Row]:
+def _line_rows(text: io.TextIOWrapper, name: str) -> Iterator[Row]:
     """A broken line costs only itself."""
     decode = DECODER.raw_decode
-    for number, line in enumerate(limited_lines(text), 1):
+    for number, line in enumerate(limited_lines(text, name), 1):
         if line is None:
             yield number, RowError(TOO_LONG)
             continue

@@ -25,7 +25,7 @@ def delimited_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Ro
     text.reconfigure(newline="")
     ends = set(LINE_END.findall(text.read(HEAD_CHARACTERS).removesuffix("\r")))
     text.seek(0)
-    lines = limited_lines(text)
+    lines = limited_lines(text, file.name)
     if len(ends) == 1 and (end := ends.pop()) != "\n":  # the whole file was converted, the breaks in its cells too
         lines = (line and line.replace(end, "\n") for line in lines)
     return table_rows(_noting_short_rows(_records(lines, dialect, file.name), file), file)

@@ -18,6 +18,8 @@ Row = tuple[int, Any]
 """The line where it starts, and its value or a RowError. Where a format has no lines, rows count from 1."""
 
 HEAD_CHARACTERS = 2**18
+_MOST_BLANK_LINES = 2_000_000  # a spreadsheet may be saved with a million
+_BLANK = " \t\r\n,;|"
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -82,9 +84,13 @@ def _first_bad_line(stream: IO[bytes], encoding: str) -> int:
     return line
 
 
-def limited_lines(text: io.TextIOWrapper) -> Iterator[str | None]:
+def limited_lines(text: io.TextIOWrapper, name: str) -> Iterator[str | None]:
     """None stands for a line past the limit, which is never held whole."""
+    blank = 0
     while line := text.readline(MOST_CHARACTERS + 1):
+        blank = blank + 1 if line[0] in _BLANK and not line.strip(_BLANK) else 0
+        if blank > _MOST_BLANK_LINES:
+            raise InputError(f"{name} has over {_MOST_BLANK_LINES:,} blank lines in a row. Check the file.")
         if len(line) <= MOST_CHARACTERS or line.endswith("\n"):
             yield line
             continue
@@ -104,7 +110,7 @@ def text_rows(text: io.TextIOWrapper, file: File) -> Iterator[Row]:
             return start, RowError(TOO_LONG)
         return start, {"text": content if by == "document" else content.removesuffix("\n")}
 
-    for number, line in enumerate(limited_lines(text), 1):
+    for number, line in enumerate(limited_lines(text, file.name), 1):
         is_blank = line is not None and line.isspace()
         if not is_blank or by == "document":
             start = start or number

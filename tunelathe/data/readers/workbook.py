@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import io
 import itertools
 import re
 import warnings
@@ -20,21 +21,34 @@ from tunelathe.data.readers.text import File, Row
 from tunelathe.download.archives import Budget
 from tunelathe.errors import InputError, suggestion
 
+_MOST_ROWS = 2**20
+_MOST_GROWTH = 200  # its shared texts are all held in memory
 _FIXED = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _CHANGES_LOOKS = re.compile("[0#?]")
 
 
 def workbook_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
     try:
+        budget = Budget(file.name, _MOST_GROWTH)
+        budget.take_in(size := stream.seek(0, io.SEEK_END))
         with zipfile.ZipFile(stream) as parts:
-            Budget(file.name).expect(sum(part.file_size for part in parts.infolist()))
+            budget.expect(sum(part.file_size for part in parts.infolist()))
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no rows
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-        yield from table_rows(_completed(_choose_sheet(book, file), file), file)
+        yield from table_rows(_within_budget(_completed(_choose_sheet(book, file), file), size, file), file)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
         raise InputError(
             f"{file.name} is not a sound xlsx workbook ({error}). Save it again; an archive's name must end in .zip."
         ) from None
+
+
+def _within_budget(records: Iterator[Cells], size: int, file: File) -> Iterator[Cells]:
+    """Many cells can share one long text."""
+    budget = Budget(file.name)
+    budget.take_in(size)
+    for line, cells in records:
+        budget.spend(sum(len(cell) for cell in cells if isinstance(cell, str)))
+        yield line, cells
 
 
 def _choose_sheet(book: Any, file: File) -> Any:
@@ -100,6 +114,8 @@ def _records(sheet: Any, formats: dict[str, str]) -> Iterator[Cells]:
     """`formats` gets those that were not applied, each with its first cell."""
     sheet.reset_dimensions()  # some programs declare a size that leaves rows out
     for line, cells in enumerate(sheet.iter_rows(), 1):
+        if line > _MOST_ROWS:
+            raise ValueError(f"a row is numbered beyond {_MOST_ROWS:,}, the last that a sheet can have")
         yield line, [_shown(cell, formats) for cell in cells]
 
 

@@ -1,5 +1,6 @@
 """Which models llama.cpp computes exactly as transformers does. It loads many others too, and answers wrongly."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,11 +65,16 @@ def family_problems(architecture: str, config: Mapping[str, Any]) -> list[str]:
         windowed = [kind == "sliding_attention" for kind in config.get("layer_types") or []]
         if windowed != [(layer + 1) % period > 0 for layer in range(len(windowed))]:
             odd.append("this order of layer_types")
-        by_width = config.get("num_hidden_layers") == family.layers_of_27b
-        assumed = config["hidden_size"] // config["num_attention_heads"] if by_width else config.get("head_dim", 256)
-        if (scalar := config.get("query_pre_attn_scalar", 256)) != assumed:
-            odd.append(f"query_pre_attn_scalar: {scalar}")
+        if family.name == "gemma2" and query_factor(family, config) != 1:
+            odd.append(f"query_pre_attn_scalar: {config.get('query_pre_attn_scalar', 256)}")
     return [f"llama.cpp would not compute {architecture} rightly with {what}. Choose another backend." for what in odd]
+
+
+def query_factor(family: Family, config: Mapping[str, Any]) -> float:
+    """How much larger a Gemma's attention scores are than llama.cpp makes them."""
+    by_width = config.get("num_hidden_layers") == family.layers_of_27b
+    assumed = config["hidden_size"] // config["num_attention_heads"] if by_width else config.get("head_dim", 256)
+    return math.sqrt(assumed / config.get("query_pre_attn_scalar", 256))
 
 
 def context_lengths(config: Mapping[str, Any]) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors import safe_open
 from transformers import AutoConfig
 
-from tunelathe.engines.gguf.families import FAMILIES, Family, family_problems
+from tunelathe.engines.gguf.families import FAMILIES, Family, family_problems, query_factor
 from tunelathe.engines.gguf.metadata import Sizes, add_metadata
 from tunelathe.engines.gguf.vocabulary import add_vocabulary
 from tunelathe.errors import InputError
@@ -102,14 +102,14 @@ def _weights(model: Path, family: Family, config: Mapping[str, Any]) -> Iterator
             if name is None:
                 raise InputError(f"GGUF has no place for the model's tensor {key}. Choose another backend.")
             transposed = family.name == "gpt2" and name.startswith("blk.")  # its Conv1D keeps inputs first
-            load = functools.partial(_load, shard, key, name, family, sizes)
+            load = functools.partial(_load, shard, key, name, family, config)
             yield _Tensor(name, shape[::-1] if transposed else shape, load)
 
 
-def _load(shard: Path, key: str, name: str, family: Family, sizes: Sizes) -> Any:
+def _load(shard: Path, key: str, name: str, family: Family, config: Mapping[str, Any]) -> Any:
     with safe_open(shard, "pt") as file:  # each time, since what has been read stays in memory while it is open
         values = file.get_tensor(key).float().numpy()
-    part = name.split(".")[-2]
+    part, sizes = name.split(".")[-2], Sizes.of(config)
     if family.name == "llama" and part in ("attn_q", "attn_k"):
         # transformers rotates a head's first half against its second; llama.cpp rotates neighbours.
         heads = sizes.heads if part == "attn_q" else sizes.kv_heads
@@ -119,5 +119,5 @@ def _load(shard: Path, key: str, name: str, family: Family, sizes: Sizes) -> Any
         groups = values.reshape(sizes.kv_heads, -1, sizes.head, sizes.width)
         return np.concatenate([each.reshape(-1, sizes.width) for each in np.split(groups, [-2, -1], axis=1)])
     if family.name.startswith("gemma") and part.endswith("norm"):
-        return values + 1
+        return (values + 1) * (query_factor(family, config) if part == "attn_q_norm" else 1)
     return values.T if family.name == "gpt2" and name.startswith("blk.") else values

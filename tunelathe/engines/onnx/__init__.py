@@ -13,7 +13,7 @@ from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
 from tunelathe.engines.session import Demand, Session
 from tunelathe.files import read_json, write_json
 from tunelathe.models.layout import CONFIG, GENERATION_CONFIG
-from tunelathe.models.portable import portable_copy, rope_of, window_of
+from tunelathe.models.portable import portable_copy, rope_of, text_config, window_of
 from tunelathe.models.sizes import Weight, elements
 from tunelathe.process import run_program
 from tunelathe.recipe.engines import Onnx
@@ -21,9 +21,14 @@ from tunelathe.site.machine import Place
 from tunelathe.site.tools import Tools
 from tunelathe.work.base import Context, Inputs
 
-# Each has been compared with torch. The builder takes more: it fails on Gemma 3 and SmolLM3, and gets OLMo wrong.
-ARCHITECTURES = ("Gemma", "Gemma2", "Granite", "Llama", "Mistral", "Phi", "Phi3", "Qwen2", "Qwen3")
+# Each has been compared with torch. The builder takes more: it fails on Gemma 4 and SmolLM3, and gets OLMo wrong.
+ARCHITECTURES = ("Gemma", "Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Phi", "Phi3", "Qwen2", "Qwen3")
+WRAPPERS = ("Qwen3_5ForConditionalGeneration",)
+"""Those whose text model the builder takes out itself."""
 _ROPE_TYPES = ("default", "llama3", "longrope")  # it gets `linear` wrong, and fails on `yarn`
+# The builder copies the base model's way of decoding, and an engine is measured greedily.
+_GREEDY = {"do_sample": False, "num_beams": 1, "temperature": 1.0, "top_k": 1, "top_p": 1.0, "repetition_penalty": 1.0}
+_GREEDY |= {"no_repeat_ngram_size": 0, "min_length": 0, "num_return_sequences": 1}
 _BUILD_SECONDS = 4 * 3600
 _BYTES_PER_WEIGHT = {"int8": 1.125, "int4": 0.625}  # with a float32 scale for every 32
 
@@ -34,11 +39,26 @@ def builder_arguments(engine: Onnx, model: Path, target: Path, cache: Path) -> l
     return ["-i", model, "-o", target, "-c", cache, "-p", precision, "-e", "cpu", "--extra_options", *options]
 
 
+def _for_builder(config: dict[str, Any]) -> dict[str, Any]:
+    """The builder reads RoPE's settings from one flat mapping, and knows none of transformers' defaults for them."""
+    if config.get("model_type") == "gemma3_text":
+        config["rope_parameters"] |= rope_of(config) | {"rope_local_base_freq": config["rope_local_base_freq"]}
+        del config["rope_scaling"]
+    elif config.get("model_type") == "qwen3_5":
+        rope = rope_of(text := text_config(config))
+        pairs = int(text.get("head_dim", 256) * rope.get("partial_rotary_factor", 0.25)) // 2
+        sections = [(pairs + 2 - axis) // 3 for axis in range(3)]  # text has one position on all three axes
+        text["rope_parameters"] = rope | {"mrope_section": sections, "mrope_interleaved": True}
+    return config
+
+
 class OnnxBackend(Backend[Onnx]):
+    most_at_once = 32  # the runtime's largest batch
+
     def check(self, engine: Onnx, model: ModelFacts, place: Place) -> Checked[Onnx]:
-        if model.architecture.removesuffix("ForCausalLM") not in ARCHITECTURES:
-            problem = f"cannot build {model.architecture}. It takes {', '.join(ARCHITECTURES)}"
-        elif (scaling := rope_of(model.config)["rope_type"]) not in _ROPE_TYPES:
+        if model.architecture.removesuffix("ForCausalLM") not in (*ARCHITECTURES, *WRAPPERS):
+            problem = f"cannot build {model.architecture}. It takes {', '.join(ARCHITECTURES)} and Qwen3.5"
+        elif (scaling := rope_of(text_config(model.config))["rope_type"]) not in _ROPE_TYPES:
             problem = f"cannot build a model with {scaling} RoPE scaling"
         elif model.config.get("qk_layernorm"):
             problem = "cannot build a model with qk_layernorm"
@@ -56,10 +76,12 @@ class OnnxBackend(Backend[Onnx]):
         return 4 * floats + matrices * _BYTES_PER_WEIGHT[engine.quantization]
 
     def longest_sequence(self, engine: Onnx, config: Mapping[str, Any]) -> tuple[int | None, str]:
-        return None if config.get("model_type") == "gemma2" else window_of(config), ", or choose another backend"
+        is_right = config.get("model_type") in ("gemma2", "gemma3_text")
+        return None if is_right else window_of(config), ", or choose another backend"
 
     def build(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
         model = portable_copy(inputs["model"], context.folder("model"))
+        write_json(model / CONFIG, _for_builder(read_json(model / CONFIG)))
         context.progress(0, 0, "exporting" if engine.quantization == "none" else f"quantizing to {engine.quantization}")
         arguments = builder_arguments(engine, model, target, context.folder("cache"))
         run_program(
@@ -72,6 +94,7 @@ class OnnxBackend(Backend[Onnx]):
         copy_tokenizer(model, target)
         config = read_json(target / "genai_config.json")
         config["model"]["eos_token_id"] = read_json(model / GENERATION_CONFIG)["eos_token_id"]
+        config["search"] |= _GREEDY
         window, _ = self.longest_sequence(engine, read_json(model / CONFIG))
         if window and window < config["model"]["context_length"]:
             config["model"]["context_length"] = config["search"]["max_length"] = window

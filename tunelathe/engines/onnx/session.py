@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime_genai as genai
 
-from tunelathe.engines.session import BatchSession, NextTokens
+from tunelathe.engines.session import BatchSession, NextTokens, Reply
 from tunelathe.errors import InputError
 from tunelathe.files import read_json
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -19,7 +19,13 @@ class OnnxSession(BatchSession):
         settings = read_json(folder / "genai_config.json")["model"]
         self._pad_id = settings["pad_token_id"]
         self._context_length: int = settings["context_length"]
+        self._is_recurrent = settings["type"].startswith("qwen3_5")
         self._model = genai.Model(str(folder))
+
+    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+        if self._is_recurrent and len(prompts) > 1:  # padding would pass into its state
+            return [self.generate([prompt], max_new_tokens)[0] for prompt in prompts]
+        return super().generate(prompts, max_new_tokens)
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         generator = self._start([prompt + answer[:-1]], 1)

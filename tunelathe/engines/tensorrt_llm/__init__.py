@@ -33,6 +33,8 @@ _HOW_TO_GET_MODELOPT = "Install it with `pip install 'tunelathe[modelopt]'`."
 
 
 class TensorRtBackend(Backend[TensorRtLlm]):
+    queues = True
+
     def check(self, engine: TensorRtLlm, model: ModelFacts, place: Place) -> Checked[TensorRtLlm]:
         try:
             target = _target(place)

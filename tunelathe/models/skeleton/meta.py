@@ -1,12 +1,16 @@
 """Builds a model from its config on the meta device, where tensors have shapes and take no memory."""
 
-import copy
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
 
 from tunelathe.errors import InputError
+from tunelathe.files import write_json
+from tunelathe.models.architecture import auto_class
+from tunelathe.models.layout import CONFIG
 from tunelathe.models.portable import dtype_of
 from tunelathe.models.skeleton.model import Tensor
 
@@ -20,11 +24,15 @@ def meta_model(config: dict[str, Any]) -> PreTrainedModel:
             "Upgrade transformers, or choose another model."
         )
     try:
-        settings = CONFIG_MAPPING[kind].from_dict(copy.deepcopy(config))
+        with tempfile.TemporaryDirectory() as folder:  # only from a file is it read just as loading will
+            write_json(Path(folder, CONFIG), config)
+            settings = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if getattr(settings.get_text_config(), "num_hidden_layers", 0) > _MOST_LAYERS:
             raise ValueError(f"it has over {_MOST_LAYERS} layers")
         with torch.device("meta"):
-            model: PreTrainedModel = AutoModelForCausalLM.from_config(settings, trust_remote_code=False)
+            model: PreTrainedModel = auto_class(config).from_config(settings, trust_remote_code=False)
+    except ImportError as error:
+        raise InputError(f"This model needs another package. {' '.join(str(error).split())}") from error
     except Exception as error:  # each architecture checks its settings in its own way
         reason = " ".join(str(error).split())[:200]
         raise InputError(

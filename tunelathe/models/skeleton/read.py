@@ -7,8 +7,7 @@ import pydantic
 
 from tunelathe.errors import InputError
 from tunelathe.files import parse_json
-from tunelathe.models.fetch import listed_shards
-from tunelathe.models.layout import CONFIG, PICKLE_INDEX, WEIGHT_INDEX, weight_files
+from tunelathe.models.layout import CONFIG, weight_files
 from tunelathe.models.skeleton import safetensors_header
 from tunelathe.models.skeleton.model import MARK, Skeleton, Tensor
 from tunelathe.models.source import ModelFile, ModelFiles
@@ -27,12 +26,10 @@ def read_skeleton(files: ModelFiles) -> Skeleton:
     values = _settings(files)
     if MARK in values:
         return _saved(values)
-    weights = [files[name] for name in weight_files(files) or _other_weights(files)]
+    names = weight_files(files, lambda name: files[name].read()) or _other_weights(files)
+    weights = [files[name] for name in names if not name.endswith(".json")]
     if not (weights or values):
         raise InputError("There is no safetensors file, GGUF file or config.json there. Check the address.")
-    index = PICKLE_INDEX if weights and weights[0].name.endswith(".bin") else WEIGHT_INDEX
-    if weights and index in files and (lost := listed_shards(parse_json(files[index].read(), index)) - set(files)):
-        raise InputError(f"The model lacks {min(lost)}, which its index lists. Download it again.")
     with ThreadPoolExecutor(8) as pool:
         parts = list(pool.map(_part, weights))
         size = sum(pool.map(lambda file: file.size(), weights)) if weights else None

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from tunelathe.errors import DamagedStoreError
+from tunelathe.escapes import visible
 from tunelathe.pipeline.gate import predictions_of
 from tunelathe.pipeline.lineage import lineage, lineage_facts
 from tunelathe.pipeline.records import RunRecord
@@ -55,7 +56,7 @@ def render_report(store: Store, record: RunRecord) -> bytes:
         changes=changes,
         facts=lineage_facts(lineage(store, record)),
     )
-    return page.encode(errors="replace")
+    return visible(page).encode()
 
 
 def _changes(store: Store, record: RunRecord, metric: str) -> dict[str, Any] | None:
