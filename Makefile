@@ -3,7 +3,7 @@ VENV ?= .venv
 DEMO ?= build/demo
 PYTEST = $(VENV)/bin/pytest --numprocesses=2 --dist=loadgroup
 
-.PHONY: demo test test-slow test-faults lint install
+.PHONY: demo test test-slow test-faults test-architectures lint install
 
 demo: install
 	@test -f $(DEMO)/recipe.yaml || $(VENV)/bin/tunelathe init $(DEMO) > /dev/null
@@ -17,6 +17,9 @@ test-slow: install
 
 test-faults: install
 	ALL_FAULTS=1 $(VENV)/bin/pytest tests/flows/test_faults.py
+
+test-architectures: install
+	ARCHITECTURES=all $(VENV)/bin/pytest --quiet --capture=no tests/models/test_architectures.py
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -107,6 +107,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_refused_in_under_a_gigabyte(name, tmp_path):
     make, cause = CASES[name]

@@ -1,6 +1,6 @@
 """Each of transformers' architectures trains, merges and answers rightly, or `plan` refuses it with the cause.
 
-The most used run always. `make test-architectures` runs them all, and prints the counts.
+CI runs the most used. `make test-architectures` runs them all, and prints the counts.
 """
 
 import os
@@ -21,6 +21,7 @@ from tunelathe.pipeline.plan import make_plan
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import Site
 
+pytestmark = pytest.mark.slow
 MOST_USED = [
     *("llama", "mistral", "mixtral", "mistral3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen2_5_vl", "qwen3_vl"),
     *("gemma2", "gemma3_text", "gemma3", "gemma4", "phi3", "gpt2", "gpt_oss", "deepseek_v3", "olmo3", "lfm2"),

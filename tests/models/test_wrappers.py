@@ -99,6 +99,7 @@ def test_the_text_model_alone_computes_what_its_wrapper_does(name, tmp_path):
     assert relative_error(text(input_ids=ids).logits, whole(input_ids=ids).logits) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "engine"),
     [(name, Gguf(quantization="f16")) for name in ("gemma3", "mistral3")]

@@ -64,7 +64,7 @@ def test_a_saved_skeleton_can_be_planned_but_not_run(project, tiny_model, tmp_pa
     whole = document("inspect", tiny_model, "--save", tmp_path / "tiny.json")
     model = ("--set", f"model={tmp_path / 'tiny.json'}")
     assert document("plan", project.recipe, *model)["model"]["parameters"] == whole["parameters"]
-    assert "has no model*.safetensors" in document("run", project.recipe, *model, code=2)["error"]
+    assert "has no model.safetensors" in document("run", project.recipe, *model, code=2)["error"]
 
 
 def test_a_plan_writes_nothing_and_foretells_the_run(project, prefect, home):

@@ -10,8 +10,11 @@ from tests.support.cluster import eventually
 from tests.support.projects import steps
 from tests.support.training import examples_for, flat_weights, inputs_for, train
 from tunelathe.errors import TransientError
+from tunelathe.pipeline.execute import Request, execute
+from tunelathe.recipe.train import Train
 from tunelathe.store.checkpoints import StoredCheckpoints
 from tunelathe.store.store import open_store
+from tunelathe.work.model import Finetune
 
 EIGHT_STEPS = {"epochs": 3, "batch_size": 3, "max_steps": 8, "learning_rate": 1e-2, "warmup": 2}
 
@@ -107,3 +110,24 @@ def test_the_same_command_after_sigkill_ends_with_the_same_bits(project, prefect
     whole = steps(project.run({"train.epochs": 30}, until="convert", store=tmp_path / "other"))
     assert resumed["model"]["outputs"] == whole["model"]["outputs"]
     assert not list(home.glob("store/checkpoints/*/*"))
+
+
+def test_a_rerun_starts_afresh_and_its_own_retry_continues(tiny_model, tmp_path):
+    store = open_store()
+    inputs = {
+        name: store.blobs.put_folder(path)
+        for name, path in inputs_for(tmp_path, tiny_model, examples_for("sft")).items()
+    }
+    work = Finetune(train=Train(epochs=8, checkpoint_steps=2))
+
+    def attempt(run, rerun, dies_at=None):
+        def progress(done, total, note):
+            if note.startswith(f"step {dies_at}/"):
+                die()
+
+        return execute(Request(work, inputs, rerun, run=run), store, progress, print).metrics["resumed_from_step"]
+
+    for run, rerun, step in (("first", False, 7), ("second", True, 3)):
+        with pytest.raises(Died):
+            attempt(run, rerun, step)
+    assert attempt("second", True) == 2

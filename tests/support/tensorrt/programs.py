@@ -11,6 +11,7 @@ from contract import begin, check_options, parse, require
 
 _FIELDS = {"model", "prompt", "max_tokens", "temperature", "stream", "stream_options"}
 _FIELDS |= {"ignore_eos", "min_tokens", "detokenize", "stop_token_ids"}
+_FIELDS |= {"skip_special_tokens", "spaces_between_special_tokens"}
 
 
 def read(path):
@@ -79,9 +80,8 @@ def serve(flags, generation, fault):
                 if ids[-1] in body.get("stop_token_ids", []):
                     self.event({"choices": [{"text": "", "token_ids": [], "finish_reason": "stop"}]})
                     break
-                choice = (
-                    {"text": tokenizer.decode(ids[-1:])} if body.get("detokenize", True) else {"token_ids": ids[-1:]}
-                )
+                text = tokenizer.decode(ids[-1:], body.get("skip_special_tokens", True))
+                choice = {"text": text} if body.get("detokenize", True) else {"token_ids": ids[-1:]}
                 self.event({"choices": [choice]})
             self.event({"choices": [], "usage": {"completion_tokens": len(ids)}})
             self.wfile.write(b"data: [DONE]\n\n")
