@@ -27,8 +27,9 @@ def main() -> bool:
         overrides = {"engines": [{"backend": "gguf", "quantization": "q8_0"}], "benchmark.concurrency": []}
         result = tunelathe.run(write_recipe(Path(scratch)), overrides=overrides, store=location)
         store, texts = open_store(location, Site()), awkward_texts()
-        with loaded(store, resolve(store, result["run"]), Site()) as (session, tokenizer):
-            same = sum(one == other for one, other in zip(session.encode(texts), tokenizer.encode(texts), strict=True))
+        with loaded(store, resolve(store, result["run"]), Site()) as chat:
+            pairs = zip(chat.session.encode(texts), chat.tokenizer.encode(texts), strict=True)
+            same = sum(one == other for one, other in pairs)
     (engine,) = result["engines"]
     tuned, served = result["tuned"]["quality"]["exact_match"], engine["quality"]["exact_match"]
     stopped = next(step for step in result["steps"] if step["name"] == "gguf-q8_0:quality")["metrics"]["stopped"]

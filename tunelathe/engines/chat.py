@@ -12,7 +12,7 @@ from tunelathe.models.tokenizer import Tokenizer
 
 class Chat:
     def __init__(self, session: Session, tokenizer: Tokenizer) -> None:
-        self._session, self._tokenizer, self._parser = session, tokenizer, ReplyParser.of(tokenizer)
+        self.session, self.tokenizer, self._parser = session, tokenizer, ReplyParser.of(tokenizer)
 
     def reply(
         self,
@@ -25,7 +25,7 @@ class Chat:
         """`on_growth` is given the reasoning and the text as far as they are written, and last of all whole."""
         try:
             turns, offered = [dict(each) for each in messages], [dict(each) for each in tools] if tools else None
-            prompt = self._tokenizer.template.render(turns, prompt=True, tools=offered, options=options)
+            prompt = self.tokenizer.template.render(turns, prompt=True, tools=offered, options=options)
         except TemplateRefusal as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from None
         pieces: list[str] = []
@@ -35,7 +35,7 @@ class Chat:
             if on_growth:
                 on_growth(*self._parser.so_far("".join(pieces), prompt))
 
-        self._session.stream(self._tokenizer.encode([prompt])[0], limit, keep)
+        self.session.stream(self.tokenizer.encode([prompt])[0], limit, keep)
         reply = self._parser.parse("".join(pieces), prompt, offered)
         if on_growth:
             on_growth(reply.reasoning, reply)

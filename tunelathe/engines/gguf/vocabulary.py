@@ -18,6 +18,7 @@ from tunelathe.models.tokenizer import ChatTokenizer
 # GGUF has no list of stop tokens, but llama.cpp ends a reply at the token in any of these.
 _STOP_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _NEVER_MERGED = -1e9
+_NO_MERGE = "\u2603 \u2603"  # llama.cpp wants at least one, and no byte is spelt so
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, model: Path, size: int, notices: list[str]) -> None:
@@ -37,7 +38,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, model: Path, size: int, notices: lis
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(kind)
-        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_token_merges([" ".join(pair) for pair in merges] or [_NO_MERGE])
     if kind in ("tekken", "gpt-4o"):
         notices.append("llama.cpp splits words with combining marks, as in Khmer or Hindi, unlike this tokenizer.")
     _add_special_ids(writer, tokenizer, notices)
