@@ -1,6 +1,7 @@
 """Runs a program and takes its time and peak memory."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RUNS = 5
 
 
 class Measured(NamedTuple):
@@ -39,3 +41,8 @@ def tunelathe(*arguments: object, codes: tuple[int, ...] = (0,), **environment: 
 def report(text: str, holds: bool) -> bool:
     print(f"{'ok    ' if holds else 'MISSED'} {text}", flush=True)
     return holds
+
+
+def spread(values: list[float]) -> str:
+    """The median, and the range in brackets."""
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"

@@ -1,22 +1,23 @@
 """Times tunelathe's training loop and TRL's, in turn, on the same token rows, model, threads and batch size.
 
-    python -m benchmarks.training [snips] [gsm8k] [pandalm] [--tuned-only]
+    python -m benchmarks.training [snips] [gsm8k] [prose] [pandalm] [--tuned-only]
 
 Each contestant runs in a process of its own, whose peak resident memory is reported. Run nothing else meanwhile.
-A shared machine's speed drifts and ours is the shorter run, so it runs after each of TRL's and its median counts.
+TRL is first tried in each setting. Its fastest and tunelathe then take turns, five times each.
 """
 
 import argparse
 import json
 import multiprocessing
 import random
+import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.measuring import DATA, MODEL
+from benchmarks.measuring import DATA, MODEL, RUNS, report, spread
 from tunelathe.environment import configure_libraries
 
 BATCH = 8
@@ -24,6 +25,7 @@ BATCH = 8
 CASES = {
     "snips": ("snips/train_long_prompt.jsonl", "sft", 48, 6.0),
     "gsm8k": ("gsm8k/train_first_half.jsonl", "sft", 48, 1.9),
+    "prose": (None, "sft", 48, 1.9),
     "pandalm": ("pandalm/pairs.jsonl", "dpo", 24, 2.0),
 }
 LEAN = {"activation_checkpointing": False, "pad_to_multiple_of": None}
@@ -38,6 +40,14 @@ def download_model() -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+
+
+def prose_rows(data: Path) -> list[str]:
+    """Ordinary, unrelated rows in a fixed order: each of PandaLM's prompts once, with a preferred answer."""
+    pairs = map(json.loads, (data / "pandalm" / "pairs.jsonl").read_text().strip().split("\n"))
+    answers = {f"{pair['instruction']}\n\n{pair['input']}".strip(): pair["chosen"] for pair in pairs}
+    rows = [json.dumps({"prompt": prompt, "response": answer}) for prompt, answer in answers.items() if answer.strip()]
+    return random.Random(0).sample(rows, len(rows))
 
 
 def tokenize(lines: list[str], objective: str, model: Path, scratch: Path) -> dict[str, Path]:
@@ -136,28 +146,29 @@ def apart(function, *arguments):
 
 def compare(name: str, data: Path, model: Path, rate: float, scratch: Path, peers: dict) -> bool:
     file, objective, count, target = CASES[name]
-    lines = random.Random(0).sample((data / file).read_text().strip().split("\n"), count)
+    lines = random.Random(0).sample((data / file).read_text().strip().split("\n") if file else prose_rows(data), count)
     inputs = apart(tokenize, lines, objective, model, scratch)
     tokens, per_token, head = workload(inputs, objective)
-    print(f"\n{file}: {objective}, {count} rows, {tokens:,} tokens")
-    results, own = {}, []
-    for contestant, options in peers.items():
-        results[contestant] = apart(peer, inputs, objective, options)
-        own.append(apart(ours, inputs, objective))
-    results["tunelathe"] = sorted(own, key=lambda result: result["seconds"])[len(own) // 2]
-    for contestant, result in results.items():
+    print(f"\n{name}: {objective}, {count} rows, {tokens:,} tokens")
+
+    def timed(contestant: str) -> dict:
+        is_peer = contestant in peers
+        result = apart(peer, inputs, objective, peers[contestant]) if is_peer else apart(ours, inputs, objective)
         share = (result.get("computed", tokens) * per_token + head) / result["seconds"] / rate
         print(
             f"  {contestant:<19}{result['seconds']:7.1f} s {tokens / result['seconds']:6.0f} tokens/s "
             f"{result['megabytes']:6.0f} MB {share:5.0%} of the matmul rate",
             flush=True,
         )
-    print("  tunelathe's runs, of which that is the median: " + ", ".join(f"{run['seconds']:.1f} s" for run in own))
-    mine = results["tunelathe"]
-    tuned = min((results[f"TRL, micro-batch {size}"] for size in (1, 8)), key=lambda result: result["seconds"])
-    speed, memory = tuned["seconds"] / mine["seconds"], mine["megabytes"] / tuned["megabytes"]
-    print(f"  against tuned TRL: {speed:.2f} times as fast (target {target}), {memory:.2f} times the memory (target 1)")
-    return speed >= target and memory <= 1
+        return result
+
+    trials = {contestant: timed(contestant) for contestant in peers}
+    tuned = min(trials, key=lambda contestant: trials[contestant]["seconds"])
+    rounds = [(timed(tuned) if number else trials[tuned], timed("tunelathe")) for number in range(RUNS)]
+    speeds = [theirs["seconds"] / mine["seconds"] for theirs, mine in rounds]
+    memory = [mine["megabytes"] / theirs["megabytes"] for theirs, mine in rounds]
+    text = f"{spread(speeds)} times as fast (target {target}), {spread(memory)} times the memory (target 1)"
+    return report(f"against {tuned}: {text}", statistics.median(speeds) >= target and statistics.median(memory) <= 1)
 
 
 def main() -> bool:
