@@ -19,16 +19,16 @@ _ONE_STEP = """
 import sys
 from tunelathe import api
 from tunelathe.pipeline.execute import execute
-from tunelathe.pipeline.observer import Observer
 from tunelathe.pipeline.records import find_run
-from tunelathe.pipeline.run import Run
+from tunelathe.pipeline.run import Observer, Run
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
 record = find_run(open_store(), "latest")
 record.until = None
 run = Run(Site(), open_store(), record, Observer())
 run.reuse()
-execute(run.request(run.steps[sys.argv[1]]), run.store, lambda *_: None, print)
+(step,) = (step for step in run.steps.values() if step.name == sys.argv[1])
+execute(run.request(step), run.store, lambda _: None)
 """
 _LARGER = """
 import shutil, sys, torch

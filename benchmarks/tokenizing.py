@@ -23,7 +23,7 @@ from tunelathe.environment import configure_libraries
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.data import Data
 from tunelathe.work.base import Context
-from tunelathe.work.data import Tokenize
+from tunelathe.work.kinds import Tokenize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -54,7 +54,7 @@ def tokenize(lines: list[str], objective: str, model: Path, scratch: Path) -> di
     """Through the pipeline's own step. Returns training's inputs."""
     from tests.support.stages import run_stage
     from tunelathe.recipe.data import Data
-    from tunelathe.work.data import Tokenize
+    from tunelathe.work.kinds import Tokenize
 
     files = Path(tempfile.mkdtemp(dir=scratch))
     (files / "train" / "0").mkdir(parents=True)

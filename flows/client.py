@@ -27,7 +27,7 @@ def connect() -> Iterator[SyncPrefectClient]:
 
 
 def run_url(flow_run: UUID) -> str:
-    """Its page in the UI. Call while connected."""
+    """The address of a flow run's page in the UI. Call while connected."""
     base = os.environ.get("PREFECT_UI_URL") or (get_current_settings().api.url or "").rstrip("/").removesuffix("/api")
     return f"{httpx.URL(base).copy_with(userinfo=b'')}/v2/runs/flow-run/{flow_run}"
 

@@ -17,8 +17,7 @@ _SETTLE_SECONDS = 10
 def launch(run: Run) -> None:
     # Read once, when Prefect is imported. Its logs still reach the server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    done = {step.name for step in run.record.steps}
-    pools = [step.place.pool for step in run.steps.values() if step.place.pool and step.name not in done]
+    pools = [step.place.pool for step in run.steps.values() if step.place.pool and step.id not in run.record.done]
     if pools and not os.environ.get("PREFECT_API_URL"):
         raise InputError(
             f"The site sends steps to the pool {pools[0]}, which takes a Prefect server. "
@@ -73,7 +72,10 @@ def _flush() -> None:
 
 
 def _settle(run: Run) -> None:
-    """Task states travel as events, which are lost if the server stops right after the flow."""
+    """Wait until the server has every task's last state.
+
+    Task states travel as events, which are lost if the server stops right after the flow.
+    """
     from prefect import get_client
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterName
 

@@ -1,7 +1,7 @@
-"""How a flow run comes by its run, keeps its page current, and ends."""
+"""Opens the run of a flow run, keeps its page current, and words the state that it ends in."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
@@ -13,14 +13,13 @@ from prefect.states import Completed
 
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import TunelatheError
-from tunelathe.pipeline.report import store_report
 from tunelathe.pipeline.run import Run
-from tunelathe.pipeline.summary import summarize
-from tunelathe.pipeline.table import verdict
-from tunelathe.tasks.artifacts import Page
-from tunelathe.tasks.begin import begin
+from tunelathe.release.driver import store_report
+from tunelathe.report.summary import summarize
+from tunelathe.report.table import step_count, verdict
 from tunelathe.tasks.names import REFUSED_STATE
-from tunelathe.tasks.watch import PageObserver
+from tunelathe.tasks.page import Page, PageObserver
+from tunelathe.tasks.stages import begin
 
 begun_run: ContextVar[Run | None] = ContextVar("begun_run", default=None)
 """Set by `tunelathe run`, which checks and pins its recipe before it pays for starting Prefect."""
@@ -30,30 +29,27 @@ begun_run: ContextVar[Run | None] = ContextVar("begun_run", default=None)
 def open_run(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> Iterator[Run]:
     configure_libraries()
     run = begun_run.get() or begin(recipe, data, model, overrides)
-    run.record.flow_run = flow_run.id
+    run.record.flow_run, run.record.flow_run_name, report = flow_run.id, flow_run.name, None
     get_run_logger().info("This is run %s in the store %s", run.id, run.store.url)
     with Page(UUID(flow_run.id)) as page:
         run.observer = observer = PageObserver(run, page)
         try:
             with run:
                 yield run
-            try:
-                store_report(run.store, run.record)
-            except (TunelatheError, OSError) as error:  # `report` makes it again
-                get_run_logger().warning("The report was not stored: %s", error)
+            with suppress(TunelatheError, OSError):  # `report` makes it again
+                _, report = store_report(run.store, run.record)
         finally:
-            observer.refresh()
+            observer.refresh(report)
 
 
 def completed_state(run: Run) -> State[Any]:
-    ran = [step for step in run.record.steps if step.status == "ran" and step.stage != "gate"]
-    if not ran:
-        message = "The data, the model and the recipe are unchanged, so nothing was trained."
-    else:
-        trained = any(step.stage == "finetune" for step in ran)
-        message = f"Ran {len(ran)} of {len(run.steps)} steps{'' if trained else ', and nothing was trained'}."
+    summary = summarize(run.record, run.store.url)
+    stages = {step.stage for step in run.record.steps if step.status == "ran"} - {"gate"}
+    message = f"Ran {step_count(summary)} steps{'' if 'finetune' in stages else ', and nothing was trained'}."
+    if not stages:
+        message += " The data, the model and the recipe are unchanged."
     if gate := run.record.gate:
-        message = " ".join([message, verdict(summarize(run.record, run.store.url)) or "", *gate["reasons"]])
+        message = " ".join([message, verdict(summary) or "", *gate["reasons"]])
     get_run_logger().info("%s", message)
     # A refusal is a completed state, so that nothing retries it.
     return Completed(name=REFUSED_STATE if run.record.status == "refused" else "Completed", message=message)

@@ -3,6 +3,8 @@
 fetch data ─┐
             ├─ tokenize ─ finetune ─ convert ─ build ─ benchmark ─ gate ─ promote
 fetch model ┘                        └── once per engine ──────┘
+
+`pipeline/graph.py` says what each step reads. A step starts as soon as that is ready, as a task of its stage.
 """
 
 from typing import Any
@@ -12,17 +14,9 @@ from prefect.client.schemas import State
 
 from tunelathe.errors import TunelatheError
 from tunelathe.flows.lifecycle import completed_state, open_run
-from tunelathe.flows.stages import run_stage
-from tunelathe.pipeline.gate import add_rival_steps, is_due
-from tunelathe.tasks.benchmark import benchmark
-from tunelathe.tasks.build import build
-from tunelathe.tasks.convert import convert
-from tunelathe.tasks.fetch import fetch
-from tunelathe.tasks.finetune import finetune
-from tunelathe.tasks.gate import gate
-from tunelathe.tasks.names import RETRAIN_FLOW
-from tunelathe.tasks.states import failed_state
-from tunelathe.tasks.tokenize import tokenize
+from tunelathe.release.driver import drive
+from tunelathe.tasks.names import RETRAIN_FLOW, failed_state
+from tunelathe.tasks.stages import TaskRunner, benchmark, build, convert, fetch, finetune, gate, tokenize
 
 
 @flow(name=RETRAIN_FLOW, persist_result=False)
@@ -37,16 +31,7 @@ def retrain(recipe: str, data: str = "", model: str = "", overrides: dict[str, A
     """
     try:
         with open_run(recipe, data, model, overrides) as run:
-            run_stage(run, fetch)
-            run_stage(run, tokenize)
-            run_stage(run, finetune)
-            run_stage(run, convert)
-            run_stage(run, build)
-            run_stage(run, benchmark)
-            while is_due(run):  # once, unless another run promotes meanwhile
-                while add_rival_steps(run):
-                    run_stage(run, benchmark)
-                gate(run)
+            drive(run, TaskRunner(run, [fetch, tokenize, finetune, convert, build, benchmark], gate))
     except TunelatheError as error:
         return failed_state(error)
     return completed_state(run)

@@ -56,7 +56,7 @@ class Server(Program):
 
 
 def lasting_server(port: int, password: str | None) -> Server:
-    """With the UI, schedules and automations. Its database is its own, because embedded servers come and go."""
+    """A server with the UI, schedules and automations. Its database is its own, since embedded servers come and go."""
     settings = {
         # Kept in memory, leases are lost in a restart, and Prefect then kills the healthy runs that held them.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
@@ -67,7 +67,7 @@ def lasting_server(port: int, password: str | None) -> Server:
 
 
 def embedded_server(password: str) -> Server:
-    """For one run: no UI, no schedules, and closed to other users of the machine."""
+    """A server for one run: it has no UI and no schedules, and is closed to other users of the machine."""
     return Server(
         {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1", "PREFECT_SERVER_API_AUTH_STRING": password}
     )

@@ -12,11 +12,10 @@ from prefect.states import Completed
 from tunelathe.errors import TunelatheError
 from tunelathe.pipeline.execute import execute
 from tunelathe.pipeline.handover import take_over
+from tunelathe.progress import Progress, as_lines
 from tunelathe.store.store import open_store
-from tunelathe.tasks.artifacts import Page
-from tunelathe.tasks.dispatch import PROGRESS
-from tunelathe.tasks.names import STEP_FLOW, STORE_VARIABLE
-from tunelathe.tasks.states import failed_state
+from tunelathe.tasks.names import STEP_FLOW, STORE_VARIABLE, failed_state
+from tunelathe.tasks.page import PROGRESS, Page
 
 
 @flow(name=STEP_FLOW, persist_result=False)
@@ -27,17 +26,18 @@ def step(request: str) -> State[Any]:
         request: The digest under which the run stored the step's settings and inputs.
     """
     logger = get_run_logger()
+    log = as_lines(lambda line: logger.info("%s", line))
     try:
         store = open_store(os.environ[STORE_VARIABLE])
         taken = take_over(request, store)
         with Page(UUID(flow_run.id)) as page:
 
-            def progress(done: float, total: float, note: str) -> None:
-                if total:
-                    page.put_progress(PROGRESS, taken.work.stage, done, total, note)
+            def progress(event: Progress) -> None:
+                page.put_progress(PROGRESS, taken.work.stage, event)
+                log(event)
 
-            manifest = execute(taken, store, progress, lambda line: logger.info("%s", line))
-            progress(1, 1, "done")
+            manifest = execute(taken, store, progress)
+            progress(Progress("done", 1, 1))
     except TunelatheError as error:
         return failed_state(error)
     return Completed(message=f"Stored as {manifest.key}.")

@@ -1,1 +1,1 @@
-"""Prefect tasks, one for each stage. Installed as `tunelathe.tasks`."""
+"""Prefect tasks: one for each stage, dispatch to pools, and the run's page. Installed as `tunelathe.tasks`."""

@@ -6,33 +6,33 @@ The store, not the child's state, says whether the step is done: Prefect can sho
 import contextlib
 import itertools
 import time
+from typing import Any
 from uuid import UUID
 
 import httpx
 from prefect import Task, get_client, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import FlowRun
-from prefect.client.schemas.objects import WorkPoolStatus
+from prefect.client.schemas.objects import TaskRunResult, WorkPoolStatus
 from prefect.exceptions import ObjectNotFound
-from prefect.runtime import flow_run
+from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Cancelling, Pending
 
 from tunelathe.errors import InputError, TransientError, TunelatheError
+from tunelathe.pipeline.execute import Request
 from tunelathe.pipeline.handover import hand_over
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.step import Step
-from tunelathe.site.placement import describe_pools
+from tunelathe.progress import OnProgress, Progress
+from tunelathe.site.model import describe_pools
 from tunelathe.store.store import Manifest
-from tunelathe.tasks.artifacts import read_artifacts
-from tunelathe.tasks.names import STEP_FLOW, STORE_VARIABLE
-from tunelathe.tasks.states import error_of
+from tunelathe.tasks.names import STEP_FLOW, STORE_VARIABLE, error_of
+from tunelathe.tasks.page import PROGRESS, progress_in, read_artifacts
 
-PROGRESS = "progress"
 _POLL_SECONDS = 1
 
 
-def dispatch(run: Run, step: Step) -> Manifest:
-    request = run.request(step)
+def dispatch(run: Run, step: Step, request: Request, progress: OnProgress) -> Manifest:
     if run.stopping.is_set():
         raise TunelatheError("The run was stopped.")
     if manifest := request.stored(run.store):  # an attempt that was given up for dead got there after all
@@ -43,7 +43,7 @@ def dispatch(run: Run, step: Step) -> Manifest:
         except httpx.HTTPError as error:
             raise TransientError(f"Prefect did not take the step '{step.name}': {type(error).__name__}.") from error
         get_run_logger().info("Waiting for child run %s on the pool %s", child.id, step.place.pool)
-        child = _wait(client, run, step, child)
+        child = _wait(client, run, step, child, progress)
     assert child.state is not None
     if (child.state.is_completed() or not request.rerun) and (manifest := run.store.manifest(request.key)):
         return manifest
@@ -58,13 +58,16 @@ def cancel(client: SyncPrefectClient, run_id: UUID, why: str) -> None:
 
 
 def _live_child(client: SyncPrefectClient, run: Run, step: Step, request: str) -> FlowRun:
-    """Attempts are numbered, so a retried parent finds the child that is still at work, and passes over dead ones."""
+    """The step's child run. Attempts are numbered, so a retried parent finds a live one and skips dead ones."""
     deployment = _deployment(client, run, step)
     link = Task(name=f"{step.name} on {step.place.pool}", fn=lambda: None)
     for attempt in itertools.count():
         name = f"{flow_run.id}:{run.record.begun[step.name]}:{attempt}"
         # Prefect nests a child under its parent, and cancels it with it, by way of a task run.
-        parent = client.create_task_run(link, UUID(flow_run.id), dynamic_key=name, name=link.name, state=Pending())
+        edge: Any = {"wait_for": [TaskRunResult(id=UUID(task_run.id))]}
+        parent = client.create_task_run(
+            link, UUID(flow_run.id), name, name=link.name, state=Pending(), task_inputs=edge
+        )
         child = client.create_flow_run_from_deployment(
             deployment,
             parameters={"request": request},
@@ -91,7 +94,7 @@ def _deployment(client: SyncPrefectClient, run: Run, step: Step) -> UUID:
     return deployment.id
 
 
-def _wait(client: SyncPrefectClient, run: Run, step: Step, child: FlowRun) -> FlowRun:
+def _wait(client: SyncPrefectClient, run: Run, step: Step, child: FlowRun, progress: OnProgress) -> FlowRun:
     pool, patience = step.place.pool, run.site.dispatch.worker_wait_seconds
     assert pool is not None
     last_alive = time.monotonic()
@@ -104,9 +107,9 @@ def _wait(client: SyncPrefectClient, run: Run, step: Step, child: FlowRun) -> Fl
             if not waiting or client.read_work_pool(pool).status == WorkPoolStatus.READY:
                 last_alive = time.monotonic()
             if waiting:
-                run.observer.step_progress(step.name, 0, 0, f"waiting for a worker of {pool}")
-            elif progress := read_artifacts(client, child.id).get(PROGRESS):
-                run.observer.step_progress(step.name, float(progress.data), 100, (progress.metadata_ or {})["note"])  # type: ignore[arg-type]
+                progress(Progress(f"waiting for a worker of {pool}"))
+            elif artifact := read_artifacts(client, child.id).get(PROGRESS):
+                progress(progress_in(artifact))
         except httpx.HTTPError:  # the server is away, and the child carries on without it
             last_alive = time.monotonic()
         if time.monotonic() - last_alive > patience:

@@ -1,4 +1,11 @@
-"""The names by which tunelathe's flows, deployments and states are known to Prefect. Outside scripts use them."""
+"""The names that Prefect knows our flows and states by, and the errors that failed states stand for."""
+
+from typing import Any
+
+from prefect.client.schemas import State
+from prefect.states import Failed
+
+from tunelathe.errors import DamagedStoreError, InputError, TransientError, TunelatheError
 
 RETRAIN_FLOW = "tunelathe-retrain"
 STEP_FLOW = "tunelathe-step"
@@ -8,3 +15,26 @@ DATA_EVENT = "tunelathe.data.arrived"
 
 STORE_VARIABLE = "TUNELATHE_STORE"
 DEPLOYED_VARIABLE = "TUNELATHE_DEPLOYED"
+
+
+_CLASSES: dict[str, type[TunelatheError]] = {
+    "Unavailable": TransientError,
+    "BadInput": InputError,
+    "Damaged": DamagedStoreError,
+    "Failed": TunelatheError,
+}
+FAILED_NAMES = tuple(_CLASSES)
+
+
+def failed_state(error: TunelatheError) -> State[Any]:
+    name = next(name for name, kind in _CLASSES.items() if isinstance(error, kind))
+    return Failed(name=name, message=str(error))
+
+
+def error_of(state: State[Any], what: str) -> TunelatheError:
+    """Why a flow run that did not complete ended."""
+    if state.is_crashed():
+        return TransientError(f"{what} crashed: {state.message or 'its process died'}")
+    if state.is_cancelled():
+        return TunelatheError(f"{what} was cancelled.")
+    return _CLASSES.get(state.name or "", TunelatheError)(state.message or f"{what} failed.")

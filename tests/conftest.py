@@ -87,6 +87,20 @@ def prefect_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory, s3_server, tiny_model):
+    from tests.support.cluster import Cluster
+
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"), s3_server, tiny_model)
+    try:
+        cluster.deploy()
+        cluster.start_worker("general")
+        cluster.start_worker("gpus")
+        yield cluster
+    finally:
+        cluster.close()
+
+
 @pytest.fixture
 def prefect(prefect_server, monkeypatch):
     """Makes runs use the shared server instead of starting an embedded one each."""

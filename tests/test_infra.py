@@ -11,7 +11,7 @@ import pytest
 from tests.support import needs
 from tunelathe.errors import InputError
 from tunelathe.flows.client import connect
-from tunelathe.flows.pools import job_template
+from tunelathe.flows.service.pools import job_template
 from tunelathe.site.model import Pool, load_site
 
 INFRA = needs.ROOT / "infra"

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, TunelatheError, suggestion
 from tunelathe.files import read_json
-from tunelathe.pipeline import gate
-from tunelathe.pipeline.export import export_files, located_summary
-from tunelathe.pipeline.observer import Observer
-from tunelathe.pipeline.reference import brought, loaded, resolve
-from tunelathe.pipeline.run import Run
+from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.run import Observer, Run
 from tunelathe.recipe.load import load_recipe
+from tunelathe.release import driver
+from tunelathe.release.export import export_files, located_summary
+from tunelathe.release.reference import checked_out, loaded, resolve
 from tunelathe.site.model import load_site
 from tunelathe.store.scratch import full_disk_explained
 from tunelathe.store.store import open_store
-from tunelathe.work.base import STAGES, Stage
+from tunelathe.work.base import STAGES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -49,7 +49,7 @@ class Engine:
         It is a string that also has `reasoning`, `content` (the text without tool calls), `tool_calls` and `raw`.
         """
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return self._chat.reply(turns, max_new_tokens, tools, chat_template_kwargs)
+        return self._chat.ask(self._chat.prompt(turns, tools, chat_template_kwargs), max_new_tokens)
 
 
 def run(
@@ -89,7 +89,7 @@ def load_model(
 
     settings = load_site(site)
     opened = open_store(store, settings)
-    with brought(opened, resolve(opened, f"{reference.partition('/')[0]}/model"), settings) as (folder, _):
+    with checked_out(opened, resolve(opened, f"{reference.partition('/')[0]}/model"), settings) as (folder, _):
         scores = "SequenceClassification" in str(read_json(folder / "config.json").get("architectures"))
         return load.load_model(folder, classifier=scores), PreTrainedTokenizerFast.from_pretrained(folder)
 
@@ -115,7 +115,7 @@ def import_model(
 ) -> dict[str, Any]:
     """Add a Hugging Face model or a GGUF file to the registry, and return what `tunelathe import --json` prints."""
     configure_libraries()
-    from tunelathe.pipeline import importing
+    from tunelathe.release import importing
 
     return importing.import_model(open_store(store, load_site(site)), os.fspath(source), name, alias, why)
 
@@ -130,39 +130,22 @@ def _begin(
     observer: Observer,
 ) -> Run:
     configure_libraries()
-    stages = _stage(until), _stage(rerun)
+    for stage in (until, rerun):
+        if stage is not None and stage not in STAGES:
+            raise InputError(f"There is no stage '{stage}'. {suggestion(str(stage), STAGES)}")
     checked = load_recipe(Path(recipe).expanduser(), overrides)
-    settings = load_site(site)
+    settings, record = load_site(site), RunRecord(run=driver.new_run_id(), name=checked.name, until=until, rerun=rerun)
     with full_disk_explained():
-        return Run.begin(checked, settings, open_store(store, settings), observer, until=stages[0], rerun=stages[1])
+        return driver.begin(record, checked, settings, open_store(store, settings), settings.access(), observer)
 
 
 def _complete(run: Run) -> None:
+    """Take a begun run to its end. Prefect starts only if there is work to do, or a server should hear the verdict."""
     with full_disk_explained(), run:
-        if not _finish_from_store(run):
+        if not driver.drive(run, None, may_judge=not os.environ.get("PREFECT_API_URL")):
             from tunelathe.flows.launch import launch
 
             launch(run)
             return
-    from tunelathe.pipeline.report import store_report
-
     with contextlib.suppress(TunelatheError, OSError):  # `report` makes it again
-        store_report(run.store, run.record)
-
-
-def _finish_from_store(run: Run) -> bool:
-    """A gate's decision goes through a server if one is set, since automations may wait for it."""
-    while run.reuse():
-        if not gate.is_due(run):
-            return True
-        if os.environ.get("PREFECT_API_URL"):
-            break
-        gate.decide(run)
-    return False
-
-
-def _stage(name: str | None) -> Stage | None:
-    for stage in (None, *STAGES):
-        if name == stage:
-            return stage
-    raise InputError(f"There is no stage '{name}'. {suggestion(str(name), STAGES)}")
+        driver.store_report(run.store, run.record)

@@ -33,7 +33,7 @@ def now() -> str:
 
 
 def configure_libraries() -> None:
-    """Call before importing them. Whatever the user has set stays as it is, but loopback never goes to a proxy."""
+    """Set libraries' variables, before they are imported. The user's own stay, but loopback never goes to a proxy."""
     for name, value in (NO_TELEMETRY | _QUIET).items():
         os.environ.setdefault(name, value)
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):

@@ -3,7 +3,8 @@
 import difflib
 import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class TunelatheError(Exception):
@@ -52,3 +53,21 @@ def describe(error: BaseException) -> str:
         place = re.sub(r"/\.\w+\.partial$", "", str(error.filename or "a file"))
         return f"Cannot use {place:.300}: {error.strerror}. {_REMEDIES[error.errno]}"
     return str(error) if isinstance(error, TunelatheError) else f"{type(error).__name__}: {error}"
+
+
+class Problems(list[str]):
+    """What is wrong with a recipe, collected so that it can all be said at once."""
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        """Keep the message of bad input, which ends the block. An outage says nothing of the recipe, and is raised."""
+        try:
+            yield
+        except InputError as error:
+            if isinstance(error, TransientError):
+                raise
+            self.append(str(error))
+
+    def raise_any(self) -> None:
+        if self:
+            raise InputError("\n".join(dict.fromkeys(self)))

@@ -8,12 +8,12 @@ _IN_TEXT, _IN_LINE = re.compile(f"[{_OBEYED}]"), re.compile(f"[\n{_OBEYED}]")
 
 
 def visible(text: object) -> str:
-    """It may still have several lines."""
+    """Text with its control characters written out. It may still have several lines."""
     return _IN_TEXT.sub(_spelt, str(text))
 
 
 def one_line(text: object) -> str:
-    """For an entry of a list, which must not be able to pass for two."""
+    """Text on one line, for an entry of a list, which must not be able to pass for two."""
     return _IN_LINE.sub(_spelt, str(text))
 
 

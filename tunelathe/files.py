@@ -61,7 +61,7 @@ def files_under(folder: Path) -> dict[str, Path]:
 
 
 def size_of(path: Path) -> int:
-    """Of a file, or of all in a folder."""
+    """The size of a file, or of all in a folder."""
     return sum(file.stat().st_size for file in files_under(path).values()) if path.is_dir() else path.stat().st_size
 
 

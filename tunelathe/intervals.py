@@ -10,8 +10,16 @@ _RESAMPLES = 2000
 _MOST_ROWS = 10**7
 
 
-def bootstrap(scores: Sequence[float]) -> list[float]:
-    """The 95% percentile interval of the mean. Seeded, so that a stored figure can be made again."""
+def mean_interval(scores: Sequence[float]) -> list[float]:
+    """The 95% interval of the mean of scores between 0 and 1.
+
+    It is Wilson's for scores that are right or wrong, or all alike, of which resampling would be too certain.
+    Otherwise it is a percentile bootstrap, seeded so that a stored figure can be made again.
+    """
+    if set(scores) <= {0, 1} or len(set(scores)) == 1:
+        mean, prior = math.fsum(scores) / len(scores), _Z**2 / len(scores)
+        centre, spread = mean + prior / 2, math.sqrt(prior * (mean * (1 - mean) + prior / 4))
+        return [max(0.0, round((centre + side * spread) / (1 + prior), 12)) for side in (-1, 1)]
     import numpy as np
 
     values, generator = np.array(scores), np.random.RandomState(0)
@@ -21,7 +29,7 @@ def bootstrap(scores: Sequence[float]) -> list[float]:
 
 @dataclass(frozen=True)
 class Difference:
-    """Of paired scores between 0 and 1.
+    """The mean difference of paired scores between 0 and 1.
 
     A bootstrap would be certain of three rows that happen to agree. This interval, Agresti and Min's (2005), counts
     half a win, half a loss and a tie beside the real rows, so it stays wide until there are enough.

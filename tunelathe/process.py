@@ -179,7 +179,7 @@ def output_of(command: Sequence[str | Path], *, timeout: float, env: Mapping[str
 
 
 def outside_mpi(environment: Mapping[str, str]) -> dict[str, str]:
-    """For a program that starts MPI itself, which fails if it takes itself for a part of the job that started us."""
+    """An environment without MPI's variables, for a program that starts MPI and must not join our own job."""
     kept = {
         name: value
         for name, value in environment.items()

@@ -17,6 +17,7 @@ from tests.support.status_server import status_server
 from tunelathe.cli.result import print_result
 from tunelathe.process import free_port
 from tunelathe.recipe.load import load_recipe
+from tunelathe.report.table import result_rows
 
 
 def test_help_loads_neither_torch_nor_prefect():
@@ -57,6 +58,22 @@ def test_the_engine_offered_for_export_is_the_one_that_the_gate_judged(judged, o
     gate = judged and {"engine": judged, "passed": True, "rules": []}
     print_result(summary | {"gate": gate, "engines": [{"name": "onnx-int8"}, {"name": "gguf-q8_0"}]})
     assert f"tunelathe export r {offered} DIR" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("width", [40, 80, 200])
+def test_no_name_or_figure_of_the_summary_is_broken_across_lines(width, capsys, monkeypatch):
+    monkeypatch.setattr("tunelathe.cli.output._WIDTH_WHEN_PIPED", width)
+    quality = {"exact_match": 0.917, "chrf": 0.958, "valid_json": 1, "final_number": 0.5}
+    load = {"concurrency": 8, "output_tokens_per_s": 1234, "ttft_ms": {"p50": 1289.4}, "tpot_ms": {"p50": 21.5}}
+    engine = {"name": "tensorrt-llm-w4a16_awq", "quality": quality, "bytes": 2.6e8, "speed": [load | {"speedup": 12}]}
+    summary = {"name": "n", "run": "r", "status": "completed", "store": "s", "notices": [], "steps": [], "gate": None}
+    summary |= {"base": {}, "tuned": {"quality": quality, "loss": 0.25}, "engines": [engine]}
+
+    print_result(summary)
+
+    table = capsys.readouterr().out.partition("Engine ")[0]
+    assert [cell for row in result_rows(summary)[1:] for cell in row if cell not in table] == []
+    assert max(map(len, table.splitlines())) <= width
 
 
 def in_terminal(*arguments, interrupt_at=None):
@@ -101,7 +118,7 @@ def test_a_run_on_the_embedded_server_shows_progress_and_one_table(project, tmp_
     again = cli("run", project.recipe, "--set", "engines=[{backend: onnx}]", "--json")
     assert not ran(json.loads(again.stdout))
     newest, first = json.loads(cli("runs", "--json").stdout)["runs"]
-    assert (newest["run"], len(ran(first))) == (json.loads(again.stdout)["run"], 14)
+    assert (newest["run"], len(ran(first))) == (json.loads(again.stdout)["run"], 17)
     assert first["run"] in cli("runs").stdout
     assert "train.jsonl (sha256:" in cli("show", first["run"][-6:]).stdout
     assert cli("export", "latest", "model", tmp_path / "model").returncode == 0

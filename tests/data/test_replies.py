@@ -15,8 +15,8 @@ from tunelathe.data.replies import ReplyParser
 from tunelathe.data.sample import take_sample
 from tunelathe.evaluate.metrics import METRICS, answers_of
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.pipeline import checks
-from tunelathe.pipeline.plan import make_plan
+from tunelathe.planning import preflight
+from tunelathe.planning.plan import make_plan
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import Site
 
@@ -61,7 +61,7 @@ def recipe_for(folder, model, answer, metric, **benchmark):
 def test_every_template_scores_a_perfect_model_1_or_is_refused(tiny_model, tmp_path, monkeypatch):
     samples, counts = [], Counter()
     monkeypatch.setattr("tunelathe.data.sample.take_sample", lambda *a: samples.append(take_sample(*a)) or samples[-1])
-    monkeypatch.setattr(checks.Survey, "check_training", lambda self: None)  # the same for each, and slow
+    monkeypatch.setattr(preflight.Preflight, "check_training", lambda self: None)  # the same for each, and slow
     for name in MODEL_TEMPLATES:
         model = described_model(tmp_path / name, tiny_model, template(name))
         tokenizer = ChatTokenizer(model)

@@ -1,18 +1,24 @@
 """What every backend must do. TensorRT-LLM takes part through stand-ins; the others really run."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support import needs
 from tests.support.engines import Workbench, cases_for, save_merged
 from tests.support.models import random_model, save_tokenizer
+from tests.support.stages import run_stage
 from tests.support.tensorrt import StandIn
+from tests.support.training import inputs_for, row, train_and_merge
+from tunelathe.data.predictions import PREDICTIONS, parse_rows
+from tunelathe.data.tokens import write_cases
 from tunelathe.engines.folders import tokenizer_folder
-from tunelathe.engines.session import Demand
+from tunelathe.engines.session import Capacity
 from tunelathe.engines.torch_session import TorchSession, torch_next_tokens
 from tunelathe.files import file_sha256, write_json
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import ENGINE_TYPES, Gguf, Onnx, TensorRtLlm
-from tunelathe.work.benchmark import Fidelity, Load, Quality, Scoring, Speed
+from tunelathe.work.kinds import Fidelity, Generate, Load, Quality, Speed
 
 ENGINES = {
     "onnx": (Onnx(quantization="none"), None),
@@ -21,6 +27,7 @@ ENGINES = {
     "tensorrt-pytorch": (TensorRtLlm(scheduling="static"), "1.3.0"),
 }
 NEW_TOKENS = 6
+ANSWERS = ["fruit", "7 animals", "the horse is an animal", "pear é"]
 
 
 @pytest.fixture(scope="module")
@@ -44,21 +51,37 @@ def tuned(model):
     return TorchSession(model, ChatTokenizer(model))
 
 
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("learned")
+    base = save_merged(folder / "base")
+    rows = [[row(case.prompt_ids + case.answer_ids, len(case.answer_ids))] for case in cases_for(base, ANSWERS)]
+    return train_and_merge(inputs_for(folder, base, rows), method="full", epochs=80, learning_rate=3e-3)[1]
+
+
 @pytest.fixture(scope="module", params=ENGINES)
-def bench(request, model, tmp_path_factory):
-    engine, version = ENGINES[request.param]
-    folder = tmp_path_factory.mktemp(request.param)
+def kind(request):
+    return ENGINES[request.param]
+
+
+def workbench(kind, model, folder, patch):
+    engine, version = kind
     if engine.backend == "gguf":
         needs.program("llama-server")
+    bench = Workbench(engine, model, folder, version and StandIn(folder / "tools", patch, version).machine)
+    bench.build()
+    return bench
+
+
+@pytest.fixture(scope="module")
+def bench(kind, model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        bench = Workbench(engine, model, folder, version and StandIn(folder / "tools", patch, version).machine)
-        bench.build()
-        yield bench
+        yield workbench(kind, model, tmp_path_factory.mktemp("bench"), patch)
 
 
 @pytest.fixture(scope="module")
 def session(bench):
-    with bench.session(Demand(4, 128)) as session:
+    with bench.session(Capacity(4, 128)) as session:
         yield session
 
 
@@ -101,10 +124,16 @@ def test_streaming_gives_the_reply_as_text(session, model, prompts):
         assert len(whole) - len(streamed) <= (2 if "\ufffd" in reply[-3:] else 0)
 
 
-def test_quality(bench):
-    metrics = bench.run(Quality, benchmark=Scoring(metrics=["exact_match"], max_new_tokens=NEW_TOKENS))
-    assert metrics["quality"] == {"exact_match": 0}
-    assert 0 < metrics["stopped"] < 1
+def test_a_model_that_has_learned_its_rows_gets_them_right_as_an_engine(kind, learned, tmp_path, monkeypatch):
+    bench = workbench(kind, learned, tmp_path, monkeypatch)
+    *cases, last = cases_for(learned, ANSWERS)
+    write_cases(bench.inputs["eval"], [*cases, replace(last, reference="another answer")])
+
+    bench.run(Generate)
+    scored, _ = run_stage(Quality(metrics=["exact_match"]), bench.inputs, tmp_path)
+
+    assert [row["reply"] for row in parse_rows((scored.outputs["predictions"] / PREDICTIONS).read_bytes())] == ANSWERS
+    assert (scored.metrics["quality"], scored.metrics["stopped"]) == ({"exact_match": 0.75}, 1)
 
 
 def test_fidelity(bench):

@@ -17,14 +17,13 @@ from tests.support.models import CHATML, random_model, save_tokenizer
 from tunelathe.engines.gguf.ollama import modelfile
 from tunelathe.engines.gguf.splitting import PATTERNS, tokenizer_kind
 from tunelathe.engines.protocol import ModelFacts, backend_of
-from tunelathe.engines.session import Demand
+from tunelathe.engines.session import Capacity
 from tunelathe.errors import InputError
 from tunelathe.files import file_sha256, read_json, write_json
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.process import free_port
 from tunelathe.recipe.engines import Gguf
-from tunelathe.site.machine import Machine, Place
-from tunelathe.site.tools import Tools
+from tunelathe.site.machine import Machine, Place, Tools
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 WORDS, BYTES = pre.ByteLevel(add_prefix_space=False), pre.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -56,7 +55,7 @@ def built(folder, tokenizer=save_tokenizer, quantization="f16", **settings):
 
 
 def assert_same_ids(bench, texts):
-    with bench.session(Demand()) as session:
+    with bench.session(Capacity()) as session:
         assert session.encode(texts) == ChatTokenizer(bench.model).encode(texts)
 
 
@@ -158,7 +157,7 @@ def test_every_stop_token_ends_a_reply(place, tmp_path):
         write_json(save_tokenizer(folder) / "generation_config.json", {"eos_token_id": stop_ids})
         return folder
 
-    with built(tmp_path, with_stops, model=model).session(Demand()) as session:
+    with built(tmp_path, with_stops, model=model).session(Capacity()) as session:
         answer = session._complete([5, 6], 4)
 
     assert (answer["tokens"], answer["stop_type"]) == ([stop_ids[place]], "eos")

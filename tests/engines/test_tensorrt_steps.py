@@ -9,15 +9,13 @@ from tests.support.engines import Workbench, cases_for, save_merged
 from tests.support.tensorrt import StandIn, contract_file
 from tunelathe.engines import server
 from tunelathe.engines.protocol import ModelFacts, backend_of
-from tunelathe.engines.session import Demand
+from tunelathe.engines.session import Capacity
 from tunelathe.engines.tensorrt_llm import bench as trtllm_bench
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import read_json
 from tunelathe.recipe.engines import TensorRtLlm
-from tunelathe.site.machine import Machine, Place
-from tunelathe.site.tools import Tools
-from tunelathe.work.benchmark import Load, Speed
-from tunelathe.work.engines import Toolchain
+from tunelathe.site.machine import Machine, Place, Tools
+from tunelathe.work.kinds import Load, Speed, Toolchain
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +116,7 @@ def test_an_engine_is_not_loaded_on_another_gpu(workbench, tmp_path, monkeypatch
     bench = workbench()
     bench.build()
     bench.machine = StandIn(tmp_path / "other", monkeypatch, gpus=["NVIDIA L4, 8.9"]).machine
-    with pytest.raises(InputError, match=r"built with TensorRT-LLM 1\.2\.1 on NVIDIA H100"), bench.session(Demand()):
+    with pytest.raises(InputError, match=r"built with TensorRT-LLM 1\.2\.1 on NVIDIA H100"), bench.session(Capacity()):
         pass
 
 

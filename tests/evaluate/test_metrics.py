@@ -9,7 +9,7 @@ from tunelathe.data.tokens import Case
 from tunelathe.engines.torch_session import TorchSession
 from tunelathe.evaluate.gate import comparisons, limits, no_regression
 from tunelathe.evaluate.metrics import METRICS, answers_of
-from tunelathe.intervals import Difference, bootstrap
+from tunelathe.intervals import Difference, mean_interval
 from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.gate import Gate
@@ -118,8 +118,19 @@ def test_points_are_not_taken_for_a_share(key):
         Gate(**{key: 2})
 
 
-def test_a_bootstrap_interval_is_the_binomial_one():
-    assert bootstrap([1.0] * 200 + [0.0] * 200) == pytest.approx([0.451, 0.549], abs=0.01)
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        ([1.0] * 200 + [0.0] * 200, [0.451, 0.549]),
+        ([0.0] * 72, [0, 0.051]),
+        ([1.0] + [0.0] * 71, [0.002, 0.075]),
+        ([1.0] * 10, [0.722, 1]),
+        ([0.5], [0.055, 0.945]),
+        ([0.25, 0.75] * 200, [0.4755, 0.5245]),
+    ],
+)
+def test_the_interval_of_a_mean_is_never_certain(scores, expected):
+    assert mean_interval(scores) == pytest.approx(expected, abs=0.002)
 
 
 def test_the_paired_interval_covers_the_truth_about_95_times_in_100():

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import httpx
 import pytest
 
 import tunelathe
-from tests.support.projects import Project, cli, ran, rows, steps, write_jsonl
+from tests.support.cluster import eventually
+from tests.support.projects import Project, cli, command, document, ran, rows, steps, write_jsonl
 from tunelathe.data.sample import SAMPLE_ROWS
 from tunelathe.files import file_sha256
 
@@ -72,6 +74,7 @@ def test_a_changed_row_reruns_tokenize_onwards(project, prefect):
         "tokens": "the data files changed",
         "adapter": "the training rows changed",
         "model": "the adapter changed",
+        "tuned:replies": "the weights changed",
         "tuned:quality": "the weights changed",
         "tuned:likelihood": "the weights changed",
     }
@@ -150,3 +153,53 @@ def test_bad_rows_fail_the_step_once_and_commit_nothing_of_it(project, prefect, 
     assert flow_run["state_type"] == "FAILED"
     tasks = httpx.post(f"{prefect.api_url}/task_runs/filter", json=query).json()
     assert {task["name"]: task["run_count"] for task in tasks}["tokenize tokens"] == 1
+
+
+def test_a_new_metric_generates_nothing(project, prefect):
+    project.run()
+    result = project.run({"benchmark.metrics": ["exact_match", "chrf"]})
+    assert (ran(result), result["tuned"]["quality"]["chrf"] > 0.9) == ({"base:quality", "tuned:quality"}, True)
+
+
+def test_a_run_that_is_refused_for_bad_input_is_listed_but_is_not_the_latest(project, prefect, tmp_path):
+    good = project.run(until="fetch")
+    write_jsonl(project.folder / "train.jsonl", [{"prompt": "Hello", "response": ""}])
+    assert command("run", project.recipe).returncode == 2
+
+    refused, _ = document("runs")["runs"]
+    assert (refused["status"], "train.jsonl, line 1" in refused["error"]) == ("failed", True)
+    assert "train.jsonl, line 1" in command("show", refused["run"]).stdout
+    assert "train.jsonl, line 1" in Path(document("report", refused["run"], "-o", tmp_path)["path"]).read_text()
+    assert "ended before it had a tuned model" in command("chat", refused["run"], "-p", "Hello").stderr
+    assert document("show", "latest")["run"] == good["run"]
+    assert document("gc", "--keep", "1")["items"] == []
+
+
+def test_what_a_user_sees_of_a_run(project, prefect):
+    done = command("run", project.recipe, "--set", "engines=[{backend: onnx}]", "--set", "gate={}", "--json")
+    result = json.loads(done.stdout)
+    ours = {"flow_runs": {"id": {"any_": [result["flow_run"]]}}}
+
+    def found(kind, query=ours):
+        return httpx.post(f"{prefect.api_url}/{kind}/filter", json=query).json()
+
+    eventually(lambda: len(found("task_runs")) == len(result["steps"]))
+    names = {task["id"]: task["name"].split()[-1] for task in found("task_runs")}
+    edges = {
+        names[task["id"]]: {names[each["id"]] for inputs in task["task_inputs"].values() for each in inputs}
+        for task in found("task_runs")
+    }
+    assert edges | {"tokens": {"data", "base"}, "adapter": {"base", "tokens"}, "onnx-int8": {"model"}} == edges
+    assert edges["onnx-int8:fidelity"] == {"tokens", "model", "onnx-int8"}
+    assert edges["promote"] == {"tuned:quality", "onnx-int8:quality", "onnx-int8:speed"}
+
+    logs = "\n".join(log["message"] for log in found("logs", {"logs": {"flow_run_id": ours["flow_runs"]["id"]}}))
+    assert all(len(re.findall(r"step \d+/80, loss \d", text)) >= 10 for text in (logs, done.stderr))
+    builder = document("show", result["flow_run"], "--log", "onnx-int8")["log"]
+    assert (len(builder) > 10, builder[0] in logs, len(logs.splitlines()) < 100) == (True, False, True)
+
+    count = f"{len(result['steps'])} of {len(result['steps'])}"
+    assert (count in command("runs").stdout, f"Ran {count} steps" in logs) == (True, True)
+    (page,) = (artifact["data"] for artifact in found("artifacts") if artifact["key"] == "result")
+    assert f"reports/{result['run']}.html" in page
+    assert document("gc")["items"] == []

@@ -16,8 +16,8 @@ from tests.support.training import (
 )
 from tunelathe.recipe.train import Lora
 from tunelathe.train.adapter import add_adapter
-from tunelathe.train.attention import FlexLayout
-from tunelathe.train.head import target_log_probs
+from tunelathe.train.kernels.attention import FlexLayout
+from tunelathe.train.kernels.head import target_log_probs
 from tunelathe.train.scorer import Scorer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]

@@ -17,7 +17,7 @@ from tests.support.training import examples_for, inputs_for, relative_error, row
 from tunelathe.engines.torch_session import TorchSession
 from tunelathe.models.load import load_model
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.pipeline.plan import make_plan
+from tunelathe.planning.plan import make_plan
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import Site
 

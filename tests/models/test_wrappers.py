@@ -16,7 +16,7 @@ from tests.support.projects import Project, document
 from tests.support.stages import run_stage
 from tests.support.training import examples_for, inputs_for, relative_error, row, tensors_in, train_and_merge
 from tunelathe.engines.agreement import agreement
-from tunelathe.engines.session import Demand
+from tunelathe.engines.session import Capacity
 from tunelathe.engines.torch_session import torch_next_tokens
 from tunelathe.models.fetch import pin_model
 from tunelathe.models.load import load_model
@@ -113,7 +113,7 @@ def test_a_wrappers_text_model_is_built(name, engine, tmp_path):
     _, merged = train_and_merge(inputs_for(tmp_path, base, examples_for("sft")))
     bench = Workbench(engine, merged, tmp_path)
     bench.build()
-    with bench.session(Demand(2, 64)) as session:
+    with bench.session(Capacity(2, 64)) as session:
         prompts = [IDS[:3], IDS[:14]]
         assert session.generate(prompts, 4) == [session.generate([prompt], 4)[0] for prompt in prompts]
         assert len(session.timed(prompts, 2)) == 2

@@ -5,8 +5,8 @@ import yaml
 
 from tests.support.projects import Project
 from tunelathe.errors import InputError
-from tunelathe.pipeline.checks import checked_pins
 from tunelathe.pipeline.deployed import publish, read_deployed, requested_recipe
+from tunelathe.planning.preflight import checked_pins
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
 
@@ -76,4 +76,4 @@ def test_job_settings_stay_out_of_the_store():
     store = open_store()
     digest = publish(Site(pools={"general": {"job": {"env": {"HF_TOKEN": "hush"}}}}), store)
     assert "general" in read_deployed(store, digest).site["pools"]
-    assert b"hush" not in store.backend.read(f"deployed/{digest}.json")
+    assert b"hush" not in store.storage.read(f"deployed/{digest}.json")

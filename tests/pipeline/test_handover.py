@@ -8,7 +8,7 @@ from tunelathe.recipe.train import Train
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
 from tunelathe.store.store import open_store
-from tunelathe.work.model import Finetune
+from tunelathe.work.kinds import Finetune
 
 
 def request(**machine):

@@ -2,15 +2,17 @@
 
 from types import SimpleNamespace
 
-from tunelathe.pipeline.engine_steps import PlacedEngine
+from pydantic import create_model
+
 from tunelathe.pipeline.execute import Request
 from tunelathe.pipeline.graph import steps_of
-from tunelathe.pipeline.pins import Pins
+from tunelathe.pipeline.pins import Pins, PlacedEngine
+from tunelathe.pipeline.step import StepId
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.train import _USUAL_RATES, Train
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
-from tunelathe.work.model import Finetune
+from tunelathe.work.kinds import Finetune
 
 GOLDEN = {
     "data": "50d4c1897851",
@@ -18,13 +20,16 @@ GOLDEN = {
     "tokens": "6b583c0b97a8",
     "adapter": "0cee23c11565",
     "model": "b52dbf730692",
-    "base:quality": "bce82e1b4aca",
-    "base:likelihood": "0ebda5cecf37",
-    "tuned:quality": "f13df2310f6e",
-    "tuned:likelihood": "dd240311e4ba",
+    "base:replies": "121fd4258b36",
+    "base:quality": "9a2ccb21d426",
+    "base:likelihood": "0203c3152157",
+    "tuned:replies": "e315427d2e65",
+    "tuned:quality": "daf8e9219f59",
+    "tuned:likelihood": "82561663011f",
     "small:checkpoint": "7ca648360977",
     "small": "455f7f5ba85a",
-    "small:quality": "7b1286893f50",
+    "small:replies": "4fb56762b6ba",
+    "small:quality": "ac8a66ec45f4",
     "small:fidelity": "6de504c0fba3",
     "small:speed": "ba589eb9d3a4",
     "tuned:speed": "fa5131d5b57d",
@@ -43,8 +48,10 @@ def keys(where="/data/rows.jsonl", pool=None, **train):
         engines=[PlacedEngine(engine=recipe.engines[0], build=place, benchmark=place)],
     )
     steps = steps_of(recipe, pins)
+    assert [StepId.from_name(step.name) for step in steps] == [step.id for step in steps]
     return {
-        s.name: Request(s.work, {name: "/".join(output) for name, output in s.reads.items()}).key[:12] for s in steps
+        s.name: Request(s.work, {name: f"{at.name}/{output}" for name, (at, output) in s.reads.items()}).key[:12]
+        for s in steps
     }
 
 
@@ -67,3 +74,21 @@ def test_training_that_was_stored_without_its_default_rate_still_serves():
     store = SimpleNamespace(finished=lambda key: key.startswith("ae4d16a9692d"))  # its key in release 0.1
     found = [Request(Finetune(train=Train(learning_rate=rate)), inputs).stored(store) for rate in (2e-4, 1e-3)]
     assert found == [True, None]
+
+
+def test_a_later_setting_is_in_keys_only_away_from_its_declared_value(monkeypatch):
+    class LaterTrain(Train):
+        added = {"nodes": 1}
+        nodes: int = 1
+
+    class LaterRecipe(Recipe):
+        train: LaterTrain = LaterTrain()
+
+    later = create_model("Finetune", __base__=Finetune, train=(LaterTrain, ...))
+    monkeypatch.setattr("tunelathe.pipeline.graph.Finetune", later)
+    monkeypatch.setitem(globals(), "Recipe", LaterRecipe)
+
+    assert keys() == keys(nodes=1) == GOLDEN
+    assert {name for name, key in keys(nodes=2).items() if key != GOLDEN[name]} == {"adapter"}
+    monkeypatch.setattr(LaterTrain, "added", {})
+    assert keys()["adapter"] != GOLDEN["adapter"]

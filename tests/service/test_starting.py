@@ -29,7 +29,9 @@ def test_an_api_run_trains_on_the_gpu_pool_and_equals_a_local_run(cluster, tmp_p
     assert steps(result)["model"]["outputs"] == steps(local)["model"]["outputs"]
     assert cluster.artifacts(flow_run)["training"] == 100
 
-    done = cluster.cli("trigger", "kinds", "--set", "train.seed=1", "--wait", "--json")
+    done = cluster.cli(
+        "trigger", "kinds", "--set", "train.seed=1", "--wait", "--json", "--site", cluster.folder / "site.yaml"
+    )
     again = json.loads(done.stdout)
     assert (done.returncode, again["status"], ran(again)) == (0, "completed", set())
     assert again.keys() == local.keys()
@@ -91,6 +93,12 @@ def test_an_event_starts_a_run_and_bad_input_is_not_retried(cluster):
     assert (state["name"], "empty-answers.jsonl, line 1" in state["message"]) == ("BadInput", True)
     tasks = cluster.post("/task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
     assert {task["run_count"] for task in tasks} == {1}
+    for reference in (run["name"], run["id"]):
+        shown = json.loads(cluster.cli("show", reference, "--store", cluster.store, "--json").stdout)
+        assert (shown["name"], shown["status"], shown["error"]) == ("kinds", "failed", state["message"])
+    eventually(lambda: not cluster.runs_of("general"))
+    logs = json.dumps(cluster.post("/logs/filter", {"logs": {"flow_run_id": {"any_": [run["id"]]}}}))
+    assert ("empty-answers.jsonl, line 1" in logs, "Traceback" in logs) == (True, False)
 
 
 def test_the_gates_refusal_is_a_completed_state_with_an_event_and_exit_code_3(cluster):
@@ -125,7 +133,8 @@ def test_the_manuals_curl_call_gives_one_run(cluster):
 
 def test_trigger_reports_a_forbidden_source_as_bad_input(cluster, tmp_path):
     (tmp_path / "private.jsonl").write_text("{}")
-    done = cluster.cli("trigger", "kinds", "--data", tmp_path / "private.jsonl", "--wait")
+    done = cluster.cli("trigger", "kinds", "--data", tmp_path / "private.jsonl", "--wait", "--store", tmp_path)
+    assert f"keeps its results in {cluster.store}" in done.stderr
     assert (done.returncode, "does not let API callers read" in done.stderr) == (2, True)
     assert "Did you mean 'kinds'?" in cluster.cli("trigger", "kind").stderr
     stranger = cli("trigger", "kinds", env=os.environ | {"PREFECT_API_URL": cluster.server.api_url})

@@ -1,9 +1,8 @@
 import pytest
 
-from tunelathe.errors import InputError
+from tunelathe.errors import InputError, Problems
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import pin
-from tunelathe.pipeline.problems import Problems
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import Site
@@ -30,7 +29,7 @@ def pools_of(project):
 
 def test_training_goes_to_the_plainest_gpu_pool(pools_of):
     assert pools_of() == dict.fromkeys(
-        ["adapter", "base:quality", "base:likelihood", "tuned:quality", "tuned:likelihood"], "a10s"
+        ["adapter", "base:replies", "base:likelihood", "tuned:replies", "tuned:likelihood"], "a10s"
     )
 
 
@@ -43,7 +42,7 @@ def test_each_stage_may_ask_for_labels(pools_of):
     engines = [{"backend": "onnx", "labels": ["builder"]}]
     placed = pools_of({"train.labels": [], "convert.labels": "memory", "engines": engines})
     assert placed == {"model": "large"} | {
-        f"onnx-int8{part}": "h100s" for part in ("", ":quality", ":fidelity", ":speed")
+        f"onnx-int8{part}": "h100s" for part in ("", ":replies", ":fidelity", ":speed")
     }
 
 

@@ -18,7 +18,7 @@ def test_a_store_of_each_format_opens(number, store_url, tmp_path, monkeypatch):
     monkeypatch.setenv("TUNELATHE_STORE", store_url)
     store = open_store()
     for name, path in files_under(tmp_path / "old" / "store").items():
-        store.backend.upload(path, name)
+        store.storage.upload(path, name)
 
     assert document("gc", "--yes")["items"] == document("verify")["damaged"] == []
     second, first = document("runs")["runs"]

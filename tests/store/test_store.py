@@ -57,7 +57,7 @@ def test_a_digest_depends_on_names_and_bytes_alone(store_url, tmp_path):
 def test_a_changed_blob_is_refused_until_it_is_stored_again(store_url, tmp_path, other_worker):
     store = open_store(store_url)
     digest = store.blobs.put_folder(folder_of(tmp_path / "in"))
-    store.backend.write(blob_name(sha256(b"first")), b"firsT")
+    store.storage.write(blob_name(sha256(b"first")), b"firsT")
 
     with pytest.raises(DamagedStoreError, match="does not match its SHA-256"):
         other_worker().blobs.get_folder(digest, tmp_path / "out")
@@ -83,17 +83,17 @@ def test_every_racer_adopts_the_winning_manifest(store_url):
 
 def test_another_workers_write_is_seen_at_once(store_url):
     mine, theirs = open_store(store_url), open_store(store_url)
-    assert (mine.backend.names("steps"), mine.manifest("k")) == ([], None)
+    assert (mine.storage.names("steps"), mine.manifest("k")) == ([], None)
     theirs.commit(manifest())
-    assert (mine.backend.names("steps"), mine.manifest("k")) == (["k.json"], manifest())
+    assert (mine.storage.names("steps"), mine.manifest("k")) == (["k.json"], manifest())
 
 
 def test_newer_and_damaged_records_are_never_misread(store_url):
     store = open_store(store_url)
-    store.backend.write("steps/k.json", json.dumps(manifest().model_dump() | {"format": 2}).encode())
+    store.storage.write("steps/k.json", json.dumps(manifest().model_dump() | {"format": 2}).encode())
     with pytest.raises(InputError, match="Upgrade tunelathe"):
         store.manifest("k")
-    store.backend.write("steps/k.json", b'{"format": 1, "key')
+    store.storage.write("steps/k.json", b'{"format": 1, "key')
     with pytest.raises(DamagedStoreError, match=r"steps/k\.json"):
         store.manifest("k")
 
@@ -116,14 +116,14 @@ def test_an_unreachable_store_never_looks_empty(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setattr(s3, "_PATIENT", s3._IMPATIENT)
     monkeypatch.setattr(s3, "_OUTAGE_SECONDS", 0)
-    backend = s3.S3Backend(bucket)
-    for call in (backend.read, backend.exists, backend.names):
+    storage = s3.S3Storage(bucket)
+    for call in (storage.read, storage.exists, storage.names):
         with pytest.raises(UnreachableError):
             call("steps")
 
 
 def test_a_store_of_a_newer_format_is_refused_before_anything_is_read(store_url):
-    open_store(store_url).backend.write("tunelathe.json", b'{"format": 2}')
+    open_store(store_url).storage.write("tunelathe.json", b'{"format": 2}')
     with pytest.raises(InputError, match=r"store format 2.*Upgrade tunelathe"):
         open_store(store_url)
 
@@ -131,8 +131,8 @@ def test_a_store_of_a_newer_format_is_refused_before_anything_is_read(store_url)
 def test_a_changed_figure_in_a_record_is_noticed(store_url):
     store = open_store(store_url)
     store.commit(manifest(1234))
-    store.backend.write(
-        "steps/k.json", store.backend.read("steps/k.json").replace(b'"number": 1234', b'"number": 1235')
+    store.storage.write(
+        "steps/k.json", store.storage.read("steps/k.json").replace(b'"number": 1234', b'"number": 1235')
     )
     with pytest.raises(DamagedStoreError):
         store.manifest("k")
@@ -142,20 +142,20 @@ def test_a_blob_that_is_already_there_is_not_moved_again(bucket, tmp_path, monke
     store = open_store(bucket)
     digest = store.blobs.put_folder(folder_of(tmp_path / "in"))
     for name in ("upload", "download"):
-        monkeypatch.setattr(store.backend, name, lambda *_: pytest.fail("moved again"))
+        monkeypatch.setattr(store.storage, name, lambda *_: pytest.fail("moved again"))
 
     assert store.blobs.put_folder(folder_of(tmp_path / "again")) == digest
     assert contents(store.blobs.get_folder(digest, tmp_path / "out")) == FILES
 
 
 def test_a_file_sent_in_parts_arrives_whole(bucket, tmp_path):
-    backend, content = open_store(bucket).backend, random.Random(0).randbytes(2 * multipart.PART_BYTES + 7)
+    storage, content = open_store(bucket).storage, random.Random(0).randbytes(2 * multipart.PART_BYTES + 7)
     (tmp_path / "large").write_bytes(content)
 
-    backend.upload(tmp_path / "large", "large")
+    storage.upload(tmp_path / "large", "large")
 
-    assert sha256(backend.read("large")) == sha256(content)
-    assert backend.unfinished() == []
+    assert sha256(storage.read("large")) == sha256(content)
+    assert storage.unfinished() == []
 
 
 def test_an_upload_with_a_failed_part_is_abandoned_and_never_completed(tmp_path, monkeypatch):

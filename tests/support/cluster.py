@@ -13,7 +13,7 @@ import yaml
 
 from tests.support.projects import Project, cli
 from tunelathe.flows.server import lasting_server
-from tunelathe.flows.up import start_worker
+from tunelathe.flows.service.up import start_worker
 from tunelathe.process import free_port
 
 PASSWORD = "operator:not-for-logs"

@@ -13,7 +13,7 @@ from tunelathe.recipe.base import validate
 from tunelathe.recipe.data import Data
 from tunelathe.site.access import Access
 from tunelathe.work.base import Context
-from tunelathe.work.data import Tokenize
+from tunelathe.work.kinds import Tokenize
 
 
 def settings(train, **keys):

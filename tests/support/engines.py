@@ -13,7 +13,7 @@ from tunelathe.models.text_model import engine_config
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.site.machine import Machine, Place
 from tunelathe.work.base import Context
-from tunelathe.work.engines import Build, Convert
+from tunelathe.work.kinds import Build, Convert
 
 QUESTIONS = ["Is the apple a fruit?", "7 tigers", "Is the horse, or the plum, an animal or a number?", "pear é"]
 
@@ -26,13 +26,12 @@ def save_merged(folder, model_type="llama", *, model=None, tokenizer=save_tokeni
     return folder
 
 
-def cases_for(model):
+def cases_for(model, answers=("fruit or animal",) * 4):
     tokenizer = ChatTokenizer(model)
     texts = [tokenizer.template.render([{"role": "user", "content": text}], prompt=True) for text in QUESTIONS]
-    answer = [*tokenizer.encode(["fruit or animal"])[0], tokenizer.stop_ids[0]]
     return [
-        Case(source=0, prompt_text=text, prompt_ids=ids, answer_ids=answer, reference="fruit or animal")
-        for text, ids in zip(texts, tokenizer.encode(texts), strict=True)
+        Case(0, text, ids, [*tokenizer.encode([answer])[0], tokenizer.stop_ids[0]], answer)
+        for text, ids, answer in zip(texts, tokenizer.encode(texts), answers, strict=True)
     ]
 
 
@@ -84,8 +83,8 @@ class Workbench:
         self.run(Build)
         return self.inputs["engine"]
 
-    def session(self, demand):
-        return self.backend.open_session(self.engine, self.inputs["engine"], self.context(), demand)
+    def session(self, capacity):
+        return self.backend.open_session(self.engine, self.inputs["engine"], self.context(), capacity)
 
 
 def awkward_texts():

@@ -7,7 +7,7 @@ import torch
 from tests.support.engines import Workbench, save_merged
 from tests.support.models import random_model
 from tunelathe.engines.agreement import agreement
-from tunelathe.engines.session import Demand
+from tunelathe.engines.session import Capacity
 from tunelathe.engines.torch_session import torch_next_tokens
 
 
@@ -52,6 +52,6 @@ def divergence(engine, model, folder):
     bench = Workbench(engine, save_merged(folder / "model", model=model), folder)
     bench.build()
     tokens = random.Random(0).choices(range(3, 300), k=96)
-    with bench.session(Demand(tokens=96)) as session:
+    with bench.session(Capacity(tokens=96)) as session:
         actual = session.next_tokens(tokens[:88], tokens[88:])
     return agreement([(torch_next_tokens(model, tokens[:88], tokens[88:]), actual)])["kl"]

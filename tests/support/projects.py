@@ -82,6 +82,6 @@ def document(*arguments, code=0):
 
 
 def flip_a_byte(store, name):
-    content = bytearray(store.backend.read(name))
+    content = bytearray(store.storage.read(name))
     content[len(content) // 2] ^= 1
-    store.backend.write(name, bytes(content))
+    store.storage.write(name, bytes(content))

@@ -11,12 +11,12 @@ from tests.support.stages import run_stage
 from tunelathe.data.tokens import Sequence, write_sequences
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.train import Train
+from tunelathe.train.distributed.parallel import World
 from tunelathe.train.finetune import finetune
 from tunelathe.train.job import Hooks, Job
 from tunelathe.train.loop import Training
-from tunelathe.train.parallel import World
 from tunelathe.work.base import Context
-from tunelathe.work.model import Finetune, Merge
+from tunelathe.work.kinds import Finetune, Merge
 
 CPU = World(torch.device("cpu"))
 NO_HOOKS = Hooks(lambda *_: None, lambda *_: None, lambda: False)

@@ -33,8 +33,9 @@ def _run(environment, recipe, store, report, moment, fault):
     os.environ.clear()
     os.environ.update(environment)
     import tunelathe
-    from tunelathe.pipeline import gate, observer
-    from tunelathe.store import backend, s3
+    from tunelathe.pipeline.run import Observer
+    from tunelathe.release import gate
+    from tunelathe.store import s3, storage
 
     counts, state = Counter(), {"stage": "fetch", "full": False}
 
@@ -58,13 +59,13 @@ def _run(environment, recipe, store, report, moment, fault):
 
         setattr(owner, name, watched)
 
-    for owner in (backend.LocalBackend, s3.S3Backend):
+    for owner in (storage.LocalStorage, s3.S3Storage):
         for name in ("write", "create", "upload"):
             around(owner, name, tick, tick)
-    around(backend, "_flush", functools.partial(tick, writes=True))
+    around(storage, "_flush", functools.partial(tick, writes=True))
     around(gate, "version_of", lambda: state.update(stage="gate"))
-    observer.Observer.step_progress = tick
-    observer.Observer.step_started = lambda self, stage, name: state.update(stage=stage)
+    Observer.step_progress = tick
+    Observer.step_started = lambda self, stage, name: state.update(stage=stage)
     try:
         outcome = {"result": tunelathe.run(recipe, store=store)}
     except tunelathe.TunelatheError as error:

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.training import training_for
-from tunelathe.train.parallel import whole
-from tunelathe.train.rank import join_world
+from tunelathe.train.distributed.parallel import whole
+from tunelathe.train.distributed.rank import join_world
 
 
 def gradient_after_one_step(training, numbers):

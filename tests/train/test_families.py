@@ -19,7 +19,7 @@ from tests.support.training import (
 )
 from tunelathe.recipe.train import Lora
 from tunelathe.train.adapter import add_adapter
-from tunelathe.train.attention import BlockLayout, FlexLayout
+from tunelathe.train.kernels.attention import BlockLayout, FlexLayout
 from tunelathe.train.scorer import Scorer
 
 FAMILIES = {

@@ -14,7 +14,7 @@ from tunelathe.pipeline.execute import Request, execute
 from tunelathe.recipe.train import Train
 from tunelathe.store.checkpoints import StoredCheckpoints
 from tunelathe.store.store import open_store
-from tunelathe.work.model import Finetune
+from tunelathe.work.kinds import Finetune
 
 EIGHT_STEPS = {"epochs": 3, "batch_size": 3, "max_steps": 8, "learning_rate": 1e-2, "warmup": 2}
 
@@ -24,8 +24,8 @@ class Died(BaseException):
 
 
 def with_checkpoints(store=None, at_step=None, then=None):
-    def progress(done, total, note):
-        if note.startswith(f"step {at_step}/"):
+    def progress(event):
+        if (event.unit, event.done) == ("step", at_step):
             then()
 
     notices = []
@@ -65,10 +65,10 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tiny_model, tmp_path, 
     inputs = inputs_for(tmp_path, tiny_model, examples_for("sft"))
     with pytest.raises(Died):
         train(inputs, with_checkpoints(store_url, 7, die), checkpoint_steps=2, **EIGHT_STEPS)
-    backend = open_store(store_url).backend
-    names = backend.names("checkpoints/key")
+    storage = open_store(store_url).storage
+    names = storage.names("checkpoints/key")
     assert {int(name[:12]) for name in names} == {4, 6}
-    backend.write(f"checkpoints/key/{names[-1]}", backend.read(f"checkpoints/key/{names[-1]}")[:-1] + b"?")
+    storage.write(f"checkpoints/key/{names[-1]}", storage.read(f"checkpoints/key/{names[-1]}")[:-1] + b"?")
 
     metrics, folder = train(inputs, with_checkpoints(store_url), **EIGHT_STEPS)
 
@@ -81,7 +81,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tiny_model, tmp_path, 
 
 def test_sigterm_saves_a_checkpoint_and_is_then_delivered(tiny_model, tmp_path):
     inputs, delivered = inputs_for(tmp_path, tiny_model, examples_for("sft")), []
-    before = signal.signal(signal.SIGTERM, lambda *_: delivered.append(open_store().backend.names("checkpoints/key")))
+    before = signal.signal(signal.SIGTERM, lambda *_: delivered.append(open_store().storage.names("checkpoints/key")))
     try:
         with pytest.raises(TransientError):
             train(inputs, with_checkpoints(at_step=2, then=lambda: signal.raise_signal(signal.SIGTERM)), **EIGHT_STEPS)
@@ -121,11 +121,11 @@ def test_a_rerun_starts_afresh_and_its_own_retry_continues(tiny_model, tmp_path)
     work = Finetune(train=Train(epochs=8, checkpoint_steps=2))
 
     def attempt(run, rerun, dies_at=None):
-        def progress(done, total, note):
-            if note.startswith(f"step {dies_at}/"):
+        def progress(event):
+            if (event.unit, event.done) == ("step", dies_at):
                 die()
 
-        return execute(Request(work, inputs, rerun, run=run), store, progress, print).metrics["resumed_from_step"]
+        return execute(Request(work, inputs, rerun, run=run), store, progress).metrics["resumed_from_step"]
 
     for run, rerun, step in (("first", False, 7), ("second", True, 3)):
         with pytest.raises(Died):

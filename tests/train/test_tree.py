@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from tests.support.models import random_model
 from tests.support.training import disturb, loss_and_gradient, noise, padded_loss, row
 from tunelathe.recipe.train import Lora
-from tunelathe.train import attention, head
 from tunelathe.train.adapter import add_adapter
-from tunelathe.train.attention import BlockLayout
 from tunelathe.train.batching import micro_batches
+from tunelathe.train.kernels import head
+from tunelathe.train.kernels.attention import BlockLayout
 from tunelathe.train.scorer import Scorer
 from tunelathe.train.tree import build_tree
 
@@ -25,11 +25,9 @@ BATCHES = {
 BATCHES["all at once"] = [sequence for batch in BATCHES.values() for sequence in batch]
 
 
-@pytest.mark.parametrize("short_depth", [768, 0], ids=["short", "SDPA"])
 @pytest.mark.parametrize("budget", [10_000, 100])
 @pytest.mark.parametrize("name", BATCHES)
-def test_trees_give_the_padded_loss_and_gradient(name, budget, short_depth, monkeypatch):
-    monkeypatch.setattr(attention, "_SHORT_DEPTH", short_depth)
+def test_trees_give_the_padded_loss_and_gradient(name, budget, monkeypatch):
     monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 320 * 40)
     monkeypatch.setitem(head._LOGITS_PER_SLICE, "cpu", 1)
     model, sequences = random_model(), BATCHES[name]
@@ -58,7 +56,7 @@ def test_attention_cost_is_linear_in_unrelated_rows():
         tree = build_tree([row([seed, *noise(seed, 150)]) for seed in range(count)])
         layout, states = BlockLayout(tree, torch.device("cpu")), torch.zeros(1, 1, len(tree), 1)
         layout.attend(states, states, states, 1.0, None, None)
-        return sum(block.mask.numel() for block in layout.masks[None])
+        return sum(mask.numel() for mask in layout.masks[None])
 
     assert scores(40) == 10 * scores(4)
 

@@ -2,14 +2,15 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from rich.progress import BarColumn, Progress, TextColumn
+from rich import progress
 from rich.text import Text
 
 from tunelathe.cli.output import console, plain
+from tunelathe.progress import OnProgress
 
 if TYPE_CHECKING:
     from tunelathe.models.tokenizer import ChatTokenizer
@@ -19,14 +20,15 @@ _SHOWN_CHARACTERS = 1500
 
 
 @contextmanager
-def download_bar() -> Iterator[Callable[[float, float, str], None]]:
+def download_bar() -> Iterator[OnProgress]:
     terminal = console(stderr=True)
+    columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
     if not terminal.is_terminal:
-        yield lambda *_: None
+        yield lambda _: None
         return
-    with Progress(TextColumn("{task.description}", markup=False), BarColumn(), console=terminal, transient=True) as bar:
+    with progress.Progress(*columns, console=terminal, transient=True) as bar:
         task = bar.add_task("Reading", total=None)
-        yield lambda done, total, name: bar.update(task, completed=done, total=total or None, description=name)
+        yield lambda event: bar.update(task, completed=event.done, total=event.total or None, description=str(event))
 
 
 def print_report(report: dict[str, Any], tokenizer: "ChatTokenizer | None") -> None:

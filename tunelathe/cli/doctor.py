@@ -5,15 +5,13 @@ import dataclasses
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.output import console, plain, print_json
 from tunelathe.errors import InputError, TunelatheError, suggestion
-
-_LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
 
 
 def doctor(
@@ -69,8 +67,8 @@ def _check(name: str, recipe: Path | None, store: str | None, site: str | None, 
     from tunelathe.cli.history import report_run
     from tunelathe.cli.progress import TerminalProgress
     from tunelathe.engines.protocol import backend_named
-    from tunelathe.pipeline.summary import summarize
     from tunelathe.recipe.engines import ENGINE_TYPES
+    from tunelathe.report.summary import engine_fault, summarize
     from tunelathe.site.model import load_site
     from tunelathe.starter import write_starter
 
@@ -85,16 +83,8 @@ def _check(name: str, recipe: Path | None, store: str | None, site: str | None, 
     ):
         run = api._begin(recipe or write_starter(Path(folder)), overrides, store, site, None, None, progress)
         api._complete(run)
-    faults = [fault for engine in summarize(run.record, run.store.url)["engines"] if (fault := _fault(engine))]
+    faults = [fault for engine in summarize(run.record, run.store.url)["engines"] if (fault := engine_fault(engine))]
     report_run(run.store, run.record, as_json=as_json, extra={"check": {"passed": not faults, "faults": faults}})
     if faults:
         raise TunelatheError("\n".join(faults))
     console(stderr=True).print(plain(f"{name} works here: every engine was built, and follows the tuned model."))
-
-
-def _fault(engine: dict[str, Any]) -> str | None:
-    if not engine["fidelity"]:
-        return f"{engine['name']} was not compared with the tuned model. Use a recipe with held-out rows."
-    if (top1 := engine["fidelity"]["top1"]) < _LEAST_AGREEMENT:
-        return f"{engine['name']} picks the tuned model's next token only {top1:.0%} of the time."
-    return None

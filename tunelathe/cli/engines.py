@@ -30,7 +30,7 @@ def chat(
 ) -> None:
     """Talk to a built engine or a tuned model. Piped text is one question."""
     from tunelathe.models.template import THINKING_SWITCHES
-    from tunelathe.pipeline.reference import loaded, resolve
+    from tunelathe.release.reference import loaded, resolve
     from tunelathe.site.model import load_site
     from tunelathe.store.store import open_store
 
@@ -47,7 +47,7 @@ def chat(
     with loaded(opened, runnable, settings) as model:
         for question in prompts or _typed_questions(runnable.reference):
             history.append(asked := {"role": "user", "content": question})
-            reply = model.reply(history, max_new_tokens, None, switches, None if as_json else _Printer())
+            reply = model.ask(model.prompt(history, None, switches), max_new_tokens, None if as_json else _Printer())
             if not as_json:
                 print()
             answer = {"role": "assistant", "content": str(reply)}
@@ -66,34 +66,23 @@ def serve(
     as_json: options.Json = False,
 ) -> None:
     """Start an engine's own OpenAI-style server: llama-server or trtllm-serve."""
-    from tunelathe.engines.protocol import Serves, backend_of
-    from tunelathe.engines.server import url_of
-    from tunelathe.pipeline.reference import brought, resolve
-    from tunelathe.process import free_port
+    from tunelathe.serve import serving
     from tunelathe.site.model import load_site
-    from tunelathe.store.store import open_store
 
-    settings = load_site(site)
-    opened = open_store(store, settings)
-    runnable = resolve(opened, reference, prefer_server=True)
-    backend = runnable.engine and backend_of(runnable.engine)
-    if not isinstance(backend, Serves):
-        raise InputError(
-            f"{runnable.reference} has no server; only gguf and tensorrt-llm engines do. Add `{{backend: gguf}}` to "
-            "the recipe's engines and run it again, which trains nothing, or use `tunelathe chat`."
-        )
-    port, errors = port or free_port(), console(stderr=True)
+    def log(line: str) -> None:
+        console(stderr=True).print(plain(line, "dim"), soft_wrap=True)
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as after Ctrl-C, leaving no files behind
-    with contextlib.suppress(KeyboardInterrupt), brought(opened, runnable, settings) as (folder, context):
-        context.log = lambda line: errors.print(plain(line, "dim"), soft_wrap=True)
-        with backend.start_server(runnable.engine, folder, context, host, port) as server:
-            url = f"{url_of(host, port)}/v1"
-            if as_json:
-                print_json({"reference": runnable.reference, "url": url})
-            else:
-                print(f"Serving {runnable.reference} at {url} until Ctrl-C")
-            sys.stdout.flush()
-            server.wait()
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        serving(options.opened(store, site), load_site(site), reference, host, port, log) as (served, url, server),
+    ):
+        if as_json:
+            print_json({"reference": served, "url": url})
+        else:
+            print(f"Serving {served} at {url} until Ctrl-C")
+        sys.stdout.flush()
+        server.wait()
 
 
 def _typed_questions(reference: str) -> Iterator[str]:

@@ -23,8 +23,8 @@ def runs(
 ) -> None:
     """List runs, newest first."""
     from tunelathe.pipeline.records import recent_runs
-    from tunelathe.pipeline.summary import summarize
-    from tunelathe.pipeline.table import headline
+    from tunelathe.report.summary import summarize
+    from tunelathe.report.table import headline, step_count
 
     opened = options.opened(store, site)
     summaries = [summarize(record, opened.url) for record in recent_runs(opened, limit)]
@@ -35,26 +35,33 @@ def runs(
     else:
         rows = [["run", "recipe", "status", "steps run", "quality"]]
         for summary in summaries:
-            ran = sum(step["status"] == "ran" for step in summary["steps"])
             quality = next(
                 (each["quality"] for each in [*summary["engines"], summary["tuned"]] if each["quality"]), None
             )
-            rows.append([summary["run"], summary["name"], summary["status"], f"{ran} of {len(summary['steps'])}"])
-            rows[-1].append(headline(quality))
+            rows.append([summary["run"], summary["name"], summary["status"], step_count(summary), headline(quality)])
         print_table(rows)
 
 
 def show(
-    run: options.RunReference, store: options.Store = None, site: options.Site = None, as_json: options.Json = False
+    run: options.RunReference,
+    log_of: Annotated[
+        str | None, typer.Option("--log", metavar="STEP", help="Print only that step's stored log.")
+    ] = None,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
 ) -> None:
     """Show a run or a version: what it was made from, its steps and its figures."""
     from tunelathe.cli.output import console
     from tunelathe.cli.progress import step_line
-    from tunelathe.pipeline.lineage import lineage, lineage_facts
-    from tunelathe.pipeline.records import find_run
+    from tunelathe.pipeline.records import find_run, step_log
+    from tunelathe.release.lineage import lineage, lineage_facts
     from tunelathe.store.registry import find_version
 
     opened = options.opened(store, site)
+    if log_of:
+        lines = step_log(opened, find_run(opened, run), log_of)
+        return print_json({"log": lines}) if as_json else print_lines(*lines or ["That step has no stored output."])
     extra: dict[str, Any] = {}
     facts: list[tuple[str, str]] = []
     if "@" in run:
@@ -64,7 +71,7 @@ def show(
         changes = [change for change in log.changes if version.number in (change.version, change.replaced)]
         facts += [("history", f"{local_time(c.when)}, {c.who}: {c.summary}. {c.why}") for c in changes]
         if version.run is None:
-            lines = (f"{label:<8} {text}" for label, text in [*facts, ("source", version.source)])
+            lines = [f"{label:<8} {text}" for label, text in [*facts, ("source", version.source)]]
             return print_json(extra) if as_json else print_lines(*lines)
     record = find_run(opened, run)
     extra["lineage"] = lineage(opened, record)
@@ -86,22 +93,18 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write a run's report: one HTML file that needs nothing else."""
-    import contextlib
-
     from tunelathe.files import replacing
     from tunelathe.pipeline.records import find_run
-    from tunelathe.pipeline.report import render_report, report_file
+    from tunelathe.release.driver import store_report
 
     opened = options.opened(store, site)
     record = find_run(opened, run)
-    page, name = render_report(opened, record), f"report-{record.run}.html"
+    (page, stored), name = store_report(opened, record), f"report-{record.run}.html"
     path = (output / name if output and output.is_dir() else output or Path(name)).absolute()
     with replacing(path) as partial:
         partial.write_bytes(page)
-    with contextlib.suppress(InputError, OSError):  # the store may be read-only, or full
-        opened.backend.write(report_file(record.run), page)
     if as_json:
-        print_json({"run": record.run, "path": str(path), "stored": f"{opened.url}/{report_file(record.run)}"})
+        print_json({"run": record.run, "path": str(path), "stored": stored})
     else:
         print_lines(f"Wrote {path}")
 
@@ -139,7 +142,7 @@ def export(
 
 def report_run(store: "Store", record: "RunRecord", *, as_json: bool, extra: dict[str, Any] | None = None) -> None:
     from tunelathe.cli.result import print_result
-    from tunelathe.pipeline.export import located_summary
+    from tunelathe.release.export import located_summary
 
     summary = located_summary(store, record) | (extra or {})
     if as_json:

@@ -24,7 +24,10 @@ Set = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 RunReference = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's id, its last part, `latest`, or NAME@ALIAS from the registry.")
+    str,
+    typer.Argument(
+        metavar="RUN", help="A run's id or its last part, its name or id in Prefect, `latest`, or NAME@ALIAS."
+    ),
 ]
 Reference = Annotated[
     str,

@@ -28,7 +28,10 @@ def print_lines(*lines: str) -> None:
 
 
 def print_table(rows: list[list[str]]) -> None:
-    """The first row is the headings. The first column is what people copy, so it is never broken."""
+    """Print rows as a table.
+
+    The first row is the headings. The first column is what people copy, so it is never broken.
+    """
     from rich.table import Column, Table
 
     columns = (Column(heading, no_wrap=not index, overflow="fold") for index, heading in enumerate(rows[0]))

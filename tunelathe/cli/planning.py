@@ -21,13 +21,13 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Check everything that needs no weights, and say what would run, why, where and in how much memory."""
-    from tunelathe.pipeline.table import size_text
     from tunelathe.recipe.load import load_recipe, parse_assignments
+    from tunelathe.report.table import size_text
     from tunelathe.site.model import load_site
 
     try:
         loaded, settings = load_recipe(recipe.expanduser(), parse_assignments(assignments or [])), load_site(site)
-        from tunelathe.pipeline.plan import make_plan
+        from tunelathe.planning.plan import make_plan
 
         with contextlib.redirect_stdout(sys.stderr):
             document = make_plan(loaded, settings, store)
@@ -71,7 +71,7 @@ def inspect(
     from tunelathe.files import replacing
     from tunelathe.models.skeleton.read import read_skeleton
     from tunelathe.models.source import named_files
-    from tunelathe.pipeline.table import size_text
+    from tunelathe.report.table import size_text
 
     if save and (save.suffix != ".json" or save.name == "config.json"):
         raise InputError(f"A skeleton is saved under a name of its own that ends in .json, not as {save}.")

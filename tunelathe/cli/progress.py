@@ -1,13 +1,15 @@
-"""Shows a run on standard error: a live bar for each step under way, and one lasting line for each that ends."""
+"""Shows a run on standard error: a bar for each running step, or lines if redirected, and a line when it ends."""
 
 from typing import Self
 
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich import progress
+from rich.progress import BarColumn, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from tunelathe.cli.output import console, duration, plain
-from tunelathe.pipeline.observer import Observer
 from tunelathe.pipeline.records import StepRecord
+from tunelathe.pipeline.run import Observer
+from tunelathe.progress import OnProgress, Progress, as_lines
 
 _MARKS = {"ran": ("✓", "green"), "cached": ("·", "dim"), "failed": ("✗", "red")}
 
@@ -25,7 +27,7 @@ def step_line(step: StepRecord) -> Text:
 class TerminalProgress(Observer):
     def __init__(self) -> None:
         self._console = console(stderr=True)
-        self._bars = Progress(
+        self._bars = progress.Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=16),
@@ -38,6 +40,7 @@ class TerminalProgress(Observer):
             disable=not self._console.is_terminal,
         )
         self._tasks: dict[str, TaskID] = {}
+        self._lines: dict[str, OnProgress] = {}
         self._activity: str | None = None
 
     def __enter__(self) -> Self:
@@ -57,12 +60,18 @@ class TerminalProgress(Observer):
 
     def step_started(self, stage: str, name: str) -> None:
         self._show(name, f"{stage:<9} {name:<19}")
+        self._lines[name] = as_lines(
+            lambda line: self._console.print(plain(f"  {stage:<9} {name:<19} {line}"), soft_wrap=True)
+        )
 
-    def step_progress(self, name: str, done: float, total: float, note: str) -> None:
+    def step_progress(self, name: str, event: Progress) -> None:
+        if name not in self._tasks:
+            return
+        if not self._console.is_terminal:
+            self._lines[name](event)
         # Never quite complete, or the spinner and the clock would stop while the step is stored.
-        amounts = {"completed": min(done, total * 0.999), "total": total} if total else {}
-        if name in self._tasks:
-            self._bars.update(self._tasks[name], note=plain(note).plain, **amounts)  # type: ignore[arg-type]
+        amounts = {"completed": min(event.done, event.total * 0.999), "total": event.total} if event.total else {}
+        self._bars.update(self._tasks[name], note=plain(event).plain, **amounts)  # type: ignore[arg-type]
 
     def step_finished(self, record: StepRecord) -> None:
         self._show(record.name, None)

@@ -18,7 +18,7 @@ def models(
     as_json: options.Json = False,
 ) -> None:
     """List the registry's versions and aliases."""
-    from tunelathe.pipeline.table import headline
+    from tunelathe.report.table import headline
     from tunelathe.store.registry import existing_log, model_names
 
     opened = options.opened(store, site)
@@ -57,22 +57,12 @@ def promote(
     as_json: options.Json = False,
 ) -> None:
     """Move an alias to what a run built, or to another version, without asking the gate."""
-    from tunelathe.pipeline.records import find_run
-    from tunelathe.pipeline.reference import resolve
-    from tunelathe.pipeline.versions import made_by, register, shared_name_notices
-    from tunelathe.recipe.model import Recipe
-    from tunelathe.store.leases import apart_from_gc
-    from tunelathe.store.registry import check_names
+    from tunelathe.release.reference import promote as move
 
-    opened = options.opened(store, site)
-    version = resolve(opened, reference).version
-    name = reference.partition("@")[0] if "@" in reference else find_run(opened, version.run or "").name
-    check_names(name, alias)
-    record = None if "@" in reference else made_by(opened, version)
-    for notice in shared_name_notices(opened, Recipe.model_validate(record.recipe), alias) if record else ():
+    def warn(notice: str) -> None:
         console(stderr=True).print(plain(f"Note: {notice}", "yellow"), soft_wrap=True)
-    with apart_from_gc(opened):
-        _print_change(register(opened, name, version, alias, why or "Promoted by hand."), as_json)
+
+    _print_change(move(options.opened(store, site), reference, alias, why or "Promoted by hand.", warn), as_json)
 
 
 def rollback(

@@ -1,6 +1,7 @@
 """Prints a run's result for people, from the same document that `--json` prints."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from rich import box
@@ -9,7 +10,9 @@ from rich.text import Text
 
 from tunelathe.cli.output import console, plain, print_notices
 from tunelathe.environment import home
-from tunelathe.pipeline.table import result_rows, verdict
+from tunelathe.pipeline.records import StepRecord
+from tunelathe.pipeline.step import MERGE
+from tunelathe.report.table import result_rows, verdict
 
 
 def print_result(summary: dict[str, Any]) -> None:
@@ -17,13 +20,13 @@ def print_result(summary: dict[str, Any]) -> None:
     print_notices(summary["notices"])
     out.print()
     out.print(plain(f"{summary['name']}: run {summary['run']} {summary['status']}", "bold"))
-    if rows := result_rows(summary):
+    for rows in _fitted(result_rows(summary), out.width):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for index, heading in enumerate(rows[0]):
-            table.add_column(heading, justify="right" if index else "left", overflow="fold")
+        for index, column in enumerate(zip(*rows, strict=True)):
+            table.add_column(column[0], justify="right" if index else "left", width=_width(column))
         for row in rows[1:]:
             table.add_row(*map(plain, row))
-        out.print(table)
+        out.print(table, crop=False)
         out.print()
     if gate := summary["gate"]:
         out.print(plain(verdict(summary), "bold green" if gate["passed"] else "bold red"), soft_wrap=True)
@@ -31,13 +34,28 @@ def print_result(summary: dict[str, Any]) -> None:
             mark = Text("✓ ", "green") if rule["passed"] else Text("✗ ", "red")
             out.print(mark + plain(rule["text"]), soft_wrap=True)
         out.print()
-    finished = {step["name"] for step in summary["steps"] if step["status"] != "failed"}
+    done = [step for step in map(StepRecord.model_validate, summary["steps"]) if step.status != "failed"]
     for engine in summary["engines"]:
         out.print(plain(f"Engine {engine['name']} is in {engine.get('path') or summary['store']}"), soft_wrap=True)
     engines = [engine["name"] for engine in summary["engines"]]
     judged = [name for name in engines if gate and name == gate["engine"]]
-    for name in (judged or engines)[:1] or finished & {"model"}:
+    for name in (judged or engines)[:1] or [step.name for step in done if step.id == MERGE]:
         command = ["tunelathe", "export", summary["run"], name, "DIR"]
         if summary["store"] != str(home() / "store"):
             command += ["--store", summary["store"]]
         out.print(plain(f"Copy it out: {shlex.join(command)}", "dim"), soft_wrap=True)
+
+
+def _width(column: Sequence[str]) -> int:
+    """The width of a column in which only the heading wraps, and only between words."""
+    return max(map(len, [*column[0].split(), *column[1:]]))
+
+
+def _fitted(rows: list[list[str]], width: int) -> list[list[list[str]]]:
+    """Split a table into as many as it takes to fit the terminal. Each repeats the first column."""
+    columns, tables = list(zip(*rows, strict=True)), list[list[tuple[str, ...]]]()
+    for column in columns[1:]:
+        if not tables or sum(_width(each) + 2 for each in [*tables[-1], column]) - 2 > width:
+            tables.append(columns[:1])
+        tables[-1].append(column)
+    return [[list(row) for row in zip(*table, strict=True) if any(row)] for table in tables]

@@ -4,16 +4,13 @@ import contextlib
 import signal
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.output import console, plain, print_json
-from tunelathe.errors import REFUSED_EXIT_CODE, InputError
-
-if TYPE_CHECKING:
-    from tunelathe.site.model import Site
+from tunelathe.errors import REFUSED_EXIT_CODE
 
 Recipes = Annotated[
     list[Path] | None,
@@ -25,10 +22,11 @@ def deploy(
     recipes: Recipes = None, store: options.Store = None, site: options.Site = None, as_json: options.Json = False
 ) -> None:
     """Create or update the site's pools, deployments and automations on the server in PREFECT_API_URL."""
+    from tunelathe.pipeline.deployed import site_to_deploy
     from tunelathe.store.store import open_store
 
-    settings = _site_to_deploy(site, recipes)
-    from tunelathe.flows.deploy import deploy as apply
+    settings = site_to_deploy(site, recipes)
+    from tunelathe.flows.service.deploy import deploy as apply
 
     deployed = apply(settings, open_store(store, settings))
     if as_json:
@@ -45,10 +43,11 @@ def up(
 ) -> None:
     """Start a Prefect server, workers and the deployments on this machine. Ctrl-C stops them all."""
     from tunelathe.cli.progress import TerminalProgress
-    from tunelathe.flows.up import up as start
+    from tunelathe.flows.service.up import up as start
+    from tunelathe.pipeline.deployed import site_to_deploy
     from tunelathe.store.store import open_store
 
-    settings = _site_to_deploy(site, recipes)
+    settings = site_to_deploy(site, recipes)
     opened = open_store(store, settings)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -72,16 +71,20 @@ def trigger(
         str | None, typer.Option("--idempotency-key", help="Asking again with the same key gives the same run.")
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Follow the run, and print what `run` prints.")] = False,
+    store: options.Store = None,
+    site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
     """Start a deployed recipe through the API of the server in PREFECT_API_URL."""
     from tunelathe.cli.progress import TerminalProgress
     from tunelathe.cli.result import print_result
     from tunelathe.flows.client import connect, run_url
-    from tunelathe.flows.trigger import follow, start
+    from tunelathe.flows.service.trigger import follow, start, store_of
     from tunelathe.recipe.load import parse_assignments
+    from tunelathe.site.model import load_site
 
     given = {"data": data, "model": model, "overrides": parse_assignments(assignments or [])}
+    expected = store or (site and load_site(site).store)
     with connect() as client:
         flow_run = start(client, deployment, {name: value for name, value in given.items() if value}, key)
         started = {"flow_run": str(flow_run.id), "url": run_url(flow_run.id)}
@@ -89,6 +92,11 @@ def trigger(
             print_json(started)
         else:
             console(stderr=wait).print(plain(f"{flow_run.name}: {started['url']}"), soft_wrap=True)
+        if expected and (used := store_of(client, flow_run)) != (
+            expected.rstrip("/") if "://" in expected else str(Path(expected).expanduser().absolute())
+        ):
+            note = f"Note: this deployment keeps its results in {used}, not in {expected}."
+            console(stderr=True).print(plain(note, "yellow"), soft_wrap=True)
         if not wait:
             return
         with TerminalProgress() as progress:
@@ -101,23 +109,6 @@ def trigger(
         raise error
     if summary and summary["status"] == "refused":
         raise typer.Exit(REFUSED_EXIT_CODE)
-
-
-def _site_to_deploy(site: str | None, recipes: list[Path] | None) -> "Site":
-    """A site that names no pools gets one, and with nothing else to deploy, ./recipe.yaml is meant."""
-    from tunelathe.recipe.base import validate
-    from tunelathe.recipe.load import load_recipe
-    from tunelathe.site.model import Site, load_site
-
-    loaded = load_site(site)
-    if not (recipes or loaded.deployments or loaded.pools):
-        if not Path("recipe.yaml").exists():
-            raise InputError("There is nothing to deploy. Name a recipe, or a --site that has `deployments`.")
-        recipes = [Path("recipe.yaml")]
-    values = loaded.model_dump()
-    values["pools"] = values["pools"] or {"tunelathe": {}}
-    values["deployments"] |= {load_recipe(path).name: str(path.absolute()) for path in recipes or []}
-    return validate(Site, values, "The site")
 
 
 def _print_deployed(deployed: dict[str, Any]) -> None:

@@ -19,8 +19,8 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check every record and blob of the store, and this machine's cache. Exits with 1 if damage remains."""
-    from tunelathe.pipeline.table import size_text
-    from tunelathe.pipeline.verify import Verification
+    from tunelathe.report.table import size_text
+    from tunelathe.upkeep.verify import Verification
 
     opened = options.opened(store, site)
     found = Verification(opened, repair=repair)
@@ -49,8 +49,8 @@ def gc(
     as_json: options.Json = False,
 ) -> None:
     """Free what no registry version, deployment, kept run or running step needs. Safe beside running flows."""
-    from tunelathe.pipeline.gc import collect
-    from tunelathe.pipeline.table import size_text
+    from tunelathe.report.table import size_text
+    from tunelathe.upkeep.gc import collect
 
     garbage = collect(options.opened(store, site), keep, days, whole_cache=cache, remove=yes)
     total = sum(item.bytes for item in garbage)

@@ -79,7 +79,7 @@ class CallSyntax(ABC):
 
 
 class _JsonSyntax(CallSyntax):
-    """The arguments are a JSON object, after the name or inside an object that holds the name too."""
+    """A syntax whose arguments are a JSON object, after the name or inside an object that holds the name too."""
 
     def __init__(self, write: Write, after_text: str) -> None:
         arguments = MARKED_ARGUMENTS
@@ -103,7 +103,7 @@ class _JsonSyntax(CallSyntax):
 
 
 class _PairSyntax(CallSyntax):
-    """The arguments are keys and values, as in `f(a=1)` or `<parameter=a>1</parameter>`."""
+    """A syntax whose arguments are keys and values, as in `f(a=1)` or `<parameter=a>1</parameter>`."""
 
     def __init__(self, write: Write, after_text: str) -> None:
         one, two = _KEYS
@@ -157,7 +157,7 @@ class _PairSyntax(CallSyntax):
 
 
 def learn_call_syntax(write: Write, after_text: str = "") -> CallSyntax | None:
-    """None if the template writes no calls, or writes them in a way that is not understood.
+    """Learn how a template writes tool calls. None if it writes none, or in a way that is not understood.
 
     `after_text` is how a call with MARKED_ARGUMENTS is written after an answer's text, if it can be.
     """
@@ -185,7 +185,7 @@ def read_literal(text: str, quote: str = "") -> Any:
 
 
 def _typed(text: str, schema: Any) -> Any:
-    """A value that was written bare is whatever it spells, unless its parameter takes text and not that."""
+    """Give a bare value its type: whatever it spells, unless its parameter takes text and not that."""
     options = [_mapping(schema), *map(_mapping, _mapping(schema).get("anyOf") or ())]
     kinds = str([option.get("type") for option in options])
     with contextlib.suppress(ValueError):

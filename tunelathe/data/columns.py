@@ -72,7 +72,7 @@ class ShapeError(RowError):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnMap:
     shape: Shape
     columns: dict[str, str]
     """The row's own name for each thing that is read."""
@@ -83,7 +83,7 @@ class Layout:
 
 
 def column_key(name: Any) -> str:
-    """Case, spacing and stray quotes do not tell columns apart."""
+    """A column's name as it is compared: without case, spacing or stray quotes."""
     return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff\u200b\"' \t\r\n\xa0").casefold())
 
 
@@ -91,8 +91,8 @@ def parse_label(value: Any) -> bool | None:
     return _LABELS.get(str(value).strip().lower())
 
 
-def find_layout(row: dict[str, Any], source: Source, objective: Objective | None) -> Layout:
-    """Without an objective, the most specific shape that fits."""
+def map_columns(row: dict[str, Any], source: Source, objective: Objective | None) -> ColumnMap:
+    """Find which of a row's columns play which part. Without an objective, the most specific shape that fits wins."""
     found = _candidates(row, source)
     named = {role for role, name in source.columns if name}
     tokens = {_TOKEN_COLUMNS[column_key(name)]: name for name in row if column_key(name) in _TOKEN_COLUMNS}
@@ -125,7 +125,7 @@ def find_layout(row: dict[str, Any], source: Source, objective: Objective | None
     columns = tokens if shape == "tokens" else _settle(found, shape, named)
     unused = tuple(str(name) for name in row if name not in columns.values() and str(name).strip())
     media = tuple(name for name in unused if column_key(name) in MEDIA_COLUMNS)
-    return Layout(shape, columns, unused, media, passed_label)
+    return ColumnMap(shape, columns, unused, media, passed_label)
 
 
 def _candidates(row: dict[str, Any], source: Source) -> dict[str, list[str]]:
@@ -158,7 +158,7 @@ def _candidates(row: dict[str, Any], source: Source) -> dict[str, list[str]]:
 
 
 def _is_chosen_implied(found: dict[str, list[str]]) -> bool:
-    """ms-swift adds only the rejected answer to a row whose own answer is the chosen one."""
+    """Whether a row's own answer is the chosen one, as in ms-swift, which adds only the rejected answer."""
     is_answered = "messages" in found or ("prompt" in found and "response" in found)
     return is_answered and column_key(found["rejected"][0]) in _SELDOM["rejected"][0]
 

@@ -48,7 +48,10 @@ class Encoder:
         return [self._firsts[first] + b"".join(map(find, pieces)) for first, pieces in zip(firsts, cut, strict=True)]
 
     def _learn(self, known: dict[str, bytes], pieces: set[str], lead: str) -> None:
-        """A sum or a date is seldom seen twice, but its parts are. Only new pieces pay for that second cut."""
+        """Encode the pieces that are new.
+
+        A sum or a date is seldom seen twice, but its parts are. Only new pieces pay for that second cut.
+        """
         new = list(pieces.difference(known))
         cut = [self._cut_again.split(lead + piece) for piece in new]
         parts = list(set(itertools.chain.from_iterable(cut)).difference(self._parts))
@@ -85,7 +88,7 @@ def _breaks_at_words(backend: Any) -> bool:
 
 
 def _after_numbers(backend: Any) -> re.Pattern[str]:
-    """Between an ASCII digit and another ASCII character, unless an added token could span or notice the cut."""
+    """A pattern for cuts between an ASCII digit and other ASCII, unless an added token could span or notice one."""
     added = _added(backend)
     if any(token.single_word for token in added):
         return _NOWHERE

@@ -17,21 +17,23 @@ from tunelathe.environment import home
 from tunelathe.errors import InputError
 from tunelathe.files import file_sha256, files_under, partial_beside, read_json, write_json
 from tunelathe.models.hub import pin_commit
+from tunelathe.progress import OnProgress, Progress
 from tunelathe.recipe.data import Data, Source
 from tunelathe.site.access import Access
 from tunelathe.store.sources import fetch_file, pin_files
 from tunelathe.work.base import Context, Inputs, PinnedFile, PinnedFiles, Result
-from tunelathe.work.data import FetchData, PinnedSource
-
-Progress = Callable[[float, float, str], None]
+from tunelathe.work.kinds import FetchData, PinnedSource
 
 _WEB = ("http://", "https://")
 _OPTIONS = {"subset", "split", "folder", "revision", "streaming"}
 _STREAMING_OPTIONS = {"max_samples", "encoding", "sheet", "sample_by", "columns"}
 
 
-def pin_data(data: Data, access: Access, notices: list[str], progress: Progress = lambda *_: None) -> FetchData:
-    """URLs are downloaded and Python files run here, since nothing else tells whether their rows have changed."""
+def pin_data(data: Data, access: Access, notices: list[str], progress: OnProgress = lambda *_: None) -> FetchData:
+    """Fix every source to its present content.
+
+    URLs are downloaded and Python files run here, since nothing else tells whether their rows have changed.
+    """
     files: PinnedFiles = {}
     sources = {}
     for split, listed in (("train", data.train), ("eval", data.eval)):
@@ -94,7 +96,7 @@ def _chooser(source: Source, where: str, notices: list[str]) -> Callable[[list[s
 
 
 def _pin_source(
-    source: Source, access: Access, notices: list[str], progress: Progress
+    source: Source, access: Access, notices: list[str], progress: OnProgress
 ) -> tuple[PinnedSource, PinnedFiles]:
     check = functools.partial(access.check, source.source)
     check()
@@ -161,7 +163,7 @@ def _fetch_source(
     paths: dict[str, tuple[Path, bool]] = {}
     for name, file in files.items():
         check(file.location)
-        context.progress(len(paths), len(files), name)
+        context.progress(Progress(name, len(paths), len(files)))
         target = context.scratch / "incoming" / place / name
         if pin.rows:
             from tunelathe.data.readers.json_rows import SAVED_SUFFIX

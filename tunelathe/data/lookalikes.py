@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tunelathe.data.columns import column_key, find_layout
+from tunelathe.data.columns import column_key, map_columns
 from tunelathe.data.example import RowError
 from tunelathe.data.turns import is_role
 from tunelathe.errors import InputError
@@ -20,7 +20,7 @@ def text_column(row: Any, source: Source) -> str | None:
     if not isinstance(row, dict) or source.shape or source.columns != Columns():
         return None
     try:
-        return find_layout(row, source, None).columns.get("text")
+        return map_columns(row, source, None).columns.get("text")
     except RowError:
         return None
 
@@ -54,7 +54,7 @@ def reconsidered(
 
 
 def _class_column(rows: list[dict[str, Any]], text: str) -> str | None:
-    """A column of short values that repeat. One with a class's usual name need not, since files come sorted."""
+    """Find a column of short values that repeat. One with a class's usual name need not, since files come sorted."""
     found = []
     for name in rows[0]:
         values = [row.get(name) for row in rows if row.get(name) not in (None, "")]

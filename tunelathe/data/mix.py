@@ -13,7 +13,7 @@ _MOST_REPEATED_ROWS, _MOST_REPEATS = 10_000_000, 10
 
 
 def prompt_hashes(example: Example) -> tuple[int, int]:
-    """Of the first prompt, which decides the holdout, and of all prompts, which finds an overlap with the eval rows."""
+    """Hash a row's first prompt, which decides the holdout, and all its prompts, to find an overlap with eval rows."""
     prompts = [turn["content"].strip() for turn in example.messages if turn["role"] == "user"]
     if not prompts and example.tokens:
         ids, first = example.tokens[0].input_ids, example.tokens[0].trained.index(True)
@@ -23,7 +23,7 @@ def prompt_hashes(example: Example) -> tuple[int, int]:
 
 
 def is_held_out(prompt_hash: int, data: Data) -> bool:
-    """By hash, so that equal prompts stay together and appended rows move no old one."""
+    """Decide by hash whether a row is held out, so that equal prompts stay together and new rows move no old one."""
     return not data.eval and prompt_hash < data.holdout * 2**64
 
 

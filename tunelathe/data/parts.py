@@ -56,7 +56,7 @@ class Fields(dict[str, Any]):
                 note(spelt)
 
     def is_trained(self) -> bool | None:
-        """What its keys say, in OpenAI's, ms-swift's, Axolotl's, torchtune's or Tinker's spelling. None if nothing."""
+        """Whether it is trained, in OpenAI's, ms-swift's, Axolotl's, torchtune's or Tinker's keys. None if unsaid."""
         keys = {key: spelt for key, spelt in self._unread.items() if key in (*_TRAINED_KEYS, *_MASKED_KEYS)}
         said = [_flag(self.take(key), spelt) != (key in _MASKED_KEYS) for key, spelt in keys.items()]
         return all(said) if said else None
@@ -74,7 +74,7 @@ def _flag(value: Any, what: str) -> bool:
 
 
 def read_content(value: Any, what: str, note: Note, *, are_parts: bool = False) -> Content:
-    """Text parts are joined, and an object is the JSON that it was written as."""
+    """Read a turn's content. Text parts are joined, and an object is the JSON that it was written as."""
     if isinstance(value, dict) and "parts" in value and value.keys() <= {"role", "parts", "content_type"}:
         value, are_parts = value["parts"], True
     parts = [value] if are_parts and not isinstance(value, list) else value
@@ -93,7 +93,7 @@ def read_content(value: Any, what: str, note: Note, *, are_parts: bool = False) 
 
 
 def read_call(call: Any, note: Note) -> dict[str, Any]:
-    """In OpenAI's spelling, with its arguments decoded."""
+    """Read a tool call into OpenAI's spelling, with its arguments decoded."""
     if not isinstance(call, dict):
         raise RowError("a tool call has no name")
     outer = call if isinstance(call, Fields) else Fields(call)
@@ -111,7 +111,7 @@ def read_call(call: Any, note: Note) -> dict[str, Any]:
 
 
 def untrained_spans(details: Any, length: int) -> list[list[int]]:
-    """From Axolotl's `train_detail`, whose `end_offset` is inclusive. What it does not list is not trained."""
+    """The spans of a text that Axolotl's `train_detail` does not list. Its `end_offset` is inclusive."""
     trained = bytearray(length)
     try:
         for detail in structure(details, "train_detail"):

@@ -18,7 +18,7 @@ from tunelathe.models.template import (
     reasoning_of,
 )
 
-Tools = list[dict[str, Any]] | None
+ToolList = list[dict[str, Any]] | None
 Options = dict[str, Any] | None
 
 _MARK = "\ue000"
@@ -50,13 +50,13 @@ class Renderer:
     def spelt_control_token(self, text: str) -> str | None:
         return found[0] if (found := self._control.search(text)) else None
 
-    def refuse_control_tokens(self, messages: list[Message], tools: Tools, options: Options) -> None:
+    def refuse_control_tokens(self, messages: list[Message], tools: ToolList, options: Options) -> None:
         texts = [turn["content"] if len(turn) == 2 else str(turn) for turn in messages]
         for text in (*texts, f"{tools}{options}") if tools or options else texts:
             if spelt := self.spelt_control_token(text):
                 raise RowError(f"the text spells the control token {spelt}")
 
-    def turn(self, messages: list[Message], tools: Tools = None, options: Options = None) -> Turn:
+    def turn(self, messages: list[Message], tools: ToolList = None, options: Options = None) -> Turn:
         """The last turn, which is the assistant's, as it is trained."""
         reply = messages[-1]
         prompt = self._render(messages[:-1], tools, options, True)
@@ -80,9 +80,9 @@ class Renderer:
         return Turn(prompt, answer, messages, options, untrained)
 
     def _prompt_to_reason(
-        self, messages: list[Message], tools: Tools, options: Options, prompt: str, reasoning: str
+        self, messages: list[Message], tools: ToolList, options: Options, prompt: str, reasoning: str
     ) -> tuple[str, Options]:
-        """A template whose thinking is off by default gets it switched on for an answer that reasons."""
+        """The prompt for an answer that reasons. A template whose thinking is off by default gets it switched on."""
         whole = self._render(messages, tools, options, False)
         is_shut = prompt.rstrip().endswith(THINK_END)
         if prompt.rstrip().endswith(THINK) or (
@@ -97,7 +97,7 @@ class Renderer:
             raise RowError("the answer holds reasoning, but its prompt has thinking switched off")
         return prompt, options
 
-    def _answer(self, messages: list[Message], tools: Tools, options: Options, prompt: str) -> str:
+    def _answer(self, messages: list[Message], tools: ToolList, options: Options, prompt: str) -> str:
         whole = self._render(messages, tools, options, False)
         if whole.startswith(prompt):
             answer = whole[len(prompt) :]
@@ -110,7 +110,7 @@ class Renderer:
         return answer + self._stop
 
     def _untrained(
-        self, messages: list[Message], tools: Tools, options: Options, prompt: str, answer: str
+        self, messages: list[Message], tools: ToolList, options: Options, prompt: str, answer: str
     ) -> list[tuple[int, int]]:
         """The turn's untrained spans, moved from its text to the answer. A mark finds where the text begins."""
         reply = messages[-1]
@@ -122,16 +122,22 @@ class Renderer:
         shift, end = start - content.index(text), start + len(text)
         return [(max(start, first + shift), min(end, last + shift)) for first, last in reply[UNTRAINED]]
 
-    def _stop_after_calls(self, messages: list[Message], tools: Tools, options: Options, whole: str) -> str:
-        """A template that ends a turn by opening the next opens a tool's result with another token than a question."""
+    def _stop_after_calls(self, messages: list[Message], tools: ToolList, options: Options, whole: str) -> str:
+        """Find the stop token that follows tool calls.
+
+        A template that ends a turn by opening the next opens a tool's result with another token than a question.
+        """
         with contextlib.suppress(RowError):
             answered = self._render([*messages, {"role": "tool", "content": _MARK}], tools, options, False)
             if answered.startswith(whole) and (stop := self._any_stop.match(answered[len(whole) :].lstrip())):
                 return stop[0]
         return self._stop
 
-    def _check_every_call_kept(self, messages: list[Message], tools: Tools, options: Options, prompt: str) -> None:
-        """Calls of one function share their name and keys, so finding those does not show that each is there."""
+    def _check_every_call_kept(self, messages: list[Message], tools: ToolList, options: Options, prompt: str) -> None:
+        """Refuse a row if the template drops one of its calls.
+
+        Calls of one function share their name and keys, so finding those does not show that each is there.
+        """
         marked, marks = _with_marked_calls(messages[-1], 0)
         answer = self._answer([*messages[:-1], marked], tools, options, prompt)
         if not any(mark in answer for mark in marks):
@@ -151,14 +157,17 @@ class Renderer:
             return lead[len(prompt) :] if lead.startswith(prompt) else ""
         return ""
 
-    def _render(self, messages: list[Message], tools: Tools, options: Options, prompt: bool) -> str:
+    def _render(self, messages: list[Message], tools: ToolList, options: Options, prompt: bool) -> str:
         try:
             return self._template.render(messages, prompt=prompt, tools=tools, options=options)
         except TemplateRefusal as error:
             raise RowError(f"the chat template refuses it: {error}") from None
 
-    def _diverged(self, messages: list[Message], tools: Tools, options: Options, prompt: str, whole: str) -> str:
-        """The template writes a finished turn after another prompt than it serves, so a mark finds where it starts."""
+    def _diverged(self, messages: list[Message], tools: ToolList, options: Options, prompt: str, whole: str) -> str:
+        """Find the answer where a finished turn does not extend the served prompt.
+
+        The template writes a finished turn after another prompt than it serves, so a mark finds where it starts.
+        """
         reply = messages[-1]
         marked = self._render([*messages[:-1], {"role": "assistant", "content": _MARK}], tools, options, False)
         lead, found, tail = marked.rpartition(_MARK)
@@ -178,8 +187,11 @@ class Renderer:
         # Such a template reads no reasoning, but its model writes it before the tag that closes the prompt's.
         return f"{reasoning}\n{THINK_END}\n\n{answer}" if (reasoning := _reasoning(reply)) else THINK_END + answer
 
-    def _check_kept(self, messages: list[Message], tools: Tools, options: Options) -> None:
-        """A short text can be in a prompt by chance, so each order of roles is tried once with unmistakable ones."""
+    def _check_kept(self, messages: list[Message], tools: ToolList, options: Options) -> None:
+        """Refuse a row if the template drops one of its turns.
+
+        A short text can be in a prompt by chance, so each order of roles is tried once with unmistakable ones.
+        """
         kinds = (
             *["call" * len(turn.get("tool_calls", ())) or turn["role"] for turn in messages],
             "tools" * bool(tools),
@@ -214,7 +226,7 @@ def _reasoning(reply: Message) -> str:
 
 
 def _holds(rendering: str, text: str) -> bool:
-    """Templates may trim a text, or write it as a JSON string."""
+    """Whether a rendering holds a text. Templates may trim a text, or write it as a JSON string."""
     return text.strip() in rendering or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in rendering
 
 

@@ -16,7 +16,7 @@ from tunelathe.data.render import Renderer, Turn
 from tunelathe.models.template import THINK, THINK_END, ChatTemplate, reasoning_of
 from tunelathe.models.tokenizer import Tokenizer
 
-Tools = Sequence[Mapping[str, Any]] | None
+ToolList = Sequence[Mapping[str, Any]] | None
 
 _TEXT, _THOUGHT = "markanswer", "markthought"
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])[^<>\[\]]*\Z")
@@ -72,8 +72,11 @@ class ReplyParser:
     def writes_types(self) -> bool:
         return self.syntax is None or self.syntax.writes_types
 
-    def parse(self, text: str, prompt: str = "", tools: Tools = None) -> ParsedReply:
-        """`prompt` may have opened a reasoning block, and `tools` give types to arguments that are written bare."""
+    def parse(self, text: str, prompt: str = "", tools: ToolList = None) -> ParsedReply:
+        """Split a reply into reasoning, content and tool calls.
+
+        `prompt` may have opened a reasoning block, and `tools` give types to arguments that are written bare.
+        """
         reasoning, rest = self._split(text, prompt)
         content, calls = rest, list[Call]()
         if self._schema:
@@ -87,8 +90,8 @@ class ReplyParser:
         reply.tool_calls = [{"type": "function", "function": call} for call in calls]
         return reply
 
-    def parse_answer(self, text: str, tools: Tools = None) -> ParsedReply:
-        """An answer as a data set writes it, which may hold a think block, or only the end of one."""
+    def parse_answer(self, text: str, tools: ToolList = None) -> ParsedReply:
+        """Parse an answer as a data set writes it, which may hold a think block, or only the end of one."""
         return self.parse(text, THINK if self._has_think_tags and THINK_END in text else "", tools)
 
     def so_far(self, text: str, prompt: str) -> tuple[str, str]:
@@ -143,7 +146,10 @@ class ReplyParser:
         return self._split(self.without_stop(turn.answer), turn.prompt)[1]
 
     def _own_reasoning_block(self) -> list[tuple[str, str]]:
-        """Some templates write reasoning only before a tool call."""
+        """Find the marks that the template puts around reasoning.
+
+        Some templates write reasoning only before a tool call.
+        """
         for content, arguments in ((_TEXT, ()), ("", (MARKED_ARGUMENTS,))):
             plain, reasoned = self._marked(content, *arguments), self._marked(content, *arguments, reasoning=_THOUGHT)
             if plain and reasoned:
@@ -165,7 +171,7 @@ class ReplyParser:
         self._leads, self._tails = (sorted(set(marks), key=lambda mark: (-len(mark), mark)) for marks in (leads, tails))
 
     def _is_read_by(self, schema: dict[str, Any]) -> bool:
-        """A schema can be older than the template beside it."""
+        """Whether a schema reads marked answers rightly. A schema can be older than the template beside it."""
         call = {"name": NAME, "arguments": MARKED_ARGUMENTS}
         expected = [
             (self._marked(_TEXT), ("", _TEXT, [])),
@@ -182,7 +188,7 @@ class ReplyParser:
             return False
 
 
-def _by_schema(schema: dict[str, Any], text: str, prompt: str, tools: Tools) -> tuple[str, str, list[Call]]:
+def _by_schema(schema: dict[str, Any], text: str, prompt: str, tools: ToolList) -> tuple[str, str, list[Call]]:
     from transformers.utils.chat_parsing import parse_response
 
     try:

@@ -92,7 +92,7 @@ class Report:
             self._hashes.append(hash(str(dataclasses.replace(example, source="", line=0))))
 
     def problems(self) -> list[str]:
-        """What stops a run."""
+        """The findings that stop a run."""
         problems = [
             f"{', '.join(source['files'][:3])} in data.{source['split']} has no rows. Check that it is not empty."
             for source in self._sources
@@ -151,7 +151,7 @@ class Report:
         }
 
     def save_origins(self, folder: Path, rows: np.ndarray | None) -> None:
-        """`rows` gives each example's training row, when the two differ."""
+        """Write each example's file and line. `rows` gives each example's training row, when the two differ."""
         origins = np.array(self._origins, np.uint32).reshape(-1, 2)
         np.save(folder / "origins.npy", origins if rows is None else origins[rows])
         write_json(folder / "origins.json", list(self._files))

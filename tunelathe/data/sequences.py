@@ -99,7 +99,10 @@ class Sequencer:
         return [self._turns(example, messages, 0, example.label is not None or self._data.train_on == "last")]
 
     def _turns(self, example: Example, messages: list[Message], start: int, only_last: bool = False) -> list[Turn]:
-        """Each turn renders all before it, so a row that is far too long is found by its last turn and then spared."""
+        """Render a conversation's trained turns.
+
+        Each turn renders all before it, so a row that is far too long is found by its last turn and then spared.
+        """
         self.renderer.refuse_control_tokens(messages, example.tools, example.chat_template_kwargs)
         ends = [at for at, turn in enumerate(messages, 1) if turn["role"] == "assistant" and "weight" not in turn]
         ends = ends[-1:] if only_last else [end for end in ends if end > start]
@@ -222,7 +225,7 @@ def _refuse_long_word(*texts: str) -> None:
 
 
 def _join(turns: list[_Encoded], desirable: bool, everything: bool) -> list[Packed]:
-    """One sequence while each turn extends the last; a new one wherever the template rewrote what came before."""
+    """Join turns into one sequence while each extends the last, and begin another where the template rewrote one."""
     sequences: list[Packed] = []
     for prompt, answer, flags in turns:
         seen = b"\0"

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from typing import Any
 
-from tunelathe.data.columns import MASK_COLUMNS, OBJECTIVES, Layout, ShapeError, find_layout, parse_label
+from tunelathe.data.columns import MASK_COLUMNS, OBJECTIVES, ColumnMap, ShapeError, map_columns, parse_label
 from tunelathe.data.example import Example, Message, Rejection, RowError
 from tunelathe.data.parts import read_content
 from tunelathe.data.tokens import Sequence
@@ -14,13 +14,13 @@ from tunelathe.recipe.data import Source
 from tunelathe.recipe.train import Objective
 
 _UNTRAINED = -100
-_MOST_LAYOUTS = 1000
+_MOST_MAPPINGS = 1000
 _MOST_KEYS_NAMED = 20
 _NOT_OPTIONS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
 
 class Shaper:
-    """For the rows of one source. Without an objective, the first usable row decides it."""
+    """Turns the rows of one source into examples. Without an objective, the first usable row decides it."""
 
     def __init__(self, source: Source, objective: Objective | None) -> None:
         self.objective = objective
@@ -31,10 +31,10 @@ class Shaper:
         self._source = source
         self._origin = ("", 0)
         self._turns = TurnReader(source.tags, self._note)
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._mappings: dict[tuple[str, ...], ColumnMap] = {}
 
     def examples(self, row: Any, name: str, line: int) -> list[Example | Rejection]:
-        """One, unless the row only holds other rows, as SQuAD's articles hold passages and those hold questions."""
+        """A row's examples: one, unless it only holds other rows, as SQuAD's articles hold passages and questions."""
         try:
             return [self._example(row, name, line)]
         except RowError as error:
@@ -59,29 +59,29 @@ class Shaper:
         self._origin = name, line
         if type(row) is not dict:
             row = self._as_object(row)
-        layout = self._layouts.get(tuple(row)) or self._find_layout(row)
-        if layout.passed_label and parse_label(row[layout.passed_label]) is not None:
-            layout = self._find_layout(row)
-        for column in layout.media:
+        mapping = self._mappings.get(tuple(row)) or self._map_columns(row)
+        if mapping.passed_label and parse_label(row[mapping.passed_label]) is not None:
+            mapping = self._map_columns(row)
+        for column in mapping.media:
             if row[column]:
                 raise RowError(f"it has '{column}', and only text can be trained on")
-        cells = {role: row[column] for role, column in layout.columns.items()}
+        cells = {role: row[column] for role, column in mapping.columns.items()}
         for value in cells.values():
             if type(value) is RowError:
                 raise value
         example = Example(name, line, [])
-        if layout.shape == "text":
+        if mapping.shape == "text":
             example.text = as_text(cells["text"], "the text")
             if not example.text.strip():
                 raise RowError("the text is empty")
-        elif layout.shape == "tokens":
+        elif mapping.shape == "tokens":
             example.tokens = self._tokens(cells)
         else:
-            self._fill_chat(example, cells, layout)
+            self._fill_chat(example, cells, mapping)
         if self.objective is None:
-            self.objective = "dpo" if len(example.tokens or []) == 2 else OBJECTIVES[layout.shape][0]
-            self._layouts.clear()
-        self.shapes[layout.shape] += 1
+            self.objective = "dpo" if len(example.tokens or []) == 2 else OBJECTIVES[mapping.shape][0]
+            self._mappings.clear()
+        self.shapes[mapping.shape] += 1
         return example
 
     def _note(self, key: str) -> None:
@@ -89,7 +89,7 @@ class Shaper:
             self.unread_keys.setdefault(key[:40], self._origin)
 
     def _text(self, value: Any, what: str) -> str:
-        """A cell that stands for one turn."""
+        """The text of a cell that stands for one turn."""
         content = read_content(value, what, self._note)
         if content.calls or content.results or content.reasoning or content.untrained:
             raise RowError(f"{what} holds more than text; write it as a turn, with its `role`")
@@ -103,21 +103,21 @@ class Shaper:
             return {"messages": row}
         raise RowError("not a JSON object")
 
-    def _find_layout(self, row: dict[str, Any]) -> Layout:
-        layout = find_layout(row, self._source, self.objective)
-        if len(self._layouts) < _MOST_LAYOUTS:
-            self.unused_columns |= dict.fromkeys(layout.unused)
-            self._layouts[tuple(row)] = layout
-        return layout
+    def _map_columns(self, row: dict[str, Any]) -> ColumnMap:
+        mapping = map_columns(row, self._source, self.objective)
+        if len(self._mappings) < _MOST_MAPPINGS:
+            self.unused_columns |= dict.fromkeys(mapping.unused)
+            self._mappings[tuple(row)] = mapping
+        return mapping
 
-    def _fill_chat(self, example: Example, cells: dict[str, Any], layout: Layout) -> None:
+    def _fill_chat(self, example: Example, cells: dict[str, Any], mapping: ColumnMap) -> None:
         if isinstance(request := cells.get("prompt"), dict) and "messages" in request:  # OpenAI's preference format
             cells = cells | {"messages": request["messages"], "tools": request.get("tools")}
-        messages = self._prompt(cells, layout)
-        if layout.shape == "preference":
-            messages, example.chosen, example.rejected = self._pair(messages, cells, layout)
+        messages = self._prompt(cells, mapping)
+        if mapping.shape == "preference":
+            messages, example.chosen, example.rejected = self._pair(messages, cells, mapping)
         elif "response" in cells:
-            messages += self._answer(messages, cells, layout)
+            messages += self._answer(messages, cells, mapping)
         if messages and messages[0]["role"] != "system":
             system = self._text(cells["system"], "the system prompt") if "system" in cells else ""
             if system := system if system.strip() else self._source.system or "":
@@ -127,7 +127,7 @@ class Shaper:
                 check_turns([turn | {"weight": 0} for turn in messages] + side)
         else:
             check_turns(messages)
-        if layout.shape == "labelled":
+        if mapping.shape == "labelled":
             example.label = parse_label(cells["label"])
             if example.label is None:
                 raise RowError(f"the label {as_text(cells['label'], 'the label')[:40]!r} is neither true nor false")
@@ -139,10 +139,10 @@ class Shaper:
         if cells.get("options"):
             example.chat_template_kwargs = _options(cells["options"])
 
-    def _answer(self, prompt: list[Message], cells: dict[str, Any], layout: Layout) -> list[Message]:
-        column, is_answered = layout.columns["response"], prompt[-1]["role"] == "assistant"
+    def _answer(self, prompt: list[Message], cells: dict[str, Any], mapping: ColumnMap) -> list[Message]:
+        column, is_answered = mapping.columns["response"], prompt[-1]["role"] == "assistant"
         is_stray = "messages" in cells and not self._source.columns.response
-        if is_stray and (is_answered if layout.shape == "labelled" else any(t["role"] == "assistant" for t in prompt)):
+        if is_stray and (is_answered if mapping.shape == "labelled" else any(t["role"] == "assistant" for t in prompt)):
             return []
         answer = self._said(_span_text(cells["response"]), "assistant", column)
         if not (is_answered and answer[0]["role"] == "assistant"):
@@ -151,18 +151,18 @@ class Shaper:
             return []
         raise RowError(f"the prompt ends in an assistant turn; put the whole answer in '{column}'")
 
-    def _prompt(self, cells: dict[str, Any], layout: Layout) -> list[Message]:
+    def _prompt(self, cells: dict[str, Any], mapping: ColumnMap) -> list[Message]:
         if "messages" in cells:
-            return self._turns.read(cells["messages"], layout.columns.get("messages", "messages"))
+            return self._turns.read(cells["messages"], mapping.columns.get("messages", "messages"))
         if "prompt" not in cells:
             return []
         if isinstance(prompt := cells["prompt"], dict) and prompt and all(str(key).isdigit() for key in prompt):
             raise RowError("it is a whole table, as pandas writes one by default; use to_json(orient='records')")
-        messages = self._said(prompt, "user", layout.columns["prompt"])
+        messages = self._said(prompt, "user", mapping.columns["prompt"])
         for message in messages:
             if message["role"] == "assistant":
                 message["weight"] = 0  # a prompt given as turns is context, as in TRL
-        if "input" in cells and (more := self._text(cells["input"], f"'{layout.columns['input']}'")).strip():
+        if "input" in cells and (more := self._text(cells["input"], f"'{mapping.columns['input']}'")).strip():
             messages[-1]["content"] = "\n".join(filter(None, [messages[-1]["content"], more]))
         return self._history(cells["history"]) + messages if cells.get("history") else messages
 
@@ -187,14 +187,14 @@ class Shaper:
         ]
 
     def _pair(
-        self, prompt: list[Message], cells: dict[str, Any], layout: Layout
+        self, prompt: list[Message], cells: dict[str, Any], mapping: ColumnMap
     ) -> tuple[list[Message], list[Message], list[Message]]:
         sides = []
         for side in ("chosen", "rejected"):
             transcript = (
                 read_transcript(as_text(cells[side], side)) if not prompt and type(cells[side]) is str else None
             )
-            sides.append(transcript or self._said(cells[side], "assistant", layout.columns[side], may_be_whole=True))
+            sides.append(transcript or self._said(cells[side], "assistant", mapping.columns[side], may_be_whole=True))
         chosen, rejected = sides
         if chosen[0]["role"] != "assistant" and chosen[-1]["role"] == rejected[0]["role"] == "assistant":
             rejected = chosen[:-1] + rejected  # ms-swift gives only the answer that differs
@@ -226,7 +226,7 @@ def _options(value: Any) -> dict[str, Any] | None:
 
 
 def _span_text(value: Any) -> Any:
-    """SQuAD's answers are spans of a passage, as a list or as columns. The first one's text is the answer."""
+    """The text of the first answer span, which SQuAD gives as a list or as columns."""
     if type(value) is str and value.startswith(("{", "[")) and '"answer_start"' in value:
         with contextlib.suppress(RowError):
             spans = structure(value, "")

@@ -19,10 +19,11 @@ from tunelathe.data.tokens import (
 )
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
-from tunelathe.models.layout import CONFIG
+from tunelathe.models.folder import CONFIG
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.data import Tokenize
+from tunelathe.work.kinds import Tokenize
 
 CASE_ORIGINS = "cases.json"
 
@@ -42,7 +43,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
                 cases.append(case)
                 origins.append(row.example.origin)
             if (rows := train.examples + held_out.examples) % 1000 == 0:
-                context.progress(0, 0, f"{rows:,} rows")
+                context.progress(Progress(done=rows, unit="row"))
 
         report = prepare(inputs["files"], work.data, work.objective, tokenizer, take)
     document, config = report.as_json(), read_json(inputs["tokenizer"] / CONFIG)
@@ -79,7 +80,7 @@ def _rewrite(folder: Path, order: np.ndarray | None, block: int | None, old: Pat
 
 
 def _pack(texts: Iterable[Packed], block: int, writer: SequenceWriter) -> list[int]:
-    """Full blocks, and a last shorter one so that no text is lost."""
+    """Pack sequences into full blocks, and a last shorter one so that no text is lost."""
     starts: list[int] = []
     waiting, flags, start, size = bytearray(), bytearray(), 0, block * ID_BYTES
 

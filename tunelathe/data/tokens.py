@@ -104,7 +104,7 @@ class SequenceWriter:
 
 
 def _column(values: np.ndarray) -> pa.Array:
-    """pa.array would import pandas, which takes longer than tokenizing a small file."""
+    """Make an Arrow array from bytes. pa.array would import pandas, which takes longer than tokenizing a small file."""
     data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else values
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
 

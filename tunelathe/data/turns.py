@@ -125,7 +125,10 @@ class TurnReader:
         return content.results + ([message] if content.text or not content.results else [])
 
     def _calls(self, content: Content, listed: Any, given: Fields) -> Message:
-        """Olmo 3's `function_calls` stay beside the calls that they spell, for a template that reads them."""
+        """Read a turn's tool calls.
+
+        Olmo 3's `function_calls` stay beside the calls that they spell, for a template that reads them.
+        """
         written = given.take("functioncalls")
         if isinstance(written, str) and written.strip() and not _LIST_OF_OBJECTS.match(written):
             rest, spelt = PYTHON_CALLS.read(as_text(written, "function_calls"), {})
@@ -155,7 +158,7 @@ def take_tools(messages: list[Message]) -> list[dict[str, Any]] | None:
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    """From OpenAI's spelling, or Anthropic's, Gemini's or Bedrock's."""
+    """Read a list of tools in OpenAI's, Anthropic's, Gemini's or Bedrock's spelling."""
     listed = plain_json(structure(value, "the list of tools")) if value else None
     if isinstance(listed, dict):
         listed = listed.get("tools", [listed])
@@ -180,7 +183,7 @@ def _tool(tool: Any) -> dict[str, Any]:
 
 
 def read_transcript(text: str) -> list[Message] | None:
-    """Anthropic's layout of a whole conversation as one string."""
+    """Read a whole conversation from one string, as Anthropic's data sets write it."""
     before, *parts = _TRANSCRIPT.split(text)
     if before or not parts:
         return None

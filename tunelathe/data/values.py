@@ -16,7 +16,7 @@ TOO_LONG = f"longer than the limit of {MOST_CHARACTERS:,} characters"
 TOO_DEEP = f"nested more deeply than the limit of {MOST_NESTING} levels"
 
 
-class Number(str):
+class JsonNumber(str):
     """A bare JSON number."""
 
     __slots__ = ()
@@ -43,9 +43,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # pandas writes a missing value as NaN, which must not become the answer "NaN".
 DECODER = json.JSONDecoder(
-    parse_int=Number,
-    parse_float=Number,
-    parse_constant=lambda name: None if name == "NaN" else Number(name),
+    parse_int=JsonNumber,
+    parse_float=JsonNumber,
+    parse_constant=lambda name: None if name == "NaN" else JsonNumber(name),
     object_pairs_hook=_object,
 )
 
@@ -81,13 +81,13 @@ def structure(value: Any, what: str) -> Any:
 
 
 def plain_json(value: Any) -> Any:
-    """With real numbers, for a chat template to print: 180 stays whole beside 20.5."""
+    """A value with real numbers, for a chat template to print: 180 stays whole beside 20.5."""
     if isinstance(value, dict):
         refuse_repeated(value)
         return {as_text(key, "a key"): plain_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain_json(item) for item in value]
-    if isinstance(value, Number):
+    if isinstance(value, JsonNumber):
         if not math.isfinite(float(value)):
             raise RowError(f"the number {value:.20} is out of range")
         return int(value) if value.lstrip("-").isdigit() else float(value)
@@ -96,7 +96,7 @@ def plain_json(value: Any) -> Any:
 
 def dump_json(value: Any) -> str:
     """JSON in which each number is spelt as it was read."""
-    if isinstance(value, Number):
+    if isinstance(value, JsonNumber):
         return str(value)
     if isinstance(value, dict):
         refuse_repeated(value)

@@ -72,7 +72,7 @@ def is_archive(name: str) -> bool:
 
 
 def inner_name(name: str) -> str:
-    """rows.jsonl for rows.jsonl.gz."""
+    """A compressed file's name once it is unpacked: rows.jsonl for rows.jsonl.gz."""
     return _COMPRESSED.sub("", name)
 
 
@@ -101,7 +101,7 @@ def decompressed(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
 
 
 def unpack(archive: Path, target: Path, budget: Budget) -> None:
-    """A bundle becomes the folder `target`, and a compressed file the file `target`."""
+    """Unpack a bundle as the folder `target`, or a compressed file as the file `target`."""
     name = archive.name
     with archive.open("rb") as file, decompressed(file, name) as stream:
         if not is_bundle(name):

@@ -13,10 +13,11 @@ from pydantic import BaseModel, ValidationError
 
 from tunelathe.download.credentials import redact
 from tunelathe.download.pins import is_offline
-from tunelathe.download.transfer import Progress, Transfer
+from tunelathe.download.transfer import Transfer
 from tunelathe.environment import home
 from tunelathe.errors import InputError, TransientError, UnreachableError
 from tunelathe.files import file_sha256, sha256, write_json
+from tunelathe.progress import OnProgress
 
 _SUFFIX_OF_TYPE = {"text/csv": ".csv", "text/tab-separated-values": ".tsv"}
 
@@ -32,9 +33,12 @@ class Copy(BaseModel):
 
 
 class CachedUrl:
-    """`check` is given every address that the URL leads to, and raises to forbid one."""
+    """A URL and its copy on this machine.
 
-    def __init__(self, url: str, check: Callable[[str], None], progress: Progress) -> None:
+    `check` is given every address that the URL leads to, and raises to forbid one.
+    """
+
+    def __init__(self, url: str, check: Callable[[str], None], progress: OnProgress) -> None:
         self._url, self._check, self._progress = url, check, progress
         self._folder = home() / "cache" / "downloads" / sha256(url.encode())
 
@@ -81,7 +85,7 @@ class CachedUrl:
             return None
 
     def _allowed(self, copy: Copy) -> Copy:
-        """Someone who was allowed more may have filled the cache."""
+        """Check the cached copy's addresses too. Someone who was allowed more may have filled the cache."""
         for hop in copy.hops:
             self._check(hop)
         return copy

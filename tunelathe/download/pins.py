@@ -13,12 +13,12 @@ T = TypeVar("T")
 
 
 def is_offline() -> bool:
-    """One switch serves every kind of source, and it is the one that people already know."""
+    """Whether HF_HUB_OFFLINE is set. It serves every kind of source, since people already know it."""
     return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def last_known(question: object, ask: Callable[[], T]) -> tuple[T, bool]:
-    """The answer, which must be JSON, and whether it is fresh."""
+    """Ask a server, or else take its last answer. Returns the answer, which must be JSON, and whether it is fresh."""
     last = home() / "cache" / "pins" / f"{sha256(canonical_json(question))}.json"
     try:
         answer = ask()

@@ -14,8 +14,7 @@ import httpx
 from tunelathe.download.archives import Budget
 from tunelathe.download.credentials import VARIABLE, authorize, keep_out_of_logs, redact
 from tunelathe.errors import InputError, TransientError, UnreachableError
-
-Progress = Callable[[float, float, str], None]
+from tunelathe.progress import OnProgress, Progress
 
 _MOST_REDIRECTS = 10
 _FRUITLESS_ATTEMPTS = 3
@@ -25,7 +24,7 @@ logging.getLogger("httpx").addFilter(keep_out_of_logs)
 
 
 class _Interrupted(Exception):
-    """Worth another request at once."""
+    """A transfer broke off, and is worth another request at once."""
 
 
 @dataclass
@@ -33,7 +32,7 @@ class Transfer:
     url: str
     partial: Path
     check: Callable[[str], None]
-    progress: Progress
+    progress: OnProgress
     hops: list[str] = field(default_factory=list)
     """Where the last request was sent on to, without secrets."""
     validator: str | None = None
@@ -104,7 +103,7 @@ class Transfer:
                     if budget:
                         budget.spend(len(chunk))
                     done += file.write(chunk)
-                    self.progress(done, total, name)
+                    self.progress(Progress(name, done, total))
             except httpx.RequestError:
                 raise _Interrupted from None
 
@@ -144,7 +143,10 @@ class Transfer:
 
 
 def _validator(headers: httpx.Headers) -> str | None:
-    """A date counts only once it is past: the file could change again within the same second."""
+    """The ETag or date that identifies a file's version.
+
+    A date counts only once it is past: the file could change again within the same second.
+    """
     if tag := headers.get("ETag"):
         return str(tag)
     modified, now = (parsedate_tz(headers.get(name, "")) for name in ("Last-Modified", "Date"))

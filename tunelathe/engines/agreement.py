@@ -22,7 +22,10 @@ def agreement(pairs: Iterable[tuple[NextTokens, NextTokens]]) -> dict[str, Any]:
 
 
 def _divergences(expected: Any, actual: Any) -> list[float]:
-    """Tokens that `actual` leaves out count as one, which can only lower the result."""
+    """The KL divergence at each place.
+
+    Tokens that `actual` leaves out count as one, which can only lower the result.
+    """
     padded = np.full(expected.shape, np.nan)
     padded[:, : actual.shape[1]] = actual[:, : expected.shape[1]]
     known = ~np.isnan(padded)

@@ -10,7 +10,7 @@ MOST_TOKENS = 2048
 
 
 def calibration_rows(train: Path, count: int) -> list[Sequence]:
-    """Drawn from all the rows, since files are often sorted by label, and the same ones every time."""
+    """Draw rows from the whole set, since files are often sorted by label, and the same ones every time."""
     examples = TokenizedExamples(train)
     numbers = random.Random(0).sample(range(len(examples)), min(count, len(examples)))
     rows = [next((row for row in examples[n][::-1] if row.desirable), examples[n][-1]) for n in numbers]
@@ -24,7 +24,7 @@ def added_prefix(tokenizer: ChatTokenizer) -> list[int]:
 
 
 def calibration_texts(rows: list[Sequence], tokenizer: ChatTokenizer) -> list[str]:
-    """For tools that tokenize again, and so add a BOS token of their own."""
+    """The rows as text, for tools that tokenize again and so add a BOS token of their own."""
     prefix = added_prefix(tokenizer)
     return [
         tokenizer.decode(row.input_ids[len(prefix) :] if row.input_ids[: len(prefix)] == prefix else row.input_ids)

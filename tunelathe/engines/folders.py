@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from tunelathe.files import link_or_copy
-from tunelathe.models.layout import TOKENIZER_FILES
+from tunelathe.models.folder import TOKENIZER_FILES
 
 TOKENIZER_FOLDER = "tokenizer"
 
 
 def copy_tokenizer(model: Path, target: Path) -> None:
-    """Over any that is there: tools save a tokenizer again, and may change how it splits text."""
+    """Copy the tokenizer over any that is there: tools save one again, and may change how it splits text."""
     target.mkdir(exist_ok=True)
     for name in TOKENIZER_FILES:
         (target / name).unlink(missing_ok=True)
@@ -18,5 +18,5 @@ def copy_tokenizer(model: Path, target: Path) -> None:
 
 
 def tokenizer_folder(built: Path) -> Path:
-    """A subfolder where the engine has a config.json of its own."""
+    """Where an engine's tokenizer is: in a subfolder if the engine has a config.json of its own."""
     return built / TOKENIZER_FOLDER if (built / TOKENIZER_FOLDER).is_dir() else built

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
-from tunelathe.engines.session import Demand, Session
+from tunelathe.engines.session import Capacity, Session
 from tunelathe.models.sizes import Weight
 from tunelathe.recipe.engines import EngineSettings
-from tunelathe.site.machine import Machine, Place
-from tunelathe.site.tools import Tools
+from tunelathe.site.machine import Machine, Place, Tools
 from tunelathe.work.base import Context, Inputs
-from tunelathe.work.engines import Toolchain
+from tunelathe.work.kinds import Toolchain
 
 E = TypeVar("E", bound=EngineSettings)
 
@@ -63,11 +62,14 @@ class Backend(ABC, Generic[E]):
 
     @abstractmethod
     def build(self, engine: E, inputs: Inputs, target: Path, context: Context) -> None:
-        """`inputs` has the merged `model`, and the `checkpoint` if there is one. `target` gets the tokenizer too."""
+        """Build an engine in `target`.
+
+        `inputs` has the merged `model`, and the `checkpoint` if there is one. `target` gets the tokenizer too.
+        """
 
     @abstractmethod
     def open_session(
-        self, engine: E, folder: Path, context: Context, demand: Demand
+        self, engine: E, folder: Path, context: Context, capacity: Capacity
     ) -> AbstractContextManager[Session]: ...
 
     @abstractmethod
@@ -76,17 +78,17 @@ class Backend(ABC, Generic[E]):
 
     @abstractmethod
     def trial_engines(self, tools: Tools) -> list[E]:
-        """Those that `doctor --check` builds, which between them use each of the backend's programs."""
+        """The engines that `doctor --check` builds, which between them use each of the backend's programs."""
 
     @abstractmethod
     def estimate_bytes(self, engine: E, weights: list[Weight]) -> float:
-        """Of the built engine's weights."""
+        """Estimate the size of the built engine's weights."""
 
     @abstractmethod
     def longest_sequence(self, engine: E, config: Mapping[str, Any]) -> tuple[int | None, str]:
         """The engine's own limit in tokens, if it has one, and a clause that says how else to meet it."""
 
-    def running_problems(self, place: Place) -> list[str]:
+    def running_problems(self, place: Place, built_at: Place) -> list[str]:
         """Why an engine that has been built could not be measured there."""
         return []
 
@@ -110,7 +112,7 @@ class Converts(Protocol):
         """Whether converting reads the training rows."""
 
     def convert(self, engine: Any, inputs: Inputs, target: Path, context: Context) -> dict[str, Any]:
-        """Returns metrics."""
+        """Write the checkpoint to `target`, and return metrics."""
 
 
 @runtime_checkable
@@ -120,7 +122,7 @@ class Serves(Protocol):
     def start_server(
         self, engine: Any, folder: Path, context: Context, host: str, port: int
     ) -> AbstractContextManager[Any]:
-        """Gives the running `Program` once it is ready."""
+        """Start the server, and give the running `Program` once it is ready."""
 
 
 @runtime_checkable
@@ -130,7 +132,7 @@ class TimesItself(Protocol):
     def time(
         self, engine: Any, folder: Path, context: Context, prompts: list[list[int]], output_tokens: int, at_once: int
     ) -> dict[str, Any]:
-        """The same figures as `evaluate.speed.speed_figures`."""
+        """Time the engine, and return the same figures as `evaluate.speed.speed_figures`."""
 
 
 def backend_named(name: str) -> Backend[Any]:

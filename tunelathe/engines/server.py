@@ -71,7 +71,10 @@ class ServerSession(Session):
         return _at_once(lambda prompt: self._time(prompt, output_tokens), prompts)
 
     def _time(self, prompt: list[int], output_tokens: int) -> Timing:
-        """A chunk may hold several tokens or none, so the count comes from `usage`, and the times from content."""
+        """Time one streamed request.
+
+        A chunk may hold several tokens or none, so the count comes from `usage`, and the times from content.
+        """
         sent, count = time.perf_counter(), None
         times = []
         for chunk in self._chunks(prompt, output_tokens, ignore_eos=True, **self.timing_fields):

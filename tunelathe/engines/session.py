@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Demand:
+class Capacity:
     """What a session will be asked for, so that a server can set memory aside."""
 
     at_once: int = 1
@@ -54,7 +54,7 @@ class NextTokens:
 
 
 class Session(ABC):
-    """Decoding is always greedy."""
+    """A loaded model that takes token ids. Decoding is always greedy."""
 
     batching: ClassVar[Literal["static", "continuous"]]
     """A continuous session may be called from several threads; a static one runs one batch at a time."""
@@ -79,7 +79,7 @@ class Session(ABC):
 
 
 class BatchSession(Session):
-    """For a runtime in this process, which gives one token for every prompt at each step."""
+    """A session for a runtime in this process, which gives one token for every prompt at each step."""
 
     batching = "static"
 

@@ -93,7 +93,7 @@ class TorchSession(BatchSession):
 
 
 def release_gpu_memory() -> None:
-    """Call after dropping a model, before a server starts: those size their caches by the memory that is free."""
+    """Free the memory of a dropped model. Servers size their caches by what is free when they start."""
     import gc
 
     gc.collect()

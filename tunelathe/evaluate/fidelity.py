@@ -2,12 +2,14 @@
 
 from tunelathe.data.tokens import read_cases
 from tunelathe.engines.agreement import agreement
-from tunelathe.engines.session import Demand, NextTokens
+from tunelathe.engines.build import model_folder
+from tunelathe.engines.chat import open_session
+from tunelathe.engines.session import Capacity, NextTokens
 from tunelathe.engines.torch_session import TorchSession, release_gpu_memory
-from tunelathe.evaluate.subject import open_subject
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.benchmark import Fidelity
+from tunelathe.work.kinds import Fidelity
 
 _ROWS = 16
 _TOKENS_PER_ROW = 32  # on a server, each is a request
@@ -21,11 +23,13 @@ def measure_fidelity(work: Fidelity, inputs: Inputs, context: Context) -> Result
     del rows[_ROWS:]
     expected = _tuned_predictions(rows, inputs, context)
     release_gpu_memory()
-    demand = Demand(tokens=max(len(prompt) + len(answer) for prompt, answer in rows))
+    capacity = Capacity(tokens=max(len(prompt) + len(answer) for prompt, answer in rows))
     actual = []
-    with open_subject(work, inputs, context, demand) as engine:
+    with open_session(
+        work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context, capacity
+    ) as engine:
         for done, row in enumerate(rows):
-            context.progress(len(rows) + done, 2 * len(rows), f"the engine, {done}/{len(rows)} rows")
+            context.progress(Progress("the engine", len(rows) + done, 2 * len(rows)))
             actual.append(engine.next_tokens(*row))
         own_ids = engine.encode([case.prompt_text for case in cases])
     differing = sum(ids != case.prompt_ids for ids, case in zip(own_ids, cases, strict=True))
@@ -39,10 +43,10 @@ def measure_fidelity(work: Fidelity, inputs: Inputs, context: Context) -> Result
 
 
 def _tuned_predictions(rows: list[tuple[list[int], list[int]]], inputs: Inputs, context: Context) -> list[NextTokens]:
-    """All at once, so that the model and the engine never need memory at the same time."""
+    """The tuned model's predictions, made all at once so that it never needs memory beside the engine."""
     tuned = TorchSession(inputs["weights"], ChatTokenizer(inputs["tokenizer"]))
     predictions = []
     for done, row in enumerate(rows):
-        context.progress(done, 2 * len(rows), f"the tuned model, {done}/{len(rows)} rows")
+        context.progress(Progress("the tuned model", done, 2 * len(rows)))
         predictions.append(tuned.next_tokens(*row))
     return predictions

@@ -54,14 +54,14 @@ def _limit(rule: str, what: str, value: float | None, form: str, limit: float) -
 
 
 def comparisons(
-    metric: str, margin: float, rival: str, ours: Sequence[Prediction], theirs: Sequence[Prediction]
+    metric: str, margin: float, incumbent: str, ours: Sequence[Prediction], theirs: Sequence[Prediction]
 ) -> list[Finding]:
-    """Of two models' predictions for the same rows. A repeated row is no new evidence, so it counts once."""
+    """Compare two models' predictions for the same rows. A repeated row is no new evidence, so it counts once."""
     pairs = list(zip(ours, theirs, strict=True)) if ours and theirs else []
     distinct = list({_identity(one) or place: (one, other) for place, (one, other) in enumerate(pairs)}.values())
 
     def compared(name: str, score: Callable[[Prediction], float | None]) -> Finding:
-        return no_regression(name, margin, rival, *([score(pair[side]) for pair in distinct] for side in (0, 1)))
+        return no_regression(name, margin, incumbent, *([score(pair[side]) for pair in distinct] for side in (0, 1)))
 
     finding = compared(metric, lambda row: row["scores"].get(metric))
     if repeats := len(pairs) - len(distinct):
@@ -79,31 +79,38 @@ def _identity(row: Prediction) -> str | None:
     return repr((row["prompt"], row["reference"], row.get("tool_calls"))) if "prompt" in row else None
 
 
-def rows_left_out(margin: float, rival: str, share: float, rival_share: float) -> Finding | None:
-    """A recipe could pass by dropping the held-out rows that it is worse on, as a lower data.max_length does."""
-    if share - rival_share <= margin:
+def rows_left_out(margin: float, incumbent: str, share: float, incumbent_share: float) -> Finding | None:
+    """Refuse a run that leaves out more held-out rows than the incumbent did.
+
+    A recipe could pass by dropping the held-out rows that it is worse on, as a lower data.max_length does.
+    """
+    if share - incumbent_share <= margin:
         return None
     text = (
-        f"{share:.1%} of the held-out rows were left out when tokenizing, against {rival_share:.1%} for {rival}, and a "
-        "loss on those would go unseen. `tunelathe data` lists them: raise data.max_length, or remove them."
+        f"{share:.1%} of the held-out rows were left out when tokenizing, against {incumbent_share:.1%} for "
+        f"{incumbent}, and a loss on those would go unseen. `tunelathe data` lists them: "
+        "raise data.max_length, or remove them."
     )
-    return Finding(rule="rows_left_out", passed=False, text=text, figures={"value": share, "rival": rival_share})
+    return Finding(rule="rows_left_out", passed=False, text=text, figures={"value": share, "rival": incumbent_share})
 
 
 def no_regression(
-    metric: str, margin: float, rival: str, ours: Sequence[float | None], theirs: Sequence[float | None]
+    metric: str, margin: float, incumbent: str, ours: Sequence[float | None], theirs: Sequence[float | None]
 ) -> Finding:
-    """The two lists are scores on the same rows, in the same order."""
+    """Judge whether our scores are within the margin of theirs.
+
+    The two lists are scores on the same rows, in the same order.
+    """
     rows = zip(ours, theirs, strict=True) if ours and theirs else ()
     pairs = [(one, other) for one, other in rows if one is not None and other is not None]
     if not pairs:
-        text = f"{rival} has no {metric} score on today's rows, so a regression cannot be ruled out."
+        text = f"{incumbent} has no {metric} score on today's rows, so a regression cannot be ruled out."
         return Finding(rule="no_regression", passed=False, text=text)
     difference = Difference.of([one - other for one, other in pairs])
     (low, high), (new, old) = difference.interval(), (sum(side) / len(pairs) for side in zip(*pairs, strict=True))
     passed, needed = low > -margin, None
     text = (
-        f"{metric} is {new:.1%} against {old:.1%} for {rival} on {len(pairs):,} rows: {100 * difference.mean:+.1f} "
+        f"{metric} is {new:.1%} against {old:.1%} for {incumbent} on {len(pairs):,} rows: {100 * difference.mean:+.1f} "
         f"points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}. "
     )
     allowed = f"the margin of {100 * margin:g} points"

@@ -36,7 +36,7 @@ def answers_of(case: Case, reply: ParsedReply, parser: ReplyParser) -> tuple[Ans
 
 
 def exact_match(reply: Answer, answer: Answer) -> float:
-    """Only white space at either end is forgiven. An answer that calls tools is matched by those calls."""
+    """Whether the texts are equal but for white space at their ends. An answer that calls tools is matched by those."""
     return tool_call(reply, answer) if answer.is_call else float(reply.text.strip() == answer.text.strip())
 
 
@@ -52,7 +52,7 @@ def final_number(reply: Answer, answer: Answer) -> float | None:
 
 
 def valid_json(reply: Answer, answer: Answer) -> float:
-    """The whole text, as a strict parser takes it: no code fence, no NaN. In place of calls, any that can be read."""
+    """Whether the whole text is strict JSON: no code fence, no NaN. Where calls are due, whether any can be read."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(constant)
@@ -67,12 +67,12 @@ def valid_json(reply: Answer, answer: Answer) -> float:
 
 
 def tool_call(reply: Answer, answer: Answer) -> float:
-    """The same functions with the same arguments, in any order. Where the answer calls none, nor may the reply."""
+    """Whether the reply makes the answer's calls, in any order. Where the answer makes none, nor may the reply."""
     return float(same_calls(reply.calls, answer.calls, untyped=reply.is_untyped))
 
 
 def _nfc(text: str) -> str:
-    """Many tokenizers compose accents, so their models cannot write the other spelling."""
+    """Compose accents. Many tokenizers do, so their models cannot write the other spelling."""
     return unicodedata.normalize("NFC", str(text))
 
 

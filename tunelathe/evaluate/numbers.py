@@ -30,7 +30,8 @@ _RESPELLINGS = [
 
 
 def final_number_of(text: str) -> Fraction | str | None:
-    r"""The first after GSM8K's `####`, or else the last in the last `\boxed{}`, or else the last.
+    r"""A text's final number: the first after GSM8K's `####`, or else the last in the last `\boxed{}`, or else the
+    last.
 
     A fraction is one number. So is a root, a power or a multiple of pi, which is compared as it is written.
     """

@@ -15,7 +15,7 @@ from tunelathe.evaluate.metrics import METRICS, Answer, answers_of
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.benchmark import Metric
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.data import Tokenize
+from tunelathe.work.kinds import Tokenize
 
 UNREADABLE_CALLS = (
     "tool_call cannot be scored, because this chat template writes no tool calls that can be read back. "
@@ -38,7 +38,7 @@ def tokenize_and_check(work: Tokenize, inputs: Inputs, context: Context) -> Resu
 def scoring_problems(
     cases: Sequence[Case], origins: Sequence[str], tokenizer: ChatTokenizer, metrics: Sequence[Metric]
 ) -> list[str]:
-    """One for each metric that would fail a perfect model. `origins` gives each case's file and line."""
+    """A problem for each metric that would fail a perfect model. `origins` gives each case's file and line."""
     if not (cases and metrics):
         return []
     parser = ReplyParser.of(tokenizer)

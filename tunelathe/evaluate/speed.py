@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from tunelathe.data.tokens import read_cases
+from tunelathe.engines.build import model_folder
+from tunelathe.engines.chat import open_session
 from tunelathe.engines.protocol import TimesItself, backend_of
-from tunelathe.engines.session import Demand, Session, Timing
+from tunelathe.engines.session import Capacity, Session, Timing
 from tunelathe.errors import TunelatheError
-from tunelathe.evaluate.subject import open_subject
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.benchmark import Speed
+from tunelathe.work.kinds import Speed
 
 _FEWEST_REQUESTS = 16
 _FEWEST_ROUNDS = 2
@@ -39,18 +41,24 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     timed_lengths: list[int] = []
 
     def prompts(count: int) -> list[list[int]]:
-        """As long as the held-out ones, but random, so that no prefix cache can flatter the figures."""
+        """Random prompts as long as the held-out ones, so that no prefix cache can flatter the figures."""
         return [generator.choices(ordinary, k=n) for n in generator.sample(spread_lengths(lengths, count), count)]
 
     def load(done: int, at_once: int) -> list[list[int]]:
-        context.progress(done, len(levels), f"{at_once} at once")
+        context.progress(Progress(f"{at_once} at once", done, len(levels)))
         chosen = prompts(at_once * max(_FEWEST_ROUNDS, math.ceil(_FEWEST_REQUESTS / at_once)))
         timed_lengths.extend(map(len, chosen))
         return chosen
 
     backend, levels = work.engine and backend_of(work.engine), work.benchmark.concurrency
     figures, start = [], time.perf_counter()
-    with open_subject(work, inputs, context, Demand(max(levels), max(lengths) + output_tokens)) as session:
+    with open_session(
+        work.engine,
+        model_folder(work, inputs, context),
+        inputs["tokenizer"],
+        context,
+        Capacity(max(levels), max(lengths) + output_tokens),
+    ) as session:
         load_seconds = time.perf_counter() - start
         for done, at_once in enumerate(() if isinstance(backend, TimesItself) else levels):
             session.timed(prompts(at_once), 2)  # warm-up
@@ -66,7 +74,7 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
 
 
 def spread_lengths(lengths: list[int], count: int) -> list[int]:
-    """Evenly from the 1st percentile to the 99th, so that a few requests still meet the long prompts that set p99."""
+    """Pick lengths evenly from the 1st percentile to the 99th, so that few requests still meet the long prompts."""
     return [int(length) for length in np.percentile(lengths, np.linspace(1, 99, count), method="higher")]
 
 
@@ -78,7 +86,10 @@ def _require_cuda(gpu: str) -> None:
 
 
 def time_requests(session: Session, prompts: list[list[int]], output_tokens: int, at_once: int) -> list[Timing]:
-    """A server gets a new request whenever one ends. Other sessions run one whole batch after another."""
+    """Time every prompt.
+
+    A server gets a new request whenever one ends. Other sessions run one whole batch after another.
+    """
     if session.batching == "static":
         batches = (prompts[start : start + at_once] for start in range(0, len(prompts), at_once))
         return [timing for batch in batches for timing in session.timed(batch, output_tokens)]
@@ -90,7 +101,10 @@ def time_requests(session: Session, prompts: list[list[int]], output_tokens: int
 
 
 def speed_figures(timings: list[Timing]) -> dict[str, Any]:
-    """The first token belongs to the prompt's cost, so it is no part of the time per output token."""
+    """Rates and percentiles of timed requests.
+
+    The first token belongs to the prompt's cost, so it is no part of the time per output token.
+    """
     seconds = max(each.last_token for each in timings) - min(each.sent for each in timings)
     gaps = [(t.last_token - t.first_token) / (t.output_tokens - 1) for t in timings if t.last_token > t.first_token]
     return {

@@ -19,7 +19,10 @@ _NAME_BEFORE = re.compile(
 
 
 def calls_in_text(text: str) -> list[Call]:
-    """Such calls are in the data's own syntax, which no template can tell, so the common ones are tried."""
+    """Find tool calls that are spelt in an answer's text.
+
+    Such calls are in the data's own syntax, which no template can tell, so the common ones are tried.
+    """
     tagged = [(name, body) for name, body in _TAGGED.findall(text) if not body.lstrip().startswith("{")]
     if tagged:
         return [
@@ -41,7 +44,7 @@ def calls_in_text(text: str) -> list[Call]:
 
 
 def same_calls(made: Sequence[Call], expected: Sequence[Call], *, untyped: bool = False) -> bool:
-    """In any order. With `untyped`, an argument's text equals the value that it spells."""
+    """Whether two lists hold the same calls, in any order. With `untyped`, text equals the value that it spells."""
     left = list(made)
     for call in expected:
         if (match := next((at for at, each in enumerate(left) if _same_call(each, call, untyped)), None)) is None:
@@ -74,7 +77,7 @@ def _spelt(value: Any) -> Any:
 
 
 def _same(made: Any, wanted: Any) -> bool:
-    """As ==, but true is not 1, and an accent may be composed or not."""
+    """Compare as == does, but true is not 1, and an accent may be composed or not."""
     if isinstance(made, dict) and isinstance(wanted, dict):
         return made.keys() == wanted.keys() and all(_same(made[key], wanted[key]) for key in wanted)
     if isinstance(made, list) and isinstance(wanted, list):

@@ -82,7 +82,7 @@ def other_towers(model: PreTrainedModel) -> list[torch.nn.Parameter]:
 
 
 def loaded_names(model: PreTrainedModel, stored: Iterable[str]) -> dict[str, Loaded]:
-    """By transformers' own rules, for each of a checkpoint's tensors that the model has a place for."""
+    """What each of a checkpoint's tensors becomes in the model, by transformers' own rules, if it has a place there."""
     rules, places = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]

@@ -6,15 +6,15 @@ from pathlib import Path
 from tunelathe.errors import InputError
 from tunelathe.files import files_under, link_or_copy, size_of
 from tunelathe.models import hub
-from tunelathe.models.layout import CONFIG, TOKENIZER_SOURCES, model_files, shards_in
+from tunelathe.models.folder import ADAPTER_CONFIG, CONFIG, TOKENIZER_SOURCES, model_files, shards_in
 from tunelathe.models.source import pinned_files
-from tunelathe.models.tuned import ADAPTER_CONFIG
+from tunelathe.progress import Progress
 from tunelathe.recipe.model import Model
 from tunelathe.store.registry import find_version, is_reference
 from tunelathe.store.sources import fetch_files, pin_files
 from tunelathe.store.store import Store, open_store
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.model import FetchModel
+from tunelathe.work.kinds import FetchModel
 
 
 def address_of(source: str) -> str:
@@ -25,7 +25,10 @@ def address_of(source: str) -> str:
 
 
 def pin_model(model: Model, notices: list[str], store: Store | None = None) -> FetchModel:
-    """A lone JSON file, which is a config or a saved skeleton, is pinned too, though only `plan` can use it."""
+    """Fix a model to its present files.
+
+    A lone JSON file, which is a config or a saved skeleton, is pinned too, though only `plan` can use it.
+    """
     source = model.source
     if address_of(source) == f"hf://{source}":
         return FetchModel(hub=hub.pin_hub_model(source, model.revision, notices))
@@ -59,7 +62,7 @@ def fetch_model(work: FetchModel, inputs: Inputs, context: Context) -> Result:
     weights, tokenizer = context.folder("weights"), context.folder("tokenizer")
     if work.hub:
         for done, name in enumerate(work.hub.files):
-            context.progress(done, len(work.hub.files), name)
+            context.progress(Progress(name, done, len(work.hub.files)))
             (weights / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(hub.download(work.hub, name), weights / name)
     if work.stored:

@@ -7,8 +7,8 @@ from typing import Literal
 
 from tunelathe.download.pins import last_known
 from tunelathe.errors import InputError, TransientError, UnreachableError
-from tunelathe.models.layout import model_files
-from tunelathe.work.model import HubCommit
+from tunelathe.models.folder import model_files
+from tunelathe.work.kinds import HubCommit
 
 _LOOKUP_SECONDS = 8
 
@@ -40,7 +40,7 @@ def pin_commit(
 
 
 def download(pin: HubCommit, name: str) -> Path:
-    """The file in huggingface_hub's own cache, which must not be changed."""
+    """Download a file into huggingface_hub's own cache, where it must not be changed."""
     from huggingface_hub import hf_hub_download
 
     with explained(pin.repository, "model"):
@@ -65,7 +65,7 @@ def size_of(pin: HubCommit, name: str) -> int:
 
 
 def read_range(pin: HubCommit, name: str, start: int, length: int) -> bytes:
-    """A mirror that ignores the range is hung up on once it has sent enough."""
+    """Read a part of a file. A mirror that ignores the range is hung up on once it has sent enough."""
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 

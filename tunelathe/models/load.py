@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig,
 from tunelathe.errors import InputError
 from tunelathe.files import read_json
 from tunelathe.models.architecture import auto_class
-from tunelathe.models.layout import CONFIG
+from tunelathe.models.folder import CONFIG
 
 
 def best_device() -> torch.device:

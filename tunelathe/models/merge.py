@@ -14,17 +14,30 @@ from transformers import PreTrainedModel
 
 from tunelathe.files import copy_files, read_json, write_json
 from tunelathe.models.architecture import loaded_names, name_of, stored_names
-from tunelathe.models.layout import CONFIG, GENERATION_CONFIG, NAMED_WEIGHTS, WEIGHT_INDEX, WEIGHTS, shards_in
+from tunelathe.models.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_PREFIX,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    FACTS,
+    GENERATION_CONFIG,
+    NAMED_WEIGHTS,
+    REWARD_HEAD,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    TunedFacts,
+    shards_in,
+)
 from tunelathe.models.portable import make_portable, text_config
 from tunelathe.models.skeleton.meta import meta_model
 from tunelathe.models.tensor_files import Slot, read_slots, read_tensor, write_tensors
-from tunelathe.models.tuned import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, FACTS, REWARD_HEAD, TunedFacts
+from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.model import Merge
+from tunelathe.work.kinds import Merge
 
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
-Sources = dict[str, tuple[Path, Slot]]
+TensorSources = dict[str, tuple[Path, Slot]]
 """Each tensor's file and form, by its name in the checkpoint."""
 
 
@@ -32,7 +45,7 @@ def merge(work: Merge, inputs: Inputs, context: Context) -> Result:
     tuned, merged = inputs["adapter"], context.folder("model")
     config, facts = read_json(inputs["weights"] / CONFIG), TunedFacts.model_validate(read_json(tuned / FACTS))
     model, dtype, rewards = meta_model(config), getattr(torch, facts.dtype), (tuned / REWARD_HEAD).exists()
-    sources, added = _tensors_in(shards_in(inputs["weights"])), Sources()
+    sources, added = _tensors_in(shards_in(inputs["weights"])), TensorSources()
     if not (tuned / ADAPTER_CONFIG).exists():
         trained = _tensors_in(shards_in(tuned))
         sources, added = trained, _untrained(model, sources, trained)
@@ -50,7 +63,7 @@ def merge(work: Merge, inputs: Inputs, context: Context) -> Result:
     count = itertools.count()
 
     def make(name: str) -> torch.Tensor:
-        context.progress(next(count), len(sources), name)
+        context.progress(Progress(name, next(count), len(sources)))
         tensor = changes.apply(name, read_tensor(sources[name][0], name))
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
@@ -68,11 +81,11 @@ def merge(work: Merge, inputs: Inputs, context: Context) -> Result:
     return Result({"model": merged}, {"bytes": size, "dtype": facts.dtype})
 
 
-def _tensors_in(shards: list[Path]) -> Sources:
+def _tensors_in(shards: list[Path]) -> TensorSources:
     return {name: (path, slot) for path in shards for name, slot in read_slots(path).items()}
 
 
-def _untrained(model: PreTrainedModel, base: Sources, trained: Sources) -> Sources:
+def _untrained(model: PreTrainedModel, base: TensorSources, trained: TensorSources) -> TensorSources:
     """What full training left alone: other towers, buffers, and tensors that transformers does not load at all."""
     weights, places = model.state_dict(keep_vars=True), loaded_names(model, [*base, *trained])
     replaced = {id(weights[places[name].name]) for name in trained if name in places}  # a tied copy is stale too

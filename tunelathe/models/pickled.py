@@ -8,11 +8,11 @@ from safetensors.torch import save_file
 
 from tunelathe.errors import InputError
 from tunelathe.files import write_json
-from tunelathe.models.layout import PICKLE_INDEX, WEIGHT_INDEX
+from tunelathe.models.folder import PICKLE_INDEX, WEIGHT_INDEX
 
 
 def load_pickled(path: Path) -> dict[str, torch.Tensor]:
-    """Mapped where the format allows. Of tensors that are tied together, the first is kept."""
+    """Load a pickled checkpoint, mapped where its format allows. Of tensors that are tied, the first is kept."""
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a damaged pickle can raise anything

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.files import files_under, link_or_copy, read_json, write_json
-from tunelathe.models.layout import CONFIG
+from tunelathe.models.folder import CONFIG
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 _OLD_WITH_TWO_ROPES = ("gemma3_text", "gemma3n_text", "olmo3")
@@ -33,7 +33,7 @@ def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def local_rope_base(config: Mapping[str, Any]) -> float | None:
-    """Gemma 3 gives its sliding-window layers a base of their own."""
+    """The RoPE base of sliding-window layers, which Gemma 3 sets apart."""
     local = (config.get("rope_parameters") or {}).get(_LOCAL) or {}
     base: float | None = local.get("rope_theta", config.get("rope_local_base_freq"))
     return base
@@ -103,7 +103,7 @@ def make_portable(folder: Path) -> None:
 
 
 def portable_copy(folder: Path, target: Path) -> Path:
-    """By hard link, which leaves the original as it is."""
+    """Make a portable copy by hard links, which leaves the original as it is."""
     for name, path in files_under(folder).items():
         link_or_copy(path, target / name)
     make_portable(target)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from tunelathe.errors import InputError, suggestion
 from tunelathe.models import hub
-from tunelathe.store.backend import LocalBackend
 from tunelathe.store.blobs import blob_name
 from tunelathe.store.registry import find_version, is_reference
 from tunelathe.store.sources import open_bucket, pin_files
+from tunelathe.store.storage import LocalStorage
 from tunelathe.store.store import Store
-from tunelathe.work.model import FetchModel, HubCommit
+from tunelathe.work.kinds import FetchModel, HubCommit
 
 _LARGEST_WHOLE_BYTES = 128 * 2**20
 
@@ -28,7 +28,7 @@ class ModelFile:
     """Where it is on this machine. A small Hub file is downloaded for this, into the Hub's cache."""
 
     def read(self) -> bytes:
-        """For settings and tokenizers."""
+        """Read a whole small file, such as settings or a tokenizer."""
         path = self.path()
         size = path.stat().st_size if path else self.size()
         if size > _LARGEST_WHOLE_BYTES:
@@ -56,7 +56,7 @@ def pinned_files(pin: FetchModel, store: Store | None) -> ModelFiles:
 
 
 def named_files(name: str, revision: str | None, store: Callable[[], Store], notices: list[str]) -> ModelFiles:
-    """By any name that a person might give, a single file on the Hub included."""
+    """Find a model's files by any name that a person might give, a single file on the Hub included."""
     path = Path(name).expanduser()
     if is_reference(name.partition("/")[0]) and not path.exists():
         opened, (owner, _, part) = store(), name.partition("/")
@@ -90,7 +90,7 @@ def stored_files(store: Store, digest: str) -> ModelFiles:
         def read_range(start: int, length: int) -> bytes:
             if (start, length) == (0, size):
                 return store.blobs.read_file(digest, name)
-            return store.backend.read_range(blob_name(blob), start, length)
+            return store.storage.read_range(blob_name(blob), start, length)
 
         return ModelFile(name, lambda: size, read_range)
 
@@ -115,5 +115,5 @@ def _located(name: str, location: str, size: int) -> ModelFile:
         return ModelFile(name, lambda: size, lambda start, length: bucket()[0].read_range(bucket()[1], start, length))
     path = Path(location)
     return ModelFile(
-        name, lambda: size, functools.partial(LocalBackend(path.parent).read_range, path.name), lambda: path
+        name, lambda: size, functools.partial(LocalStorage(path.parent).read_range, path.name), lambda: path
     )

@@ -101,7 +101,10 @@ class ChatTemplate:
     def render(
         self, messages: Turns, *, prompt: bool, tools: Turns | None = None, options: Mapping[str, Any] | None = None
     ) -> str:
-        """With `prompt`, the text ends where the assistant's reply begins. `options` are chat_template_kwargs."""
+        """Render a conversation.
+
+        With `prompt`, the text ends where the assistant's reply begins. `options` are chat_template_kwargs.
+        """
         if tools:
             messages, tools = self._place_tools(messages, tools)
         if self._doubles_think_blocks:
@@ -159,7 +162,10 @@ class ChatTemplate:
         return [None, *keys] if not keys or self._shows_mark([system, question], [tool]) else keys
 
     def _place_tools(self, messages: Turns, tools: Turns) -> tuple[Turns, Turns | None]:
-        """Tools stay where the row lists them if the template looks there, and else go to where it does."""
+        """Put the tools where the template reads them.
+
+        Tools stay where the row lists them if the template looks there, and else go to where it does.
+        """
         if any(key in turn for key in self._tool_places if key for turn in messages):
             return messages, None
         if (key := self._tool_places[0]) is None:

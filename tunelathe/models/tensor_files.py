@@ -37,7 +37,7 @@ def read_slots(path: Path) -> dict[str, Slot]:
 
 
 def read_tensor(path: Path, name: str) -> torch.Tensor:
-    """The file is mapped anew each time, so that pages already read do not pile up."""
+    """Read one tensor. The file is mapped anew each time, so that pages already read do not pile up."""
     with safe_open(path, "pt") as file:
         tensor: torch.Tensor = file.get_tensor(name)
         return tensor

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.files import link_or_copy, read_json, write_json
-from tunelathe.models.layout import CONFIG, TOKENIZER_FILES, WEIGHTS, shards_in
+from tunelathe.models.folder import CONFIG, TOKENIZER_FILES, WEIGHTS, shards_in
 from tunelathe.models.portable import dtype_of, portable_config
 
 # On text, each computes just what its text model does. Some others add layers, or let a prompt see ahead.
@@ -30,7 +30,7 @@ def engine_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def text_model_folder(model: Path, target: Path) -> Path:
-    """`model` itself, or else `target`, filled with its text model one tensor at a time."""
+    """The folder of a model's text part: `model` itself, or else `target`, filled one tensor at a time."""
     if (text := engine_config(config := read_json(model / CONFIG))) is config:
         return model
     from tunelathe.models.architecture import name_of, stored_names, text_model

@@ -12,7 +12,7 @@ import tokenizers
 
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
-from tunelathe.models.layout import (
+from tunelathe.models.folder import (
     ADDED_TOKENS,
     CONFIG,
     GENERATION_CONFIG,
@@ -82,7 +82,7 @@ class ChatTokenizer:
         return list(filter(None, map(self.backend.id_to_token, self.stop_ids)))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """No tokens are added: the template writes its own BOS."""
+        """Tokenize texts. No tokens are added: the template writes its own BOS."""
         return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -152,7 +152,7 @@ class ChatTokenizer:
         return [number for number in found if number is not None]
 
     def _find_stop_ids(self) -> list[int]:
-        """The token that ends an assistant's turn comes first, then every one that the configs name."""
+        """The stop tokens: first the one that ends an assistant's turn, then every one that the configs name."""
         stop_ids = list(dict.fromkeys(self._end_of_turn() + self._configured_stop_ids()))
         if not stop_ids:
             raise InputError("The model names no stop token. Set eos_token in its tokenizer_config.json.")
@@ -188,7 +188,7 @@ def _content(token: str | dict[str, str]) -> str:
 
 
 def _own_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    """From the first place that has one, in transformers' order: files, the tokenizer's settings, the processor's."""
+    """A model's chat template, sought in transformers' order: files, the tokenizer's settings, the processor's."""
     paths = {"default": folder / TEMPLATE, "tool_use": folder / TOOL_TEMPLATE}
     files = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path.exists()}
     places = [settings, *(read_json(folder / name) for name in PROCESSOR_TEMPLATES)]

@@ -18,7 +18,7 @@ from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.recipe.load import apply_overrides, load_recipe, parse_yaml, read_yaml
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
-from tunelathe.site.model import Deployment, Site
+from tunelathe.site.model import Deployment, Site, load_site
 from tunelathe.store.leases import apart_from_gc
 from tunelathe.store.sources import fetch_file, pin_files
 from tunelathe.store.store import Record, Store
@@ -35,6 +35,19 @@ class InUse(Record):
     """What `gc` keeps for one deployment: the last two, since the server may not have taken the newer."""
 
     digests: list[str] = []
+
+
+def site_to_deploy(site: str | None, recipes: list[Path] | None) -> Site:
+    """A site file with those recipes added. It gets a pool if it has none, and ./recipe.yaml if it is empty."""
+    loaded = load_site(site)
+    if not (recipes or loaded.deployments or loaded.pools):
+        if not Path("recipe.yaml").exists():
+            raise InputError("There is nothing to deploy. Name a recipe, or a --site that has `deployments`.")
+        recipes = [Path("recipe.yaml")]
+    values = loaded.model_dump()
+    values["pools"] = values["pools"] or {"tunelathe": {}}
+    values["deployments"] |= {load_recipe(path).name: str(path.absolute()) for path in recipes or []}
+    return validate(Site, values, "The site")
 
 
 def publish(site: Site, store: Store) -> str:
@@ -134,8 +147,8 @@ def _upload(source: str, files: list[Path], store: Store) -> str:
     pinned = {file.relative_to(root).as_posix(): pin_files(str(file), list)[file.name] for file in files}
     folder = f"uploads/{sha256(canonical_json({name: file.version for name, file in pinned.items()}))}"
     for name, file in pinned.items():
-        if not store.backend.exists(f"{folder}/{name}"):
+        if not store.storage.exists(f"{folder}/{name}"):
             with tempfile.TemporaryDirectory() as scratch:  # a copy, which the user's later edits cannot reach
                 fetch_file(file, Path(scratch, "file"))
-                store.backend.upload(Path(scratch, "file"), f"{folder}/{name}")
+                store.storage.upload(Path(scratch, "file"), f"{folder}/{name}")
     return f"{store.url}/{folder}/{Path(source).relative_to(root).as_posix()}"

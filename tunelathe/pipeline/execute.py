@@ -7,12 +7,15 @@ import platform
 import sys
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunelathe.environment import configure_libraries, now
+from tunelathe.errors import TunelatheError
 from tunelathe.files import canonical_json, sha256
+from tunelathe.progress import OnProgress, Progress
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
 from tunelathe.store.checkpoints import StoredCheckpoints
@@ -21,6 +24,7 @@ from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Manifest, Store
 from tunelathe.work.base import Context, Result, Work
 
+_LOG_LINES, _LOG_LINE_CHARACTERS = 10_000, 2_000
 _TOOLS = ("tunelathe", "torch", "transformers", "tokenizers", "peft", "onnxruntime-genai", "gguf", "nvidia-modelopt")
 
 
@@ -33,7 +37,7 @@ class Request:
     rerun: bool = False
     machine: Machine = field(default_factory=Machine)
     access: Access = field(default_factory=Access)
-    aids: dict[str, str] = field(default_factory=dict)
+    diagnostics: dict[str, str] = field(default_factory=dict)
     """Inputs that only word error messages, and so stay out of the key."""
     run: str | None = None
 
@@ -56,19 +60,33 @@ class Request:
         return None if self.rerun else next(filter(None, map(store.finished, keys)), None)
 
 
-def execute(
-    request: Request, store: Store, progress: Callable[[float, float, str], None], log: Callable[[str], None]
-) -> Manifest:
+def execute(request: Request, store: Store, progress: OnProgress) -> Manifest:
+    """Do a step unless the store has it, and return its manifest."""
     if manifest := request.stored(store):
         return manifest
-    folders = [*request.inputs.values(), *request.aids.values()]
-    with step_lock(store, request.key, folders, lambda: progress(0, 0, "waiting for another run that is at this step")):
+    folders = [*request.inputs.values(), *request.diagnostics.values()]
+    waiting = Progress("waiting for another run that is at this step")
+    with step_lock(store, request.key, folders, lambda: progress(waiting)), _stored_log(store, request.key) as log:
         return request.stored(store) or _perform(request, store, progress, log)
 
 
-def _perform(
-    request: Request, store: Store, progress: Callable[[float, float, str], None], log: Callable[[str], None]
-) -> Manifest:
+def log_file(key: str) -> str:
+    return f"logs/{key}.txt"
+
+
+@contextlib.contextmanager
+def _stored_log(store: Store, key: str) -> Iterator[Callable[[str], None]]:
+    """Collect a step's last lines of output, and store them however it ends."""
+    lines: deque[str] = deque(maxlen=_LOG_LINES)
+    try:
+        yield lambda line: lines.append(line[:_LOG_LINE_CHARACTERS] + "\n")
+    finally:
+        with contextlib.suppress(TunelatheError, OSError):  # the step's own outcome matters more
+            if lines:
+                store.storage.write(log_file(key), "".join(lines.copy()).encode(errors="backslashreplace"))
+
+
+def _perform(request: Request, store: Store, progress: OnProgress, log: Callable[[str], None]) -> Manifest:
     configure_libraries()
     start = time.perf_counter()
     notices: list[str] = []
@@ -76,15 +94,16 @@ def _perform(
     if request.rerun:
         checkpoints.clear_other_runs()
     with scratch_folder() as scratch, _warnings_to(log):
-        progress(0, 0, "loading")
+        progress(Progress("loading"))
         inputs = {
             name: store.blobs.get_folder(digest, scratch / "in" / name)
-            for name, digest in (request.inputs | request.aids).items()
+            for name, digest in (request.inputs | request.diagnostics).items()
+            if request.work.opens is None or name in request.work.opens
         }
         context = Context(scratch / "out", progress, log, request.machine, request.access, checkpoints, notices)
         context.scratch.mkdir()
         result: Result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
-        progress(0, 0, "storing")
+        progress(Progress("storing"))
         with apart_from_gc(store):
             manifest = Manifest(
                 key=request.key,

@@ -14,6 +14,7 @@ _INPUTS = {
     "eval": "the held-out rows",
     "files": "the data files",
     "model": "the tuned model",
+    "replies": "the replies",
     "tokenizer": "the tokenizer",
     "train": "the training rows",
     "weights": "the weights",
@@ -34,12 +35,11 @@ def why_it_runs(store: Store, last_key: str | None, request: Request) -> str:
 def explain(old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> str:
     if old is None:
         return "first run"
-    reasons = list(_changes(old["settings"], new["settings"], ""))
-    for name, digest in new["inputs"].items():
-        if old["inputs"].get(name) != digest:
-            reasons.append(f"{_INPUTS.get(name, name)} changed")
     if old["version"] != new["version"]:
-        reasons.append("this release of tunelathe does the step differently")
+        return "this release of tunelathe does the step differently"
+    reasons = list(_changes(old["settings"], new["settings"], ""))
+    changed = [name for name in new["inputs"] | old["inputs"] if old["inputs"].get(name) != new["inputs"].get(name)]
+    reasons += [f"{_INPUTS.get(name, name)} changed" for name in changed]
     more = f", and {len(reasons) - _MOST_REASONS} more" if len(reasons) > _MOST_REASONS else ""
     return "; ".join(reasons[:_MOST_REASONS]) + more
 

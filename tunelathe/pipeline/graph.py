@@ -1,67 +1,147 @@
-"""The steps of a recipe, and which outputs each one reads. The branch for each engine is in `engine_steps`."""
+"""The steps of a recipe, and which outputs each one reads."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from tunelathe.pipeline.engine_steps import engine_steps, torch_speed_steps
-from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.step import BASE, HELD_OUT, TOKENIZER, TRAINING_ROWS, TUNED, Output, Step
+from tunelathe.engines.protocol import Converts, backend_of
+from tunelathe.pipeline.pins import Pins, PlacedEngine
+from tunelathe.pipeline.step import (
+    BASE,
+    BASE_WEIGHTS,
+    DATA_FILES,
+    DATA_REPORT,
+    FETCH_BASE,
+    FETCH_DATA,
+    HELD_OUT,
+    TOKENIZE,
+    TOKENIZER,
+    TRAINING_ROWS,
+    TUNED,
+    TUNED_WEIGHTS,
+    Output,
+    Step,
+    StepId,
+    Subject,
+    built_engine,
+)
 from tunelathe.recipe.model import Recipe
-from tunelathe.work.base import comes_by
-from tunelathe.work.benchmark import Quality, Scoring
-from tunelathe.work.data import Tokenize
-from tunelathe.work.model import Finetune, Likelihood, Merge
+from tunelathe.recipe.train import Train
+from tunelathe.site.machine import Place
+from tunelathe.work.base import is_reached
+from tunelathe.work.kinds import (
+    Build,
+    Convert,
+    Fidelity,
+    Finetune,
+    Generate,
+    Likelihood,
+    Load,
+    Merge,
+    Quality,
+    Select,
+    Speed,
+    Tokenize,
+)
 
 
 def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]:
-    """Each step comes after those that it reads."""
-    train, scoring = recipe.train, scoring_of(recipe)
-    generates = train.objective not in ("pt", "rm") and comes_by("benchmark", until)
+    """The recipe's steps up to a stage. Each comes after those that it reads."""
+    train = recipe.train
     tokenize = Tokenize(
         data=recipe.data,
         objective=train.objective,
         chat_template=recipe.model.chat_template,
         added_tokens=train.added_tokens,
-        metrics=scoring.metrics if scoring and generates else [],
+        metrics=recipe.metrics if recipe.holds_out and train.generates and is_reached("benchmark", until) else [],
     )
-    to_train = {"weights": BASE, "train": TRAINING_ROWS, "tokenizer": TOKENIZER} | (HELD_OUT if train.evaluates else {})
-    to_merge = {"weights": BASE, "adapter": Output("adapter", "adapter"), "tokenizer": TOKENIZER}
     steps = [
-        Step("data", pins.data),
-        Step("base", pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
-        Step("tokens", tokenize, {"files": Output("data", "files"), "tokenizer": Output("base", "tokenizer")}),
-        Step(
-            "adapter",
-            Finetune(train=train.resolved()),
-            to_train,
-            pins.finetune,
-            aids={"report": Output("tokens", "report")},
-        ),
-        Step("model", Merge(), to_merge, pins.merge),
+        Step(FETCH_DATA, pins.data),
+        Step(FETCH_BASE, pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
+        Step(TOKENIZE, tokenize, {"files": DATA_FILES, "tokenizer": Output(FETCH_BASE, "tokenizer")}),
+        *candidate_steps(TUNED, train, pins),
     ]
-    if scoring:
-        steps += _scoring_steps(recipe, scoring, pins)
+    if recipe.holds_out:
+        # A base model gives no rewards, and cannot read tokens that were added after it.
+        if train.objective != "rm" and not train.added_tokens:
+            steps += model_scoring_steps(BASE, BASE_WEIGHTS, recipe, pins)
+        steps += model_scoring_steps(TUNED, TUNED_WEIGHTS, recipe, pins)
     for placed in pins.engines:
-        steps += engine_steps(placed, recipe, scoring)
-    steps += torch_speed_steps(pins.engines, recipe)
-    return [step for step in steps if comes_by(step.stage, until)]
+        steps += _engine_steps(placed, recipe)
+    steps += _torch_speed_steps(pins.engines, recipe)
+    return [step for step in steps if is_reached(step.stage, until)]
 
 
-def scoring_of(recipe: Recipe) -> Scoring | None:
-    if not (recipe.data.eval or recipe.data.holdout):
-        return None
-    judged = (
-        [recipe.gate.metric] if recipe.gate and recipe.gate.metric and recipe.gate.metric != "pair_accuracy" else []
+def candidate_steps(subject: Subject, train: Train, pins: Pins) -> list[Step]:
+    """The steps that train one candidate and merge it. A plain recipe has one, which is the tuned model."""
+    base, trained = {"weights": BASE_WEIGHTS, "tokenizer": TOKENIZER}, StepId(subject, "adapter")
+    rows = {"train": TRAINING_ROWS} | (HELD_OUT if train.evaluates else {})
+    return [
+        Step(trained, Finetune(train=train.resolved()), base | rows, pins.finetune, {"report": DATA_REPORT}),
+        Step(StepId(subject, "weights"), Merge(), base | {"adapter": Output(trained, "adapter")}, pins.merge),
+    ]
+
+
+def select_step(subject: Subject, metric: str, offers: dict[Subject, dict[str, Output]]) -> Step:
+    """The step that passes on the outputs of whichever candidate scores best, trainings and engines alike."""
+    scores = {each.name: Output(StepId(each, "scores"), "predictions") for each in offers}
+    work = Select(metric=metric, candidates=list(scores))
+    return Step(StepId(subject, "choice"), work, scores, offers={each.name: offers[each] for each in offers})
+
+
+def scoring_steps(replies: Step, recipe: Recipe) -> list[Step]:
+    """A step that generates replies, and the one that scores them. That needs no GPU, so it goes to no pool."""
+    model = ("weights", "engine")
+    reads = {name: output for name, output in replies.reads.items() if name in model}
+    scores = Step(
+        replace(replies.id, role="scores"),
+        Quality(metrics=recipe.metrics),
+        reads | {"replies": Output(replies.id, "replies")},
+        given={name: digest for name, digest in replies.given.items() if name in model},
+        optional=replies.optional,
     )
-    metrics = list(dict.fromkeys([*recipe.benchmark.metrics, *judged]))
-    return Scoring(metrics=metrics, max_new_tokens=recipe.benchmark.max_new_tokens)
+    return [replies, scores]
 
 
-def _scoring_steps(recipe: Recipe, scoring: Scoring, pins: Pins) -> Iterator[Step]:
-    objective = recipe.train.objective
-    # A base model gives no rewards, and cannot read tokens that were added after it.
-    models = {"tuned": TUNED} if objective == "rm" or recipe.train.added_tokens else {"base": BASE, "tuned": TUNED}
-    for name, weights in models.items():
-        reads = HELD_OUT | {"weights": weights}
-        if objective not in ("pt", "rm"):
-            yield Step(f"{name}:quality", Quality(engine=None, benchmark=scoring), reads, pins.scoring)
-        yield Step(f"{name}:likelihood", Likelihood(objective=objective), reads, pins.scoring)
+def model_scoring_steps(subject: Subject, weights: Output, recipe: Recipe, pins: Pins) -> Iterator[Step]:
+    reads = HELD_OUT | {"weights": weights}
+    if recipe.train.generates:
+        work = Generate(engine=None, max_new_tokens=recipe.benchmark.max_new_tokens)
+        yield from scoring_steps(Step(StepId(subject, "replies"), work, reads, pins.scoring), recipe)
+    yield Step(StepId(subject, "likelihood"), Likelihood(objective=recipe.train.objective), reads, pins.scoring)
+
+
+def _engine_steps(placed: PlacedEngine, recipe: Recipe) -> Iterator[Step]:
+    engine, toolchain, bench = placed.engine, placed.toolchain, placed.benchmark
+    subject, backend, sources = Subject("engine", engine.title), backend_of(engine), {"model": TUNED_WEIGHTS}
+    if isinstance(backend, Converts) and (checkpoint := backend.checkpoint_of(engine)):
+        reads = sources | ({"train": TRAINING_ROWS} if backend.calibrates(checkpoint) else {})
+        yield Step(StepId(subject, "checkpoint"), Convert(engine=checkpoint, toolchain=toolchain), reads, placed.build)
+        sources = sources | {"checkpoint": Output(StepId(subject, "checkpoint"), "checkpoint")}
+    yield Step(StepId(subject, "engine"), Build(engine=engine, toolchain=toolchain), sources, placed.build)
+    built = HELD_OUT | {"engine": built_engine(engine.title)}
+    if recipe.holds_out:
+        generate = Generate(engine=engine, toolchain=toolchain, max_new_tokens=recipe.benchmark.max_new_tokens)
+        yield from scoring_steps(Step(StepId(subject, "replies"), generate, built, bench), recipe)
+        fidelity = Fidelity(engine=engine, toolchain=toolchain)
+        yield Step(StepId(subject, "fidelity"), fidelity, built | {"weights": TUNED_WEIGHTS}, bench)
+    if recipe.benchmark.concurrency:
+        hardware = backend.hardware(bench, toolchain)
+        speed = Speed(engine=engine, toolchain=toolchain, benchmark=_load(recipe), hardware=hardware)
+        yield Step(StepId(subject, "speed"), speed, built, bench)
+
+
+def _torch_speed_steps(engines: list[PlacedEngine], recipe: Recipe) -> Iterator[Step]:
+    """Steps that time the tuned model on each kind of hardware that an engine is timed on. It may not fit there."""
+    places: dict[str, Place] = {}
+    for placed in engines if recipe.benchmark.concurrency else ():
+        hardware = placed.benchmark.machine.gpu or placed.benchmark.cpu
+        if hardware == backend_of(placed.engine).hardware(placed.benchmark, placed.toolchain):
+            places.setdefault(hardware, placed.benchmark)
+    for number, (hardware, where) in enumerate(places.items(), 1):
+        step = StepId(TUNED, "speed", str(number) if number > 1 else "")
+        work = Speed(engine=None, benchmark=_load(recipe), hardware=hardware)
+        yield Step(step, work, HELD_OUT | {"weights": TUNED_WEIGHTS}, where, optional=True)
+
+
+def _load(recipe: Recipe) -> Load:
+    return Load(**recipe.benchmark.model_dump(include=set(Load.model_fields)))

@@ -3,14 +3,11 @@
 An API caller can therefore start only work that a run has already checked and written down.
 """
 
-import importlib
-import pkgutil
 import re
 from typing import Any
 
-import pydantic
+from pydantic import ConfigDict, Field, ValidationError
 
-import tunelathe.work
 from tunelathe import hardware
 from tunelathe.errors import InputError
 from tunelathe.files import canonical_json, sha256
@@ -18,15 +15,17 @@ from tunelathe.pipeline.execute import Request
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
 from tunelathe.store.store import Record, Store
-from tunelathe.work.base import Work
+from tunelathe.work import kinds
 
 
 class StoredRequest(Record):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     key: str
     kind: str
     work: dict[str, Any]
     inputs: dict[str, str]
-    aids: dict[str, str]
+    diagnostics: dict[str, str] = Field(alias="aids")
     rerun: bool
     machine: dict[str, Any]
     access: dict[str, Any] = {}
@@ -39,7 +38,7 @@ def hand_over(request: Request, store: Store) -> str:
         kind=type(request.work).__name__,
         work=request.work.model_dump(mode="json"),
         inputs=request.inputs,
-        aids=request.aids,
+        diagnostics=request.diagnostics,
         rerun=request.rerun,
         machine=request.machine.model_dump(mode="json"),
         access=request.access.model_dump(mode="json"),
@@ -51,15 +50,15 @@ def hand_over(request: Request, store: Store) -> str:
 
 
 def take_over(digest: str, store: Store) -> Request:
-    """Refuses a step whose result would be filed under a key that does not describe it."""
+    """Read a request on a worker. One is refused if its key would not describe the result that this worker gives."""
     stored = store.read(StoredRequest, f"requests/{digest}.json") if re.fullmatch("[0-9a-f]{64}", digest) else None
     if stored is None:
         raise InputError(f"{store.url} holds no such request. Steps are started by runs of the retrain flow.")
     try:
-        work = _kinds()[stored.kind].model_validate(stored.work)
+        work = vars(kinds)[stored.kind].model_validate(stored.work)
         machine, access = Machine.model_validate(stored.machine), Access.model_validate(stored.access)
-        request = Request(work, stored.inputs, stored.rerun, machine, access, stored.aids, stored.run)
-    except (KeyError, pydantic.ValidationError):
+        request = Request(work, stored.inputs, stored.rerun, machine, access, stored.diagnostics, stored.run)
+    except (KeyError, AttributeError, ValidationError):
         request = None
     if request is None or request.key != stored.key:
         raise InputError("This worker has another release of tunelathe than the run. Install the same one on both.")
@@ -73,9 +72,3 @@ def take_over(digest: str, store: Store) -> Request:
                 "Correct the site file, or move the worker."
             )
     return request
-
-
-def _kinds() -> dict[str, type[Work]]:
-    modules = pkgutil.iter_modules(tunelathe.work.__path__, "tunelathe.work.")
-    values = (value for module in modules for value in vars(importlib.import_module(module.name)).values())
-    return {value.__name__: value for value in values if isinstance(value, type) and issubclass(value, Work)}

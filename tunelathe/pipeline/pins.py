@@ -5,26 +5,31 @@ import functools
 from pydantic import BaseModel
 
 from tunelathe.data.fetch import pin_data
-from tunelathe.engines.protocol import ModelFacts
+from tunelathe.engines.protocol import ModelFacts, backend_of
+from tunelathe.errors import InputError, Problems
 from tunelathe.models.fetch import address_of, pin_model
 from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
-from tunelathe.pipeline.engine_steps import PlacedEngine, place_engines
-from tunelathe.pipeline.problems import Problems
+from tunelathe.recipe.engines import AnyEngine, Onnx
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
-from tunelathe.site.model import Site
-from tunelathe.site.placement import place
+from tunelathe.site.model import Site, place
 from tunelathe.store.store import Store
-from tunelathe.work.base import Stage
-from tunelathe.work.data import FetchData
-from tunelathe.work.model import FetchModel
+from tunelathe.work.base import is_reached
+from tunelathe.work.kinds import FetchData, FetchModel, Toolchain
+
+
+class PlacedEngine(BaseModel):
+    engine: AnyEngine
+    build: Place
+    benchmark: Place
+    toolchain: Toolchain | None = None
 
 
 class Pins(BaseModel):
-    """What could not be pinned stays empty, and a problem says why."""
+    """All that is fixed for one run. What could not be pinned stays empty, and a problem says why."""
 
     access: Access
     data: FetchData = FetchData(files={})
@@ -50,7 +55,7 @@ def pin(
     access: Access,
     notices: list[str],
     problems: Problems,
-    until: Stage | None = None,
+    until: str | None = None,
 ) -> Pins:
     pins, training = Pins(access=access), recipe.train.labels
     if training is None:
@@ -71,6 +76,41 @@ def pin(
         read_file = functools.cache(lambda name: files[name].read() if name in files else None)
         facts = ModelFacts(engine_config(read_config(files)), recipe.data.max_length, read_file)
         pins.model = model
-        pins.engines, found = place_engines(recipe, facts, site, notices, until)
+        pins.engines, found = _place_engines(recipe, facts, site, notices, until)
         problems += found
     return pins
+
+
+def _place_engines(
+    recipe: Recipe, facts: ModelFacts, site: Site, notices: list[str], until: str | None = None
+) -> tuple[list[PlacedEngine], list[str]]:
+    """The recipe's engines, or the default one, and why any of them can already be seen to fail."""
+    measured = (recipe.holds_out or bool(recipe.benchmark.concurrency)) and is_reached("benchmark", until)
+    placed: list[PlacedEngine] = []
+    problems: list[str] = []
+    for engine in [Onnx()] if recipe.engines is None else recipe.engines:
+        try:
+            backend, (build, benchmark) = backend_of(engine), _places(engine, recipe, site)
+        except InputError as error:
+            problems.append(str(error))
+            continue
+        checked = backend.check(engine, facts, build)
+        found = checked.problems + (backend.running_problems(benchmark, build) if measured else [])
+        problems += [f"{engine.title}: {problem}" for problem in found]
+        if not found:
+            placed.append(
+                PlacedEngine(engine=checked.engine, build=build, benchmark=benchmark, toolchain=checked.toolchain)
+            )
+    if problems and recipe.engines is None and not (recipe.gate and recipe.gate.is_about_an_engine):
+        notices.append(f"No engine is built. {problems[0]}")
+        return [], []
+    return placed, problems
+
+
+def _places(engine: AnyEngine, recipe: Recipe, site: Site) -> tuple[Place, Place]:
+    """Where an engine is built, and where it is measured: there too, or on another pool with the same kind of GPU."""
+    build = place(site, engine.needed_labels, f"The engine {engine.title}")
+    if not recipe.benchmark.labels:
+        return build, build
+    labels, gpu = [*engine.needed_labels, *recipe.benchmark.labels], build.machine.gpu if build.pool else None
+    return build, place(site, labels, f"Measuring {engine.title}", gpu=gpu)

@@ -3,20 +3,28 @@
 import contextlib
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, model_validator
 
+from tunelathe.data.predictions import PREDICTIONS, parse_rows
+from tunelathe.environment import now
 from tunelathe.errors import DamagedStoreError, InputError, suggestion
 from tunelathe.files import canonical_json, sha256
+from tunelathe.pipeline.execute import log_file
+from tunelathe.pipeline.step import GATE, Output, Role, StepId, Subject
 from tunelathe.store.leases import live_holder
-from tunelathe.store.registry import find_version, read_log
+from tunelathe.store.registry import Version, find_version, read_log
 from tunelathe.store.store import Record, Store
 
 RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "interrupted"]
+_RECORDS_AT_ONCE = 64
 
 
 class StepRecord(BaseModel):
     stage: str
     name: str
+    subject: Subject
+    role: Role
+    variant: str = ""
     key: str
     status: Literal["ran", "cached", "failed"]
     seconds: float
@@ -27,6 +35,19 @@ class StepRecord(BaseModel):
     outputs: dict[str, str] = {}
     notices: list[str] = []
     error: str | None = None
+
+    @property
+    def id(self) -> StepId:
+        return StepId(self.subject, self.role, self.variant)
+
+    @classmethod
+    def of(cls, step: StepId, **facts: Any) -> "StepRecord":
+        return cls(name=step.name, **vars(step), **facts)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _identify(cls, values: Any) -> Any:
+        return values if "role" in values else values | vars(StepId.from_name(values["name"]))
 
 
 class Promotion(BaseModel):
@@ -40,14 +61,17 @@ class RunRecord(Record):
     run: str
     name: str
     status: RunStatus = "running"
-    started: str
+    started: str = Field(default_factory=now)
     finished: str | None = None
     flow_run: str | None = None
+    flow_run_name: str | None = None
+    rejected: bool = False
+    """Whether its input was refused before any step began. It then has no pins, and may have no recipe."""
     until: str | None = None
     rerun: str | None = None
-    recipe: dict[str, Any]
-    pins: dict[str, Any]
-    engines: list[str]
+    recipe: dict[str, Any] = {}
+    pins: dict[str, Any] = {}
+    engines: list[str] = []
     steps: list[StepRecord] = []
     begun: dict[str, str] = {}
     """The key of each step that has started, so that `gc` keeps its checkpoints and its result."""
@@ -57,12 +81,24 @@ class RunRecord(Record):
     notices: list[str] = []
     error: str | None = None
 
-    def step(self, name: str) -> StepRecord:
-        finished = {step.name: step for step in self.steps if step.status != "failed"}
-        if name not in finished:
-            hint = suggestion(name, finished) if finished else "It finished none."
+    @property
+    def done(self) -> dict[StepId, StepRecord]:
+        """The steps that ran or were cached."""
+        return {step.id: step for step in self.steps if step.status != "failed"}
+
+    def digest(self, output: Output) -> str:
+        return self.done[output.step].outputs[output.name]
+
+    def metrics(self, step: StepId) -> dict[str, Any]:
+        return self.done[step].metrics if step in self.done else {}
+
+    def named(self, name: str, *, failed_too: bool = False) -> StepRecord:
+        """The step that a user has named."""
+        steps = {step.name: step for step in (self.steps if failed_too else self.done.values())}
+        if name not in steps:
+            hint = suggestion(name, steps) if steps else "It finished none."
             raise InputError(f"Run {self.run} has no finished step called '{name}'. {hint}")
-        return finished[name]
+        return steps[name]
 
 
 class LatestKeys(Record):
@@ -86,8 +122,8 @@ def run_file(run_id: str) -> str:
 
 
 def run_ids(store: Store) -> list[str]:
-    """Newest first: an id begins with the time."""
-    return [name.removesuffix(".json") for name in reversed(store.backend.names("runs"))]
+    """The ids of all runs, newest first: an id begins with the time."""
+    return [name.removesuffix(".json") for name in reversed(store.storage.names("runs"))]
 
 
 def recent_runs(store: Store, limit: int) -> list[RunRecord]:
@@ -96,27 +132,55 @@ def recent_runs(store: Store, limit: int) -> list[RunRecord]:
 
 
 def find_run(store: Store, reference: str) -> RunRecord:
-    """By `latest`, an id, a start or end of one that fits no other, or a version that it made."""
+    """The run that a user means: `latest`, an id or one end of it, a flow run's name or id, or a version it made."""
     if "@" in reference:
-        if (made_by := find_version(store, reference)[1].run) is None:
+        if (maker := find_version(store, reference)[1].run) is None:
             raise InputError(f"{reference} was imported, so no run made it. See it with `tunelathe show {reference}`.")
-        reference = made_by
+        reference = maker
     ids = run_ids(store)
-    if reference == "latest":
-        matches = ids[:1]
-    else:
-        matches = [run_id for run_id in ids if run_id.startswith(reference) or run_id.endswith(reference)]
+    matches = [run_id for run_id in ids if run_id.startswith(reference) or run_id.endswith(reference)]
     if len(matches) > 1:
         raise InputError(f"'{reference}' fits {len(matches)} runs. Give more of the id; `tunelathe runs` lists them.")
-    record = store.read(RunRecord, run_file(matches[0])) if matches else None
+    if reference == "latest":
+        records = (store.read(RunRecord, run_file(run_id)) for run_id in ids)
+        record = next((each for each in records if each and not each.rejected), None)
+    else:
+        record = store.read(RunRecord, run_file(matches[0])) if matches else _by_flow_run(store, ids, reference)
     if record is None:
         raise InputError(f"There is no run '{reference}' in {store.url}. `tunelathe runs` lists them.")
     return _as_it_stands(store, record)
 
 
+def _by_flow_run(store: Store, ids: list[str], reference: str) -> RunRecord | None:
+    """The newest run whose flow run has that id or name in Prefect."""
+    for start in range(0, len(ids), _RECORDS_AT_ONCE):
+        for record in store.read_all(RunRecord, map(run_file, ids[start : start + _RECORDS_AT_ONCE])).values():
+            if reference in (record.flow_run, record.flow_run_name):
+                return record
+    return None
+
+
+def made_by(store: Store, version: Version) -> RunRecord | None:
+    """The record of the run that made a version, unless it was imported or the record is damaged."""
+    with contextlib.suppress(DamagedStoreError):
+        return store.read(RunRecord, run_file(version.run)) if version.run else None
+    return None
+
+
+def predictions_of(store: Store, step: StepRecord | None) -> list[dict[str, Any]]:
+    if step is None or "predictions" not in step.outputs:
+        return []
+    return parse_rows(store.blobs.read_file(step.outputs["predictions"], PREDICTIONS))
+
+
+def step_log(store: Store, record: RunRecord, name: str) -> list[str]:
+    """The stored output of a step that a user has named, whether it succeeded or failed."""
+    return (store.storage.read(log_file(record.named(name, failed_too=True).key)) or b"").decode().splitlines()
+
+
 def gate_step(verdict: dict[str, Any], seconds: float) -> StepRecord:
     key = sha256(canonical_json(verdict))
-    return StepRecord(stage="gate", name="gate", key=key, status="ran", seconds=seconds, why="decided on every run")
+    return StepRecord.of(GATE, stage="gate", key=key, status="ran", seconds=seconds, why="decided on every run")
 
 
 def settle_promotion(store: Store, record: RunRecord) -> None:
@@ -127,7 +191,7 @@ def settle_promotion(store: Store, record: RunRecord) -> None:
 
 
 def _as_it_stands(store: Store, record: RunRecord) -> RunRecord:
-    """A run that was killed could not say so."""
+    """The record, corrected for a run that was killed and so could not say how it ended."""
     if record.status == "running" and not live_holder(store, f"run.{record.run}"):
         record = store.read(RunRecord, run_file(record.run)) or record  # it may just have ended
         if record.status == "running":

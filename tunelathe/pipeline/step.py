@@ -1,42 +1,113 @@
-"""A node of the graph: some work, the outputs that it reads, and where it runs."""
+"""A node of the graph: what it is about, its work, the outputs that it reads, and where it runs.
 
+Code finds a step by its subject and its role. Its name is a label for people, made and read only here.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from tunelathe.site.machine import Place
+from tunelathe.store.store import Manifest
 from tunelathe.work.base import Stage, Work
 
+Role = Literal[
+    "files", "tokens", "weights", "adapter", "checkpoint", "engine",
+    "replies", "scores", "likelihood", "fidelity", "speed", "choice", "verdict",
+]  # fmt: skip
 
-class Output(NamedTuple):
-    step: str
+
+@dataclass(frozen=True)
+class Subject:
+    kind: Literal["run", "data", "base", "candidate", "engine", "version"]
     name: str
 
 
-BASE = Output("base", "weights")
-TUNED = Output("model", "model")
-TRAINING_ROWS = Output("tokens", "train")
-TOKENIZER = Output("tokens", "tokenizer")
-HELD_OUT = {"eval": Output("tokens", "eval"), "tokenizer": TOKENIZER}
+RUN, DATA = Subject("run", "run"), Subject("data", "data")
+BASE, TUNED = Subject("base", "base"), Subject("candidate", "tuned")
+
+
+@dataclass(frozen=True)
+class StepId:
+    subject: Subject
+    role: Role
+    variant: str = ""
+    """Tells apart steps that are otherwise alike: a version's `engine` or `weights`, or a further machine's number."""
+
+    @property
+    def name(self) -> str:
+        subject, role = self.subject, "quality" if self.role == "scores" else self.role
+        if self in _SHORT_NAMES or role == "engine":
+            return _SHORT_NAMES.get(self, subject.name)
+        if subject.kind == "version":
+            return f"v{subject.name}:{self.variant}:{role}"
+        return f"{subject.name}:{role}" + (self.variant and f"-{self.variant}")
+
+    @classmethod
+    def from_name(cls, name: str) -> "StepId":
+        """The id of a step in a record of release 0.1, which kept only names."""
+        if short := next((step for step, label in _SHORT_NAMES.items() if label == name), None):
+            return short
+        owner, *parts = name.split(":")
+        role, _, variant = (parts[-1] if parts else "engine").replace("quality", "scores").partition("-")
+        if len(parts) == 2:
+            return cls(Subject("version", owner.removeprefix("v")), cast(Role, role), parts[0])
+        return cls({BASE.name: BASE, TUNED.name: TUNED}.get(owner, Subject("engine", owner)), cast(Role, role), variant)
+
+
+class Output(NamedTuple):
+    step: StepId
+    name: str
+
+
+FETCH_DATA, TOKENIZE, FETCH_BASE = StepId(DATA, "files"), StepId(DATA, "tokens"), StepId(BASE, "weights")
+FINETUNE, MERGE, GATE = StepId(TUNED, "adapter"), StepId(TUNED, "weights"), StepId(RUN, "verdict")
+_SHORT_NAMES = {
+    FETCH_DATA: "data", FETCH_BASE: "base", TOKENIZE: "tokens", FINETUNE: "adapter", MERGE: "model", GATE: "gate",
+}  # fmt: skip
+
+DATA_FILES, BASE_WEIGHTS, TUNED_WEIGHTS = (
+    Output(FETCH_DATA, "files"),
+    Output(FETCH_BASE, "weights"),
+    Output(MERGE, "model"),
+)
+TRAINING_ROWS, EVAL_ROWS = Output(TOKENIZE, "train"), Output(TOKENIZE, "eval")
+TOKENIZER, DATA_REPORT = Output(TOKENIZE, "tokenizer"), Output(TOKENIZE, "report")
+HELD_OUT = {"eval": EVAL_ROWS, "tokenizer": TOKENIZER}
+
+
+def built_engine(title: str) -> Output:
+    return Output(StepId(Subject("engine", title), "engine"), "engine")
 
 
 @dataclass(frozen=True)
 class Step:
-    name: str
+    id: StepId
     work: Work
     reads: dict[str, Output] = field(default_factory=dict)
     place: Place = field(default_factory=Place)
-    engine: str | None = None
-    """The engine that it belongs to. If it fails, only that engine is lost."""
-
-    aids: dict[str, Output] = field(default_factory=dict)
+    diagnostics: dict[str, Output] = field(default_factory=dict)
     """Other outputs of the steps that it reads, which it needs only to word error messages."""
-
     given: dict[str, str] = field(default_factory=dict)
     """Inputs that no step of this run makes, by their digests."""
-
+    offers: dict[str, dict[str, Output]] = field(default_factory=dict)
+    """For a Select step: by candidate, the outputs that it passes on as its own if that one is chosen."""
     optional: bool = False
     """Whether the run can do without it."""
 
     @property
+    def name(self) -> str:
+        return self.id.name
+
+    @property
     def stage(self) -> Stage:
         return self.work.stage
+
+    @property
+    def sources(self) -> set[StepId]:
+        return {output.step for output in self.reads.values()}
+
+    def outputs(self, manifest: Manifest, digest_of: Callable[[Output], str]) -> dict[str, str]:
+        """The digests that later steps read. A chosen candidate's are passed on, so the choice enters no later key."""
+        offered = self.offers[manifest.metrics["chosen"]] if self.offers else {}
+        return manifest.outputs | {name: digest_of(output) for name, output in offered.items()}

@@ -14,7 +14,7 @@ _LONGEST_PATH, _LONGEST_NAME = 4000, 255
 
 
 class Settings(BaseModel):
-    """Every field enters cache keys unless `placement` names it, so forgetting one cannot give a stale hit."""
+    """A block of settings. Every field enters cache keys unless declared otherwise, so none can give a stale hit."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
@@ -23,15 +23,20 @@ class Settings(BaseModel):
     placement: ClassVar[frozenset[str]] = frozenset()
     """Fields that say where or how work runs, and cannot change its result."""
 
+    added: ClassVar[dict[str, Any]] = {}
+    """Fields that came after a release, each with the value that does what that release did. At that value a field
+    is left out of keys, so adding it reruns nothing. The value never changes, even if the default does."""
+
     def identity(self) -> dict[str, Any]:
-        """The settings as JSON values, without placement at any depth."""
+        """The settings as they are hashed: JSON values, without placement or unused additions at any depth."""
         return self.model_dump(mode="json", context=_IDENTITY)
 
     @pydantic.model_serializer(mode="wrap")
-    def _drop_placement(self, dump: pydantic.SerializerFunctionWrapHandler, info: pydantic.SerializationInfo):  # type: ignore[no-untyped-def]
+    def _drop_unhashed(self, dump: pydantic.SerializerFunctionWrapHandler, info: pydantic.SerializationInfo):  # type: ignore[no-untyped-def]
         values = dump(self)  # an annotated return type would replace the model's JSON Schema
         if info.context == _IDENTITY:
-            return {name: value for name, value in values.items() if name not in self.placement}
+            unused = {name for name, value in self.added.items() if getattr(self, name) == value}
+            return {name: value for name, value in values.items() if name not in self.placement | unused}
         return values
 
     @pydantic.model_validator(mode="before")
@@ -49,7 +54,7 @@ class Settings(BaseModel):
 
 
 def as_list(value: Any) -> Any:
-    """For keys that take one item or a list of them."""
+    """Wrap a single item in a list, for keys that take either."""
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -60,7 +65,7 @@ def _no_booleans(value: Any) -> Any:
 
 
 def check_path_length(location: str) -> None:
-    """No file system takes more, and neither does the Hub."""
+    """Refuse a path that is longer than any file system or the Hub takes."""
     parts = location.encode(errors="replace").split(b"/")
     if "://" not in location and (len(location) > _LONGEST_PATH or max(map(len, parts)) > _LONGEST_NAME):
         raise ValueError(

@@ -79,7 +79,10 @@ ENGINE_TYPES: dict[str, type[Onnx | Gguf | TensorRtLlm]] = {"onnx": Onnx, "gguf"
 
 
 def _by_backend(value: Any) -> Any:
-    """Choosing the type here keeps its name out of the path that an error gives."""
+    """Validate an engine by its backend's type.
+
+    Choosing the type here keeps its name out of the path that an error gives.
+    """
     if isinstance(value, EngineSettings):
         return value
     if not isinstance(value, Mapping):
@@ -90,4 +93,4 @@ def _by_backend(value: Any) -> Any:
     return ENGINE_TYPES[backend].model_validate({**value, "backend": backend})
 
 
-Engine = Annotated[Onnx | Gguf | TensorRtLlm, Field(discriminator="backend"), BeforeValidator(_by_backend)]
+AnyEngine = Annotated[Onnx | Gguf | TensorRtLlm, Field(discriminator="backend"), BeforeValidator(_by_backend)]

@@ -7,9 +7,9 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tunelathe.errors import suggestion
 from tunelathe.recipe.base import Labels, Name, Settings, check_path_length
-from tunelathe.recipe.benchmark import Benchmark
+from tunelathe.recipe.benchmark import Benchmark, Metric
 from tunelathe.recipe.data import Data
-from tunelathe.recipe.engines import Engine, Onnx
+from tunelathe.recipe.engines import AnyEngine, Onnx
 from tunelathe.recipe.gate import Gate
 from tunelathe.recipe.train import Train
 
@@ -32,7 +32,7 @@ class Model(Settings):
     @field_validator("source")
     @classmethod
     def _resolve_folder(cls, source: str, info: ValidationInfo) -> str:
-        """`a/b` is a folder when there is one, and a Hub id otherwise."""
+        """Take `a/b` for a folder when there is one, and for a Hub id otherwise."""
         folder: Path | None = info.context
         check_path_length(source)
         if folder is None or "://" in source:
@@ -41,7 +41,7 @@ class Model(Settings):
         return str(path) if source.startswith((".", "~")) or path.exists() else source
 
 
-class Convert(Settings):
+class ConvertSettings(Settings):
     labels: Labels = []
     """What the pool that merges the tuned weights must have."""
 
@@ -52,12 +52,22 @@ class Recipe(Settings):
     model: Model
     data: Data
     train: Train = Train()
-    convert: Convert = Convert()
-    engines: list[Engine] | None = None
+    convert: ConvertSettings = ConvertSettings()
+    engines: list[AnyEngine] | None = None
     """The default is ONNX int8 where that can be built; [] builds none."""
     benchmark: Benchmark = Benchmark()
     gate: Gate | None = None
     """Without it, nothing is promoted."""
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.data.eval or self.data.holdout)
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """The metrics that replies are scored by: the benchmark's, and the gate's."""
+        judged = [self.gate.metric] if self.gate and self.gate.metric and self.gate.metric != "pair_accuracy" else []
+        return list(dict.fromkeys([*self.benchmark.metrics, *judged]))
 
     @property
     def gate_metric(self) -> str:
@@ -70,7 +80,7 @@ class Recipe(Settings):
             if self.engines:
                 raise ValueError("engines: a reward model scores text and cannot generate it. Leave `engines` out.")
             object.__setattr__(self, "engines", [])
-        if self.train.evaluates and not (self.data.eval or self.data.holdout):
+        if self.train.evaluates and not self.holds_out:
             raise ValueError("train: evaluating takes held-out rows. Set data.eval, or raise data.holdout above 0.")
         return self
 
@@ -93,7 +103,7 @@ class Recipe(Settings):
     def _gate_problem(self, gate: Gate) -> str | None:
         titles = [engine.title for engine in ([Onnx()] if self.engines is None else self.engines)]
         loads, times = self.benchmark.concurrency, gate.max_latency_ms or gate.min_tokens_per_s
-        if not (self.data.eval or self.data.holdout):
+        if not self.holds_out:
             return "it needs held-out rows to judge by. Set data.eval, or raise data.holdout above 0."
         if self.train.objective == "pt":
             return "pre-training text has no answers to score. Remove `gate`, and use `tunelathe promote`."

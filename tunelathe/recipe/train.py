@@ -77,10 +77,10 @@ class Train(Settings):
         return _USUAL_RATES[self.objective][self.method == "full"]
 
     def resolved(self) -> Self:
-        """With the defaults that follow from other keys written out, as keys and records need them."""
+        """These settings with the defaults that follow from other keys written out, as keys and records need them."""
         return self.model_copy(update={"learning_rate": self.peak_learning_rate})
 
-    def oddities(self, rows: int, *, at_least: bool = False) -> list[str]:
+    def warnings_for(self, rows: int, *, at_least: bool = False) -> list[str]:
         """A notice if the rate or the number of steps is far outside reason for that many rows, or more."""
         notices, ratio = [], self.peak_learning_rate / self._usual_rate
         if not 1 / _FAR_FROM_USUAL <= ratio <= _FAR_FROM_USUAL:
@@ -103,6 +103,11 @@ class Train(Settings):
                 f"Training ends at step {steps}, too soon to learn much. Raise train.epochs, or lower train.batch_size."
             )
         return notices
+
+    @property
+    def generates(self) -> bool:
+        """Whether the tuned model is scored by the replies that it writes."""
+        return self.objective not in ("pt", "rm")
 
     @property
     def evaluates(self) -> bool:

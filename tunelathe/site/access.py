@@ -19,7 +19,10 @@ class Access(Allow):
     """The sources that the operator wrote. None trusts them all, as when someone runs a recipe on their own machine."""
 
     def check(self, source: str, location: str | None = None) -> None:
-        """Call for each source, and again with every other `location` that it leads to, such as a redirect's target."""
+        """Refuse a source that may not be read.
+
+        Call for each source, and again with every other `location` that it leads to, such as a redirect's target.
+        """
         address = location or source
         if self._trusts(source) or any(_is_under(address, prefix) for prefix in self.sources):
             return
@@ -42,7 +45,7 @@ class Access(Allow):
 
 
 def _is_under(address: str, prefix: str) -> bool:
-    """By whole path parts, so that s3://corp admits neither s3://corp-secret nor s3://corp/../other."""
+    """Whether an address is under a prefix by whole parts: s3://corp admits neither corp-secret nor corp/../other."""
     if "://" not in address:
         return Path(prefix).is_absolute() and Path(address).resolve().is_relative_to(Path(prefix).resolve())
     if ".." in unquote(address).replace("\\", "/").split("/"):

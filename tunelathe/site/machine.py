@@ -1,15 +1,44 @@
 """What is known of the machine that a step runs on. A pool declares it, so that the parent can make every key."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from tunelathe import hardware
-from tunelathe.recipe.base import Count, Number, Settings
-from tunelathe.site.tools import Tools
+from tunelathe.recipe.base import Count, Location, Number, Settings
+from tunelathe.recipe.engines import ENGINE_TYPES
 
 
-class Machine(Settings):
+class PythonEnvironment(Settings):
+    """An environment for a package that cannot share tunelathe's own. A string stands for `python`."""
+
+    python: str = Field("python3", min_length=1)
+    """Its interpreter."""
+    prefix: list[str] = []
+    """Goes before every command, to enter a container. `{home}` stands for the folder that it must mount."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"python": value} if isinstance(value, str) else value
+
+    @field_validator("python")
+    @classmethod
+    def _resolve_path(cls, python: str, info: ValidationInfo) -> str:
+        """Start a relative path at the site file's folder. A bare name is left to be looked for on PATH."""
+        relative = "/" in python and not python.startswith("~")
+        return str(info.context / python) if relative and info.context else python
+
+
+class Tools(Settings):
+    tensorrt_llm: PythonEnvironment | None = None
+    """The default is the environment of the trtllm-serve on PATH."""
+    gptqmodel: PythonEnvironment | None = None
+    """The default is tunelathe's own."""
+    llama_cpp: Location | None = None
+    """The folder with llama-server, llama-quantize and llama-imatrix. The default is PATH."""
+
+
+class Equipment(Settings):
     gpu: str | None = None
     """The GPU's model, or a part of the name that nvidia-smi gives, such as H100."""
     cpu: str | None = None
@@ -18,9 +47,21 @@ class Machine(Settings):
     """How many GPUs one step gets."""
     memory_gb: Annotated[Number, Field(gt=0)] | None = None
     """The memory of each GPU, or of the machine if it has none. Training that cannot fit it is refused."""
-    tensorrt_llm: str | None = None
-    """The version of TensorRT-LLM."""
     tools: Tools = Tools()
+
+
+class Machine(Equipment):
+    toolchains: dict[str, str] = {}
+    """The declared version of each backend's toolchain, by the backend's name."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """Gather the keys that are named after a backend, as a pool's are, into `toolchains`."""
+        keys = {name.replace("-", "_"): name for name in ENGINE_TYPES}
+        if not isinstance(value, dict) or not value.keys() & keys:
+            return value
+        versions = {name: value[key] for key, name in keys.items() if value.get(key)}
+        return {key: each for key, each in value.items() if key not in keys} | {"toolchains": versions}
 
 
 class Place(Settings):

@@ -1,20 +1,23 @@
-"""The site file's keys."""
+"""The site file's keys, and the choice of a pool for a step by its labels."""
 
 import os
 import zoneinfo
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from tunelathe.errors import InputError
 from tunelathe.recipe.base import Count, Labels, Location, Name, Number, Settings, validate
 from tunelathe.recipe.load import read_yaml
 from tunelathe.site.access import Access, Allow
-from tunelathe.site.machine import Machine
-from tunelathe.site.tools import Tools
+from tunelathe.site.machine import Equipment, Machine, Place, Tools, this_machine
 
 
-class Pool(Machine):
+class Pool(Equipment):
+    tensorrt_llm: str | None = None
+    """The version of TensorRT-LLM."""
     type: Literal["process", "docker", "kubernetes"] = "process"
     labels: Labels = []
     concurrency: Count | None = None
@@ -26,7 +29,7 @@ class Pool(Machine):
 
     @property
     def machine(self) -> Machine:
-        return Machine(**{name: getattr(self, name) for name in Machine.model_fields})
+        return Machine(**self.model_dump(exclude={"type", "labels", "concurrency", "template", "job"}))
 
 
 class Deployment(Settings):
@@ -84,3 +87,27 @@ def load_site(path: str | os.PathLike[str] | None = None) -> Site:
         return Site()
     file = Path(location).expanduser()
     return validate(Site, read_yaml(file), str(file), file.absolute().parent)
+
+
+def place(site: Site, labels: Iterable[str], what: str, *, gpu: str | None = None) -> Place:
+    """Choose the pool that has every label and the fewest others, which keeps special machines free.
+
+    A step that needs no label stays in the parent flow, and so does every step of a site without pools.
+    """
+    needed = set(labels)
+    if not (needed and site.pools):
+        return Place(machine=this_machine(site.tools))
+    fitting = [name for name, pool in site.pools.items() if needed <= set(pool.labels) and gpu in (None, pool.gpu)]
+    if not fitting:
+        same_gpu = f" and the {gpu} that builds it" if gpu else ""
+        raise InputError(
+            f"{what} needs a pool with the labels {', '.join(sorted(needed))}{same_gpu}, and the site has none. "
+            f"Change the labels, or add such a pool. {describe_pools(site)}"
+        )
+    name = min(fitting, key=lambda name: len(site.pools[name].labels))
+    return Place(pool=name, machine=site.pools[name].machine, labels=site.pools[name].labels)
+
+
+def describe_pools(site: Site) -> str:
+    pools = (f"{name} ({', '.join(pool.labels) or 'no labels'})" for name, pool in site.pools.items())
+    return f"Its pools are: {'; '.join(pools)}."

@@ -14,7 +14,7 @@ _ROWS_PER_QUEUE = {"train": 60, "held_out": 12}
 
 
 def write_starter(folder: Path) -> Path:
-    """Returns the recipe's path. Files that already hold just what would be written are left alone."""
+    """Write the starter and return its recipe's path. Files that already hold just that are left alone."""
     package = resources.files(__name__)
     phrases = yaml.safe_load((package / "tickets.yaml").read_bytes())
     files = {f"{split}.jsonl": _rows(phrases, split) for split in _ROWS_PER_QUEUE}

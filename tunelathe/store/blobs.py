@@ -10,8 +10,8 @@ from typing import TypedDict, TypeVar
 
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import canonical_json, file_sha256, files_under, link_or_copy, replacing, sha256
-from tunelathe.store.backend import Backend, LocalBackend
 from tunelathe.store.scratch import scratch_folder
+from tunelathe.store.storage import LocalStorage, Storage
 
 DAMAGED = "damaged"
 
@@ -33,27 +33,27 @@ def blob_name(digest: str) -> str:
 
 
 class Blobs:
-    def __init__(self, backend: Backend, cache: Path) -> None:
-        self._backend = backend
-        self._remote = not isinstance(backend, LocalBackend)
-        self._local = backend if isinstance(backend, LocalBackend) else LocalBackend(cache)
+    def __init__(self, storage: Storage, cache: Path) -> None:
+        self._storage = storage
+        self._remote = not isinstance(storage, LocalStorage)
+        self._local = storage if isinstance(storage, LocalStorage) else LocalStorage(cache)
 
     def put_folder(self, folder: Path) -> str:
         """Store a folder that nobody will write to again, and return its digest."""
         files = files_under(folder)
         entries = _in_parallel(self._put_file, files.values())
         listing = canonical_json({"files": dict(zip(files, entries, strict=True))})
-        self._backend.write(blob_name(sha256(listing)), listing)
+        self._storage.write(blob_name(sha256(listing)), listing)
         return sha256(listing)
 
     def listing(self, digest: str) -> dict[str, Entry]:
-        content = self._backend.read(blob_name(digest))
+        content = self._storage.read(blob_name(digest))
         if content is None or sha256(content) != digest:
             raise self._damage(digest, "a folder's listing", missing=content is None)
         files: dict[str, Entry] = json.loads(content)["files"]
         for name in files:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise DamagedStoreError(f"The folder {digest} in {self._backend.url} names a file outside itself.")
+                raise DamagedStoreError(f"The folder {digest} in {self._storage.url} names a file outside itself.")
         return files
 
     def get_folder(self, digest: str, target: Path, *, editable: bool = False) -> Path:
@@ -82,35 +82,35 @@ class Blobs:
 
     def has_lost(self, folders: Iterable[str]) -> bool:
         """Whether a blob of these folders has been found damaged, and has not been made again since."""
-        flagged = set(self._backend.names(f"{DAMAGED}/blobs"))
+        flagged = set(self._storage.names(f"{DAMAGED}/blobs"))
         try:
             for digest in folders if flagged else ():
                 suspects = flagged & {entry["sha256"] for entry in self.listing(digest).values()}
-                if not all(self._backend.exists(blob_name(suspect)) for suspect in suspects):
+                if not all(self._storage.exists(blob_name(suspect)) for suspect in suspects):
                     return True
         except DamagedStoreError:
             return True
         return False
 
     def set_aside(self, digest: str) -> None:
-        """Its place is then free for a good copy, and the steps that made it no longer count as done."""
+        """Move a damaged blob away, so that a good copy can take its place and its steps no longer count as done."""
         try:
-            self._backend.move(blob_name(digest), f"{DAMAGED}/blobs/{digest}")
+            self._storage.move(blob_name(digest), f"{DAMAGED}/blobs/{digest}")
         except FileNotFoundError:
-            self._backend.create(f"{DAMAGED}/blobs/{digest}", b"")
+            self._storage.create(f"{DAMAGED}/blobs/{digest}", b"")
 
     def stored_sha256(self, digest: str) -> str:
-        """Of the store's own copy, whatever the cache has."""
+        """Hash the store's own copy, whatever the cache has."""
         if not self._remote:
             return file_sha256(self._local.root / blob_name(digest))
         with scratch_folder() as scratch:
-            self._backend.download(blob_name(digest), scratch / digest)
+            self._storage.download(blob_name(digest), scratch / digest)
             return file_sha256(scratch / digest)
 
     def restore_from_cache(self, digest: str) -> bool:
         path = self._local.root / blob_name(digest)
         if whole := self._remote and path.exists() and file_sha256(path) == digest:
-            self._backend.upload(path, blob_name(digest))
+            self._storage.upload(path, blob_name(digest))
         return whole
 
     def _put_file(self, path: Path) -> Entry:
@@ -118,8 +118,8 @@ class Blobs:
         name = blob_name(digest)
         path.chmod(0o444)
         self._local.upload(path, name)  # always: a link is free, and it mends a damaged copy
-        if self._remote and not self._backend.exists(name):
-            self._backend.upload(path, name)
+        if self._remote and not self._storage.exists(name):
+            self._storage.upload(path, name)
         return {"sha256": digest, "size": path.stat().st_size}
 
     def _verified(self, digest: str, file_name: str) -> Path:
@@ -131,7 +131,7 @@ class Blobs:
         with replacing(path) as partial:
             for _ in range(2):  # once may be the network's fault
                 try:
-                    self._backend.download(blob_name(digest), partial)
+                    self._storage.download(blob_name(digest), partial)
                 except FileNotFoundError:
                     raise self._damage(digest, file_name, missing=True) from None
                 if file_sha256(partial) == digest:
@@ -146,7 +146,7 @@ class Blobs:
             self.set_aside(digest)
         fault = "is missing" if missing else "does not match its SHA-256"
         return DamagedStoreError(
-            f"{self._backend.url}/{blob_name(digest)} ({what}) {fault}. "
+            f"{self._storage.url}/{blob_name(digest)} ({what}) {fault}. "
             "Run its recipe to make it again; `tunelathe verify` checks the rest."
         )
 

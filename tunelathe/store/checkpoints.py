@@ -19,7 +19,7 @@ class Checkpoint(Record):
 
 
 class StoredCheckpoints:
-    """Filed under the step's key, so a checkpoint cannot outlive a change to what it was made from."""
+    """A step's checkpoints, filed under its key, so that none outlives a change to what it was made from."""
 
     def __init__(self, store: Store, key: str, notices: list[str], run: str | None = None) -> None:
         self._store, self._folder, self._notices, self._run = store, f"checkpoints/{key}", notices, run
@@ -28,7 +28,7 @@ class StoredCheckpoints:
         name = f"{step:012d}-{uuid.uuid4().hex[:8]}"  # two attempts may be alive at once
         files = files_under(folder)
         for file, path in files.items():
-            self._store.backend.upload(path, f"{self._folder}/{name}.{file}")
+            self._store.storage.upload(path, f"{self._folder}/{name}.{file}")
         record = Checkpoint(files={file: file_sha256(path) for file, path in files.items()}, run=self._run)
         self._store.write(f"{self._folder}/{name}", record)
         if older := self._records()[_KEPT:]:
@@ -42,14 +42,14 @@ class StoredCheckpoints:
             if self._fetch(name, target):
                 return True
             self._notices.append(f"The checkpoint of step {int(name[:12])} was damaged, and was passed over.")
-            self._store.backend.delete(f"{self._folder}/{name}")
+            self._store.storage.delete(f"{self._folder}/{name}")
         return False
 
     def clear(self) -> None:
         self._remove(up_to="~")
 
     def clear_other_runs(self) -> None:
-        """For a step that is asked to start afresh. A second try of the same run still continues."""
+        """Remove other runs' checkpoints, to start afresh. A second try of the same run still continues."""
         for name in self._records():
             with contextlib.suppress(DamagedStoreError):  # `load` says so
                 if (record := self._store.read(Checkpoint, f"{self._folder}/{name}")) and record.run != self._run:
@@ -60,15 +60,18 @@ class StoredCheckpoints:
         with contextlib.suppress(FileNotFoundError, DamagedStoreError):
             record = self._store.read(Checkpoint, f"{self._folder}/{name}")
             for file in record.files if record else ():
-                self._store.backend.download(f"{self._folder}/{name}.{file}", target / Path(file).name)
+                self._store.storage.download(f"{self._folder}/{name}.{file}", target / Path(file).name)
             return record is not None and record.files == {n: file_sha256(p) for n, p in files_under(target).items()}
         return False
 
     def _records(self) -> list[str]:
-        return [name for name in reversed(self._store.backend.names(self._folder)) if "." not in name]
+        return [name for name in reversed(self._store.storage.names(self._folder)) if "." not in name]
 
     def _remove(self, up_to: str) -> None:
-        """A record sorts before its files, so it goes first. Files of saves that never finished go too."""
-        for name in self._store.backend.names(self._folder):
+        """Delete checkpoints.
+
+        A record sorts before its files, so it goes first. Files of saves that never finished go too.
+        """
+        for name in self._store.storage.names(self._folder):
             if name.partition(".")[0] <= up_to:
-                self._store.backend.delete(f"{self._folder}/{name}")
+                self._store.storage.delete(f"{self._folder}/{name}")

@@ -30,7 +30,7 @@ _SAFE_SECONDS = 300  # here it could lose data, so this outlasts outages and clo
 
 @functools.cache
 def _process_space() -> str:
-    """Equal where process ids mean the same: one boot of one machine, in one container."""
+    """A name that is equal where process ids mean the same: one boot of one machine, in one container."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{platform.node()} {boot} {Path('/proc/self/ns/pid').readlink()}"
@@ -74,7 +74,7 @@ class Lease:
         self._released.set()
         self._thread.join()
         with contextlib.suppress(TunelatheError, OSError):  # it then runs out
-            self._store.backend.delete(self._name)
+            self._store.storage.delete(self._name)
 
     @property
     def is_safely_held(self) -> bool:
@@ -88,13 +88,13 @@ class Lease:
         self.release()
 
     def _write(self, holder: Holder) -> None:
-        """gc must work on a full disk, where only an empty file can still be made."""
+        """Write the lease. gc must work on a full disk, where only an empty file can still be made."""
         try:
             self._store.write(self._name, holder)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._name.startswith(f"{FOLDER}/gc."):
                 raise
-            self._store.backend.write(self._name, b"")
+            self._store.storage.write(self._name, b"")
 
     def _renew(self) -> None:
         while not self._released.wait(_BEAT_SECONDS):
@@ -108,20 +108,20 @@ def live_holder(store: Store, name: str) -> Holder | None:
     try:
         holder = store.read(Holder, f"{FOLDER}/{name}")
     except DamagedStoreError:  # an empty lease of gc's runs from when it was written
-        stat = store.backend.walk(FOLDER).get(f"{FOLDER}/{name}") if name.startswith("gc.") else None
+        stat = store.storage.walk(FOLDER).get(f"{FOLDER}/{name}") if name.startswith("gc.") else None
         holder = Holder(space="unknown", expires=stat.modified + _SAFE_SECONDS) if stat and not stat.size else None
     return holder if holder and holder.is_live else None
 
 
 def live_holders(store: Store, kind: str = "") -> dict[str, Holder]:
-    """By name, which is KIND.SUBJECT for a run, and KIND.SUBJECT.NUMBER for a step."""
-    names = [name for name in store.backend.names(FOLDER) if name.startswith(kind)]
+    """The live leases by name, which is KIND.SUBJECT for a run, and KIND.SUBJECT.NUMBER for a step."""
+    names = [name for name in store.storage.names(FOLDER) if name.startswith(kind)]
     return {name: holder for name in names if (holder := live_holder(store, name))}
 
 
 @contextlib.contextmanager
 def apart_from_gc(store: Store) -> Iterator[None]:
-    """For whatever comes to rely on stored things: it must record that it does before the block ends."""
+    """Keep gc out. Whatever comes to rely on stored things must record that it does before the block ends."""
     while True:
         with Lease(store, f"writer.{uuid.uuid4().hex}"):
             if not live_holders(store, "gc."):
@@ -133,7 +133,7 @@ def apart_from_gc(store: Store) -> Iterator[None]:
 
 @contextlib.contextmanager
 def apart_from_writers(store: Store, patience: float = 600) -> Iterator[Lease]:
-    """The other half: each side first shows itself and then looks for the other, so they cannot both go ahead."""
+    """Keep writers out, for gc. Each side first shows itself and then looks for the other, so only one goes ahead."""
     with Lease(store, f"gc.{uuid.uuid4().hex}") as marker:
         deadline = time.monotonic() + patience
         while live_holders(store, "writer."):
@@ -145,11 +145,14 @@ def apart_from_writers(store: Store, patience: float = 600) -> Iterator[Lease]:
 
 @contextlib.contextmanager
 def step_lock(store: Store, key: str, folders: list[str], on_wait: Callable[[], None]) -> Iterator[None]:
-    """Tries are numbered, and only one process can create each, so a dead holder is passed rather than removed."""
+    """Let one process at a time do a step.
+
+    Tries are numbered, and only one process can create each, so a dead holder is passed rather than removed.
+    """
     prefix = f"step.{key}."
 
     def listed() -> list[int]:
-        return [int(name.removeprefix(prefix)) for name in store.backend.names(FOLDER) if name.startswith(prefix)]
+        return [int(name.removeprefix(prefix)) for name in store.storage.names(FOLDER) if name.startswith(prefix)]
 
     while True:
         tries = listed()

@@ -13,7 +13,7 @@ _MOST_PARTS = 10_000
 
 
 def upload_in_parts(request: Callable[..., Any], source: Path) -> None:
-    """`request` calls the S3 operation that it is given by name, on the object to be made."""
+    """Upload a large file. `request` calls the S3 operation that it is given by name, on the object to be made."""
     size = source.stat().st_size
     part_bytes = max(PART_BYTES, -(-size // _MOST_PARTS))
     with source.open("rb") as file:

@@ -40,7 +40,7 @@ class Version(BaseModel):
 
     @property
     def digest(self) -> str:
-        """Of what is served."""
+        """The digest of the engine's folder, or of the model's if there is no engine."""
         return self.folders.get("engine") or self.folders["model"]
 
 
@@ -72,7 +72,10 @@ class Change(Record):
 
 
 class Log(Record):
-    """Also stored whole, as a summary that saves reading each change. The numbered files alone are the truth."""
+    """A model's changes, in order.
+
+    Also stored whole, as a summary that saves reading each change. The numbered files alone are the truth.
+    """
 
     name: str
     changes: list[Change] = []
@@ -104,7 +107,7 @@ class Log(Record):
         return next((number for number, version in self.versions.items() if version.digest == candidate.digest), None)
 
     def promotion(self, candidate: Version, alias: str | None, why: str) -> Change | None:
-        """None when it would change nothing."""
+        """The change that adds a version and moves an alias to it, or None when that would change nothing."""
         known, current = self.number_of(candidate), self.aliases.get(alias or "")
         if known and (alias is None or known == current):
             return None
@@ -144,7 +147,7 @@ def check_names(name: str, alias: str | None = None) -> None:
 
 
 def model_names(store: Store) -> list[str]:
-    return sorted({name.split("/")[1] for name in store.backend.walk(FOLDER) if name.count("/") == 2})
+    return sorted({name.split("/")[1] for name in store.storage.walk(FOLDER) if name.count("/") == 2})
 
 
 def change_file(name: str, number: int) -> str:
@@ -156,7 +159,7 @@ def summary_file(name: str) -> str:
 
 
 def last_change(store: Store, name: str) -> int:
-    files = store.backend.names(f"{FOLDER}/{name}")
+    files = store.storage.names(f"{FOLDER}/{name}")
     return max((int(file[:-5]) for file in files if re.fullmatch(r"\d+\.json", file)), default=0)
 
 
@@ -183,7 +186,7 @@ def existing_log(store: Store, name: str) -> Log:
 
 
 def find_version(store: Store, reference: str) -> tuple[Log, Version]:
-    """By NAME@ALIAS, NAME@NUMBER or NAME@latest."""
+    """Find a version by NAME@ALIAS, NAME@NUMBER or NAME@latest."""
     name, _, label = reference.partition("@")
     log = existing_log(store, name)
     versions = log.versions
@@ -195,7 +198,7 @@ def find_version(store: Store, reference: str) -> tuple[Log, Version]:
 
 
 def append(store: Store, log: Log, change: Change) -> bool:
-    """False when someone else changed the log since it was read. Then nothing is written."""
+    """Add a change to the log. If someone else changed the log since it was read, write nothing and return False."""
     if store.create(change_file(log.name, len(log.changes) + 1), change).id != change.id:
         return False
     log.changes.append(change)

@@ -15,8 +15,8 @@ import botocore.exceptions
 import s3fs
 
 from tunelathe.errors import InputError, TransientError, UnreachableError
-from tunelathe.store.backend import Stat, Unfinished
 from tunelathe.store.multipart import PART_BYTES, PARTS_AT_ONCE, upload_in_parts
+from tunelathe.store.storage import Stat, Unfinished
 
 # s3fs's own 50 MiB x 10 takes over a gigabyte for one file.
 _DOWNLOAD = {"chunksize": PART_BYTES, "max_concurrency": PARTS_AT_ONCE}
@@ -38,7 +38,7 @@ def _filesystem(config: dict[str, Any]) -> s3fs.S3FileSystem:
     return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=config)
 
 
-class S3Backend:
+class S3Storage:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._bucket, _, self._prefix = self.url.removeprefix("s3://").partition("/")
@@ -48,7 +48,10 @@ class S3Backend:
 
     @functools.cached_property
     def _uploader(self) -> s3fs.S3FileSystem:
-        """Over plain HTTP, botocore would hash each part to sign it, on one thread. Each carries a CRC regardless."""
+        """The client for large uploads.
+
+        Over plain HTTP, botocore would hash each part to sign it, on one thread. Each carries a CRC regardless.
+        """
         return _filesystem(_PATIENT | {"s3": {"payload_signing_enabled": False}})
 
     def check(self) -> None:
@@ -166,7 +169,7 @@ class S3Backend:
         return self._call(self._fs.call_s3, operation, Bucket=self._bucket, **parameters)
 
     def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Sits out a short outage, so that finished work is not lost for want of storing it."""
+        """Make a request, sitting out a short outage so that finished work is not lost for want of storing it."""
         deadline = None
         while True:
             try:

@@ -15,7 +15,10 @@ from tunelathe.errors import TunelatheError
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Beside the cache rather than in /tmp, so that large files move by hard link and containers can see them."""
+    """A working folder that is removed afterwards.
+
+    Beside the cache rather than in /tmp, so that large files move by hard link and containers can see them.
+    """
     parent = home() / "scratch"
     with full_disk_explained():
         parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +46,10 @@ def abandoned_folders() -> list[Path]:
 
 @contextlib.contextmanager
 def full_disk_explained() -> Iterator[None]:
-    """Libraries written in Rust and C++ report it in exceptions of their own, so the text counts too."""
+    """Turn a full disk into an error with a remedy.
+
+    Libraries written in Rust and C++ report it in exceptions of their own, so the text counts too.
+    """
     try:
         yield
     except Exception as error:

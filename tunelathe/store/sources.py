@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING
 from tunelathe.environment import home
 from tunelathe.errors import InputError, suggestion
 from tunelathe.files import canonical_json, file_sha256, files_under, replacing, sha256
+from tunelathe.progress import Progress
 from tunelathe.work.base import Context, PinnedFile, PinnedFiles
 
 if TYPE_CHECKING:
-    from tunelathe.store.s3 import S3Backend
+    from tunelathe.store.s3 import S3Storage
 
 Choose = Callable[[list[str]], list[str]]
 """Picks the wanted files among the names in a folder."""
@@ -52,7 +53,7 @@ def pin_files(location: str, choose: Choose) -> PinnedFiles:
 def fetch_files(files: PinnedFiles, folder: Path, context: Context) -> None:
     total, done = sum(file.size for file in files.values()), 0
     for name, file in files.items():
-        context.progress(done, total, PurePosixPath(name).name)
+        context.progress(Progress(PurePosixPath(name).name, done, total))
         fetch_file(file, folder / name)
         done += file.size
 
@@ -89,7 +90,10 @@ def _pin_local(path: Path) -> PinnedFile:
 
 
 def _remembered_sha256(path: Path, stat: os.stat_result) -> str:
-    """Weights are hashed once. Any write moves a file's ctime, which programs cannot set back."""
+    """A file's digest, remembered until the file changes.
+
+    Weights are hashed once. Any write moves a file's ctime, which programs cannot set back.
+    """
     if stat.st_size < _REMEMBER_FROM_BYTES or time.time() - stat.st_ctime < _SETTLED_SECONDS:
         return file_sha256(path)
     state = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
@@ -101,9 +105,9 @@ def _remembered_sha256(path: Path, stat: os.stat_result) -> str:
 
 
 def _pin_s3(url: str, choose: Choose) -> PinnedFiles:
-    from tunelathe.store.s3 import S3Backend
+    from tunelathe.store.s3 import S3Storage
 
-    folder = S3Backend(url)
+    folder = S3Storage(url)
     folder.check()
     bucket, key = open_bucket(url)
     if key and not key.endswith("/") and (stat := bucket.stat(key)):
@@ -112,7 +116,7 @@ def _pin_s3(url: str, choose: Choose) -> PinnedFiles:
     if not objects and (wildcard := _WILDCARD.search(url)):
         from fsspec.utils import glob_translate
 
-        folder = S3Backend(url[: wildcard.start()].rpartition("/")[0])
+        folder = S3Storage(url[: wildcard.start()].rpartition("/")[0])
         pattern = re.compile(glob_translate(url.removeprefix(f"{folder.url}/")))
         objects = {name: stat for name, stat in folder.objects("", deep=True).items() if pattern.match(name)}
     if not objects:
@@ -125,8 +129,8 @@ def _pin_s3(url: str, choose: Choose) -> PinnedFiles:
     }
 
 
-def open_bucket(url: str) -> tuple["S3Backend", str]:
-    from tunelathe.store.s3 import S3Backend
+def open_bucket(url: str) -> tuple["S3Storage", str]:
+    from tunelathe.store.s3 import S3Storage
 
     bucket, _, key = url.removeprefix("s3://").partition("/")
-    return S3Backend(f"s3://{bucket}"), key
+    return S3Storage(f"s3://{bucket}"), key

@@ -16,8 +16,8 @@ from tunelathe.environment import home
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import sha256
 from tunelathe.site.model import Site, load_site
-from tunelathe.store.backend import Backend, LocalBackend
 from tunelathe.store.blobs import DAMAGED, Blobs
+from tunelathe.store.storage import LocalStorage, Storage
 
 FORMAT = 1
 _FORMAT_FILE = "tunelathe.json"
@@ -48,13 +48,13 @@ R = TypeVar("R", bound=Record)
 
 
 class Store:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.url = backend.url
-        self.blobs = Blobs(backend, home() / "cache")
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.url = storage.url
+        self.blobs = Blobs(storage, home() / "cache")
 
     def read(self, kind: type[R], name: str) -> R | None:
-        content = self.backend.read(name)
+        content = self.storage.read(name)
         if content is None:
             return None
         try:
@@ -71,25 +71,25 @@ class Store:
             raise DamagedStoreError(f"{self.url}/{name} is damaged. Run `tunelathe verify --repair`.") from error
 
     def read_all(self, kind: type[R], names: Iterable[str]) -> dict[str, R]:
-        """Those that exist, by name."""
+        """Read the records that exist, by name."""
         with ThreadPoolExecutor(8) as pool:
             return {name: found for name, found in pool.map(lambda n: (n, self.read(kind, n)), names) if found}
 
     def mark_format(self) -> None:
-        """Call before the first write. A later release that changes the layout raises the number in this file."""
-        if not self.backend.exists(_FORMAT_FILE):
+        """Write the format's number, before any other write. A release that changes the layout raises it."""
+        if not self.storage.exists(_FORMAT_FILE):
             self.create(_FORMAT_FILE, Record())
 
     def set_aside(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self.backend.move(name, f"{DAMAGED}/{name}")
+            self.storage.move(name, f"{DAMAGED}/{name}")
 
     def write(self, name: str, record: Record) -> None:
-        self.backend.write(name, _with_checksum(record))
+        self.storage.write(name, _with_checksum(record))
 
     def create(self, name: str, record: R) -> R:
         """Write `record` unless one is there, and return the one that is: whoever loses a race adopts the winner's."""
-        if self.backend.create(name, _with_checksum(record)):
+        if self.storage.create(name, _with_checksum(record)):
             return record
         return self.read(type(record), name) or self.create(name, record)
 
@@ -106,7 +106,7 @@ class Store:
         return None
 
     def commit(self, manifest: Manifest, *, replace: bool = False) -> Manifest:
-        """Call only once all the outputs are stored."""
+        """Write a step's manifest, which marks it as done. Call only once all its outputs are stored."""
         name = manifest_file(manifest.key)
         if replace:
             self.write(name, manifest)
@@ -119,7 +119,7 @@ def manifest_file(key: str) -> str:
 
 
 def _with_checksum(record: Record) -> bytes:
-    """Still plain JSON: its first field is the SHA-256 of the bytes after it."""
+    """A record as JSON whose first field is the SHA-256 of the bytes after it."""
     rest = record.model_dump_json(indent=1).encode().removeprefix(b"{")
     return b'{"check":"%s",%s' % (sha256(rest).encode(), rest)
 
@@ -127,17 +127,17 @@ def _with_checksum(record: Record) -> bytes:
 def open_store(url: str | os.PathLike[str] | None = None, site: Site | None = None) -> Store:
     """The store at `url`, else TUNELATHE_STORE, else the site's, else under TUNELATHE_HOME. Opening writes nothing."""
     location = os.fspath(url or os.environ.get("TUNELATHE_STORE") or (site or load_site()).store or home() / "store")
-    backend: Backend
+    storage: Storage
     if location.startswith("s3://"):
-        from tunelathe.store.s3 import S3Backend
+        from tunelathe.store.s3 import S3Storage
 
-        backend = S3Backend(location)
+        storage = S3Storage(location)
     elif "://" in location:
         raise InputError(f"The store {location} is neither a folder nor an s3://BUCKET/PREFIX address.")
     else:
-        backend = LocalBackend(Path(location).expanduser().absolute())
-    backend.check()
-    store = Store(backend)
+        storage = LocalStorage(Path(location).expanduser().absolute())
+    storage.check()
+    store = Store(storage)
     try:
         store.read(Record, _FORMAT_FILE)
     except DamagedStoreError:

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from tunelathe.errors import InputError, suggestion
 from tunelathe.files import write_json
 from tunelathe.models.architecture import name_of, other_towers, stored_names
-from tunelathe.models.tuned import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS
+from tunelathe.models.folder import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS
 from tunelathe.recipe.train import Lora
 
 _PLAIN_PRODUCTS = ("Conv1D", "FalconLinear", "Linear4bit")
@@ -81,7 +81,7 @@ def _chosen_layers(model: PreTrainedModel, lora: Lora, stored: Iterable[str] | N
 def _unfit_layers(
     model: PreTrainedModel, linear: dict[str, torch.nn.Module], stored: Iterable[str] | None
 ) -> dict[str, str]:
-    """Why, for each kind of layer that cannot be adapted."""
+    """The layers that cannot be adapted, each with the reason."""
     unfit = {}
     direct = None if stored is None else stored_names(model, stored)
     for name, layer in linear.items():
@@ -98,7 +98,10 @@ def _unfit_layers(
 
 
 def save_adapter(trained: dict[str, torch.Tensor], config: dict[str, Any], folder: Path) -> None:
-    """peft's own way would save the base's path, and the targets in the order of a set."""
+    """Save an adapter in peft's format.
+
+    peft's own way would save the base's path, and the targets in the order of a set.
+    """
     tensors = {ADAPTER_PREFIX + name.replace(".default", ""): tensor for name, tensor in trained.items()}
     save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
     write_json(folder / ADAPTER_CONFIG, {"peft_type": "LORA"} | config)

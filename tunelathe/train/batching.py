@@ -10,7 +10,7 @@ from tunelathe.data.tokens import Sequence
 from tunelathe.recipe.train import Train
 from tunelathe.train.tree import added_nodes
 
-Example = list[Sequence]
+TokenizedExample = list[Sequence]
 
 
 def steps_per_epoch(examples: int, settings: Train) -> int:
@@ -36,7 +36,9 @@ def in_batches(examples: int, size: int) -> list[list[int]]:
     return [list(range(start, min(start + size, examples))) for start in range(0, examples, size)]
 
 
-def micro_batches(examples: list[Example], budget: int, *, trees: bool, processes: int = 1) -> list[list[list[int]]]:
+def micro_batches(
+    examples: list[TokenizedExample], budget: int, *, trees: bool, processes: int = 1
+) -> list[list[list[int]]]:
     """For each process, groups of indexes that cost at most `budget` tokens each, or hold one example.
 
     Every process gets as many groups, some of them empty, because one that ran fewer would leave the others hanging.
@@ -52,8 +54,8 @@ def micro_batches(examples: list[Example], budget: int, *, trees: bool, processe
     return [share + [[]] * (max(map(len, groups)) - len(share)) for share in groups]
 
 
-def _even_groups(order: list[int], examples: list[Example], budget: int, trees: bool) -> list[list[int]]:
-    """As few groups as the budget allows, and then as small as that number allows: a short last one is slow."""
+def _even_groups(order: list[int], examples: list[TokenizedExample], budget: int, trees: bool) -> list[list[int]]:
+    """Make as few groups as the budget allows, and then as small as that number allows: a short last one is slow."""
     ordered = [examples[index] for index in order]
     added = added_nodes(ordered) if trees else []
     alone = [added_nodes([example])[0] for example in ordered] if trees else []
@@ -76,5 +78,5 @@ def _even_groups(order: list[int], examples: list[Example], budget: int, trees: 
     return best
 
 
-def _longest(example: Example) -> int:
+def _longest(example: TokenizedExample) -> int:
     return max(len(sequence.input_ids) for sequence in example)

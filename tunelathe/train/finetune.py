@@ -13,12 +13,12 @@ import torch
 from tunelathe.errors import InputError, TransientError, TunelatheError
 from tunelathe.models.load import best_device
 from tunelathe.train import memory
+from tunelathe.train.distributed.launch import train_in_processes
+from tunelathe.train.distributed.parallel import World
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
-from tunelathe.train.launch import train_in_processes
 from tunelathe.train.loop import Training
-from tunelathe.train.parallel import World
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.model import Finetune
+from tunelathe.work.kinds import Finetune
 
 _MOST_ROWS_NAMED = 8
 
@@ -55,7 +55,6 @@ def _train(job: Job, hooks: Hooks, context: Context) -> dict[str, Any]:
     while True:
         job.resume = folder if context.checkpoints.load(folder := job.scratch / "resume") else None
         if processes == 1:
-            memory.keep_freed_memory()
             training = Training(job, World(best_device()), hooks)
             metrics, notices = training.run(), training.notices
         else:

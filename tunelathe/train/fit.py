@@ -39,7 +39,7 @@ def device_of(place: Place, train: Train) -> Device:
 
 
 def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = False) -> float:
-    """On each GPU, or for each CPU process. `least` is with the smallest micro-batches that training falls back to."""
+    """Estimate peak memory on each GPU or CPU process. `least` is with the smallest micro-batches."""
     width = 2 if device.is_gpu else 4
     linear = elements(model.weights, "linear")
     state = {

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tunelathe.errors import TunelatheError
+from tunelathe.progress import OnProgress
 from tunelathe.recipe.train import Train
 
 
@@ -22,7 +23,7 @@ class Job(BaseModel):
 
 @dataclass(frozen=True)
 class Hooks:
-    progress: Callable[[float, float, str], None]
+    progress: OnProgress
     checkpoint: Callable[[int, Path], None]
     """Takes a step's finished folder away."""
     should_stop: Callable[[], bool]

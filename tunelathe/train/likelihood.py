@@ -5,28 +5,32 @@ from typing import Any, cast
 
 import torch
 
-from tunelathe.data.predictions import write_predictions
+from tunelathe.data.predictions import PREDICTIONS, write_rows
 from tunelathe.data.tokens import read_cases
 from tunelathe.errors import TunelatheError
-from tunelathe.intervals import bootstrap
+from tunelathe.intervals import mean_interval
 from tunelathe.models.load import best_device, load_model
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.progress import Progress
 from tunelathe.recipe.train import Train
 from tunelathe.train import memory
 from tunelathe.train.batching import in_batches
+from tunelathe.train.distributed.parallel import World
 from tunelathe.train.objectives import RULES
-from tunelathe.train.parallel import World
 from tunelathe.train.passes import Passes
 from tunelathe.train.rows import Rows, reward_ending
 from tunelathe.train.scorer import Scorer
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.model import Likelihood
+from tunelathe.work.kinds import Likelihood
 
 _EXAMPLES_AT_ONCE = 32
 
 
 def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Result:
-    """`loss` is per desirable token. `accuracy` is the share of pairs whose chosen side scores higher."""
+    """Score the held-out sequences.
+
+    `loss` is per desirable token. `accuracy` is the share of pairs whose chosen side scores higher.
+    """
     rewards = work.objective == "rm"
     rows = Rows(inputs["eval"], work.objective, reward_ending(ChatTokenizer(inputs["tokenizer"])) if rewards else [])
     if not rows:
@@ -38,7 +42,7 @@ def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Re
     passes = Passes(scorer, scorer, Train(objective=work.objective), World(device), memory.choose_budget(scorer, 0, 1))
     sides, targets = [], []
     for numbers in in_batches(len(rows), _EXAMPLES_AT_ONCE):
-        context.progress(numbers[0], len(rows), f"{numbers[0]}/{len(rows)} rows")
+        context.progress(Progress(done=numbers[0], total=len(rows), unit="row"))
         examples = rows.examples(numbers)
         sides.append(passes.sides(examples))
         targets += [sum(sum(sequence.trained) for sequence in example if sequence.desirable) for example in examples]
@@ -52,7 +56,7 @@ def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Re
         return {
             "loss": -good[numbers].sum().item() / count if count and not rewards else None,
             "accuracy": wins.mean().item() if paired else None,
-            "interval": bootstrap(wins.tolist()) if paired else None,
+            "interval": mean_interval(wins.tolist()) if paired else None,
             "rows": len(numbers),
         }
 
@@ -66,5 +70,5 @@ def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Re
         name = "pair_accuracy" if rewards else "preference_accuracy"
         pairs = zip(good.tolist(), bad.tolist(), strict=True)
         scored = ({"chosen": one, "rejected": other, "scores": {name: float(one > other)}} for one, other in pairs)
-        outputs["predictions"] = write_predictions(context.folder("predictions"), scored)
+        outputs["predictions"] = write_rows(context.folder("predictions"), PREDICTIONS, scored)
     return Result(outputs, figures(list(range(len(rows)))) | {"sources": sources})

@@ -11,16 +11,17 @@ import torch
 
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.progress import Progress
 from tunelathe.recipe.train import Train
 from tunelathe.train import memory
 from tunelathe.train.batching import in_batches, step_examples, steps_per_epoch, total_steps
+from tunelathe.train.distributed.parallel import World, replicate, require_sharded, shard, whole
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
+from tunelathe.train.model import prepare
 from tunelathe.train.objectives import RULES
-from tunelathe.train.parallel import World, replicate, require_sharded, shard, whole
 from tunelathe.train.passes import Passes
 from tunelathe.train.rows import Rows, reward_ending
 from tunelathe.train.state import State
-from tunelathe.train.trainee import prepare
 
 _CHECKPOINT_SECONDS = 300
 _SMALLEST_BUDGET = 64
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 
 def learning_rate(settings: Train, step: int, steps: int) -> float:
-    """For the step that follows `step` finished ones."""
+    """The learning rate of the step that follows `step` finished ones."""
     warmup = math.ceil(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
     if step < warmup:
         return settings.peak_learning_rate * (step + 1) / (warmup + 1)
@@ -39,7 +40,7 @@ def learning_rate(settings: Train, step: int, steps: int) -> float:
 
 
 class Training:
-    """Every process makes the same calls in the same order."""
+    """One process's training. Every process makes the same calls in the same order."""
 
     def __init__(self, job: Job, world: World, hooks: Hooks) -> None:
         self.notices: list[str] = []
@@ -56,9 +57,9 @@ class Training:
         if settings.warmup >= self._steps:
             self.notices.append(f"train.warmup outlasts the run's {self._steps} steps, so the rate never peaks.")
         sample = self.splits["train"].examples([0])[0][0]
-        self._trainee = prepare(job.inputs["weights"], tokenizer, sample, settings, world.device, self.notices)
+        self._model = prepare(job.inputs["weights"], tokenizer, sample, settings, world.device, self.notices)
 
-        scorer = self._trainee.scorer
+        scorer = self._model.scorer
         too_large = settings.sharding == "auto" and settings.method != "qlora" and not memory.fits_one_device(scorer)
         sharded = world.size > 1 and (settings.sharding == "fsdp" or too_large)
         if sharded:
@@ -98,10 +99,10 @@ class Training:
             self._step(numbers)
             self._evaluate_if_due()
             self._checkpoint_if_due()
-            self._hooks.progress(history.step, self._steps, self._status())
+            self._hooks.progress(self._progress())
         weights = self.state.best_weights() if settings.keep_best else self.state.weights()
         if self._world.rank == 0:
-            self._trainee.save(weights, self._job.output)
+            self._model.save(weights, self._job.output)
         kept = history.evaluations[-1 - history.since_best]["step"] if settings.keep_best else history.step
         return dataclasses.asdict(history) | {"resumed_from_step": resumed_from, "kept_step": kept}
 
@@ -122,7 +123,7 @@ class Training:
         history.train_seconds += time.perf_counter() - start
 
     def _note_references(self) -> None:
-        """In the batches of the first epoch, so that rounding is the same and the first loss is exact."""
+        """Score the reference model, in the first epoch's batches so that the first loss has no rounding error."""
         rows = self.splits["train"]
         first_epoch = self._settings.model_copy(update={"epochs": 1})
         batches = [(rows, numbers) for numbers in step_examples(len(rows), first_epoch)]
@@ -134,7 +135,7 @@ class Training:
                 self._within_memory(functools.partial(self.passes.note_reference, split, numbers))
                 self.state.history.train_seconds += time.perf_counter() - start
                 self._checkpoint_if_due()
-                self._hooks.progress(done, len(batches), f"reference model, batch {done}/{len(batches)}")
+                self._hooks.progress(Progress("reference model", done, len(batches), "batch"))
 
     def _evaluate_if_due(self) -> None:
         history, settings = self.state.history, self._settings
@@ -167,7 +168,7 @@ class Training:
             raise StoppedError
 
     def _within_memory(self, passes: Callable[[], T]) -> T:
-        """A step that runs out of memory starts again in smaller parts, which add up to the same gradient."""
+        """Run passes, again in smaller parts if memory runs out. The parts add up to the same gradient."""
         while True:
             self._optimizer.zero_grad()
             self.passes.scorer.computed_tokens = 0
@@ -195,7 +196,9 @@ class Training:
                 "Lower data.max_length, use train.method lora or qlora, or give it more or larger GPUs."
             )
 
-    def _status(self) -> str:
+    def _progress(self) -> Progress:
         history = self.state.history
-        held_out = f", held-out {history.evaluations[-1]['loss']:.3f}" if history.evaluations else ""
-        return f"step {history.step}/{self._steps}, loss {history.losses[-1]:.3f}{held_out}"
+        held_out = {"held_out_loss": history.evaluations[-1]["loss"]} if history.evaluations else {}
+        return Progress(
+            done=history.step, total=self._steps, unit="step", values={"loss": history.losses[-1]} | held_out
+        )

@@ -1,7 +1,6 @@
 """Chooses what users would otherwise tune, from the device's memory: tokens per micro-batch, recomputing, sharding."""
 
 import ctypes
-import mmap
 import os
 import platform
 from pathlib import Path
@@ -14,11 +13,10 @@ from tunelathe.train.scorer import Scorer
 # Beyond these, larger micro-batches cost memory and gain no speed.
 MOST_TOKENS = {"cpu": 640, "cuda": 16384}
 USABLE_SHARE = 0.8
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def device_bytes(device: torch.device) -> int:
-    """All that it has, not what is free now: the same machine must always cut the same micro-batches."""
+    """A device's whole memory, not what is free now: the same machine must always cut the same micro-batches."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     limit = Path("/sys/fs/cgroup/memory.max")
@@ -28,7 +26,7 @@ def device_bytes(device: torch.device) -> int:
 
 
 def state_bytes(module: torch.nn.Module) -> int:
-    """Weights, and for each trained one its gradient and Adam's two moments."""
+    """The size of the weights, and for each trained one its gradient and Adam's two moments."""
     return sum(p.numel() * p.element_size() * (4 if p.requires_grad else 1) for p in module.parameters())
 
 
@@ -46,25 +44,6 @@ def choose_budget(scorer: Scorer, longest: int, shards: int) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and every micro-batch would fault the same pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_ARENA_MAX, 1)  # or each lane would keep a heap of its own
-        _ask_for_huge_pages(libc)
-
-
-def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
-    """Marks a stretch of heap that tensors will then come from. Nothing of it is touched, so it takes no memory yet."""
-    libc.malloc.restype = ctypes.c_void_p
-    size = 2**25 - 2**20  # just under what would be mapped on its own
-    for block in filter(None, [libc.malloc(size) for _ in range(60)]):
-        libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size + mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(block))
 
 
 def release_freed_memory() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tunelathe.data.tokens import Sequence
 from tunelathe.recipe.train import Objective, Train
-from tunelathe.train.batching import Example
+from tunelathe.train.batching import TokenizedExample
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ RULES: dict[Objective, Rule] = {
 }
 
 
-def as_rewarded(example: Example, ending: list[int]) -> Example:
+def as_rewarded(example: TokenizedExample, ending: list[int]) -> TokenizedExample:
     """Each side whole, with one target after its last token: the hidden state there is what a reward is read from."""
     sides = {sequence.desirable: sequence.input_ids + ending for sequence in example}
     return [Sequence([*ids, 0], [False] * len(ids) + [True], desirable) for desirable, ids in sides.items()]
 
 
-def mismatched(example: Example, partner: Example, most_tokens: int) -> Example:
+def mismatched(example: TokenizedExample, partner: TokenizedExample, most_tokens: int) -> TokenizedExample:
     """One example's prompt with another's answer."""
     prompt = example[0].input_ids[: example[0].trained.index(True)]
     start = partner[0].trained.index(True)

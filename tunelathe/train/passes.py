@@ -8,11 +8,9 @@ from torch import Tensor
 from tunelathe.data.tokens import Sequence
 from tunelathe.models.portable import short_context_of
 from tunelathe.recipe.train import Train
-from tunelathe.train.batching import Example, micro_batches
-from tunelathe.train.lanes import Groups, Lanes, can_use_lanes, share_out
-from tunelathe.train.memory import MOST_TOKENS
+from tunelathe.train.batching import TokenizedExample, micro_batches
+from tunelathe.train.distributed.parallel import World, accumulating
 from tunelathe.train.objectives import RULES, Scores
-from tunelathe.train.parallel import World, accumulating
 from tunelathe.train.rows import Rows
 from tunelathe.train.scorer import Scorer
 
@@ -28,8 +26,6 @@ class Passes:
         self._most_tokens = getattr(scorer.model.config.get_text_config(), "max_position_embeddings", 2**31)
         # LongRoPE rotates a whole batch otherwise once one row passes this length, so such a step's rows run alone.
         self._shared_up_to = short_context_of(scorer.model.config.get_text_config().to_dict()) or math.inf
-        has_lanes = world.size == 1 and settings.method == "lora" and can_use_lanes(scorer)
-        self.lanes = Lanes() if has_lanes else None
 
     def gradient(self, rows: Rows, numbers: list[int]) -> float:
         """Add the gradient of one step's loss to the parameters', and return that loss."""
@@ -44,8 +40,6 @@ class Passes:
             return self._losses(self._scores(sides, rows, [numbers[i] for i in group], part, kl)).sum() / weight
 
         groups, total = self._groups(examples), torch.zeros((), device=self.world.device)
-        if self.lanes and (shares := self._shares(examples, groups)):
-            return self.lanes.backward(loss_of, shares, [p for p in self.scorer.parameters() if p.requires_grad])
         for count, group in enumerate(groups, 1):
             with accumulating(self._module, last=count == len(groups)):
                 loss = loss_of(group)
@@ -64,7 +58,7 @@ class Passes:
         return {"loss": loss / weight} | ({"accuracy": wins / weight} if self._rule.paired else {})
 
     def note_reference(self, rows: Rows, numbers: list[int]) -> None:
-        """Call before any training: the untrained model is the reference, so no second copy is ever needed."""
+        """Store the untrained model's scores as the reference, so no second copy is needed. Call before training."""
         scores = torch.zeros(len(numbers), 3)
         scores[:, :2] = self.sides(rows.examples(numbers))
         if self._rule.needs_kl:
@@ -75,42 +69,31 @@ class Passes:
         """The examples that score badly alone. In a batch, one row's NaN spreads to its neighbours."""
         return [number for number in numbers if not math.isfinite(self.sides(rows.examples([number])).sum())]
 
-    def sides(self, examples: list[Example]) -> Tensor:
+    def sides(self, examples: list[TokenizedExample]) -> Tensor:
         """The score of each example's good and bad side, without a gradient, for every process alike."""
         scores = torch.zeros(len(examples), 2)
-
-        @torch.no_grad()
-        def score(groups: Groups) -> None:
-            for group in groups:
+        with torch.no_grad():
+            for group in self._groups(examples):
                 scores[group] = self._sides(self.scorer, [examples[i] for i in group] or _FILLER)[: len(group)].cpu()
-
-        groups = self._groups(examples)
-        if self.lanes and (shares := self._shares(examples, groups)):
-            self.lanes.run(score, shares)
-        else:
-            score(groups)
         return self.world.total(scores)
 
-    def _shares(self, examples: list[Example], groups: Groups) -> tuple[Groups, Groups] | None:
-        """Lanes may go a little over the budget, so they are not used once memory has set it."""
-        has_room = self.budget >= MOST_TOKENS["cpu"] and not self.scorer.recomputes
-        return share_out(examples, groups, self.budget) if has_room else None
-
-    def _groups(self, examples: list[Example]) -> Groups:
+    def _groups(self, examples: list[TokenizedExample]) -> list[list[int]]:
         trees = self.scorer.layout is not None
         longest = max(len(sequence.input_ids) for example in examples for sequence in example)
         budget = 1 if longest > self._shared_up_to else self.budget
         return micro_batches(examples, budget, trees=trees, processes=self.world.size)[self.world.rank]
 
     @staticmethod
-    def _sides(module: torch.nn.Module, examples: list[Example]) -> Tensor:
+    def _sides(module: torch.nn.Module, examples: list[TokenizedExample]) -> Tensor:
         sequences = [sequence for example in examples for sequence in example]
         values: Tensor = module(sequences)
         sums = torch.stack([part.sum() for part in values.split([sum(sequence.trained) for sequence in sequences])])
         slots = [2 * index + (not sequence.desirable) for index, example in enumerate(examples) for sequence in example]
         return sums.new_zeros(2 * len(examples)).index_add(0, torch.tensor(slots, device=sums.device), sums).view(-1, 2)
 
-    def _scores(self, sides: Tensor, rows: Rows, numbers: list[int], examples: list[Example], kl: float) -> Scores:
+    def _scores(
+        self, sides: Tensor, rows: Rows, numbers: list[int], examples: list[TokenizedExample], kl: float
+    ) -> Scores:
         if self._rule.needs_reference:
             sides = sides - rows.reference[numbers, :2].to(sides.device)
         desirable = torch.tensor([example[0].desirable for example in examples], device=sides.device)
@@ -125,7 +108,7 @@ class Passes:
         drift = self.sides(rows.mismatched(numbers, self._most_tokens))[:, 0] - rows.reference[numbers, 2]
         return drift.mean().clamp(min=0).item()
 
-    def _weight(self, examples: list[Example]) -> int:
+    def _weight(self, examples: list[TokenizedExample]) -> int:
         if self._rule.per_token:
             return sum(sum(sequence.trained) for example in examples for sequence in example)
         return len(examples)

@@ -10,7 +10,7 @@ import torch
 from tunelathe.data.tokens import SEQUENCES, TokenizedExamples
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.train import Objective
-from tunelathe.train.batching import Example
+from tunelathe.train.batching import TokenizedExample
 from tunelathe.train.objectives import RULES, as_rewarded, mismatched
 
 
@@ -32,14 +32,14 @@ class Rows:
     def __len__(self) -> int:
         return len(self._examples)
 
-    def examples(self, numbers: list[int]) -> list[Example]:
+    def examples(self, numbers: list[int]) -> list[TokenizedExample]:
         examples = [self._examples[number] for number in numbers]
         return examples if self._ending is None else [as_rewarded(example, self._ending) for example in examples]
 
     def tokens(self, numbers: list[int]) -> int:
         return sum(len(sequence.input_ids) for number in numbers for sequence in self._examples[number])
 
-    def mismatched(self, numbers: list[int], most_tokens: int) -> list[Example]:
+    def mismatched(self, numbers: list[int], most_tokens: int) -> list[TokenizedExample]:
         return [mismatched(self._examples[n], self._examples[int(self._partners[n])], most_tokens) for n in numbers]
 
 

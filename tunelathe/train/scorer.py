@@ -15,9 +15,9 @@ from transformers import PreTrainedModel
 
 from tunelathe.data.tokens import Sequence
 from tunelathe.models.architecture import text_model
-from tunelathe.train.attention import IMPLEMENTATION, BlockLayout, FlexLayout, Layout
-from tunelathe.train.fused import fuse
-from tunelathe.train.head import pick, target_log_probs
+from tunelathe.train.kernels.attention import IMPLEMENTATION, BlockLayout, FlexLayout, Layout
+from tunelathe.train.kernels.fused import fuse
+from tunelathe.train.kernels.head import pick, target_log_probs
 from tunelathe.train.tree import build_tree
 
 _PROBE_TOKENS = 48
@@ -25,7 +25,7 @@ _COUNTING = threading.Lock()
 
 
 class Scorer(torch.nn.Module):
-    """Stays in eval mode, which is what switches every dropout off."""
+    """A model that scores the targets of sequences. It stays in eval mode, which switches every dropout off."""
 
     def __init__(self, model: PreTrainedModel, device: torch.device, score: torch.nn.Linear | None = None) -> None:
         super().__init__()

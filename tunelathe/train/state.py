@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tunelathe.files import link_or_copy, read_json, replacing, write_json
-from tunelathe.train.parallel import World, shaped_like, whole
+from tunelathe.train.distributed.parallel import World, shaped_like, whole
 from tunelathe.train.rows import Rows
 
 _BEST = "best.safetensors"
@@ -84,7 +84,7 @@ class State:
             shutil.copyfile(folder / _BEST, self._best)
 
     def _gathered(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Whole and on the CPU in the first process, and empty in the others, which must still take part."""
+        """Tensors gathered on the first process's CPU. The others get nothing, but must still take part."""
         gathered = {}
         for name, tensor in tensors.items():
             value = whole(tensor.detach())

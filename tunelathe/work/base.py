@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, cast, get_args
 
+from tunelathe.progress import OnProgress
 from tunelathe.recipe.base import Settings
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
@@ -14,7 +15,7 @@ Stage = Literal["fetch", "tokenize", "finetune", "convert", "build", "benchmark"
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
-def comes_by(stage: str, last: str | None) -> bool:
+def is_reached(stage: str, last: str | None) -> bool:
     """Whether a run that stops after `last` reaches `stage`."""
     return last is None or STAGES.index(cast(Stage, stage)) <= STAGES.index(cast(Stage, last))
 
@@ -50,9 +51,9 @@ class NoCheckpoints:
 class Context:
     scratch: Path
     """Removed when the step ends."""
-    progress: Callable[[float, float, str], None] = lambda done, total, note: None
+    progress: OnProgress = lambda event: None
     log: Callable[[str], None] = logging.getLogger("tunelathe").debug
-    """For detail, such as an outside program's output."""
+    """Adds a line to the step's stored log, such as an outside program's output."""
     machine: Machine = field(default_factory=Machine)
     """What the site file says of the machine that this step is on."""
     access: Access = field(default_factory=Access)
@@ -67,10 +68,14 @@ class Context:
 
 
 class Work(Settings):
+    """What one step is asked to do."""
+
     stage: ClassVar[Stage]
     function: ClassVar[str]
     alone: ClassVar[bool] = False
     """Whether it times something, so that no other step of the run may go on beside it."""
+    opens: ClassVar[frozenset[str] | None] = None
+    """The inputs whose files it needs, if not all. The others only say what its result is about."""
     version: ClassVar[int] = 1
     """Stands for the code in cache keys. Raise it when the same settings and inputs would give another result."""
 

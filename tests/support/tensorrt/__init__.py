@@ -11,8 +11,7 @@ import sys
 from pathlib import Path
 
 from tests.support import needs
-from tunelathe.site.machine import Machine
-from tunelathe.site.tools import Tools
+from tunelathe.site.machine import Machine, Tools
 
 HERE = Path(__file__).parent
 H100 = "NVIDIA H100 80GB HBM3, 9.0"

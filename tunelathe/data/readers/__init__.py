@@ -23,7 +23,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')
 
 
 def read_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
-    """The content decides the format, and the name only between tables and plain text."""
+    """Read a file's rows. The content decides the format, and the name only between tables and plain text."""
     suffix = PurePosixPath(file.name).suffix.lower()
     magic = stream.read(32)
     stream.seek(0)

@@ -18,7 +18,7 @@ from tunelathe.errors import InputError
 _ROWS_AT_ONCE = 512
 _MOST_BYTES_PER_CHARACTER = 4
 
-Convert = Callable[[Any], Any]
+Converter = Callable[[Any], Any]
 
 
 def columnar_rows(stream: IO[bytes], file: File, magic: bytes) -> Iterator[Row]:
@@ -47,7 +47,7 @@ def columnar_rows(stream: IO[bytes], file: File, magic: bytes) -> Iterator[Row]:
 
 
 def _decoded_bytes(*arrays: pa.Array) -> int:
-    """About how large they are as Python's values, in which each use of a dictionary's entry is a copy."""
+    """Estimate the size of values in Python, where each use of a dictionary's entry is a copy."""
     total = 0
     for array in arrays:
         kind = array.type
@@ -74,7 +74,7 @@ def _parts(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 
 def _as_dicts(part: pa.RecordBatch) -> list[dict[str, Any] | RowError]:
-    """A date past Python's last spoils only the rows that read its column."""
+    """Turn a batch into rows. A date past Python's last spoils only the rows that read its column."""
     size = _decoded_bytes(*part.columns) if len(part) == 1 else 0
     if size > _MOST_BYTES_PER_CHARACTER * MOST_CHARACTERS:
         return [RowError(TOO_LONG)]
@@ -109,7 +109,7 @@ def _batches(stream: IO[bytes], magic: bytes, budget: Budget) -> Iterator[pa.Rec
         yield from pa.ipc.open_stream(stream)
 
 
-def _converters(schema: pa.Schema) -> dict[str, Convert]:
+def _converters(schema: pa.Schema) -> dict[str, Converter]:
     converters = {column.name: convert for column in schema if (convert := _converter(column.type))}
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     for name, feature in described.get("info", {}).get("features", {}).items():
@@ -118,8 +118,8 @@ def _converters(schema: pa.Schema) -> dict[str, Convert]:
     return converters
 
 
-def _converter(kind: pa.DataType) -> Convert | None:
-    """None where the value can stay as it is."""
+def _converter(kind: pa.DataType) -> Converter | None:
+    """The function that makes a column's values plain, or None where they can stay as they are."""
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda value: structure(value, "a JSON column")
     if pa.types.is_map(kind):

@@ -40,7 +40,7 @@ def _has_second_value(head: str) -> bool:
 
 
 def _starts_with_turns(head: str) -> bool:
-    """A bare conversation on each line, rather than an array of rows that have a `role` column."""
+    """Whether each line is a bare conversation, rather than an array of rows that have a `role` column."""
     if not (start := _TURN_LIST.match(head)):
         return False
     try:
@@ -51,7 +51,7 @@ def _starts_with_turns(head: str) -> bool:
 
 
 def _line_rows(text: io.TextIOWrapper, name: str) -> Iterator[Row]:
-    """A broken line costs only itself."""
+    """Read one row from each line. A broken line costs only itself."""
     decode = DECODER.raw_decode
     for number, line in enumerate(limited_lines(text, name), 1):
         if line is None:
@@ -86,7 +86,7 @@ def _within_limits(row: Any, text: str, start: int, end: int) -> Any:
 
 
 class _Scanner:
-    """Holds a window of the text. After a fault nothing says where the next row starts, so a fault stops the read."""
+    """Reads JSON values from a window of the text. A fault stops it, since nothing says where the next row starts."""
 
     def __init__(self, text: io.TextIOWrapper, name: str) -> None:
         self._text, self._name = text, name

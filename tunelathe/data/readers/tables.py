@@ -77,7 +77,7 @@ def filled_rows(records: Iterable[Cells]) -> Iterator[Cells]:
 
 
 def find_header(top: list[Cells], file: File) -> tuple[int, int]:
-    """Its place among the first rows, and how many of its names are known. Only titles may stand above it."""
+    """Find the header among the first rows, and count its known names. Only titles may stand above it."""
     widths = [sum(not _is_blank([cell]) for cell in cells) for _, cells in top]
     scores = [file.names_columns(cells) for _, cells in top]
     index = scores.index(max(scores))
@@ -111,7 +111,7 @@ def _dialect(head: str, file: File) -> dict[str, Any]:
 
 
 def _quotes_are_text(head: str, name: str) -> bool:
-    """Programs write TSV with no quoting. It shows when each line is a whole row, and the quotes say otherwise."""
+    """Whether a TSV file has no quoting, which shows when each line is a whole row and the quotes say otherwise."""
     is_cut = len(head) == HEAD_CHARACTERS
     lines = [line for line in head.split("\n")[: -1 if is_cut else None] if line]
     lines = list(itertools.dropwhile(lambda line: "\t" not in line, lines))

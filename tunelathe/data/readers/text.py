@@ -85,7 +85,7 @@ def _first_bad_line(stream: IO[bytes], encoding: str) -> int:
 
 
 def limited_lines(text: io.TextIOWrapper, name: str) -> Iterator[str | None]:
-    """None stands for a line past the limit, which is never held whole."""
+    """Read a text's lines. None stands for a line past the limit, which is never held whole."""
     blank = 0
     while line := text.readline(MOST_CHARACTERS + 1):
         blank = blank + 1 if line[0] in _BLANK and not line.strip(_BLANK) else 0

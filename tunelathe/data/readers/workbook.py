@@ -43,7 +43,7 @@ def workbook_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
 
 
 def _within_budget(records: Iterator[Cells], size: int, file: File) -> Iterator[Cells]:
-    """Many cells can share one long text."""
+    """Pass rows on while their text stays within the limit. Many cells can share one long text."""
     budget = Budget(file.name)
     budget.take_in(size)
     for line, cells in records:
@@ -69,7 +69,10 @@ def _choose_sheet(book: Any, file: File) -> Any:
 
 
 def _completed(sheet: Any, file: File) -> Iterator[Cells]:
-    """A cell merged downwards counts in each of its rows, and a formula that was never computed spoils its row."""
+    """Fill in what openpyxl's stream leaves out.
+
+    A cell merged downwards counts in each of its rows, and a formula that was never computed spoils its row.
+    """
     merged, uncomputed = _hidden_facts(sheet)
     formats: dict[str, str] = {}
     spanning: list[tuple[int, int, Any]] = []
@@ -111,7 +114,7 @@ def _hidden_facts(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], dict[in
 
 
 def _records(sheet: Any, formats: dict[str, str]) -> Iterator[Cells]:
-    """`formats` gets those that were not applied, each with its first cell."""
+    """Read a sheet's rows as text. `formats` gets those that were not applied, each with its first cell."""
     sheet.reset_dimensions()  # some programs declare a size that leaves rows out
     for line, cells in enumerate(sheet.iter_rows(), 1):
         if line > _MOST_ROWS:

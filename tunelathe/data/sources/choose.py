@@ -34,7 +34,10 @@ def choose_files(names: list[str], where: str, split: str | None, folder: str | 
 
 
 def _refuse_stale_shards(names: list[str], where: str) -> None:
-    """`save_to_disk` leaves an earlier save's files in place when their number differs."""
+    """Refuse a folder that mixes two saves.
+
+    `save_to_disk` leaves an earlier save's files in place when their number differs.
+    """
     first_of: dict[str, re.Match[str]] = {}
     for shard in filter(None, map(_SHARD.fullmatch, names)):
         if (first := first_of.setdefault(shard[1], shard))[2] != shard[2]:
@@ -42,7 +45,7 @@ def _refuse_stale_shards(names: list[str], where: str) -> None:
 
 
 def _in_split(names: list[str], where: str, split: str | None, notices: list[str]) -> list[str]:
-    """By the files' names. As in `datasets`, files that name no split are the training split."""
+    """The files of a split, by their names. As in `datasets`, files that name no split are the training split."""
     split = split and split.lower()
     named = {name: _splits_named(name, [*_SPLIT_WORDS, *filter(None, [split])]) for name in names}
 
@@ -67,7 +70,7 @@ def _in_split(names: list[str], where: str, split: str | None, notices: list[str
 
 
 def _splits_named(name: str, words: list[str]) -> set[str]:
-    """A folder that is called just that decides, and else the last part of the path that has one among its words."""
+    """The splits that a path names: by a folder called just that, else by its last part that has one as a word."""
     parts = name.lower().split("/")[::-1]
     if folder := next((part for part in parts[1:] if part in words), None):
         return {folder}

@@ -11,6 +11,7 @@ from tunelathe.download.archives import decompressed, inner_name, is_bundle
 from tunelathe.download.pins import last_known
 from tunelathe.errors import InputError, UnreachableError, suggestion
 from tunelathe.models.hub import explained
+from tunelathe.progress import Progress
 from tunelathe.recipe.data import Source
 from tunelathe.work.base import Context
 
@@ -26,7 +27,7 @@ def fetch_hub_files(repository: str, commit: str, source: Source, role: str, con
             return _stream(f"datasets/{repository}@{commit}", names, source, context)
         files: dict[str, Path] = {}
         for name in names:
-            context.progress(len(files), len(names), name)
+            context.progress(Progress(name, len(files), len(names)))
             files[name] = Path(hf_hub_download(repository, name, repo_type="dataset", revision=commit))
         return files
 

@@ -39,7 +39,7 @@ def read_entry(info: dict[str, Any], location: str, name: str | None) -> tuple[s
 
 
 def with_entry(source: Source, entry: dict[str, Any]) -> Source:
-    """What the recipe sets wins over the entry."""
+    """A source with an entry's keys added. What the recipe sets wins."""
     if not entry:
         return source
     own = source.model_dump(exclude_defaults=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunelathe.errors import InputError
-from tunelathe.models.layout import CONFIG, TOKENIZER, TOKENIZER_SOURCES
+from tunelathe.models.folder import CONFIG, TOKENIZER, TOKENIZER_SOURCES
 from tunelathe.models.source import ModelFiles
 from tunelathe.models.tokenizer import ChatTokenizer
 

@@ -17,16 +17,15 @@ from tunelathe.engines.gguf.programs import CONTEXT_FILE, MODEL_FILE
 from tunelathe.engines.gguf.sizes import estimate_bytes
 from tunelathe.engines.gguf.splitting import tokenizer_kind
 from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
-from tunelathe.engines.session import Demand, Session
+from tunelathe.engines.session import Capacity, Session
 from tunelathe.errors import InputError
 from tunelathe.files import parse_json, read_json, write_json
 from tunelathe.models.sizes import Weight
 from tunelathe.process import Program, free_port
 from tunelathe.recipe.engines import Gguf, GgufType
-from tunelathe.site.machine import Place
-from tunelathe.site.tools import Tools
+from tunelathe.site.machine import Place, Tools
 from tunelathe.work.base import Context, Inputs
-from tunelathe.work.engines import Toolchain
+from tunelathe.work.kinds import Toolchain
 
 _QUANTIZERS = ("llama-quantize", "llama-imatrix")
 
@@ -51,13 +50,13 @@ class GgufBackend(Backend[Gguf]):
     def longest_sequence(self, engine: Gguf, config: Mapping[str, Any]) -> tuple[int | None, str]:
         return context_limit(config), ", or choose another backend"
 
-    def running_problems(self, place: Place) -> list[str]:
+    def running_problems(self, place: Place, built_at: Place) -> list[str]:
         if not _absent(("llama-server",), place):
             return []
         return [f"Measuring it needs llama-server. {programs.HOW_TO_GET} Or stop before that with `--until build`."]
 
     def hardware(self, place: Place, toolchain: Toolchain | None) -> str:
-        """llama-server takes a GPU if it was built for one."""
+        """The processor and any GPU, since llama-server takes a GPU if it was built for one."""
         return f"{place.cpu}, with {place.machine.gpu}" if place.machine.gpu else place.cpu
 
     def checkpoint_of(self, engine: Gguf) -> Gguf | None:
@@ -93,15 +92,15 @@ class GgufBackend(Backend[Gguf]):
         (target / "Modelfile").write_bytes(modelfile(ChatTokenizer(model), usual, context.notices).encode())
 
     @contextmanager
-    def open_session(self, engine: Gguf, folder: Path, context: Context, demand: Demand) -> Iterator[Session]:
+    def open_session(self, engine: Gguf, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:
         from tunelathe.engines.gguf.session import LlamaSession
         from tunelathe.engines.server import LOOPBACK, url_of
 
         lengths, port = read_json(folder / CONTEXT_FILE), free_port()
-        tokens = lengths["usual"] if demand.tokens is None else min(demand.tokens + 1, lengths["longest"])
+        tokens = lengths["usual"] if capacity.tokens is None else min(capacity.tokens + 1, lengths["longest"])
         stop_ids = read_json(folder / "generation_config.json")["eos_token_id"]
         with (
-            programs.private_server(folder, context, port, demand.at_once, tokens) as server,
+            programs.private_server(folder, context, port, capacity.at_once, tokens) as server,
             closing(LlamaSession(url_of(LOOPBACK, port), stop_ids, server)) as session,
         ):
             yield session
@@ -130,7 +129,10 @@ class GgufBackend(Backend[Gguf]):
 
 
 def _absent(names: tuple[str, ...], place: Place) -> str:
-    """A pool's programs cannot be seen from here; its worker reports those that it lacks."""
+    """Name the programs that are missing here.
+
+    A pool's programs cannot be seen from here; its worker reports those that it lacks.
+    """
     return " and ".join(name for name in names if not place.pool and not programs.locate(name, place.machine.tools))
 
 

@@ -10,7 +10,7 @@ from tunelathe.engines.gguf.families import USUAL_CONTEXT
 from tunelathe.engines.gguf.programs import CONTEXT_FILE, MODEL_FILE
 from tunelathe.errors import InputError
 from tunelathe.files import copy_files, write_json
-from tunelathe.models.layout import GENERATION_CONFIG
+from tunelathe.models.folder import GENERATION_CONFIG
 from tunelathe.models.skeleton.gguf_header import read_header
 from tunelathe.models.source import files_at
 from tunelathe.models.template import PLAIN_TEMPLATE

@@ -84,6 +84,9 @@ def context_lengths(config: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def context_limit(config: Mapping[str, Any]) -> int | None:
-    """llama.cpp has no sliding window for some families, and picks LongRoPE's factors by the size of the context."""
+    """The longest context in which llama.cpp is right.
+
+    llama.cpp has no sliding window for some families, and picks LongRoPE's factors by the size of the context.
+    """
     window = None if FAMILIES[config["architectures"][0]].window_period else window_of(config)
     return min(filter(None, [window, short_context_of(config)]), default=None)

@@ -39,7 +39,7 @@ class Sizes:
 
 
 def add_metadata(writer: gguf.GGUFWriter, family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the tensors that stand for RoPE scaling, by name."""
+    """Write a model's settings. Returns the tensors that stand for RoPE scaling, by name."""
     sizes = Sizes.of(config)
     writer.add_context_length(context_lengths(config)[0])
     writer.add_block_count(sizes.layers)
@@ -92,7 +92,10 @@ def _add_rope(writer: gguf.GGUFWriter, config: Mapping[str, Any], head: int) -> 
 
 
 def _llama3_divisors(rope: Mapping[str, Any], dimensions: int) -> Any:
-    """Slow rotations are stretched by the whole factor, fast ones not at all, and those between by a blend."""
+    """Llama 3's RoPE scaling, as a divisor for each frequency.
+
+    Slow rotations are stretched by the whole factor, fast ones not at all, and those between by a blend.
+    """
     frequencies = rope["rope_theta"] ** -(np.arange(0, dimensions, 2) / dimensions)
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)

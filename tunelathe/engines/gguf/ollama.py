@@ -74,7 +74,7 @@ def _between(template: ChatTemplate, roles: list[str]) -> list[str] | None:
 
 def _go_template(frame: _Frame, bos: str) -> str:
     def text(piece: str) -> str:
-        """As a string constant, so that nothing in it is read as template or as the Modelfile's closing quotes."""
+        """Write text as a string constant, so that none is read as template or as the Modelfile's closing quotes."""
         return f"{{{{ {json.dumps(piece, ensure_ascii=False)} }}}}"
 
     opening = text(frame.opening.removeprefix(bos))  # Ollama adds that token itself

@@ -9,7 +9,8 @@ from typing import Any
 from tunelathe.engines.gguf.families import context_lengths
 from tunelathe.errors import InputError
 from tunelathe.process import Program, run_program
-from tunelathe.site.tools import Tools
+from tunelathe.progress import Progress
+from tunelathe.site.machine import Tools
 from tunelathe.work.base import Context
 
 CONTEXT_FILE = "context.json"
@@ -43,7 +44,7 @@ def measure_importance(model: Path, train: Path, checkpoint: Path, context: Cont
     repeats = -(-3 * chunk // tokens)  # the program wants two whole chunks
     text = "".join(tokenizer.decode(row.input_ids) for row in rows) * repeats
     (context.scratch / "training-rows.txt").write_bytes(text.encode())
-    context.progress(0, 0, "measuring which weights matter")
+    context.progress(Progress("measuring which weights matter"))
     arguments = ["-m", checkpoint / MODEL_FILE, "-f", "training-rows.txt", "-o", checkpoint / IMPORTANCE_FILE]
     options = ["-c", str(chunk), "--chunks", str(_MOST_CHUNKS), "--parse-special", "--no-escape", "--no-ppl"]
     _run("llama-imatrix", [*arguments, *options, *_threads()], context.scratch, context)
@@ -51,7 +52,7 @@ def measure_importance(model: Path, train: Path, checkpoint: Path, context: Cont
 
 
 def quantize(checkpoint: Path, target: Path, quantization: str, context: Context) -> None:
-    context.progress(0, 0, f"quantizing to {quantization}")
+    context.progress(Progress(f"quantizing to {quantization}"))
     _run(
         "llama-quantize", ["--imatrix", IMPORTANCE_FILE, MODEL_FILE, target, quantization.upper()], checkpoint, context
     )
@@ -60,7 +61,7 @@ def quantize(checkpoint: Path, target: Path, quantization: str, context: Context
 def private_server(
     folder: Path, context: Context, port: int, slots: int, tokens: int
 ) -> AbstractContextManager[Program]:
-    """For our own requests. Without its cache of old prompts, memory stays flat. Replies keep their control tokens."""
+    """Start a server for our own requests. It caches no old prompts, and replies keep their control tokens."""
     from tunelathe.engines.server import LOOPBACK
 
     options = ["--parallel", str(slots), "--ctx-size", str(slots * tokens), "--cache-ram", "0", "--special"]
@@ -70,7 +71,7 @@ def private_server(
 def public_server(
     folder: Path, context: Context, host: str, port: int, name: str, tokens: int
 ) -> AbstractContextManager[Program]:
-    """llama-server's own LLAMA_ARG_* and LLAMA_API_KEY variables apply."""
+    """Start a server for users. llama-server's own LLAMA_ARG_* and LLAMA_API_KEY variables apply."""
     options = ["--alias", name, *([] if "LLAMA_ARG_CTX_SIZE" in os.environ else ["--ctx-size", str(tokens)])]
     return _server(folder, context, host, port, options, dict(os.environ))
 
@@ -85,7 +86,10 @@ def _server(
 
 
 def _run(name: str, arguments: list[Any], cwd: Path, context: Context) -> None:
-    """These programs record the names of their input files in what they write, so those are given from `cwd`."""
+    """Run one of llama.cpp's programs.
+
+    These programs record the names of their input files in what they write, so those are given from `cwd`.
+    """
     command = [_require(name, context), *arguments]
     run_program(command, timeout=_SECONDS, env=_without_user_settings(), cwd=cwd, on_line=context.log)
 
@@ -101,6 +105,6 @@ def _without_user_settings() -> dict[str, str]:
 
 
 def _threads() -> list[str]:
-    """The same limit that torch heeds."""
+    """The options that give llama.cpp the same limit on threads that torch heeds."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return ["--threads", limit] if limit.isdigit() else []

@@ -9,7 +9,7 @@ import numpy as np
 from tunelathe.engines.server import ServerSession
 from tunelathe.engines.session import NextTokens, Reply
 from tunelathe.files import read_json
-from tunelathe.models.layout import GENERATION_CONFIG
+from tunelathe.models.folder import GENERATION_CONFIG
 from tunelathe.models.template import ChatTemplate
 
 _LIKELIEST = 512
@@ -22,7 +22,7 @@ class LlamaSession(ServerSession):
     timing_fields = {"cache_prompt": False}
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
-        """A request for each token. The server keeps the prompt, so each computes only one more."""
+        """Predict with a request for each token. The server keeps the prompt, so each computes only one more."""
         rows = [self._likeliest(prompt + answer[:length]) for length in range(len(answer))]
         table = np.full((len(rows), 1 + max(max(row) for row in rows)), np.nan)
         for place, row in enumerate(rows):
@@ -62,7 +62,7 @@ class LlamaSession(ServerSession):
 
 
 class ServerTokenizer:
-    """For an imported file, whose only tokenizer is the one inside it."""
+    """Tokenizes through the server, for an imported file whose only tokenizer is the one inside it."""
 
     def __init__(self, session: LlamaSession, folder: Path) -> None:
         settings = read_json(folder / "tokenizer_config.json")

@@ -57,7 +57,7 @@ def automatic_bos(tokenizer: ChatTokenizer) -> int | None:
 def _tokens(
     source: Mapping[str, Any], size: int, stop_ids: list[int], *, sentencepiece: bool
 ) -> tuple[list[str], list[TokenType]]:
-    """One for each row of the embedding, which is often padded beyond the vocabulary."""
+    """A token for each row of the embedding, which is often padded beyond the vocabulary."""
     entries = {
         number: (text, TokenType.BYTE if sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", text) else TokenType.NORMAL)
         for text, number in source["model"]["vocab"].items()
@@ -93,7 +93,10 @@ def _add_special_ids(writer: gguf.GGUFWriter, tokenizer: ChatTokenizer, notices:
 
 
 def _adds_space(source: Mapping[str, Any], tokenizer: ChatTokenizer) -> bool:
-    """llama.cpp puts a space before every stretch of text between control tokens, or before none."""
+    """Whether the tokenizer puts a space before text.
+
+    llama.cpp puts a space before every stretch of text between control tokens, or before none.
+    """
     for step in steps_of(source.get("normalizer")) + steps_of(source.get("pre_tokenizer")):
         if step["type"] == "Prepend":
             return True

@@ -18,6 +18,7 @@ from tunelathe.engines.gguf.families import FAMILIES, Family, family_problems, q
 from tunelathe.engines.gguf.metadata import Sizes, add_metadata
 from tunelathe.engines.gguf.vocabulary import add_vocabulary
 from tunelathe.errors import InputError
+from tunelathe.progress import Progress
 from tunelathe.work.base import Context
 
 _NOT_WEIGHTS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
@@ -34,7 +35,7 @@ class _Tensor:
 
 
 def full_config(model: Path) -> dict[str, Any]:
-    """With the defaults that config.json leaves out."""
+    """A model's config, with the defaults that config.json leaves out."""
     config: dict[str, Any] = AutoConfig.from_pretrained(model, trust_remote_code=False).to_dict()
     return config
 
@@ -61,7 +62,7 @@ def write_gguf(model: Path, path: Path, quantization: str, context: Context) -> 
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for done, tensor in enumerate(tensors):
-            context.progress(done, len(tensors), f"writing {quantization}")
+            context.progress(Progress(f"writing {quantization}", done, len(tensors)))
             writer.write_tensor_data(_encode(tensor, _type_of(tensor, wanted)))
 
 
@@ -85,7 +86,7 @@ def _encode(tensor: _Tensor, kind: Type) -> Any:
 
 
 def _weights(model: Path, family: Family, config: Mapping[str, Any]) -> Iterator[_Tensor]:
-    """From the files' headers alone."""
+    """List a model's tensors from its files' headers alone."""
     sizes = Sizes.of(config)
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
     names = gguf.get_tensor_name_map(architecture, sizes.layers)

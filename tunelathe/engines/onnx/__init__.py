@@ -10,15 +10,15 @@ from typing import Any
 
 from tunelathe.engines.folders import copy_tokenizer
 from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
-from tunelathe.engines.session import Demand, Session
+from tunelathe.engines.session import Capacity, Session
 from tunelathe.files import read_json, write_json
-from tunelathe.models.layout import CONFIG, GENERATION_CONFIG
+from tunelathe.models.folder import CONFIG, GENERATION_CONFIG
 from tunelathe.models.portable import portable_copy, rope_of, text_config, window_of
 from tunelathe.models.sizes import Weight, elements
 from tunelathe.process import run_program
+from tunelathe.progress import Progress
 from tunelathe.recipe.engines import Onnx
-from tunelathe.site.machine import Place
-from tunelathe.site.tools import Tools
+from tunelathe.site.machine import Place, Tools
 from tunelathe.work.base import Context, Inputs
 
 # Each has been compared with torch. The builder takes more: it fails on Gemma 4 and SmolLM3, and gets OLMo wrong.
@@ -40,7 +40,10 @@ def builder_arguments(engine: Onnx, model: Path, target: Path, cache: Path) -> l
 
 
 def _for_builder(config: dict[str, Any]) -> dict[str, Any]:
-    """The builder reads RoPE's settings from one flat mapping, and knows none of transformers' defaults for them."""
+    """Rewrite a config for the builder.
+
+    The builder reads RoPE's settings from one flat mapping, and knows none of transformers' defaults for them.
+    """
     if config.get("model_type") == "gemma3_text":
         config["rope_parameters"] |= rope_of(config) | {"rope_local_base_freq": config["rope_local_base_freq"]}
         del config["rope_scaling"]
@@ -67,7 +70,10 @@ class OnnxBackend(Backend[Onnx]):
         return Checked(engine, [f"ONNX Runtime's builder {problem}. Try `backend: gguf`."])
 
     def estimate_bytes(self, engine: Onnx, weights: list[Weight]) -> float:
-        """The embedding stays in float32, beside a quantized output layer. Only int4 shares a tied one."""
+        """Estimate the engine's size.
+
+        The embedding stays in float32, beside a quantized output layer. Only int4 shares a tied one.
+        """
         if engine.quantization == "none":
             return 4 * elements(weights)
         matrices = elements(weights, "linear") + (elements(weights, "head") or elements(weights, "embedding"))
@@ -82,7 +88,9 @@ class OnnxBackend(Backend[Onnx]):
     def build(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
         model = portable_copy(inputs["model"], context.folder("model"))
         write_json(model / CONFIG, _for_builder(read_json(model / CONFIG)))
-        context.progress(0, 0, "exporting" if engine.quantization == "none" else f"quantizing to {engine.quantization}")
+        context.progress(
+            Progress("exporting" if engine.quantization == "none" else f"quantizing to {engine.quantization}")
+        )
         arguments = builder_arguments(engine, model, target, context.folder("cache"))
         run_program(
             [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder", *arguments],
@@ -104,7 +112,7 @@ class OnnxBackend(Backend[Onnx]):
         write_json(target / "genai_config.json", config)
 
     @contextmanager
-    def open_session(self, engine: Onnx, folder: Path, context: Context, demand: Demand) -> Iterator[Session]:
+    def open_session(self, engine: Onnx, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:
         from tunelathe.engines.onnx.session import OnnxSession
 
         yield OnnxSession(folder)

@@ -11,21 +11,21 @@ from typing import Any
 
 from tunelathe.engines.folders import TOKENIZER_FOLDER, copy_tokenizer, tokenizer_folder
 from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
-from tunelathe.engines.session import Demand, Session
+from tunelathe.engines.session import Capacity, Session
 from tunelathe.engines.tensorrt_llm import commands, rules
 from tunelathe.engines.tensorrt_llm.gpus import compute_capability
 from tunelathe.engines.tensorrt_llm.installation import HOW_TO_GET_GPTQMODEL, Installation, gptqmodel_version
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import files_under, link_or_copy, read_json, write_json
-from tunelathe.models.layout import CONFIG, GENERATION_CONFIG
+from tunelathe.models.folder import CONFIG, GENERATION_CONFIG
 from tunelathe.models.portable import make_portable
 from tunelathe.models.sizes import Weight, elements
 from tunelathe.process import Program, free_port
+from tunelathe.progress import Progress
 from tunelathe.recipe.engines import TensorRtLlm
-from tunelathe.site.machine import Machine, Place
-from tunelathe.site.tools import Tools
+from tunelathe.site.machine import Machine, Place, Tools
 from tunelathe.work.base import Context, Inputs
-from tunelathe.work.engines import Toolchain
+from tunelathe.work.kinds import Toolchain
 
 _BUILT_WITH = "toolchain.json"
 _BUILD_SECONDS = 12 * 3600
@@ -52,7 +52,10 @@ class TensorRtBackend(Backend[TensorRtLlm]):
         return Checked(engine, problems, Toolchain(version=target.version, gpu=target.gpu))
 
     def estimate_bytes(self, engine: TensorRtLlm, weights: list[Weight]) -> float:
-        """Embeddings and the output layer stay in 16 bits. Four-bit weights carry a scale for each small group."""
+        """Estimate the engine's size.
+
+        Embeddings and the output layer stay in 16 bits. Four-bit weights carry a scale for each small group.
+        """
         each = (
             2.0 if engine.quantization == "none" else 1.0 if engine.quantization in ("w8a16", "fp8", "int8") else 0.55
         )
@@ -61,6 +64,11 @@ class TensorRtBackend(Backend[TensorRtLlm]):
     def longest_sequence(self, engine: TensorRtLlm, config: Mapping[str, Any]) -> tuple[int | None, str]:
         name = min("max_seq_len", "max_num_tokens", key=lambda key: getattr(engine, key))
         return getattr(engine, name), f", or raise its {name}"
+
+    def running_problems(self, place: Place, built_at: Place) -> list[str]:
+        if _declared_version(built_at) in (None, _declared_version(place)):
+            return []
+        return [f"{built_at.pool} builds it and {place.pool} measures it. Give both one `tensorrt_llm`."]
 
     def check_toolchain(self, toolchain: Toolchain | None, machine: Machine) -> None:
         assert toolchain is not None
@@ -95,7 +103,7 @@ class TensorRtBackend(Backend[TensorRtLlm]):
         model, checkpoint = inputs["model"], inputs["checkpoint"]
         if engine.runtime == "engine":
             installation = Installation.find(context.machine.tools)
-            context.progress(0, 0, "building")
+            context.progress(Progress("building"))
             arguments = commands.build(engine, checkpoint, target, context.folder("trtllm-build"))
             installation.run(arguments, context, _BUILD_SECONDS)
             commands.require_ranks(engine, target, "engine", "trtllm-build")
@@ -107,12 +115,14 @@ class TensorRtBackend(Backend[TensorRtLlm]):
             for name, path in files_under(checkpoint).items():
                 link_or_copy(path, target / name)
         commands.write_options(commands.options(engine), target / commands.OPTIONS_FILE)
-        context.progress(0, 0, "proving that it loads")
-        with self.open_session(engine, target, context, Demand()) as session:
+        context.progress(Progress("proving that it loads"))
+        with self.open_session(engine, target, context, Capacity()) as session:
             session.generate([[0]], 1)
 
     @contextmanager
-    def open_session(self, engine: TensorRtLlm, folder: Path, context: Context, demand: Demand) -> Iterator[Session]:
+    def open_session(
+        self, engine: TensorRtLlm, folder: Path, context: Context, capacity: Capacity
+    ) -> Iterator[Session]:
         from tunelathe.engines.server import LOOPBACK, url_of
         from tunelathe.engines.tensorrt_llm.session import TensorRtSession
 
@@ -183,11 +193,18 @@ class TensorRtBackend(Backend[TensorRtLlm]):
         return [trial for trial in trials if not _missing_quantizers(trial, tools)]
 
 
+def _declared_version(place: Place) -> str | None:
+    return place.machine.toolchains.get("tensorrt-llm")
+
+
 def _target(place: Place) -> rules.Target:
-    """This machine is looked at. A pool is taken at its word, and its workers check that."""
+    """The toolchain and the GPU at a place.
+
+    This machine is looked at. A pool is taken at its word, and its workers check that.
+    """
     if not place.pool:
         return Installation.find(place.machine.tools).target
-    version, gpu = place.machine.tensorrt_llm, place.machine.gpu
+    version, gpu = _declared_version(place), place.machine.gpu
     if not (version and gpu):
         raise InputError(
             f"The pool {place.pool} must say what its engines are tied to. "

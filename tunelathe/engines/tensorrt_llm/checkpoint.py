@@ -10,9 +10,10 @@ from tunelathe.engines.tensorrt_llm.installation import Installation, drive, gpt
 from tunelathe.engines.tensorrt_llm.rules import KV_CACHES, MODES
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import read_json, write_json
-from tunelathe.models.layout import CONFIG, WEIGHT_INDEX
+from tunelathe.models.folder import CONFIG, WEIGHT_INDEX
 from tunelathe.models.portable import make_portable, portable_copy
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.progress import Progress
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.work.base import Context, Inputs
 
@@ -33,7 +34,7 @@ def for_engine(engine: TensorRtLlm, inputs: Inputs, target: Path, context: Conte
     elif rows:
         job["texts"] = calibration_texts(rows, ChatTokenizer(model))
         job["longest"] = max(len(row.input_ids) for row in rows)
-    context.progress(0, 0, "converting")
+    context.progress(Progress("converting"))
     Installation.find(context.machine.tools).drive("convert", job | {"model": model}, context, _SECONDS)
     require_ranks(engine, target, "safetensors", "TensorRT-LLM's converter")
     _require_quantization(read_json(target / CONFIG), asked, "TensorRT-LLM")
@@ -61,7 +62,7 @@ def for_pytorch(engine: TensorRtLlm, inputs: Inputs, target: Path, context: Cont
 
 
 def _with_gptq(engine: TensorRtLlm, model: Path, rows: list[list[int]], context: Context) -> Path:
-    context.progress(0, 0, "quantizing with gptqmodel")
+    context.progress(Progress("quantizing with gptqmodel"))
     target = context.folder("gptq")
     job = {"model": model, "target": target, "rows": rows, "group_size": engine.group_size}
     drive(gptqmodel_environment(context.machine.tools), "gptq", job, context, _SECONDS)
@@ -76,7 +77,7 @@ def _cast(model: Path, dtype_name: str, target: Path, context: Context) -> None:
 
     dtype, shards, size = getattr(torch, dtype_name), sorted(model.glob("*.safetensors")), 0
     for done, shard in enumerate(shards):
-        context.progress(done, len(shards), shard.name)
+        context.progress(Progress(shard.name, done, len(shards)))
         tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in load_file(shard).items()}
         if broken := next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None):
             raise InputError(f"The model's {broken} does not fit {dtype_name}. Use `dtype: bfloat16`.")

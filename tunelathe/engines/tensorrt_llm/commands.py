@@ -65,7 +65,10 @@ def serve(engine: TensorRtLlm, folder: Path, host: str, port: int) -> Arguments:
 
 
 def bench(engine: TensorRtLlm, folder: Path, scratch: Path, requests: int, at_once: int) -> Arguments:
-    """It reads requests.jsonl and OPTIONS_FILE in `scratch`, and writes report.json there."""
+    """The command for trtllm-bench.
+
+    It reads requests.jsonl and OPTIONS_FILE in `scratch`, and writes report.json there.
+    """
     arguments: Arguments = [
         *("trtllm-bench", "--model", "tuned", "--model_path", tokenizer_folder(folder), "--workspace", scratch),
         "latency" if at_once == 1 else "throughput",

@@ -59,7 +59,7 @@ def gptq(job: dict[str, Any]) -> None:
 
 
 def encode(job: dict[str, Any]) -> Any:
-    """As trtllm-serve tokenizes a rendered chat."""
+    """Tokenize rendered chats as trtllm-serve does."""
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(job["tokenizer"])(job["texts"], add_special_tokens=False)["input_ids"]

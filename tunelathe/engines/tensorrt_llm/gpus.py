@@ -47,7 +47,7 @@ def compute_capability(name: str) -> float | None:
 
 
 def is_model(declared: str, name: str) -> bool:
-    """By whole words: an A10 is no A100."""
+    """Whether a GPU's name has a model in it, by whole words: an A10 is no A100."""
     return _has_word(re.escape(declared), name)
 
 

@@ -16,9 +16,9 @@ from tunelathe.engines.tensorrt_llm.rules import Target
 from tunelathe.environment import home
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.process import Program, output_of, outside_mpi, run_program
-from tunelathe.site.tools import PythonEnvironment, Tools
+from tunelathe.site.machine import PythonEnvironment, Tools
 from tunelathe.work.base import Context
-from tunelathe.work.engines import Toolchain
+from tunelathe.work.kinds import Toolchain
 
 HOW_TO_GET_GPTQMODEL = "Install gptqmodel in an environment of its own, named as tools.gptqmodel in the site file."
 _HOW_TO_GET = (
@@ -126,7 +126,7 @@ def _beside_programs() -> PythonEnvironment:
 
 
 def _interpreter_of(script: Path) -> str | None:
-    """pip writes it into the first line of each program."""
+    """The Python that runs a program, which pip writes into its first line."""
     with script.open("rb") as file:
         first = file.readline(4096).decode(errors="replace").strip()
     return first[2:] if first.startswith("#!") and "python" in Path(first).name and " " not in first else None
@@ -146,7 +146,7 @@ def _python(environment: PythonEnvironment) -> str:
 
 
 def _entry(environment: PythonEnvironment) -> list[str]:
-    """A container inherits no variables, so those that matter are set inside it."""
+    """What goes before each command. A container inherits no variables, so those that matter are set inside it."""
     if not environment.prefix:
         return []
     variables = _variables()

@@ -14,6 +14,7 @@ from tunelathe.engines.agreement import agreement
 from tunelathe.engines.torch_session import torch_next_tokens
 from tunelathe.errors import InputError
 from tunelathe.models.load import best_device
+from tunelathe.progress import Progress
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.work.base import Context
 
@@ -23,7 +24,10 @@ _FIDELITY_ROWS, _FIDELITY_TOKENS = 8, 32
 def export_quantized(
     engine: TensorRtLlm, preset: str, folder: Path, rows: list[Sequence], target: Path, context: Context
 ) -> dict[str, Any] | None:
-    """Returns how closely the simulated quantized model follows the unquantized one, where that can be run."""
+    """Quantize a model with ModelOpt, and export it.
+
+    Returns how closely the simulated quantized model follows the unquantized one, where that can be run.
+    """
     from transformers import AutoModelForCausalLM
 
     try:
@@ -42,7 +46,7 @@ def export_quantized(
     @torch.no_grad()
     def calibrate(calibrating: Any) -> None:
         for done, row in enumerate(rows):
-            context.progress(done, len(rows), f"calibrating, {done}/{len(rows)} rows")
+            context.progress(Progress("calibrating", done, len(rows), "row"))
             calibrating(input_ids=torch.tensor([row.input_ids], device=model.device), use_cache=False)
 
     config = _with_group_size(copy.deepcopy(getattr(quantization, preset)), engine.group_size)
@@ -51,7 +55,7 @@ def export_quantized(
     with contextlib.redirect_stdout(_Log(context.log)):
         quantization.quantize(model, config, calibrate)
         actual = [torch_next_tokens(model, *probe) for probe in probes]
-        context.progress(0, 0, "exporting")
+        context.progress(Progress("exporting"))
         with torch.inference_mode():
             export.export_hf_checkpoint(model, export_dir=target)
     return agreement(zip(expected, actual, strict=True)) if probes else None
@@ -72,7 +76,7 @@ def _with_group_size(config: Any, size: int | None) -> Any:
 
 
 class _Log(io.StringIO):
-    """ModelOpt prints as it goes."""
+    """A stream that sends what ModelOpt prints to the step's log."""
 
     def __init__(self, log: Callable[[str], None]) -> None:
         super().__init__()

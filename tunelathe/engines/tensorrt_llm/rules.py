@@ -79,7 +79,7 @@ def settle(engine: TensorRtLlm, model: ModelFacts, target: Target) -> TensorRtLl
 
 
 def problems(engine: TensorRtLlm, model: ModelFacts, target: Target) -> list[str]:
-    """Of a settled engine."""
+    """Why an engine, with its defaults filled in, cannot be built."""
     return [
         *toolchain_problems(engine, target),
         *_runtime_problems(engine),
@@ -169,7 +169,10 @@ def _shape_problems(engine: TensorRtLlm, model: ModelFacts) -> list[str]:
 
 
 def _input_widths(engine: TensorRtLlm, model: ModelFacts) -> list[int]:
-    """Tensor parallelism splits the inputs of the attention's and the MLP's last layers."""
+    """The widths that a quantization's groups must divide.
+
+    Tensor parallelism splits the inputs of the attention's and the MLP's last layers.
+    """
     width = _size(model, "hidden_size", "n_embd")
     attention = _size(model, "head_dim") * _size(model, "num_attention_heads") or width
     inner = _size(model, "intermediate_size", "ffn_hidden_size", "n_inner") or 4 * width

@@ -24,7 +24,7 @@ class TensorRtSession(ServerSession):
         return NextTokens([self._tokens(each, 1, ignore_eos=True)[0][0] for each in prompts])
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """The server has no route for this, so its tokenizer is loaded in its own environment."""
+        """Tokenize in the server's own environment, since it has no route for this."""
         ids: list[list[int]] = self._encode(texts)
         return ids
 

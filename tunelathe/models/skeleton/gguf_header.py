@@ -20,7 +20,10 @@ _PLAIN |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 
 
 class _Cursor:
-    """The header's length is written nowhere, so it reads ahead only as far as what is still to come must reach."""
+    """Reads values from a header.
+
+    The header's length is written nowhere, so it reads ahead only as far as what is still to come must reach.
+    """
 
     def __init__(self, file: ModelFile) -> None:
         self._file, self._bytes = file, bytearray()
@@ -86,7 +89,7 @@ def read_header(file: ModelFile) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def brief(metadata: dict[str, Any]) -> dict[str, Any]:
-    """As small JSON."""
+    """Shorten metadata to small JSON."""
 
     def short(value: Any) -> Any:
         if isinstance(value, float) and not math.isfinite(value):

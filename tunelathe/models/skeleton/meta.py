@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
 from tunelathe.errors import InputError
 from tunelathe.files import write_json
 from tunelathe.models.architecture import auto_class
-from tunelathe.models.layout import CONFIG
+from tunelathe.models.folder import CONFIG
 from tunelathe.models.portable import dtype_of
 from tunelathe.models.skeleton.model import Tensor
 

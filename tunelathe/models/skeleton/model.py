@@ -42,13 +42,13 @@ class Skeleton(BaseModel):
 
     @property
     def parameters(self) -> int:
-        """Without the masks and tables that old checkpoints and GGUF files keep beside the weights."""
+        """The number of weights, without the masks and tables that old checkpoints and GGUF files keep beside them."""
         buffers = (".attn.bias", ".masked_bias", ".inv_freq", "rope_freqs.weight")
         return sum(tensor.elements for name, tensor in self.tensors.items() if not name.endswith(buffers))
 
     @property
     def types(self) -> dict[str, int]:
-        """How many numbers are held in each, most first."""
+        """How many numbers are held in each type, most first."""
         counts: Counter[str] = Counter()
         for tensor in self.tensors.values():
             counts[tensor.quantization or tensor.dtype] += tensor.elements

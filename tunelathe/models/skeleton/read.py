@@ -7,14 +7,14 @@ import pydantic
 
 from tunelathe.errors import InputError
 from tunelathe.files import parse_json
-from tunelathe.models.layout import CONFIG, weight_files
+from tunelathe.models.folder import CONFIG, weight_files
 from tunelathe.models.skeleton import safetensors_header
 from tunelathe.models.skeleton.model import MARK, Skeleton, Tensor
 from tunelathe.models.source import ModelFile, ModelFiles
 
 
 def read_config(files: ModelFiles) -> dict[str, Any]:
-    """Also from a saved skeleton that stands in its place."""
+    """Read a model's config, or that of a saved skeleton that stands in its place."""
     values = _settings(files)
     config = _saved(values).config if MARK in values else values
     if not config:

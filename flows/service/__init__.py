@@ -1,0 +1,1 @@
+"""What running as a service takes: deployments, pools, automations, `up` and `trigger`."""

@@ -1,0 +1,65 @@
+"""The automations that `deploy` keeps on the server."""
+
+from typing import Any
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.events.schemas.automations import AutomationCore
+
+from tunelathe.tasks.names import DATA_EVENT, FAILED_NAMES, REFUSED_STATE, RETRAIN_FLOW, STEP_FLOW, TAG
+
+HEARTBEAT_SECONDS = 30  # the least that Prefect allows
+_LAST_STATES = ("Completed", REFUSED_STATE, "Cancelled", "Crashed", "TimedOut", *FAILED_NAMES)
+
+
+def reaper() -> dict[str, Any]:
+    """The automation that marks a run as crashed when its heartbeats stop. Prefect would leave it Running.
+
+    It watches only deployed runs of our flows: any other beats too slowly, and would be reaped while healthy.
+    """
+    return {
+        "name": "tunelathe: reap dead runs",
+        "trigger": {
+            "type": "event",
+            "posture": "Proactive",
+            "threshold": 1,
+            "within": 3 * HEARTBEAT_SECONDS,
+            "match": {"prefect.resource.id": "prefect.flow-run.*"},
+            "match_related": [
+                {"prefect.resource.role": "flow", "prefect.resource.name": [RETRAIN_FLOW, STEP_FLOW]},
+                {"prefect.resource.id": f"prefect.tag.{TAG}"},
+            ],
+            "for_each": ["prefect.resource.id"],
+            "after": ["prefect.flow-run.heartbeat"],
+            "expect": [f"prefect.flow-run.{name}" for name in ("heartbeat", *_LAST_STATES)],
+        },
+        "actions": [{"type": "change-flow-run-state", "state": "CRASHED", "message": "its worker stopped answering."}],
+    }
+
+
+def data_trigger(name: str, deployment: UUID) -> dict[str, Any]:
+    return {
+        "name": f"tunelathe: run {name} on new data",
+        "trigger": {
+            "type": "event",
+            "posture": "Reactive",
+            "match": {"prefect.resource.id": f"tunelathe.deployment.{name}"},
+            "expect": [DATA_EVENT],
+        },
+        "actions": [
+            {
+                "type": "run-deployment",
+                "source": "selected",
+                "deployment_id": deployment,
+                "parameters": {"data": "{{ event.payload.data | default('') }}"},
+            }
+        ],
+    }
+
+
+def apply_automation(client: SyncPrefectClient, settings: dict[str, Any]) -> None:
+    automation = AutomationCore.model_validate(settings)
+    if existing := client.read_automations_by_name(automation.name):
+        client.update_automation(existing[0].id, automation)
+    else:
+        client.create_automation(automation)

@@ -1,0 +1,132 @@
+"""Keeps a flow run's page up to date, from a thread, so that a slow or absent server never holds up the work."""
+
+import contextvars
+import json
+import threading
+from typing import Any, Self
+from uuid import UUID
+
+import httpx
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
+from prefect.client.schemas.objects import Artifact
+
+from tunelathe.pipeline.records import StepRecord
+from tunelathe.pipeline.run import Observer, Run
+from tunelathe.progress import Progress
+from tunelathe.report.markdown import escape, run_page
+from tunelathe.report.summary import summarize
+
+PROGRESS, TRAINING, RESULT, SUMMARY = "progress", "training", "result", "summary-json"
+_FENCE = "```json\n", "\n```"
+_SECONDS_BETWEEN_UPDATES = 2
+_CLOSING_SECONDS = 60
+
+
+def read_artifacts(client: SyncPrefectClient, flow_run: UUID) -> dict[str, Artifact]:
+    found = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[flow_run])))
+    return {artifact.key: artifact for artifact in found if artifact.key}
+
+
+class Page:
+    """A flow run's artifacts. Only the latest value of each is sent."""
+
+    def __init__(self, flow_run: UUID) -> None:
+        self._flow_run = flow_run
+        self._wanted: dict[str, ArtifactCreate] = {}
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._send_all,), daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._thread.join(_CLOSING_SECONDS)
+
+    def put(self, key: str, kind: str, data: Any, description: str, **metadata: str) -> None:
+        self._wanted[key] = ArtifactCreate(
+            key=key, type=kind, data=data, description=description, metadata_=metadata, flow_run_id=self._flow_run
+        )
+
+    def put_progress(self, key: str, title: str, event: Progress) -> None:
+        if event.total:
+            percent = round(100 * event.done / event.total, 1)
+            self.put(
+                key, "progress", percent, escape(f"{title}: {event}"), note=str(event), event=json.dumps(vars(event))
+            )
+
+    def _send_all(self) -> None:
+        sent: dict[str, ArtifactCreate] = {}
+        with get_client(sync_client=True) as client:
+            while True:
+                closing = self._closing.wait(_SECONDS_BETWEEN_UPDATES)
+                changed = {key: wanted for key, wanted in self._wanted.copy().items() if sent.get(key) is not wanted}
+                try:
+                    self._send(client, changed)
+                    sent |= changed
+                except httpx.HTTPError:
+                    pass  # sent again next time
+                if closing:
+                    return
+
+    def _send(self, client: SyncPrefectClient, changed: dict[str, ArtifactCreate]) -> None:
+        # Looked up rather than remembered, so that a retried run updates the page it had.
+        existing = read_artifacts(client, self._flow_run) if changed else {}
+        for key, artifact in changed.items():
+            if key in existing:
+                values = artifact.model_dump(include={"data", "description", "metadata_"})
+                client.update_artifact(existing[key].id, ArtifactUpdate(**values))
+            else:
+                client.create_artifact(artifact)
+
+
+def progress_in(artifact: Artifact) -> Progress:
+    """The event that a progress artifact shows. Release 0.1 sent only a note."""
+    metadata: Any = artifact.metadata_
+    return Progress(**json.loads(metadata["event"])) if "event" in metadata else Progress(metadata["note"])
+
+
+def summary_in(markdown: str) -> dict[str, Any]:
+    summary: dict[str, Any] = json.loads(markdown.removeprefix(_FENCE[0]).removesuffix(_FENCE[1]))
+    return summary
+
+
+class PageObserver(Observer):
+    """Mirrors a run onto its page: training's progress, a result table, and the summary that `trigger` prints."""
+
+    def __init__(self, run: Run, page: Page) -> None:
+        self._run, self._page, self._next = run, page, run.observer
+        self._running: dict[str, str] = {}
+
+    def activity(self, text: str | None) -> None:
+        self._next.activity(text)
+
+    def step_started(self, stage: str, name: str) -> None:
+        self._next.step_started(stage, name)
+        self._running[name] = stage
+        self.refresh()
+
+    def step_progress(self, name: str, event: Progress) -> None:
+        self._next.step_progress(name, event)
+        if self._running.get(name) == "finetune":
+            self._page.put_progress(TRAINING, "Fine-tuning", event)
+
+    def step_finished(self, record: StepRecord) -> None:
+        if record.stage == "finetune" and record.status == "ran":
+            self._page.put_progress(
+                TRAINING, "Fine-tuning", Progress(f"done after {len(record.metrics['losses'])} steps", 1, 1)
+            )
+        self._next.step_finished(record)
+        self._running.pop(record.name, None)
+        self.refresh()
+
+    def refresh(self, report: str | None = None) -> None:
+        summary = summarize(self._run.record, self._run.store.url)
+        self._page.put(RESULT, "markdown", run_page(summary, report), "Results and steps")
+        # One line of JSON cannot close the fence, whatever text is in it.
+        text = json.dumps(summary | {"running": self._running.copy()})
+        self._page.put(SUMMARY, "markdown", text.join(_FENCE), "The same as JSON")

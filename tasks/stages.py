@@ -1,0 +1,133 @@
+"""The Prefect tasks of a run: the one that begins it, one for each stage, and the gate's."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
+
+from prefect import Task, get_client, get_run_logger, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import State
+from prefect.context import FlowRunContext
+from prefect.runtime import flow_run
+from prefect.utilities.annotations import quote
+
+from tunelathe.errors import InputError, TransientError
+from tunelathe.pipeline.deployed import read_deployed, requested_recipe
+from tunelathe.pipeline.execute import execute
+from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.run import Observer, Run
+from tunelathe.pipeline.step import Step, StepId
+from tunelathe.progress import Progress, as_lines
+from tunelathe.recipe.model import UNNAMED
+from tunelathe.release import driver
+from tunelathe.release.gate import decide, evidence
+from tunelathe.site.model import Site
+from tunelathe.store.store import open_store
+from tunelathe.tasks.dispatch import dispatch
+from tunelathe.tasks.names import DEPLOYED_VARIABLE, STORE_VARIABLE
+
+BACKOFF_SECONDS = [2.0, 10.0, 30.0, 60.0]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _is_transient(_task: object, _task_run: object, state: State[Any]) -> bool:
+    return isinstance(state.data, TransientError)
+
+
+def retrying_task(name: str, run_name: str, description: str | None = None) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """A task that outlasts outages. Prefect neither caches nor keeps its result: the store alone says what is done."""
+    return task(
+        name=name,
+        description=description,
+        task_run_name=run_name,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(BACKOFF_SECONDS),
+        retry_delay_seconds=BACKOFF_SECONDS,
+        retry_condition_fn=_is_transient,
+    )
+
+
+@retrying_task("begin", "check and pin")
+def begin(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> Run:
+    """Begin a deployed run, or pick up the one that an earlier try of the same flow run began."""
+    if DEPLOYED_VARIABLE not in os.environ:
+        raise InputError("This flow is started by `tunelathe run`, or by a deployment that `tunelathe deploy` made.")
+    store = open_store(os.environ[STORE_VARIABLE])
+    deployed = read_deployed(store, os.environ[DEPLOYED_VARIABLE])
+    site = Site.model_validate(deployed.site)
+    context = FlowRunContext.get()
+    assert context is not None and context.flow_run is not None
+    run_id = f"{context.flow_run.expected_start_time:%Y%m%d-%H%M%S}-{context.flow_run.id.hex[-8:]}"
+    if run := driver.resume(run_id, site, store):
+        return run
+    name = deployed.recipes.get(recipe, {}).get("name", UNNAMED)
+    record = RunRecord(run=run_id, name=name, flow_run=flow_run.id, flow_run_name=flow_run.name)
+    with driver.recording_rejection(store, record):
+        requested, access = requested_recipe(deployed, recipe, data, model, overrides)
+    return driver.begin(record, requested, site, store, access, Observer())
+
+
+def _perform(run: Run, step: Step, name: str) -> None:
+    logger, (request, why) = get_run_logger(), run.start(step)
+    logger.info("Running because: %s", why)
+    log = as_lines(lambda line: logger.info("%s", line))
+
+    def progress(event: Progress) -> None:
+        run.observer.step_progress(name, event)
+        log(event)
+
+    run.succeed(
+        step, dispatch(run, step, request, progress) if step.place.pool else execute(request, run.store, progress)
+    )
+
+
+def _stage(name: str, description: str) -> Task[[Run, Step, str], None]:
+    return retrying_task(name, f"{name} {{name}}", description)(_perform)
+
+
+fetch = _stage("fetch", "Bring the pinned data files, or the pinned base model, into the store.")
+tokenize = _stage("tokenize", "Render every row with the model's chat template, and split off the held-out rows.")
+finetune = _stage("finetune", "Train the base model on the tokens.")
+convert = _stage("convert", "Merge the tuned weights into a Hugging Face folder, or make an engine's checkpoint.")
+build = _stage("build", "Build one inference engine.")
+benchmark = _stage("benchmark", "Generate or score replies, or measure the fidelity or speed of a model or an engine.")
+
+
+@retrying_task("gate", "gate and promote")
+def gate(run: Run) -> None:
+    """Judge the result by the recipe's rules and against production, and promote it if it passes."""
+    decide(run)
+    for rule in run.record.gate["rules"] if run.record.gate else ():
+        get_run_logger().info("%s: %s", "Passed" if rule["passed"] else "Failed", rule["text"])
+
+
+class TaskRunner:
+    """Does a run's work as Prefect tasks, and tells Prefect which ones each of them reads from."""
+
+    def __init__(self, run: Run, stages: list[Task[..., None]], judge: Task[..., None]) -> None:
+        self._run, self._stages, self._judge = run, {each.name: each for each in stages}, judge
+        self._states: dict[StepId, State[Any]] = {}
+
+    def perform(self, step: Step) -> None:
+        self._states[step.id] = self._call(self._stages[step.stage], step.sources, quote(step), step.name)
+
+    def judge(self) -> None:
+        self._call(self._judge, evidence(self._run))
+
+    def is_being_cancelled(self) -> bool:
+        with get_client(sync_client=True) as client:
+            state = client.read_flow_run(UUID(flow_run.id)).state
+        return state is not None and (state.is_cancelling() or state.is_cancelled())
+
+    def _call(self, task: Task[..., None], sources: Iterable[StepId], *arguments: object) -> State[Any]:
+        upstream = [self._states[source] for source in sources if source in self._states]
+        # Unquoted, the run draws an edge from the task that began it. That is for steps whose inputs were all stored.
+        state: State[Any] = task(
+            quote(self._run) if upstream else self._run, *arguments, wait_for=upstream, return_state=True
+        )
+        state.result()
+        return state

@@ -1,0 +1,148 @@
+"""Scheduling, retries, and choosing among candidates."""
+
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+from tests.support.projects import ran, steps
+from tunelathe.errors import InputError, TransientError, TunelatheError
+from tunelathe.pipeline import graph
+from tunelathe.pipeline.records import RunRecord, find_run
+from tunelathe.pipeline.run import Observer
+from tunelathe.pipeline.step import FINETUNE, MERGE, RUN, TUNED, Output, Step, StepId, Subject, built_engine
+from tunelathe.planning.forecast import forecast
+from tunelathe.recipe.load import load_recipe
+from tunelathe.release.driver import begin, drive
+from tunelathe.site.model import Site
+from tunelathe.store.store import Manifest, open_store
+from tunelathe.work.kinds import Merge
+
+SITE = Site(pools={"a": {"labels": ["a"]}, "b": {"labels": ["b"]}})
+
+
+def test_a_transient_fault_is_retried_after_a_pause(project, prefect, monkeypatch):
+    from tunelathe.data import fetch
+
+    real, times = fetch.fetch_data, []
+
+    def away_once(*arguments):
+        times.append(time.monotonic())
+        if len(times) == 1:
+            raise TransientError("away")
+        return real(*arguments)
+
+    monkeypatch.setattr(fetch, "fetch_data", away_once)
+
+    assert project.run(until="fetch")["status"] == "completed"
+    assert len(times) == 2
+    assert times[1] - times[0] >= 2
+
+
+def test_pools_need_a_server(project, tmp_path):
+    (tmp_path / "site.yaml").write_text("pools: {gpus: {labels: [gpu]}}")
+    with pytest.raises(InputError, match="pool gpus, which takes a Prefect server"):
+        project.run(site=tmp_path / "site.yaml")
+
+
+class Rehearsal:
+    """Takes a run through the scheduler with the work left out. `waits` holds a step until another has ended."""
+
+    def __init__(self, project, engines, waits=None, failing=()):
+        recipe = load_recipe(project.recipe, {"engines": [{"name": n, "labels": engines[n]} for n in engines]})
+        self.run = begin(RunRecord(run="a-run", name=""), recipe, SITE, open_store(), SITE.access(), Observer())
+        self.ended = {step.name: threading.Event() for step in self.run.steps.values()}
+        self.waits, self.failing, self.running, self.company = waits or {}, failing, set(), {}
+        drive(self.run, self)
+        self.statuses = {step.name: step.status for step in self.run.record.steps}
+
+    def perform(self, step):
+        run = self.run
+        run.start(step)
+        self.running.add(step.name)
+        assert step.name not in self.waits or self.ended[self.waits[step.name]].wait(30)
+        time.sleep(0.02)
+        self.company[step.name] = self.running - {step.name}
+        self.running.remove(step.name)
+        if step.name in self.failing:
+            raise TunelatheError("It broke.")
+        outputs = {o.name: step.name for each in run.steps.values() for o in (each.reads | each.diagnostics).values()}
+        facts = {"identity": {}, "metrics": {}, "tools": {}, "created": "", "seconds": 0}
+        run.succeed(step, Manifest(key=step.name, outputs=outputs, run=run.id, **facts))
+        self.ended[step.name].set()
+
+
+@pytest.mark.parametrize("slow_labels", [["b"], []], ids=["on another pool", "in the parent"])
+def test_one_engine_is_measured_while_another_is_built(project, slow_labels):
+    measured = "quick:quality" if slow_labels else "quick:replies"  # scoring takes its turn in the parent
+    done = Rehearsal(project, {"slow": slow_labels, "quick": ["a"]}, waits={"slow": measured})
+
+    assert done.statuses == dict.fromkeys(done.ended, "ran")
+    assert "slow" in done.company[measured]
+    assert done.company["slow:speed"] == done.company["quick:speed"] == done.company["tuned:speed"] == set()
+
+
+def test_a_failed_engine_loses_only_its_own_steps(project):
+    done = Rehearsal(project, {"bad": ["a"], "good": ["b"]}, failing=["bad"])
+    assert {name for name in done.ended if done.statuses.get(name) != "ran"} == {
+        *("bad", "bad:replies", "bad:quality", "bad:fidelity", "bad:speed")
+    }
+
+
+def test_a_failure_on_a_pool_ends_the_run(project):
+    project.recipe.write_text(project.recipe.read_text() + "convert: {labels: [a]}\n")
+    with pytest.raises(TunelatheError, match="It broke"):
+        Rehearsal(project, {}, failing=["model"])
+
+
+def with_graph(monkeypatch, change):
+    def steps_of(recipe, pins, until):
+        return change(graph.steps_of(recipe, pins, until), recipe, pins)
+
+    monkeypatch.setattr("tunelathe.pipeline.run.steps_of", steps_of)
+
+
+def test_a_choice_among_trainings_is_cached_and_enters_no_later_key(project, prefect, monkeypatch):
+    rates = {"timid": 1e-6, "diverging": 1e30, "sound": 1e-2}
+
+    def among_trainings(plain, recipe, pins):
+        added, offers = [], {}
+        for name, rate in rates.items():
+            subject = Subject("candidate", name)
+            added += graph.candidate_steps(subject, recipe.train.model_copy(update={"learning_rate": rate}), pins)
+            added += graph.model_scoring_steps(subject, Output(StepId(subject, "weights"), "model"), recipe, pins)
+            offers[subject] = {"adapter": Output(StepId(subject, "adapter"), "adapter")}
+        choice = graph.select_step(TUNED, "exact_match", offers)
+        merge = Step(MERGE, Merge(), plain[4].reads | {"adapter": Output(choice.id, "adapter")})
+        assert [step.id for step in plain[3:5]] == [FINETUNE, MERGE]
+        among_trainings.steps = [*plain[:3], *(replace(step, optional=True) for step in added), choice, merge]
+        return among_trainings.steps
+
+    alone = project.run(until="convert")
+    with_graph(monkeypatch, among_trainings)
+    chosen = steps(project.run())
+
+    assert chosen["tuned:choice"]["metrics"] == {
+        "chosen": "sound",
+        "scores": {"timid": 0, "diverging": None, "sound": 1},
+    }
+    assert chosen["diverging:adapter"]["status"] == "failed"
+    assert (chosen["model"]["status"], chosen["model"]["key"]) == ("cached", steps(alone)["model"]["key"])
+
+    del rates["diverging"]
+    narrowed = project.run()
+    assert (ran(narrowed), "candidates changed" in steps(narrowed)["tuned:choice"]["why"]) == ({"tuned:choice"}, True)
+    assert all(each.stored for each in forecast(among_trainings.steps, open_store(), "kinds").values())
+
+
+def test_the_same_step_chooses_among_engines(project, prefect, monkeypatch):
+    offers = {Subject("engine", name): {"engine": built_engine(name)} for name in ("onnx-int8", "onnx-none")}
+    with_graph(monkeypatch, lambda plain, *_: [*plain, graph.select_step(RUN, "exact_match", offers)])
+
+    project.run({"engines": [{}, {"quantization": "none"}], "benchmark.concurrency": []})
+
+    record = find_run(open_store(), "latest")
+    choice = record.done[StepId(RUN, "choice")]
+    assert choice.metrics["scores"][choice.metrics["chosen"]] == max(choice.metrics["scores"].values()) > 0.8
+    assert choice.outputs == {"engine": record.digest(built_engine(choice.metrics["chosen"]))}

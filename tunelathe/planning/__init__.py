@@ -1,0 +1,1 @@
+"""What can be known before any step runs: problems, estimates, and why each step would run."""

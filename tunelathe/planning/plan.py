@@ -1,0 +1,130 @@
+"""The document that `plan` prints: every problem at once, and what each step would do."""
+
+import os
+from typing import Any
+
+from tunelathe.engines.protocol import backend_of
+from tunelathe.errors import InputError, Problems
+from tunelathe.models.folder import TOKENIZER, TOKENIZER_SOURCES, missing_parts
+from tunelathe.pipeline.graph import steps_of
+from tunelathe.pipeline.pins import pin
+from tunelathe.pipeline.step import GATE, Step
+from tunelathe.planning.forecast import Forecast, forecast
+from tunelathe.planning.preflight import Preflight, shared_name_notices
+from tunelathe.recipe.engines import AnyEngine
+from tunelathe.recipe.model import Recipe
+from tunelathe.site.model import Site
+from tunelathe.store.store import open_store
+from tunelathe.train.fit import PROCESS_BYTES, device_of, peak_bytes
+from tunelathe.work.kinds import (
+    Build,
+    Convert,
+    FetchData,
+    FetchModel,
+    Fidelity,
+    Finetune,
+    Generate,
+    Merge,
+    Quality,
+    Speed,
+    Tokenize,
+)
+
+_TOKEN_BYTES = 4.2
+
+
+def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | None) -> dict[str, Any]:
+    problems, store = Problems(), None
+    notices: list[str] = []
+    try:
+        store = open_store(store_url, site)
+        store.storage.check_writable()
+    except InputError as error:
+        problems.append(str(error))
+    pins = pin(recipe, site, store, site.access(), notices, problems)
+    preflight = Preflight(recipe, pins, store, problems, forecast(steps_of(recipe, pins), store, recipe.name), notices)
+    if pins.has_model and missing_parts(preflight.files, ""):
+        unchecked = (
+            "" if TOKENIZER in preflight.files else " Rows were read but not tokenized, so their lengths are unchecked."
+        )
+        notices.append(f"The model is only a description, and `run` needs its weights and tokenizer.{unchecked}")
+    preflight.check_rows()
+    preflight.check_loads()
+    preflight.check_training()
+    notices += preflight.warnings
+    if store and recipe.gate:
+        notices += shared_name_notices(store, recipe, recipe.gate.promote)
+    if preflight.sample and not preflight.sample.is_whole:
+        notices.append("Only the first rows of each source were tokenized. The run checks them all before it trains.")
+    steps = [_step(each, preflight) for each in preflight.steps.values()]
+    if recipe.gate:
+        unknown = dict.fromkeys(("pool", "memory_bytes", "artifact_bytes"))
+        steps.append({"stage": "gate", "name": GATE.name, "status": "run", "why": "decided on every run"} | unknown)
+    skeleton, footprint = preflight.skeleton, preflight.footprint
+    model = {
+        "architecture": skeleton.architecture
+        if skeleton
+        else next(iter(preflight.config.get("architectures") or []), None),
+        "parameters": footprint.parameters if footprint else skeleton and skeleton.parameters,
+    }
+    findings = {"problems": list(dict.fromkeys(problems)), "notices": list(dict.fromkeys(notices))}
+    return {"ok": not problems, "name": recipe.name, "model": model, "steps": steps} | findings
+
+
+def _step(each: Forecast, preflight: Preflight) -> dict[str, Any]:
+    step, (memory, size) = each.step, _estimate(each.step, preflight)
+    if each.stored:
+        size = each.stored.metrics.get("bytes", size)
+    return {
+        "stage": step.stage,
+        "name": step.name,
+        "status": "cached" if each.stored else "run",
+        "why": each.why,
+        "pool": step.place.pool,
+        "memory_bytes": memory and round(memory),
+        "artifact_bytes": size and round(size),
+    }
+
+
+def _estimate(step: Step, preflight: Preflight) -> tuple[float | None, float | None]:
+    """A step's peak memory and its artifact's size, in bytes. None where too little is known, or there is no artifact.
+
+    Training's memory and all sizes are checked by benchmarks/estimates.py. The other steps' memory is a rule of thumb.
+    """
+    work, model, train = step.work, preflight.footprint, preflight.recipe.train
+    tokenizer = sum(file.size() for name, file in preflight.files.items() if name in TOKENIZER_SOURCES)
+    if isinstance(work, FetchData):
+        return PROCESS_BYTES, sum(file.size for file in work.files.values()) or None
+    if isinstance(work, Tokenize):
+        sample = preflight.sample
+        return PROCESS_BYTES, tokenizer + sample.tokens * _TOKEN_BYTES if sample and sample.is_whole else None
+    if isinstance(work, Quality):
+        return PROCESS_BYTES, None
+    if model is None:
+        return None, None
+    device = device_of(preflight.pins.finetune, train)
+    merged = model.parameters * (2 if device.is_gpu else 4)
+    tensor_by_tensor = PROCESS_BYTES + 12 * max(weight.elements for weight in model.weights)
+
+    def built(engine: AnyEngine) -> float:
+        return backend_of(engine).estimate_bytes(engine, model.weights) + tokenizer
+
+    match work:
+        case FetchModel():
+            stored = preflight.skeleton and preflight.skeleton.bytes
+            each = 2 if "16" in str(preflight.config.get("dtype") or preflight.config.get("torch_dtype")) else 4
+            return PROCESS_BYTES, (stored or each * model.parameters) + tokenizer
+        case Finetune():
+            return peak_bytes(model, train, device), 4 * (model.parameters if train.method == "full" else model.adapter)
+        case Merge():
+            return tensor_by_tensor, merged + tokenizer
+        case Build(engine=engine) if engine.backend == "gguf":
+            return tensor_by_tensor, built(engine)
+        case Build(engine=engine) | Convert(engine=engine):
+            copies = 8 if engine.backend == "onnx" else 3
+            return PROCESS_BYTES + copies * model.parameters, built(engine)
+        case Generate(engine=engine) | Speed(engine=engine) if engine:
+            return PROCESS_BYTES + 1.3 * built(engine), None
+        case Fidelity(engine=engine):
+            return PROCESS_BYTES + 1.3 * max(merged, built(engine)), None
+    return PROCESS_BYTES + 1.3 * merged, None

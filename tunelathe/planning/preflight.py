@@ -1,0 +1,212 @@
+"""Everything that can be known to fail without weights. `plan` reports it, and `run` refuses to start on it."""
+
+import contextlib
+import functools
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tunelathe.engines.protocol import backend_of
+from tunelathe.errors import DamagedStoreError, Problems
+from tunelathe.files import temporary_folder
+from tunelathe.models.folder import TOKENIZER, has_weights, missing_parts
+from tunelathe.models.portable import text_config
+from tunelathe.models.skeleton.model import Skeleton
+from tunelathe.models.skeleton.read import read_config, read_skeleton
+from tunelathe.models.source import pinned_files
+from tunelathe.models.text_model import engine_config
+from tunelathe.pipeline.graph import steps_of
+from tunelathe.pipeline.pins import Pins, pin
+from tunelathe.pipeline.records import made_by
+from tunelathe.pipeline.step import FETCH_BASE, FINETUNE, TOKENIZE, StepId
+from tunelathe.planning.forecast import Forecast, forecast
+from tunelathe.planning.loads import load_problems
+from tunelathe.recipe.model import UNNAMED, Recipe
+from tunelathe.site.access import Access
+from tunelathe.site.model import Site
+from tunelathe.store.registry import read_log
+from tunelathe.store.store import Store
+from tunelathe.work.base import Context
+from tunelathe.work.kinds import Tokenize
+
+if TYPE_CHECKING:
+    from tunelathe.data.sample import Sample
+    from tunelathe.models.tokenizer import ChatTokenizer
+    from tunelathe.train.estimate import Footprint
+
+
+def checked_pins(
+    recipe: Recipe, site: Site, store: Store, access: Access, notices: list[str], until: str | None
+) -> Pins:
+    """Pin a recipe and check it, or raise its problems. What a stored step has shown is not checked again."""
+    problems = Problems()
+    pins = pin(recipe, site, store, access, notices, problems, until)
+    if not (pins.has_data and pins.has_model):
+        problems.raise_any()
+    preflight = Preflight(recipe, pins, store, problems, forecast(steps_of(recipe, pins, until), store, recipe.name))
+    problems += missing_parts(preflight.files, recipe.model.source)
+    if any(each.stored is None for each in preflight.steps.values()):
+        preflight.check_rows()
+        preflight.check_loads()
+        if FINETUNE in preflight.steps and preflight.steps[FINETUNE].stored is None:
+            preflight.check_training()
+        else:
+            preflight.check_headers()
+    with problems.noted():
+        store.storage.check_writable()
+    problems.raise_any()
+    notices += preflight.warnings + (shared_name_notices(store, recipe, recipe.gate.promote) if recipe.gate else [])
+    return pins
+
+
+def shared_name_notices(store: Store, recipe: Recipe, alias: str | None) -> list[str]:
+    """A warning if a recipe without a `name` would replace a model that was made from other data."""
+    if recipe.name != UNNAMED or alias not in (log := read_log(store, recipe.name)).aliases:
+        return []
+    held = log.versions[log.aliases[alias]]
+    record = made_by(store, held)
+    theirs = [source["source"] for source in record.recipe["data"]["train"]] if record else []
+    if {source.source for source in recipe.data.train}.intersection(theirs):
+        return []
+    origin = f"was trained on {theirs[0]}" if theirs else "came from elsewhere"
+    return [
+        f"This recipe has no `name`, so it shares {UNNAMED}@{alias} with every other that has none, and a promotion "
+        f"replaces version {held.number}, which {origin}. Give each recipe a `name` of its own."
+    ]
+
+
+@dataclass
+class Preflight:
+    """Runs the checks on one pinned recipe, and keeps what they learn of its rows and its model."""
+
+    recipe: Recipe
+    pins: Pins
+    store: Store | None
+    problems: Problems
+    steps: dict[StepId, Forecast]
+    notices: list[str] = field(default_factory=list)
+    """For `plan` alone, since a run's steps give them again."""
+    warnings: list[str] = field(default_factory=list)
+    skeleton: Skeleton | None = None
+    sample: "Sample | None" = None
+    longest: int | None = None
+    footprint: "Footprint | None" = None
+
+    def __post_init__(self) -> None:
+        self.files = pinned_files(self.pins.model, self.store)
+        self.config: dict[str, Any] = read_config(self.files) if self.pins.has_model else {}
+
+    def check_rows(self) -> None:
+        from tunelathe.data.limits import length_problems, longest_sequence, model_length_problems
+
+        recipe, tokens, report = self.recipe, self.steps.get(TOKENIZE), None
+        if tokens is None or not self.pins.has_data:
+            return
+        if content := self._stored_file(tokens, "report", "report.json"):
+            report = json.loads(content)
+        else:
+            with self.problems.noted():
+                report = self._sample_report()
+        if report is None:
+            return
+        if report["train_rows"] and FINETUNE in self.steps:
+            # Blocks of pre-training text may be more or fewer than its rows.
+            is_unsure = recipe.train.objective == "pt" or (self.sample is not None and not self.sample.is_whole)
+            rows = 1 if recipe.train.objective == "pt" else report["train_rows"]
+            self.warnings += recipe.train.warnings_for(rows, at_least=is_unsure)
+        if TOKENIZER not in self.files:
+            return
+        if recipe.gate and not report["eval_rows"] and (self.sample is None or self.sample.is_whole):
+            self.problems.append("The gate needs held-out rows, and there are none. Add rows, or set data.eval.")
+        with self.problems.noted():
+            self._check_scoring(tokens, report)
+        self.longest = longest = longest_sequence(report, recipe.data, recipe.train.objective)
+        self.problems += (too_long := model_length_problems(longest, self.config))
+        for placed in () if too_long else self.pins.engines:
+            limit, remedy = backend_of(placed.engine).longest_sequence(placed.engine, engine_config(self.config))
+            self.problems += length_problems(longest, limit, f"the engine {placed.engine.title}", remedy)
+
+    def check_loads(self) -> None:
+        timed = {step.subject.name for step in self.steps if step.role == "speed"}
+        for placed in self.pins.engines:
+            if placed.engine.title in timed:
+                config = text_config(engine_config(self.config))
+                self.problems += load_problems(self.recipe.benchmark, placed, config, self.longest or 0)
+
+    def check_headers(self) -> None:
+        base = self.steps.get(FETCH_BASE)
+        if self.pins.has_model and base and base.stored is None:
+            with self.problems.noted():
+                self.skeleton = read_skeleton(self.files)
+
+    def check_training(self) -> None:
+        if not self.pins.has_model:
+            return
+        from tunelathe.train.estimate import footprint_of
+        from tunelathe.train.fit import device_of, fit_problems
+
+        with self.problems.noted():
+            self.skeleton = read_skeleton(self.files)
+        train, place = self.recipe.train, self.pins.finetune
+        self.notices += train.unused_keys()
+        with self.problems.noted():
+            longest = self.longest or self.recipe.data.max_length
+            self.footprint = footprint_of(self.config, self.skeleton, train, longest, self.problems)
+            found = fit_problems(self.footprint, train, device_of(place, train))
+            # Without weights a recipe is only being tried out, perhaps far from where it will run.
+            (self.problems if place.pool or has_weights(self.files) else self.notices).extend(found)
+        if train.method == "qlora" and not place.pool:
+            from tunelathe.models.load import require_bitsandbytes
+
+            with self.problems.noted():
+                require_bitsandbytes()
+
+    def _check_scoring(self, tokens: Forecast, report: dict[str, Any]) -> None:
+        from tunelathe.data.replies import ReplyParser
+        from tunelathe.data.tokenize import CASE_ORIGINS
+        from tunelathe.data.tokens import CASES, parse_cases
+        from tunelathe.evaluate.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
+
+        work = tokens.step.work
+        if not (isinstance(work, Tokenize) and work.metrics):
+            return
+        if self.sample:
+            cases, origins = self.sample.cases, self.sample.origins
+        else:
+            cases = parse_cases(self._stored_file(tokens, "eval", CASES) or b"")
+            origins = json.loads(self._stored_file(tokens, "report", CASE_ORIGINS) or b"[]")
+        if len(cases) == len(origins):  # or else the store is damaged, and the step will run again
+            self.problems += scoring_problems(cases, origins, self.tokenizer, work.metrics)
+        self.notices += cut_off_notices(cases, self.recipe.benchmark.max_new_tokens)
+        reasons = [row["reason"] for row in report["rejected"]]
+        lost_calls = any("tool" in reason or not cases for reason in reasons if "chat template" in reason)
+        if "tool_call" in work.metrics and lost_calls and not ReplyParser.of(self.tokenizer).reads_calls:
+            self.problems.append(UNREADABLE_CALLS)
+
+    @functools.cached_property
+    def tokenizer(self) -> "ChatTokenizer":
+        from tunelathe.data.sources.tokenizer import fetch_tokenizer
+
+        with temporary_folder() as folder:
+            template, added = self.recipe.model.chat_template, self.recipe.train.added_tokens
+            return fetch_tokenizer(self.files, folder, template, added)
+
+    def _stored_file(self, step: Forecast, output: str, name: str) -> bytes | None:
+        with contextlib.suppress(DamagedStoreError):
+            if step.stored and self.store:
+                return self.store.blobs.read_file(step.stored.outputs[output], name)
+        return None
+
+    def _sample_report(self) -> dict[str, Any]:
+        from tunelathe.data.fetch import gather
+        from tunelathe.data.limits import vocabulary_problems
+        from tunelathe.data.sample import take_sample
+
+        recipe, tokenizer = self.recipe, self.tokenizer if TOKENIZER in self.files else None
+        with temporary_folder() as scratch:
+            context = Context(scratch, access=self.pins.access)
+            self.sample = sample = take_sample(gather(self.pins.data, context), recipe, tokenizer)
+        self.problems += sample.report["problems"]
+        self.problems += vocabulary_problems(tokenizer, self.config, sample.largest_id) if tokenizer else []
+        self.notices += sample.report["notices"]
+        return sample.report

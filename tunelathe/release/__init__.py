@@ -1,0 +1,1 @@
+"""Takes a run through its gate, and manages the versions that come of it: promotion, import, export and lineage."""

@@ -1,0 +1,94 @@
+"""Takes a run from its checks to the gate's verdict and its report. Every way of starting one goes through here."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from tunelathe.environment import now
+from tunelathe.errors import InputError, TunelatheError
+from tunelathe.pipeline.records import RunRecord, run_file, settle_promotion
+from tunelathe.pipeline.run import Observer, Run
+from tunelathe.pipeline.scheduler import Runner, Scheduler
+from tunelathe.planning.preflight import checked_pins
+from tunelathe.recipe.model import Recipe
+from tunelathe.release import gate
+from tunelathe.release.lineage import lineage, lineage_facts
+from tunelathe.site.access import Access
+from tunelathe.site.model import Site
+from tunelathe.store.store import Store
+
+
+def new_run_id() -> str:
+    moment = datetime.now(UTC)
+    # The fraction of the second comes first in the last part, so that ids sort by time.
+    return f"{moment:%Y%m%d-%H%M%S}-{moment.microsecond * 256 // 10**6:02x}{secrets.token_hex(2)}"
+
+
+def begin(record: RunRecord, recipe: Recipe, site: Site, store: Store, access: Access, observer: Observer) -> Run:
+    """Check and pin a recipe, and open its run. `record` gives the run's id, and the stages that it is asked for."""
+    record.name, record.recipe = (
+        recipe.name,
+        recipe.model_copy(update={"train": recipe.train.resolved()}).model_dump(mode="json"),
+    )
+    with recording_rejection(store, record):
+        pins = checked_pins(recipe, site, store, access, record.notices, record.until)
+    record.pins, record.engines = pins.model_dump(mode="json"), [placed.engine.title for placed in pins.engines]
+    return Run(site, store, record, observer)
+
+
+@contextlib.contextmanager
+def recording_rejection(store: Store, record: RunRecord) -> Iterator[None]:
+    """Put a run into the history even if bad input ends it before it begins."""
+    try:
+        yield
+    except InputError as error:
+        record.status, record.rejected, record.error, record.finished = "failed", True, str(error), now()
+        with contextlib.suppress(TunelatheError, OSError):  # the store itself may be what is wrong
+            store.mark_format()
+            store.write(run_file(record.run), record)
+        raise
+
+
+def resume(run_id: str, site: Site, store: Store) -> Run | None:
+    """Open another try at a run that was begun before, with the pins that it had then."""
+    record = store.read(RunRecord, run_file(run_id))
+    if record is None or record.rejected:
+        return None
+    record.steps = list(record.done.values())
+    settle_promotion(store, record)
+    record.status, record.finished, record.error = "running", None, None
+    return Run(site, store, record, Observer())
+
+
+def drive(run: Run, runner: Runner | None, *, may_judge: bool = True) -> bool:
+    """Do a run's steps, score the incumbents, and apply the gate. Returns whether the run came to its end.
+
+    Without a runner it goes only as far as stored results take it, and to the verdict only if it `may_judge`.
+    """
+    while True:
+        if runner:
+            Scheduler(run, runner).run_all()
+        elif run.reuse():
+            return False
+        if not gate.is_due(run):
+            return True
+        if gate.add_incumbent_steps(run):
+            continue
+        if runner:
+            runner.judge()
+        elif may_judge:
+            gate.decide(run)
+        else:
+            return False
+
+
+def store_report(store: Store, record: RunRecord) -> tuple[bytes, str | None]:
+    """Make a run's report, and keep it in the store. Returns the page, and its address if it could be kept."""
+    from tunelathe.report.html import render_report, report_file
+
+    page = render_report(store, record, lineage_facts(lineage(store, record)))
+    with contextlib.suppress(TunelatheError, OSError):  # the store may be read-only, or full
+        store.storage.write(report_file(record.run), page)
+        return page, f"{store.url}/{report_file(record.run)}"
+    return page, None

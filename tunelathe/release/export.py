@@ -1,0 +1,108 @@
+"""Brings a step's files out of the store. A model or an engine gets a model card."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tunelathe.environment import home
+from tunelathe.errors import DamagedStoreError, InputError
+from tunelathe.files import partial_beside
+from tunelathe.pipeline.records import RunRecord, find_run
+from tunelathe.pipeline.step import MERGE, built_engine
+from tunelathe.recipe.train import Train
+from tunelathe.release.lineage import lineage, lineage_facts
+from tunelathe.release.reference import resolve
+from tunelathe.report.markdown import escape, table
+from tunelathe.report.summary import summarize
+from tunelathe.report.table import result_rows
+from tunelathe.store.registry import Version, find_version
+from tunelathe.store.store import Store
+
+CARD = "README.md"
+
+
+def export_files(store: Store, reference: str, name: str, target: Path) -> None:
+    """Copy one output into `target`, or several into a subfolder each. Nothing that is there is overwritten."""
+    registered = find_version(store, reference)[1] if "@" in reference else None
+    record = None if registered and registered.run is None else find_run(store, reference)
+    card, runnable = None, None
+    if record is None or (registered and name in ("engine", "model", registered.title)):
+        runnable = resolve(store, f"{reference}/{name}")
+    else:
+        step = record.named(name)
+        outputs = step.outputs
+        if step.id == MERGE or step.role == "engine":
+            runnable = resolve(store, f"{record.run}/{name}")
+        if not outputs:
+            raise InputError(
+                f"The step '{name}' has figures but no files. See them with `tunelathe show {record.run}`."
+            )
+    if runnable:
+        outputs, card = (
+            {name: runnable.version.digest},
+            _model_card(store, runnable.reference, runnable.version, record),
+        )
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} is in the way. Name a new or empty folder.")
+    with partial_beside(target / "_" if target.exists() else target) as partial:
+        for output, digest in outputs.items():
+            store.blobs.get_folder(digest, partial / output if len(outputs) > 1 else partial, editable=True)
+        if card:
+            (partial / CARD).write_text(card, encoding="utf-8")
+        if not target.exists():
+            partial.rename(target)
+            return
+        for path in partial.iterdir():  # the folder itself stays: it may be a mount or the working directory
+            path.rename(target / path.name)
+
+
+def located_summary(store: Store, record: RunRecord) -> dict[str, Any]:
+    """The run's summary, with the `path` of each engine on this machine."""
+    summary = summarize(record, store.url)
+    for engine in summary["engines"]:
+        engine["path"] = None
+        try:
+            if record.status in ("completed", "refused") and (folder := _engine_folder(store, record, engine["name"])):
+                engine["path"] = str(folder)
+        except DamagedStoreError as error:
+            summary["notices"].append(str(error))
+    return summary
+
+
+def _engine_folder(store: Store, record: RunRecord, name: str) -> Path | None:
+    """A folder on this machine from which the engine can be loaded, unless that would take a download."""
+    digest = record.digest(built_engine(name))
+    folder = home() / "engines" / f"{record.name}-{name}-{digest[:8]}"
+    if not folder.exists():
+        if not store.blobs.is_local(digest):
+            return None
+        with partial_beside(folder) as partial:
+            store.blobs.get_folder(digest, partial)
+            try:
+                partial.rename(folder)
+            except OSError:
+                if not folder.exists():  # otherwise a run beside this one was quicker
+                    raise
+    return folder
+
+
+def _model_card(store: Store, reference: str, version: Version, record: RunRecord | None) -> str:
+    header: dict[str, object] = {"tags": ["tunelathe"]}
+    parts = [f"# {escape(reference)}", f"The digest of these files in their store is `{version.digest}`."]
+    if record is None:
+        parts.append("They were imported, so their training is not recorded.")
+    else:
+        origins, train = lineage(store, record), Train.model_validate(record.recipe["train"]).resolved().model_dump()
+        if origins["model"]["commit"]:
+            header["base_model"] = origins["model"]["source"]
+        facts = [("recipe", record.name), ("run", f"{record.run}, started {record.started}")]
+        facts += lineage_facts(origins, whole_paths=False)
+        parts += ["## Made from", table([["what", "which"], *map(list, facts)])]
+        parts += ["The base model's licence and those of the data apply to these weights."]
+        if rows := result_rows(summarize(record, "")):
+            parts += ["## Measured on held-out rows", table(rows)]
+        # Indented JSON cannot close the fence: each of its lines begins with a brace, a quote or a value.
+        settings = json.dumps({"train": train, "engine": version.engine}, indent=2)
+        parts += ["## Settings", f"```json\n{settings}\n```"]
+    front = "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items())
+    return f"---\n{front}---\n\n" + "\n\n".join(parts) + "\n"

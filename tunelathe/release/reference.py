@@ -1,0 +1,97 @@
+"""Finds what a REF names, to run it on this machine or to promote it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter
+
+from tunelathe.engines.folders import tokenizer_folder
+from tunelathe.engines.protocol import Serves, backend_named
+from tunelathe.engines.session import Capacity
+from tunelathe.errors import InputError, suggestion
+from tunelathe.pipeline.records import find_run
+from tunelathe.recipe.engines import AnyEngine
+from tunelathe.recipe.model import Recipe
+from tunelathe.release.versions import register, version_of, versions_of
+from tunelathe.site.machine import this_machine
+from tunelathe.site.model import Site
+from tunelathe.store.leases import apart_from_gc
+from tunelathe.store.registry import Version, check_names, find_version
+from tunelathe.store.scratch import scratch_folder
+from tunelathe.store.store import Store
+from tunelathe.work.base import Context
+
+if TYPE_CHECKING:
+    from tunelathe.engines.chat import Chat
+
+
+@dataclass(frozen=True)
+class Runnable:
+    reference: str
+    """In full, as RUN/NAME or MODEL@NUMBER/NAME."""
+    version: Version
+
+    @property
+    def engine(self) -> AnyEngine | None:
+        """None for a Hugging Face folder."""
+        return TypeAdapter(AnyEngine).validate_python(self.version.engine) if self.version.engine else None
+
+
+def resolve(store: Store, reference: str, *, prefer_server: bool = False) -> Runnable:
+    """Find what a REF names: a run or NAME@ALIAS, alone for what would ship, or followed by /ENGINE or /model."""
+    owner, _, name = reference.partition("/")
+    if "@" in owner:
+        log, version = find_version(store, owner)
+        version = _part_of(version, name, owner)
+        return Runnable(f"{log.name}@{version.number}/{version.title}", version)
+    record = find_run(store, owner)
+    if prefer_server and not name:
+        built = versions_of(record).items()
+        name = next((n for n, v in built if v.engine and isinstance(backend_named(v.engine["backend"]), Serves)), "")
+    version = version_of(record, name)
+    return Runnable(f"{record.run}/{version.title}", version)
+
+
+def _part_of(version: Version, name: str, owner: str) -> Version:
+    if name in ("", version.title) or (name == "engine" and version.engine):
+        return version
+    if name == "model" and "model" in version.folders:
+        folders = {key: digest for key, digest in version.folders.items() if key != "engine"}
+        return version.model_copy(update={"title": "model", "engine": None, "folders": folders, "quality": None})
+    parts = {version.title, *version.folders.keys() & {"model"}}
+    raise InputError(f"{owner} has nothing called '{name}'. {suggestion(name, parts)}")
+
+
+@contextlib.contextmanager
+def checked_out(store: Store, runnable: Runnable, site: Site) -> Iterator[tuple[Path, Context]]:
+    with scratch_folder() as scratch:
+        folder = store.blobs.get_folder(runnable.version.digest, scratch / "files")
+        yield folder, Context(scratch, machine=this_machine(site.tools))
+
+
+@contextlib.contextmanager
+def loaded(store: Store, runnable: Runnable, site: Site) -> Iterator["Chat"]:
+    from tunelathe.engines.chat import open_chat
+
+    with (
+        checked_out(store, runnable, site) as (folder, context),
+        open_chat(runnable.engine, folder, tokenizer_folder(folder), context, Capacity()) as chat,
+    ):
+        yield chat
+
+
+def promote(store: Store, reference: str, alias: str, why: str, warn: Callable[[str], None]) -> dict[str, Any]:
+    """Move an alias to what a reference names, without asking the gate."""
+    from tunelathe.planning.preflight import shared_name_notices
+
+    version = resolve(store, reference).version
+    record = None if "@" in reference else find_run(store, version.run or "")
+    name = record.name if record else reference.partition("@")[0]
+    check_names(name, alias)
+    for notice in shared_name_notices(store, Recipe.model_validate(record.recipe), alias) if record else ():
+        warn(notice)
+    with apart_from_gc(store):
+        return register(store, name, version, alias, why)

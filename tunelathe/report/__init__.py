@@ -1,0 +1,1 @@
+"""Views of a run for the terminal, Markdown, JSON and HTML, all made from `summary.summarize`."""

@@ -1,0 +1,89 @@
+"""A run's result as the JSON document that `run` and `show` print. Every other view of a result is made from it."""
+
+from typing import Any
+
+from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.step import BASE, MERGE, TUNED, StepId, Subject
+
+Figures = dict[str, Any]
+_LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
+_CONDITIONS = ("hardware", "load_seconds", "prompt_tokens", "output_tokens")
+
+
+def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
+    done = record.done
+    torch_speeds = [step.metrics for step in done.values() if (step.subject, step.role) == (TUNED, "speed")]
+    tuned = _scores(record, TUNED)
+    if torch_speeds:
+        tuned |= _picked(torch_speeds[0], "speed", *_CONDITIONS) | _picked(record.metrics(MERGE), "bytes")
+    engines = [
+        {"name": engine.name, "bytes": built.metrics.get("bytes")}
+        | _scores(record, engine)
+        | {"fidelity": record.metrics(StepId(engine, "fidelity")).get("fidelity")}
+        | _speed(record.metrics(StepId(engine, "speed")), torch_speeds)
+        for engine in (Subject("engine", name) for name in record.engines)
+        if (built := done.get(StepId(engine, "engine")))
+    ]
+    notices = record.notices + [text for step in record.steps for text in step.notices]
+    notices += [
+        f"The tuned model was not timed, so no speed-up is given. {step.error}"
+        for step in record.steps
+        if step.error and (step.subject, step.role) == (TUNED, "speed")
+    ]
+    return record.model_dump(include={"run", "name", "status", "started", "finished", "error", "flow_run"}) | {
+        "store": store_url,
+        "base": _scores(record, BASE),
+        "tuned": tuned,
+        "engines": engines,
+        "gate": record.gate,
+        "steps": [step.model_dump() for step in record.steps],
+        "notices": list(dict.fromkeys(notices)),
+    }
+
+
+def models_in(summary: dict[str, Any]) -> list[Figures]:
+    """The base model, the tuned model and the engines, as far as they have figures, each with its `name`."""
+    models = [{"name": name} | summary[name] for name in ("base", "tuned") if any(summary[name].values())]
+    return [*models, *summary["engines"]]
+
+
+def _scores(record: RunRecord, subject: Subject) -> Figures:
+    generated, likelihood = record.metrics(StepId(subject, "scores")), record.metrics(StepId(subject, "likelihood"))
+    name = "pair_accuracy" if likelihood and record.recipe["train"]["objective"] == "rm" else "preference_accuracy"
+
+    def joined(replies: Figures, scored: Figures) -> Figures:
+        details = _picked(replies, "intervals", "stopped", "rows") if replies.get("rows") else {}
+        figures: Figures = {"quality": replies.get("quality")} | details | _picked(scored, "loss")
+        if scored.get("accuracy") is not None:
+            figures["quality"] = (figures["quality"] or {}) | {name: scored["accuracy"]}
+        if scored.get("interval"):
+            figures |= {"intervals": figures.get("intervals", {}) | {name: scored["interval"]}, "rows": scored["rows"]}
+        return figures
+
+    replies, scored = ({each["source"]: each for each in step.get("sources", [])} for step in (generated, likelihood))
+    sources = [{"source": n} | joined(replies.get(n, {}), scored.get(n, {})) for n in sorted({*replies, *scored})]
+    return joined(generated, likelihood) | ({"sources": sources} if sources else {})
+
+
+def _speed(own: Figures, torch_speeds: list[Figures]) -> Figures:
+    """An engine's speed figures. `speedup` is over the tuned model in torch, where both had the same hardware."""
+    peer: list[Figures] = next((each["speed"] for each in torch_speeds if each["hardware"] == own.get("hardware")), [])
+    rates = {load["concurrency"]: load["output_tokens_per_s"] for load in peer}
+    loads = [
+        load | {"speedup": load["output_tokens_per_s"] / rate if (rate := rates.get(load["concurrency"])) else None}
+        for load in own.get("speed", [])
+    ]
+    return {"speed": loads} | {name: own.get(name) for name in _CONDITIONS}
+
+
+def _picked(figures: Figures, *names: str) -> Figures:
+    return {name: figures[name] for name in names if figures.get(name) is not None}
+
+
+def engine_fault(engine: Figures) -> str | None:
+    """Why an engine's figures do not show that its backend works, for `doctor --check`."""
+    if not engine["fidelity"]:
+        return f"{engine['name']} was not compared with the tuned model. Use a recipe with held-out rows."
+    if (top1 := engine["fidelity"]["top1"]) < _LEAST_AGREEMENT:
+        return f"{engine['name']} picks the tuned model's next token only {top1:.0%} of the time."
+    return None

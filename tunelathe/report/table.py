@@ -1,0 +1,68 @@
+"""Lays a run's summary out as rows of text, for the terminal and for Prefect's UI alike."""
+
+from typing import Any
+
+from tunelathe.report.summary import models_in
+
+
+def result_rows(summary: dict[str, Any]) -> list[list[str]]:
+    """A heading row, then one for each model and each of its loads. Empty columns are left out."""
+    rows: list[dict[str, str]] = []
+    for model in models_in(summary):
+        first = {"model": model["name"]}
+        first |= {metric.replace("_", " "): percent(value) for metric, value in (model["quality"] or {}).items()}
+        if "loss" in model:
+            first["loss"] = f"{model['loss']:.3f}"
+        if model.get("bytes"):
+            first["size"] = size_text(model["bytes"])
+        loads = [_speed_cells(figures) for figures in model.get("speed", [])] or [{}]
+        rows += [first | loads[0], *loads[1:]]
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    return [headings, *([row.get(heading, "") for heading in headings] for row in rows)] if rows else []
+
+
+def size_text(size: float | None) -> str:
+    if size is None:
+        return ""
+    return (
+        f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
+    )
+
+
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.1%}"
+
+
+def headline(quality: dict[str, float | None] | None) -> str:
+    return next((f"{percent(value)} {metric}" for metric, value in (quality or {}).items()), "")
+
+
+def step_count(summary: dict[str, Any]) -> str:
+    """How many steps ran, of all that the run has a record of."""
+    return f"{sum(step['status'] == 'ran' for step in summary['steps'])} of {len(summary['steps'])}"
+
+
+def verdict(summary: dict[str, Any]) -> str | None:
+    """The gate's decision in one sentence. Its `rules` give the figures."""
+    gate, name = summary["gate"], summary["name"]
+    if gate is None:
+        return None
+    if not gate["passed"]:
+        return f"Refused: {gate['engine']} was not promoted, and the registry is unchanged."
+    if gate["promoted"]:
+        return f"Promoted: {gate['engine']} is version {gate['version']} of {name}, and now {name}@{gate['alias']}."
+    if gate["alias"]:
+        return f"Passed: {gate['engine']} is already {name}@{gate['alias']}, as version {gate['version']}."
+    return f"Passed: {gate['engine']} meets every rule. The recipe promotes nothing."
+
+
+def _speed_cells(figures: dict[str, Any]) -> dict[str, str]:
+    def median(name: str) -> str:
+        return "" if figures[name]["p50"] is None else f"{figures[name]['p50']:,.1f} ms"
+
+    return {
+        "at once": str(figures["concurrency"]),
+        "tokens/s": f"{figures['output_tokens_per_s']:,.0f}",
+        "first token": median("ttft_ms"),
+        "per token": median("tpot_ms"),
+    } | ({"speed-up": f"{figures['speedup']:.1f}x"} if figures.get("speedup") else {})

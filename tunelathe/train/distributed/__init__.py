@@ -1,0 +1,1 @@
+"""Training in several processes: starting them, and sharing the model and its gradients among them."""

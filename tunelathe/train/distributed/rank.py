@@ -1,0 +1,80 @@
+"""What torchrun starts, once for each process. Events go to the launcher as files, which appear whole."""
+
+import itertools
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import record
+
+from tunelathe.errors import TunelatheError
+from tunelathe.files import write_json
+from tunelathe.train.distributed.parallel import World
+from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
+from tunelathe.train.loop import Training
+
+JOB, STOP, EVENTS = "job.json", "stop", "events"
+
+
+def join_world() -> World:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return World(device, dist.get_rank(), dist.get_world_size())
+
+
+def main(folder: Path) -> int:
+    world, numbers = join_world(), itertools.count()
+
+    def emit(kind: str, **facts: Any) -> None:
+        if world.rank == 0 or kind in ("shrink", "error"):
+            write_json(folder / EVENTS / f"{next(numbers):012d}-{world.rank}.json", {"kind": kind} | facts)
+
+    hooks = Hooks(
+        progress=lambda event: emit("progress", **vars(event)),
+        checkpoint=lambda step, path: emit("checkpoint", step=step, folder=str(path)),
+        should_stop=(folder / STOP).exists,
+    )
+    try:
+        training = Training(Job.model_validate_json((folder / JOB).read_bytes()), world, hooks)
+        emit("done", metrics=training.run(), notices=training.notices)
+    except StoppedError:
+        emit("stopped")
+    except NonFiniteError as error:
+        emit("non-finite", step=error.step, examples=error.examples)
+    except ShrinkError:
+        emit("shrink")
+        return 1  # which makes torchrun end the others, who are waiting for this one
+    except TunelatheError as error:
+        emit("error", message=str(error), exit_code=error.exit_code)
+        return 1
+    dist.barrier()
+    dist.destroy_process_group()
+    return 0
+
+
+def die_with_launcher() -> None:
+    """Exit when torchrun does.
+
+    torchrun gives each process a group of its own, which killing torchrun's group would not reach.
+    """
+    launcher = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    die_with_launcher()
+    sys.exit(record(main)(Path(sys.argv[1])))  # so that torchrun's summary ends with the cause of a crash

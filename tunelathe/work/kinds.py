@@ -1,0 +1,191 @@
+"""Every kind of step, in the order of a run. Their class names are hashed into keys, so they never change."""
+
+from typing import Any
+
+from tunelathe.recipe.base import Settings
+from tunelathe.recipe.benchmark import Metric
+from tunelathe.recipe.data import Data
+from tunelathe.recipe.engines import AnyEngine
+from tunelathe.recipe.train import Objective, Train
+from tunelathe.work.base import PinnedFiles, Work
+
+# With LoRA, and with every weight trained. They describe stored results, so they stay when the defaults change.
+_FIRST_DEFAULT_RATES = {
+    **dict.fromkeys(("pt", "sft"), (2e-4, 1e-5)),
+    **dict.fromkeys(("kto", "dpo"), (2e-5, 1e-6)),
+    "rm": (1e-4, 1e-5),
+}
+
+
+class PinnedSource(Settings):
+    """What fetching must know of one source, besides its files."""
+
+    placement = frozenset({"source"})
+
+    source: str
+    """As the recipe has it, for the site's rules to judge."""
+    repository: str | None = None
+    """Of a Hugging Face data set, whose files are chosen when it is fetched."""
+    commit: str | None = None
+    rows: str | None = None
+    """The SHA-256 of the rows that a Python file yielded."""
+    options: dict[str, Any] = {}
+    """The keys of the source that decide what is fetched."""
+    entry: dict[str, Any] = {}
+    """The keys that a dataset_info.json gives the source."""
+
+
+class FetchData(Work):
+    stage = "fetch"
+    function = "tunelathe.data.fetch:fetch_data"
+    version = 3
+
+    files: PinnedFiles
+    """Named SPLIT/SOURCE_NUMBER/FILE."""
+    sources: dict[str, PinnedSource] = {}
+    """Named SPLIT/SOURCE_NUMBER."""
+
+
+class Tokenize(Work):
+    stage = "tokenize"
+    function = "tunelathe.evaluate.self_check:tokenize_and_check"
+    version = 5
+    placement = frozenset({"metrics"})
+
+    data: Data
+    objective: Objective
+    chat_template: str | None
+    added_tokens: list[str] = []
+    metrics: list[Metric] = []
+    """Those that must give the held-out answers full marks. They can fail the step, but never change its result."""
+
+
+class HubCommit(Settings):
+    repository: str
+    commit: str
+    files: list[str]
+
+
+class FetchModel(Work):
+    stage = "fetch"
+    function = "tunelathe.models.fetch:fetch_model"
+
+    placement = frozenset({"registered"})
+
+    hub: HubCommit | None = None
+    files: PinnedFiles = {}
+    stored: str | None = None
+    """The digest of a folder that is already in the store, which the step is given as `model`."""
+    registered: str | None = None
+    """What that is in the registry, as NAME@NUMBER."""
+
+
+class Finetune(Work):
+    stage = "finetune"
+    function = "tunelathe.train.finetune:finetune"
+
+    train: Train
+
+    def earlier_forms(self) -> list[Work]:
+        """The same training with no learning rate, which is how release 0.1 keyed a default one."""
+        if self.train.learning_rate != _FIRST_DEFAULT_RATES[self.train.objective][self.train.method == "full"]:
+            return []
+        return [Finetune(train=self.train.model_copy(update={"learning_rate": None}))]
+
+
+class Merge(Work):
+    stage = "convert"
+    function = "tunelathe.models.merge:merge"
+    version = 2
+
+
+class Likelihood(Work):
+    stage = "benchmark"
+    function = "tunelathe.train.likelihood:measure_likelihood"
+    version = 4
+
+    objective: Objective
+
+
+class Toolchain(Settings):
+    """What an engine is tied to."""
+
+    version: str
+    gpu: str
+
+
+class EngineWork(Work):
+    added = {"toolchain": None}
+
+    toolchain: Toolchain | None = None
+    """A machine with another one refuses the step. None for engines that run anywhere."""
+
+
+class Convert(EngineWork):
+    stage = "convert"
+    function = "tunelathe.engines.build:convert"
+
+    engine: AnyEngine
+    """With only those settings that the checkpoint depends on, so that engines which differ in others share it."""
+
+
+class Build(EngineWork):
+    stage = "build"
+    function = "tunelathe.engines.build:build"
+    version = 4
+
+    engine: AnyEngine
+
+
+class Generate(EngineWork):
+    stage = "benchmark"
+    function = "tunelathe.evaluate.generate:generate_replies"
+
+    engine: AnyEngine | None
+    """None asks a Hugging Face folder, with torch."""
+    max_new_tokens: int | None = None
+    retokenize: bool = False
+    """Whether the rows were tokenized for another model, so that the prompts must be made again."""
+
+
+class Quality(Work):
+    stage = "benchmark"
+    function = "tunelathe.evaluate.quality:score_replies"
+    version = 5
+    opens = frozenset({"replies"})
+
+    metrics: list[Metric]
+
+
+class Select(Work):
+    stage = "benchmark"
+    function = "tunelathe.evaluate.quality:select_best"
+
+    metric: str
+    candidates: list[str]
+    """The names of its inputs. A tie goes to the earlier."""
+
+
+class Fidelity(EngineWork):
+    stage = "benchmark"
+    function = "tunelathe.evaluate.fidelity:measure_fidelity"
+    version = 2
+
+    engine: AnyEngine
+
+
+class Load(Settings):
+    concurrency: list[int]
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class Speed(EngineWork):
+    stage = "benchmark"
+    function = "tunelathe.evaluate.speed:measure_speed"
+    alone = True
+    version = 4
+
+    engine: AnyEngine | None
+    benchmark: Load
+    hardware: str
