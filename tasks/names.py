@@ -1,8 +1,10 @@
 """The names that Prefect knows our flows and states by, and the errors that failed states stand for."""
 
+import logging
 from typing import Any
 
 from prefect.client.schemas import State
+from prefect.exceptions import FailedRun
 from prefect.states import Failed
 
 from tunelathe.errors import DamagedStoreError, InputError, TransientError, TunelatheError
@@ -26,7 +28,13 @@ _CLASSES: dict[str, type[TunelatheError]] = {
 FAILED_NAMES = tuple(_CLASSES)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
+
+
 def failed_state(error: TunelatheError) -> State[Any]:
+    """The state that ends a flow run for an error. Its message says it all, so Prefect's traceback is not logged."""
+    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
     name = next(name for name, kind in _CLASSES.items() if isinstance(error, kind))
     return Failed(name=name, message=str(error))
 

@@ -104,10 +104,8 @@ def use(model, api_url):
         document = json.loads(done.stdout)
         facts[line] = {f"exit code {done.returncode}", *paths(document)}
         if line == "run recipe.yaml":
-            parts = ("metrics", "outputs")
-            facts["steps"] = {
-                f"{s['stage']} {s['name']}{p}" for s in document["steps"] for p in paths({k: s[k] for k in parts})
-            }
+            made = {f"{s['stage']} {s['name']}": {k: s[k] for k in ("metrics", "outputs")} for s in document["steps"]}
+            facts["steps"] = {key for name, parts in made.items() for key in paths(parts, name)}
             facts["serve"] = _served()
     facts["predictions"] = paths(json.loads(Path("predictions", "predictions.jsonl").read_text().splitlines()[0]))
     facts["python"] = _from_python()
