@@ -21,6 +21,11 @@ def test_f16_gives_the_distribution_that_torch_gives(name, tmp_path, record_prop
     assert kl < 5e-5
 
 
+def test_a_gemma_3_whose_layers_all_have_a_window(tmp_path):
+    settings = {"num_hidden_layers": 2, "sliding_window": 256}
+    assert gguf_divergence(uneven_model("gemma3_text", settings), tmp_path, "f16") < 5e-5
+
+
 @pytest.mark.parametrize(("quantization", "most"), [("bf16", 1e-3), ("q8_0", 3e-3), ("q4_0", 0.2)])
 def test_the_other_types_that_we_write(quantization, most, tmp_path):
     odd_width = {"intermediate_size": 136}  # no multiple of a block, so those tensors stay in F16

@@ -98,6 +98,13 @@ def test_byte_level_vocabularies(name, tmp_path):
     assert_same_ids(bench, texts + in_chat(texts))
 
 
+def test_a_vocabulary_without_merges(tmp_path):
+    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(sorted(pre.ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    assert_same_ids(built(tmp_path, saving(tokenizer)), in_chat(["Plain words", "☃☃ é"]))
+
+
 @pytest.mark.parametrize("style", ["llama-2", "mistral", "gemma"])
 def test_sentencepiece_vocabularies(style, tmp_path):
     import sentencepiece

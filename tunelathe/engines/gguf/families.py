@@ -65,9 +65,17 @@ def family_problems(architecture: str, config: Mapping[str, Any]) -> list[str]:
         windowed = [kind == "sliding_attention" for kind in config.get("layer_types") or []]
         if windowed != [(layer + 1) % period > 0 for layer in range(len(windowed))]:
             odd.append("this order of layer_types")
+        if family.name == "gemma2" and not keeps_window(family, config):
+            odd.append("only one layer")
         if family.name == "gemma2" and query_factor(family, config) != 1:
             odd.append(f"query_pre_attn_scalar: {config.get('query_pre_attn_scalar', 256)}")
     return [f"llama.cpp would not compute {architecture} rightly with {what}. Choose another backend." for what in odd]
+
+
+def keeps_window(family: Family, config: Mapping[str, Any]) -> bool:
+    """Whether llama.cpp can apply a model's sliding window. It crashes if no layer sees the whole context."""
+    period = family.window_period
+    return period is not None and config.get("num_hidden_layers", period) >= period
 
 
 def query_factor(family: Family, config: Mapping[str, Any]) -> float:
@@ -88,5 +96,5 @@ def context_limit(config: Mapping[str, Any]) -> int | None:
 
     llama.cpp has no sliding window for some families, and picks LongRoPE's factors by the size of the context.
     """
-    window = None if FAMILIES[config["architectures"][0]].window_period else window_of(config)
+    window = None if keeps_window(FAMILIES[config["architectures"][0]], config) else window_of(config)
     return min(filter(None, [window, short_context_of(config)]), default=None)

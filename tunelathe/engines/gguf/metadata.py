@@ -8,7 +8,7 @@ from typing import Any, Self
 import gguf
 import numpy as np
 
-from tunelathe.engines.gguf.families import Family, context_lengths
+from tunelathe.engines.gguf.families import Family, context_lengths, keeps_window
 from tunelathe.models.portable import local_rope_base, rope_of
 
 
@@ -55,11 +55,14 @@ def add_metadata(writer: gguf.GGUFWriter, family: Family, config: Mapping[str, A
         writer.add_layer_norm_eps(config["layer_norm_epsilon"])
     if family.window_period:
         _add_gemma_settings(writer, family, config)
+        if not keeps_window(family, config):  # every layer is a local one, and the context ends at its window
+            config = {**config, "rope_parameters": {"rope_theta": local_rope_base(config)}, "rope_scaling": None}
     return {} if family.name == "gpt2" else _add_rope(writer, config, sizes.head)
 
 
 def _add_gemma_settings(writer: gguf.GGUFWriter, family: Family, config: Mapping[str, Any]) -> None:
-    writer.add_sliding_window(config["sliding_window"])
+    if keeps_window(family, config):
+        writer.add_sliding_window(config["sliding_window"])
     writer.add_rope_freq_base_swa(local_rope_base(config) or rope_of(config)["rope_theta"])
     # Gemma 2 is always capped, at a default unless the file says otherwise. A cap this high changes nothing.
     uncapped = 1e4 if family.name == "gemma2" else None
