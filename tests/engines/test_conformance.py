@@ -12,7 +12,7 @@ from tests.support.tensorrt import StandIn
 from tests.support.training import inputs_for, row, train_and_merge
 from tunelathe.data.predictions import PREDICTIONS, parse_rows
 from tunelathe.data.tokens import write_cases
-from tunelathe.engines.folders import tokenizer_folder
+from tunelathe.engines.protocol import tokenizer_folder
 from tunelathe.engines.session import Capacity
 from tunelathe.engines.torch_session import TorchSession, torch_next_tokens
 from tunelathe.files import file_sha256, write_json

@@ -2,12 +2,14 @@
 
 import threading
 import time
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+from tests.support.cluster import eventually
 from tests.support.projects import ran, steps
-from tunelathe.errors import InputError, TransientError, TunelatheError
+from tunelathe.errors import DamagedStoreError, InputError, TransientError, TunelatheError
 from tunelathe.pipeline import graph
 from tunelathe.pipeline.records import RunRecord, find_run
 from tunelathe.pipeline.run import Observer
@@ -94,6 +96,23 @@ def test_a_failure_on_a_pool_ends_the_run(project):
     project.recipe.write_text(project.recipe.read_text() + "convert: {labels: [a]}\n")
     with pytest.raises(TunelatheError, match="It broke"):
         Rehearsal(project, {}, failing=["model"])
+
+
+def test_a_result_made_from_files_that_were_since_made_again_is_dropped(project):
+    class Repairing(Rehearsal):
+        tries = Counter()
+
+        def perform(self, step):
+            self.tries[step.name] += 1
+            if step.name == "reader" and self.tries["reader"] == 1:
+                eventually(lambda: "slow" in self.running, pause=0.01)
+                raise DamagedStoreError("The merged model is damaged.")
+            super().perform(step)
+
+    done = Repairing(project, {"slow": ["a"], "reader": ["b"]}, waits={"slow": "reader"})
+
+    assert done.statuses == dict.fromkeys(done.ended, "ran")
+    assert (done.tries["model"], done.tries["slow"]) == (2, 2)
 
 
 def with_graph(monkeypatch, change):

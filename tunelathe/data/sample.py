@@ -1,5 +1,6 @@
 """Tokenizes the first rows of each source, to find before a run what its tokenize step would refuse."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ import numpy as np
 from tunelathe.data.prepare import Prepared, prepare
 from tunelathe.data.sequences import Sequencer
 from tunelathe.data.tokens import Case
+from tunelathe.errors import InputError
+from tunelathe.models.folder import CONFIG, TOKENIZER, TOKENIZER_SOURCES
+from tunelathe.models.source import ModelFiles
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.model import Recipe
 
@@ -44,3 +48,11 @@ def take_sample(
     if sample.report["problems"] and not sample.is_whole:  # the first rows may be the only bad ones
         return take_sample(files, recipe, tokenizer, None)
     return sample
+
+
+def fetch_tokenizer(files: ModelFiles, folder: Path, template: str | None, added: Sequence[str]) -> ChatTokenizer:
+    if TOKENIZER not in files:
+        raise InputError(f"The model has no {TOKENIZER}. Save its tokenizer there with transformers' save_pretrained.")
+    for name in {CONFIG, *TOKENIZER_SOURCES}.intersection(files):
+        files[name].copy_to(folder / name)
+    return ChatTokenizer(folder, template, added_tokens=added)

@@ -60,6 +60,8 @@ class Run:
         self._latest = latest_keys(store, record.name)
         self._why: dict[StepId, str] = {}
         """Why each step that has started had to run."""
+        self.undone: set[StepId] = set()
+        """Steps whose inputs a repair took away. Whatever comes of one that was under way no longer counts."""
         self._repairs = 0
         self._lock = threading.RLock()
         self._lease = Lease(store, f"run.{record.run}")
@@ -111,6 +113,7 @@ class Run:
                             self.add(self._step_record(step, manifest), save=False)
                         else:
                             missed[step.id] = step
+                            self.undone.discard(step.id)
                 self.save()
         return [step for step in self.steps.values() if step.id in missed]
 
@@ -125,9 +128,8 @@ class Run:
         return request, why
 
     def succeed(self, step: Step, manifest: Manifest) -> None:
-        """Record a step's result, unless `forget_damaged` has meanwhile undone what it was made from."""
         with self._lock:
-            if step.id in self._why:
+            if step.id not in self.undone:
                 self.add(self._step_record(step, manifest))
 
     def fail(self, step: Step, error: BaseException, seconds: float) -> None:
@@ -154,6 +156,7 @@ class Run:
             for step in self.steps.values():
                 if step.sources & lost:
                     lost.add(step.id)
+            self.undone |= lost
             self.record.steps = [step for step in self.record.steps if step.id not in lost]
             self._why = {step: why for step, why in self._why.items() if step not in lost}
         return True

@@ -93,7 +93,7 @@ class Scheduler:
         try:
             self._runner.perform(step)
         except Exception as error:
-            is_moot = run.stopping.is_set() or step not in run.ready()  # a repair may have undone its inputs
+            is_moot = run.stopping.is_set() or step.id in run.undone
             if is_moot or (isinstance(error, DamagedStoreError) and run.forget_damaged(step)):
                 return
             run.fail(step, error, time.monotonic() - start)

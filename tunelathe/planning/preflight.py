@@ -185,7 +185,7 @@ class Preflight:
 
     @functools.cached_property
     def tokenizer(self) -> "ChatTokenizer":
-        from tunelathe.data.sources.tokenizer import fetch_tokenizer
+        from tunelathe.data.sample import fetch_tokenizer
 
         with temporary_folder() as folder:
             template, added = self.recipe.model.chat_template, self.recipe.train.added_tokens

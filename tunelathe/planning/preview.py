@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tunelathe.data.fetch import gather, pin_data
 from tunelathe.data.prepare import Prepared, prepare
 from tunelathe.data.report import row_json
-from tunelathe.data.sources.tokenizer import fetch_tokenizer
+from tunelathe.data.sample import fetch_tokenizer
 from tunelathe.models.fetch import pin_model
 from tunelathe.models.source import pinned_files
 from tunelathe.models.tokenizer import ChatTokenizer

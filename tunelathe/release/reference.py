@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from tunelathe.engines.folders import tokenizer_folder
-from tunelathe.engines.protocol import Serves, backend_named
+from tunelathe.engines.protocol import Serves, backend_named, tokenizer_folder
 from tunelathe.engines.session import Capacity
 from tunelathe.errors import InputError, suggestion
 from tunelathe.pipeline.records import find_run

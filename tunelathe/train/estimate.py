@@ -11,9 +11,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 from tunelathe.errors import InputError
 from tunelathe.models.architecture import loaded_names, why_unfit
 from tunelathe.models.portable import text_config
-from tunelathe.models.sizes import Weight
 from tunelathe.models.skeleton.meta import meta_model
-from tunelathe.models.skeleton.model import Skeleton
+from tunelathe.models.skeleton.model import Skeleton, Weight
 from tunelathe.recipe.train import Lora, Train
 from tunelathe.train.adapter import add_adapter, can_train_tokens
 from tunelathe.train.memory import kept_per_block

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tunelathe.models.load import best_device
-from tunelathe.models.sizes import elements
+from tunelathe.models.skeleton.model import elements
 from tunelathe.recipe.train import Train
 from tunelathe.site.machine import Place
 from tunelathe.train import memory

@@ -10,17 +10,15 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
-from tunelathe.engines.folders import copy_tokenizer
 from tunelathe.engines.gguf import programs
-from tunelathe.engines.gguf.families import context_lengths, context_limit, family_problems
+from tunelathe.engines.gguf.families import context_lengths, context_limit, estimate_bytes, family_problems
 from tunelathe.engines.gguf.programs import CONTEXT_FILE, MODEL_FILE
-from tunelathe.engines.gguf.sizes import estimate_bytes
 from tunelathe.engines.gguf.splitting import tokenizer_kind
-from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
+from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts, copy_tokenizer
 from tunelathe.engines.session import Capacity, Session
 from tunelathe.errors import InputError
 from tunelathe.files import parse_json, read_json, write_json
-from tunelathe.models.sizes import Weight
+from tunelathe.models.skeleton.model import Weight
 from tunelathe.process import Program, free_port
 from tunelathe.recipe.engines import Gguf, GgufType
 from tunelathe.site.machine import Place, Tools

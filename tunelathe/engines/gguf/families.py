@@ -1,4 +1,4 @@
-"""Which models llama.cpp computes exactly as transformers does. It loads many others too, and answers wrongly."""
+"""What llama.cpp can compute rightly: its model families, their contexts, and the size of each quantization."""
 
 import math
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunelathe.models.portable import context_of, rope_of, short_context_of, window_of
+from tunelathe.models.skeleton.model import Weight
 
 USUAL_CONTEXT = 8192
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu")
@@ -98,3 +99,31 @@ def context_limit(config: Mapping[str, Any]) -> int | None:
     """
     window = None if keeps_window(FAMILIES[config["architectures"][0]], config) else window_of(config)
     return min(filter(None, [window, short_context_of(config)]), default=None)
+
+
+_PLAIN_BITS = {"f16": 16.0, "bf16": 16.0, "q8_0": 8.5, "q4_0": 4.5}
+# Average bits of llama-quantize's mixes: in blocks of 256, and in the types that it falls back to for other widths.
+_K_BITS = {
+    "q2_k": (2.9, 4.5),
+    "q3_k_s": (3.44, 4.5),
+    "q3_k_m": (3.85, 4.9),
+    "q3_k_l": (4.2, 5.1),
+    "q4_k_s": (4.55, 5.55),
+    "q4_k_m": (4.8, 5.8),
+    "q5_k_s": (5.5, 6.0),
+    "q5_k_m": (5.65, 6.25),
+    "q6_k": (6.56, 8.5),
+}
+
+
+def estimate_bytes(quantization: str, weights: list[Weight]) -> float:
+    gives_logits = "head" if any(weight.role == "head" for weight in weights) else "embedding"
+
+    def bits(weight: Weight) -> float:
+        if weight.role == "other":
+            return 32
+        if quantization in _K_BITS:
+            return _K_BITS["q6_k" if weight.role == gives_logits else quantization][weight.shape[-1] % 256 > 0]
+        return _PLAIN_BITS["q8_0" if quantization == "q4_0" and weight.role != "linear" else quantization]
+
+    return sum(weight.elements * bits(weight) for weight in weights) / 8

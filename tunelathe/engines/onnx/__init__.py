@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tunelathe.engines.folders import copy_tokenizer
-from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
+from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts, copy_tokenizer
 from tunelathe.engines.session import Capacity, Session
 from tunelathe.files import read_json, write_json
 from tunelathe.models.folder import CONFIG, GENERATION_CONFIG
 from tunelathe.models.portable import portable_copy, rope_of, text_config, window_of
-from tunelathe.models.sizes import Weight, elements
+from tunelathe.models.skeleton.model import Weight, elements
 from tunelathe.process import run_program
 from tunelathe.progress import Progress
 from tunelathe.recipe.engines import Onnx

@@ -9,8 +9,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from tunelathe.engines.folders import TOKENIZER_FOLDER, copy_tokenizer, tokenizer_folder
-from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts
+from tunelathe.engines.protocol import (
+    TOKENIZER_FOLDER,
+    Backend,
+    Capability,
+    Checked,
+    ModelFacts,
+    copy_tokenizer,
+    tokenizer_folder,
+)
 from tunelathe.engines.session import Capacity, Session
 from tunelathe.engines.tensorrt_llm import commands, rules
 from tunelathe.engines.tensorrt_llm.gpus import compute_capability
@@ -19,7 +26,7 @@ from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import files_under, link_or_copy, read_json, write_json
 from tunelathe.models.folder import CONFIG, GENERATION_CONFIG
 from tunelathe.models.portable import make_portable
-from tunelathe.models.sizes import Weight, elements
+from tunelathe.models.skeleton.model import Weight, elements
 from tunelathe.process import Program, free_port
 from tunelathe.progress import Progress
 from tunelathe.recipe.engines import TensorRtLlm

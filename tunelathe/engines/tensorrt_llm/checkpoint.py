@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.engines.calibration import calibration_rows, calibration_texts
-from tunelathe.engines.folders import copy_tokenizer
+from tunelathe.engines.protocol import copy_tokenizer
 from tunelathe.engines.tensorrt_llm.commands import require_ranks
 from tunelathe.engines.tensorrt_llm.installation import Installation, drive, gptqmodel_environment
 from tunelathe.engines.tensorrt_llm.rules import KV_CACHES, MODES

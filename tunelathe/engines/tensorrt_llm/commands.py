@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from tunelathe.engines.folders import tokenizer_folder
+from tunelathe.engines.protocol import tokenizer_folder
 from tunelathe.errors import TunelatheError
 from tunelathe.recipe.engines import TensorRtLlm
 

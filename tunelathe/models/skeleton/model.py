@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, NonNegativeInt
 
@@ -72,3 +72,18 @@ class Skeleton(BaseModel):
             name: torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")
             for name, tensor in self.tensors.items()
         }
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    role: str
+    """`embedding`, `head` (absent when it is tied to that), `linear` or `other`."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+def elements(weights: list[Weight], *roles: str) -> int:
+    return sum(weight.elements for weight in weights if not roles or weight.role in roles)
