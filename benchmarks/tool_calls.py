@@ -42,7 +42,7 @@ def main() -> bool:
         "name": "drone",
         "model": {"source": MODEL, "chat_template": template("qwen3")},
         "data": {"train": str(ROWS), "holdout": 0.25},
-        "train": {"epochs": 6, "learning_rate": 2e-3},
+        "train": {"epochs": 4, "learning_rate": 2e-3},
         "benchmark": {"metrics": ["tool_call"], "concurrency": []},
     }
     calls, agrees = expected_calls(), True

@@ -24,9 +24,9 @@ BATCH = 8
 # The file, the objective, how many rows, and how many times as fast as tuned TRL we mean to be.
 CASES = {
     "snips": ("snips/train_long_prompt.jsonl", "sft", 48, 6.0),
-    "gsm8k": ("gsm8k/train_first_half.jsonl", "sft", 48, 1.9),
-    "prose": (None, "sft", 48, 1.9),
-    "pandalm": ("pandalm/pairs.jsonl", "dpo", 24, 2.0),
+    "gsm8k": ("gsm8k/train_first_half.jsonl", "sft", 24, 1.9),
+    "prose": (None, "sft", 24, 1.9),
+    "pandalm": ("pandalm/pairs.jsonl", "dpo", 16, 2.0),
 }
 LEAN = {"activation_checkpointing": False, "pad_to_multiple_of": None}
 PEERS = {

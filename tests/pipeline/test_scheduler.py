@@ -3,7 +3,6 @@
 import threading
 import time
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
@@ -21,7 +20,7 @@ from tunelathe.site.model import Site
 from tunelathe.store.store import Manifest, open_store
 from tunelathe.work.kinds import Merge
 
-SITE = Site(pools={"a": {"labels": ["a"]}, "b": {"labels": ["b"]}})
+SITE = Site(pools={"a": {"labels": ["a"]}, "b": {"labels": ["b"], "concurrency": 3}})
 
 
 def test_a_transient_fault_is_retried_after_a_pause(project, prefect, monkeypatch):
@@ -85,6 +84,19 @@ def test_one_engine_is_measured_while_another_is_built(project, slow_labels):
     assert done.company["slow:speed"] == done.company["quick:speed"] == done.company["tuned:speed"] == set()
 
 
+def test_training_shares_a_pool_only_if_that_says_how_many_steps_it_holds(project):
+    project.recipe.write_text(project.recipe.read_text().replace("epochs:", "labels: [a]\n  epochs:"))
+    alone = Rehearsal(project, {})
+    assert alone.company["adapter"] == set()
+    assert list(alone.statuses).index("adapter") < list(alone.statuses).index("base:replies")
+
+
+def test_the_base_model_is_scored_during_training_and_its_failure_loses_none(project):
+    project.recipe.write_text(project.recipe.read_text().replace("epochs:", "labels: [b]\n  epochs:"))
+    done = Rehearsal(project, {}, waits={"adapter": "base:likelihood"}, failing=["base:replies"])
+    assert (done.statuses["base:replies"], done.statuses["model"], len(done.run.errors)) == ("failed", "ran", 1)
+
+
 def test_a_failed_engine_loses_only_its_own_steps(project):
     done = Rehearsal(project, {"bad": ["a"], "good": ["b"]}, failing=["bad"])
     assert {name for name in done.ended if done.statuses.get(name) != "ran"} == {
@@ -135,7 +147,7 @@ def test_a_choice_among_trainings_is_cached_and_enters_no_later_key(project, pre
         choice = graph.select_step(TUNED, "exact_match", offers)
         merge = Step(MERGE, Merge(), plain[4].reads | {"adapter": Output(choice.id, "adapter")})
         assert [step.id for step in plain[3:5]] == [FINETUNE, MERGE]
-        among_trainings.steps = [*plain[:3], *(replace(step, optional=True) for step in added), choice, merge]
+        among_trainings.steps = [*plain[:3], *added, choice, merge]
         return among_trainings.steps
 
     alone = project.run(until="convert")

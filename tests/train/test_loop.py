@@ -5,7 +5,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import save_tiny_model
-from tests.support.training import examples_for, flat_weights, inputs_for, relative_error, row, train, training_for
+from tests.support.training import (
+    examples_for,
+    flat_weights,
+    inputs_for,
+    noise,
+    relative_error,
+    row,
+    train,
+    training_for,
+)
 from tunelathe.errors import TunelatheError
 from tunelathe.recipe.train import Train
 from tunelathe.train import memory
@@ -122,3 +131,10 @@ def test_micro_batches_keep_to_the_budget_and_in_step(processes, trees):
     for group in (group for groups in ranks for group in groups if len(group) > 1):
         rows = [sequence for index in group for sequence in examples[index]]
         assert (len(build_tree(rows)) if trees else len(rows) * max(len(r.input_ids) for r in rows)) <= 70
+
+
+def test_a_prefix_longer_than_a_micro_batch_is_still_computed_once(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setitem(memory.MOST_TOKENS, "cpu", 64)
+    examples = [[row([*noise(0, 100), *noise(number, 5)])] for number in range(1, 9)]
+    metrics, _ = train(inputs_for(tmp_path, tiny_model, examples))
+    assert (metrics["tokens"], metrics["computed_tokens"] <= 100 + 8 * 4) == (840, True)

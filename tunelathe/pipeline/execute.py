@@ -5,6 +5,7 @@ import importlib.metadata
 import pkgutil
 import platform
 import sys
+import threading
 import time
 import warnings
 from collections import deque
@@ -24,7 +25,7 @@ from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Manifest, Store
 from tunelathe.work.base import Context, Result, Work
 
-_LOG_LINES, _LOG_LINE_CHARACTERS = 10_000, 2_000
+_LOG_LINES, _LOG_LINE_CHARACTERS, _LOG_SECONDS = 10_000, 2_000, 10
 _TOOLS = ("tunelathe", "torch", "transformers", "tokenizers", "peft", "onnxruntime-genai", "gguf", "nvidia-modelopt")
 
 
@@ -76,14 +77,26 @@ def log_file(key: str) -> str:
 
 @contextlib.contextmanager
 def _stored_log(store: Store, key: str) -> Iterator[Callable[[str], None]]:
-    """Collect a step's last lines of output, and store them however it ends."""
+    """Collect a step's last lines of output, and store them every few seconds, since it may hang or be killed."""
     lines: deque[str] = deque(maxlen=_LOG_LINES)
+    ended = threading.Event()
+
+    def keep_stored() -> None:
+        stored, is_last = "", False
+        while not is_last:
+            is_last = ended.wait(_LOG_SECONDS)
+            with contextlib.suppress(TunelatheError, OSError):  # the step's own outcome matters more
+                if (text := "".join(lines.copy())) != stored:
+                    store.storage.write(log_file(key), text.encode(errors="backslashreplace"))
+                    stored = text
+
+    writer = threading.Thread(target=keep_stored, daemon=True)
+    writer.start()
     try:
         yield lambda line: lines.append(line[:_LOG_LINE_CHARACTERS] + "\n")
     finally:
-        with contextlib.suppress(TunelatheError, OSError):  # the step's own outcome matters more
-            if lines:
-                store.storage.write(log_file(key), "".join(lines.copy()).encode(errors="backslashreplace"))
+        ended.set()
+        writer.join()
 
 
 def _perform(request: Request, store: Store, progress: OnProgress, log: Callable[[str], None]) -> Manifest:

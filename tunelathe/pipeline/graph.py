@@ -75,10 +75,11 @@ def candidate_steps(subject: Subject, train: Train, pins: Pins) -> list[Step]:
     """The steps that train one candidate and merge it. A plain recipe has one, which is the tuned model."""
     base, trained = {"weights": BASE_WEIGHTS, "tokenizer": TOKENIZER}, StepId(subject, "adapter")
     rows = {"train": TRAINING_ROWS} | (HELD_OUT if train.evaluates else {})
-    return [
+    steps = [
         Step(trained, Finetune(train=train.resolved()), base | rows, pins.finetune, {"report": DATA_REPORT}),
         Step(StepId(subject, "weights"), Merge(), base | {"adapter": Output(trained, "adapter")}, pins.merge),
     ]
+    return [replace(step, optional=subject != TUNED) for step in steps]  # one of several may fail, and only loses
 
 
 def select_step(subject: Subject, metric: str, offers: dict[Subject, dict[str, Output]]) -> Step:

@@ -1,6 +1,8 @@
 """What the store remembers of runs. Settings are kept as plain JSON, so that old records always open."""
 
 import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
@@ -92,9 +94,9 @@ class RunRecord(Record):
     def metrics(self, step: StepId) -> dict[str, Any]:
         return self.done[step].metrics if step in self.done else {}
 
-    def named(self, name: str, *, failed_too: bool = False) -> StepRecord:
+    def named(self, name: str) -> StepRecord:
         """The step that a user has named."""
-        steps = {step.name: step for step in (self.steps if failed_too else self.done.values())}
+        steps = {step.name: step for step in self.done.values()}
         if name not in steps:
             hint = suggestion(name, steps) if steps else "It finished none."
             raise InputError(f"Run {self.run} has no finished step called '{name}'. {hint}")
@@ -153,18 +155,23 @@ def find_run(store: Store, reference: str) -> RunRecord:
 
 def _by_flow_run(store: Store, ids: list[str], reference: str) -> RunRecord | None:
     """The newest run whose flow run has that id or name in Prefect."""
-    for start in range(0, len(ids), _RECORDS_AT_ONCE):
-        for record in store.read_all(RunRecord, map(run_file, ids[start : start + _RECORDS_AT_ONCE])).values():
-            if reference in (record.flow_run, record.flow_run_name):
-                return record
+    with ThreadPoolExecutor(8) as pool:
+        for start in range(0, len(ids), _RECORDS_AT_ONCE):
+            for record in pool.map(functools.partial(_if_whole, store), ids[start : start + _RECORDS_AT_ONCE]):
+                if record and reference in (record.flow_run, record.flow_run_name):
+                    return record
+    return None
+
+
+def _if_whole(store: Store, run_id: str) -> RunRecord | None:
+    with contextlib.suppress(DamagedStoreError):
+        return store.read(RunRecord, run_file(run_id))
     return None
 
 
 def made_by(store: Store, version: Version) -> RunRecord | None:
     """The record of the run that made a version, unless it was imported or the record is damaged."""
-    with contextlib.suppress(DamagedStoreError):
-        return store.read(RunRecord, run_file(version.run)) if version.run else None
-    return None
+    return _if_whole(store, version.run) if version.run else None
 
 
 def predictions_of(store: Store, step: StepRecord | None) -> list[dict[str, Any]]:
@@ -174,8 +181,8 @@ def predictions_of(store: Store, step: StepRecord | None) -> list[dict[str, Any]
 
 
 def step_log(store: Store, record: RunRecord, name: str) -> list[str]:
-    """The stored output of a step that a user has named, whether it succeeded or failed."""
-    return (store.storage.read(log_file(record.named(name, failed_too=True).key)) or b"").decode().splitlines()
+    """The stored output of the last try at a step that a user has named, even one that failed or is under way."""
+    return (store.storage.read(log_file(record.begun.get(name) or record.named(name).key)) or b"").decode().splitlines()
 
 
 def gate_step(verdict: dict[str, Any], seconds: float) -> StepRecord:

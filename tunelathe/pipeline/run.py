@@ -60,7 +60,7 @@ class Run:
         self._latest = latest_keys(store, record.name)
         self._why: dict[StepId, str] = {}
         """Why each step that has started had to run."""
-        self.undone: set[StepId] = set()
+        self._undone: set[StepId] = set()
         """Steps whose inputs a repair took away. Whatever comes of one that was under way no longer counts."""
         self._repairs = 0
         self._lock = threading.RLock()
@@ -113,7 +113,7 @@ class Run:
                             self.add(self._step_record(step, manifest), save=False)
                         else:
                             missed[step.id] = step
-                            self.undone.discard(step.id)
+                            self._undone.discard(step.id)
                 self.save()
         return [step for step in self.steps.values() if step.id in missed]
 
@@ -129,20 +129,33 @@ class Run:
 
     def succeed(self, step: Step, manifest: Manifest) -> None:
         with self._lock:
-            if step.id not in self.undone:
+            if step.id not in self._undone:
                 self.add(self._step_record(step, manifest))
 
-    def fail(self, step: Step, error: BaseException, seconds: float) -> None:
-        if not step.optional or isinstance(error, TransientError):
-            self.errors.append(error)
-        facts = {"key": self.record.begun.get(step.name, ""), "why": self._why.get(step.id), "pool": step.place.pool}
-        self.add(
-            StepRecord.of(step.id, stage=step.stage, status="failed", seconds=seconds, error=describe(error), **facts)
-        )
+    def fail(self, step: Step, error: BaseException, seconds: float) -> bool:
+        """Record a failure, and say whether it counts."""
+        with self._lock:
+            if step.id in self._undone:
+                return False
+            if not step.optional or isinstance(error, TransientError):
+                self.errors.append(error)
+            facts = {
+                "key": self.record.begun.get(step.name, ""),
+                "why": self._why.get(step.id),
+                "pool": step.place.pool,
+            }
+            self.add(
+                StepRecord.of(
+                    step.id, stage=step.stage, status="failed", seconds=seconds, error=describe(error), **facts
+                )
+            )
+        return True
 
     def forget_damaged(self, reader: Step) -> bool:
         """Undo the steps whose files `reader` found damaged, and all that followed, so that they are done again."""
         with self._lock:
+            if reader.id in self._undone:  # another reader found the same damage
+                return True
             request = self.request(reader)
             folders = {*request.inputs.values(), *request.diagnostics.values()}
             makers = [step for step in self.record.steps if folders.intersection(step.outputs.values())]
@@ -156,7 +169,7 @@ class Run:
             for step in self.steps.values():
                 if step.sources & lost:
                     lost.add(step.id)
-            self.undone |= lost
+            self._undone |= lost
             self.record.steps = [step for step in self.record.steps if step.id not in lost]
             self._why = {step: why for step, why in self._why.items() if step not in lost}
         return True

@@ -66,13 +66,19 @@ class Scheduler:
         if any(step.work.alone for step in self._running.values()):
             return None
         ready = sorted(self._run.reuse(self._running), key=lambda step: STAGES.index(step.stage))
-        sharing = [step for step in ready if not step.work.alone]
+        busy = {step.place.pool for step in (*ready, *self._running.values()) if self._keeps_its_pool(step)}
+        sharing = [s for s in ready if not s.work.alone and (s.place.pool not in busy or self._keeps_its_pool(s))]
         startable = sharing if sharing or self._running else ready[:1]
         for step in startable:
             if step.place.pool:
                 self._running[step.id] = step
                 self._threads.submit(contextvars.copy_context().run, self._attempt_on_pool, step)
         return next((step for step in startable if not step.place.pool), None)
+
+    def _keeps_its_pool(self, step: Step) -> bool:
+        """Whether it trains on a pool with no `concurrency`, where another step could land on the GPU that it fills."""
+        pool = self._run.site.pools.get(step.place.pool or "")
+        return step.stage == "finetune" and pool is not None and pool.concurrency is None
 
     def _attempt_on_pool(self, step: Step) -> None:
         """Wait for a step, and then dispatch what follows it, since the main thread may be busy with one of its own."""
@@ -88,14 +94,13 @@ class Scheduler:
             self._changed.notify()
 
     def _attempt(self, step: Step) -> None:
-        """Do a step. A failure ends the run, unless the step is optional or belongs to one engine."""
+        """Do a step. A failure ends the run at once, unless the step is optional, an engine's or a measurement."""
         run, start = self._run, time.monotonic()
         try:
             self._runner.perform(step)
         except Exception as error:
-            is_moot = run.stopping.is_set() or step.id in run.undone
-            if is_moot or (isinstance(error, DamagedStoreError) and run.forget_damaged(step)):
+            if run.stopping.is_set() or (isinstance(error, DamagedStoreError) and run.forget_damaged(step)):
                 return
-            run.fail(step, error, time.monotonic() - start)
-            if step.id.subject.kind != "engine" and not step.optional:
+            counts = run.fail(step, error, time.monotonic() - start)
+            if counts and not (step.optional or step.id.subject.kind == "engine" or step.stage == "benchmark"):
                 raise

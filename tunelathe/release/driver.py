@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from tunelathe.environment import now
-from tunelathe.errors import InputError, TunelatheError
+from tunelathe.errors import InputError, TransientError, TunelatheError
 from tunelathe.pipeline.records import RunRecord, run_file, settle_promotion
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scheduler import Runner, Scheduler
@@ -42,9 +42,11 @@ def recording_rejection(store: Store, record: RunRecord) -> Iterator[None]:
     """Put a run into the history even if bad input ends it before it begins."""
     try:
         yield
+    except TransientError:
+        raise
     except InputError as error:
         record.status, record.rejected, record.error, record.finished = "failed", True, str(error), now()
-        with contextlib.suppress(TunelatheError, OSError):  # the store itself may be what is wrong
+        with contextlib.suppress(TunelatheError, OSError, ValueError):  # the store, or a path's bytes, may be at fault
             store.mark_format()
             store.write(run_file(record.run), record)
         raise

@@ -36,6 +36,13 @@ def in_batches(examples: int, size: int) -> list[list[int]]:
     return [list(range(start, min(start + size, examples))) for start in range(0, examples, size)]
 
 
+def shared_tokens(examples: list[TokenizedExample]) -> int:
+    """How many tokens an example usually has in common with its neighbour in a tree."""
+    ordered = sorted(examples, key=lambda example: example[0].input_ids)
+    alone = [added_nodes([example])[0] for example in ordered]
+    return int(np.median(np.subtract(alone, added_nodes(ordered))[1:])) if len(ordered) > 1 else 0
+
+
 def micro_batches(
     examples: list[TokenizedExample], budget: int, *, trees: bool, processes: int = 1
 ) -> list[list[list[int]]]:

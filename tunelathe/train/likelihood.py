@@ -14,7 +14,7 @@ from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.recipe.train import Train
 from tunelathe.train import memory
-from tunelathe.train.batching import in_batches
+from tunelathe.train.batching import in_batches, shared_tokens
 from tunelathe.train.distributed.parallel import World
 from tunelathe.train.objectives import RULES
 from tunelathe.train.passes import Passes
@@ -39,7 +39,10 @@ def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Re
     model = load_model(inputs["weights"], classifier=rewards)
     scorer = Scorer(model, device, cast(torch.nn.Linear, model.score) if rewards else None)
     scorer.choose_layout(rows.examples([0])[0][0], [])
-    passes = Passes(scorer, scorer, Train(objective=work.objective), World(device), memory.choose_budget(scorer, 0, 1))
+    shared = shared_tokens(rows.examples(in_batches(len(rows), _EXAMPLES_AT_ONCE)[0]))
+    passes = Passes(
+        scorer, scorer, Train(objective=work.objective), World(device), memory.choose_budget(scorer, 0, 1, shared)
+    )
     sides, targets = [], []
     for numbers in in_batches(len(rows), _EXAMPLES_AT_ONCE):
         context.progress(Progress(done=numbers[0], total=len(rows), unit="row"))

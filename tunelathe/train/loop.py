@@ -14,7 +14,7 @@ from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.recipe.train import Train
 from tunelathe.train import memory
-from tunelathe.train.batching import in_batches, step_examples, steps_per_epoch, total_steps
+from tunelathe.train.batching import in_batches, shared_tokens, step_examples, steps_per_epoch, total_steps
 from tunelathe.train.distributed.parallel import World, replicate, require_sharded, shard, whole
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
 from tunelathe.train.model import prepare
@@ -69,7 +69,9 @@ class Training:
         scorer.choose_layout(sample, self.notices)
         if sharded:
             require_sharded(scorer)
-        budget = world.least(memory.choose_budget(scorer, self.splits["train"].longest, world.size if sharded else 1))
+        rows = self.splits["train"]
+        shared = shared_tokens(rows.examples(next(iter(step_examples(len(rows), settings)))))
+        budget = world.least(memory.choose_budget(scorer, rows.longest, world.size if sharded else 1, shared))
         module = replicate(scorer) if world.size > 1 and not sharded else scorer
         self.passes = Passes(scorer, module, settings, world, budget)
         for _ in range(job.shrinks):

@@ -34,12 +34,17 @@ def fits_one_device(scorer: Scorer) -> bool:
     return state_bytes(scorer) < 0.7 * device_bytes(scorer.device)
 
 
-def choose_budget(scorer: Scorer, longest: int, shards: int) -> int:
-    """Tokens per micro-batch. Switches recomputing on if the longest example would not fit without it."""
+def choose_budget(scorer: Scorer, longest: int, shards: int, shared: int = 0) -> int:
+    """Tokens per micro-batch. Switches recomputing on if the longest example would not fit without it.
+
+    A long `shared` prefix comes on top of the usual size, or each row would be alone and compute it again.
+    """
+    most = MOST_TOKENS[scorer.device.type]
+    most += shared if scorer.layout and shared > most // 2 else 0
     room = USABLE_SHARE * device_bytes(scorer.device) - state_bytes(scorer) / shards
     if room < longest * _bytes_per_token(scorer):
         scorer.recompute_activations()
-    return max(1, min(MOST_TOKENS[scorer.device.type], int(room / _bytes_per_token(scorer))))
+    return max(1, min(most, int(room / _bytes_per_token(scorer))))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
