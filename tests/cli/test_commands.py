@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support.projects import cli, command, ran
+from tests.support.projects import cli, command, holds_no_work, ran
 from tests.support.status_server import status_server
 from tunelathe.cli.result import print_result
 from tunelathe.process import free_port
@@ -153,7 +153,7 @@ def test_ctrl_c_records_the_run_and_leaves_no_process(project):
         (["--until", "finetuning"], "Did you mean 'finetune'?"),
     ],
 )
-def test_bad_input_gives_one_message_and_writes_nothing(project, home, arguments, message):
+def test_bad_input_gives_one_message_and_stores_no_work(project, home, arguments, message):
     with status_server(404) as hub:
         servers = {"HF_ENDPOINT": hub, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
         login = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
@@ -163,7 +163,7 @@ def test_bad_input_gives_one_message_and_writes_nothing(project, home, arguments
     (line,) = done.stderr.splitlines()
     assert message in line
     assert message in json.loads(done.stdout)["error"]
-    assert not home.exists()
+    assert holds_no_work(home)
 
 
 @pytest.mark.slow

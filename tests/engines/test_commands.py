@@ -20,6 +20,7 @@ ENGINES = [
     {"backend": "tensorrt-llm", "quantization": "FP8", "name": "engine"},
     {"backend": "gguf", "quantization": "Q8_0"},
 ]
+BUILT_AND_MEASURED = {"engine", "engine:replies", "engine:quality", "engine:fidelity", "engine:speed"}
 
 
 def site_file(folder, tools):
@@ -51,7 +52,7 @@ def finished(tmp_path_factory, tiny_model, prefect_server):
 def test_one_engine_failing_loses_nothing_of_the_others(finished):
     assert (finished.failed["status"], steps(finished.failed)["engine"]["status"]) == ("failed", "failed")
     assert [engine["name"] for engine in finished.failed["engines"] if engine["speed"]] == ["onnx-int4", "gguf-q8_0"]
-    assert ran(finished.result) == {"engine", "engine:quality", "engine:fidelity", "engine:speed"}
+    assert ran(finished.result) == BUILT_AND_MEASURED
 
 
 def test_every_engine_has_every_figure(finished):
@@ -67,17 +68,17 @@ def test_a_new_toolchain_redoes_its_own_engine_alone(finished, tmp_path, monkeyp
 
     result = finished.run(site=site)
 
-    assert ran(result) == {"engine:checkpoint", "engine", "engine:quality", "engine:fidelity", "engine:speed"}
+    assert ran(result) == {"engine:checkpoint", *BUILT_AND_MEASURED}
     assert 'toolchain.version changed from "1.2.1" to "1.3.0"' in steps(result)["engine"]["why"]
     assert steps(result)["engine:checkpoint"]["metrics"]["simulated_fidelity"]["top1"] > 0.8
     assert result["engines"][1]["quality"]["exact_match"] >= 0.8
 
 
-def test_a_refusal_comes_before_anything_is_stored(project, tmp_path, monkeypatch):
+def test_a_refusal_comes_before_any_work_is_stored(project, tmp_path, monkeypatch):
     site = site_file(tmp_path, StandIn(tmp_path / "tools", monkeypatch, "1.3.0"))
     with pytest.raises(tunelathe.InputError, match=r"1\.3 removed"):
         project.run({"engines": [{"backend": "tensorrt-llm", "runtime": "engine"}]}, site=site, store=tmp_path / "new")
-    assert not list(tmp_path.glob("new/*/*"))
+    assert [path.parent.name for path in tmp_path.glob("new/*/*")] == ["runs"]
 
 
 @pytest.mark.parametrize("name", ["", "/engine", "/gguf-q8_0", "/model"])

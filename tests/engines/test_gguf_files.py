@@ -187,7 +187,7 @@ def test_without_llama_cpp_our_own_types_are_still_written(tmp_path):
     bench = Workbench(Gguf(quantization="q4_0"), model, tmp_path, bare)
 
     assert (bench.build() / "model.gguf").exists()
-    assert "conda-forge" in bench.backend.running_problems(Place(machine=bare))[0]
+    assert "conda-forge" in bench.backend.running_problems(*[Place(machine=bare)] * 2)[0]
     facts = ModelFacts(read_json(model / "config.json"), 64)
     assert "llama-quantize" in bench.backend.check(Gguf(quantization="q6_k"), facts, Place(machine=bare)).problems[0]
 

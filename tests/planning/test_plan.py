@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 
 from tests.support.models import save_tiny_model
-from tests.support.projects import Project, command, document, rows, steps, write_jsonl
+from tests.support.projects import Project, command, document, holds_no_work, rows, steps, write_jsonl
 from tests.support.published import MODELS
 from tunelathe.files import read_json, write_json
 
@@ -81,7 +81,8 @@ def test_a_plan_writes_nothing_and_foretells_the_run(project, prefect, home):
     assert {name: step["why"] for name, step in after.items() if step["status"] == "run"} == {
         "adapter": "train.epochs changed from 8 to 2",
         "model": "follows adapter",
-        "tuned:quality": "follows model",
+        "tuned:replies": "follows model",
+        "tuned:quality": "follows model and tuned:replies",
         "tuned:likelihood": "follows model",
     }
 
@@ -167,7 +168,7 @@ def test_run_refuses_before_any_weights_are_fetched(tmp_path, tiny_model, home, 
     refused = command("run", *arguments)
 
     assert (refused.returncode, message in refused.stderr) == (2, True), refused.stderr
-    assert not home.exists()
+    assert holds_no_work(home)
     assert any(message in problem for problem in document("plan", *arguments, code=2)["problems"])
 
 

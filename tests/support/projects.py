@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import yaml
@@ -85,3 +86,9 @@ def flip_a_byte(store, name):
     content = bytearray(store.storage.read(name))
     content[len(content) // 2] ^= 1
     store.storage.write(name, bytes(content))
+
+
+def holds_no_work(home):
+    """Whether nothing was written but the record of a rejected run, and its store's mark."""
+    files = {path.relative_to(home) for path in home.rglob("*") if path.is_file()} - {Path("store/tunelathe.json")}
+    return len(files) <= 1 and all(path.parent == Path("store/runs") for path in files)

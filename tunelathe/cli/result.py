@@ -22,8 +22,10 @@ def print_result(summary: dict[str, Any]) -> None:
     out.print(plain(f"{summary['name']}: run {summary['run']} {summary['status']}", "bold"))
     for rows in _fitted(result_rows(summary), out.width):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for index, column in enumerate(zip(*rows, strict=True)):
-            table.add_column(column[0], justify="right" if index else "left", width=_width(column))
+        columns = list(zip(*rows, strict=True))
+        wraps = sum(max(map(len, column)) + 2 for column in columns) - 2 > out.width
+        for index, column in enumerate(columns):
+            table.add_column(column[0], justify="right" if index else "left", width=_width(column) if wraps else None)
         for row in rows[1:]:
             table.add_row(*map(plain, row))
         out.print(table, crop=False)
