@@ -4,6 +4,7 @@ import importlib.util
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -12,12 +13,15 @@ import typer.main
 import yaml
 
 from docs.generate import generated, schema_of
+from tests.support import needs
 from tests.support.models import random_model, save_tokenizer
 from tests.support.needs import ROOT
 from tests.support.projects import command, document, rows, steps, write_jsonl
 from tests.support.published import MODELS
+from tests.support.serving import eventually, serving
 from tunelathe.cli.main import app
 from tunelathe.files import write_json
+from tunelathe.process import output_of
 from tunelathe.recipe.load import parse_yaml
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.model import Site
@@ -113,6 +117,26 @@ def test_the_tool_calling_example(examples, tmp_path, prefect):
     result = document("run", examples / "tool-calling", "--set", f"model={tmp_path / 'model'}")
     assert steps(result)["tokens"]["metrics"]["rejected_rows"] == 0
     assert result["tuned"]["quality"]["tool_call"] is not None
+
+
+@pytest.mark.slow
+def test_the_feedback_loop_example_on_its_real_model(examples, prefect, monkeypatch):
+    needs.hub_file("model.safetensors")
+    monkeypatch.chdir(examples / "feedback-loop")
+    train, serve, retrain = commands(Path("recipe.yaml").read_text())
+
+    def review():
+        return output_of([sys.executable, "review.py", api.url], timeout=300)
+
+    first = document(*train)
+    with serving(*serve[1:]) as api:
+        *corrected, total = review()
+        assert len(corrected) >= 10
+        assert total.startswith("help-desk@1 ")
+        second = document(*retrain)
+        eventually(lambda: api.health()["model"] == "help-desk@2")
+        assert review() == ["help-desk@2 got 13 of 13 right."]
+    assert steps(second)["tokens"]["metrics"]["train_rows"] == steps(first)["tokens"]["metrics"]["train_rows"] + 13
 
 
 def test_the_nightly_example_plans(examples, tmp_path):

@@ -14,6 +14,7 @@ from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.recipe.load import load_recipe
 from tunelathe.release import driver
+from tunelathe.release.defaults import defaults_of, write_defaults
 from tunelathe.release.export import export_files, located_summary
 from tunelathe.release.reference import checked_out, loaded, resolve
 from tunelathe.site.model import load_site
@@ -46,7 +47,8 @@ class Engine:
     ) -> "ParsedReply":
         """The reply to one question, or to OpenAI-style messages, without its reasoning.
 
-        It is a string that also has `reasoning`, `content` (the text without tool calls), `tool_calls` and `raw`.
+        The version's own system prompt, tools and template arguments apply unless others are given.
+        The reply is a string that also has `reasoning`, `content` (its text without calls), `tool_calls` and `raw`.
         """
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         return self._chat.ask(self._chat.prompt(turns, tools, chat_template_kwargs), max_new_tokens)
@@ -89,7 +91,10 @@ def load_model(
 
     settings = load_site(site)
     opened = open_store(store, settings)
-    with checked_out(opened, resolve(opened, f"{reference.partition('/')[0]}/model"), settings) as (folder, _):
+    runnable = resolve(opened, f"{reference.partition('/')[0]}/model")
+    with checked_out(opened, runnable, settings) as (folder, _):
+        if runnable.version.run:
+            write_defaults(folder, runnable.version, defaults_of(opened, runnable.version))
         scores = "SequenceClassification" in str(read_json(folder / "config.json").get("architectures"))
         return load.load_model(folder, classifier=scores), PreTrainedTokenizerFast.from_pretrained(folder)
 

@@ -49,6 +49,7 @@ class Program:
         cwd: Path | None = None,
         on_line: Callable[[str], None] = logger.debug,
         grace_seconds: float = 5,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         self.command = [str(part) for part in command]
         self._grace_seconds = grace_seconds
@@ -65,6 +66,7 @@ class Program:
                 cwd=cwd,
                 text=True,
                 errors="replace",
+                pass_fds=pass_fds,
                 start_new_session=True,
             )
         except OSError as error:
@@ -196,9 +198,13 @@ def free_port() -> int:
         return port
 
 
-def check_port(host: str, port: int) -> None:
+def listen(host: str, port: int) -> socket.socket:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise InputError(f"Cannot listen on {host}, port {port}: {reason}. Choose another port or host.") from error
+
+
+def check_port(host: str, port: int) -> None:
+    listen(host, port).close()

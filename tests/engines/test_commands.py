@@ -3,15 +3,14 @@
 import json
 import sys
 
-import httpx
 import pytest
 import yaml
 
 import tunelathe
 from tests.support import needs
 from tests.support.projects import Project, cli, ran, steps
+from tests.support.serving import serving
 from tests.support.tensorrt import StandIn
-from tunelathe.process import Program
 
 pytestmark = pytest.mark.slow
 
@@ -99,7 +98,6 @@ def test_chat_keeps_the_conversation(finished):
     [
         (["chat", "latest/gguf-q8", "-p", "Hi"], "Did you mean 'gguf-q8_0'"),
         (["chat", "latest", "-p", " "], "is empty"),
-        (["serve", "latest/onnx-int4"], "has no server"),
         (["doctor", "--check", "ggu"], "Did you mean 'gguf'"),
     ],
 )
@@ -109,23 +107,10 @@ def test_bad_requests(finished, arguments, message):
     assert message in done.stderr
 
 
-@pytest.mark.parametrize(("name", "route"), [("/gguf-q8_0", "/v1/chat/completions"), ("", "/health")])
-def test_serve(finished, home, name, route):
-    lines = []
-    command = [sys.executable, "-m", "tunelathe", "serve", finished.result["run"] + name, "--port", "0"]
-    with Program(command, on_line=lines.append, grace_seconds=30) as program:
-        program.wait_until(lambda: any(line.startswith("Serving") for line in lines), 120)
-        url = next(line for line in lines if line.startswith("Serving")).split()[3].removesuffix("/v1") + route
-        assert url.startswith("http://127.0.0.1:")
-        if name:
-            body = {"messages": [{"role": "user", "content": "31 Is the horse"}], "temperature": 0}
-            (choice,) = httpx.post(url, json=body, trust_env=False, timeout=60).json()["choices"]
-            assert (choice["message"]["content"], choice["finish_reason"]) == ("animal", "stop")
-        else:
-            assert httpx.get(url, trust_env=False).is_success
-    with pytest.raises(httpx.ConnectError):
-        httpx.get(url, trust_env=False)
-    assert not list((home / "scratch").iterdir())
+def test_serve_stands_in_front_of_trtllm_serve(finished):
+    with serving(finished.result["run"]) as api:
+        assert api.ask("31 Is the horse").model == "engine"
+        assert api.reply("31 Is the horse") == api.reply("31 Is the horse", stream=True) == "animal"
 
 
 def test_doctor_says_what_runs_and_how_to_get_the_rest(finished, tmp_path):

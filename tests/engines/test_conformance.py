@@ -117,7 +117,7 @@ def test_streaming_gives_the_reply_as_text(session, model, prompts):
 
     for prompt in prompts:
         pieces = []
-        session.stream(prompt, NEW_TOKENS, pieces.append)
+        session.stream(prompt, NEW_TOKENS, lambda text, _, pieces=pieces: pieces.append(text))
         reply = ChatTokenizer(model).decode(session.generate([prompt], NEW_TOKENS)[0].token_ids)
         whole, streamed = (text.encode("ascii", "ignore") for text in (reply, "".join(pieces)))
         assert whole.startswith(streamed)

@@ -5,7 +5,6 @@ import shutil
 import unicodedata
 
 import gguf
-import httpx
 import pytest
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, trainers
@@ -21,7 +20,6 @@ from tunelathe.engines.session import Capacity
 from tunelathe.errors import InputError
 from tunelathe.files import file_sha256, read_json, write_json
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.process import free_port
 from tunelathe.recipe.engines import Gguf
 from tunelathe.site.machine import Machine, Place, Tools
 
@@ -133,11 +131,11 @@ def test_sentencepiece_vocabularies(style, tmp_path):
     assert field(bench, "tokenizer.ggml.model") == "llama"
     assert_same_ids(bench, [f"<s>{text}" for text in awkward_texts() + in_chat(awkward_texts())])
     assert "<s>" not in (bench.inputs["engine"] / "Modelfile").read_text()
-    port, (case, *_) = free_port(), cases_for(bench.model)
-    with bench.backend.start_server(bench.engine, bench.inputs["engine"], bench.context(), "127.0.0.1", port):
+    case, *_ = cases_for(bench.model)
+    with bench.session(Capacity()) as session:
         body = {"messages": [{"role": "user", "content": "Is the apple a fruit?"}], "max_tokens": 1, "temperature": 0}
         body["logit_bias"] = [[ChatTokenizer(bench.model).stop_ids[0], 100]]
-        answer = httpx.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body, trust_env=False).json()
+        answer = session._call("/v1/chat/completions", body)
     assert answer["usage"]["prompt_tokens"] == len(case.prompt_ids)  # so there is one BOS, not two
 
 
@@ -210,6 +208,8 @@ def test_the_modelfile_has_the_template_and_the_stops(tiny_model):
         'PARAMETER stop "<|im_end|>"',
         "PARAMETER num_ctx 512",
         "PARAMETER repeat_penalty 1",
+        "PARAMETER temperature 0",
+        "PARAMETER top_k 1",
     ]
 
 

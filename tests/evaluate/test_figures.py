@@ -33,6 +33,11 @@ def session_on(events, before=lambda: None):
     """A number among the events is a pause."""
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"total_slots": 1, "default_generation_settings": {"n_ctx": 64}}')
+
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             before()
@@ -47,8 +52,7 @@ def session_on(events, before=lambda: None):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        with contextlib.closing(LlamaSession(f"http://127.0.0.1:{server.server_port}", [2])) as session:
-            yield session
+        yield LlamaSession(f"http://127.0.0.1:{server.server_port}", [2], None, "", shares_context=False)
         server.shutdown()
 
 

@@ -10,7 +10,7 @@ import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.doctor import doctor
-from tunelathe.cli.output import console, plain, print_json
+from tunelathe.cli.output import console, plain, print_json, print_log_of
 from tunelathe.errors import InputError
 
 
@@ -19,7 +19,7 @@ def chat(
     prompts: Annotated[
         list[str] | None, typer.Option("--prompt", "-p", help="Ask this and exit. Repeat it for a conversation.")
     ] = None,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt, in place of the version's own.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Where a reply is cut off.")] = 512,
     think: Annotated[
         bool | None, typer.Option("--think/--no-think", help="Switch the chat template's thinking on or off.")
@@ -59,30 +59,32 @@ def chat(
 
 def serve(
     reference: options.Reference = "latest",
-    host: Annotated[str, typer.Option(help="Where to listen. The server asks for no password.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Where to listen. TUNELATHE_API_KEY sets a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    log: Annotated[
+        str | None, typer.Option(metavar="FOLDER|S3", help="Keep requests, replies and feedback there.")
+    ] = None,
+    queue: Annotated[int, typer.Option(min=0, help="How many requests may wait for the engine.")] = 128,
     store: options.Store = None,
     site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
-    """Start an engine's own OpenAI-style server: llama-server or trtllm-serve."""
-    from tunelathe.serve import serving
+    """Serve an engine or a tuned model through OpenAI's API. An alias is followed as it moves."""
+    from tunelathe.serve import app
     from tunelathe.site.model import load_site
 
-    def log(line: str) -> None:
-        console(stderr=True).print(plain(line, "dim"), soft_wrap=True)
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as after Ctrl-C, leaving no files behind
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        serving(options.opened(store, site), load_site(site), reference, host, port, log) as (served, url, server),
-    ):
+    def announce(served: str, url: str) -> None:
         if as_json:
             print_json({"reference": served, "url": url})
         else:
             print(f"Serving {served} at {url} until Ctrl-C")
         sys.stdout.flush()
-        server.wait()
+
+    print_log_of("tunelathe.serve")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as after Ctrl-C, leaving no files behind
+    with contextlib.suppress(KeyboardInterrupt):
+        opened = options.opened(store, site)
+        app.serve(opened, load_site(site), reference, host, port, log=log, queue=queue, on_ready=announce)
 
 
 def _typed_questions(reference: str) -> Iterator[str]:

@@ -1,12 +1,16 @@
 """Standard output carries results and standard error everything else. Users' text is never read as markup."""
 
 import json
+import logging
+import os
+import shlex
 import sys
 from datetime import datetime
 
 from rich.console import Console
 from rich.text import Text
 
+from tunelathe.environment import home
 from tunelathe.escapes import one_line, visible
 
 _WIDTH_WHEN_PIPED = 200
@@ -44,6 +48,26 @@ def print_table(rows: list[list[str]]) -> None:
 def print_notices(notices: list[str]) -> None:
     for notice in notices:
         console().print(Text("Note: ", "yellow") + one_line(notice), soft_wrap=True)
+
+
+def print_hint(purpose: str, arguments: list[str], store: str) -> None:
+    """Print a command to try next."""
+    command = ["tunelathe", *arguments, *([] if store == str(home() / "store") else ["--store", store])]
+    console().print(plain(f"{purpose}: {shlex.join(command)}", "dim"), soft_wrap=True)
+
+
+class _LogLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        return visible(level + super().format(record))
+
+
+def print_log_of(package: str) -> None:
+    """Send a package's log to standard error. With TUNELATHE_DEBUG, outside programs' output is among it."""
+    logger, handler = logging.getLogger(package), logging.StreamHandler()
+    handler.setFormatter(_LogLines())
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.DEBUG if os.environ.get("TUNELATHE_DEBUG") else logging.INFO)
 
 
 def local_time(moment: str) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tunelathe.cli import options
-from tunelathe.cli.output import console, local_time, plain, print_json, print_lines, print_table
+from tunelathe.cli.output import console, local_time, plain, print_hint, print_json, print_lines, print_table
 
 Alias = Annotated[str, typer.Option("--alias", "--to", metavar="ALIAS", help="The alias to move.")]
 
@@ -62,7 +62,8 @@ def promote(
     def warn(notice: str) -> None:
         console(stderr=True).print(plain(f"Note: {notice}", "yellow"), soft_wrap=True)
 
-    _print_change(move(options.opened(store, site), reference, alias, why or "Promoted by hand.", warn), as_json)
+    opened = options.opened(store, site)
+    _print_change(move(opened, reference, alias, why or "Promoted by hand.", warn), opened.url, as_json)
 
 
 def rollback(
@@ -83,7 +84,9 @@ def rollback(
     _, change = update(opened, name, lambda log: log.rollback(alias or "production", why or "Rolled back by hand."))
     assert change is not None
     _print_change(
-        {"name": name, "changed": True} | change.model_dump(include={"version", "alias", "replaced"}), as_json
+        {"name": name, "changed": True} | change.model_dump(include={"version", "alias", "replaced"}),
+        opened.url,
+        as_json,
     )
 
 
@@ -101,15 +104,22 @@ def import_(
     from tunelathe import api
 
     name, _, alias = name.partition("@")
-    _print_change(api.import_model(source, name, alias=alias or None, why=why, store=store, site=site), as_json)
+    change = api.import_model(source, name, alias=alias or None, why=why, store=store, site=site)
+    _print_change(change, options.opened(store, site).url, as_json)
 
 
-def _print_change(change: dict[str, Any], as_json: bool) -> None:
+def _print_change(change: dict[str, Any], store: str, as_json: bool) -> None:
     if as_json:
         print_json(change)
     else:
         subject = f"{change['name']}@{change['alias']} is" if change["alias"] else f"In {change['name']}, it is"
         print_lines(f"{subject} {'now' if change['changed'] else 'already'} version {change['version']}.")
+        served = f"{change['name']}@{change['alias'] or change['version']}"
+        print_hint(
+            "A server of this alias follows it. To start one" if change["alias"] else "Serve it",
+            ["serve", served],
+            store,
+        )
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (models, promote, rollback, import_)

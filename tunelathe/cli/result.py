@@ -1,6 +1,5 @@
 """Prints a run's result for people, from the same document that `--json` prints."""
 
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from tunelathe.cli.output import console, plain, print_notices
-from tunelathe.environment import home
+from tunelathe.cli.output import console, plain, print_hint, print_notices
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.step import MERGE
 from tunelathe.report.table import result_rows, verdict
@@ -42,10 +40,11 @@ def print_result(summary: dict[str, Any]) -> None:
     engines = [engine["name"] for engine in summary["engines"]]
     judged = [name for name in engines if gate and name == gate["engine"]]
     for name in (judged or engines)[:1] or [step.name for step in done if step.id == MERGE]:
-        command = ["tunelathe", "export", summary["run"], name, "DIR"]
-        if summary["store"] != str(home() / "store"):
-            command += ["--store", summary["store"]]
-        out.print(plain(f"Copy it out: {shlex.join(command)}", "dim"), soft_wrap=True)
+        print_hint("Copy it out", ["export", summary["run"], name, "DIR"], summary["store"])
+        if summary["status"] == "completed" and "pair_accuracy" not in (summary["tuned"]["quality"] or {}):
+            is_released = gate and gate["alias"] and gate["passed"]
+            served = f"{summary['name']}@{gate['alias']}" if is_released else f"{summary['run']}/{name}"
+            print_hint("Serve it", ["serve", served], summary["store"])
 
 
 def _width(column: Sequence[str]) -> int:

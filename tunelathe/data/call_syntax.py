@@ -45,6 +45,7 @@ class CallSyntax(ABC):
     def __init__(self, firsts: list[str], nexts: list[str], lasts: list[str]) -> None:
         self.is_unmarked = not firsts[0].strip()
         """Whether nothing but their shape tells calls from other text."""
+        self._marks = {re.split(rf"{NAME}|{CALL_ID}|\d|\s|(?<=>)", text.strip())[0] for text in firsts}
         # Without a mark of its own, a list of calls can only begin a reply.
         self._firsts = [re.compile(("" if t.replace(NAME, "").strip() else r"\A\s*") + _pattern(t)) for t in firsts]
         self._nexts = [re.compile(r"\s*" + _pattern(text)) for text in nexts]
@@ -62,6 +63,12 @@ class CallSyntax(ABC):
                 continue
             content, calls, done = content + text[done : head.start()], calls + found, position
         return content + text[done:], calls
+
+    def before_calls(self, text: str) -> str:
+        """The start of an unfinished reply that cannot turn out to be part of a call. It is empty without a mark."""
+        ends = [text.find(mark) for mark in self._marks if mark in text]
+        ends += [len(text) - n for mark in self._marks for n in range(1, len(mark)) if text.endswith(mark[:n])]
+        return text[: min(ends, default=None)]
 
     def _calls(self, text: str, head: re.Match[str] | None, tools: Mapping[str, Any]) -> tuple[list[Call], int]:
         calls, end = [], 0

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tunelathe.data.feedback import FEEDBACK
 from tunelathe.data.sources.choose import choose_files
 from tunelathe.data.sources.llama_factory import INFO_FILE, read_entry, with_entry
 from tunelathe.data.sources.modelscope import download_modelscope, pin_modelscope
@@ -20,7 +21,7 @@ from tunelathe.models.hub import pin_commit
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.recipe.data import Data, Source
 from tunelathe.site.access import Access
-from tunelathe.store.sources import fetch_file, pin_files
+from tunelathe.store.sources import fetch_file, pin_files, pin_growing
 from tunelathe.work.base import Context, Inputs, PinnedFile, PinnedFiles, Result
 from tunelathe.work.kinds import FetchData, PinnedSource
 
@@ -125,6 +126,7 @@ def _pin_source(
         files = {copy.name: PinnedFile(location=location, version=f"sha256:{copy.sha256}", size=copy.size)}
     else:
         files = pin_files(location, _chooser(source, location, notices))
+        files |= {name: pin_growing(file) for name, file in files.items() if name.endswith(FEEDBACK)}
     lone = next(iter(files)) if len(files) == 1 and not is_bundle(*files) else None
     if lone and source.split and source.split.lower() not in f"{location}/{lone}".lower():
         notices.append(f"`split` chooses among files, so every row of {lone} is read.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunelathe.data.example import Example, Rejection, RowError
+from tunelathe.data.feedback import feedback_rows, is_feedback, is_requests
 from tunelathe.data.fetch import fetched_source
 from tunelathe.data.lookalikes import ROWS_LOOKED_AT, reconsidered, text_column
 from tunelathe.data.mix import draw_rows, is_held_out, prompt_hashes, training_order
@@ -90,6 +91,8 @@ def _examples(
     if keys := [f"'{key}' ({name}, line {line})" for key, (name, line) in shaper.unread_keys.items()]:
         report.notices.append(f"Inside turns, these are not understood and have no effect: {', '.join(keys)}.")
     names = [name.removesuffix(SAVED_SUFFIX) for name in paths]
+    if not rows and all(map(is_feedback, names)):
+        report.notices.append(f"A request log in data.{split} holds no corrected or approved reply yet.")
     report.add_source(split, names, rows, list(shaper.shapes), list(shaper.unused_columns))
 
 
@@ -130,7 +133,12 @@ def _shaped(
 
 
 def _rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Generator[tuple[str, int, Any], None, None]:
+    yield from feedback_rows({name: path for name, path in paths.items() if is_feedback(name)}, source, notices)
     for name, path in paths.items():
+        if is_requests(name):
+            raise InputError(f"{name} holds replies that nobody has approved. Name the log's folder instead.")
+        if is_feedback(name):
+            continue
         shown = name.removesuffix(SAVED_SUFFIX)
         with path.open("rb") as stream:
             for line, row in read_rows(stream, File(name, source, notices)):

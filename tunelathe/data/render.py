@@ -43,12 +43,12 @@ class Renderer:
         self._stop, self._any_stop = stops[0], re.compile("|".join(map(re.escape, stops)))
         # Reasoning is written with its tags, which some models count as control tokens.
         control = sorted({*stops, *(token for token in control_tokens if "think" not in token.lower())})
-        self._control = re.compile("|".join(map(re.escape, control)))
+        self.control = re.compile("|".join(map(re.escape, control)))
         self._kept: set[tuple[str, ...]] = set()
         self._call_counts_kept = {0, 1}
 
     def spelt_control_token(self, text: str) -> str | None:
-        return found[0] if (found := self._control.search(text)) else None
+        return found[0] if (found := self.control.search(text)) else None
 
     def refuse_control_tokens(self, messages: list[Message], tools: ToolList, options: Options) -> None:
         texts = [turn["content"] if len(turn) == 2 else str(turn) for turn in messages]

@@ -96,12 +96,22 @@ class ReplyParser:
 
     def so_far(self, text: str, prompt: str) -> tuple[str, str]:
         """The reasoning and the text of a reply that is still being written, less what may become a template's mark."""
-        marks = [mark.strip() for mark in (*sum(self._blocks, ()), *self._leads, *self._tails)]
-        starts = {mark[:size] for mark in marks for size in range(1, len(mark))}
-        while held := max((len(start) for start in starts if text.endswith(start)), default=0):
+        while held := max((len(start) for start in self._mark_starts if text.endswith(start)), default=0):
             text = text[:-held]
         reasoning, rest = self._split(text, prompt)
         return reasoning, rest.rstrip()
+
+    def content_so_far(self, text: str, prompt: str, tools: ToolList) -> tuple[str, str]:
+        """Like `so_far`, but the text ends where a tool call may begin."""
+        reasoning, rest = self.so_far(text, prompt)
+        if self.syntax and (tools or not self.syntax.is_unmarked):
+            return reasoning, self.syntax.before_calls(rest).rstrip()
+        return reasoning, "" if self._schema and tools else rest
+
+    @functools.cached_property
+    def _mark_starts(self) -> set[str]:
+        marks = [mark.strip() for mark in (*sum(self._blocks, ()), *self._leads, *self._tails)]
+        return {mark[:size] for mark in marks for size in range(1, len(mark))}
 
     def without_stop(self, answer: str) -> str:
         return next((answer.removesuffix(stop) for stop in self._stops if answer.endswith(stop)), answer)

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tunelathe.data.defaults import DefaultsFinder
 from tunelathe.data.example import Example, Rejection
+from tunelathe.data.feedback import is_feedback
 from tunelathe.data.sequences import Tokens, unpack_ids
 from tunelathe.files import write_json
 from tunelathe.recipe.data import Data
@@ -23,8 +25,8 @@ _FLAGS = {
     "truncated": "rows were cut to data.max_length",
     "control_tokens": "texts spell a control token, which is trained as that token",
     "thinking": (
-        "rows hold reasoning, for which the chat template's thinking is switched on, as it must be when the model is "
-        "asked (`chat --think`, or `enable_thinking` in chat_template_kwargs)"
+        "rows hold reasoning, for which the chat template's thinking is switched on (unless all do, a request must "
+        "switch it on too, with `chat --think` or `enable_thinking` in chat_template_kwargs)"
     ),
 }
 
@@ -39,6 +41,7 @@ class Report:
         self.tried: Counter[str] = Counter()
         """Rows of each split that were wanted, which is fewer than were read where a sample is drawn."""
         self.first: tuple[Example, Tokens | None] | None = None
+        self.shared = DefaultsFinder()
         self._sources: list[dict[str, Any]] = []
         self._rejected: dict[str, list[Rejection]] = {"train": [], "eval": []}
         self._flagged: dict[str, dict[str, Any]] = {name: {"count": 0, "rows": []} for name in _FLAGS}
@@ -76,6 +79,7 @@ class Report:
             self._eval_prompts.add(prompt_hash)
             self._eval_systems.setdefault(system, []).append(example.origin)
             return
+        self.shared.add(example, tokens.last.options if tokens and tokens.last else example.chat_template_kwargs)
         if len(self._training_systems) <= _FEW_SYSTEM_PROMPTS:
             self._training_systems.add(system)
         if prompt_hash in self._eval_prompts:
@@ -96,7 +100,7 @@ class Report:
         problems = [
             f"{', '.join(source['files'][:3])} in data.{source['split']} has no rows. Check that it is not empty."
             for source in self._sources
-            if not source["rows"]
+            if not (source["rows"] or all(map(is_feedback, source["files"])))  # a new request log has none yet
         ]
         for split, faults in self._rejected.items():
             rows = self.tried[split]
@@ -111,7 +115,7 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         rejected = [fault for faults in self._rejected.values() for fault in _in_file_order(faults)]
-        notices = list(self.notices)
+        notices = self.notices + self.shared.defaults.notices
         if rejected:
             notices.append(f"{len(rejected)} rows were left out, the first at {rejected[0]}.")
         for name, flagged in self._flagged.items():
@@ -142,6 +146,7 @@ class Report:
             "labels": {"desirable": self._labels[True], "undesirable": self._labels[False]} if self._labels else None,
             "lengths": self._histogram("tokens" if tokens or (example and example.tokens) else "characters"),
             "longest": self.longest or None,
+            "defaults": self.shared.defaults.model_dump(),
             "duplicates": self._duplicates(),
             **self._flagged,
             "example": row_json(example, tokens) if example else None,

@@ -137,7 +137,7 @@ class Shaper:
         if in_turns and example.tools != in_turns:
             raise RowError("its turns and its column of tools list different tools; keep one list")
         if cells.get("options"):
-            example.chat_template_kwargs = _options(cells["options"])
+            example.chat_template_kwargs = read_options(cells["options"])
 
     def _answer(self, prompt: list[Message], cells: dict[str, Any], mapping: ColumnMap) -> list[Message]:
         column, is_answered = mapping.columns["response"], prompt[-1]["role"] == "assistant"
@@ -216,7 +216,8 @@ class Shaper:
         return [_sequence(cells, side) for side in (("chosen_", "rejected_") if is_pair else ("",))]
 
 
-def _options(value: Any) -> dict[str, Any] | None:
+def read_options(value: Any) -> dict[str, Any] | None:
+    """Read chat_template_kwargs."""
     options = plain_json(structure(value, "chat_template_kwargs"))
     if not isinstance(options, dict | None):
         raise RowError("chat_template_kwargs is not a JSON object")

@@ -60,8 +60,8 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     report.save_origins(outputs["report"], rows)
     write_json(outputs["report"] / "report.json", document)
     context.notices += document["notices"]
-    metrics = {name: document[name] for name in ("train_rows", "eval_rows", "rejected_rows")}
-    metrics["eval_rows_left_out"] = report.eval_rows_left_out
+    metrics = {name: document[name] for name in ("train_rows", "eval_rows", "rejected_rows", "defaults")}
+    metrics |= {"eval_rows_left_out": report.eval_rows_left_out, "stop_tokens": tokenizer.stops}
     return Result(outputs, metrics | {"tokens": train.tokens, "trained_tokens": train.trained_tokens})
 
 

@@ -1,14 +1,19 @@
-"""The one way to ask a model, for scoring, `chat` and the Python API: render as training did, generate, and parse."""
+"""The one way to ask a model, for scoring, `chat`, `serve` and Python: render as training did, generate, and parse."""
 
+import functools
+import re
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunelathe.data.defaults import Defaults, Turns
+from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.engines.protocol import backend_of
-from tunelathe.engines.session import Capacity, Session
+from tunelathe.engines.session import GREEDY, Capacity, Ending, Sampling, Session
 from tunelathe.errors import InputError
 from tunelathe.models.folder import TOKENIZER
 from tunelathe.models.template import TemplateRefusal
@@ -18,6 +23,7 @@ from tunelathe.recipe.engines import AnyEngine
 from tunelathe.work.base import Context
 
 BATCH_SIZE = 8
+_SEAM = secrets.token_hex(16)
 
 
 @dataclass(frozen=True)
@@ -28,40 +34,87 @@ class Prompt:
     tools: Sequence[Mapping[str, Any]] | None = None
 
 
+class _StopText(Exception):
+    """A reply has reached one of the caller's stop strings."""
+
+
 class Chat:
     """A loaded model or engine, with its chat template."""
 
     def __init__(self, session: Session, tokenizer: Tokenizer) -> None:
         self.session, self.tokenizer, self.parser = session, tokenizer, ReplyParser.of(tokenizer)
+        self.renderer = Renderer(tokenizer.template, tokenizer.stops, tokenizer.control_tokens.values())
+        self.defaults = Defaults()
 
-    def prompt(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        options: Mapping[str, Any] | None = None,
-    ) -> Prompt:
-        """Render and tokenize a conversation. `options` are chat_template_kwargs."""
-        turns, offered = [dict(each) for each in messages], [dict(each) for each in tools] if tools else None
+    def prompt(self, messages: Turns, tools: Turns | None = None, options: Mapping[str, Any] | None = None) -> Prompt:
+        """Render and tokenize a conversation, with the defaults. `options` are chat_template_kwargs.
+
+        Where a user or a tool spells a control token, it is tokenized in two pieces, so that it stays text.
+        """
+        messages, tools, options = self.defaults.fill(messages, tools, options)
+        turns, offered = list(map(self._with_seams, messages)), [dict(each) for each in tools] if tools else None
         try:
-            text = self.tokenizer.template.render(turns, prompt=True, tools=offered, options=options)
+            pieces = self.tokenizer.template.render(turns, prompt=True, tools=offered, options=options).split(_SEAM)
         except TemplateRefusal as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from None
-        return Prompt(text, self.tokenizer.encode([text])[0], offered)
+        return Prompt("".join(pieces), [token for ids in self.tokenizer.encode(pieces) for token in ids], offered)
 
     def ask(self, prompt: Prompt, limit: int, on_growth: Callable[[str, str], None] | None = None) -> ParsedReply:
         """Stream one reply. `on_growth` gets its reasoning and its text as far as they are written, and then whole."""
-        pieces: list[str] = []
 
-        def keep(text: str) -> None:
-            pieces.append(text)
+        def show(text: str) -> None:
             if on_growth:
-                on_growth(*self.parser.so_far("".join(pieces), prompt.text))
+                on_growth(*self.parser.so_far(text, prompt.text))
 
-        self.session.stream(prompt.ids, limit, keep)
-        reply = self.parser.parse("".join(pieces), prompt.text, prompt.tools)
+        reply = self.parser.parse(self.write(prompt.ids, limit, show)[0], prompt.text, prompt.tools)
         if on_growth:
             on_growth(reply.reasoning, reply)
         return reply
+
+    def write(
+        self,
+        prompt: list[int],
+        limit: int,
+        on_growth: Callable[[str], None],
+        sampling: Sampling = GREEDY,
+        stops: Sequence[str] = (),
+        *,
+        continues: bool = False,
+    ) -> tuple[str, Ending]:
+        """Generate text, up to the first of `stops`. It is a turn of its own, unless it `continues` the prompt's text.
+
+        At each step `on_growth` gets the text so far, less any end that may become a stop.
+        """
+        written, count, lead = "", 0, "" if continues else self._dropped_lead
+        any_stop, longest = re.compile("|".join(map(re.escape, stops))), max(map(len, stops), default=0)
+
+        def keep(piece: str, tokens: int) -> None:
+            nonlocal written, count, lead
+            if piece:
+                piece, lead = piece.removeprefix(lead), ""
+            start, written, count = max(0, len(written) - longest), written + piece, tokens
+            if stops and (found := any_stop.search(written, start)):
+                written = written[: found.start()]
+                raise _StopText
+            ends = range(max(0, len(written) - longest), len(written))
+            on_growth(written[: next((at for at in ends if any(s.startswith(written[at:]) for s in stops)), None)])
+
+        try:
+            ending = self.session.stream(prompt, limit, keep, sampling)
+        except _StopText:
+            ending = Ending(count, stopped=True)
+        return written, ending
+
+    @functools.cached_property
+    def _dropped_lead(self) -> str:
+        """The space that this tokenizer drops before a text's first word, as it did in the scored replies."""
+        ids, decode = self.tokenizer.encode(["a b"])[0], self.tokenizer.decode
+        return "" if decode(ids + ids[-1:]) == decode(ids) + decode(ids[-1:]) else " "
+
+    def _with_seams(self, turn: Mapping[str, Any]) -> dict[str, Any]:
+        if turn.get("role") == "assistant" or not isinstance(text := turn.get("content"), str):
+            return dict(turn)
+        return {**turn, "content": self.renderer.control.sub(lambda found: found[0][0] + _SEAM + found[0][1:], text)}
 
     def ask_all(self, prompts: Sequence[Prompt], limit: int, progress: OnProgress) -> list[tuple[ParsedReply, bool]]:
         """Each prompt's reply, and whether the model ended it itself. Prompts of like length share a batch."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
+from tunelathe.data.defaults import Defaults
 from tunelathe.engines.session import Capacity, Session
 from tunelathe.files import link_or_copy
 from tunelathe.models.folder import TOKENIZER_FILES
@@ -59,6 +60,8 @@ class Backend(ABC, Generic[E]):
     """The most requests that it can be timed with."""
     queues: ClassVar[bool] = False
     """Whether requests that its memory cannot hold wait their turn."""
+    has_server: ClassVar[bool] = False
+    """Whether its sessions talk to a server, whose own routes `serve` passes on."""
 
     @abstractmethod
     def check(self, engine: E, model: ModelFacts, place: Place) -> Checked[E]: ...
@@ -95,6 +98,9 @@ class Backend(ABC, Generic[E]):
         """Why an engine that has been built could not be measured there."""
         return []
 
+    def write_defaults(self, folder: Path, defaults: Defaults) -> None:
+        """Put defaults into any file of an exported engine that does not read its chat template."""
+
     def check_toolchain(self, toolchain: Toolchain | None, machine: Machine) -> None:
         """Refuse a step whose key names another toolchain than this machine's."""
         assert toolchain is None
@@ -116,16 +122,6 @@ class Converts(Protocol):
 
     def convert(self, engine: Any, inputs: Inputs, target: Path, context: Context) -> dict[str, Any]:
         """Write the checkpoint to `target`, and return metrics."""
-
-
-@runtime_checkable
-class Serves(Protocol):
-    """A backend that has an OpenAI-style server."""
-
-    def start_server(
-        self, engine: Any, folder: Path, context: Context, host: str, port: int
-    ) -> AbstractContextManager[Any]:
-        """Start the server, and give the running `Program` once it is ready."""
 
 
 @runtime_checkable

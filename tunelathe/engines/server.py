@@ -1,6 +1,7 @@
 """What sessions on an OpenAI-style server share: starting it, streaming from it, and timing what it sends."""
 
 import contextlib
+import http.client
 import json
 import time
 from abc import abstractmethod
@@ -17,7 +18,7 @@ from tunelathe.process import Program, check_port
 
 LOOPBACK = "127.0.0.1"
 LOAD_SECONDS = 3600
-_REPLY_SECONDS = 1800
+REPLY_SECONDS = 1800
 
 
 def url_of(host: str, port: int) -> str:
@@ -50,16 +51,17 @@ class ServerSession(Session):
     """Sent with every request for a reply."""
     timing_fields: ClassVar[dict[str, Any]] = {}
     """Sent with timed requests."""
+    route_options: ClassVar[frozenset[str] | None] = None
+    """What else its own OpenAI-style routes honour. None for a server that itself refuses what it does not know."""
 
-    def __init__(self, url: str, stop_ids: list[int], program: Program | None = None) -> None:
-        # A connection for each request: servers drop idle ones, and one in use holds a thread of llama-server's.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._client = httpx.Client(base_url=url, trust_env=False, timeout=_REPLY_SECONDS, limits=limits)
+    def __init__(self, url: str, stop_ids: list[int], program: Program | None = None, key: str | None = None) -> None:
+        self.url, self.headers = url, {"authorization": f"Bearer {key}"} if key else {}
         self._stop_ids = stop_ids
         self._program = program
 
-    def close(self) -> None:
-        self._client.close()
+    @property
+    def is_alive(self) -> bool:
+        return self._program is None or self._program.running
 
     @abstractmethod
     def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply: ...
@@ -92,9 +94,8 @@ class ServerSession(Session):
         return self._events("/v1/completions", body)
 
     def _events(self, path: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        with self._explained(), self._client.stream("POST", path, json=body) as response:
-            _check(response)
-            for line in _lines(response.iter_bytes()):
+        with self._response(path, body) as response:
+            for line in map(bytes.rstrip, response):
                 if line == b"data: [DONE]":
                     return
                 if line.startswith(b"data:"):
@@ -106,39 +107,33 @@ class ServerSession(Session):
                         return
         raise TunelatheError("The server broke off a reply.")
 
-    def _post(self, path: str, body: Mapping[str, Any]) -> Any:
-        with self._explained():
-            response = self._client.post(path, json=body)
-        _check(response)
-        return json.loads(response.content.decode(errors="replace"))
+    def _call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        with self._response(path, body) as response:
+            return json.loads(response.read().decode(errors="replace"))
 
     def _without_stop(self, tokens: list[int], *, stopped: bool) -> Reply:
         end = next((index for index, token in enumerate(tokens) if token in self._stop_ids), len(tokens))
         return Reply(tokens[:end], stopped or end < len(tokens))
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _response(self, path: str, body: Mapping[str, Any] | None) -> Iterator[http.client.HTTPResponse]:
+        """POST a body, or GET without one. httpx would take milliseconds from the cores that the engine works on."""
+        # A connection for each request: servers drop idle ones, and one in use holds a thread of llama-server's.
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=REPLY_SECONDS)
+        method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         try:
-            yield
-        except httpx.TransportError as error:
+            connection.request(method, path, data, self.headers | {"content-type": "application/json"})
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    kind = InputError if response.status == 400 else TunelatheError
+                    reason = response.read().decode(errors="replace")[:500]
+                    raise kind(f"The engine's server refused a request (HTTP {response.status}): {reason}")
+                yield response
+        except (OSError, http.client.HTTPException) as error:
             what = f"stopped answering ({type(error).__name__})"
             raise self._program.failure(what) if self._program else TunelatheError(f"The server {what}.") from error
-
-
-def _check(response: httpx.Response) -> None:
-    if not response.is_success:
-        kind = InputError if response.status_code == 400 else TunelatheError
-        reason = response.read().decode(errors="replace")[:500]
-        raise kind(f"The engine's server refused a request (HTTP {response.status_code}): {reason}")
-
-
-def _lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """Split at line feeds alone. httpx also splits at U+2028 and the like, which a reply's text may hold."""
-    rest = b""
-    for piece in pieces:
-        *whole, rest = (rest + piece).split(b"\n")
-        yield from (line.rstrip(b"\r") for line in whole)
-    yield rest
+        finally:
+            connection.close()
 
 
 def _at_once(request: Callable[[list[int]], Any], prompts: list[list[int]]) -> list[Any]:

@@ -2,8 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 if TYPE_CHECKING:
@@ -17,6 +17,38 @@ class Capacity:
     at_once: int = 1
     tokens: int | None = None
     """The longest prompt plus reply. None leaves it to the engine."""
+    served_as: str | None = None
+    """The model's name for the clients of `serve`. With one, an engine's server heeds its operator's own variables."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How each token is picked. At temperature 0 it is the likeliest."""
+
+    temperature: float = 0
+    top_p: float = 1
+    top_k: int = 0
+    """0 for no limit."""
+    seed: int | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Any of the session's `sampling_options`."""
+
+
+GREEDY = Sampling()
+OnStep = Callable[[list[int]], None]
+OnText = Callable[[str, int], None]
+"""Gets the text that a step adds, which may be none, and the count of tokens so far. Raising ends the generation."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a streamed reply ended."""
+
+    tokens: int
+    """With the stop token."""
+    stopped: bool
+    figures: Mapping[str, Any] = field(default_factory=dict)
+    """What the engine's own server adds to its replies."""
 
 
 @dataclass
@@ -54,10 +86,22 @@ class NextTokens:
 
 
 class Session(ABC):
-    """A loaded model that takes token ids. Decoding is always greedy."""
+    """A loaded model that takes token ids. Only `stream` can sample; the rest is greedy."""
 
     batching: ClassVar[Literal["static", "continuous"]]
     """A continuous session may be called from several threads; a static one runs one batch at a time."""
+    sampling_options: ClassVar[frozenset[str]] = frozenset()
+    """The options of a request that it honours beyond Sampling's own."""
+    answers_pages: ClassVar[bool] = False
+    """Whether its own server lets any web page call it."""
+    context_length: int
+    """The most tokens in a prompt and its reply."""
+    slots = 1
+    """How many replies it streams at once."""
+
+    @property
+    def is_alive(self) -> bool:
+        return True
 
     @abstractmethod
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
@@ -68,7 +112,8 @@ class Session(ABC):
         """Sends all the prompts at once, and writes on past any stop token."""
 
     @abstractmethod
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: Callable[[str], None]) -> None: ...
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+        """Write one reply as text that continues the prompt, so its first word keeps any space before it."""
 
     @abstractmethod
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens: ...
@@ -79,22 +124,26 @@ class Session(ABC):
 
 
 class BatchSession(Session):
-    """A session for a runtime in this process, which gives one token for every prompt at each step."""
+    """A session for a runtime that gives one token for every prompt at each step."""
 
     batching = "static"
-
-    _context_length: int
 
     def __init__(self, tokenizer: "ChatTokenizer") -> None:
         self._tokenizer = tokenizer
 
     @abstractmethod
     def _decode(
-        self, prompts: list[list[int]], steps: int, on_step: Callable[[list[int]], None], *, ignore_stop: bool = False
+        self,
+        prompts: list[list[int]],
+        steps: int,
+        on_step: OnStep,
+        sampling: Sampling = GREEDY,
+        *,
+        ignore_stop: bool = False,
     ) -> None: ...
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
-        if len(prompts) > 1 and max(map(len, prompts)) + max_new_tokens > self._context_length:
+        if len(prompts) > 1 and max(map(len, prompts)) + max_new_tokens > self.context_length:
             # A batch ends when its longest row fills the context, which would cut the others short.
             return [self.generate([prompt], max_new_tokens)[0] for prompt in prompts]
         replies = [Reply([]) for _ in prompts]
@@ -114,13 +163,21 @@ class BatchSession(Session):
         self._decode(prompts, output_tokens, lambda _: times.append(time.perf_counter()), ignore_stop=True)
         return [Timing(sent, times[0], times[-1], len(times))] * len(prompts)
 
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: Callable[[str], None]) -> None:
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
         from tokenizers.decoders import DecodeStream
 
-        decoder = DecodeStream(skip_special_tokens=False)  # it holds back the bytes of an unfinished character
+        tokenizer, written, pieces = self._tokenizer, list[int](), list[str]()
+        lead = tokenizer.encode(["a"])[0]  # a decoder drops the space before its first word
+        decoder = DecodeStream(lead, skip_special_tokens=False)  # it holds back the bytes of an unfinished character
 
         def show(tokens: list[int]) -> None:
-            if tokens[0] not in self._tokenizer.stop_ids and (text := decoder.step(self._tokenizer.backend, tokens[0])):
-                on_text(text)
+            written.extend(tokens)
+            if tokens[0] not in tokenizer.stop_ids:
+                pieces.append(decoder.step(tokenizer.backend, tokens[0]) or "")
+                on_text(pieces[-1], len(written))
 
-        self._decode([prompt], max_new_tokens, show)
+        self._decode([prompt], max_new_tokens, show, sampling)
+        whole = tokenizer.decode(lead + written[: len(pieces)]).removeprefix(tokenizer.decode(lead))
+        if rest := whole[sum(map(len, pieces)) :]:
+            on_text(rest, len(written))
+        return Ending(len(written), len(written) > len(pieces))

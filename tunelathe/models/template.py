@@ -105,13 +105,7 @@ class ChatTemplate:
 
         With `prompt`, the text ends where the assistant's reply begins. `options` are chat_template_kwargs.
         """
-        if tools:
-            messages, tools = self._place_tools(messages, tools)
-        if self._doubles_think_blocks:
-            messages = list(map(_with_reasoning_apart, messages))
-        turns = [turn if len(turn) == 2 else _with_reasoning_keys(turn) for turn in messages]
-        if self._wants_parts:
-            turns = list(map(_with_parts, turns))
+        turns, tools = self.respell(messages, tools)
         calls = [call for turn in turns for call in turn.get("tool_calls") or ()]
         # Most templates want a call's arguments as an object. Those that want JSON text fail, or print Python.
         try:
@@ -122,6 +116,15 @@ class ChatTemplate:
             if not calls:
                 raise
         return self._run(list(map(_with_text_arguments, turns)), prompt, tools, options)
+
+    def respell(self, messages: Turns, tools: Turns | None) -> tuple[Turns, Turns | None]:
+        """A conversation's turns and tools, as this template reads them."""
+        if tools:
+            messages, tools = self._place_tools(messages, tools)
+        if self._doubles_think_blocks:
+            messages = list(map(_with_reasoning_apart, messages))
+        turns = [turn if len(turn) == 2 else _with_reasoning_keys(turn) for turn in messages]
+        return list(map(_with_parts, turns)) if self._wants_parts else turns, tools
 
     def _run(self, messages: Turns, prompt: bool, tools: Turns | None, options: Mapping[str, Any] | None) -> str:
         values = {**self._globals, **(options or {}), "messages": messages, "add_generation_prompt": prompt}

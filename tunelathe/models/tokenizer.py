@@ -34,9 +34,13 @@ class Tokenizer(Protocol):
 
     template: ChatTemplate
     response_template: dict[str, Any] | None
+    control_tokens: dict[int, str]
+    start_ids: list[int]
 
     @property
     def stops(self) -> list[str]: ...
+
+    def has_token(self, number: int) -> bool: ...
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 
@@ -80,6 +84,9 @@ class ChatTokenizer:
     def stops(self) -> list[str]:
         """The stop tokens as text."""
         return list(filter(None, map(self.backend.id_to_token, self.stop_ids)))
+
+    def has_token(self, number: int) -> bool:
+        return 0 <= number < 2**31 and self.backend.id_to_token(number) is not None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokenize texts. No tokens are added: the template writes its own BOS."""

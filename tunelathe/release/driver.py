@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from tunelathe.environment import now
-from tunelathe.errors import InputError, TransientError, TunelatheError
+from tunelathe.errors import DamagedStoreError, InputError, TransientError, TunelatheError
 from tunelathe.pipeline.records import RunRecord, run_file, settle_promotion
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scheduler import Runner, Scheduler
+from tunelathe.pipeline.step import MERGE
 from tunelathe.planning.preflight import checked_pins
 from tunelathe.recipe.model import Recipe
 from tunelathe.release import gate
+from tunelathe.release.defaults import defaults_facts
 from tunelathe.release.lineage import lineage, lineage_facts
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
@@ -89,7 +91,10 @@ def store_report(store: Store, record: RunRecord) -> tuple[bytes, str | None]:
     """Make a run's report, and keep it in the store. Returns the page, and its address if it could be kept."""
     from tunelathe.report.html import render_report, report_file
 
-    page = render_report(store, record, lineage_facts(lineage(store, record)))
+    asked: list[tuple[str, str]] = []
+    with contextlib.suppress(DamagedStoreError):
+        asked = defaults_facts(store, record) if MERGE in record.done else []
+    page = render_report(store, record, lineage_facts(lineage(store, record)), asked)
     with contextlib.suppress(TunelatheError, OSError):  # the store may be read-only, or full
         store.storage.write(report_file(record.run), page)
         return page, f"{store.url}/{report_file(record.run)}"

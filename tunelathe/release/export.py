@@ -1,4 +1,4 @@
-"""Brings a step's files out of the store. A model or an engine gets a model card."""
+"""Brings a step's files out of the store. A model or an engine gets its defaults and a model card."""
 
 import json
 from pathlib import Path
@@ -10,8 +10,10 @@ from tunelathe.files import partial_beside
 from tunelathe.pipeline.records import RunRecord, find_run
 from tunelathe.pipeline.step import MERGE, built_engine
 from tunelathe.recipe.train import Train
+from tunelathe.release.defaults import defaults_facts, defaults_of, write_defaults
 from tunelathe.release.lineage import lineage, lineage_facts
 from tunelathe.release.reference import resolve
+from tunelathe.release.versions import version_of
 from tunelathe.report.markdown import escape, table
 from tunelathe.report.summary import summarize
 from tunelathe.report.table import result_rows
@@ -25,7 +27,7 @@ def export_files(store: Store, reference: str, name: str, target: Path) -> None:
     """Copy one output into `target`, or several into a subfolder each. Nothing that is there is overwritten."""
     registered = find_version(store, reference)[1] if "@" in reference else None
     record = None if registered and registered.run is None else find_run(store, reference)
-    card, runnable = None, None
+    runnable = None
     if record is None or (registered and name in ("engine", "model", registered.title)):
         runnable = resolve(store, f"{reference}/{name}")
     else:
@@ -38,16 +40,16 @@ def export_files(store: Store, reference: str, name: str, target: Path) -> None:
                 f"The step '{name}' has figures but no files. See them with `tunelathe show {record.run}`."
             )
     if runnable:
-        outputs, card = (
-            {name: runnable.version.digest},
-            _model_card(store, runnable.reference, runnable.version, record),
-        )
+        outputs = {name: runnable.version.digest}
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is in the way. Name a new or empty folder.")
     with partial_beside(target / "_" if target.exists() else target) as partial:
         for output, digest in outputs.items():
             store.blobs.get_folder(digest, partial / output if len(outputs) > 1 else partial, editable=True)
-        if card:
+        if runnable:
+            version = runnable.version
+            has_defaults = bool(record) and write_defaults(partial, version, defaults_of(store, version))
+            card = _model_card(store, runnable.reference, version, record, has_defaults)
             (partial / CARD).write_text(card, encoding="utf-8")
         if not target.exists():
             partial.rename(target)
@@ -77,7 +79,8 @@ def _engine_folder(store: Store, record: RunRecord, name: str) -> Path | None:
         if not store.blobs.is_local(digest):
             return None
         with partial_beside(folder) as partial:
-            store.blobs.get_folder(digest, partial)
+            version = version_of(record, name)
+            write_defaults(store.blobs.get_folder(digest, partial), version, defaults_of(store, version))
             try:
                 partial.rename(folder)
             except OSError:
@@ -86,9 +89,9 @@ def _engine_folder(store: Store, record: RunRecord, name: str) -> Path | None:
     return folder
 
 
-def _model_card(store: Store, reference: str, version: Version, record: RunRecord | None) -> str:
+def _model_card(store: Store, reference: str, version: Version, record: RunRecord | None, has_defaults: bool) -> str:
     header: dict[str, object] = {"tags": ["tunelathe"]}
-    parts = [f"# {escape(reference)}", f"The digest of these files in their store is `{version.digest}`."]
+    parts = [f"# {escape(reference)}", f"The digest of this version in its store is `{version.digest}`."]
     if record is None:
         parts.append("They were imported, so their training is not recorded.")
     else:
@@ -97,12 +100,19 @@ def _model_card(store: Store, reference: str, version: Version, record: RunRecor
             header["base_model"] = origins["model"]["source"]
         facts = [("recipe", record.name), ("run", f"{record.run}, started {record.started}")]
         facts += lineage_facts(origins, whole_paths=False)
+        parts += ["## How to ask it", table([["what", "default"], *map(list, defaults_facts(store, record))])]
+        parts.append(
+            "The chat template beside this card fills these in where a request gives none."
+            if has_defaults
+            else "The chat template beside this card cannot hold these, so send them with each request."
+        )
         parts += ["## Made from", table([["what", "which"], *map(list, facts)])]
         parts += ["The base model's licence and those of the data apply to these weights."]
         if rows := result_rows(summarize(record, "")):
             parts += ["## Measured on held-out rows", table(rows)]
+        asked = defaults_of(store, version).model_dump(exclude={"several"})
         # Indented JSON cannot close the fence: each of its lines begins with a brace, a quote or a value.
-        settings = json.dumps({"train": train, "engine": version.engine}, indent=2)
+        settings = json.dumps({"defaults": asked, "train": train, "engine": version.engine}, indent=2)
         parts += ["## Settings", f"```json\n{settings}\n```"]
     front = "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items())
     return f"---\n{front}---\n\n" + "\n\n".join(parts) + "\n"

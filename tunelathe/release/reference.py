@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from tunelathe.engines.protocol import Serves, backend_named, tokenizer_folder
+from tunelathe.engines.protocol import backend_named, tokenizer_folder
 from tunelathe.engines.session import Capacity
 from tunelathe.errors import InputError, suggestion
 from tunelathe.pipeline.records import find_run
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Recipe
+from tunelathe.release.defaults import defaults_of
 from tunelathe.release.versions import register, version_of, versions_of
 from tunelathe.site.machine import this_machine
 from tunelathe.site.model import Site
@@ -40,7 +41,10 @@ class Runnable:
 
 
 def resolve(store: Store, reference: str, *, prefer_server: bool = False) -> Runnable:
-    """Find what a REF names: a run or NAME@ALIAS, alone for what would ship, or followed by /ENGINE or /model."""
+    """Find what a REF names: a run or NAME@ALIAS, alone for what would ship, or followed by /ENGINE or /model.
+
+    With `prefer_server`, a run alone means its first engine that has a server of its own, if any has.
+    """
     owner, _, name = reference.partition("/")
     if "@" in owner:
         log, version = find_version(store, owner)
@@ -49,7 +53,7 @@ def resolve(store: Store, reference: str, *, prefer_server: bool = False) -> Run
     record = find_run(store, owner)
     if prefer_server and not name:
         built = versions_of(record).items()
-        name = next((n for n, v in built if v.engine and isinstance(backend_named(v.engine["backend"]), Serves)), "")
+        name = next((n for n, v in built if v.engine and backend_named(v.engine["backend"]).has_server), "")
     version = version_of(record, name)
     return Runnable(f"{record.run}/{version.title}", version)
 
@@ -72,14 +76,22 @@ def checked_out(store: Store, runnable: Runnable, site: Site) -> Iterator[tuple[
 
 
 @contextlib.contextmanager
-def loaded(store: Store, runnable: Runnable, site: Site) -> Iterator["Chat"]:
+def loaded(
+    store: Store,
+    runnable: Runnable,
+    site: Site,
+    capacity: Capacity | None = None,
+    log: Callable[[str], None] | None = None,
+) -> Iterator["Chat"]:
+    """Load a version with its defaults. `log` gets the output of any server that it starts."""
     from tunelathe.engines.chat import open_chat
 
-    with (
-        checked_out(store, runnable, site) as (folder, context),
-        open_chat(runnable.engine, folder, tokenizer_folder(folder), context, Capacity()) as chat,
-    ):
-        yield chat
+    defaults = defaults_of(store, runnable.version)
+    with checked_out(store, runnable, site) as (folder, context):
+        context.log = log or context.log
+        with open_chat(runnable.engine, folder, tokenizer_folder(folder), context, capacity or Capacity()) as chat:
+            chat.defaults = defaults
+            yield chat
 
 
 def promote(store: Store, reference: str, alias: str, why: str, warn: Callable[[str], None]) -> dict[str, Any]:

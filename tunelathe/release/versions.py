@@ -31,20 +31,20 @@ def versions_of(record: RunRecord) -> dict[str, Version]:
         raise InputError(f"Run {record.run} ended before it had a tuned model. `tunelathe runs` lists the others.")
     summary, training = summarize(record, ""), record.done[FINETUNE].key
     folders = {"model": record.digest(TUNED_WEIGHTS), "tokenizer": record.digest(TOKENIZER)}
+    shared = {"run": record.run, "training": training, "defaults": summary["defaults"]}
     placed = dict(zip(record.engines, record.pins["engines"], strict=True))
     versions = [
         Version(
-            run=record.run,
             title=(name := engine["name"]),
             engine=placed[name]["engine"],
             toolchain=placed[name]["toolchain"],
             folders=folders | {"engine": record.digest(built_engine(name))},
             quality=engine["quality"],
-            training=training,
+            **shared,
         )
         for engine in summary["engines"]
     ]
-    versions.append(Version(run=record.run, folders=folders, quality=summary["tuned"]["quality"], training=training))
+    versions.append(Version(folders=folders, quality=summary["tuned"]["quality"], **shared))
     return {version.title: version for version in versions}
 
 

@@ -24,8 +24,8 @@ def report_file(run_id: str) -> str:
     return f"reports/{run_id}.html"
 
 
-def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]]) -> bytes:
-    """`facts` say what the run was made from."""
+def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]], asked: list[tuple[str, str]]) -> bytes:
+    """Render the page. `facts` say what the run was made from, and `asked` how its model is to be asked."""
     summary = summarize(record, store.url)
     models = models_in(summary)
     metrics = list(dict.fromkeys(name for model in models for name in model["quality"] or {}))
@@ -50,6 +50,7 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]])
         data=data,
         changes=changes,
         facts=facts,
+        asked=asked,
     )
     return visible(page).encode()
 

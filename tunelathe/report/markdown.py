@@ -31,6 +31,9 @@ def run_page(summary: dict[str, Any], report: str | None) -> str:
     if report:
         command = shlex.join(["tunelathe", "report", summary["run"], "--store", summary["store"]])
         parts.append(f"**The report** is at {escape(report)}. To get a copy, run: {escape(command)}")
+    if (gate := summary["gate"]) and gate["passed"] and gate["alias"]:
+        command = shlex.join(["tunelathe", "serve", f"{summary['name']}@{gate['alias']}", "--store", summary["store"]])
+        parts.append(f"To serve it, run: {escape(command)}")
     parts += [table(rows) for rows in (result_rows(summary), steps) if len(rows) > 1]
     return "\n\n".join(parts)
 

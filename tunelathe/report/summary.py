@@ -3,7 +3,7 @@
 from typing import Any
 
 from tunelathe.pipeline.records import RunRecord
-from tunelathe.pipeline.step import BASE, MERGE, TUNED, StepId, Subject
+from tunelathe.pipeline.step import BASE, MERGE, TOKENIZE, TUNED, StepId, Subject
 
 Figures = dict[str, Any]
 _LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
@@ -35,6 +35,7 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
         "base": _scores(record, BASE),
         "tuned": tuned,
         "engines": engines,
+        "defaults": record.metrics(TOKENIZE).get("defaults"),
         "gate": record.gate,
         "steps": [step.model_dump() for step in record.steps],
         "notices": list(dict.fromkeys(notices)),

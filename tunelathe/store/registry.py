@@ -37,6 +37,8 @@ class Version(BaseModel):
     quality: dict[str, float | None] | None = None
     training: str | None = None
     """The key of the step that trained it, which stands for its base model, its tokens and its settings."""
+    defaults: dict[str, Any] | None = None
+    """How it is to be asked. None for one that was imported, or stored by release 0.1."""
 
     @property
     def digest(self) -> str:

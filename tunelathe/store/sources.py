@@ -24,6 +24,7 @@ Choose = Callable[[list[str]], list[str]]
 
 _REMEMBER_FROM_BYTES = 32 * 2**20
 _SETTLED_SECONDS = 5
+_START = "start-sha256:"
 _WILDCARD = re.compile(r"[*?]|\[.+]")
 
 
@@ -50,6 +51,19 @@ def pin_files(location: str, choose: Choose) -> PinnedFiles:
     )
 
 
+def pin_growing(file: PinnedFile) -> PinnedFile:
+    """Pin a small file that is still being added to, by all that it holds now."""
+    content = _read(file.location)
+    return PinnedFile(location=file.location, version=f"{_START}{sha256(content)}", size=len(content))
+
+
+def _read(location: str) -> bytes:
+    if not location.startswith("s3://"):
+        return Path(location).read_bytes()
+    bucket, key = open_bucket(location)
+    return bucket.read(key) or b""
+
+
 def fetch_files(files: PinnedFiles, folder: Path, context: Context) -> None:
     total, done = sum(file.size for file in files.values()), 0
     for name, file in files.items():
@@ -62,7 +76,10 @@ def fetch_file(file: PinnedFile, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     version = None
     with suppress(FileNotFoundError):
-        if file.location.startswith("s3://"):
+        if file.version.startswith(_START):
+            target.write_bytes(content := _read(file.location)[: file.size])
+            version = f"{_START}{sha256(content)}"
+        elif file.location.startswith("s3://"):
             bucket, key = open_bucket(file.location)
             bucket.download(key, target)
             version = f"etag:{stat[0]}" if (stat := bucket.stat(key)) else None

@@ -89,7 +89,7 @@ class PinnedFile(Settings):
 
     location: str
     version: str
-    """`sha256:DIGEST` for a local file, `etag:TAG` for an S3 object."""
+    """`sha256:DIGEST` for a local file, `etag:TAG` for an S3 object, `start-sha256:DIGEST` for one that grows."""
     size: int
 
 

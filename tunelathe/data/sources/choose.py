@@ -3,6 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
+from tunelathe.data.feedback import is_requests
 from tunelathe.download.archives import inner_name, is_bundle
 from tunelathe.errors import InputError
 
@@ -20,6 +21,8 @@ _SPLIT_WORDS = [word for words in _SPLITS for word in words]
 
 def choose_files(names: list[str], where: str, split: str | None, folder: str | None, notices: list[str]) -> list[str]:
     wanted = [name for name in names if not folder or PurePosixPath(name).is_relative_to(folder)]
+    if any(map(is_requests, wanted)) and not (wanted := [name for name in wanted if not is_requests(name)]):
+        return []  # a request log with no feedback yet
     visible = [name for name in wanted if not _NOT_DATA.search(name)]
     chosen = [name for name in visible if is_bundle(name) or _suffix(name) in SUFFIXES]
     chosen = [name for name in chosen if _suffix(name) != ".txt"] or chosen  # beside tables, .txt files are notes

@@ -5,11 +5,13 @@ an F16 file with an importance matrix, which they all share.
 """
 
 import importlib.metadata
+import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
+from tunelathe.data.defaults import Defaults
 from tunelathe.engines.gguf import programs
 from tunelathe.engines.gguf.families import context_lengths, context_limit, estimate_bytes, family_problems
 from tunelathe.engines.gguf.programs import CONTEXT_FILE, MODEL_FILE
@@ -17,9 +19,9 @@ from tunelathe.engines.gguf.splitting import tokenizer_kind
 from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts, copy_tokenizer
 from tunelathe.engines.session import Capacity, Session
 from tunelathe.errors import InputError
-from tunelathe.files import parse_json, read_json, write_json
+from tunelathe.files import parse_json, read_json, replacing, write_json
 from tunelathe.models.skeleton.model import Weight
-from tunelathe.process import Program, free_port
+from tunelathe.process import free_port
 from tunelathe.recipe.engines import Gguf, GgufType
 from tunelathe.site.machine import Place, Tools
 from tunelathe.work.base import Context, Inputs
@@ -29,6 +31,8 @@ _QUANTIZERS = ("llama-quantize", "llama-imatrix")
 
 
 class GgufBackend(Backend[Gguf]):
+    has_server = True
+
     def check(self, engine: Gguf, model: ModelFacts, place: Place) -> Checked[Gguf]:
         problems = family_problems(model.architecture, model.config)
         if not problems and (tokenizer := model.read_file("tokenizer.json")):
@@ -94,21 +98,20 @@ class GgufBackend(Backend[Gguf]):
         from tunelathe.engines.gguf.session import LlamaSession
         from tunelathe.engines.server import LOOPBACK, url_of
 
-        lengths, port = read_json(folder / CONTEXT_FILE), free_port()
+        lengths, port, key = read_json(folder / CONTEXT_FILE), free_port(), secrets.token_hex()
         tokens = lengths["usual"] if capacity.tokens is None else min(capacity.tokens + 1, lengths["longest"])
         stop_ids = read_json(folder / "generation_config.json")["eos_token_id"]
-        with (
-            programs.private_server(folder, context, port, capacity.at_once, tokens) as server,
-            closing(LlamaSession(url_of(LOOPBACK, port), stop_ids, server)) as session,
-        ):
-            yield session
+        with programs.server(folder, context, port, key, capacity, tokens) as server:
+            is_shared = programs.shares_context(capacity)
+            yield LlamaSession(url_of(LOOPBACK, port), stop_ids, server, key, shares_context=is_shared)
 
-    def start_server(
-        self, engine: Gguf, folder: Path, context: Context, host: str, port: int
-    ) -> AbstractContextManager[Program]:
-        return programs.public_server(
-            folder, context, host, port, engine.title, read_json(folder / CONTEXT_FILE)["usual"]
-        )
+    def write_defaults(self, folder: Path, defaults: Defaults) -> None:
+        from tunelathe.engines.gguf.ollama import modelfile
+        from tunelathe.models.tokenizer import ChatTokenizer
+
+        text = modelfile(ChatTokenizer(folder), read_json(folder / CONTEXT_FILE)["usual"], [], defaults.system)
+        with replacing(folder / "Modelfile") as partial:
+            partial.write_bytes(text.encode())
 
     def capabilities(self, tools: Tools) -> list[Capability]:
         def with_programs(what: str, *names: str) -> Capability:

@@ -25,7 +25,7 @@ class _Frame:
     """Replaces `opening`. None when the model takes no system prompt."""
 
 
-def modelfile(tokenizer: ChatTokenizer, context_length: int, notices: list[str]) -> str:
+def modelfile(tokenizer: ChatTokenizer, context_length: int, notices: list[str], system: str | None = None) -> str:
     lines = [f"FROM ./{MODEL_FILE}"]
     if frame := _find_frame(tokenizer.template):
         bos = automatic_bos(tokenizer)
@@ -35,9 +35,13 @@ def modelfile(tokenizer: ChatTokenizer, context_length: int, notices: list[str])
             "The chat template cannot be put in Ollama's language, so the Modelfile has no TEMPLATE and Ollama will "
             "guess one. llama-server uses the model's own."
         )
+    # SYSTEM has no escapes. A prompt that it cannot hold still applies: an exported template has it as its default.
+    if system and '"""' not in system and not system.endswith('"') and system.replace("\n", "").isprintable():
+        lines.append(f'SYSTEM """{system}"""')
     stops = [tokenizer.decode([number]) for number in tokenizer.stop_ids]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and stop and '"' not in stop]
-    lines += [f"PARAMETER num_ctx {context_length}", "PARAMETER repeat_penalty 1"]  # Ollama's default is 1.1
+    lines += [f"PARAMETER num_ctx {context_length}", "PARAMETER repeat_penalty 1", "PARAMETER temperature 0"]
+    lines.append("PARAMETER top_k 1")  # Ollama's OpenAI routes set the temperature to 1 where a request gives none
     return "\n".join(lines) + "\n"
 
 

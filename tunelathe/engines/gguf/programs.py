@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.engines.gguf.families import context_lengths
+from tunelathe.engines.session import Capacity
 from tunelathe.errors import InputError
 from tunelathe.process import Program, run_program
 from tunelathe.progress import Progress
@@ -58,31 +59,25 @@ def quantize(checkpoint: Path, target: Path, quantization: str, context: Context
     )
 
 
-def private_server(
-    folder: Path, context: Context, port: int, slots: int, tokens: int
+def server(
+    folder: Path, context: Context, port: int, key: str, capacity: Capacity, tokens: int
 ) -> AbstractContextManager[Program]:
-    """Start a server for our own requests. It caches no old prompts, and replies keep their control tokens."""
-    from tunelathe.engines.server import LOOPBACK
+    """Start llama-server on loopback, for requests that hold `key`. Only the slots keep old prompts."""
+    from tunelathe.engines.server import LOOPBACK, running_server
 
-    options = ["--parallel", str(slots), "--ctx-size", str(slots * tokens), "--cache-ram", "0", "--special"]
-    return _server(folder, context, LOOPBACK, port, options, _without_user_settings())
-
-
-def public_server(
-    folder: Path, context: Context, host: str, port: int, name: str, tokens: int
-) -> AbstractContextManager[Program]:
-    """Start a server for users. llama-server's own LLAMA_ARG_* and LLAMA_API_KEY variables apply."""
-    options = ["--alias", name, *([] if "LLAMA_ARG_CTX_SIZE" in os.environ else ["--ctx-size", str(tokens)])]
-    return _server(folder, context, host, port, options, dict(os.environ))
-
-
-def _server(
-    folder: Path, context: Context, host: str, port: int, options: list[str], env: dict[str, str]
-) -> AbstractContextManager[Program]:
-    from tunelathe.engines.server import running_server
-
+    settings = {"N_PARALLEL": capacity.at_once, "CTX_SIZE": capacity.at_once * tokens, "CACHE_RAM": 0}
+    if capacity.served_as:
+        settings |= {"CTX_SIZE": tokens} | ({"KV_UNIFIED": 1} if shares_context(capacity) else {})
+    env = {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()}
+    env |= (dict(os.environ) if capacity.served_as else _without_user_settings()) | {"LLAMA_API_KEY": key}
     command = [_require("llama-server", context), "--model", str(folder / MODEL_FILE), "--offline", *_threads()]
-    return running_server([*command, "--host", host, "--port", str(port), *options], host, port, env, context.log)
+    command += ["--host", LOOPBACK, "--port", str(port), "--alias", capacity.served_as or "tuned"]
+    return running_server(command, LOOPBACK, port, env, context.log)
+
+
+def shares_context(capacity: Capacity) -> bool:
+    """Whether the server's slots share one context, as is llama-server's way unless it is told how many to have."""
+    return bool(capacity.served_as) and "LLAMA_ARG_N_PARALLEL" not in os.environ
 
 
 def _run(name: str, arguments: list[Any], cwd: Path, context: Context) -> None:

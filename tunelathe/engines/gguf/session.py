@@ -1,25 +1,53 @@
 """Generation through `llama-server`. Only its own route, not the OpenAI-style one, answers with token ids."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tunelathe.engines.server import ServerSession
-from tunelathe.engines.session import NextTokens, Reply
+from tunelathe.engines.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
+from tunelathe.errors import InputError
 from tunelathe.files import read_json
 from tunelathe.models.folder import GENERATION_CONFIG
 from tunelathe.models.template import ChatTemplate
+from tunelathe.process import Program
 
 _LIKELIEST = 512
 # The server parses even a plain completion as a chat message, and fails the request if that is not valid UTF-8.
 _PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
+_SAMPLING_OPTIONS = """
+    adaptive_decay adaptive_target cache_prompt dry_allowed_length dry_base dry_multiplier dry_penalty_last_n
+    dry_sequence_breakers dynatemp_exponent dynatemp_range frequency_penalty grammar id_slot ignore_eos json_schema
+    logit_bias lora min_keep min_p mirostat mirostat_eta mirostat_tau n_cache_reuse n_discard n_indent n_keep
+    presence_penalty repeat_last_n repeat_penalty response_format samplers t_max_predict_ms top_n_sigma typical_p
+    xtc_probability xtc_threshold
+"""
+_ROUTE_OPTIONS = """
+    add_generation_prompt backend_sampling continue_final_message grammar_lazy grammar_triggers logprobs n n_cmpl
+    n_predict n_probs parallel_tool_calls parse_tool_calls post_sampling_probs preserved_tokens reasoning_format
+    response_fields return_progress return_tokens thinking_budget_tokens timings_per_token tool_choice top_logprobs
+    verbose
+"""
 
 
 class LlamaSession(ServerSession):
     fields = {"chat_parser": _PARSE_NOTHING}
     timing_fields = {"cache_prompt": False}
+    answers_pages = True
+    sampling_options = frozenset(_SAMPLING_OPTIONS.split())
+    route_options = frozenset(_ROUTE_OPTIONS.split())
+
+    def __init__(self, url: str, stop_ids: list[int], program: Program, key: str, *, shares_context: bool) -> None:
+        super().__init__(url, stop_ids, program, key)
+        settings = self._call("/props")
+        self.slots, self.context_length = settings["total_slots"], settings["default_generation_settings"]["n_ctx"]
+        self._free_tokens = self.context_length * (1 if shares_context else self.slots)
+        self._freed = threading.Condition()
+        self._control_texts: dict[int, str] = {}
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         """Predict with a request for each token. The server keeps the prompt, so each computes only one more."""
@@ -29,17 +57,45 @@ class LlamaSession(ServerSession):
             table[place, list(row)] = list(row.values())
         return NextTokens(np.nanargmax(table, -1).tolist(), table)
 
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: Callable[[str], None]) -> None:
-        for event in self._events("/completion", self._request(prompt, max_new_tokens, stream=True)):
-            if event["content"] and not set(event["tokens"]) & set(self._stop_ids):
-                on_text(event["content"])
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+        request = self._request(prompt, max_new_tokens, stream=True, **_sampling_fields(sampling))
+        with self._room_for(len(prompt) + min(max_new_tokens, self.context_length // 16)):
+            for event in self._events("/completion", request):
+                if not (event["stop"] or set(event["tokens"]) & set(self._stop_ids)):
+                    text = event["content"] or "".join(map(self._control_text, event["tokens"]))
+                    on_text(text, event["tokens_predicted"])
+        return Ending(event["tokens_predicted"], event["stop_type"] == "eos", {"timings": event["timings"]})
+
+    def _control_text(self, token: int) -> str:
+        """The text of a control token, which the server leaves out and which may mark a part of the reply."""
+        if token not in self._control_texts:
+            self._control_texts[token] = self.decode([token])
+        return self._control_texts[token]
+
+    @contextlib.contextmanager
+    def _room_for(self, tokens: int) -> Iterator[None]:
+        """Wait until a request fits beside the others. Slots that overflow the context they share all fail."""
+        tokens = min(tokens, self.context_length)
+        with self._freed:
+            self._freed.wait_for(lambda: self._free_tokens >= tokens)
+            self._free_tokens -= tokens
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._free_tokens += tokens
+                self._freed.notify_all()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special": False, "parse_special": True}
-        return [self._post("/tokenize", {"content": text} | options)["tokens"] for text in texts]
+        return [self._call("/tokenize", {"content": text} | options)["tokens"] for text in texts]
+
+    def start_ids(self) -> list[int]:
+        """The BOS that the server puts before text that no template wraps, if it does."""
+        return list(self._call("/tokenize", {"content": "", "add_special": True})["tokens"][:1])
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._post("/detokenize", {"tokens": list(ids)})["content"])
+        return str(self._call("/detokenize", {"tokens": list(ids)})["content"])
 
     def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply:
         answer = self._complete(prompt, max_new_tokens)  # streamed, it leaves out tokens that end inside a character
@@ -54,11 +110,30 @@ class LlamaSession(ServerSession):
         return {entry["id"]: max(entry["logprob"], -104.0) for entry in entries}  # below that, float32 has only 0
 
     def _complete(self, prompt: list[int], max_new_tokens: int, **fields: Any) -> Any:
-        return self._post("/completion", self._request(prompt, max_new_tokens, **fields))
+        return self._call("/completion", self._request(prompt, max_new_tokens, **fields))
 
     def _request(self, prompt: list[int], max_new_tokens: int, **fields: Any) -> dict[str, Any]:
         body = {"prompt": prompt, "n_predict": max_new_tokens, "temperature": 0, "return_tokens": True}
         return body | self.fields | fields
+
+
+def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
+    fields = dict(sampling.extra)
+    if sampling.temperature:  # the server's own defaults would narrow the choice further than was asked
+        asked = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": 0}
+        fields = asked | {"seed": -1 if sampling.seed is None else sampling.seed} | fields
+    if wanted := fields.pop("response_format", None):
+        fields["json_schema"] = _schema_of(wanted)
+    return fields
+
+
+def _schema_of(wanted: Any) -> Mapping[str, Any]:
+    match wanted:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
+            return schema
+        case {"type": "json_object" | "json_schema"}:
+            return {"type": "object"}
+    raise InputError("The type of response_format must be text, json_object or json_schema.")
 
 
 class ServerTokenizer:
@@ -68,8 +143,12 @@ class ServerTokenizer:
         settings = read_json(folder / "tokenizer_config.json")
         self.template = ChatTemplate(settings.pop("chat_template"), settings)
         self.response_template: dict[str, Any] | None = None
-        self.stops = [session.decode([number]) for number in read_json(folder / GENERATION_CONFIG)["eos_token_id"]]
+        self.control_tokens = {n: session.decode([n]) for n in read_json(folder / GENERATION_CONFIG)["eos_token_id"]}
+        self.stops, self.start_ids = list(self.control_tokens.values()), session.start_ids()
         self._session = session
+
+    def has_token(self, number: int) -> bool:
+        return 0 <= number < 2**31  # the server refuses any other that it lacks
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._session.encode(list(texts))

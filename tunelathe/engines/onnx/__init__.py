@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU, built by onnxruntime-genai's builder and run in this process."""
+"""ONNX Runtime on the CPU, built by onnxruntime-genai's builder."""
 
 import importlib.metadata
 import os
@@ -112,9 +112,15 @@ class OnnxBackend(Backend[Onnx]):
 
     @contextmanager
     def open_session(self, engine: Onnx, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:
-        from tunelathe.engines.onnx.session import OnnxSession
+        if capacity.served_as:
+            from tunelathe.engines.onnx.worker import worker_session
 
-        yield OnnxSession(folder)
+            with worker_session(folder, context.log) as session:
+                yield session
+        else:
+            from tunelathe.engines.onnx.session import OnnxSession
+
+            yield OnnxSession(folder)
 
     def capabilities(self, tools: Tools) -> list[Capability]:
         what = "int8, int4, none"

@@ -5,7 +5,7 @@ It cannot share our environment, and importing it starts MPI, so it only ever ru
 
 import importlib.util
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from tunelathe.files import files_under, link_or_copy, read_json, write_json
 from tunelathe.models.folder import CONFIG, GENERATION_CONFIG
 from tunelathe.models.portable import make_portable
 from tunelathe.models.skeleton.model import Weight, elements
-from tunelathe.process import Program, free_port
+from tunelathe.process import free_port
 from tunelathe.progress import Progress
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.site.machine import Machine, Place, Tools
@@ -40,7 +40,7 @@ _HOW_TO_GET_MODELOPT = "Install it with `pip install 'tunelathe[modelopt]'`."
 
 
 class TensorRtBackend(Backend[TensorRtLlm]):
-    queues = True
+    queues = has_server = True
 
     def check(self, engine: TensorRtLlm, model: ModelFacts, place: Place) -> Checked[TensorRtLlm]:
         try:
@@ -140,21 +140,8 @@ class TensorRtBackend(Backend[TensorRtLlm]):
         def encode(texts: list[str]) -> Any:
             return installation.drive("encode", {"tokenizer": tokenizer, "texts": texts}, context, 1800)
 
-        assert engine.max_seq_len is not None
-        with (
-            installation.serve(commands.serve(engine, folder, LOOPBACK, port), LOOPBACK, port, context) as server,
-            closing(TensorRtSession(url_of(LOOPBACK, port), stop_ids, server, engine.max_seq_len, encode)) as session,
-        ):
-            yield session
-
-    @contextmanager
-    def start_server(
-        self, engine: TensorRtLlm, folder: Path, context: Context, host: str, port: int
-    ) -> Iterator[Program]:
-        with _able_to_load(folder, context).serve(
-            commands.serve(engine, folder, host, port), host, port, context
-        ) as up:
-            yield up
+        with installation.serve(commands.serve(engine, folder, LOOPBACK, port), LOOPBACK, port, context) as server:
+            yield TensorRtSession(url_of(LOOPBACK, port), stop_ids, server, engine, encode)
 
     def time(
         self,

@@ -4,19 +4,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tunelathe.engines.server import ServerSession
-from tunelathe.engines.session import NextTokens, Reply
+from tunelathe.engines.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
 from tunelathe.errors import InputError
 from tunelathe.process import Program
+from tunelathe.recipe.engines import TensorRtLlm
+
+_SAMPLING_OPTIONS = "frequency_penalty logit_bias min_p min_tokens presence_penalty repetition_penalty response_format"
 
 
 class TensorRtSession(ServerSession):
     timing_fields = {"detokenize": False}
+    sampling_options = frozenset(_SAMPLING_OPTIONS.split())
 
     def __init__(
-        self, url: str, stop_ids: list[int], server: Program, max_seq_len: int, encode: Callable[[list[str]], Any]
+        self, url: str, stop_ids: list[int], server: Program, engine: TensorRtLlm, encode: Callable[[list[str]], Any]
     ) -> None:
         super().__init__(url, stop_ids, server)
-        self._max_seq_len = max_seq_len
+        assert engine.max_seq_len is not None
+        self.context_length, self.slots = engine.max_seq_len, engine.max_batch_size
         self._encode = encode
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
@@ -28,12 +33,20 @@ class TensorRtSession(ServerSession):
         ids: list[list[int]] = self._encode(texts)
         return ids
 
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: Callable[[str], None]) -> None:
-        as_written = {"skip_special_tokens": False, "spaces_between_special_tokens": False}  # they mark its parts
-        for chunk in self._chunks(prompt, max_new_tokens, stop_token_ids=self._stop_ids, **as_written):
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+        fields: dict[str, Any] = {
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }  # they mark its parts
+        if sampling.temperature:
+            fields |= {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
+        tokens, ending = 0, None
+        for chunk in self._chunks(prompt, max_new_tokens, stop_token_ids=self._stop_ids, **fields, **sampling.extra):
+            tokens = (chunk.get("usage") or {}).get("completion_tokens") or tokens + len(chunk["choices"])
             for choice in chunk["choices"]:
-                if choice.get("text"):
-                    on_text(choice["text"])
+                on_text(choice.get("text") or "", tokens)
+                ending = choice.get("finish_reason") or ending
+        return Ending(tokens, ending == "stop")
 
     def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply:
         tokens, ending = self._tokens(prompt, max_new_tokens, stop_token_ids=self._stop_ids)
@@ -49,6 +62,6 @@ class TensorRtSession(ServerSession):
         return tokens, ending
 
     def _chunks(self, prompt: list[int], max_tokens: int, **fields: Any) -> Iterator[dict[str, Any]]:
-        if len(prompt) >= self._max_seq_len:
+        if len(prompt) >= self.context_length:
             raise InputError(f"A prompt of {len(prompt)} tokens fills the engine's max_seq_len. Raise that.")
-        return super()._chunks(prompt, min(max_tokens, self._max_seq_len - len(prompt)), **fields)
+        return super()._chunks(prompt, min(max_tokens, self.context_length - len(prompt)), **fields)

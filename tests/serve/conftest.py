@@ -1,0 +1,109 @@
+"""The server in this process, in front of a model that says what it is told to; and a store with real engines."""
+
+import contextlib
+import queue
+import shutil
+import threading
+from unittest import mock
+
+import pytest
+import uvicorn
+
+from tests.support import needs
+from tests.support.projects import Project
+from tests.support.serving import Api
+from tests.support.templates import described_model, template
+from tunelathe.data.defaults import Defaults
+from tunelathe.engines.chat import Chat
+from tunelathe.engines.session import GREEDY, BatchSession
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.release.reference import Runnable
+from tunelathe.serve import app
+
+
+class Scripted(BatchSession):
+    context_length = 4000
+    next_tokens = encode = None
+
+    def __init__(self, tokenizer):
+        super().__init__(tokenizer)
+        self.script, self.prompts, self.samplings, self.steps = "Hello there.", [], [], 0
+        self.before_step = lambda: None
+
+    def _decode(self, prompts, steps, on_step, sampling=GREEDY, *, ignore_stop=False):
+        self.prompts += prompts
+        self.samplings.append(sampling)
+        for token in [*self._tokenizer.encode([self.script])[0], self._tokenizer.stop_ids[0]][:steps]:
+            self.before_step()
+            self.steps += 1
+            on_step([token])
+
+
+@pytest.fixture
+def scripted(tmp_path, tiny_model):
+    """Starts a server. The result also has the `model`, and the text of the `last_prompt`."""
+
+    def start(name="qwen3", *, log=None, waiting=8, **defaults):
+        tokenizer = ChatTokenizer(described_model(tmp_path / name, tiny_model, template(name)))
+        chat, ready, servers = Chat(Scripted(tokenizer), tokenizer), queue.Queue(), []
+        chat.defaults = Defaults(**defaults)
+        options = {"log": log and str(log), "queue": waiting, "on_ready": lambda _, url: ready.put(url)}
+        thread = threading.Thread(target=app.serve, args=(None, None, "run", "127.0.0.1", 0), kwargs=options)
+
+        def run(server, sockets):
+            servers.append(server)
+            ready.put(None)
+            real_run(server, sockets)
+
+        real_run = uvicorn.Server.run
+        with (
+            mock.patch("tunelathe.serve.follower.resolve", return_value=Runnable("kinds@3/model", None)),
+            mock.patch("tunelathe.serve.follower.loaded", return_value=contextlib.nullcontext(chat)),
+            mock.patch.object(uvicorn.Server, "run", run),
+        ):
+            thread.start()
+            api, _ = Api(ready.get(timeout=60)), ready.get(timeout=60)
+
+        def stop():
+            api.http.close()
+            api.openai.close()
+            servers[0].should_exit = True
+            thread.join()
+
+        api.model, api.tokenizer, api.stop = chat.session, tokenizer, stop
+        api.last_prompt = lambda: tokenizer.decode(chat.session.prompts[-1])
+        stack.callback(stop)
+        return api
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture(scope="package")
+def trained(tmp_path_factory, tiny_model, prefect_server):
+    """A finished run with a system prompt, whose ONNX engine is kinds@production."""
+    needs.program("llama-server")
+    folder = tmp_path_factory.mktemp("trained")
+    system = 'Is it a "fruit" or {{ animal }}?\nSay é.'
+    project = Project(
+        folder,
+        tiny_model,
+        data={name: {"source": f"{name}.jsonl", "system": system} for name in ("train", "eval")},
+        engines=[{"backend": "onnx", "quantization": "none"}, {"backend": "gguf", "quantization": "f16"}],
+        benchmark={"concurrency": []},
+        gate={"engine": "onnx-none"},
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TUNELATHE_HOME", str(folder / "home"))
+        patch.setenv("PREFECT_API_URL", prefect_server.api_url)
+        project.system, project.store = system, folder / "store"
+        project.result = project.run(store=project.store)
+    project.id = project.result["run"]
+    return project
+
+
+@pytest.fixture
+def store(trained, tmp_path, monkeypatch):
+    """A copy of that run's store, as the default one."""
+    monkeypatch.setenv("TUNELATHE_STORE", str(tmp_path / "store"))
+    return shutil.copytree(trained.store, tmp_path / "store")

@@ -1,0 +1,107 @@
+"""How a version is to be asked: found in its rows, applied wherever it is asked, and written into its exports."""
+
+import tarfile
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer, GenerationConfig
+
+import tunelathe
+from tests.support.needs import ROOT
+from tests.support.projects import document, write_jsonl
+from tests.support.serving import ollama, stored_replies, user
+from tests.support.templates import MODEL_TEMPLATES, described_model, template, tool
+from tunelathe.data.defaults import Defaults
+from tunelathe.files import read_json, write_json
+from tunelathe.models.template import TemplateRefusal
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.pipeline.records import find_run
+from tunelathe.pipeline.step import TOKENIZE
+from tunelathe.release.defaults import defaults_of_run, write_defaults
+from tunelathe.store.registry import Version
+from tunelathe.store.store import open_store
+
+
+def chat(system, **more):
+    turns = [*user("Hi"), {"role": "assistant", "content": "Hello"}]
+    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns} | more
+
+
+@pytest.mark.parametrize(
+    ("rows", "system", "tools", "several"),
+    [
+        ([chat("A"), chat("A")], "A", None, []),
+        ([chat(None), chat(None)], None, None, []),
+        ([chat("A"), chat("B"), chat("A")], None, None, ["system prompts"]),
+        ([chat(None), chat("A")], None, None, ["system prompts"]),
+        ([chat("A", tools=[tool("clock")])] * 2, "A", [tool("clock")], []),
+        ([chat("A", tools=[tool("clock")]), chat("A")], "A", None, ["lists of tools"]),
+    ],
+)
+def test_a_default_is_what_every_training_row_shares(project, tiny_model, rows, system, tools, several):
+    write_jsonl(project.folder / "train.jsonl", rows)
+    model = described_model(project.folder / "model", tiny_model, template("qwen2_5"))
+
+    shown = document("data", project.recipe, "--set", f"model={model}")
+
+    assert shown["defaults"] == {"system": system, "tools": tools, "chat_template_kwargs": {}, "several": several}
+    assert any("must bring its own" in notice for notice in shown["notices"]) == bool(several)
+
+
+@pytest.mark.parametrize("name", MODEL_TEMPLATES)
+def test_an_exported_template_fills_in_the_defaults(name, tmp_path, tiny_model):
+    folder = described_model(tmp_path, tiny_model, template(name))
+    write_json(folder / "generation_config.json", {"do_sample": True, "temperature": 0.7, "eos_token_id": 2})
+    plain, tools, options = ChatTokenizer(folder).template, [tool("clock", zone="string")], {"enable_thinking": False}
+    system = [{"role": "system", "content": 'Say "{{ é }}" {% 🙂 \\n\n'}]
+    try:
+        wanted = plain.render(system + user("Hi"), prompt=True, tools=tools, options=options)
+    except TemplateRefusal:
+        pytest.skip("it takes no such conversation")
+
+    defaults = Defaults(system=system[0]["content"], tools=tools, chat_template_kwargs=options)
+    assert write_defaults(folder, Version(folders={}), defaults)
+
+    exported, own = ChatTokenizer(folder).template, [{"role": "system", "content": "Mine"}, *user("Hi")]
+    assert exported.render(user("Hi"), prompt=True) == wanted
+    assert exported.render(own, prompt=True) == plain.render(own, prompt=True, tools=tools, options=options)
+    assert read_json(folder / "generation_config.json") == {"do_sample": False, "eos_token_id": 2}
+
+
+@pytest.mark.slow
+def test_python_chat_and_every_export_have_them(trained, store, tmp_path):
+    with tunelathe.load_engine("kinds@production") as engine:
+        assert trained.system in engine._chat.prompt(user("Hi")).text
+    exports = {name: tunelathe.export(trained.id, name, tmp_path / name) for name in ("model", "onnx-none", "gguf-f16")}
+    for tokenizer in (*map(AutoTokenizer.from_pretrained, exports.values()), tunelathe.load_model(trained.id)[1]):
+        assert trained.system in tokenizer.apply_chat_template(user("Hi"), tokenize=False)
+    assert not GenerationConfig.from_pretrained(exports["model"]).do_sample
+    assert not read_json(exports["onnx-none"] / "genai_config.json")["search"]["do_sample"]
+    assert all("Say é." in (folder / "README.md").read_text() for folder in exports.values())
+    assert "Say é." in Path(document("report", trained.id, "-o", tmp_path)["path"]).read_text()
+    assert document("verify")["damaged"] == []
+
+
+@pytest.mark.slow
+def test_ollama_gives_the_gates_replies(trained, store, tmp_path):
+    scored = stored_replies(trained.id, "gguf-f16", tmp_path)
+    with ollama(tunelathe.export(trained.id, "gguf-f16", tmp_path / "out"), tmp_path) as api:
+        assert {question: api.reply(question) for question in scored} == scored
+        counted = api.ask("Hi", max_tokens=1).usage.prompt_tokens
+    with tunelathe.load_engine(f"{trained.id}/onnx-none") as engine:
+        assert counted == len(engine._chat.prompt(user("Hi")).ids)
+
+
+@pytest.mark.slow
+def test_a_run_that_kept_no_defaults_gets_them_from_its_rows(trained, store):
+    record = find_run(open_store(), trained.id)
+    kept = record.done[TOKENIZE].metrics.pop("defaults")
+    assert defaults_of_run(open_store(), record) == Defaults(**kept) == Defaults(system=trained.system)
+
+
+def test_a_version_of_the_first_release_exports_with_its_defaults(tmp_path):
+    with tarfile.open(ROOT / "tests" / "store" / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    exported = tunelathe.export("kinds@production", "engine", tmp_path / "out", store=tmp_path / "store")
+    assert "PARAMETER temperature 0" in (exported / "Modelfile").read_text()
+    assert "How to ask it" in (exported / "README.md").read_text()

@@ -1,0 +1,132 @@
+"""Finds how a version is to be asked, says so in words, and writes it into exported files."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from tunelathe.data.defaults import Defaults, DefaultsFinder
+from tunelathe.engines.protocol import backend_named, tokenizer_folder
+from tunelathe.environment import home
+from tunelathe.errors import InputError
+from tunelathe.files import read_json, replacing, write_json
+from tunelathe.models.folder import GENERATION_CONFIG, PROCESSOR_TEMPLATES, TEMPLATE
+from tunelathe.models.template import TOOL_LIST_KEYS, ChatTemplate, TemplateRefusal
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.pipeline.records import RunRecord, find_run
+from tunelathe.pipeline.step import DATA_FILES, DATA_REPORT, TOKENIZE, TOKENIZER
+from tunelathe.recipe.model import Recipe
+from tunelathe.store.registry import Version
+from tunelathe.store.scratch import scratch_folder
+from tunelathe.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+_NOT_DECODING = ("_token_id", "_version", "max_length", "max_new_tokens", "cache_implementation", "use_cache")
+
+
+def defaults_of(store: Store, version: Version) -> Defaults:
+    if version.defaults is None and version.run:
+        return defaults_of_run(store, find_run(store, version.run))
+    return Defaults.model_validate(version.defaults or {})
+
+
+def defaults_of_run(store: Store, record: RunRecord) -> Defaults:
+    """A run's defaults. Release 0.1 kept none, so its stored rows are read again, once on each machine."""
+    if kept := record.metrics(TOKENIZE).get("defaults"):
+        return Defaults.model_validate(kept)
+    remembered = home() / "cache" / "defaults" / record.done[TOKENIZE].key
+    if not remembered.exists():
+        from tunelathe.data.prepare import Prepared, prepare
+
+        recipe = Recipe.model_validate(record.recipe)
+        left_out = json.loads(store.blobs.read_file(record.digest(DATA_REPORT), "report.json"))["rejected"]
+        finder, lines = DefaultsFinder(), {(row["source"], row["line"]) for row in left_out}
+
+        def take(row: Prepared, _: object) -> None:
+            if not row.is_eval and (row.example.source, row.example.line) not in lines:
+                finder.add(row.example, None)  # that release read no template arguments
+
+        with scratch_folder() as scratch:
+            files = store.blobs.get_folder(record.digest(DATA_FILES), scratch / "files")
+            try:
+                prepare(files, recipe.data, recipe.train.objective, None, take)
+            except InputError as error:
+                # The version must still open, so it gets what the rows before that one share.
+                logger.warning("Not all training rows of run %s could be read for its defaults: %s", record.run, error)
+        write_json(remembered, finder.defaults.model_dump())
+    return Defaults.model_validate(read_json(remembered))
+
+
+def defaults_facts(store: Store, record: RunRecord) -> list[tuple[str, str]]:
+    """How a run's model is asked, as labelled lines for the card and the report."""
+    defaults = defaults_of_run(store, record)
+    if not (stops := record.metrics(TOKENIZE).get("stop_tokens")):
+        with scratch_folder() as scratch:
+            stops = ChatTokenizer(store.blobs.get_folder(record.digest(TOKENIZER), scratch)).stops
+    differ = "none: the training rows have several, so each request must bring its own"
+    tools = ", ".join(tool["function"]["name"] for tool in defaults.tools or ())
+    return [
+        ("system prompt", differ if "system prompts" in defaults.several else defaults.system or "none"),
+        ("tools", differ if "lists of tools" in defaults.several else tools or "none"),
+        ("template arguments", json.dumps(defaults.chat_template_kwargs) if defaults.chat_template_kwargs else "none"),
+        ("stop tokens", " ".join(stops)),
+        ("decoding", "greedy"),
+    ]
+
+
+def write_defaults(folder: Path, version: Version, defaults: Defaults) -> bool:
+    """Make a copy of a version's files decode greedily and fill in its defaults, in whatever loads them.
+
+    Returns whether the chat template could take the defaults.
+    """
+    settings = tokenizer_folder(folder)
+    generation = read_json(settings / GENERATION_CONFIG)
+    kept = {key: value for key, value in generation.items() if key.endswith(_NOT_DECODING)}
+    write_json(settings / GENERATION_CONFIG, kept | {"do_sample": False})
+    tokenizer = ChatTokenizer(settings)
+    source = _opening(defaults, tokenizer.template) + tokenizer.template.source
+    if is_held := _renders_alike(ChatTemplate(source, tokenizer.named_tokens), tokenizer.template, defaults):
+        with replacing(settings / TEMPLATE) as partial:
+            partial.write_bytes(source.encode())
+        for path in (settings / name for name in ("tokenizer_config.json", *PROCESSOR_TEMPLATES)):
+            if "chat_template" in (values := read_json(path)):
+                write_json(path, values | {"chat_template": source})
+    if version.engine:
+        backend_named(version.engine["backend"]).write_defaults(folder, defaults)
+    return is_held
+
+
+def _opening(defaults: Defaults, template: ChatTemplate) -> str:
+    """Jinja that writes nothing, and sets what the caller has left out."""
+    rules = [(f"{key} is not defined", key, _literal(value)) for key, value in defaults.chat_template_kwargs.items()]
+    rules = [rule for rule in rules if rule[1].isidentifier()]
+    (system,), tools = template.respell([{"role": "system", "content": defaults.system or ""}], defaults.tools)
+    listed = {key: system[key] for key in TOOL_LIST_KEYS if key in system}
+    if tools:
+        rules.append(("tools is not defined or tools is none", "tools", _literal(tools)))
+    if defaults.system is not None or listed:
+        turn = _literal({key: system[key] for key in ("role", "content")})
+        rules.append(("messages[0]['role'] not in ['system', 'developer']", "messages", f"[{turn}] + messages"))
+    for key, text in listed.items():
+        turn = f"dict(messages[0], {key}={_literal(text)})"
+        rules.append((f"'{key}' not in messages[0]", "messages", f"[{turn}] + messages[1:]"))
+    return "".join(f"{{% if {when} %}}{{% set {name} = {value} %}}{{% endif %}}\n" for when, name, value in rules)
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _renders_alike(with_defaults: ChatTemplate, plain: ChatTemplate, defaults: Defaults) -> bool:
+    question = [{"role": "user", "content": "Question"}]
+    messages, tools, options = defaults.fill(question, None, None)
+    try:
+        wanted = plain.render(messages, prompt=True, tools=tools, options=options)
+        return with_defaults.render(question, prompt=True) == wanted
+    except TemplateRefusal:
+        return False

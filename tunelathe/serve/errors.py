@@ -1,0 +1,41 @@
+"""Failures as OpenAI's clients expect them."""
+
+import logging
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from tunelathe.errors import InputError, TransientError, TunelatheError, describe
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self._param, self._code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        """What a client is told of any exception. Details of the server's own faults go to the operator alone."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, f"{error.detail}.")
+        if isinstance(error, InputError) and not isinstance(error, TransientError):
+            return cls(400, str(error))
+        logger.error("A request failed: %s", describe(error), exc_info=not isinstance(error, TunelatheError))
+        return cls(500, "The engine failed on this request. The server's output says why.")
+
+    def document(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        message = str(self).encode(errors="backslashreplace").decode()  # it may quote half of a surrogate pair
+        param = self._param and self._param.encode(errors="backslashreplace").decode()
+        return {"error": {"message": message, "type": kind, "param": param, "code": self._code}}
+
+    def response(self) -> JSONResponse:
+        headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+        return JSONResponse(self.document(), self.status, headers.get(self.status))

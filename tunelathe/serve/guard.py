@@ -1,0 +1,133 @@
+"""What every request passes first: the key, the limits, and a hold on one version until it is answered or abandoned."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import threading
+import time
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tunelathe.serve.errors import ApiError
+from tunelathe.serve.follower import Follower, Served
+from tunelathe.serve.metrics import Metrics
+
+KEY_VARIABLE = "TUNELATHE_API_KEY"
+MOST_BODY_BYTES = 2 * 2**20
+CHAT, TEXT, FEEDBACK = "/v1/chat/completions", "/v1/completions", "/v1/feedback"
+
+_BODY_SECONDS = 60
+_PROBES = ("/health", "/v1/health", "/metrics")
+_OPEN_IN_LLAMA_SERVER = ("/", "/index.html", "/bundle.js", "/bundle.css", "/models", "/v1/models", "/api/tags")
+
+
+@dataclass
+class Exchange:
+    """One request, as its route sees it."""
+
+    served: Served
+    has_key: bool
+    """Whether it brought a right key, or none is needed."""
+    body: bytes = b""
+    began: float = field(default_factory=time.perf_counter)
+    ended: threading.Event = field(default_factory=threading.Event)
+    """Set when nobody waits for the reply any more, which stops its generation."""
+    cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
+
+
+def api_keys() -> list[str]:
+    """The keys that open the server. Each variable may list several, with commas between them."""
+    listed = ",".join(os.environ.get(name, "") for name in (KEY_VARIABLE, "LLAMA_API_KEY"))
+    return [key.strip() for key in listed.split(",") if key.strip()]
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, follower: Follower, metrics: Metrics, queue: int) -> None:
+        self._app, self._follower, self._metrics, self._queue = app, follower, metrics, queue
+        self._keys, self._admitted = [os.fsencode(key) for key in api_keys()], 0
+        self._open = _PROBES if os.environ.get(KEY_VARIABLE) else _PROBES + _OPEN_IN_LLAMA_SERVER
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, headers, status, is_whole = scope["path"], Headers(scope=scope), 0, False
+
+        async def reply(message: Message) -> None:
+            nonlocal status, is_whole
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message)["tunelathe-version"] = served.runnable.reference
+            is_whole = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        with self._follower.lease() as served:
+            exchange = scope["exchange"] = Exchange(served, self._has_key(headers))
+            scope["app"] = self  # with one, the router raises for a wrong method instead of answering in plain text
+            try:
+                async with exchange.cleanup:
+                    exchange.cleanup.callback(exchange.ended.set)
+                    if not (exchange.has_key or path in self._open or scope["method"] == "OPTIONS"):
+                        message = "Send the server's key, as `Authorization: Bearer KEY`."
+                        raise ApiError(401, message, code="invalid_api_key")
+                    exchange.body = await _read_body(headers, receive)
+                    if scope["method"] == "POST" and path != FEEDBACK:
+                        self._admit(exchange)
+                    await self._until_client_leaves(scope, receive, reply)
+            except Exception as error:
+                refusal = ApiError.of(error)
+                if not status:
+                    await refusal.response()(scope, receive, reply)
+        if path not in _PROBES:
+            route = path if path in (CHAT, TEXT, FEEDBACK) else "other"
+            self._metrics.requests.labels(served.name, route, status if is_whole else 499).inc()
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else headers.get("x-api-key", scheme)).strip().encode("latin-1")
+        return not self._keys or any(secrets.compare_digest(given, key) for key in self._keys)
+
+    def _admit(self, exchange: Exchange) -> None:
+        session, in_flight = exchange.served.chat.session, self._metrics.in_flight.labels(exchange.served.name)
+        if not session.is_alive:
+            raise ApiError(503, "The engine has stopped, and is being started again.")
+        if self._admitted >= session.slots + self._queue:
+            raise ApiError(429, f"The queue is at its limit of {self._queue} requests. Try again.", code="queue_full")
+
+        def count(change: int) -> None:
+            self._admitted += change
+            in_flight.inc(change)
+
+        count(1)
+        exchange.cleanup.callback(count, -1)
+
+    async def _until_client_leaves(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def nothing() -> Message:
+            return await asyncio.Future()
+
+        answering = asyncio.ensure_future(self._app(scope, nothing, send))
+        leaving = asyncio.ensure_future(receive())  # after the body, all that can come is the end of the connection
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            answering.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await answering
+
+
+async def _read_body(headers: Headers, receive: Receive) -> bytes:
+    body, has_more = bytearray(), True
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            while has_more and max(len(body), int(headers.get("content-length", 0))) <= MOST_BODY_BYTES:
+                message = await receive()
+                body += message.get("body", b"")
+                has_more = message.get("more_body", False)
+    except TimeoutError:
+        raise ApiError(408, f"The request's body did not arrive within {_BODY_SECONDS} s.") from None
+    if has_more or len(body) > MOST_BODY_BYTES:
+        raise ApiError(
+            413, f"The request's body is over the limit of {MOST_BODY_BYTES:,} bytes.", code="body_too_large"
+        )
+    return bytes(body)
