@@ -1,16 +1,19 @@
 """What TensorRT-LLM is refused before training, and that all the rest gives command lines that its contract allows."""
 
+import importlib
 import itertools
 import json
 from typing import get_args
 
 import pytest
 
-from tests.support.tensorrt import contract_file
+from tests.support.needs import ROOT
+from tests.support.tensorrt import HERE, contract_file
 from tests.support.tensorrt.contract import Violation, check_options, parse
 from tunelathe.engines.protocol import ModelFacts, backend_of
 from tunelathe.engines.tensorrt_llm import commands
 from tunelathe.engines.tensorrt_llm.gpus import compute_capability, is_model
+from tunelathe.engines.tensorrt_llm.rules import KV_CACHES, MODES
 from tunelathe.errors import InputError
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.engines import TensorRtLlm, TensorRtMode
@@ -63,6 +66,8 @@ def family(name):
         ),
         ({"quantization": "w4a16_gptq"}, family("GemmaForCausalLM"), "GPTQ is only for"),
         ({"quantization": "w4a16_awq", "group_size": 128}, SMOLLM2, "Use `group_size: 64`"),
+        ({"quantization": "w4a8_awq", "group_size": 64}, {}, "only in groups of 128"),
+        ({"quantization": "w4a8_awq"}, SMOLLM2, "Choose w4a16_awq"),
         ({"quantization": "w4a16_awq", "tensor_parallel": 8}, {"intermediate_size": 11008}, "1376 inputs"),
         ({"quantization": "fp8", "group_size": 64}, {}, "means nothing"),
         ({"tensor_parallel": 2}, SMOLLM2, "cannot split 9 attention heads"),
@@ -74,6 +79,23 @@ def family(name):
 def test_refusals(settings, circumstances, named):
     (problem,) = check(settings, **circumstances).problems
     assert named in problem
+
+
+@pytest.mark.parametrize("name", ["Llama", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi", "Phi3", "Falcon", "GPTJ"])
+def test_every_calibration_that_is_allowed_has_a_flow_in_the_converter(name, monkeypatch):
+    monkeypatch.syspath_prepend(HERE)
+    package, allowed = importlib.import_module("package"), 0
+    for mode, cache in itertools.product(MODES, KV_CACHES):
+        checked = check({"quantization": mode, "kv_cache": cache}, gpu="B200", **family(f"{name}ForCausalLM"))
+        asked = package.QuantConfig(quant_algo=MODES[mode].algorithm, kv_cache_quant_algo=KV_CACHES[cache])
+        if asked.calibrated and not checked.problems:
+            package.check_quantization(name, asked, 512)
+            allowed += 1
+    assert allowed >= 12
+
+
+def test_the_requirements_name_torchs_build_for_cuda_13():
+    assert "torch==2.9.1+cu130" in (ROOT / "infra" / "requirements-tensorrt-llm.txt").read_text().split()
 
 
 def test_defaults_follow_the_toolchain_and_the_model():
@@ -140,7 +162,7 @@ def test_every_command_line_keeps_the_contract(version, count, tmp_path):
         if engine.runtime == "engine":
             parse(generation, commands.build(engine, tmp_path, tmp_path, tmp_path))
         flags = parse(generation, commands.serve(engine, tmp_path, "127.0.0.1", 8000))
-        check_options(commands.options(engine), flags)
+        check_options(commands.options(engine, reuse=True), flags)
         assert flags.get("--backend", "pytorch") == backend
         for at_once in (1, 8):
             flags = parse(generation, commands.bench(engine, tmp_path, tmp_path, 16, at_once))

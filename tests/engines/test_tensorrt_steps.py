@@ -1,18 +1,25 @@
 """TensorRT-LLM's steps, against stand-ins that can fail, hang or write nothing."""
 
 import json
+import os
+import re
 
 import psutil
 import pytest
+import yaml
 
 from tests.support.engines import Workbench, cases_for, save_merged
+from tests.support.models import VOCABULARY
+from tests.support.needs import ROOT
 from tests.support.tensorrt import StandIn, contract_file
+from tests.support.training import examples_for, inputs_for
 from tunelathe.engines import server
 from tunelathe.engines.protocol import ModelFacts, backend_of
 from tunelathe.engines.session import Capacity
 from tunelathe.engines.tensorrt_llm import bench as trtllm_bench
+from tunelathe.engines.tensorrt_llm.installation import _entry
 from tunelathe.errors import InputError, TunelatheError
-from tunelathe.files import read_json
+from tunelathe.files import read_json, write_json
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.site.machine import Machine, Place, Tools
 from tunelathe.work.kinds import Load, Speed, Toolchain
@@ -38,10 +45,32 @@ def time(bench):
 
 
 @pytest.mark.parametrize("mode", ["W4A16_AWQ", "INT8"])
-def test_calibration_uses_the_training_rows(mode, workbench, tools, model):
-    workbench(quantization=mode, kv_cache="int8").convert()
+def test_calibration_uses_every_training_row_with_no_padding(mode, model, tools, tmp_path):
+    (folder := tmp_path / "attempt").mkdir()  # "mpt" in a path is taken for the model's family
+    bench, examples = Workbench(TensorRtLlm(quantization=mode), model, folder, tools.machine), examples_for("sft", 40)
+    bench.inputs["train"] = inputs_for(tmp_path, model, examples)["train"]
+    bench.convert()
     (call,) = tools.calls("convert")
-    assert sorted(call["texts"]) == sorted(f"{case.prompt_text}{case.reference}<|im_end|>" for case in cases_for(model))
+    assert sorted(call["rows"]) == sorted(row.input_ids for (row,) in examples)
+
+
+def test_qwens_int8_cache_is_calibrated_on_few_rows(tools, tmp_path):
+    model = save_merged(tmp_path / "qwen", "qwen2")
+    Workbench(TensorRtLlm(kv_cache="int8"), model, tmp_path, tools.machine).convert()
+    (call,) = tools.calls("convert")
+    assert set(call["texts"]) == {f"{case.prompt_text}{case.reference}<|im_end|>" for case in cases_for(model)}
+
+
+def test_the_server_knows_every_stop_token_and_reuses_blocks(tools, tmp_path):
+    model = save_merged(tmp_path / "model")
+    write_json(model / "generation_config.json", {"eos_token_id": list(range(VOCABULARY))})
+    bench = Workbench(TensorRtLlm(), model, tmp_path, tools.machine)
+    bench.build()
+    with bench.session(Capacity()) as session:
+        assert session._tokens([5, 6], 4) == ([], "stop")  # asked as its own clients ask, with no stop_token_ids
+    assert yaml.safe_load((bench.inputs["engine"] / "options.yaml").read_text())["kv_cache_config"][
+        "enable_block_reuse"
+    ]
 
 
 def test_weight_only_modes_convert_rank_by_rank(workbench, tools):
@@ -131,6 +160,13 @@ def test_every_command_goes_through_a_containers_prefix(model, tools, tmp_path, 
     entered = (tmp_path / "entered").read_text()
     assert f"{home} env TRTLLM_NO_USAGE_STATS=1" in entered
     assert all(name in entered for name in ("driver.py convert", "trtllm-build --", "trtllm-serve /"))
+
+
+def test_the_manuals_container_runs_as_the_worker():
+    (example,) = re.findall(r"(?s)```yaml\n([^`]*prefix:.*?)```", (ROOT / "docs" / "tensorrt-llm.md").read_text())
+    assert f"--user {os.getuid()}:{os.getgid()} " in " ".join(
+        _entry(Tools(**yaml.safe_load(example)["tools"]).tensorrt_llm)
+    )
 
 
 def test_this_machine_is_probed(model, tools, monkeypatch):

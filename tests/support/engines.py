@@ -74,7 +74,9 @@ class Workbench:
 
     def convert(self):
         if isinstance(self.backend, Converts) and (checkpoint := self.backend.checkpoint_of(self.engine)):
-            train = {"train": self.inputs["eval"]} if self.backend.calibrates(checkpoint) else {}
+            train = (
+                {"train": self.inputs.get("train", self.inputs["eval"])} if self.backend.calibrates(checkpoint) else {}
+            )
             return self.run(Convert, train, engine=checkpoint)
         return None
 

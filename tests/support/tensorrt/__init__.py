@@ -1,6 +1,7 @@
 """A stand-in for an installation of TensorRT-LLM: its programs, its Python package, gptqmodel and nvidia-smi.
 
 They enforce the contract that was read from NVIDIA's documentation and source. Their figures mean nothing.
+A path in a comment is under tensorrt_llm/ in NVIDIA's repository, unless it begins with cpp/.
 """
 
 import json

@@ -10,7 +10,7 @@ _OPTIONS = {
     **dict.fromkeys(["max_batch_size", "max_num_tokens", "max_seq_len"], int),
     **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size"], int),
     "scheduler_config": {"capacity_scheduler_policy": ["GUARANTEED_NO_EVICT", "MAX_UTILIZATION", "STATIC_BATCH"]},
-    "kv_cache_config": {"dtype": ["auto", "fp8"]},
+    "kv_cache_config": {"dtype": ["auto", "fp8"], "enable_block_reuse": [True, False]},
 }
 
 

@@ -6,6 +6,7 @@ import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import safetensors
 import yaml
 from contract import begin, check_options, parse, require
 
@@ -30,6 +31,10 @@ def bench(flags, generation, fault):
     rows = [json.loads(line) for line in Path(flags["--dataset"]).read_text().splitlines()]
     require(all(set(row) == {"task_id", "output_tokens", "input_ids"} for row in rows), "bad dataset")
     require(Path(flags["--model_path"], "tokenizer.json").exists(), "no tokenizer")
+    # bench/benchmark/__init__.py, `get_general_cli_options`, and bench/build/dataclasses.py, `get_param_count`
+    require("model_type" in read(Path(flags["--model_path"], "config.json")), "not a Hugging Face config")
+    weights = Path(flags["--model_path"], "model.safetensors")
+    require(weights.exists() and safetensors.deserialize(weights.read_bytes()), "not a safetensors repo")
     engine = flags.get("--backend") == "tensorrt" and fault != "wrong backend"
     folder = Path(flags["--engine_dir" if engine else "--model_path"])
     made = folder / ("config.json" if engine else "hf_quant_config.json")
@@ -60,6 +65,10 @@ def serve(flags, generation, fault):
     model = model or Llama(config, folder / "model.safetensors")
     require(model.config["torch_dtype" if not engine else "dtype"] in ("float16", "bfloat16"), "not a 16-bit model")
     tokenizer = Tokenizer.from_file(str(Path(flags["--tokenizer"], "tokenizer.json")))
+    # llmapi/llm.py, `_try_load_generation_config`: it looks beside the model, and never in the tokenizer's folder.
+    stop_ids = [tokenizer.token_to_id(read(Path(flags["--tokenizer"], "tokenizer_config.json"))["eos_token"])]
+    if (folder / "generation_config.json").exists():
+        stop_ids += read(folder / "generation_config.json")["eos_token_id"]
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -77,7 +86,7 @@ def serve(flags, generation, fault):
             ids = []
             while len(ids) < body["max_tokens"]:
                 ids.append(model.next_token(body["prompt"] + ids))
-                if ids[-1] in body.get("stop_token_ids", []):
+                if ids[-1] in body.get("stop_token_ids", []) + ([] if body.get("ignore_eos") else stop_ids):
                     self.event({"choices": [{"text": "", "token_ids": [], "finish_reason": "stop"}]})
                     break
                 text = tokenizer.decode(ids[-1:], body.get("skip_special_tokens", True))

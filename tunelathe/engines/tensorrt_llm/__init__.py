@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tunelathe.data.defaults import Defaults
 from tunelathe.engines.protocol import (
     TOKENIZER_FOLDER,
     Backend,
@@ -117,14 +118,19 @@ class TensorRtBackend(Backend[TensorRtLlm]):
             copy_tokenizer(model, target / TOKENIZER_FOLDER)
             link_or_copy(model / CONFIG, target / TOKENIZER_FOLDER / CONFIG)
             make_portable(target / TOKENIZER_FOLDER)
+            _place_generation_config(target)
             write_json(target / _BUILT_WITH, installation.toolchain.model_dump())
         else:
             for name, path in files_under(checkpoint).items():
                 link_or_copy(path, target / name)
-        commands.write_options(commands.options(engine), target / commands.OPTIONS_FILE)
+        options = commands.options(engine, reuse=rules.reuses_blocks(read_json(model / CONFIG)))
+        commands.write_options(options, target / commands.OPTIONS_FILE)
         context.progress(Progress("proving that it loads"))
         with self.open_session(engine, target, context, Capacity()) as session:
             session.generate([[0]], 1)
+
+    def write_defaults(self, folder: Path, defaults: Defaults) -> None:
+        _place_generation_config(folder)
 
     @contextmanager
     def open_session(
@@ -205,6 +211,11 @@ def _target(place: Place) -> rules.Target:
             "In the site file give it both, as in `tensorrt_llm: 1.2.1` and `gpu: H100`."
         )
     return rules.Target(version, rules.generation(version) < (1, 3), gpu, compute_capability(gpu), place.machine.gpus)
+
+
+def _place_generation_config(built: Path) -> None:
+    """trtllm-serve takes its stop tokens from beside the engine, not from the tokenizer's folder."""
+    write_json(built / GENERATION_CONFIG, read_json(tokenizer_folder(built) / GENERATION_CONFIG))
 
 
 def _able_to_load(folder: Path, context: Context) -> Installation:

@@ -1,14 +1,20 @@
 """Runs `trtllm-bench`, and reads its report, after checking that it measured what it was asked to."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from safetensors.numpy import save_file
+
+from tunelathe.engines.protocol import tokenizer_folder
 from tunelathe.engines.tensorrt_llm import commands
 from tunelathe.engines.tensorrt_llm.installation import Installation
 from tunelathe.engines.tensorrt_llm.rules import MODES
 from tunelathe.errors import InputError, TunelatheError
+from tunelathe.models.folder import WEIGHTS
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.work.base import Context
 
@@ -30,6 +36,8 @@ def run_bench(
     rows = ({"task_id": n, "input_ids": ids, "output_tokens": output_tokens} for n, ids in enumerate(prompts))
     (scratch / "requests.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     commands.write_options(commands.options(engine, batching=at_once > 1), scratch / commands.OPTIONS_FILE)
+    if engine.runtime == "engine":
+        _describe(folder, scratch / commands.DESCRIPTION)
     installation.run(commands.bench(engine, folder, scratch, len(prompts), at_once), context, BENCH_SECONDS)
     if not (scratch / "report.json").exists():
         raise TunelatheError(
@@ -44,6 +52,15 @@ def run_bench(
             f"The report of trtllm-bench {installation.version} cannot be read ({type(error).__name__}: {error}). "
             "Use 1.2 or 1.3, or measure no speed with `benchmark.concurrency: []`."
         ) from error
+
+
+def _describe(built: Path, target: Path) -> None:
+    """Make the Hugging Face folder that trtllm-bench wants beside an engine.
+
+    It must hold some weights, or counting them fails. The count only sizes batches on the PyTorch runtime.
+    """
+    shutil.copytree(tokenizer_folder(built), target)
+    save_file({"placeholder": np.zeros(1, np.float16)}, target / WEIGHTS)
 
 
 def _check(report: Mapping[str, Any], engine: TensorRtLlm, requests: int, notices: list[str]) -> None:

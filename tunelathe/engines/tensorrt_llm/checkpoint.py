@@ -26,14 +26,13 @@ def for_engine(engine: TensorRtLlm, inputs: Inputs, target: Path, context: Conte
     rows = calibration_rows(inputs["train"], engine.calibration_rows) if "train" in inputs else []
     asked = {"quant_algo": MODES[engine.quantization].algorithm, "kv_cache_quant_algo": KV_CACHES[engine.kv_cache]}
     quantization: dict[str, Any] = asked | ({"group_size": engine.group_size} if engine.group_size else {})
-    job: dict[str, Any] = {"target": target, "dtype": engine.dtype, "quantization": quantization, "texts": []}
+    job: dict[str, Any] = {"target": target, "dtype": engine.dtype, "quantization": quantization, "rows": []}
     job |= {"tp_size": engine.tensor_parallel, "pp_size": engine.pipeline_parallel}
     if engine.quantization == "w4a16_gptq":
         model = _with_gptq(engine, model, [row.input_ids for row in rows], context)
         quantization |= {"has_zero_point": True, "pre_quant_scale": False}
     elif rows:
-        job["texts"] = calibration_texts(rows, ChatTokenizer(model))
-        job["longest"] = max(len(row.input_ids) for row in rows)
+        job |= {"rows": [row.input_ids for row in rows], "texts": calibration_texts(rows, ChatTokenizer(model))}
     context.progress(Progress("converting"))
     Installation.find(context.machine.tools).drive("convert", job | {"model": model}, context, _SECONDS)
     require_ranks(engine, target, "safetensors", "TensorRT-LLM's converter")
@@ -46,11 +45,11 @@ def for_pytorch(engine: TensorRtLlm, inputs: Inputs, target: Path, context: Cont
     model, mode, metrics = inputs["model"], MODES[engine.quantization], {}
     if mode.modelopt:
         from tunelathe.engines.tensorrt_llm.quantize import export_quantized
-        from tunelathe.engines.torch_session import release_gpu_memory
+        from tunelathe.models.load import release_memory
 
         rows = calibration_rows(inputs["train"], engine.calibration_rows)
         fidelity = export_quantized(engine, mode.modelopt, model, rows, target, context)
-        release_gpu_memory()
+        release_memory()
         metrics = {"calibration_rows": len(rows), "simulated_fidelity": fidelity}
         asked = {"quant_algo": mode.algorithm, "kv_cache_quant_algo": KV_CACHES[engine.kv_cache]}
         _require_quantization(read_json(target / "hf_quant_config.json"), asked, "ModelOpt")

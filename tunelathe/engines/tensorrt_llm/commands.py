@@ -12,7 +12,7 @@ from tunelathe.engines.protocol import tokenizer_folder
 from tunelathe.errors import TunelatheError
 from tunelathe.recipe.engines import TensorRtLlm
 
-OPTIONS_FILE = "options.yaml"
+OPTIONS_FILE, DESCRIPTION = "options.yaml", "description"
 
 Arguments = list[str | Path]
 
@@ -23,17 +23,19 @@ _POLICIES = {
 }
 
 
-def options(engine: TensorRtLlm, *, batching: bool = True) -> dict[str, Any]:
+def options(engine: TensorRtLlm, *, batching: bool = True, reuse: bool = False) -> dict[str, Any]:
+    """`reuse` keeps the cache of a prefix that requests share. A timing does without, since its prompts may repeat."""
     values: dict[str, Any] = {
         "tensor_parallel_size": engine.tensor_parallel,
         "pipeline_parallel_size": engine.pipeline_parallel,
         "scheduler_config": {"capacity_scheduler_policy": _POLICIES[engine.scheduling]},
+        "kv_cache_config": {"enable_block_reuse": reuse},
     }
     if batching:
         values |= {"max_batch_size": engine.max_batch_size, "max_num_tokens": engine.max_num_tokens}
     if engine.runtime == "pytorch":  # an engine has both built in
         values["max_seq_len"] = engine.max_seq_len
-        values["kv_cache_config"] = {"dtype": "fp8" if engine.kv_cache == "float8" else "auto"}
+        values["kv_cache_config"]["dtype"] = "fp8" if engine.kv_cache == "float8" else "auto"
     return values
 
 
@@ -47,6 +49,7 @@ def build(engine: TensorRtLlm, checkpoint: Path, target: Path, scratch: Path) ->
         *("trtllm-build", "--checkpoint_dir", checkpoint, "--output_dir", target),
         *_limits(engine),
         *("--max_seq_len", str(engine.max_seq_len), "--gemm_plugin", gemm, "--kv_cache_type", "paged"),
+        *("--use_paged_context_fmha", "enable"),  # which reusing blocks needs
         *("--output_timing_cache", scratch / "model.cache"),
     ]
 
@@ -67,10 +70,11 @@ def serve(engine: TensorRtLlm, folder: Path, host: str, port: int) -> Arguments:
 def bench(engine: TensorRtLlm, folder: Path, scratch: Path, requests: int, at_once: int) -> Arguments:
     """The command for trtllm-bench.
 
-    It reads requests.jsonl and OPTIONS_FILE in `scratch`, and writes report.json there.
+    It reads requests.jsonl, OPTIONS_FILE and an engine's DESCRIPTION in `scratch`, and writes report.json there.
     """
+    model = scratch / DESCRIPTION if engine.runtime == "engine" else folder
     arguments: Arguments = [
-        *("trtllm-bench", "--model", "tuned", "--model_path", tokenizer_folder(folder), "--workspace", scratch),
+        *("trtllm-bench", "--model", "tuned", "--model_path", model, "--workspace", scratch),
         "latency" if at_once == 1 else "throughput",
         *("--dataset", scratch / "requests.jsonl", "--num_requests", str(requests)),
         *("--config", scratch / OPTIONS_FILE, "--report_json", scratch / "report.json"),

@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -19,31 +20,48 @@ def convert(job: dict[str, Any]) -> None:
     quantization = dict(job["quantization"])
     for key in ("quant_algo", "kv_cache_quant_algo"):
         quantization[key] = quantization[key] and QuantAlgo[quantization[key]]
-    model_class = AutoModelForCausalLM.get_trtllm_model_class(job["model"])
+    # By relative paths, because words such as "mpt" or "lambada" in one make TensorRT-LLM load something else.
+    Path("model").symlink_to(job["model"])
+    model_class = AutoModelForCausalLM.get_trtllm_model_class("model")
     ranks = job["tp_size"] * job["pp_size"]
 
     def settings(rank: int) -> dict[str, Any]:
         mapping = Mapping(world_size=ranks, rank=rank, tp_size=job["tp_size"], pp_size=job["pp_size"])
         return {"dtype": job["dtype"], "mapping": mapping, "quant_config": QuantConfig(**quantization)}
 
-    if not job["texts"]:
+    if not job["rows"]:
         for rank in range(ranks):
-            model = model_class.from_hugging_face(job["model"], **settings(rank))
+            model = model_class.from_hugging_face("model", **settings(rank))
             model.save_checkpoint(job["target"], save_config=rank == 0)
             del model
         return
-    # By a relative path, because some words in a path make TensorRT-LLM fetch a public data set instead.
-    Path("rows").mkdir()
-    Path("rows/train.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in job["texts"]))
+    _calibrate_on(job["rows"], job["texts"])
     model_class.quantize(
-        job["model"],
+        "model",
         job["target"],
         **settings(0),
         calib_dataset="rows",
-        calib_batches=len(job["texts"]),
+        calib_batches=len(job["rows"]),
         calib_batch_size=1,
-        calib_max_seq_length=job["longest"],
+        calib_max_seq_length=max(map(len, job["rows"])),
     )
+
+
+def _calibrate_on(rows: list[list[int]], texts: list[str]) -> None:
+    """Give the rows to ModelOpt's calibration as ids, and to TensorRT-LLM's own, for int8 caches, as text."""
+    from tensorrt_llm.quantization import quantize_by_modelopt
+
+    def batches(device: Any = None, **_: Any) -> list[dict[str, Any]]:
+        import torch
+
+        return [{"input_ids": torch.tensor([ids], device=device)} for ids in rows]
+
+    # Its own loader pads every row to the longest with no mask, and gives AWQ only 32 of them.
+    quantize_by_modelopt.get_calib_dataloader = batches
+    # Qwen's reads 512 texts however many there are. It keeps only largest values, which repeats do not change.
+    texts = texts * math.ceil(512 / len(texts))
+    Path("rows").mkdir()
+    Path("rows/train.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def gptq(job: dict[str, Any]) -> None:

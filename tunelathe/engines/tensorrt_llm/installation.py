@@ -150,7 +150,8 @@ def _entry(environment: PythonEnvironment) -> list[str]:
     if not environment.prefix:
         return []
     variables = _variables()
-    prefix = [part.replace("{home}", str(home())) for part in environment.prefix]
+    user = f"{os.getuid()}:{os.getgid()}"
+    prefix = [part.replace("{user}", user).replace("{home}", str(home())) for part in environment.prefix]
     return [*prefix, "env", *(f"{name}={variables[name]}" for name in _PASSED_ON)]
 
 

@@ -1,11 +1,12 @@
 """Which settings work on which runtime, GPU and model. Everything here is known before training."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tunelathe.engines.protocol import ModelFacts
-from tunelathe.models.portable import context_of, dtype_of
+from tunelathe.models.portable import context_of, dtype_of, text_config
 from tunelathe.recipe.engines import TensorRtLlm
 
 NO_ENGINES = "TensorRT-LLM 1.3 removed the TensorRT backend and trtllm-build; only 1.2 builds engines."
@@ -54,6 +55,7 @@ _ARCHITECTURES = {
     "pytorch": (*_GPTQ, "Mixtral", "Gemma3", "Phi3"),
     "engine": (*_GPTQ, "Mixtral", "Gemma", "Gemma2", "Gemma3", "Phi", "Phi3", "Falcon", "GPTJ", "GPT2"),
 }
+_NO_INT8_CACHE = ("Phi", "Phi3", "Falcon", "GPTJ")
 _NVFP4_BLOCK = 16
 _USUAL_SEQUENCE, _USUAL_BATCH_TOKENS = 4096, 8192
 
@@ -74,8 +76,14 @@ def settle(engine: TensorRtLlm, model: ModelFacts, target: Target) -> TensorRtLl
     if engine.dtype == "auto":
         values["dtype"] = "bfloat16" if dtype_of(model.config) == "bfloat16" else "float16"
     if MODES[engine.quantization].grouped and not engine.group_size:
-        values["group_size"] = 64 if any(width % 128 for width in _input_widths(engine, model)) else 128
+        is_narrow = any(width % 128 for width in _input_widths(engine, model))
+        values["group_size"] = 64 if is_narrow and engine.quantization != "w4a8_awq" else 128
     return engine.model_copy(update=values)
+
+
+def reuses_blocks(config: Mapping[str, Any]) -> bool:
+    """Whether a server may reuse the cache of a shared prefix. NVIDIA switches that off for Gemma 3's windows."""
+    return not str(text_config(config).get("model_type")).startswith("gemma3")
 
 
 def problems(engine: TensorRtLlm, model: ModelFacts, target: Target) -> list[str]:
@@ -125,6 +133,8 @@ def _runtime_problems(engine: TensorRtLlm) -> list[str]:
         found.append("GPTQ weights are imported, so no KV cache can be calibrated with them. Use `kv_cache: float16`.")
     elif engine.kv_cache == "float8" and name in ("w8a16", "w4a16"):
         found.append(f"TensorRT-LLM cannot pair {name} with a float8 KV cache. Choose int8 or float16 for kv_cache.")
+    if name == "w4a8_awq" and engine.group_size == 64:
+        found.append("TensorRT-LLM has w4a8_awq only in groups of 128. Remove group_size, or choose w4a16_awq.")
     if engine.group_size and not mode.grouped:
         found.append(f"group_size is for AWQ and GPTQ, and means nothing with quantization {name}. Remove it.")
     if (engine.max_num_tokens or 0) < engine.max_batch_size:
@@ -140,6 +150,17 @@ def _architecture_problems(engine: TensorRtLlm, model: ModelFacts) -> list[str]:
         return [f"The {engine.runtime} runtime cannot run {model.architecture}, only {', '.join(known)}. {remedy}"]
     if engine.quantization == "w4a16_gptq" and family not in _GPTQ:
         return [f"GPTQ is only for {', '.join(_GPTQ)}, not {model.architecture}. Choose w4a16_awq."]
+    if engine.runtime != "engine":
+        return []
+    if family.startswith("Gemma") and engine.quantization == "nvfp4":
+        return [f"The engine runtime has no nvfp4 for {model.architecture}. Choose fp8."]
+    # Without a calibrated mode, the cache is left to each family's own code.
+    lacks = ("float8", "int8") if family.startswith("Gemma") else ("int8",) if family in _NO_INT8_CACHE else ()
+    if engine.kv_cache in lacks and not MODES[engine.quantization].calibrated:
+        return [
+            f"TensorRT-LLM cannot pair `quantization: {engine.quantization}` with `kv_cache: {engine.kv_cache}` for "
+            f"{model.architecture}. Use `kv_cache: float16`, or a calibrated quantization such as w4a16_awq."
+        ]
     return []
 
 
@@ -157,7 +178,8 @@ def _shape_problems(engine: TensorRtLlm, model: ModelFacts) -> list[str]:
         widths = _input_widths(engine, model)
         if odd := [width for width in widths if width % group]:
             fits_64 = not any(width % 64 for width in widths)
-            remedy = "Use `group_size: 64`." if fits_64 else "Choose another quantization, or less tensor_parallel."
+            smaller = "Choose w4a16_awq." if engine.quantization == "w4a8_awq" else "Use `group_size: 64`."
+            remedy = smaller if fits_64 else "Choose another quantization, or less tensor_parallel."
             found.append(f"A group size of {group} does not divide a layer's {odd[0]} inputs on each GPU. {remedy}")
     if layers and engine.pipeline_parallel > layers:
         found.append(
