@@ -22,6 +22,16 @@ def gpu() -> str | None:
     return names[0].strip() if names else None
 
 
+def sign_of_a_gpu() -> str | None:
+    """What shows that this machine has an NVIDIA GPU or is meant to, whether or not that works."""
+    signs = {
+        "nvidia-smi": shutil.which("nvidia-smi"),
+        "NVIDIA's driver": Path("/dev/nvidiactl").exists(),
+        "NVIDIA_VISIBLE_DEVICES set": os.environ.get("NVIDIA_VISIBLE_DEVICES", "") not in ("", "void", "none"),
+    }
+    return next((sign for sign, is_there in signs.items() if is_there), None)
+
+
 def _cpu_model() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     if cpuinfo.exists():

@@ -53,11 +53,25 @@ def test_which_model_fits_which_backend(tmp_path, name):
 
 
 def test_training_that_does_not_fit_is_told_what_would(tmp_path):
-    recipe, pool = described(tmp_path, "Llama-2-13B", train={"method": "full"}), site(tmp_path, memory_gb=24)
-    (problem,) = document("plan", recipe, *pool, code=2)["problems"]
+    recipe = described(tmp_path, "Llama-2-13B", train={"method": "full"}, benchmark={"labels": ["large"]})
+    pools = {"gpus": POOL | {"memory_gb": 24}, "large": {"labels": ["large"], "gpus": 1, "memory_gb": 80}}
+    (site := tmp_path / "site.yaml").write_text(yaml.safe_dump({"pools": pools}))
+    (problem,) = document("plan", recipe, "--site", site, code=2)["problems"]
     assert problem.endswith("What would fit: QLoRA (`method: qlora`); 16 such GPUs, sharded.")
     for remedy in ("train.method=qlora", "train.processes=16"):
-        assert document("plan", recipe, *pool, "--set", remedy)["ok"]
+        assert document("plan", recipe, "--site", site, "--set", remedy)["ok"]
+
+
+def test_a_model_that_trains_but_cannot_be_scored_or_merged_is_refused(tmp_path):
+    recipe = described(tmp_path, "Llama-2-70B", train={"method": "qlora"})
+    (problem,) = document("plan", recipe, *site(tmp_path, memory_gb=80), code=2)["problems"]
+    assert problem.startswith("Scoring loads the model in 16 bits, which takes 128.5 GiB, and the pool gpus has 1 x 80")
+    assert document("plan", recipe, *site(tmp_path, memory_gb=80, gpus=4))["ok"]
+
+    pools = {"gpus": POOL, "small": {"labels": ["small"], "memory_gb": 2}}
+    (tmp_path / "site.yaml").write_text(yaml.safe_dump({"pools": pools}))
+    refused = document("plan", recipe, "--site", tmp_path / "site.yaml", "--set", "convert.labels=[small]", code=2)
+    assert [problem[:21] for problem in refused["problems"]] == ["Merging needs 3.4 GiB"]
 
 
 def test_a_saved_skeleton_can_be_planned_but_not_run(project, tiny_model, tmp_path):

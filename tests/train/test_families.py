@@ -88,6 +88,20 @@ def test_a_window_that_attention_is_not_told_of_forces_the_fallback():
     assert scorer.layout is None
 
 
+def test_the_fallback_is_the_models_own_code_and_names_its_cause(monkeypatch):
+    def broken(*_):
+        raise RuntimeError("no kernel")
+
+    monkeypatch.setattr("tunelathe.train.kernels.fused._project", broken)
+    scorer, notices = scorer_for("llama"), []
+    expected = padded_loss(scorer.model, ROWS).item()
+
+    scorer.choose_layout(ROWS[0], notices)
+
+    assert "(RuntimeError: no kernel), so it runs on padded batches" in notices[0]
+    assert -scorer(ROWS).mean().item() == pytest.approx(expected, rel=1e-5)
+
+
 def test_under_longrope_a_row_scores_as_it_does_alone(tmp_path):
     settings = rope("longrope", **FACTORS) | {"original_max_position_embeddings": 64}
     examples = [[row(noise(length, length), 10)] for length in (30, 100)]

@@ -54,9 +54,9 @@ def test_a_shared_prefix_is_computed_once():
 def test_attention_cost_is_linear_in_unrelated_rows():
     def scores(count):
         tree = build_tree([row([seed, *noise(seed, 150)]) for seed in range(count)])
-        layout, states = BlockLayout(tree, torch.device("cpu")), torch.zeros(1, 1, len(tree), 1)
+        layout, states = BlockLayout(tree), torch.zeros(1, 1, len(tree), 1)
         layout.attend(states, states, states, 1.0, None, None)
-        return sum(mask.numel() for mask in layout.masks[None])
+        return sum(mask.numel() for mask in layout.masks[None, states.device][0])
 
     assert scores(40) == 10 * scores(4)
 

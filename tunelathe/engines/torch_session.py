@@ -115,12 +115,3 @@ class TorchSession(BatchSession):
 
     def _tensor(self, rows: list[list[int]]) -> torch.Tensor:
         return torch.tensor(rows, device=self._model.device)
-
-
-def release_gpu_memory() -> None:
-    """Free the memory of a dropped model. Servers size their caches by what is free when they start."""
-    import gc
-
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()

@@ -5,7 +5,8 @@ from tunelathe.engines.agreement import agreement
 from tunelathe.engines.build import model_folder
 from tunelathe.engines.chat import open_session
 from tunelathe.engines.session import Capacity, NextTokens
-from tunelathe.engines.torch_session import TorchSession, release_gpu_memory
+from tunelathe.engines.torch_session import TorchSession
+from tunelathe.models.load import release_memory
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
@@ -22,7 +23,7 @@ def measure_fidelity(work: Fidelity, inputs: Inputs, context: Context) -> Result
     rows = [(case.prompt_ids, case.answer_ids[:_TOKENS_PER_ROW]) for case in cases[:: max(1, len(cases) // _ROWS)]]
     del rows[_ROWS:]
     expected = _tuned_predictions(rows, inputs, context)
-    release_gpu_memory()
+    release_memory()
     capacity = Capacity(tokens=max(len(prompt) + len(answer) for prompt, answer in rows))
     actual = []
     with open_session(

@@ -70,6 +70,12 @@ def text_model(model: PreTrainedModel) -> tuple[str, PreTrainedModel]:
     return holders[-1]
 
 
+def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """The text model's repeated layers."""
+    lists = [module for module in text_model(model)[1].modules() if isinstance(module, torch.nn.ModuleList)]
+    return max((list(each) for each in lists), key=len)
+
+
 def other_towers(model: PreTrainedModel) -> list[torch.nn.Parameter]:
     """The weights that text never passes through: those of a wrapper's encoders and their projections."""
     if not model.config.sub_configs:

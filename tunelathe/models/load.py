@@ -1,6 +1,10 @@
-"""Loads a Hugging Face folder into torch, refusing one that would load with weights made up."""
+"""Loads a Hugging Face folder onto this machine's devices, refusing one that would load with weights made up."""
 
+import ctypes
+import gc
 import importlib.util
+import math
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +15,11 @@ from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig,
 from tunelathe.errors import InputError
 from tunelathe.files import read_json
 from tunelathe.models.architecture import auto_class
-from tunelathe.models.folder import CONFIG
+from tunelathe.models.folder import CONFIG, shards_in
+from tunelathe.models.tensor_files import read_slots
+
+ONE_GPU_SHARE = 0.7
+"""Of a GPU's memory. A model that takes more is spread over all of them."""
 
 
 def best_device() -> torch.device:
@@ -31,8 +39,11 @@ def load_model(
     four_bit: bool = False,
     classifier: bool = False,
 ) -> PreTrainedModel:
-    device = device or best_device()
+    """Load a model. With no `device`, one that is too large for a GPU has its layers spread over all of them."""
+    may_spread, device = device is None, device or best_device()
     options: dict[str, Any] = {"dtype": dtype or best_dtype(device), "trust_remote_code": False}
+    if device.type == "cuda":  # straight onto the GPU, so that the machine's own memory need not hold it
+        options["device_map"] = "auto" if may_spread and _overfills_a_gpu(folder, options["dtype"]) else {"": device}
     if four_bit:
         options |= {"quantization_config": _four_bit_config(options["dtype"]), "device_map": {"": device}}
     kind = AutoModelForSequenceClassification if classifier else auto_class(read_json(folder / CONFIG))
@@ -47,12 +58,25 @@ def load_model(
             f"The model's files lack {len(missing)} of its weights, such as {missing[0]}. "
             "Check that it is a whole causal language model."
         )
-    torch.nn.Module.to(model, device)
     model.eval()
     for module in model.modules():
         # In eval mode, on some CPUs, bitsandbytes repacks a layer for good in a form that has no backward pass.
         module.training = type(module).__name__ == "Linear4bit"
     return model
+
+
+def release_memory() -> None:
+    """Give back the memory of dropped models. Servers size their caches by what is free when they start."""
+    gc.collect()  # fused and recomputed layers refer to themselves
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    torch.cuda.empty_cache()
+
+
+def _overfills_a_gpu(folder: Path, dtype: torch.dtype) -> bool:
+    size = dtype.itemsize * sum(math.prod(s.shape) for shard in shards_in(folder) for s in read_slots(shard).values())
+    room = ONE_GPU_SHARE * torch.cuda.get_device_properties(0).total_memory
+    return bool(torch.cuda.device_count() > 1 and size > room)
 
 
 def require_bitsandbytes() -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-_FLOAT_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+FLOAT_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _OTHER_SIZES = {"BOOL": 1, "U8": 1, "I8": 1, "I16": 2, "I32": 4, "I64": 8}
 
 
@@ -19,7 +19,7 @@ class Slot:
     dtype: str
 
     def in_floats_of(self, dtype: torch.dtype) -> "Slot":
-        return self if self.dtype in _OTHER_SIZES else Slot(self.shape, _FLOAT_NAMES[dtype])
+        return self if self.dtype in _OTHER_SIZES else Slot(self.shape, FLOAT_NAMES[dtype])
 
     @property
     def item_bytes(self) -> int:

@@ -106,7 +106,7 @@ def _perform(request: Request, store: Store, progress: OnProgress, log: Callable
     checkpoints = StoredCheckpoints(store, request.key, notices, request.run)
     if request.rerun:
         checkpoints.clear_other_runs()
-    with scratch_folder() as scratch, _warnings_to(log):
+    with scratch_folder() as scratch, _warnings_to(log), _memory_released():
         progress(Progress("loading"))
         inputs = {
             name: store.blobs.get_folder(digest, scratch / "in" / name)
@@ -132,6 +132,16 @@ def _perform(request: Request, store: Store, progress: OnProgress, log: Callable
             manifest = store.commit(manifest, replace=request.rerun)
     checkpoints.clear()
     return manifest
+
+
+@contextlib.contextmanager
+def _memory_released() -> Iterator[None]:
+    """Free what a step loaded into torch, since the next one here may start a program that needs the whole GPU."""
+    try:
+        yield
+    finally:
+        if loader := sys.modules.get("tunelathe.models.load"):
+            loader.release_memory()
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
-from tunelathe.train.fit import PROCESS_BYTES, device_of, peak_bytes
+from tunelathe.train.fit import PROCESS_BYTES, device_of, merging_bytes, peak_bytes
 from tunelathe.work.kinds import (
     Build,
     Convert,
@@ -102,9 +102,9 @@ def _estimate(step: Step, preflight: Preflight) -> tuple[float | None, float | N
         return PROCESS_BYTES, None
     if model is None:
         return None, None
-    device = device_of(preflight.pins.finetune, train)
+    device = device_of(preflight.pins.finetune, train.processes)
     merged = model.parameters * (2 if device.is_gpu else 4)
-    tensor_by_tensor = PROCESS_BYTES + 12 * max(weight.elements for weight in model.weights)
+    tensor_by_tensor = merging_bytes(model)
 
     def built(engine: AnyEngine) -> float:
         return backend_of(engine).estimate_bytes(engine, model.weights) + tokenizer

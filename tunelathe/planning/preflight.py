@@ -18,7 +18,7 @@ from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins, pin
 from tunelathe.pipeline.records import made_by
-from tunelathe.pipeline.step import FETCH_BASE, FINETUNE, TOKENIZE, StepId
+from tunelathe.pipeline.step import FETCH_BASE, FINETUNE, MERGE, TOKENIZE, Step, StepId
 from tunelathe.planning.forecast import Forecast, forecast
 from tunelathe.planning.loads import load_problems
 from tunelathe.recipe.model import UNNAMED, Recipe
@@ -27,7 +27,7 @@ from tunelathe.site.model import Site
 from tunelathe.store.registry import read_log
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context
-from tunelathe.work.kinds import Tokenize
+from tunelathe.work.kinds import Fidelity, Likelihood, Tokenize
 
 if TYPE_CHECKING:
     from tunelathe.data.sample import Sample
@@ -73,6 +73,10 @@ def shared_name_notices(store: Store, recipe: Recipe, alias: str | None) -> list
         f"This recipe has no `name`, so it shares {UNNAMED}@{alias} with every other that has none, and a promotion "
         f"replaces version {held.number}, which {origin}. Give each recipe a `name` of its own."
     ]
+
+
+def _loads_the_model(step: Step) -> bool:
+    return isinstance(step.work, Likelihood | Fidelity)  # and generating with torch, which runs where the first does
 
 
 @dataclass
@@ -143,7 +147,7 @@ class Preflight:
         if not self.pins.has_model:
             return
         from tunelathe.train.estimate import footprint_of
-        from tunelathe.train.fit import device_of, fit_problems
+        from tunelathe.train.fit import device_of, fit_problems, merging_problems, scoring_problems
 
         with self.problems.noted():
             self.skeleton = read_skeleton(self.files)
@@ -152,7 +156,13 @@ class Preflight:
         with self.problems.noted():
             longest = self.longest or self.recipe.data.max_length
             self.footprint = footprint_of(self.config, self.skeleton, train, longest, self.problems)
-            found = fit_problems(self.footprint, train, device_of(place, train))
+            found = fit_problems(self.footprint, train, device_of(place, train.processes))
+            scorers = {s.place.pool: s.place for each in self.steps.values() if _loads_the_model(s := each.step)}
+            for scorer in scorers.values():
+                # A pool that does not declare its `gpus` has at least as many as it trains with.
+                known = train.processes if scorer.pool and scorer == place and not scorer.machine.gpus else None
+                found += scoring_problems(self.footprint, device_of(scorer, known))
+            found += merging_problems(self.footprint, self.pins.merge) if MERGE in self.steps else []
             # Without weights a recipe is only being tried out, perhaps far from where it will run.
             (self.problems if place.pool or has_weights(self.files) else self.notices).extend(found)
         if train.method == "qlora" and not place.pool:

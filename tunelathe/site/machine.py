@@ -15,7 +15,7 @@ class PythonEnvironment(Settings):
     python: str = Field("python3", min_length=1)
     """Its interpreter."""
     prefix: list[str] = []
-    """Goes before every command, to enter a container. `{home}` stands for the folder that it must mount."""
+    """Goes before every command, to enter a container. `{home}` is the folder to mount, and `{user}` is UID:GID."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -53,6 +53,8 @@ class Equipment(Settings):
 class Machine(Equipment):
     toolchains: dict[str, str] = {}
     """The declared version of each backend's toolchain, by the backend's name."""
+    expects_gpu: bool = False
+    """Whether it is a pool that has the label `gpu` or declares one."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:

@@ -29,7 +29,8 @@ class Pool(Equipment):
 
     @property
     def machine(self) -> Machine:
-        return Machine(**self.model_dump(exclude={"type", "labels", "concurrency", "template", "job"}))
+        equipment = self.model_dump(exclude={"type", "labels", "concurrency", "template", "job"})
+        return Machine(**equipment, expects_gpu=bool(self.gpu or self.gpus or "gpu" in self.labels))
 
 
 class Deployment(Settings):

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from tunelathe import hardware
 from tunelathe.errors import InputError, TransientError, TunelatheError
 from tunelathe.models.load import best_device
-from tunelathe.train import memory
 from tunelathe.train.distributed.launch import train_in_processes
 from tunelathe.train.distributed.parallel import World
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
@@ -21,9 +21,14 @@ from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Finetune
 
 _MOST_ROWS_NAMED = 8
+_NO_CUDA = (
+    f"torch {torch.__version__} cannot use CUDA here. Check the driver, that torch is a CUDA build, "
+    "and that a container is given the GPUs."
+)
 
 
 def finetune(work: Finetune, inputs: Inputs, context: Context) -> Result:
+    _check_gpus(context)
     job = Job(settings=work.train, inputs=dict(inputs), scratch=context.scratch, output=context.folder("adapter"))
 
     def checkpoint(step: int, folder: Path) -> None:
@@ -38,11 +43,29 @@ def finetune(work: Finetune, inputs: Inputs, context: Context) -> Result:
     except NonFiniteError as error:
         rows = "; ".join(_origin(inputs, number) for number in error.examples[:_MOST_ROWS_NAMED])
         raise TunelatheError(f"{error} Look at {rows}, or lower train.learning_rate.") from None
-    finally:
-        memory.release_freed_memory()
     if step := metrics["resumed_from_step"]:
         context.log(f"Continued from the checkpoint of step {step}.")
     return Result({"adapter": job.output}, metrics)
+
+
+def require_cuda() -> None:
+    """Fail where an NVIDIA GPU is there, or meant to be, and torch cannot use it."""
+    if not torch.cuda.is_available() and (sign := hardware.sign_of_a_gpu()):
+        raise InputError(f"This machine has {sign}, but {_NO_CUDA}")
+
+
+def _check_gpus(context: Context) -> None:
+    """Refuse to train on other devices than the pool was planned with."""
+    machine, found = context.machine, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not machine.expects_gpu:
+        return
+    if not found and (machine.gpu or machine.gpus):
+        raise InputError(f"The site file declares a GPU for this pool, but {_NO_CUDA}")
+    if found < (machine.gpus or 0):
+        raise InputError(f"The site file declares `gpus: {machine.gpus}` for this pool, but its worker has {found}.")
+    require_cuda()
+    if not found:
+        context.notices.append("The pool is labelled `gpu`, but its worker has no GPU, so training ran on the CPU.")
 
 
 def _train(job: Job, hooks: Hooks, context: Context) -> dict[str, Any]:

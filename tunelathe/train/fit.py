@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tunelathe.models.load import best_device
+from tunelathe.models.load import ONE_GPU_SHARE, best_device
 from tunelathe.models.skeleton.model import elements
 from tunelathe.recipe.train import Train
 from tunelathe.site.machine import Place
@@ -28,14 +28,14 @@ class Device:
     """Of each. None when the site file does not say."""
 
 
-def device_of(place: Place, train: Train) -> Device:
+def device_of(place: Place, processes: int | None = None) -> Device:
     machine = place.machine
     if place.pool is None:
         device = best_device()
-        count = train.processes or max(1, torch.cuda.device_count())
+        count = processes or max(1, torch.cuda.device_count())
         return Device("this machine", device.type == "cuda", count, memory.device_bytes(device))
     each = machine.memory_gb and machine.memory_gb * 2**30
-    return Device(f"the pool {place.pool}", place.has_gpu, train.processes or machine.gpus or 1, each)
+    return Device(f"the pool {place.pool}", place.has_gpu, processes or machine.gpus or 1, each)
 
 
 def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = False) -> float:
@@ -47,7 +47,7 @@ def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = 
         "qlora": linear * _FOUR_BIT_BYTES + (model.parameters - linear) * width + model.adapter * 16,
         "full": model.parameters * 16,
     }[train.method]
-    is_large = device.bytes is not None and state > 0.7 * device.bytes
+    is_large = device.bytes is not None and state > ONE_GPU_SHARE * device.bytes
     if train.method != "qlora" and (train.sharding == "fsdp" or (train.sharding == "auto" and is_large)):
         state /= device.count
     largest = max(weight.elements for weight in model.weights)
@@ -84,4 +84,37 @@ def fit_problems(model: Footprint, train: Train, device: Device) -> list[str]:
     return [
         f"Training with `method: {train.method}` needs at least {needed(train, device) / 2**30:,.1f} GiB"
         f"{' on each GPU' if device.is_gpu else ''}, and {device.what} has {device.bytes / 2**30:,.1f}. {remedy}"
+    ]
+
+
+def scoring_problems(model: Footprint, device: Device) -> list[str]:
+    """Why a model does not fit the GPUs that score it, which share out its layers."""
+    weights = 2 * model.parameters
+    if not device.is_gpu or device.bytes is None:
+        return []
+    # Layers are not cut, so one GPU may get a layer more than its share.
+    room = memory.USABLE_SHARE * device.bytes - PROCESS_BYTES - (weights / model.layers if device.count > 1 else 0)
+    if weights <= room * device.count:
+        return []
+    return [
+        f"Scoring loads the model in 16 bits, which takes {weights / 2**30:,.1f} GiB, and {device.what} has "
+        f"{device.count} x {device.bytes / 2**30:,.1f}, of which it may fill {memory.USABLE_SHARE:.0%}. "
+        "Give it more `gpus`, choose a larger pool with `benchmark.labels`, or use a smaller model."
+    ]
+
+
+def merging_bytes(model: Footprint) -> float:
+    """The peak of work that takes one tensor at a time."""
+    return PROCESS_BYTES + 12 * max(weight.elements for weight in model.weights)
+
+
+def merging_problems(model: Footprint, place: Place) -> list[str]:
+    declared = None if place.has_gpu else place.machine.memory_gb
+    room = declared and declared * 2**30 if place.pool else memory.device_bytes(torch.device("cpu"))
+    if room is None or merging_bytes(model) <= room:
+        return []
+    return [
+        f"Merging needs {merging_bytes(model) / 2**30:,.1f} GiB for the model's largest tensor, and "
+        f"{f'the pool {place.pool}' if place.pool else 'this machine'} has {room / 2**30:,.1f}. "
+        "Choose a larger pool with `convert.labels`."
     ]

@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 import torch
 
 from tunelathe.errors import InputError, TunelatheError
+from tunelathe.models.load import release_memory
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.recipe.train import Train
 from tunelathe.train import memory
 from tunelathe.train.batching import in_batches, shared_tokens, step_examples, steps_per_epoch, total_steps
+from tunelathe.train.distributed.loading import read_whole
 from tunelathe.train.distributed.parallel import World, replicate, require_sharded, shard, whole
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
 from tunelathe.train.model import prepare
@@ -57,14 +59,15 @@ class Training:
         if settings.warmup >= self._steps:
             self.notices.append(f"train.warmup outlasts the run's {self._steps} steps, so the rate never peaks.")
         sample = self.splits["train"].examples([0])[0][0]
-        self._model = prepare(job.inputs["weights"], tokenizer, sample, settings, world.device, self.notices)
+        self._model = prepare(job.inputs["weights"], tokenizer, sample, settings, world, self.notices)
 
         scorer = self._model.scorer
         too_large = settings.sharding == "auto" and settings.method != "qlora" and not memory.fits_one_device(scorer)
         sharded = world.size > 1 and (settings.sharding == "fsdp" or too_large)
         if sharded:
-            shard(scorer, world)
+            shard(scorer, world, self._model.unread)
         else:
+            read_whole(self._model.unread)
             scorer.to(world.device)
         scorer.choose_layout(sample, self.notices)
         if sharded:
@@ -102,9 +105,10 @@ class Training:
             self._evaluate_if_due()
             self._checkpoint_if_due()
             self._hooks.progress(self._progress())
-        weights = self.state.best_weights() if settings.keep_best else self.state.weights()
-        if self._world.rank == 0:
-            self._model.save(weights, self._job.output)
+        if settings.keep_best:
+            self.state.return_to_best()
+        self._optimizer.zero_grad()
+        self._model.save(self.state, self._world, self._job.output)
         kept = history.evaluations[-1 - history.since_best]["step"] if settings.keep_best else history.step
         return dataclasses.asdict(history) | {"resumed_from_step": resumed_from, "kept_step": kept}
 
@@ -160,7 +164,7 @@ class Training:
         due = step > 0 and step % every == 0 if every else time.monotonic() > self._next_checkpoint
         stop, due = self._world.anyone(self._hooks.should_stop(), due and step < self._steps)
         if stop or due:
-            start, folder = time.monotonic(), self._job.scratch / f"checkpoint-{time.monotonic_ns()}"
+            start, folder = time.monotonic(), self._job.scratch / f"checkpoint-{self._world.least(time.time_ns())}"
             self.state.save(self._optimizer, folder)
             if self._world.rank == 0:
                 self._hooks.checkpoint(step, folder)
@@ -181,7 +185,7 @@ class Training:
                     raise
                 if self._world.size > 1:
                     raise ShrinkError from error
-            memory.release_freed_memory()  # out here, where the traceback no longer holds the tensors
+            release_memory()  # out here, where the traceback no longer holds the tensors
             self._shrink()
 
     def _shrink(self) -> None:

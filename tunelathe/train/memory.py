@@ -1,13 +1,12 @@
 """Chooses what users would otherwise tune, from the device's memory: tokens per micro-batch, recomputing, sharding."""
 
-import ctypes
 import os
-import platform
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tunelathe.models.load import ONE_GPU_SHARE
 from tunelathe.train.scorer import Scorer
 
 # Beyond these, larger micro-batches cost memory and gain no speed.
@@ -31,7 +30,7 @@ def state_bytes(module: torch.nn.Module) -> int:
 
 
 def fits_one_device(scorer: Scorer) -> bool:
-    return state_bytes(scorer) < 0.7 * device_bytes(scorer.device)
+    return state_bytes(scorer) < ONE_GPU_SHARE * device_bytes(scorer.device)
 
 
 def choose_budget(scorer: Scorer, longest: int, shards: int, shared: int = 0) -> int:
@@ -49,12 +48,6 @@ def choose_budget(scorer: Scorer, longest: int, shards: int, shared: int = 0) ->
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
-def release_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-    torch.cuda.empty_cache()
 
 
 def kept_per_block(config: Any) -> int:

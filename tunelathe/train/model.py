@@ -1,5 +1,8 @@
 """Makes a base model ready to train by one method, and saves what it has become."""
 
+import itertools
+import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from tunelathe.data.tokens import Sequence
 from tunelathe.files import read_json, write_json
 from tunelathe.models.architecture import other_towers
-from tunelathe.models.folder import CONFIG, FACTS, GENERATION_CONFIG, REWARD_HEAD, TunedFacts, shards_in
+from tunelathe.models.folder import CONFIG, FACTS, REWARD_HEAD, WEIGHT_INDEX, WEIGHTS, TunedFacts, shards_in
 from tunelathe.models.load import best_dtype, load_model
 from tunelathe.models.portable import text_config
 from tunelathe.models.skeleton.meta import meta_model
@@ -20,7 +23,14 @@ from tunelathe.models.tensor_files import read_slots
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.train import Train
 from tunelathe.train.adapter import add_adapter, can_train_tokens, save_adapter
+from tunelathe.train.distributed.loading import Unread, load_unread
+from tunelathe.train.distributed.parallel import World, whole
 from tunelathe.train.scorer import Scorer
+from tunelathe.train.state import State
+
+_PIECE_ELEMENTS = 2**25
+
+Weights = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,31 +39,63 @@ class TrainableModel:
     adapter_config: dict[str, Any] | None
     """None when every weight is trained."""
     facts: TunedFacts
+    unread: Unread
 
-    def save(self, trained: dict[str, torch.Tensor], folder: Path) -> None:
-        """Write the trained weights. `trained` has the scorer's trainable parameters, whole."""
-        weights = {name.removeprefix("model."): tensor for name, tensor in trained.items() if name.startswith("model.")}
+    def save(self, state: State, world: World, folder: Path) -> None:
+        """Write the trained weights, on the first process. Every process must call it, to give its shards."""
+        weights = {name.removeprefix("model."): p for name, p in state.parameters.items() if name.startswith("model.")}
+        head = _gathered({name: p for name, p in state.parameters.items() if name == "score.weight"}, world)
         if self.adapter_config is None:
-            self.scorer.model.save_pretrained(folder, state_dict=weights)  # under the names that checkpoints use
-            (folder / GENERATION_CONFIG).unlink(missing_ok=True)
-        else:
-            save_adapter(weights, self.adapter_config, folder)
-        if self.scorer.score is not None:
-            save_file({"score.weight": trained["score.weight"]}, folder / REWARD_HEAD)
-        write_json(folder / FACTS, self.facts.model_dump())
+            self._save_whole(_in_pieces(weights) if state.is_sharded else [weights], world, folder)
+        elif adapter := _gathered(weights, world):
+            save_adapter(adapter, self.adapter_config, folder)
+        if head:
+            save_file(head, folder / REWARD_HEAD)
+        if world.rank == 0:
+            write_json(folder / FACTS, self.facts.model_dump())
+
+    def _save_whole(self, pieces: list[Weights], world: World, folder: Path) -> None:
+        places: dict[str, str] = {}
+        for number, piece in enumerate(pieces, 1):
+            if gathered := _gathered(piece, world):
+                with tempfile.TemporaryDirectory(dir=folder) as saved:
+                    self.scorer.model.save_pretrained(saved, state_dict=gathered, max_shard_size=2**62)
+                    file = f"model-{number:05d}-of-{len(pieces):05d}.safetensors" if len(pieces) > 1 else WEIGHTS
+                    Path(saved, CONFIG).replace(folder / CONFIG)
+                    # Under the names that checkpoints use, which may not be the model's.
+                    places |= dict.fromkeys(read_slots(Path(saved, WEIGHTS).replace(folder / file)), file)
+                gathered.clear()
+        if places and len(pieces) > 1:
+            write_json(folder / WEIGHT_INDEX, {"metadata": {}, "weight_map": places})
+
+
+def _gathered(weights: Weights, world: World) -> Weights:
+    """Weights, whole, on the first process's CPU. The others get nothing, but must still take part."""
+    wholes = ((name, whole(weight.detach())) for name, weight in weights.items())
+    return {name: weight.cpu().contiguous() for name, weight in wholes if world.rank == 0}
+
+
+def _in_pieces(weights: Weights) -> list[Weights]:
+    """Cut weights into pieces of whole layers, since a checkpoint may join several of a layer's weights."""
+    pieces: list[Weights] = [{}]
+    for _, names in itertools.groupby(weights, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+        if sum(weight.numel() for weight in pieces[-1].values()) > _PIECE_ELEMENTS:
+            pieces.append({})
+        pieces[-1] |= {name: weights[name] for name in names}
+    return pieces
 
 
 def prepare(
-    base: Path, tokenizer: ChatTokenizer, sample: Sequence, settings: Train, device: torch.device, notices: list[str]
+    base: Path, tokenizer: ChatTokenizer, sample: Sequence, settings: Train, world: World, notices: list[str]
 ) -> TrainableModel:
-    """Load a base model for training.
-
-    Unless it is quantized, the model stays on the CPU: it may have to be sharded before it fits the device.
-    """
-    full, quantized = settings.method == "full", settings.method == "qlora"
+    """Load a base model for training. One that may have to be sharded stays in its files for now."""
+    full, quantized, device = settings.method == "full", settings.method == "qlora", world.device
     # Updates to a 16-bit weight would be rounded away, so those that are trained stay in fp32.
     dtype = torch.float32 if full else best_dtype(device)
-    model = load_model(base, device=device if quantized else torch.device("cpu"), dtype=dtype, four_bit=quantized)
+    if world.size > 1 and not quantized:
+        model, unread = load_unread(base, dtype)
+    else:
+        model, unread = load_model(base, device=device, dtype=dtype, four_bit=quantized), {}
     torch.manual_seed(settings.seed)
     new_ids = _add_token_rows(model, tokenizer, settings.added_tokens)
     config = None
@@ -77,7 +119,7 @@ def prepare(
     facts = TunedFacts(dtype=str(best_dtype(device)).removeprefix("torch."), vocab_size=rows)
     if score is not None:
         facts.pad_token_id = _reward_pad_id(model, tokenizer)
-    return TrainableModel(scorer, config, facts)
+    return TrainableModel(scorer, config, facts, unread)
 
 
 def _add_token_rows(model: PreTrainedModel, tokenizer: ChatTokenizer, added: list[str]) -> list[int]:

@@ -3,7 +3,6 @@
 It runs the batch as a prefix tree where that gives the model's own numbers, and as a padded batch where it does not.
 """
 
-import threading
 from functools import partial
 from typing import Any
 
@@ -14,14 +13,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from tunelathe.data.tokens import Sequence
-from tunelathe.models.architecture import text_model
+from tunelathe.models.architecture import blocks_of
 from tunelathe.train.kernels.attention import IMPLEMENTATION, BlockLayout, FlexLayout, Layout
-from tunelathe.train.kernels.fused import fuse
+from tunelathe.train.kernels.fused import fuse, unfuse
 from tunelathe.train.kernels.head import pick, target_log_probs
 from tunelathe.train.tree import build_tree
 
 _PROBE_TOKENS = 48
-_COUNTING = threading.Lock()
+_FLOAT32_LIMIT, _TIMES_THE_NOISE = 1e-3, 3
 
 
 class Scorer(torch.nn.Module):
@@ -41,9 +40,7 @@ class Scorer(torch.nn.Module):
 
     @property
     def blocks(self) -> list[torch.nn.Module]:
-        """The model's repeated layers."""
-        lists = [module for module in text_model(self.model)[1].modules() if isinstance(module, torch.nn.ModuleList)]
-        return max((list(each) for each in lists), key=len)
+        return blocks_of(self.model)
 
     def forward(self, sequences: list[Sequence]) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
@@ -66,45 +63,63 @@ class Scorer(torch.nn.Module):
         original = self.model.config._attn_implementation or "eager"
         self.model.set_attn_implementation("eager")  # the others pass over soft caps
         expected = self(probe)
+        is_exact = self.model.dtype == torch.float32 and not self.autocast
+        limit = _FLOAT32_LIMIT + (0 if is_exact else _TIMES_THE_NOISE * self._rounding_noise(probe, expected))
         fuse(self.model)
         for layout in (FlexLayout, BlockLayout) if self.device.type == "cuda" else (BlockLayout,):
             self.layout = layout
-            if self._reproduces(probe, expected):
+            if not (fault := self._fault(probe, expected, limit)):
                 break
             slower = "without FlexAttention" if self.layout is FlexLayout else "on padded batches"
-            notices.append(f"{type(self.model).__name__} failed the prefix-tree self-check, so it runs {slower}.")
+            notices.append(
+                f"{type(self.model).__name__} failed the prefix-tree self-check ({fault}), so it runs {slower}."
+            )
         else:
             self.layout = None
+            unfuse(self.model)
             self.model.set_attn_implementation(original)
         self.computed_tokens = 0
 
-    def _reproduces(self, probe: list[Sequence], expected: Tensor) -> bool:
+    def _rounding_noise(self, probe: list[Sequence], expected: Tensor) -> float:
+        """How far the model's own numbers move when its embeddings move by bfloat16's last digit."""
+
+        def nudge(_module: object, _inputs: object, states: Tensor) -> Tensor:
+            signs = torch.arange(states.shape[-1], device=states.device) % 2 * 2 - 1
+            return (states * (1 + signs * torch.finfo(torch.bfloat16).eps)).to(states.dtype)
+
+        with self.model.get_input_embeddings().register_forward_hook(nudge):
+            return float((self(probe) - expected).abs().mean())
+
+    def _fault(self, probe: list[Sequence], expected: Tensor, limit: float) -> str | None:
+        """Why the present layout cannot stand for the model's own forward pass, if it cannot."""
         self._windows_seen.clear()
         try:
             self.model.set_attn_implementation(IMPLEMENTATION)
-            difference = (self(probe) - expected).abs().mean().item()
-        except (TypeError, ValueError, KeyError, AttributeError, RuntimeError):
+            difference = (self(probe).cpu() - expected.cpu()).abs().mean().item()
+        except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
             if reset := getattr(self, "reset_iter_state", None):  # FSDP would keep the layer that failed unsharded
                 reset()
-            return False
+            return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
         # A short probe cannot see a window that a model keeps in its mask alone, so that is asked for by name.
         config = self.model.config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
         window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
-        whole = kinds <= {"full_attention", "sliding_attention"} and (not window or window in self._windows_seen)
-        exact = self.model.dtype == torch.float32 and not self.autocast
-        return bool(self._windows_seen and whole and difference < (1e-3 if exact else 0.1))
+        if not (self._windows_seen and kinds <= {"full_attention", "sliding_attention"}):
+            return "it has layers that do not use transformers' attention"
+        if window and window not in self._windows_seen:
+            return "it does not tell attention of its sliding window"
+        return None if difference < limit else f"its scores differ by {difference:.2g}, and the limit is {limit:.2g}"
 
     def _tree(self, sequences: list[Sequence], layout_type: type[Layout]) -> Tensor:
-        tree = build_tree(sequences)
+        layout = layout_type(build_tree(sequences))
+        tree = layout.tree
         arrays = (tree.tokens, tree.depth, tree.target_node, tree.target_token)
         tokens, depth, nodes, targets = (torch.from_numpy(array).to(self.device) for array in arrays)
-        layout = layout_type(tree, self.device)
         inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": depth[None], "tree_layout": layout}
-        hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0].index_select(0, nodes)
-        with _COUNTING:
-            self.computed_tokens += len(tree)
-        self._windows_seen.update(layout.masks)
+        hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0]
+        hidden = hidden.index_select(0, nodes.to(hidden.device))  # a model may be spread over several GPUs
+        self.computed_tokens += len(tree)
+        self._windows_seen.update(window for window, _ in layout.masks)
         if self.score is not None:
             return self._rewards(hidden)
         config = self.model.config.get_text_config()
@@ -120,7 +135,7 @@ class Scorer(torch.nn.Module):
         inputs = {"input_ids": ids[:, :-1], "attention_mask": mask[:, :-1], "use_cache": False}
         self.computed_tokens += trained.numel()
         if self.score is not None:
-            return self._rewards(self.model.base_model(**inputs).last_hidden_state[trained])
+            return self._rewards(self.model.base_model(**inputs).last_hidden_state.to(self.device)[trained])
         return pick(self.model(**inputs).logits[trained], ids[:, 1:][trained])
 
     def _rewards(self, hidden: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ A token's position is its depth, and token q sees token k when `k <= q < end[k]`
 that several sequences share is computed once.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import numpy.typing as npt
@@ -27,6 +27,12 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def padded_to(self, size: int) -> "Tree":
+        """This tree with more roots at its end, which see only themselves and predict nothing."""
+        more = size - len(self)
+        tokens, depth = np.pad(self.tokens, (0, more), "edge"), np.pad(self.depth, (0, more))
+        return replace(self, tokens=tokens, depth=depth, end=np.append(self.end, np.arange(len(self), size) + 1))
 
 
 def build_tree(sequences: list[Sequence]) -> Tree:

@@ -128,6 +128,10 @@ class Convert(EngineWork):
     engine: AnyEngine
     """With only those settings that the checkpoint depends on, so that engines which differ in others share it."""
 
+    def identity(self) -> dict[str, Any]:
+        """TensorRT-LLM's checkpoints have a version of their own: release 0.1 calibrated them on padding."""
+        return super().identity() | ({"calibration": 2} if getattr(self.engine, "runtime", None) == "engine" else {})
+
 
 class Build(EngineWork):
     stage = "build"

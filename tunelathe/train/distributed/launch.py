@@ -26,6 +26,8 @@ def torchrun_command(processes: int) -> list[str | Path]:
 def torchrun_environment(processes: int) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // processes)), "GLOO_SOCKET_IFNAME": loopback}
+    # glibc would keep FSDP's passing buffers in its heap, where the gaps between the shards add a third to the peak.
+    defaults["MALLOC_MMAP_THRESHOLD_"] = str(2**22)
     return defaults | dict(os.environ)
 
 

@@ -1,17 +1,19 @@
 """The processes that train together, and how they share a model: whole copies (DDP) or shards (FSDP2)."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from tunelathe.errors import TunelatheError
+from tunelathe.train.distributed.loading import Unread
 from tunelathe.train.scorer import Scorer
 
 
@@ -31,17 +33,29 @@ class World:
     def anyone(self, *votes: bool) -> list[bool]:
         return [bool(count) for count in self.total(torch.tensor(votes, dtype=torch.int32))]
 
+    def wait_for_all(self) -> None:
+        self.total(torch.zeros(1))
+
     def least(self, value: int) -> int:
         each = torch.zeros(self.size, dtype=torch.int64)
         each[self.rank] = value
         return int(self.total(each).min())
 
 
-def shard(scorer: Scorer, world: World) -> None:
-    """Shard a model with FSDP2, moving each layer to the device as it goes, so the whole model is never there."""
+def shard(scorer: Scorer, world: World, unread: Unread) -> None:
+    """Shard a model with FSDP2, one layer at a time, and read this process's rows of each."""
     mesh = init_device_mesh(world.device.type, (world.size,))
+    # Weights that are kept in float32 are gathered and used in bfloat16, and their gradients summed in float32.
+    mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    policy = mixed if scorer.autocast else MixedPrecisionPolicy()
     for module in (*scorer.blocks, scorer):
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        values = {name: unread.pop(weight) for name, weight in module.named_parameters() if weight in unread}
+        for weight in map(module.get_parameter, values):
+            weight.data = torch.empty(weight.shape, dtype=weight.dtype, device=world.device)
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        for name, value in values.items():
+            weight = module.get_parameter(name)
+            local(weight).copy_(value[rows_of(weight)])
 
 
 def require_sharded(scorer: Scorer) -> None:
@@ -67,8 +81,14 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def shaped_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """This process's part of a whole tensor."""
-    if isinstance(model, DTensor):
-        return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
-    return tensor.to(model.device)
+def local(tensor: Tensor) -> Tensor:
+    """This process's part of a tensor, in place."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def rows_of(tensor: Tensor) -> slice:
+    """Which of a tensor's rows this process holds."""
+    if not isinstance(tensor, DTensor):
+        return slice(0, len(tensor))
+    start = tensor.device_mesh.get_local_rank() * math.ceil(len(tensor) / tensor.device_mesh.size())
+    return slice(start, start + len(local(tensor)))

@@ -7,6 +7,7 @@ unrelated rows, not to its square.
 import abc
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.fx.experimental import _config as shape_config
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers import AttentionInterface
 
 from tunelathe.train.tree import Integers, Tree
@@ -23,16 +25,17 @@ IMPLEMENTATION = "tunelathe_tree"
 
 # Below this size, one more call costs more than the masked-out scores that it saves.
 _SMALLEST_BLOCK = 48
+_TILE = 128
+_MOST_COMPILES = 64
 
 
 class Layout(abc.ABC):
     """How one tree is attended to. Made once for a micro-batch, and used by every layer."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self._tree = tree
-        self._device = device
-        self.masks: dict[int | None, Any] = {}
-        """By the windows that layers have asked for."""
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.masks: dict[tuple[int | None, torch.device], Any] = {}
+        """By the window and the device of the layers that have asked for them."""
 
     @abc.abstractmethod
     def attend(
@@ -44,34 +47,34 @@ class Layout(abc.ABC):
 class BlockLayout(Layout):
     """Attends to queries in blocks. A block's nodes can see only each other and its first node's ancestors."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        super().__init__(tree, device)
+    def __init__(self, tree: Tree) -> None:
+        super().__init__(tree)
         starts = [0]
         for branch in [*(np.flatnonzero(np.diff(tree.depth) != 1) + 1).tolist(), len(tree)]:
             if branch - starts[-1] >= _SMALLEST_BLOCK or branch == len(tree):
                 starts.append(branch)
         self._queries = [np.arange(start, stop) for start, stop in itertools.pairwise(starts)]
         self._keys = [np.concatenate([np.flatnonzero(tree.end[: q[0]] > q[0]), q]) for q in self._queries]
-        self._nodes = torch.from_numpy(np.concatenate(self._keys)).to(device)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
-        if window not in self.masks:
-            pairs = zip(self._queries, self._keys, strict=True)
-            self.masks[window] = [self._mask(queries, keys, window, value.dtype) for queries, keys in pairs]
+        if (window, value.device) not in self.masks:
+            masks = [self._mask(*pair, window).to(value) for pair in zip(self._queries, self._keys, strict=True)]
+            self.masks[window, value.device] = masks, torch.from_numpy(np.concatenate(self._keys)).to(value.device)
+        masks, nodes = self.masks[window, value.device]
         # One gather for all blocks, so that the backward pass is one scatter.
         sizes = list(map(len, self._keys))
-        keys, values = (torch.split(states.index_select(2, self._nodes), sizes, dim=2) for states in (key, value))
+        keys, values = (torch.split(states.index_select(2, nodes), sizes, dim=2) for states in (key, value))
         queries = torch.split(query, list(map(len, self._queries)), dim=2)
-        parts = zip(queries, keys, values, self.masks[window], strict=True)
+        parts = zip(queries, keys, values, masks, strict=True)
         return torch.cat([_attend(*part, scale, cap).transpose(1, 2) for part in parts], dim=1)
 
-    def _mask(self, queries: Integers, keys: Integers, window: int | None, dtype: torch.dtype) -> Tensor:
-        visible = (keys <= queries[:, None]) & (queries[:, None] < self._tree.end[keys])
+    def _mask(self, queries: Integers, keys: Integers, window: int | None) -> Tensor:
+        visible = (keys <= queries[:, None]) & (queries[:, None] < self.tree.end[keys])
         if window is not None:
-            visible &= self._tree.depth[queries, None] - self._tree.depth[keys] < window
-        return torch.from_numpy(np.where(visible, 0, -np.inf)).to(self._device, dtype)
+            visible &= self.tree.depth[queries, None] - self.tree.depth[keys] < window
+        return torch.from_numpy(np.where(visible, 0, -np.inf))
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -85,31 +88,57 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: floa
 class FlexLayout(Layout):
     """FlexAttention, whose block mask skips the tiles in which no node sees another. It has no CPU backward pass."""
 
+    def __init__(self, tree: Tree) -> None:
+        """The tree is padded to two or more whole tiles, so that one compiled kernel serves every length.
+
+        Under one tile, Inductor would take its decoding kernel, which cannot run the usual groups of heads.
+        """
+        super().__init__(tree.padded_to(_TILE * max(2, math.ceil(len(tree) / _TILE))))
+
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
-        if window not in self.masks:
-            self.masks[window] = self._mask(window)
-        attend: Any = _compiled_flex_attention() if query.is_cuda else flex_attention
+        if (window, value.device) not in self.masks:
+            self.masks[window, value.device] = block_mask(self.tree, window, value.device)
+        attend: Any = flex_attention if query.is_cpu else compiled_flex_attention
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotating them has widened them
-        output: Any = attend(query, key, value, _soft_cap(cap), self.masks[window], scale, enable_gqa=True)
+        output: Any = attend(query, key, value, _soft_cap(cap), self.masks[window, value.device], scale, True)
         return torch.transpose(output, 1, 2)
 
-    def _mask(self, window: int | None) -> BlockMask:
-        # Kernels read whole tiles, so the tables are longer than the tree.
-        end, depth = (F.pad(torch.from_numpy(t), (0, 128)).to(self._device) for t in (self._tree.end, self._tree.depth))
-        # One rule with or without a window, and so one compiled kernel.
-        last_depth = depth + (window or len(self._tree))
 
-        def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-            return (k <= q) & (q < end[k]) & (depth[q] < last_depth[k])
+def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMask:
+    """Flex's mask for a tree of whole tiles, from each tile's extremes, so that nothing has a place for each pair."""
+    reach = window or len(tree)  # one rule with or without a window, and so one compiled kernel
+    ends, depths = tree.end.reshape(-1, _TILE), tree.depth.reshape(-1, _TILE)
+    keys = np.arange(0, len(tree), _TILE)
+    queries = keys[:, None]
+    some = (keys <= queries) & (queries < ends.max(1)) & (depths.min(1)[:, None] - depths.max(1) < reach)
+    full = (keys < queries) & (queries + _TILE <= ends.min(1)) & (depths.max(1)[:, None] - depths.min(1) < reach)
+    tables = [table for tiles in (some & ~full, full) for table in (tiles.sum(1), np.argsort(~tiles, 1, kind="stable"))]
+    end, depth, last_depth = (torch.from_numpy(each).to(device) for each in (tree.end, tree.depth, tree.depth + reach))
 
-        return create_block_mask(sees, None, None, len(self._tree), len(self._tree), device=self._device)
+    def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (k <= q) & (q < end[k]) & (depth[q] < last_depth[k])
+
+    listed: Any = [torch.from_numpy(table).to(device, torch.int32)[None, None] for table in tables]
+    return BlockMask.from_kv_blocks(*listed[:4], BLOCK_SIZE=_TILE, mask_mod=sees)  # type: ignore[misc]
+
+
+def compiled_flex_attention(*arguments: Any) -> Any:
+    """FlexAttention, compiled with gradients, without, and for a first layer whose inputs do not all have one."""
+    with (
+        # A soft cap that is a symbol cannot be lowered.
+        torch._dynamo.config.patch(specialize_float=True, recompile_limit=_MOST_COMPILES),
+        # Sizes that are equal by chance would be taken for always equal, until another compile.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        return _compiled()(*arguments)
 
 
 @functools.cache
-def _compiled_flex_attention() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)
+def _compiled() -> Callable[..., Any]:
+    # With fullgraph, too many compiles are an error, and not a silent change to quadratic memory.
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
 @functools.cache

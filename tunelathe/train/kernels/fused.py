@@ -28,6 +28,13 @@ def fuse(model: torch.nn.Module) -> None:
             layer.forward = partial(_mlp_forward, module)
 
 
+def unfuse(model: torch.nn.Module) -> None:
+    """Give every fused layer its own code back."""
+    for module in model.modules():
+        if getattr(module.forward, "func", None) in (_lora_forward, _norm_forward, _mlp_forward):
+            del module.forward
+
+
 def _is_plain_lora(module: object) -> bool:
     return type(module) is LoraLinear and type(module.base_layer) is torch.nn.Linear
 

@@ -26,7 +26,7 @@ def target_log_probs(
 
 
 def pick(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return -F.cross_entropy(logits.float(), targets, reduction="none")
+    return -F.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
 
 
 def _through(head: torch.nn.Module, hidden: torch.Tensor, targets: torch.Tensor, softcap: float | None) -> torch.Tensor:
