@@ -14,6 +14,7 @@ from tests.support.training import (
     row,
     train,
 )
+from tunelathe.evaluate.gpu_check import GpuCheck
 from tunelathe.recipe.train import Lora
 from tunelathe.train.adapter import add_adapter
 from tunelathe.train.kernels.attention import FlexLayout
@@ -74,3 +75,9 @@ def test_each_objective_learns(objective, method, tmp_path):
 
     assert metrics["notices"] == []
     assert metrics["losses"][-1] < 0.9 * metrics["losses"][0]
+
+
+def test_the_whole_check_passes(tmp_path):
+    found = GpuCheck(tmp_path, print).run()
+    print(found)
+    assert found["faults"] == []

@@ -17,7 +17,10 @@ from tunelathe.errors import InputError, TunelatheError, suggestion
 def doctor(
     check: Annotated[
         str | None,
-        typer.Option(metavar="BACKEND", help="Train a small model, and build and measure this backend's engines."),
+        typer.Option(
+            metavar="gpu|BACKEND",
+            help="Train a small model, to prove the GPUs or to build and measure this backend's engines.",
+        ),
     ] = None,
     recipe: Annotated[
         Path | None, typer.Option(metavar="FILE", help="For --check: your model and data instead of the starter's.")
@@ -27,7 +30,11 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """List the backends that this machine can run, and how to get the rest."""
-    if check:
+    if check and check.lower() == "gpu":
+        if recipe:
+            raise InputError("--check gpu makes up its own model and rows. Leave out --recipe.")
+        _check_gpu(as_json=as_json)
+    elif check:
         _check(check.lower(), recipe, store, site, as_json=as_json)
     elif recipe:
         raise InputError("--recipe is for --check. Name the backend to check too.")
@@ -62,6 +69,29 @@ def _list(site: str | None, *, as_json: bool) -> None:
     console().print(plain(f"CPU: {machine.cpu}\nGPU: {machine.gpu or 'none'}\n"), table, sep="\n")
 
 
+def _check_gpu(*, as_json: bool) -> None:
+    from tunelathe.evaluate.gpu_check import GpuCheck
+    from tunelathe.store.scratch import scratch_folder
+
+    def say(what: str, holds: bool, figures: str) -> None:
+        verdict = plain("ok     ", "green") if holds else plain("FAILED ", "red")
+        console(stderr=as_json).print(verdict + plain(f"{what}: {figures}"))
+
+    with scratch_folder() as scratch:
+        found = GpuCheck(scratch, say).run()
+    if as_json:
+        print_json({"check": found})
+    where = f"{found['gpus']} x {found['device']}" if found["gpus"] else found["device"]
+    speed = f"{found['tokens_per_s']:,.0f} tokens/s on {where}: {found['matmul_share']:.0%} of the measured"
+    console(stderr=as_json).print(plain(f"{speed} matmul rate, {found['matmul_tflops']:,.2f} TFLOP/s each."))
+    if not found["gpus"]:
+        console(stderr=True).print(
+            plain("No GPU was found, so this ran on the CPU and says nothing of GPUs.", "yellow")
+        )
+    if found["faults"]:
+        raise TunelatheError("\n".join(found["faults"]))
+
+
 def _check(name: str, recipe: Path | None, store: str | None, site: str | None, *, as_json: bool) -> None:
     from tunelathe import api
     from tunelathe.cli.history import report_run
@@ -73,7 +103,7 @@ def _check(name: str, recipe: Path | None, store: str | None, site: str | None, 
     from tunelathe.starter import write_starter
 
     if name not in ENGINE_TYPES:
-        raise InputError(f"There is no backend '{name}'. {suggestion(name, ENGINE_TYPES)}")
+        raise InputError(f"There is no backend '{name}'. {suggestion(name, [*ENGINE_TYPES, 'gpu'])}")
     engines = backend_named(name).trial_engines(load_site(site).tools)
     overrides = {"name": f"check-{name}", "engines": [engine.model_dump(exclude_none=True) for engine in engines]}
     with (

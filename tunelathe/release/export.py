@@ -1,4 +1,4 @@
-"""Brings a step's files out of the store. A model or an engine gets its defaults and a model card."""
+"""Brings a step's files out of the store. A model, an adapter or an engine gets its defaults and a model card."""
 
 import json
 from pathlib import Path
@@ -7,12 +7,13 @@ from typing import Any
 from tunelathe.environment import home
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import partial_beside
+from tunelathe.models.folder import ADAPTER_CONFIG
 from tunelathe.pipeline.records import RunRecord, find_run
-from tunelathe.pipeline.step import MERGE, built_engine
+from tunelathe.pipeline.step import MERGE, TOKENIZER, built_engine
 from tunelathe.recipe.train import Train
 from tunelathe.release.defaults import defaults_facts, defaults_of, write_defaults
 from tunelathe.release.lineage import lineage, lineage_facts
-from tunelathe.release.reference import resolve
+from tunelathe.release.reference import Runnable, resolve
 from tunelathe.release.versions import version_of
 from tunelathe.report.markdown import escape, table
 from tunelathe.report.summary import summarize
@@ -46,6 +47,13 @@ def export_files(store: Store, reference: str, name: str, target: Path) -> None:
     with partial_beside(target / "_" if target.exists() else target) as partial:
         for output, digest in outputs.items():
             store.blobs.get_folder(digest, partial / output if len(outputs) > 1 else partial, editable=True)
+        if record and (partial / ADAPTER_CONFIG).exists():
+            from tunelathe.release.adapter import complete_adapter
+
+            origin = lineage(store, record)["model"]
+            complete_adapter(partial, origin.get("version", origin["source"]), origin["commit"])
+            store.blobs.get_folder(record.digest(TOKENIZER), partial, editable=True)
+            runnable = Runnable(f"{record.run}/{name}", Version(folders={"model": outputs["adapter"]}, run=record.run))
         if runnable:
             version = runnable.version
             has_defaults = bool(record) and write_defaults(partial, version, defaults_of(store, version))
