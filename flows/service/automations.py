@@ -10,6 +10,8 @@ from tunelathe.tasks.names import DATA_EVENT, FAILED_NAMES, REFUSED_STATE, RETRA
 
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
 _LAST_STATES = ("Completed", REFUSED_STATE, "Cancelled", "Crashed", "TimedOut", *FAILED_NAMES)
+_RESCHEDULED_STATES = ("AwaitingRetry", "Scheduled", "Late", "Pending", "Submitting", "InfrastructurePending")
+"""An evicted run passes through these, with no heartbeat, until its next pod starts."""
 
 
 def reaper() -> dict[str, Any]:
@@ -31,7 +33,7 @@ def reaper() -> dict[str, Any]:
             ],
             "for_each": ["prefect.resource.id"],
             "after": ["prefect.flow-run.heartbeat"],
-            "expect": [f"prefect.flow-run.{name}" for name in ("heartbeat", *_LAST_STATES)],
+            "expect": [f"prefect.flow-run.{name}" for name in ("heartbeat", *_LAST_STATES, *_RESCHEDULED_STATES)],
         },
         "actions": [{"type": "change-flow-run-state", "state": "CRASHED", "message": "its worker stopped answering."}],
     }
