@@ -5,7 +5,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from tunelathe.errors import DamagedStoreError
+from tunelathe.errors import DamagedStoreError, TunelatheError, describe
 from tunelathe.files import file_sha256, files_under
 from tunelathe.store.store import Record, Store
 
@@ -25,6 +25,13 @@ class StoredCheckpoints:
         self._store, self._folder, self._notices, self._run = store, f"checkpoints/{key}", notices, run
 
     def save(self, step: int, folder: Path) -> None:
+        """Store a checkpoint. If that fails, training goes on: ending it would lose what the checkpoint was to keep."""
+        try:
+            self._save(step, folder)
+        except (TunelatheError, OSError) as error:
+            self._notices.append(f"The checkpoint of step {step} could not be stored. {describe(error)}")
+
+    def _save(self, step: int, folder: Path) -> None:
         name = f"{step:012d}-{uuid.uuid4().hex[:8]}"  # two attempts may be alive at once
         files = files_under(folder)
         for file, path in files.items():
