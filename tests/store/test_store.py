@@ -7,7 +7,7 @@ import pytest
 from tunelathe.errors import DamagedStoreError, InputError, UnreachableError
 from tunelathe.files import files_under, sha256
 from tunelathe.process import free_port
-from tunelathe.store import multipart, s3
+from tunelathe.store import multipart, s3, s3_client
 from tunelathe.store.blobs import blob_name
 from tunelathe.store.store import Manifest, open_store
 
@@ -114,8 +114,8 @@ def test_wrong_credentials_are_named_but_not_shown(bucket, s3_server, monkeypatc
 
 def test_an_unreachable_store_never_looks_empty(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
-    monkeypatch.setattr(s3, "_PATIENT", s3._IMPATIENT)
-    monkeypatch.setattr(s3, "_OUTAGE_SECONDS", 0)
+    monkeypatch.setitem(s3_client._CONFIGS, "patient", s3_client._CONFIGS["quick"])
+    monkeypatch.setattr(s3_client, "_OUTAGE_SECONDS", 0)
     storage = s3.S3Storage(bucket)
     for call in (storage.read, storage.exists, storage.names):
         with pytest.raises(UnreachableError):

@@ -1,5 +1,6 @@
 """Pins users' files, local or on S3, to one version, and later fetches exactly that version."""
 
+import functools
 import glob
 import os
 import re
@@ -81,8 +82,7 @@ def fetch_file(file: PinnedFile, target: Path) -> None:
             version = f"{_START}{sha256(content)}"
         elif file.location.startswith("s3://"):
             bucket, key = open_bucket(file.location)
-            bucket.download(key, target)
-            version = f"etag:{stat[0]}" if (stat := bucket.stat(key)) else None
+            version = f"etag:{bucket.download_version(key, target)}"
         else:
             shutil.copyfile(file.location, target)
             version = f"sha256:{file_sha256(target)}"
@@ -122,32 +122,59 @@ def _remembered_sha256(path: Path, stat: os.stat_result) -> str:
 
 
 def _pin_s3(url: str, choose: Choose) -> PinnedFiles:
-    from tunelathe.store.s3 import S3Storage
+    from tunelathe.store.s3_errors import DeniedError
 
-    folder = S3Storage(url)
-    folder.check()
     bucket, key = open_bucket(url)
-    if key and not key.endswith("/") and (stat := bucket.stat(key)):
-        return {PurePosixPath(key).name: PinnedFile(location=url, version=f"etag:{stat[0]}", size=stat[1])}
-    objects = folder.objects("", deep=True)
-    if not objects and (wildcard := _WILDCARD.search(url)):
-        from fsspec.utils import glob_translate
-
-        folder = S3Storage(url[: wildcard.start()].rpartition("/")[0])
-        pattern = re.compile(glob_translate(url.removeprefix(f"{folder.url}/")))
-        objects = {name: stat for name, stat in folder.objects("", deep=True).items() if pattern.match(name)}
+    may_be_object, is_denied = bool(key) and not key.endswith("/"), False
+    try:
+        if may_be_object and (stat := bucket.stat(key, "quick")):
+            return {PurePosixPath(key).name: PinnedFile(location=url, version=f"etag:{stat[0]}", size=stat[1])}
+    except DeniedError:  # Amazon S3 says the same of an absent object, to those who may not list the whole bucket
+        is_denied = True
+    try:
+        folder, objects = _list_s3(bucket, key.rstrip("/"))
+    except DeniedError:
+        if not may_be_object or _WILDCARD.search(key):
+            raise
+        folder, objects, is_denied = key, {}, True
+    if not objects and is_denied:
+        raise InputError(
+            f"There is nothing at {url} that these credentials may read. Check the address, "
+            "and that their policy allows s3:GetObject, and s3:ListBucket for a folder."
+        )
     if not objects:
         raise InputError(f"There is nothing at {url}. Check the address.")
     # An object's name becomes a path here, so it must stay inside the folder.
     names = [name for name in objects if not {"", ".", ".."} & set(name.split("/"))]
+    base = f"{bucket.url}/{folder}".rstrip("/")
     return {
-        name: PinnedFile(location=f"{folder.url}/{name}", version=f"etag:{objects[name][0]}", size=objects[name][1])
+        name: PinnedFile(location=f"{base}/{name}", version=f"etag:{objects[name][0]}", size=objects[name][1])
         for name in choose(names)
     }
 
 
+def _list_s3(bucket: "S3Storage", key: str) -> tuple[str, dict[str, tuple[str, int]]]:
+    """The folder that a prefix or a glob starts in, and the ETag and size of each object that it names there."""
+    from fsspec.utils import glob_translate
+
+    bucket.check(key)
+    objects = bucket.objects(key, deep=True)
+    if objects or not (wildcard := _WILDCARD.search(key)):
+        return key, objects
+    folder = key[: wildcard.start()].rpartition("/")[0]
+    pattern = re.compile(glob_translate(key.removeprefix(f"{folder}/")))
+    return folder, {name: stat for name, stat in bucket.objects(folder, deep=True).items() if pattern.match(name)}
+
+
 def open_bucket(url: str) -> tuple["S3Storage", str]:
+    """The bucket that an address is in, and the key there. The files of one bucket share its connections."""
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    return _shared_bucket(bucket, settings, os.getpid()), key
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_bucket(bucket: str, *_cache_keys: object) -> "S3Storage":
     from tunelathe.store.s3 import S3Storage
 
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return S3Storage(f"s3://{bucket}"), key
+    return S3Storage(f"s3://{bucket}")

@@ -35,7 +35,7 @@ class Storage(Protocol):
         """Fail within seconds if the place cannot be used."""
 
     def check_writable(self) -> None:
-        """Fail unless the place can be written to. It leaves nothing behind."""
+        """Fail unless the place can be written to safely. It leaves nothing behind."""
 
     def read(self, name: str) -> bytes | None: ...
 
