@@ -1,13 +1,12 @@
 """Pins a Hugging Face Hub name to a commit, and downloads files of that commit."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
 from tunelathe.download.pins import last_known
-from tunelathe.errors import InputError, TransientError, UnreachableError
+from tunelathe.errors import TransientError, UnreachableError
 from tunelathe.models.folder import model_files
+from tunelathe.models.hub_errors import explained
 from tunelathe.work.kinds import HubCommit
 
 _LOOKUP_SECONDS = 8
@@ -27,15 +26,23 @@ def pin_commit(
     """A repository's commit and the names of its files."""
     from huggingface_hub import HfApi, constants
 
+    why = "The Hub is out of reach"
+
     def ask() -> tuple[str, list[str]]:
-        with explained(repository, kind):
-            info = HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=_LOOKUP_SECONDS)
+        nonlocal why
+        try:
+            with explained(repository, kind):
+                info = HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=_LOOKUP_SECONDS)
+        except TransientError as error:
+            if not isinstance(error, UnreachableError):
+                why = str(error).partition(". ")[0]
+            raise
         assert info.sha is not None
         return info.sha, [file.rfilename for file in getattr(info, "siblings", None) or []]
 
     (commit, files), is_fresh = last_known([constants.ENDPOINT, kind, repository, revision], ask)
     if not is_fresh:
-        notices.append(f"The Hub is out of reach, so {repository} stays at its last known commit, {commit[:12]}.")
+        notices.append(f"{why}, so {repository} stays at its last known commit, {commit[:12]}.")
     return commit, files
 
 
@@ -82,35 +89,3 @@ def read_range(pin: HubCommit, name: str, start: int, length: int) -> bytes:
             if len(content) >= skipped + length:
                 break
     return bytes(content[skipped : skipped + length])
-
-
-@contextmanager
-def explained(repository: str, kind: Literal["model", "dataset"]) -> Iterator[None]:
-    """Puts huggingface_hub's errors into words. Its own hold signed addresses, so they are not chained."""
-    import httpx2
-    from huggingface_hub import errors
-
-    is_model = kind == "model"
-    subject = f"The model '{repository}' is not a folder, and" if is_model else f"The data set '{repository}'"
-    try:
-        yield
-    except errors.HFValidationError:
-        raise InputError(f"{subject} is not a Hub id like OWNER/NAME.") from None
-    except errors.RevisionNotFoundError:
-        key = "model.revision" if is_model else "the source's `revision`"
-        raise InputError(f"{repository} has no such revision on the Hub. Check {key}.") from None
-    except errors.GatedRepoError:
-        raise InputError(f"{repository} is gated. Accept its licence on the Hub, and set HF_TOKEN.") from None
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status in (401, 403, 404):
-            raise InputError(
-                f"{subject} is not on the Hugging Face Hub (HTTP {status}). "
-                "Check its spelling; a private one needs HF_TOKEN."
-            ) from None
-        raise TransientError(f"The Hub answered HTTP {status} for {repository}. Try again later.") from None
-    except (errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, httpx2.TransportError):
-        raise UnreachableError(
-            f"{subject} is not cached, and the Hugging Face Hub is out of reach. "
-            "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
-        ) from None

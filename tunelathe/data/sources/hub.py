@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from tunelathe.data.readers.json_rows import SAVED_SUFFIX, save_rows
 from tunelathe.download.archives import decompressed, inner_name, is_bundle
 from tunelathe.download.pins import last_known
 from tunelathe.errors import InputError, UnreachableError, suggestion
-from tunelathe.models.hub import explained
+from tunelathe.models.hub_errors import explained
 from tunelathe.progress import Progress
 from tunelathe.recipe.data import Source
 from tunelathe.work.base import Context
@@ -34,10 +35,14 @@ def fetch_hub_files(repository: str, commit: str, source: Source, role: str, con
 
 def _split_files(repository: str, commit: str, source: Source, role: str) -> tuple[list[str], list[str]]:
     import datasets
+    from huggingface_hub import errors, hf_hub_download
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # telemetry
     try:
         with explained(repository, "dataset"):
+            # `datasets` begins with the card too, but reports any refusal of it as a missing data set.
+            with suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(repository, "README.md", repo_type="dataset", revision=commit)
             options = {"data_dir": source.folder, "revision": commit}
             builder = datasets.load_dataset_builder(f"hf://datasets/{repository}", source.subset, **options)
     except ConnectionError:
