@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import s3fs
+from aiobotocore.session import AioSession  # type: ignore[import-untyped]
+from botocore.loaders import create_loader
 
 from tunelathe.errors import TransientError, UnreachableError
 from tunelathe.store.s3_errors import ExpiredError, code_of, explain, status_of
@@ -24,6 +26,8 @@ _CONFIGS: dict[Mode, dict[str, Any]] = {
     "upload": {"retries": _RETRIES, "s3": {"payload_signing_enabled": False}},
     "quick": {"retries": {"mode": "standard", "total_max_attempts": 1}, "connect_timeout": 4, "read_timeout": 4},
 }
+# Each session would otherwise parse S3's description again, which is most of what a new client costs.
+_LOADER = create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
 class S3Client:
@@ -79,9 +83,11 @@ class S3Client:
     def _filesystem(self, mode: Mode) -> s3fs.S3FileSystem:
         with self._lock:
             if mode not in self._filesystems:
+                session = AioSession()
+                session.register_component("data_loader", _LOADER)
                 # The listing cache hides what other workers wrote; the instance cache would keep old credentials.
                 made = s3fs.S3FileSystem(
-                    use_listings_cache=False, skip_instance_cache=True, config_kwargs=_CONFIGS[mode]
+                    session=session, use_listings_cache=False, skip_instance_cache=True, config_kwargs=_CONFIGS[mode]
                 )
                 made.retries = 1  # botocore repeats a request, and so does `call`
                 self._filesystems[mode] = made
