@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from prefect.client.schemas import State
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.exceptions import FailedRun
 from prefect.states import Failed
 
@@ -26,6 +27,12 @@ _CLASSES: dict[str, type[TunelatheError]] = {
     "Failed": TunelatheError,
 }
 FAILED_NAMES = tuple(_CLASSES)
+
+
+def deployed_store(deployment: DeploymentResponse) -> str | None:
+    """The store that a deployment's runs use."""
+    variables: dict[str, str] = deployment.job_variables.get("env", {})
+    return variables.get(STORE_VARIABLE)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -18,10 +18,10 @@ from tunelathe.pipeline.run import Observer, Run
 from tunelathe.progress import Progress
 from tunelathe.report.markdown import escape, run_page
 from tunelathe.report.summary import summarize
+from tunelathe.tasks.cloud import largest_artifact_bytes, poll_seconds
 
 PROGRESS, TRAINING, RESULT, SUMMARY = "progress", "training", "result", "summary-json"
 _FENCE = "```json\n", "\n```"
-_SECONDS_BETWEEN_UPDATES = 2
 _CLOSING_SECONDS = 60
 
 
@@ -63,7 +63,7 @@ class Page:
         sent: dict[str, ArtifactCreate] = {}
         with get_client(sync_client=True) as client:
             while True:
-                closing = self._closing.wait(_SECONDS_BETWEEN_UPDATES)
+                closing = self._closing.wait(2 * poll_seconds())
                 changed = {key: wanted for key, wanted in self._wanted.copy().items() if sent.get(key) is not wanted}
                 try:
                     self._send(client, changed)
@@ -126,7 +126,25 @@ class PageObserver(Observer):
 
     def refresh(self, report: str | None = None) -> None:
         summary = summarize(self._run.record, self._run.store.url)
+        summary = _fitted(summary | {"running": self._running.copy()})
         self._page.put(RESULT, "markdown", run_page(summary, report), "Results and steps")
         # One line of JSON cannot close the fence, whatever text is in it.
-        text = json.dumps(summary | {"running": self._running.copy()})
-        self._page.put(SUMMARY, "markdown", text.join(_FENCE), "The same as JSON")
+        self._page.put(SUMMARY, "markdown", json.dumps(summary).join(_FENCE), "The same as JSON")
+
+
+def _fitted(summary: dict[str, Any]) -> dict[str, Any]:
+    """The summary, without as many of its steps' metrics as an artifact has no room for. The largest go first."""
+    if (excess := _sent_bytes(summary) - largest_artifact_bytes()) <= 0:
+        return summary
+    metrics = [(step["metrics"], name) for step in summary["steps"] for name in step["metrics"]]
+    metrics.sort(key=lambda each: _sent_bytes(each[0][each[1]]))
+    while excess > 0 and metrics:
+        values, name = metrics.pop()
+        excess -= _sent_bytes(values.pop(name))
+        summary["notices"].append(f"A step's `{name}` is too large for Prefect Cloud. `tunelathe show --json` has it.")
+    return summary
+
+
+def _sent_bytes(value: Any) -> int:
+    """The size of a value's JSON as a string in a request's JSON."""
+    return len(json.dumps(json.dumps(value)))

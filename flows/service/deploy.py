@@ -9,12 +9,13 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
 from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 
 from tunelathe.environment import NO_TELEMETRY
 from tunelathe.errors import InputError
-from tunelathe.flows.client import connect
+from tunelathe.flows.client import connect, read_all
 from tunelathe.flows.retrain import retrain
 from tunelathe.flows.service.automations import HEARTBEAT_SECONDS, apply_automation, data_trigger, reaper
 from tunelathe.flows.service.pools import apply_pool, check_pool, job_template
@@ -22,7 +23,7 @@ from tunelathe.flows.step import step
 from tunelathe.pipeline.deployed import publish
 from tunelathe.site.model import Deployment, Site
 from tunelathe.store.store import Store
-from tunelathe.tasks.names import DEPLOYED_VARIABLE, RETRAIN_FLOW, STORE_VARIABLE, TAG
+from tunelathe.tasks.names import DEPLOYED_VARIABLE, RETRAIN_FLOW, STORE_VARIABLE, TAG, deployed_store
 
 _JOB_ENVIRONMENT = {
     "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS),
@@ -30,7 +31,8 @@ _JOB_ENVIRONMENT = {
 }
 
 
-def deploy(site: Site, store: Store) -> dict[str, Any]:
+def deploy(site: Site, store: Store, *, take_over: bool = False) -> dict[str, Any]:
+    """Apply a site file. Pools and deployments that use another store are another site's, unless told to `take_over`."""
     if not store.url.startswith("s3://") and any(pool.type != "process" for pool in site.pools.values()):
         raise InputError(f"Containers cannot reach the folder {store.url}. Set the site's `store` to an s3:// address.")
     schedules = {name: _schedule(name, deployment) for name, deployment in site.deployments.items() if deployment.cron}
@@ -38,6 +40,12 @@ def deploy(site: Site, store: Store) -> dict[str, Any]:
         templates = {name: job_template(name, pool) for name, pool in site.pools.items()}
         for name, pool in site.pools.items():
             check_pool(client, name, pool)
+        taken = _held_by_others(client, site, store)
+        if taken and not take_over:
+            raise InputError(
+                f"Another site already has these names on this server: {'; '.join(taken)}. Rename them in the site "
+                f"file. If this is that site, and its store has moved to {store.url}, add --take-over."
+            )
         server = _Server(client, site, {STORE_VARIABLE: store.url, DEPLOYED_VARIABLE: publish(site, store)})
         apply_automation(client, reaper())
         for name, pool in site.pools.items():
@@ -49,8 +57,27 @@ def deploy(site: Site, store: Store) -> dict[str, Any]:
             "store": store.url,
             "pools": [{"name": name, "type": pool.type, "labels": pool.labels} for name, pool in site.pools.items()],
             "deployments": deployments,
-            "notices": server.strays(),
+            "notices": [f"Took over {each}." for each in taken] + server.strays(),
         }
+
+
+def _our_deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
+    return read_all(client.read_deployments, deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG])))
+
+
+def _held_by_others(client: SyncPrefectClient, site: Site, store: Store) -> list[str]:
+    """The site's pools and deployments that the server has for another store, each as a phrase."""
+    existing = _our_deployments(client)
+    # A pool that already serves this store stays ours, whatever was left behind on it.
+    pools = site.pools.keys() - {each.work_pool_name for each in existing if deployed_store(each) == store.url}
+    held = set()
+    for each in existing:
+        if (theirs := deployed_store(each)) != store.url:
+            if each.work_pool_name in pools:
+                held.add(f"the pool {each.work_pool_name}, with the store {theirs}")
+            if each.name in site.deployments and "recipe" in each.parameters:
+                held.add(f"the deployment {each.name}, with the store {theirs}")
+    return sorted(held)
 
 
 def _schedule(name: str, deployment: Deployment) -> CronSchedule:
@@ -116,11 +143,9 @@ class _Server:
 
         Another site file may share the server, so deployments that this one does not list are only pointed out.
         """
-        ours = self._client.read_deployments(deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG])))
         return [
             f"The deployment '{deployment.name}' uses this store but is not in the site file, and still runs. "
             "Delete it in Prefect if it is no longer wanted."
-            for deployment in ours
-            if deployment.id not in self._applied
-            if deployment.job_variables.get("env", {}).get(STORE_VARIABLE) == self._variables[STORE_VARIABLE]
+            for deployment in _our_deployments(self._client)
+            if deployment.id not in self._applied and deployed_store(deployment) == self._variables[STORE_VARIABLE]
         ]

@@ -11,14 +11,16 @@ from prefect.client.schemas.filters import FlowFilter, FlowFilterName
 from prefect.client.schemas.objects import WorkPoolStatus
 
 from tunelathe.errors import InputError, TunelatheError, suggestion
+from tunelathe.flows.client import read_all
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.run import Observer
-from tunelathe.tasks.names import RETRAIN_FLOW, STORE_VARIABLE, error_of
+from tunelathe.tasks.cloud import poll_seconds
+from tunelathe.tasks.names import RETRAIN_FLOW, deployed_store, error_of
 from tunelathe.tasks.page import SUMMARY, TRAINING, progress_in, read_artifacts, summary_in
 
 
 def start(client: SyncPrefectClient, name: str, parameters: dict[str, Any], key: str | None) -> FlowRun:
-    found = client.read_deployments(flow_filter=FlowFilter(name=FlowFilterName(any_=[RETRAIN_FLOW])))
+    found = read_all(client.read_deployments, flow_filter=FlowFilter(name=FlowFilterName(any_=[RETRAIN_FLOW])))
     deployments = {deployment.name: deployment.id for deployment in found if not deployment.schedules}
     name = name.removeprefix(f"{RETRAIN_FLOW}/")
     if name not in deployments:
@@ -36,8 +38,7 @@ def start(client: SyncPrefectClient, name: str, parameters: dict[str, Any], key:
 def store_of(client: SyncPrefectClient, flow_run: FlowRun) -> str | None:
     """The store that a started run's deployment uses."""
     assert flow_run.deployment_id is not None
-    variables: dict[str, str] = client.read_deployment(flow_run.deployment_id).job_variables.get("env", {})
-    return variables.get(STORE_VARIABLE)
+    return deployed_store(client.read_deployment(flow_run.deployment_id))
 
 
 def follow(
@@ -55,7 +56,7 @@ def follow(
                 break
         except httpx.HTTPError:
             observer.activity("Waiting for Prefect to come back")
-        time.sleep(1)
+        time.sleep(poll_seconds())
     error = None if state.is_completed() else error_of(state, "The run")
     if replay.summary and replay.summary["status"] == "running":  # its process died before it could say so
         replay.summary |= {"status": "failed", "error": str(error)}

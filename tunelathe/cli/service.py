@@ -19,7 +19,13 @@ Recipes = Annotated[
 
 
 def deploy(
-    recipes: Recipes = None, store: options.Store = None, site: options.Site = None, as_json: options.Json = False
+    recipes: Recipes = None,
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Replace pools and deployments of the same names that use another store.")
+    ] = False,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
 ) -> None:
     """Create or update the site's pools, deployments and automations on the server in PREFECT_API_URL."""
     from tunelathe.pipeline.deployed import site_to_deploy
@@ -28,7 +34,7 @@ def deploy(
     settings = site_to_deploy(site, recipes)
     from tunelathe.flows.service.deploy import deploy as apply
 
-    deployed = apply(settings, open_store(store, settings))
+    deployed = apply(settings, open_store(store, settings), take_over=take_over)
     if as_json:
         print_json(deployed)
     else:
