@@ -20,14 +20,20 @@ T = TypeVar("T")
 
 @contextmanager
 def connect() -> Iterator[SyncPrefectClient]:
+    with _given_server() as url:
+        _check(url)
+        with get_client(sync_client=True) as client:
+            yield client
+
+
+@contextmanager
+def _given_server() -> Iterator[str]:
     # The variable may have been set since Prefect was imported.
     url = os.environ.get("PREFECT_API_URL") or get_current_settings().api.url
     if not url:
         raise InputError("No Prefect server is set. Set PREFECT_API_URL to its address, which ends in /api.")
     with temporary_settings({"api.url": url}):
-        _check(url)
-        with get_client(sync_client=True) as client:
-            yield client
+        yield url
 
 
 def read_all(read: Callable[..., list[T]], **query: Any) -> list[T]:
@@ -39,10 +45,11 @@ def read_all(read: Callable[..., list[T]], **query: Any) -> list[T]:
 
 
 def run_url(flow_run: UUID | str) -> str:
-    """The address of a flow run's page in the UI. Call while connected."""
-    if is_cloud():
-        return f"{get_current_settings().ui_url}/runs/flow-run/{flow_run}"
-    base = os.environ.get("PREFECT_UI_URL") or (get_current_settings().api.url or "").rstrip("/").removesuffix("/api")
+    """The address of a flow run's page in the UI."""
+    with _given_server() as url:
+        if is_cloud():
+            return f"{get_current_settings().ui_url}/runs/flow-run/{flow_run}"
+    base = os.environ.get("PREFECT_UI_URL") or url.rstrip("/").removesuffix("/api")
     return f"{httpx.URL(base).copy_with(userinfo=b'')}/v2/runs/flow-run/{flow_run}"
 
 
@@ -57,6 +64,8 @@ def _check(url: str) -> None:
             login = "PREFECT_API_KEY to an API key" if is_cloud() else "PREFECT_API_AUTH_STRING to USER:PASSWORD"
             raise InputError(f"Prefect at {shown} refused the login. Set {login}.") from None
         ending = "/accounts/ID/workspaces/ID" if is_cloud() else "/api"
-        raise UnreachableError(f"{shown} answered HTTP {status}. Check that PREFECT_API_URL ends in {ending}.") from None
+        raise UnreachableError(
+            f"{shown} answered HTTP {status}. Check that PREFECT_API_URL ends in {ending}."
+        ) from None
     except (httpx.HTTPError, RuntimeError, ValueError):
         raise UnreachableError(f"Cannot reach Prefect at {shown}. Start it, or correct PREFECT_API_URL.") from None

@@ -6,17 +6,20 @@ from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
 
-from prefect import get_run_logger
+from prefect import get_client, get_run_logger
 from prefect.client.schemas import State
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.states import Completed
 
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import TunelatheError
+from tunelathe.flows.events import emit_verdict
 from tunelathe.pipeline.run import Run
-from tunelathe.release.driver import store_report
+from tunelathe.release.driver import add_notices, store_report
+from tunelathe.report.message import verdict_message
 from tunelathe.report.summary import summarize
 from tunelathe.report.table import step_count, verdict
+from tunelathe.report.tracking import track
 from tunelathe.tasks.names import REFUSED_STATE
 from tunelathe.tasks.page import Page, PageObserver
 from tunelathe.tasks.stages import begin
@@ -39,7 +42,21 @@ def open_run(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> I
             with suppress(TunelatheError, OSError):  # `report` makes it again
                 _, report = store_report(run.store, run.record)
         finally:
+            if not begun_run.get() and run.record.status != "cancelled":
+                _announce(run, report)
             observer.refresh(report)
+
+
+def _announce(run: Run, report: str | None) -> None:
+    """Tell Prefect and MLflow how a deployed run ended. `tunelathe run` does that for its own."""
+    notices = []
+    if message := verdict_message(summarize(run.record, run.store.url), report):
+        # The run's own client waits for a server that is restarting.
+        notices += emit_verdict(run, message, deployment.id, lambda: get_client(sync_client=True))
+    notices += track(run.site.mlflow, run.store, run.record)
+    add_notices(run, notices)
+    for notice in notices:
+        get_run_logger().warning("%s", notice)
 
 
 def completed_state(run: Run) -> State[Any]:

@@ -60,6 +60,8 @@ def lasting_server(port: int, password: str | None) -> Server:
     settings = {
         # Kept in memory, leases are lost in a restart, and Prefect then kills the healthy runs that held them.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+        # Apprise's warnings name the host of a notifier that is down, and Prefect copies them into an event.
+        "PREFECT_LOGGING_ROOT_LEVEL": "ERROR",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "server" / "ui"),
     }

@@ -15,6 +15,8 @@ STEP_FLOW = "tunelathe-step"
 TAG = "tunelathe"
 REFUSED_STATE = "Refused"
 DATA_EVENT = "tunelathe.data.arrived"
+MODEL_EVENTS = {what: f"tunelathe.model.{what}" for what in ("promoted", "refused", "rolled-back")}
+RUN_LABEL = "tunelathe.run"
 
 STORE_VARIABLE = "TUNELATHE_STORE"
 DEPLOYED_VARIABLE = "TUNELATHE_DEPLOYED"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunelathe.environment import configure_libraries
-from tunelathe.errors import InputError, TunelatheError, suggestion
+from tunelathe.errors import InputError, TunelatheError, describe, suggestion
 from tunelathe.files import read_json
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer, Run
@@ -17,9 +17,14 @@ from tunelathe.release import driver
 from tunelathe.release.defaults import defaults_of, write_defaults
 from tunelathe.release.export import export_files, located_summary
 from tunelathe.release.reference import checked_out, loaded, resolve
+from tunelathe.report.html import report_file
+from tunelathe.report.message import failure_message, verdict_message
+from tunelathe.report.notify import send
+from tunelathe.report.summary import summarize
+from tunelathe.report.tracking import track
 from tunelathe.site.model import load_site
 from tunelathe.store.scratch import full_disk_explained
-from tunelathe.store.store import open_store
+from tunelathe.store.store import Store, open_store
 from tunelathe.work.base import STAGES
 
 if TYPE_CHECKING:
@@ -122,7 +127,8 @@ def import_model(
     configure_libraries()
     from tunelathe.release import importing
 
-    return importing.import_model(open_store(store, load_site(site)), os.fspath(source), name, alias, why)
+    opened = open_store(store, load_site(site))
+    return _announce_move(opened, importing.import_model(opened, os.fspath(source), name, alias, why))
 
 
 def _begin(
@@ -133,24 +139,78 @@ def _begin(
     until: str | None,
     rerun: str | None,
     observer: Observer,
+    *,
+    is_trial: bool = False,
 ) -> Run:
+    """Check a recipe and open its run. The site's notifiers and MLflow hear nothing of a trial."""
     configure_libraries()
     for stage in (until, rerun):
         if stage is not None and stage not in STAGES:
             raise InputError(f"There is no stage '{stage}'. {suggestion(str(stage), STAGES)}")
-    checked = load_recipe(Path(recipe).expanduser(), overrides)
-    settings, record = load_site(site), RunRecord(run=driver.new_run_id(), name=checked.name, until=until, rerun=rerun)
-    with full_disk_explained():
-        return driver.begin(record, checked, settings, open_store(store, settings), settings.access(), observer)
+    settings = load_site(site).model_copy(update={"notify": [], "mlflow": None} if is_trial else {})
+    record = RunRecord(run=driver.new_run_id(), name=os.fspath(recipe), until=until, rerun=rerun)
+    try:
+        checked = load_recipe(Path(recipe).expanduser(), overrides)
+        record.name = checked.name
+        with full_disk_explained():
+            return driver.begin(record, checked, settings, open_store(store, settings), settings.access(), observer)
+    except Exception as error:
+        message = failure_message(record.name, record.run if record.rejected else None, describe(error))
+        for notice in send(settings, message):
+            error.add_note(notice)
+        raise
 
 
 def _complete(run: Run) -> None:
-    """Take a begun run to its end. Prefect starts only if there is work to do, or a server should hear the verdict."""
+    """Take a begun run to its end, and tell those whom the site names."""
+    try:
+        _drive(run)
+    except Exception as error:
+        for notice in _announce(run, error):
+            error.add_note(notice)
+        raise
+    _announce(run, None)
+
+
+def _drive(run: Run) -> None:
+    """Do a run's work. Prefect starts only if there is some to do, or a server should hear the verdict."""
     with full_disk_explained(), run:
-        if not driver.drive(run, None, may_judge=not os.environ.get("PREFECT_API_URL")):
+        if not driver.drive(run, None, may_judge=not _has_server()):
             from tunelathe.flows.launch import launch
 
             launch(run)
             return
     with contextlib.suppress(TunelatheError, OSError):  # `report` makes it again
         driver.store_report(run.store, run.record)
+
+
+def _announce(run: Run, error: Exception | None) -> list[str]:
+    """Tell Prefect, the notifiers and MLflow how a run ended. Returns a notice for each that could not be told."""
+    record, notices, link = run.record, [], None
+    report = None if error else f"{run.store.url}/{report_file(run.id)}"
+    verdict = verdict_message(summarize(record, run.store.url), report)
+    failure = failure_message(record.name, run.id, describe(error)) if error else None
+    if _has_server() and record.flow_run:
+        from tunelathe.flows.client import run_url
+        from tunelathe.flows.events import emit_verdict
+
+        link = run_url(record.flow_run)
+        notices += emit_verdict(run, verdict) if verdict else []
+    for message in filter(None, [verdict, failure]):
+        notices += send(run.site, message, link)
+    notices += track(run.site.mlflow, run.store, record)
+    driver.add_notices(run, notices)
+    return notices
+
+
+def _announce_move(store: Store, change: dict[str, Any]) -> dict[str, Any]:
+    """Tell Prefect of an alias that was moved by hand, and return the change with its `notices`."""
+    if not (_has_server() and change["changed"] and change["alias"]):
+        return change | {"notices": []}
+    from tunelathe.flows.events import emit_move
+
+    return change | {"notices": emit_move(store, change["name"], change["alias"], change["version"])}
+
+
+def _has_server() -> bool:
+    return bool(os.environ.get("PREFECT_API_URL"))

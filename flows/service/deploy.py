@@ -18,9 +18,11 @@ from tunelathe.errors import InputError
 from tunelathe.flows.client import connect, read_all
 from tunelathe.flows.retrain import retrain
 from tunelathe.flows.service.automations import HEARTBEAT_SECONDS, apply_automation, data_trigger, reaper
+from tunelathe.flows.service.notifications import Notifications
 from tunelathe.flows.service.pools import apply_pool, check_pool, job_template
 from tunelathe.flows.step import step
-from tunelathe.pipeline.deployed import publish
+from tunelathe.pipeline.deployed import publish, read_deployed
+from tunelathe.recipe.model import UNNAMED
 from tunelathe.site.model import Deployment, Site
 from tunelathe.store.store import Store
 from tunelathe.tasks.names import DEPLOYED_VARIABLE, RETRAIN_FLOW, STORE_VARIABLE, TAG, deployed_store
@@ -32,7 +34,7 @@ _JOB_ENVIRONMENT = {
 
 
 def deploy(site: Site, store: Store, *, take_over: bool = False) -> dict[str, Any]:
-    """Apply a site file. Pools and deployments that use another store are another site's, unless told to `take_over`."""
+    """Apply a site file. Without `take_over`, it refuses names that the server has for another store."""
     if not store.url.startswith("s3://") and any(pool.type != "process" for pool in site.pools.values()):
         raise InputError(f"Containers cannot reach the folder {store.url}. Set the site's `store` to an s3:// address.")
     schedules = {name: _schedule(name, deployment) for name, deployment in site.deployments.items() if deployment.cron}
@@ -46,13 +48,18 @@ def deploy(site: Site, store: Store, *, take_over: bool = False) -> dict[str, An
                 f"Another site already has these names on this server: {'; '.join(taken)}. Rename them in the site "
                 f"file. If this is that site, and its store has moved to {store.url}, add --take-over."
             )
-        server = _Server(client, site, {STORE_VARIABLE: store.url, DEPLOYED_VARIABLE: publish(site, store)})
+        notifications, digest = Notifications(client, site), publish(site, store)
+        server = _Server(client, site, {STORE_VARIABLE: store.url, DEPLOYED_VARIABLE: digest})
         apply_automation(client, reaper())
         for name, pool in site.pools.items():
             apply_pool(client, name, pool, templates[name])
             if pool.labels:
                 server.apply(step, name, name)
-        deployments = [server.apply_recipe(name, schedules.get(name)) for name in site.deployments]
+        recipes, deployments = read_deployed(store, digest).recipes, []
+        for name, deployment in site.deployments.items():
+            ids = server.apply_recipe(name, schedules.get(name))
+            notifications.apply(name, recipes[name].get("name", UNNAMED), ids)
+            deployments.append({"name": name, "id": str(ids[0])} | deployment.model_dump(exclude={"recipe"}))
         return {
             "store": store.url,
             "pools": [{"name": name, "type": pool.type, "labels": pool.labels} for name, pool in site.pools.items()],
@@ -113,8 +120,8 @@ class _Server:
         self._applied.add(deployment)
         return deployment
 
-    def apply_recipe(self, name: str, schedule: CronSchedule | None) -> dict[str, Any]:
-        """Create or update a recipe's deployments.
+    def apply_recipe(self, name: str, schedule: CronSchedule | None) -> list[UUID]:
+        """Create or update a recipe's deployments, and return their ids, the schedule's last.
 
         A schedule gets a deployment of its own, because its limit of one run would also cancel API runs.
         """
@@ -124,7 +131,7 @@ class _Server:
         apply_automation(self._client, data_trigger(name, deployment))
         scheduled = f"{name} (scheduled)"
         if schedule:
-            self.apply(
+            on_schedule = self.apply(
                 retrain,
                 scheduled,
                 pool,
@@ -133,10 +140,10 @@ class _Server:
                 concurrency_limit=1,
                 concurrency_options=ConcurrencyOptions(collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
             )
-        else:
-            with suppress(ObjectNotFound):
-                self._client.delete_deployment(self._client.read_deployment_by_name(f"{RETRAIN_FLOW}/{scheduled}").id)
-        return {"name": name, "id": str(deployment)} | self._site.deployments[name].model_dump(exclude={"recipe"})
+            return [deployment, on_schedule]
+        with suppress(ObjectNotFound):
+            self._client.delete_deployment(self._client.read_deployment_by_name(f"{RETRAIN_FLOW}/{scheduled}").id)
+        return [deployment]
 
     def strays(self) -> list[str]:
         """Notices of deployments that the site file no longer lists.

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tunelathe.cli import data, engines, history, planning, registry, service, start, upkeep
-from tunelathe.cli.output import print_error
+from tunelathe.cli.output import print_error, print_warning
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, TunelatheError, describe
 
@@ -57,4 +57,6 @@ def main() -> None:
         print_error(
             describe(error) + ("" if explained else "\nSet TUNELATHE_DEBUG=1 to see where this happened."), code
         )
+        for note in getattr(error, "__notes__", []) if explained else []:
+            print_warning(note)
         sys.exit(code)

@@ -50,6 +50,11 @@ def print_notices(notices: list[str]) -> None:
         console().print(Text("Note: ", "yellow") + one_line(notice), soft_wrap=True)
 
 
+def print_warning(notice: str) -> None:
+    """Print a notice on standard error, where it cannot end up in JSON."""
+    console(stderr=True).print(plain(f"Note: {notice}", "yellow"), soft_wrap=True)
+
+
 def print_hint(purpose: str, arguments: list[str], store: str) -> None:
     """Print a command to try next."""
     command = ["tunelathe", *arguments, *([] if store == str(home() / "store") else ["--store", store])]

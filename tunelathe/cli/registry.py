@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tunelathe.cli import options
-from tunelathe.cli.output import console, local_time, plain, print_hint, print_json, print_lines, print_table
+from tunelathe.cli.output import local_time, print_hint, print_json, print_lines, print_table, print_warning
 
 Alias = Annotated[str, typer.Option("--alias", "--to", metavar="ALIAS", help="The alias to move.")]
 
@@ -57,13 +57,12 @@ def promote(
     as_json: options.Json = False,
 ) -> None:
     """Move an alias to what a run built, or to another version, without asking the gate."""
+    from tunelathe import api
     from tunelathe.release.reference import promote as move
 
-    def warn(notice: str) -> None:
-        console(stderr=True).print(plain(f"Note: {notice}", "yellow"), soft_wrap=True)
-
     opened = options.opened(store, site)
-    _print_change(move(opened, reference, alias, why or "Promoted by hand.", warn), opened.url, as_json)
+    change = move(opened, reference, alias, why or "Promoted by hand.", print_warning)
+    _print_change(api._announce_move(opened, change), opened.url, as_json)
 
 
 def rollback(
@@ -76,6 +75,7 @@ def rollback(
     as_json: options.Json = False,
 ) -> None:
     """Move an alias back to the version that it had before. The gate never promotes the one that is left."""
+    from tunelathe import api
     from tunelathe.store.registry import existing_log, update
 
     opened = options.opened(store, site)
@@ -83,11 +83,8 @@ def rollback(
     existing_log(opened, name)
     _, change = update(opened, name, lambda log: log.rollback(alias or "production", why or "Rolled back by hand."))
     assert change is not None
-    _print_change(
-        {"name": name, "changed": True} | change.model_dump(include={"version", "alias", "replaced"}),
-        opened.url,
-        as_json,
-    )
+    moved = {"name": name, "changed": True} | change.model_dump(include={"version", "alias", "replaced"})
+    _print_change(api._announce_move(opened, moved), opened.url, as_json)
 
 
 def import_(
@@ -109,6 +106,8 @@ def import_(
 
 
 def _print_change(change: dict[str, Any], store: str, as_json: bool) -> None:
+    for notice in change["notices"]:
+        print_warning(notice)
     if as_json:
         print_json(change)
     else:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tunelathe.cli import options
-from tunelathe.cli.output import console, plain, print_json
+from tunelathe.cli.output import console, plain, print_json, print_warning
 from tunelathe.errors import REFUSED_EXIT_CODE
 
 Recipes = Annotated[
@@ -21,7 +21,8 @@ Recipes = Annotated[
 def deploy(
     recipes: Recipes = None,
     take_over: Annotated[
-        bool, typer.Option("--take-over", help="Replace pools and deployments of the same names that use another store.")
+        bool,
+        typer.Option("--take-over", help="Replace pools and deployments of the same names that use another store."),
     ] = False,
     store: options.Store = None,
     site: options.Site = None,
@@ -101,8 +102,7 @@ def trigger(
         if expected and (used := store_of(client, flow_run)) != (
             expected.rstrip("/") if "://" in expected else str(Path(expected).expanduser().absolute())
         ):
-            note = f"Note: this deployment keeps its results in {used}, not in {expected}."
-            console(stderr=True).print(plain(note, "yellow"), soft_wrap=True)
+            print_warning(f"this deployment keeps its results in {used}, not in {expected}.")
         if not wait:
             return
         with TerminalProgress() as progress:

@@ -55,6 +55,9 @@ def publish(site: Site, store: Store) -> str:
     recipes = {name: _checked(name, deployment) for name, deployment in site.deployments.items()}
     # Job settings stay with Prefect: they are where operators put credentials.
     settings = site.model_dump(mode="json", exclude={"pools": {"__all__": {"job", "template"}}})
+    del settings["notify"]  # the server sends the messages
+    if not site.mlflow:
+        del settings["mlflow"]  # workers of release 0.1 refuse the key
     store.mark_format()
     with apart_from_gc(store):
         uploaded = {name: _uploaded(recipe, store) for name, recipe in recipes.items()}

@@ -87,6 +87,14 @@ def drive(run: Run, runner: Runner | None, *, may_judge: bool = True) -> bool:
             return False
 
 
+def add_notices(run: Run, notices: list[str]) -> None:
+    """Add notices to a run that has ended. It stays as it ended if the store cannot take them."""
+    if notices:
+        run.record.notices += notices
+        with contextlib.suppress(TunelatheError, OSError):
+            run.save()
+
+
 def store_report(store: Store, record: RunRecord) -> tuple[bytes, str | None]:
     """Make a run's report, and keep it in the store. Returns the page, and its address if it could be kept."""
     from tunelathe.report.html import render_report, report_file

@@ -1,18 +1,21 @@
 """The site file's keys, and the choice of a pool for a step by its labels."""
 
 import os
+import re
 import zoneinfo
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tunelathe.errors import InputError
-from tunelathe.recipe.base import Count, Labels, Location, Name, Number, Settings, validate
+from tunelathe.recipe.base import Count, Labels, Location, Name, Number, Settings, as_list, validate
 from tunelathe.recipe.load import read_yaml
 from tunelathe.site.access import Access, Allow
 from tunelathe.site.machine import Equipment, Machine, Place, Tools, this_machine
+
+Outcome = Literal["promoted", "refused", "failed"]
 
 
 class Pool(Equipment):
@@ -57,6 +60,37 @@ class Dispatch(Settings):
     """How long a step waits while its pool has no live worker."""
 
 
+class Notify(Settings):
+    when: Annotated[list[Outcome], BeforeValidator(as_list)] = Field(["promoted", "refused", "failed"], min_length=1)
+    """The ends of a run that send a message."""
+    url_env: str
+    """The environment variable that holds the address: a Slack, Teams or plain webhook, or any URL of Apprise's."""
+
+    @field_validator("url_env")
+    @classmethod
+    def _check_variable(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Za-z_]\w{0,79}", name, re.ASCII):  # not shown: it may be the address itself
+            raise ValueError("must be the name of a variable, such as SLACK_WEBHOOK. Put the address in that variable.")
+        return name
+
+
+class Mlflow(Settings):
+    uri: str
+    """The tracking server. A login goes in MLflow's own variables, such as MLFLOW_TRACKING_TOKEN."""
+    experiment: str | None = None
+    """The default is the recipe's name."""
+
+    @field_validator("uri")
+    @classmethod
+    def _check_uri(cls, uri: str) -> str:
+        if not re.fullmatch(r"https?://[^/@]+(/.*)?", uri):
+            raise ValueError(
+                "must be an http:// or https:// address with no password in it. "
+                "Put a login in MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+            )
+        return uri
+
+
 class Site(Settings):
     store: Location | None = None
     pools: dict[Name, Pool] = {}
@@ -66,6 +100,18 @@ class Site(Settings):
     dispatch: Dispatch = Dispatch()
     tools: Tools = Tools()
     """For steps that run in the parent flow. Each pool has `tools` of its own."""
+    notify: Annotated[list[Notify], BeforeValidator(as_list)] = []
+    """Who is told how runs end: see [Notifications and MLflow](notifications.md)."""
+    mlflow: Mlflow | None = None
+    """Where each run's settings, figures and report are copied to."""
+
+    @property
+    def notifiers(self) -> dict[str, list[Outcome]]:
+        """What each notifier is told of, by its variable. One that is listed twice still gets one message."""
+        outcomes: dict[str, set[Outcome]] = {}
+        for entry in self.notify:
+            outcomes.setdefault(entry.url_env, set()).update(entry.when)
+        return {variable: sorted(each) for variable, each in outcomes.items()}
 
     @property
     def parent_pool(self) -> str | None:

@@ -1,0 +1,62 @@
+"""The short messages that say how a run ended, for a chat room or an e-mail. Whatever came from a user stays text."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tunelathe.escapes import visible
+from tunelathe.report.summary import models_in
+from tunelathe.report.table import percent, verdict
+from tunelathe.site.model import Outcome
+
+LONGEST_TEXT = 2000
+DISARMED = {
+    "<": "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}",
+    ">": "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}",
+    "](": "] (",
+    **{f"@{group}": f"@\N{ZERO WIDTH SPACE}{group}" for group in ("channel", "here", "everyone", "all")},
+}
+"""What a chat service would take for a mention, a tag or a disguised link, and the look-alike that is sent instead."""
+
+
+@dataclass(frozen=True)
+class Message:
+    outcome: Outcome
+    subject: str
+    body: str
+    """Stands alone, since some webhooks show no subject."""
+
+
+def subject_of(name: str, outcome: Outcome) -> str:
+    return f"tunelathe: {name} {'failed' if outcome == 'failed' else f'was {outcome}'}"
+
+
+def verdict_message(summary: dict[str, Any], report: str | None) -> Message | None:
+    """The message about a run that the gate promoted or refused. Any other verdict is no news."""
+    gate = summary["gate"]
+    if not gate or (gate["passed"] and not gate["promoted"]):
+        return None
+    outcome: Outcome = "promoted" if gate["promoted"] else "refused"
+    scores = (
+        f"{model['name']} {percent(score)}"
+        for model in models_in(summary)
+        if (score := (model["quality"] or {}).get(gate["metric"])) is not None
+    )
+    lines = [f"{summary['name']}, run {summary['run']}", verdict(summary)]
+    lines += [f"{gate['metric']}: {', '.join(scores) or 'no scores'}."]
+    lines += [f"{'Passed' if rule['passed'] else 'Failed'}: {rule['text']}" for rule in gate["rules"]]
+    body = "\n".join(map(_as_text, [*lines, *([f"Report: {report}"] if report else [])]))
+    return Message(outcome, subject_of(summary["name"], outcome), body)
+
+
+def failure_message(name: str, run: str | None, error: str) -> Message:
+    """The message about a run that failed. One whose recipe could not be read has no id."""
+    lines = [f"{name}, run {run}" if run else name, f"Failed: {error}"]
+    return Message("failed", _as_text(subject_of(name, "failed")), "\n".join(map(_as_text, lines)))
+
+
+def _as_text(text: object) -> str:
+    shown = visible(text)
+    shown = shown if len(shown) <= LONGEST_TEXT else f"{shown[:LONGEST_TEXT]}..."
+    for obeyed, harmless in DISARMED.items():
+        shown = shown.replace(obeyed, harmless)
+    return shown

@@ -1,0 +1,72 @@
+"""Sends messages to the site's notifiers with Apprise. An address is a secret, so only its variable is ever named."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+
+from tunelathe.errors import InputError
+from tunelathe.report.message import Message
+from tunelathe.site.model import Site
+
+_LOGGERS_OF_ADDRESSES = ("apprise", "urllib3.connection", "urllib3.connectionpool")
+
+
+def send(site: Site, message: Message, link: str | None = None) -> list[str]:
+    """Send a message to each notifier that asks for it, and return a notice for each that did not get it."""
+    notices = []
+    for variable in (variable for variable, outcomes in site.notifiers.items() if message.outcome in outcomes):
+        from apprise import Apprise
+
+        try:
+            url = notifier_url(variable)
+        except InputError as error:
+            notices.append(f"No message was sent. {error}")
+            continue
+        with _unlogged():
+            if not Apprise(url).notify("\n".join(filter(None, [message.body, link])), message.subject):
+                notices.append(
+                    f"The notifier in {variable} did not take the message. Check that it is up, and its URL."
+                )
+    return notices
+
+
+def notifier_url(variable: str) -> str:
+    """The address in a variable, as Apprise takes it. A web address that is no known service's is a plain webhook."""
+    from apprise import Apprise
+
+    if not (url := os.environ.get(variable, "").strip()):
+        raise InputError(f"The site's `notify` names the variable {variable}, which is not set. Set it to the URL.")
+    with _unlogged():
+        try:
+            known = Apprise.instantiate(url) is not None
+            url = url if known or not url.startswith(("http://", "https://")) else _plain_webhook(url)
+            if Apprise.instantiate(url) is not None:
+                return f"{url}{'&' if '?' in url else '?'}format=text&image=no"
+        except ValueError:
+            pass
+    raise InputError(f"{variable} holds no notifier's address. Set it to a webhook's URL, or to one of Apprise's.")
+
+
+def _plain_webhook(url: str) -> str:
+    """Apprise's address for posting JSON to a URL. The body goes under `text`, where Slack's look-alikes read it."""
+    parts = urlsplit(url)
+    query = [(f"-{name}", value) for name, value in parse_qsl(parts.query, keep_blank_values=True)]
+    settings = urlencode([*query, (":message", "text")], safe=":", quote_via=quote)
+    return f"{parts.scheme.replace('http', 'json')}://{parts.netloc}{parts.path}?{settings}"
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    def refuse(_: logging.LogRecord) -> bool:
+        return False
+
+    loggers = [logging.getLogger(name) for name in _LOGGERS_OF_ADDRESSES]
+    for logger in loggers:
+        logger.addFilter(refuse)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(refuse)

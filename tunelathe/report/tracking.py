@@ -1,0 +1,127 @@
+"""Copies a finished run to the site's MLflow server: its settings, loss curve, scores, verdict and report."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from tunelathe.errors import describe
+from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.step import FINETUNE
+from tunelathe.report.html import report_file
+from tunelathe.report.summary import models_in, summarize
+from tunelathe.report.table import verdict
+from tunelathe.site.model import Mlflow
+from tunelathe.store.store import Store
+
+_RUN_TAG = "tunelathe.run"
+_LONGEST_VALUE = 6000
+_CLIENT_SETTINGS = {
+    "MLFLOW_CONFIGURE_LOGGING": "false",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # Its own settings keep trying a server that is down for minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+}
+
+
+def track(settings: Mlflow | None, store: Store, record: RunRecord) -> list[str]:
+    """Copy a run to MLflow, if the site has one. If that fails, return a notice: the store has it all anyway."""
+    if settings is None:
+        return []
+    try:
+        with _client_settings():
+            _copy(settings, store, record)
+    except ModuleNotFoundError as error:
+        return [f"The run was not sent to MLflow, since {error.name} is missing. Install tunelathe[mlflow]."]
+    except Exception as error:  # it raises those of requests, boto3 and others besides its own
+        cause = " ".join(describe(error).split())
+        return [f"The run was not sent to MLflow. Check the server at {settings.uri}, and its login. {cause:.300}"]
+    return []
+
+
+@contextmanager
+def _client_settings() -> Iterator[None]:
+    """Set the variables that the user has not, and only meanwhile: their program may use MLflow too."""
+    added = _CLIENT_SETTINGS.keys() - os.environ.keys()
+    os.environ.update({name: _CLIENT_SETTINGS[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+def _copy(settings: Mlflow, store: Store, record: RunRecord) -> None:
+    from mlflow import MlflowClient
+    from mlflow.entities import Metric, Param, RunTag
+
+    client, summary = MlflowClient(settings.uri), summarize(record, store.url)
+    started, finished = _milliseconds(record.started), _milliseconds(record.finished or record.started)
+    name = settings.experiment or record.name
+    found = client.get_experiment_by_name(name)
+    experiment = found.experiment_id if found else client.create_experiment(name)
+    # A retried run fills in the copy that it has. MLflow passes over a point that it already holds.
+    earlier = client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{record.run}'")
+    copy = earlier[0] if earlier else client.create_run(experiment, started, {_RUN_TAG: record.run}, record.run)
+    client.log_batch(
+        copy.info.run_id,
+        [Metric(_key(key), value, started, step) for key, value, step in _points(record, summary)],
+        [Param(_key(key), _value(value)) for key, value in _flattened(record.recipe)],
+        [RunTag(f"tunelathe.{key}", _value(value)) for key, value in _tags(summary).items() if value],
+    )
+    client.set_terminated(copy.info.run_id, "FAILED" if record.status == "failed" else "FINISHED", finished)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "summary.json").write_text(json.dumps(summary, indent=2))
+        if report := store.storage.read(report_file(record.run)):
+            Path(folder, "report.html").write_bytes(report)
+        client.log_artifacts(copy.info.run_id, folder)
+
+
+def _points(record: RunRecord, summary: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
+    """Every figure of a run, as its name, its value and its step of training."""
+    training = record.metrics(FINETUNE)
+    yield from (("train/loss", loss, step) for step, loss in enumerate(training.get("losses", []), 1))
+    yield from (("train/held_out_loss", point["loss"], point["step"]) for point in training.get("evaluations", []))
+    for model in models_in(summary):
+        figures = (model["quality"] or {}) | {name: model.get(name) for name in ("loss", "bytes")}
+        figures |= {
+            f"tokens_per_s_at_{load['concurrency']}": load["output_tokens_per_s"] for load in model.get("speed", [])
+        }
+        yield from ((f"{model['name']}/{name}", value, 0) for name, value in figures.items() if value is not None)
+
+
+def _tags(summary: dict[str, Any]) -> dict[str, Any]:
+    gate = summary["gate"] or {}
+    return {name: summary[name] for name in ("name", "status", "error", "store", "flow_run")} | {
+        "verdict": verdict(summary),
+        "rules": " ".join(rule["text"] for rule in gate.get("rules", [])),
+        "version": gate.get("version"),
+    }
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The settings that have a value, by the dotted keys that `--set` takes."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield f"{prefix}{name}", value
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", name)[:250]
+
+
+def _value(value: Any) -> str:
+    return (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
+
+
+def _milliseconds(moment: str) -> int:
+    return round(1000 * datetime.fromisoformat(moment).timestamp())
