@@ -18,12 +18,20 @@ def start_training(cluster, seed, epochs=200):
     return flow_run
 
 
-def test_a_step_whose_worker_is_killed_is_retried(cluster):
+def replace_worker(cluster, pool):
+    kill([psutil.Process(cluster.workers[pool].pid), *cluster.runs_of(pool)])
+    cluster.workers[pool].stop()
+    cluster.start_worker(pool)
+
+
+def test_a_step_whose_worker_is_killed_is_retried_and_a_parent_is_reported(cluster):
+    # The parent's worker goes first, so that both runs wait for the reaper at once.
+    orphan = cluster.start({"train": {"seed": 10, "labels": ["h100"]}})
+    eventually(lambda: cluster.children(orphan))
+    replace_worker(cluster, "general")
     flow_run = start_training(cluster, 11)
 
-    kill([psutil.Process(cluster.workers["gpus"].pid), *cluster.runs_of("gpus")])
-    cluster.workers["gpus"].stop()
-    cluster.start_worker("gpus")
+    replace_worker(cluster, "gpus")
 
     # While the dead run waits to be reaped, another finds that its pool has no worker at all.
     stranded = cluster.start({"train": {"seed": 12, "labels": ["h100"]}})
@@ -34,6 +42,10 @@ def test_a_step_whose_worker_is_killed_is_retried(cluster):
 
     assert steps(cluster.result(flow_run))["adapter"]["pool"] == "gpus"
     assert [child["state_type"] for child in cluster.children(flow_run)] == ["CRASHED", "COMPLETED"]
+
+    assert "Crashed: its worker stopped answering." in cluster.message(orphan)["text"]
+    assert "no live worker" in cluster.message(stranded)["text"]
+    assert not any(cluster.hook.about(run) for run in (flow_run, *(each["id"] for each in cluster.children(flow_run))))
 
 
 def test_a_killed_and_retried_parent_starts_no_second_child(cluster):
@@ -59,6 +71,7 @@ def test_a_killed_and_retried_parent_starts_no_second_child(cluster):
 
     assert cluster.result(flow_run)["status"] == "completed"
     assert [run["id"] for run in cluster.children(flow_run)] == [child["id"]]
+    assert "Crashed" in cluster.message(flow_run)["text"]
 
 
 def test_cancelling_the_parent_leaves_no_process(cluster):
@@ -70,6 +83,7 @@ def test_cancelling_the_parent_leaves_no_process(cluster):
     assert cluster.ended(flow_run)["type"] == "CANCELLED"
     eventually(lambda: not alive(processes), 120)
     assert [cluster.ended(child["id"])["type"] for child in cluster.children(flow_run)] == ["CANCELLED"]
+    assert not cluster.hook.about(flow_run)
 
 
 def test_a_server_restart_loses_no_run(cluster):

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import needs
 from tests.support.cluster import PASSWORD, UNSCORED, eventually
+from tests.support.listeners import TOKEN, mlflow_server
 from tests.support.projects import Project, cli, ran, rows, steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
@@ -99,17 +100,36 @@ def test_an_event_starts_a_run_and_bad_input_is_not_retried(cluster):
     eventually(lambda: not cluster.runs_of("general"))
     logs = json.dumps(cluster.post("/logs/filter", {"logs": {"flow_run_id": {"any_": [run["id"]]}}}))
     assert ("empty-answers.jsonl, line 1" in logs, "Traceback" in logs) == (True, False)
+    message = cluster.message(run["id"])
+    assert (message["title"], f"BadInput: {state['message']}" in message["text"]) == ("tunelathe: kinds failed", True)
+
+
+def test_a_crash_that_is_reported_twice_sends_one_message_and_rescheduling_sends_none(cluster):
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2100-01-01T00:00:00Z"}}
+    hostile = "<!channel> <@U123> @everyone [bank](http://evil) {{ 7 * 7 }}"
+    body = {"state": later, "name": hostile}
+    flow_run, marker = (
+        cluster.post(f"/deployments/{cluster.deployment()}/create_flow_run", body)["id"] for _ in range(2)
+    )
+    running, crashed = {"type": "RUNNING"}, {"type": "CRASHED", "message": hostile + "x" * 10**4}
+
+    for state in (running, later | {"name": "AwaitingRetry"}, running, crashed, crashed | {"message": "Again."}):
+        cluster.post(f"/flow_runs/{flow_run}/set_state", {"state": state, "force": True})
+    cluster.post(f"/flow_runs/{marker}/set_state", {"state": crashed, "force": True})
+
+    cluster.message(marker)  # any others have been sent by now
+    text = cluster.message(flow_run)["text"]
+    assert (text.count("{{ 7 * 7 }}"), len(text) < 3000) == (2, True)
+    assert not any(obeyed in text for obeyed in ("<", ">", "@everyone", "]("))
+
+
+def gated(cluster, rule):
+    settings = ("data.holdout=0.2", "train.epochs=1", "train.labels=[]", "train.learning_rate=1e-6", rule)
+    return cluster.cli("trigger", "kinds", *(part for each in settings for part in ("--set", each)), "--wait", "--json")
 
 
 def test_the_gates_refusal_is_a_completed_state_with_an_event_and_exit_code_3(cluster):
-    settings = (
-        "data.holdout=0.2",
-        "train.epochs=1",
-        "train.labels=[]",
-        "gate.at_least=0.99",
-        "train.learning_rate=1e-6",
-    )
-    done = cluster.cli("trigger", "kinds", *(part for each in settings for part in ("--set", each)), "--wait", "--json")
+    done = gated(cluster, "gate.at_least=0.99")
 
     result = json.loads(done.stdout)
     assert (done.returncode, result["status"], result["gate"]["passed"]) == (3, "refused", False)
@@ -120,6 +140,33 @@ def test_the_gates_refusal_is_a_completed_state_with_an_event_and_exit_code_3(cl
     query = {"filter": {"event": {"name": ["prefect.flow-run.Refused"]}}}
     (event,) = eventually(lambda: cluster.post("/events/filter", query)["events"])
     assert event["resource"]["prefect.resource.id"].endswith(result["flow_run"])
+    message = cluster.message(result["flow_run"])
+    assert message["title"] == "tunelathe: kinds was refused"
+    assert "below the 99.0% of gate.at_least" in message["text"]
+
+
+def test_a_promotion_reaches_the_webhook_and_mlflow_whatever_other_notifiers_do(cluster, tmp_path, monkeypatch):
+    with mlflow_server(tmp_path) as mlflow:
+        try:
+            with monkeypatch.context() as patch:
+                patch.setitem(cluster.site, "mlflow", {"uri": mlflow.url, "experiment": "team"})
+                cluster.deploy()
+            result = json.loads(gated(cluster, "gate.promote=staging").stdout)
+        finally:
+            cluster.deploy()
+        assert "now kinds@staging" in mlflow.runs("team")[result["run"]]["tags"]["tunelathe.verdict"]
+
+    assert result["status"] == "completed"
+    assert "now kinds@staging.\nexact_match: base 0.0%, tuned 0.0%." in cluster.message(result["flow_run"])["text"]
+    (event,) = eventually(lambda: cluster.events("tunelathe.model.promoted"))
+    assert (event["payload"]["alias"], event["payload"]["run"]) == ("staging", result["run"])
+
+    def undelivered():
+        return [e for e in cluster.events("prefect.automation.action.failed") if "report" in str(e["resource"])]
+
+    eventually(lambda: len(undelivered()) == 2)
+    told = json.dumps(undelivered()) + str(cluster.server.failure("is running"))
+    assert (TOKEN in told, "localhost" in told) == (False, False)
 
 
 def test_the_manuals_curl_call_gives_one_run(cluster):
@@ -191,7 +238,7 @@ def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
 def test_no_secret_reaches_prefect_or_the_store(cluster):
     cluster.result(cluster.start({"train": {"seed": 1}}))
     client, bucket = cluster.s3.client(), cluster.bucket[5:]
-    kinds = ("flow_runs", "deployments", "work_pools", "artifacts")
+    kinds = ("flow_runs", "deployments", "work_pools", "artifacts", "automations", "block_documents")
     texts = [json.dumps(cluster.post(f"/{kind}/filter")) for kind in kinds]
     while logs := cluster.post("/logs/filter", {"offset": 200 * (len(texts) - len(kinds)), "limit": 200}):
         texts.append(json.dumps(logs))
@@ -201,5 +248,5 @@ def test_no_secret_reaches_prefect_or_the_store(cluster):
     texts += [client.get_object(Bucket=bucket, Key=key)["Body"].read().decode() for key in records]
 
     assert "Running because" in "".join(texts)
-    for secret in (cluster.s3.environment["AWS_SECRET_ACCESS_KEY"], PASSWORD.split(":")[1]):
+    for secret in (cluster.s3.environment["AWS_SECRET_ACCESS_KEY"], PASSWORD.split(":")[1], TOKEN):
         assert secret not in "".join(texts)

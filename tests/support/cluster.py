@@ -11,6 +11,7 @@ import psutil
 import pytest
 import yaml
 
+from tests.support.listeners import webhook
 from tests.support.projects import Project, cli
 from tunelathe.flows.server import lasting_server
 from tunelathe.flows.service.up import start_worker
@@ -50,6 +51,8 @@ class Cluster:
         self.store = f"{self.bucket}/store"
         self._port = free_port()
         self.workers = {}
+        self._stack = contextlib.ExitStack()
+        self.hook = self._stack.enter_context(webhook())
         self.start_server()
         self.environment = os.environ | s3_server.environment
         self.environment |= {"PREFECT_API_URL": self.server.api_url, "PREFECT_API_AUTH_STRING": PASSWORD}
@@ -64,6 +67,7 @@ class Cluster:
             "deployments": {"kinds": "project/recipe.yaml"},
             "allow": {"sources": [f"{self.bucket}/incoming/"]},
             "dispatch": {"worker_wait_seconds": 45},
+            "notify": [{"url_env": "HOOK"}, *({"url_env": name, "when": "promoted"} for name in ("BROKEN", "DOWN"))],
         }
 
     def start_server(self):
@@ -87,9 +91,12 @@ class Cluster:
             kill(self.runs_of(pool) if worker.running else [])
             worker.stop()
         self.server.stop()
+        self._stack.close()
 
     def cli(self, *arguments):
-        return cli(*arguments, env=self.environment | {"TUNELATHE_HOME": str(self.folder / "operator")})
+        """As the operator, who alone has the notifiers' addresses."""
+        addresses = {"HOOK": self.hook.url, "BROKEN": self.hook.broken, "DOWN": self.hook.down}
+        return cli(*arguments, env=self.environment | addresses | {"TUNELATHE_HOME": str(self.folder / "operator")})
 
     def deploy(self, **deployments):
         """The recipe's files are gone afterwards, so workers can have them only from the bucket."""
@@ -135,6 +142,15 @@ class Cluster:
     def artifacts(self, flow_run):
         found = self.post("/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run]}}})
         return {artifact["key"]: artifact["data"] for artifact in found}
+
+    def message(self, flow_run):
+        """The one message that the webhook gets about a run."""
+        (post,) = eventually(lambda: self.hook.about(flow_run))
+        assert post["text"].endswith(f"\n{self.server.url}/v2/runs/flow-run/{flow_run}")
+        return post
+
+    def events(self, *names):
+        return self.post("/events/filter", {"filter": {"event": {"name": names}}})["events"]
 
     def training(self, flow_run):
         """Returns once the parent's page shows training under way."""
