@@ -159,7 +159,7 @@ def test_mlflow_that_is_down_or_missing_gives_a_notice_quickly(monkeypatch):
     settings, record = Mlflow(uri=f"http://127.0.0.1:{free_port()}"), RunRecord(run="1", name="kinds")
     start = time.monotonic()
     (notice,) = track(settings, open_store(), record)
-    assert (f"Check the server at {settings.uri}" in notice, time.monotonic() - start < 10) == (True, True)
+    assert (settings.uri in notice and "Connection refused" in notice, time.monotonic() - start < 10) == (True, True)
 
     monkeypatch.setitem(sys.modules, "mlflow", None)
     assert "Install tunelathe[mlflow]" in track(settings, open_store(), record)[0]

@@ -165,8 +165,8 @@ def test_a_promotion_reaches_the_webhook_and_mlflow_whatever_other_notifiers_do(
         return [e for e in cluster.events("prefect.automation.action.failed") if "report" in str(e["resource"])]
 
     eventually(lambda: len(undelivered()) == 2)
-    told = json.dumps(undelivered()) + str(cluster.server.failure("is running"))
-    assert (TOKEN in told, "localhost" in told) == (False, False)
+    told = json.dumps(undelivered()) + "".join(cluster.server._last_lines)
+    assert (told.count("Notification failed") > 2, TOKEN in told, "localhost" in told) == (True, False, False)
 
 
 def test_the_manuals_curl_call_gives_one_run(cluster):

@@ -41,9 +41,16 @@ def track(settings: Mlflow | None, store: Store, record: RunRecord) -> list[str]
     except ModuleNotFoundError as error:
         return [f"The run was not sent to MLflow, since {error.name} is missing. Install tunelathe[mlflow]."]
     except Exception as error:  # it raises those of requests, boto3 and others besides its own
-        cause = " ".join(describe(error).split())
-        return [f"The run was not sent to MLflow. Check the server at {settings.uri}, and its login. {cause:.300}"]
+        return [f"The run was not sent to MLflow. Check the server at {settings.uri}, and its login. {_cause(error)}"]
     return []
+
+
+def _cause(error: BaseException) -> str:
+    """The system's error where there is one, such as a refused connection. MLflow wraps that four times."""
+    innermost = error
+    while inner := innermost.__cause__ or innermost.__context__:
+        innermost = inner
+    return " ".join(describe(innermost if isinstance(innermost, OSError) else error).split())[:300]
 
 
 @contextmanager
