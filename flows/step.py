@@ -10,7 +10,7 @@ from prefect.runtime import flow_run
 from prefect.states import Completed
 
 from tunelathe.errors import TunelatheError
-from tunelathe.pipeline.execute import execute
+from tunelathe.pipeline.execute import assist, execute
 from tunelathe.pipeline.handover import take_over
 from tunelathe.progress import Progress, as_lines
 from tunelathe.store.store import open_store
@@ -36,8 +36,12 @@ def step(request: str) -> State[Any]:
                 page.put_progress(PROGRESS, taken.work.stage, event)
                 log(event)
 
-            manifest = execute(taken, store, progress)
+            if taken.node and taken.node.rank:
+                notices = assist(taken, store, progress, lambda line: logger.info("%s", line))
+                message = " ".join(["Done. The first node stores the result.", *notices])
+            else:
+                message = f"Stored as {execute(taken, store, progress).key}."
             progress(Progress("done", 1, 1))
     except TunelatheError as error:
         return failed_state(error)
-    return Completed(message=f"Stored as {manifest.key}.")
+    return Completed(message=message)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -60,6 +61,21 @@ def test_training_that_does_not_fit_is_told_what_would(tmp_path):
     assert problem.endswith("What would fit: QLoRA (`method: qlora`); 16 such GPUs, sharded.")
     for remedy in ("train.method=qlora", "train.processes=16"):
         assert document("plan", recipe, "--site", site, "--set", remedy)["ok"]
+
+
+def test_nodes_add_their_memory_as_far_as_the_pool_runs_them(tmp_path):
+    recipe = described(tmp_path, "Llama-2-13B", train={"method": "full"})
+
+    def problems(nodes, *options):
+        return " ".join(
+            json.loads(command("plan", recipe, f"--set=train.nodes={nodes}", *options, "--json").stdout)["problems"]
+        )
+
+    pool = site(tmp_path, memory_gb=40, gpus=2, concurrency=4)
+    assert problems(2, *pool).endswith("8 such GPUs, sharded.")
+    assert problems(4, *pool) == ""
+    assert "the pool gpus runs at most 4 at once" in problems(5, *pool)
+    assert "training runs on no pool here" in problems(2)
 
 
 def test_a_model_that_trains_but_cannot_be_scored_or_merged_is_refused(tmp_path):

@@ -20,10 +20,11 @@ from tunelathe.progress import OnProgress, Progress
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
 from tunelathe.store.checkpoints import StoredCheckpoints
+from tunelathe.store.gang import Gang
 from tunelathe.store.leases import apart_from_gc, step_lock
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Manifest, Store
-from tunelathe.work.base import Context, Result, Work
+from tunelathe.work.base import Context, Node, Result, Work
 
 _LOG_LINES, _LOG_LINE_CHARACTERS, _LOG_SECONDS = 10_000, 2_000, 10
 _TOOLS = ("tunelathe", "torch", "transformers", "tokenizers", "peft", "onnxruntime-genai", "gguf", "nvidia-modelopt")
@@ -41,6 +42,7 @@ class Request:
     diagnostics: dict[str, str] = field(default_factory=dict)
     """Inputs that only word error messages, and so stay out of the key."""
     run: str | None = None
+    node: Node | None = None
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -67,12 +69,28 @@ def execute(request: Request, store: Store, progress: OnProgress) -> Manifest:
         return manifest
     folders = [*request.inputs.values(), *request.diagnostics.values()]
     waiting = Progress("waiting for another run that is at this step")
-    with step_lock(store, request.key, folders, lambda: progress(waiting)), _stored_log(store, request.key) as log:
-        return request.stored(store) or _perform(request, store, progress, log)
+    with (
+        _gang(request, store) as peers,
+        step_lock(store, request.key, folders, lambda: progress(waiting)),
+        _stored_log(store, request.key) as log,
+    ):
+        return request.stored(store) or _perform(request, store, progress, log, peers)
+
+
+def assist(request: Request, store: Store, progress: OnProgress, log: Callable[[str], None]) -> list[str]:
+    """Do the share of a node other than the first, which stores nothing but checkpoints. Returns its notices."""
+    notices: list[str] = []
+    checkpoints = StoredCheckpoints(store, request.key, notices, request.run, request.node)
+    with _gang(request, store) as peers, _work_done(request, store, progress, log, checkpoints, notices, peers):
+        return notices
 
 
 def log_file(key: str) -> str:
     return f"logs/{key}.txt"
+
+
+def _gang(request: Request, store: Store) -> contextlib.AbstractContextManager[Gang | None]:
+    return Gang(store, request.node, request.key, request.run) if request.node else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -99,23 +117,15 @@ def _stored_log(store: Store, key: str) -> Iterator[Callable[[str], None]]:
         writer.join()
 
 
-def _perform(request: Request, store: Store, progress: OnProgress, log: Callable[[str], None]) -> Manifest:
-    configure_libraries()
+def _perform(
+    request: Request, store: Store, progress: OnProgress, log: Callable[[str], None], peers: Gang | None
+) -> Manifest:
     start = time.perf_counter()
     notices: list[str] = []
-    checkpoints = StoredCheckpoints(store, request.key, notices, request.run)
+    checkpoints = StoredCheckpoints(store, request.key, notices, request.run, request.node)
     if request.rerun:
         checkpoints.clear_other_runs()
-    with scratch_folder() as scratch, _warnings_to(log), _memory_released():
-        progress(Progress("loading"))
-        inputs = {
-            name: store.blobs.get_folder(digest, scratch / "in" / name)
-            for name, digest in (request.inputs | request.diagnostics).items()
-            if request.work.opens is None or name in request.work.opens
-        }
-        context = Context(scratch / "out", progress, log, request.machine, request.access, checkpoints, notices)
-        context.scratch.mkdir()
-        result: Result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
+    with _work_done(request, store, progress, log, checkpoints, notices, peers) as result:
         progress(Progress("storing"))
         with apart_from_gc(store):
             manifest = Manifest(
@@ -123,7 +133,7 @@ def _perform(request: Request, store: Store, progress: OnProgress, log: Callable
                 identity=request.identity,
                 outputs={name: store.blobs.put_folder(folder) for name, folder in result.outputs.items()},
                 metrics=result.metrics,
-                notices=context.notices,
+                notices=notices,
                 tools=_tool_versions(),
                 created=now(),
                 seconds=time.perf_counter() - start,
@@ -132,6 +142,30 @@ def _perform(request: Request, store: Store, progress: OnProgress, log: Callable
             manifest = store.commit(manifest, replace=request.rerun)
     checkpoints.clear()
     return manifest
+
+
+@contextlib.contextmanager
+def _work_done(
+    request: Request,
+    store: Store,
+    progress: OnProgress,
+    log: Callable[[str], None],
+    checkpoints: StoredCheckpoints,
+    notices: list[str],
+    peers: Gang | None,
+) -> Iterator[Result]:
+    """Bring a step's inputs and do its work. The result's folders last until the block ends."""
+    configure_libraries()
+    with scratch_folder() as scratch, _warnings_to(log), _memory_released():
+        progress(Progress("loading"))
+        inputs = {
+            name: store.blobs.get_folder(digest, scratch / "in" / name)
+            for name, digest in (request.inputs | request.diagnostics).items()
+            if request.work.opens is None or name in request.work.opens
+        }
+        context = Context(scratch / "out", progress, log, request.machine, request.access, checkpoints, notices, peers)
+        context.scratch.mkdir()
+        yield pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
 from tunelathe.store.store import Record, Store
 from tunelathe.work import kinds
+from tunelathe.work.base import Node
 
 
 class StoredRequest(Record):
@@ -30,6 +31,7 @@ class StoredRequest(Record):
     machine: dict[str, Any]
     access: dict[str, Any] = {}
     run: str | None = None
+    node: Node | None = None
 
 
 def hand_over(request: Request, store: Store) -> str:
@@ -43,6 +45,7 @@ def hand_over(request: Request, store: Store) -> str:
         machine=request.machine.model_dump(mode="json"),
         access=request.access.model_dump(mode="json"),
         run=request.run,
+        node=request.node,
     )
     digest = sha256(canonical_json(stored.model_dump()))
     store.write(f"requests/{digest}.json", stored)
@@ -57,7 +60,9 @@ def take_over(digest: str, store: Store) -> Request:
     try:
         work = vars(kinds)[stored.kind].model_validate(stored.work)
         machine, access = Machine.model_validate(stored.machine), Access.model_validate(stored.access)
-        request = Request(work, stored.inputs, stored.rerun, machine, access, stored.diagnostics, stored.run)
+        request = Request(
+            work, stored.inputs, stored.rerun, machine, access, stored.diagnostics, stored.run, stored.node
+        )
     except (KeyError, AttributeError, ValidationError):
         request = None
     if request is None or request.key != stored.key:

@@ -64,6 +64,7 @@ def pin(
         pins.merge = place(site, recipe.convert.labels, "Converting")
     with problems.noted():
         pins.finetune = pins.scoring = place(site, training, "Fine-tuning")
+        _check_nodes(recipe.train.nodes, site, pins.finetune.pool)
     with problems.noted():
         if recipe.benchmark.labels is not None:
             pins.scoring = place(site, recipe.benchmark.labels, "Scoring")
@@ -114,3 +115,16 @@ def _places(engine: AnyEngine, recipe: Recipe, site: Site) -> tuple[Place, Place
         return build, build
     labels, gpu = [*engine.needed_labels, *recipe.benchmark.labels], build.machine.gpu if build.pool else None
     return build, place(site, labels, f"Measuring {engine.title}", gpu=gpu)
+
+
+def _check_nodes(nodes: int, site: Site, pool: str | None) -> None:
+    if nodes > 1 and pool is None:
+        raise InputError(
+            f"train.nodes is {nodes}, but training runs on no pool here. "
+            "Give a --site that has a pool labelled `gpu`, or set train.nodes to 1."
+        )
+    if pool and nodes > (most := site.pools[pool].concurrency or nodes):
+        raise InputError(
+            f"train.nodes is {nodes}, but the pool {pool} runs at most {most} at once. "
+            "Lower train.nodes, or raise the pool's `concurrency`."
+        )

@@ -186,6 +186,10 @@ class Run:
         self.cancelled = cancel
         self.stopping.set()
 
+    def raise_if_stopped(self) -> None:
+        if self.stopping.is_set():
+            raise TunelatheError("The run was stopped.")
+
     def __enter__(self) -> Self:
         return self
 

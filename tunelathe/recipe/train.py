@@ -24,7 +24,7 @@ class Lora(Settings):
 
 
 class Train(Settings):
-    placement = frozenset({"labels", "checkpoint_steps", "processes", "sharding"})
+    placement = frozenset({"labels", "checkpoint_steps", "nodes", "processes", "sharding"})
 
     objective: Objective = "sft"
     """Pre-training, supervised fine-tuning, a reward model, KTO or DPO."""
@@ -61,8 +61,10 @@ class Train(Settings):
     seed: Integer = Field(0, ge=0, lt=2**32)
     checkpoint_steps: Count | None = None
     """The default is a checkpoint every five minutes."""
+    nodes: Count = 1
+    """How many machines of its pool train together."""
     processes: Count | None = None
-    """The default is one for each visible GPU, or else 1."""
+    """On each machine. The default is one for each visible GPU, or else 1."""
     sharding: Literal["auto", "ddp", "fsdp"] = "auto"
     """How several processes share the model. `auto` shards it (FSDP2) only when it does not fit one GPU."""
     labels: Labels | None = None

@@ -58,6 +58,8 @@ class Deployment(Settings):
 class Dispatch(Settings):
     worker_wait_seconds: Number = Field(600, gt=0)
     """How long a step waits while its pool has no live worker."""
+    start_wait_seconds: Number = Field(1800, gt=0)
+    """How long a pod may stay pending, or a training's nodes take to start, while nothing else runs on the pool."""
 
 
 class Notify(Settings):

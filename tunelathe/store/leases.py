@@ -44,6 +44,7 @@ class Holder(Record):
     expires: float = 0
     folders: list[str] = []
     """The stored folders that it reads."""
+    note: str = ""
 
     @property
     def is_live(self) -> bool:
@@ -55,9 +56,11 @@ class Holder(Record):
 
 
 class Lease:
-    def __init__(self, store: Store, name: str, folders: list[str] | None = None, seconds: int = _SAFE_SECONDS) -> None:
+    def __init__(
+        self, store: Store, name: str, folders: list[str] | None = None, seconds: int = _SAFE_SECONDS, note: str = ""
+    ) -> None:
         self._store, self._name, self._seconds = store, f"{FOLDER}/{name}", seconds
-        self._holder = Holder(folders=folders or [])
+        self._holder = Holder(folders=folders or [], note=note)
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._renew, daemon=True)
 
@@ -143,13 +146,19 @@ def apart_from_writers(store: Store, patience: float = 600) -> Iterator[Lease]:
         yield marker
 
 
+def step_lock(
+    store: Store, key: str, folders: list[str], on_wait: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    return lock(store, f"step.{key}", on_wait, folders)
+
+
 @contextlib.contextmanager
-def step_lock(store: Store, key: str, folders: list[str], on_wait: Callable[[], None]) -> Iterator[None]:
-    """Let one process at a time do a step.
+def lock(store: Store, subject: str, on_wait: Callable[[], None], folders: list[str] | None = None) -> Iterator[None]:
+    """Let one process at a time in.
 
     Tries are numbered, and only one process can create each, so a dead holder is passed rather than removed.
     """
-    prefix = f"step.{key}."
+    prefix = f"{subject}."
 
     def listed() -> list[int]:
         return [int(name.removeprefix(prefix)) for name in store.storage.names(FOLDER) if name.startswith(prefix)]

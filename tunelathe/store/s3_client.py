@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import s3fs
-from aiobotocore.session import AioSession  # type: ignore[import-untyped]
+from aiobotocore.session import AioSession
 from botocore.loaders import create_loader
 
 from tunelathe.errors import TransientError, UnreachableError

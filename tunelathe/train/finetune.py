@@ -12,12 +12,16 @@ import torch
 
 from tunelathe import hardware
 from tunelathe.errors import InputError, TransientError, TunelatheError
+from tunelathe.files import file_sha256
 from tunelathe.models.load import best_device
-from tunelathe.train.distributed.launch import train_in_processes
+from tunelathe.progress import Progress
+from tunelathe.train.distributed.launch import Outcome, train_in_processes
+from tunelathe.train.distributed.nodes import Rendezvous
 from tunelathe.train.distributed.parallel import World
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
 from tunelathe.train.loop import Training
-from tunelathe.work.base import Context, Inputs, Result
+from tunelathe.train.state import HISTORY
+from tunelathe.work.base import Context, Inputs, Peers, Result
 from tunelathe.work.kinds import Finetune
 
 _MOST_ROWS_NAMED = 8
@@ -25,6 +29,7 @@ _NO_CUDA = (
     f"torch {torch.__version__} cannot use CUDA here. Check the driver, that torch is a CUDA build, "
     "and that a container is given the GPUs."
 )
+_SHRINKING = "A process ran out of memory, so all start again with smaller micro-batches."
 
 
 def finetune(work: Finetune, inputs: Inputs, context: Context) -> Result:
@@ -75,20 +80,43 @@ def _train(job: Job, hooks: Hooks, context: Context) -> dict[str, Any]:
         raise InputError(
             f"train.processes is {processes}, but this machine shows {gpus} GPUs. Lower it, or leave it out."
         )
+    if context.peers:
+        metrics, notices = _train_with_peers(job, processes, hooks, context, context.peers)
+    elif processes > 1:
+        metrics, notices = _train_until_it_fits(job, processes, hooks, context)
+    else:
+        _load_checkpoint(job, context)
+        training = Training(job, World(best_device()), hooks)
+        metrics, notices = training.run(), training.notices
+    context.notices += notices
+    return metrics
+
+
+def _load_checkpoint(job: Job, context: Context) -> None:
+    job.resume = folder if context.checkpoints.load(folder := job.scratch / "resume") else None
+
+
+def _train_until_it_fits(job: Job, processes: int, hooks: Hooks, context: Context) -> Outcome:
     while True:
-        job.resume = folder if context.checkpoints.load(folder := job.scratch / "resume") else None
-        if processes == 1:
-            training = Training(job, World(best_device()), hooks)
-            metrics, notices = training.run(), training.notices
-        else:
-            try:
-                metrics, notices = train_in_processes(job, processes, hooks, context.log)
-            except ShrinkError:
-                context.log("A process ran out of memory, so all start again with smaller micro-batches.")
-                job.shrinks += 1
-                continue
-        context.notices += notices
-        return metrics
+        _load_checkpoint(job, context)
+        try:
+            return train_in_processes(job, processes, hooks, context.log)
+        except ShrinkError:
+            context.log(_SHRINKING)
+            job.shrinks += 1
+
+
+def _train_with_peers(job: Job, processes: int, hooks: Hooks, context: Context, peers: Peers) -> Outcome:
+    """Make one attempt. Whatever ends it on one node ends it on all, and the run then starts them all again."""
+    _load_checkpoint(job, context)
+    job.shrinks = peers.shrinks()
+    context.progress(Progress("waiting for the other nodes"))
+    nodes = Rendezvous(peers, f"{job.resume and file_sha256(job.resume / HISTORY)} {job.shrinks}")
+    try:
+        return train_in_processes(job, processes, hooks, context.log, nodes)
+    except ShrinkError:
+        peers.note_shrink(job.shrinks + 1)
+        raise TransientError(_SHRINKING) from None
 
 
 @contextmanager

@@ -24,6 +24,7 @@ class Device:
     what: str
     is_gpu: bool
     count: int
+    """On one machine."""
     bytes: float | None
     """Of each. None when the site file does not say."""
 
@@ -49,7 +50,7 @@ def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = 
     }[train.method]
     is_large = device.bytes is not None and state > ONE_GPU_SHARE * device.bytes
     if train.method != "qlora" and (train.sharding == "fsdp" or (train.sharding == "auto" and is_large)):
-        state /= device.count
+        state /= device.count * train.nodes
     largest = max(weight.elements for weight in model.weights)
     fixed = PROCESS_BYTES + state + (8 * largest if train.method == "full" else 0)
     sequence = model.longest * (2 if train.objective in ("dpo", "rm") else 1)
@@ -79,7 +80,7 @@ def fit_problems(model: Footprint, train: Train, device: Device) -> list[str]:
     ]
     counts = (2**power for power in range(1, 8) if 2**power > device.count) if device.is_gpu else ()
     if enough := next((count for count in counts if fits(replace(device, count=count), sharding="auto")), None):
-        ways.append(f"{enough} such GPUs, sharded")
+        ways.append(f"{enough * train.nodes} such GPUs, sharded")
     remedy = f"What would fit: {'; '.join(ways)}." if ways else "Use more memory, a smaller model or shorter rows."
     return [
         f"Training with `method: {train.method}` needs at least {needed(train, device) / 2**30:,.1f} GiB"

@@ -166,7 +166,7 @@ class Training:
         if stop or due:
             start, folder = time.monotonic(), self._job.scratch / f"checkpoint-{self._world.least(time.time_ns())}"
             self.state.save(self._optimizer, folder)
-            if self._world.rank == 0:
+            if self._world.local_rank == 0:
                 self._hooks.checkpoint(step, folder)
             # A large model's checkpoints may take a twentieth of the time, no more.
             self._next_checkpoint = time.monotonic() + max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - start))

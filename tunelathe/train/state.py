@@ -17,6 +17,8 @@ from tunelathe.models.tensor_files import FLOAT_NAMES, Slot, read_slots, read_te
 from tunelathe.train.distributed.parallel import World, local, rows_of
 from tunelathe.train.rows import Rows
 
+HISTORY = "history.json"
+
 
 @dataclass
 class History:
@@ -60,19 +62,19 @@ class State:
         for name, parameter in self.parameters.items():
             tensors[f"weight/{name}"] = parameter
             tensors |= {f"{kind}/{name}": value for kind, value in optimizer.state.get(parameter, {}).items()}
+        folder.mkdir(parents=True, exist_ok=True)
         if self._writes:
             own = {name: local(t) for name, t in tensors.items() if isinstance(t, DTensor) or self._world.rank == 0}
-            folder.mkdir(parents=True, exist_ok=True)
             _write(folder / f"state{self._suffix}", own, own.__getitem__)
             if self._best.exists():
                 link_or_copy(self._best, folder / self._best.name)
         if self._world.rank == 0:
-            write_json(folder / "history.json", dataclasses.asdict(self.history))
+            write_json(folder / HISTORY, dataclasses.asdict(self.history))
         self._world.wait_for_all()
 
     def load(self, optimizer: torch.optim.Optimizer, folder: Path) -> None:
         """Take this process's rows from a checkpoint, however many processes wrote it."""
-        self.history = History(**read_json(folder / "history.json"))
+        self.history = History(**read_json(folder / HISTORY))
         state, best = _Parts(folder, "state"), _Parts(folder, "best")
         for name, rows in self._splits.items():
             rows.reference.copy_(state.read(f"reference/{name}"))

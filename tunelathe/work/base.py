@@ -47,6 +47,30 @@ class NoCheckpoints:
         return False
 
 
+class Node(Settings):
+    """One of the machines that do a step together. The first, of rank 0, stores the result."""
+
+    gang: str
+    """Names this attempt, and is the same on all of them."""
+    rank: int
+    count: int
+
+
+class Peers(Protocol):
+    node: Node
+
+    def meet(self, address: str, starting_point: str) -> str:
+        """Wait until all nodes are ready to start from the same point, and return the first one's address."""
+
+    def check(self, *, is_cut_off: bool = False) -> None:
+        """Raise TransientError once a node has been away for too long."""
+
+    def shrinks(self) -> int:
+        """How often an earlier attempt has run out of memory."""
+
+    def note_shrink(self, count: int) -> None: ...
+
+
 @dataclass
 class Context:
     scratch: Path
@@ -60,6 +84,7 @@ class Context:
     checkpoints: Checkpoints = field(default_factory=NoCheckpoints)
     notices: list[str] = field(default_factory=list)
     """What the user should know. Stored with the step, and shown again whenever it is reused."""
+    peers: Peers | None = None
 
     def folder(self, name: str) -> Path:
         path = self.scratch / name
@@ -78,6 +103,11 @@ class Work(Settings):
     """The inputs whose files it needs, if not all. The others only say what its result is about."""
     version: ClassVar[int] = 1
     """Stands for the code in cache keys. Raise it when the same settings and inputs would give another result."""
+
+    @property
+    def nodes(self) -> int:
+        """How many machines do it together."""
+        return 1
 
     def earlier_forms(self) -> list["Work"]:
         """The same work as earlier releases keyed it, so that what they stored still serves."""

@@ -86,6 +86,10 @@ class Finetune(Work):
 
     train: Train
 
+    @property
+    def nodes(self) -> int:
+        return self.train.nodes
+
     def earlier_forms(self) -> list[Work]:
         """The same training with no learning rate, which is how release 0.1 keyed a default one."""
         if self.train.learning_rate != _FIRST_DEFAULT_RATES[self.train.objective][self.train.method == "full"]:

@@ -22,6 +22,8 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    local_rank: int = 0
+    """Among the processes of this machine."""
 
     def total(self, values: Tensor) -> Tensor:
         """The sum over all processes, on the CPU."""

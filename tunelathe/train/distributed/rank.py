@@ -22,19 +22,19 @@ JOB, STOP, EVENTS = "job.json", "stop", "events"
 
 
 def join_world() -> World:
-    device = torch.device("cpu")
+    device, local_rank = torch.device("cpu"), int(os.environ["LOCAL_RANK"])
     if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    return World(device, dist.get_rank(), dist.get_world_size())
+    return World(device, dist.get_rank(), dist.get_world_size(), local_rank)
 
 
 def main(folder: Path) -> int:
     world, numbers = join_world(), itertools.count()
 
     def emit(kind: str, **facts: Any) -> None:
-        if world.rank == 0 or kind in ("shrink", "error"):
+        if world.local_rank == 0 or kind in ("shrink", "error"):
             write_json(folder / EVENTS / f"{next(numbers):012d}-{world.rank}.json", {"kind": kind} | facts)
 
     hooks = Hooks(
