@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEMO ?= build/demo
-PYTEST = $(VENV)/bin/pytest --numprocesses=2 --dist=loadgroup
+PYTEST = $(VENV)/bin/pytest --dist=loadgroup
 
 .PHONY: demo test test-slow test-faults test-architectures lint install
 
@@ -10,13 +10,14 @@ demo: install
 	@$(VENV)/bin/tunelathe run $(DEMO)/recipe.yaml
 
 test: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --numprocesses=2 -m "not slow"
 
+# Three, since the two that run clusters spend much of their time waiting.
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) --numprocesses=3 -m slow
 
 test-faults: install
-	ALL_FAULTS=1 $(VENV)/bin/pytest tests/flows/test_faults.py
+	ALL_FAULTS=1 $(VENV)/bin/pytest tests/flows/test_faults.py tests/kubernetes/test_nodes.py
 
 test-architectures: install
 	ARCHITECTURES=all $(VENV)/bin/pytest --quiet --capture=no tests/models/test_architectures.py

@@ -5,7 +5,7 @@ name: tunelathe
 
 x-worker: &worker
   image: tunelathe-worker
-  build: {context: .., dockerfile: infra/docker/worker.Dockerfile}
+  pull_policy: never  # `deploy` builds it
   init: true
   restart: unless-stopped
   depends_on:
@@ -41,6 +41,7 @@ services:
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_API_AUTH_STRING}
       PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
       PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
+      PREFECT_LOGGING_ROOT_LEVEL: ERROR  # or a notifier that is down has its host logged
       PREFECT_SERVER_ANALYTICS_ENABLED: "false"
       DO_NOT_TRACK: "1"
     volumes: [prefect:/root/.prefect]
@@ -51,7 +52,8 @@ services:
       retries: 40
 
   s3:
-    image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
+    image: tunelathe-s3
+    build: {context: .., dockerfile: infra/docker/s3.Dockerfile}
     entrypoint: [sh, -c, "mkdir -p /data/tunelathe /data/data && exec minio server /data"]
     restart: unless-stopped
     environment:
@@ -60,10 +62,14 @@ services:
       MINIO_UPDATE: "off"
     volumes: [s3:/data]
     ports: ["127.0.0.1:9000:9000"]
-    healthcheck: {test: [CMD, mc, ready, local], interval: 5s, retries: 20}
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9000/minio/health/cluster')"]
+      interval: 5s
+      retries: 20
 
   deploy:
     <<: *worker
+    build: {context: .., dockerfile: infra/docker/worker.Dockerfile}
     command: tunelathe deploy /recipes/recipe.yaml --site /sites/compose.yaml
     restart: "no"
     depends_on:

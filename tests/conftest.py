@@ -31,10 +31,10 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that run flows go to one worker, so that they share one Prefect server."""
+    """A module's tests that run flows go to one worker, so that they share their fixtures' runs."""
     for item in items:
         if "prefect_server" in item.fixturenames and not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group("prefect"))
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 from tests.support import needs
+from tests.support.kubernetes.images import image
 from tunelathe.errors import InputError
 from tunelathe.flows.client import connect
 from tunelathe.flows.service.pools import job_template
@@ -24,7 +25,7 @@ def job(site, name, worker):
 
     template = job_template(name, load_site(INFRA / "sites" / site).pools[name])
     WorkPoolCreate(name=name, type=worker.type, base_job_template=template)
-    values = {"env": {"TUNELATHE_STORE": "s3://ml/tunelathe"}}
+    values = {"env": {"TUNELATHE_STORE": "s3://corp-ml/tunelathe"}}
     configuration = asyncio.run(worker.job_configuration.from_template_and_values(template, values))
     configuration.prepare_for_flow_run(FlowRun(name="one", flow_id=uuid.uuid4()))
     return configuration
@@ -46,8 +47,10 @@ def test_kubernetes_jobs_ask_for_their_gpus_and_nodes(prefect):
 
     (container,) = pods["h100s"]["containers"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
-    assert {"name": "TUNELATHE_STORE", "value": "s3://ml/tunelathe"} in container["env"]
+    assert {"name": "TUNELATHE_STORE", "value": "s3://corp-ml/tunelathe"} in container["env"]
     assert pods["h100s"]["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
+    assert container["resources"]["requests"]["ephemeral-storage"] == "200Gi"
+    assert {"name": "cache", "emptyDir": {}} in pods["h100s"]["volumes"]
     assert "nodeSelector" not in pods["general"]
     assert "{{" not in json.dumps(pods)
 
@@ -64,8 +67,13 @@ def test_docker_containers_get_gpus_and_their_credentials(prefect):
 
     assert HostConfig("1.44", **container.container_create_kwargs)["DeviceRequests"][0]["Count"] == -1
     assert container.env["AWS_SECRET_ACCESS_KEY"] == "the aws-secret-access-key"
-    assert container.env["TUNELATHE_STORE"] == "s3://ml/tunelathe"
+    assert container.env["TUNELATHE_STORE"] == "s3://corp-ml/tunelathe"
     assert parent.image == "tunelathe-worker:latest"
+
+
+def test_the_images_share_a_user_and_start_in_an_empty_folder():
+    built = [image(f"tunelathe-{name}") for name in ("worker", "training", "tensorrt-llm")]
+    assert {(each.user, each.folder) for each in built} == {(10001, "/srv/empty")}
 
 
 def test_a_misspelt_job_setting_is_refused():
@@ -89,5 +97,7 @@ def test_the_compose_file_is_valid(tmp_path):
 
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
     assert all((needs.ROOT / s["build"]["dockerfile"]).exists() for s in services.values() if "build" in s)
+    built = [service["image"] for service in services.values() if "build" in service]
+    assert len(built) == len(set(built))
     workers = {service["command"][-1] for service in services.values() if "worker" in (service.get("command") or [])}
     assert workers == set(load_site(INFRA / "sites" / "compose.yaml").pools)

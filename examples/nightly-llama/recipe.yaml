@@ -2,8 +2,8 @@
 name: support
 model: meta-llama/Llama-3.1-8B-Instruct
 data:
-  train: s3://ml/data/support/train/
-  eval: s3://ml/data/support/held-out.jsonl
+  train: s3://corp-ml/data/support/train/
+  eval: s3://corp-ml/data/support/held-out.jsonl
 train: {epochs: 2, batch_size: 32}
 engines:
   - {backend: tensorrt-llm, runtime: pytorch, quantization: fp8, kv_cache: float8, labels: [h100]}

@@ -1,5 +1,5 @@
 # Process workers, each on a machine of its kind. infra/sites has the same pools for Docker and Kubernetes.
-store: s3://ml/tunelathe
+store: s3://corp-ml/tunelathe
 pools:
   general: {type: process}
   h100s:
@@ -11,4 +11,4 @@ pools:
     tensorrt_llm: 1.2.1
 deployments:
   support: {recipe: recipe.yaml, cron: "0 2 * * *", timezone: Europe/Berlin}
-allow: {sources: ["s3://ml/data/"]}
+allow: {sources: ["s3://corp-ml/data/"]}

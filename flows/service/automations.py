@@ -9,6 +9,7 @@ from prefect.events.schemas.automations import AutomationCore
 from tunelathe.tasks.names import DATA_EVENT, FAILED_NAMES, REFUSED_STATE, RETRAIN_FLOW, STEP_FLOW, TAG
 
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
+_LEAST_WAIT_SECONDS = 10  # of a proactive trigger
 _LAST_STATES = ("Completed", REFUSED_STATE, "Cancelled", "Crashed", "TimedOut", *FAILED_NAMES)
 _RESCHEDULED_STATES = ("AwaitingRetry", "Scheduled", "Late", "Pending", "Submitting", "InfrastructurePending")
 """An evicted run passes through these, with no heartbeat, until its next pod starts."""
@@ -36,6 +37,34 @@ def reaper() -> dict[str, Any]:
             "expect": [f"prefect.flow-run.{name}" for name in ("heartbeat", *_LAST_STATES, *_RESCHEDULED_STATES)],
         },
         "actions": [{"type": "change-flow-run-state", "state": "CRASHED", "message": "its worker stopped answering."}],
+    }
+
+
+def start_limit(pool: str, seconds: float) -> dict[str, Any]:
+    """The automation that ends a parent flow whose pod stays pending. Steps have their parent to do that."""
+    return {
+        "name": f"tunelathe: end runs that cannot start on {pool}",
+        "trigger": {
+            "type": "event",
+            "posture": "Proactive",
+            "threshold": 1,
+            "within": max(seconds, _LEAST_WAIT_SECONDS),
+            "match": {"prefect.resource.id": "prefect.flow-run.*"},
+            "match_related": [
+                {"prefect.resource.role": "flow", "prefect.resource.name": RETRAIN_FLOW},
+                {"prefect.resource.role": "work-pool", "prefect.resource.name": pool},
+            ],
+            "for_each": ["prefect.resource.id"],
+            "after": ["prefect.flow-run.InfrastructurePending"],
+            "expect": [f"prefect.flow-run.{name}" for name in ("Running", "heartbeat", *_LAST_STATES)],
+        },
+        "actions": [
+            {
+                "type": "change-flow-run-state",
+                "state": "CRASHED",
+                "message": f"its pod did not start within {seconds:g} s. The run's logs give the scheduler's reason.",
+            }
+        ],
     }
 
 

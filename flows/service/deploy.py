@@ -17,7 +17,7 @@ from tunelathe.environment import NO_TELEMETRY
 from tunelathe.errors import InputError
 from tunelathe.flows.client import connect, read_all
 from tunelathe.flows.retrain import retrain
-from tunelathe.flows.service.automations import HEARTBEAT_SECONDS, apply_automation, data_trigger, reaper
+from tunelathe.flows.service.automations import HEARTBEAT_SECONDS, apply_automation, data_trigger, reaper, start_limit
 from tunelathe.flows.service.notifications import Notifications
 from tunelathe.flows.service.pools import apply_pool, check_pool, job_template
 from tunelathe.flows.step import step
@@ -55,6 +55,8 @@ def deploy(site: Site, store: Store, *, take_over: bool = False) -> dict[str, An
             apply_pool(client, name, pool, templates[name])
             if pool.labels:
                 server.apply(step, name, name)
+            elif pool.type == "kubernetes":
+                apply_automation(client, start_limit(name, site.dispatch.start_wait_seconds))
         recipes, deployments = read_deployed(store, digest).recipes, []
         for name, deployment in site.deployments.items():
             ids = server.apply_recipe(name, schedules.get(name))

@@ -12,4 +12,9 @@ RUN python3 -m venv /opt/tunelathe \
     && ln -s /opt/tunelathe/bin/prefect /opt/tunelathe/bin/tunelathe /usr/local/bin/ \
     && rm -r /src
 
+# Every image has this uid, since they may share a cache volume. Prefect copies the working folder for each run, so it
+# is an empty one.
+RUN useradd --create-home --uid 10001 worker && install --directory --owner worker /var/lib/tunelathe
+USER 10001
+WORKDIR /srv/empty
 ENV TUNELATHE_HOME=/var/lib/tunelathe HF_HOME=/var/lib/tunelathe/huggingface DO_NOT_TRACK=1 TRTLLM_NO_USAGE_STATS=1

@@ -8,7 +8,10 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r
 COPY . /src
 RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[qlora]" && rm -r /src
 
-RUN useradd --create-home worker && install --directory --owner worker /var/lib/tunelathe
-USER worker
+# Every image has this uid, since they may share a cache volume. Prefect copies the working folder for each run, so it
+# is an empty one.
+RUN useradd --create-home --uid 10001 worker && install --directory --owner worker /var/lib/tunelathe
+USER 10001
+WORKDIR /srv/empty
 ENV TUNELATHE_HOME=/var/lib/tunelathe HF_HOME=/var/lib/tunelathe/huggingface DO_NOT_TRACK=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,6 +1,6 @@
 # One container for each run. On each machine: prefect worker start --pool POOL (needs prefect-docker).
 # Credentials come from two Prefect Secret blocks, which the worker looks up as it starts a container.
-store: s3://ml/tunelathe
+store: s3://corp-ml/tunelathe
 pools:
   general:
     type: docker
@@ -25,4 +25,4 @@ pools:
     template: ../templates/docker-gpu.json
     job: {image: "tunelathe-tensorrt-llm:latest", env: *credentials}
 allow:
-  sources: ["s3://ml/data/", "hf://"]
+  sources: ["s3://corp-ml/data/", "hf://"]

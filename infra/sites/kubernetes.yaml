@@ -1,20 +1,22 @@
-# One Job for each run. Start a Prefect Kubernetes worker for each pool, and put the AWS_* variables and HF_TOKEN in a
-# Secret called tunelathe. Push the images of infra/docker to your registry, and name them here.
-store: s3://ml/tunelathe
+# One Job for each run, on the cluster that infra/kubernetes sets up, which has a worker for each of these pools.
+# Push the images of infra/docker to your registry, and name them here.
+store: s3://corp-ml/tunelathe
 pools:
   general:
     type: kubernetes
     template: ../templates/kubernetes.json
-    job: {image: "tunelathe-worker:latest", cpu: "4", memory: 32Gi}
+    job: {namespace: tunelathe, image: "tunelathe-worker:latest", cpu: "4", memory: 32Gi, disk: 200Gi, restarts: 3}
   training:
     type: kubernetes
     labels: [gpu]
     concurrency: 2
     template: ../templates/kubernetes.json
     job:
+      namespace: tunelathe
       image: "tunelathe-training:latest"
       gpus: 1
       memory: 64Gi
+      disk: 200Gi
       node_selector: {nvidia.com/gpu.present: "true"}
       tolerations: &gpu-nodes [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   h100s:
@@ -27,10 +29,12 @@ pools:
     tensorrt_llm: 1.2.1
     template: ../templates/kubernetes.json
     job:
+      namespace: tunelathe
       image: "tunelathe-tensorrt-llm:latest"
       gpus: 1
       memory: 128Gi
+      disk: 200Gi
       node_selector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
       tolerations: *gpu-nodes
 allow:
-  sources: ["s3://ml/data/", "hf://"]
+  sources: ["s3://corp-ml/data/", "hf://"]

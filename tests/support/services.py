@@ -45,14 +45,14 @@ def answers(url):
 
 
 @contextlib.contextmanager
-def s3_server(folder):
+def s3_server(folder, host="127.0.0.1"):
     port, user, password = free_port(), "tester", f"secret-{uuid.uuid4().hex}"
-    url = f"http://127.0.0.1:{port}"
+    url = f"http://{host}:{port}"
     minio = needs.program("minio") if os.environ.get("CI") else shutil.which("minio")
     if minio:
-        command, health = [minio, "server", folder, "--address", f"127.0.0.1:{port}"], f"{url}/minio/health/cluster"
+        command, health = [minio, "server", folder, "--address", f"{host}:{port}"], f"{url}/minio/health/cluster"
     else:
-        command, health = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], url
+        command, health = [sys.executable, "-m", "moto.server", "-H", host, "-p", str(port)], url
     settings = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     with Program(command, env=os.environ | settings) as server:
         server.wait_until(lambda: answers(health), 120)
