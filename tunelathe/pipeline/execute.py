@@ -1,6 +1,7 @@
 """The one piece of code around every step: make the key, look in the store, bring the inputs, run, commit."""
 
 import contextlib
+import gc
 import importlib.metadata
 import pkgutil
 import platform
@@ -171,11 +172,13 @@ def _work_done(
 @contextlib.contextmanager
 def _memory_released() -> Iterator[None]:
     """Free what a step loaded into torch, since the next one here may start a program that needs the whole GPU."""
+    gc.freeze()  # so that the collector looks only at what this step made, and not for half a second at all the rest
     try:
         yield
     finally:
         if loader := sys.modules.get("tunelathe.models.load"):
             loader.release_memory()
+        gc.unfreeze()
 
 
 @contextlib.contextmanager
