@@ -56,7 +56,7 @@ def test_the_engine_offered_for_export_is_the_one_that_the_gate_judged(judged, o
     monkeypatch.setattr("tunelathe.cli.result.verdict", lambda _: "")
     summary = {"name": "n", "run": "r", "status": "completed", "store": "s", "notices": [], "steps": []}
     summary["tuned"] = {"quality": None}
-    gate = judged and {"engine": judged, "passed": True, "rules": []}
+    gate = judged and {"engine": judged, "passed": True, "rules": [], "alias": None}
     print_result(summary | {"gate": gate, "engines": [{"name": "onnx-int8"}, {"name": "gguf-q8_0"}]})
     assert f"tunelathe export r {offered} DIR" in capsys.readouterr().out
 

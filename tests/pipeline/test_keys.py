@@ -78,8 +78,8 @@ def test_training_that_was_stored_without_its_default_rate_still_serves():
 
 def test_a_later_setting_is_in_keys_only_away_from_its_declared_value(monkeypatch):
     class LaterTrain(Train):
-        added = {"nodes": 1}
-        nodes: int = 1
+        added = {"later": 1}
+        later: int = 1
 
     class LaterRecipe(Recipe):
         train: LaterTrain = LaterTrain()
@@ -88,7 +88,7 @@ def test_a_later_setting_is_in_keys_only_away_from_its_declared_value(monkeypatc
     monkeypatch.setattr("tunelathe.pipeline.graph.Finetune", later)
     monkeypatch.setitem(globals(), "Recipe", LaterRecipe)
 
-    assert keys() == keys(nodes=1) == GOLDEN
-    assert {name for name, key in keys(nodes=2).items() if key != GOLDEN[name]} == {"adapter"}
+    assert keys() == keys(later=1) == GOLDEN
+    assert {name for name, key in keys(later=2).items() if key != GOLDEN[name]} == {"adapter"}
     monkeypatch.setattr(LaterTrain, "added", {})
     assert keys()["adapter"] != GOLDEN["adapter"]

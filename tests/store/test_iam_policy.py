@@ -17,6 +17,7 @@ from tunelathe.store.store import open_store
 POLICY = (needs.ROOT / "infra" / "iam-policy.json").read_text()
 GRANTS = [(each["Sid"], action) for each in json.loads(POLICY)["Statement"] for action in each["Action"]]
 STORE, DATA = "s3://my-store-bucket/tunelathe", "s3://my-data-bucket/data"
+pytestmark = pytest.mark.xdist_group("iam")
 ROWS = "".join(json.dumps(row) + "\n" for row in rows(range(10, 14))).encode()
 
 
@@ -31,7 +32,10 @@ def owner(s3_server):
             client.create_bucket(Bucket=name)
     for key in ("data/set/train.jsonl", "private/train.jsonl"):
         client.put_object(Bucket="my-data-bucket", Key=key, Body=ROWS)
-    return client
+    yield client
+    # MinIO would list these in other tests' buckets too.
+    for upload in client.list_multipart_uploads(Bucket="my-store-bucket").get("Uploads", []):
+        client.abort_multipart_upload(Bucket="my-store-bucket", Key=upload["Key"], UploadId=upload["UploadId"])
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from tests.support.cluster import Cluster, eventually
 from tests.support.kubernetes.control_plane import ControlPlane
 from tests.support.kubernetes.kubelet import NAMESPACE, Kubelet
 from tests.support.kubernetes.network import Network
-from tests.support.projects import Project
+from tests.support.projects import Project, cli
 
 GPU_NODES = ("gpu-a", "gpu-b")
 START_WAIT_SECONDS = 120
@@ -73,6 +73,9 @@ class Installation(Cluster):
         done = self.cli("deploy", self.project.recipe, "--site", site)
         assert done.returncode == 0, done.stderr
         self.roll_out("workers")
+
+    def cli(self, *arguments):
+        return cli(*arguments, env=self.environment | {"TUNELATHE_HOME": str(self.folder / "operator")})
 
     def deployment(self, name="router"):
         return super().deployment(name)
