@@ -51,7 +51,12 @@ class Difference:
         return max(-1.0, centre - spread), min(1.0, centre + spread)
 
     def rows_to_clear(self, bound: float) -> int | None:
-        """How many rows like these would put the whole interval above `bound`, if any number would."""
+        """How many rows like these would put the whole interval on the mean's side of `bound`, if any number would."""
+
+        def is_clear(rows: int) -> bool:
+            low, high = self.interval(rows)
+            return low > bound if self.mean > bound else high < bound
+
         counts = range(self.rows, _MOST_ROWS)
-        index = bisect.bisect_left(counts, True, key=lambda rows: self.interval(rows)[0] > bound)
+        index = bisect.bisect_left(counts, True, key=is_clear)
         return counts[index] if index < len(counts) else None

@@ -151,3 +151,26 @@ def test_the_command(tmp_path, tiny_model):
     assert shown["rows"][0]["sequences"][0]["trained"][-1] == 1
     assert (shown["duplicates"]["count"], shown["rejected"][0]["line"]) == (1, 3)
     assert "assistant: [[assistant]]" in cli("data", path).stdout
+
+
+def test_several_columns_make_one_answer_and_sources_share_settings(tmp_path):
+    row = {"text": "Play it", "Intent": "Play", "slots": {"year": 1999, "by": "Björk", "tags": [None]}, "output": "x"}
+    shared = write_jsonl(tmp_path / "shared.jsonl", [row, {"text": "No slots", "Intent": "Stop"}])
+    (table := tmp_path / "table.csv").write_text("slots;intent;text\n7;Rate;Rate it\n")
+    own = {
+        "source": str(shared),
+        "columns": {"prompt": "text", "response": "Intent"},
+        "system": "Own",
+        "max_samples": 1,
+    }
+
+    found = read(
+        [str(shared), str(table), own], system="All", columns={"prompt": "text", "response": ["intent", "slots"]}
+    )
+
+    assert found.texts == [
+        ["All", "Play it", '{"intent": "Play", "slots": {"year": 1999, "by": "Björk", "tags": [null]}}'],
+        ["All", "Rate it", '{"intent": "Rate", "slots": "7"}'],
+        ["Own", "Play it", "Play"],
+    ]
+    assert found.rejected[2].startswith("no column 'slots' among")

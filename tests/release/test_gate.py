@@ -35,6 +35,27 @@ def aliases(*options):
     return document("models", "kinds", *options)["models"][0]["aliases"]
 
 
+def test_a_retrain_that_forgets_a_rare_label_is_refused_although_its_average_holds(tmp_path, tiny_model, prefect):
+    def rare(numbers):
+        return [{"prompt": f"{n} Is the stone", "response": "mineral"} for n in numbers]
+
+    train = {"method": "full", "epochs": 12, "learning_rate": 3e-3}
+    settings = {"train": train, "gate": {"margin": 0.1, "max_label_drop": 0.2}, "benchmark": {"score_base": False}}
+    project = Project(tmp_path / "project", tiny_model, **settings)
+    write_jsonl(project.folder / "all.jsonl", rows(range(10, 26)) + rare(range(10, 26)))
+    write_jsonl(project.folder / "eval.jsonl", rows(range(30, 60)) + rare(range(30, 34)))
+    first = project.run({"data.train": "all.jsonl"})
+    assert (first["gate"]["promoted"], first["tuned"]["labels"]["mineral"]["recall"]) == (True, 1)
+    assert not any(name.startswith("base:") for name in steps(first))
+
+    done = command("run", project.recipe)
+
+    assert done.returncode == 3
+    assert "✓ exact_match is" in done.stdout
+    assert re.search("✗ Recall falls .* mineral from 4 to 0 of 4 rows right", done.stdout)
+    assert "by recall (and rows): mineral 0% (4)" in done.stdout
+
+
 def test_promote_refuse_roll_back(gated, prefect, store_url):
     store = ("--store", store_url)
     first = document("run", gated.recipe, *store)

@@ -38,3 +38,8 @@ def test_the_report_opens_alone_and_users_text_stays_text(tmp_path, tiny_model, 
         assert "<i>wrong.jsonl, line 81" in page.locator("#data").inner_text()
         assert page.locator("#changes h3").all_inner_texts() == ["10 got worse", "1 got better"]
         assert HOSTILE in page.locator("#changes").inner_text()
+        assert page.locator("#history td").all_inner_texts()[:2] == ["1", "gguf-q8_0"]
+        assert page.locator("#confusions .miss").all_inner_texts() == ["4", "6"]
+        assert page.locator("#wrong tbody tr:visible").count() == 10
+        page.get_by_label("animal").check()
+        assert page.locator("#wrong tbody tr:visible").count() == 4

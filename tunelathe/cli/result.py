@@ -10,7 +10,7 @@ from rich.text import Text
 from tunelathe.cli.output import console, plain, print_hint, print_notices
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.step import MERGE
-from tunelathe.report.table import result_rows, verdict
+from tunelathe.report.table import result_rows, verdict, weak_spots
 
 
 def print_result(summary: dict[str, Any]) -> None:
@@ -28,6 +28,8 @@ def print_result(summary: dict[str, Any]) -> None:
             table.add_row(*map(plain, row))
         out.print(table, crop=False)
         out.print()
+    if lines := weak_spots(summary):
+        out.print(plain(" ".join(lines)), end="\n\n", soft_wrap=True)
     if gate := summary["gate"]:
         out.print(plain(verdict(summary), "bold green" if gate["passed"] else "bold red"), soft_wrap=True)
         for rule in gate["rules"]:

@@ -80,6 +80,8 @@ class ColumnMap:
     media: tuple[str, ...]
     passed_label: str | None
     """A label column that was passed over only because this row's value is neither true nor false."""
+    fields: dict[str, str]
+    """Where several columns make the answer, the row's own name for each of its keys."""
 
 
 def column_key(name: Any) -> str:
@@ -93,7 +95,9 @@ def parse_label(value: Any) -> bool | None:
 
 def map_columns(row: dict[str, Any], source: Source, objective: Objective | None) -> ColumnMap:
     """Find which of a row's columns play which part. Without an objective, the most specific shape that fits wins."""
-    found = _candidates(row, source)
+    listed = source.columns.response if isinstance(source.columns.response, list) else []
+    fields = {key: _column(row, key) for key in listed}
+    found = _candidates(row, source, fields)
     named = {role for role, name in source.columns if name}
     tokens = {_TOKEN_COLUMNS[column_key(name)]: name for name in row if column_key(name) in _TOKEN_COLUMNS}
     is_asked, is_answered = "prompt" in found, "response" in found
@@ -123,23 +127,33 @@ def map_columns(row: dict[str, Any], source: Source, objective: Objective | None
         likely = OBJECTIVES[shapes[0]][0]
         raise RowError(f"this looks like {likely} data, not {objective}; set train.objective: {likely}, or {remedy}")
     columns = tokens if shape == "tokens" else _settle(found, shape, named)
-    unused = tuple(str(name) for name in row if name not in columns.values() and str(name).strip())
+    used = {*columns.values(), *fields.values()}
+    unused = tuple(str(name) for name in row if name not in used and str(name).strip())
     media = tuple(name for name in unused if column_key(name) in MEDIA_COLUMNS)
-    return ColumnMap(shape, columns, unused, media, passed_label)
+    return ColumnMap(shape, columns, unused, media, passed_label, fields if "response" in columns else {})
 
 
-def _candidates(row: dict[str, Any], source: Source) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+def _matches(row: dict[str, Any], wanted: str) -> list[str]:
+    return [wanted] if wanted in row else [name for name in row if column_key(name) == column_key(wanted)]
+
+
+def _column(row: dict[str, Any], wanted: str) -> str:
+    if not (names := _matches(row, wanted)):
+        raise ShapeError(f"no column '{wanted}' among {_listed(row)}")
+    if len(names) > 1:
+        raise RowError(f"any of {_listed(names)} could be the column '{wanted}'; give its exact name")
+    return names[0]
+
+
+def _candidates(row: dict[str, Any], source: Source, fields: dict[str, str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {"response": [next(iter(fields.values()))]} if fields else {}
     for role, wanted in source.columns:
-        if wanted:
-            found[role] = (
-                [wanted] if wanted in row else [name for name in row if column_key(name) == column_key(wanted)]
-            )
-            if not found[role]:
-                del found[role]
-                if role not in ("input", "system", "history", "tools"):  # rows of JSON may leave these out
-                    raise ShapeError(f"no column '{wanted}' among {_listed(row)}")
-    taken = {name for names in found.values() for name in names}
+        if wanted and role not in found:
+            if names := _matches(row, wanted):
+                found[role] = names
+            elif role not in ("input", "system", "history", "tools"):  # rows of JSON may leave these out
+                raise ShapeError(f"no column '{wanted}' among {_listed(row)}")
+    taken = {name for names in (*found.values(), fields.values()) for name in names}
     for role, usual in _USUAL.items():
         names = [name for name in row if column_key(name) in usual and name not in taken]
         # Someone who names the prompt's column has said what the prompt is.

@@ -37,8 +37,8 @@ def pin_data(data: Data, access: Access, notices: list[str], progress: OnProgres
     """
     files: PinnedFiles = {}
     sources = {}
-    for split, listed in (("train", data.train), ("eval", data.eval)):
-        for number, source in enumerate(listed):
+    for split in ("train", "eval"):
+        for number, source in enumerate(data.sources(split)):
             sources[f"{split}/{number}"], pinned = _pin_source(source, access, notices, progress)
             files |= {f"{split}/{number}/{name}": file for name, file in pinned.items()}
     return FetchData(files=files, sources=sources)

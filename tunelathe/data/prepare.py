@@ -48,8 +48,8 @@ def prepare(
     if tokenizer and tokenizer.has_plain_template and objective != "pt":
         report.notices.append("The model has no chat template, so it gets a plain one, which ships with it.")
     sizes, sources = [], []
-    for split, listed in (("eval", data.eval), ("train", data.train)):
-        for number, written in enumerate(listed):
+    for split in ("eval", "train"):
+        for number, written in enumerate(data.sources(split)):
             source, paths = fetched_source(files, split, number, written)
             if limit:
                 source = source.model_copy(update={"max_samples": min(limit, source.max_samples or limit)})

@@ -9,7 +9,7 @@ from tunelathe.data.example import Example, Message, Rejection, RowError
 from tunelathe.data.parts import read_content
 from tunelathe.data.tokens import Sequence
 from tunelathe.data.turns import TurnReader, check_turns, read_tools, read_transcript, take_tools
-from tunelathe.data.values import as_text, plain_json, refuse_repeated, structure
+from tunelathe.data.values import as_text, dump_json, plain_json, refuse_repeated, structure
 from tunelathe.recipe.data import Source
 from tunelathe.recipe.train import Objective
 
@@ -66,9 +66,12 @@ class Shaper:
             if row[column]:
                 raise RowError(f"it has '{column}', and only text can be trained on")
         cells = {role: row[column] for role, column in mapping.columns.items()}
-        for value in cells.values():
+        fields = {key: row[column] for key, column in mapping.fields.items()}
+        for value in (*cells.values(), *fields.values()):
             if type(value) is RowError:
                 raise value
+        if fields:
+            cells["response"] = dump_json(fields)
         example = Example(name, line, [])
         if mapping.shape == "text":
             example.text = as_text(cells["text"], "the text")

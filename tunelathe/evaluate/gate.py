@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tunelathe.evaluate.labels import are_labels, label_pair
 from tunelathe.evaluate.metrics import Answer, chrf
 from tunelathe.intervals import Difference
 from tunelathe.recipe.gate import Gate
@@ -57,14 +58,13 @@ def comparisons(
     metric: str, margin: float, incumbent: str, ours: Sequence[Prediction], theirs: Sequence[Prediction]
 ) -> list[Finding]:
     """Compare two models' predictions for the same rows. A repeated row is no new evidence, so it counts once."""
-    pairs = list(zip(ours, theirs, strict=True)) if ours and theirs else []
-    distinct = list({_identity(one) or place: (one, other) for place, (one, other) in enumerate(pairs)}.values())
+    distinct = _distinct_pairs(ours, theirs)
 
     def compared(name: str, score: Callable[[Prediction], float | None]) -> Finding:
         return no_regression(name, margin, incumbent, *([score(pair[side]) for pair in distinct] for side in (0, 1)))
 
     finding = compared(metric, lambda row: row["scores"].get(metric))
-    if repeats := len(pairs) - len(distinct):
+    if distinct and (repeats := len(ours) - len(distinct)):
         finding.text += f" {repeats:,} rows that repeat another were not counted."
     figures = finding.figures
     is_blind = finding.passed and figures["interval"][0] <= 0 and figures["rival"] <= _NEXT_TO_NOTHING
@@ -73,6 +73,37 @@ def comparisons(
     second = compared("chrf", lambda row: chrf(Answer(row["compared"]["reply"]), Answer(row["compared"]["answer"])))
     second.text = f"Both score so little by {metric} that it cannot tell them apart. {second.text}"
     return [finding, second]
+
+
+def label_drop(limit: float, incumbent: str, ours: Sequence[Prediction], theirs: Sequence[Prediction]) -> Finding:
+    """Refuse a version if some label's recall falls by more than the limit, on too many rows for that to be chance."""
+    pairs = [(label_pair(one), label_pair(other)) for one, other in _distinct_pairs(ours, theirs)]
+    if not (pairs and are_labels([label_pair(row)[0] for row in ours])):
+        cause = "The held-out answers are no closed set of labels" if pairs else f"{incumbent} was not scored"
+        return Finding(rule="max_label_drop", passed=False, text=f"{cause}, so gate.max_label_drop fails.")
+    hits: dict[str, list[tuple[bool, bool]]] = {}
+    for (answer, reply), (their_answer, their_reply) in pairs:
+        hits.setdefault(their_answer, []).append((reply == answer, their_reply == their_answer))
+    lost, unsure = dict[str, str](), dict[str, str]()
+    for label, rows in sorted(hits.items()):
+        difference = Difference.of([new - old for new, old in rows])
+        if -difference.mean > limit + _ROUNDING:
+            new, old = map(sum, zip(*rows, strict=True))
+            (lost if difference.interval()[1] < 0 else unsure)[label] = f"{label} from {old} to {new} of {len(rows)}"
+    allowed = f"the {100 * limit:g} points of gate.max_label_drop against {incumbent}"
+    if lost:
+        text = f"Recall falls by more than {allowed}: {', '.join(lost.values())} rows right."
+    else:
+        text = f"No label's recall is shown to fall by more than {allowed}."
+    if unsure:
+        text += f" These fall further, on too few rows to tell it from chance: {', '.join(unsure.values())}."
+    figures = {"limit": limit, "lost": list(lost), "unsure": list(unsure)}
+    return Finding(rule="max_label_drop", passed=not lost, text=text, figures=figures)
+
+
+def _distinct_pairs(ours: Sequence[Prediction], theirs: Sequence[Prediction]) -> list[tuple[Prediction, Prediction]]:
+    pairs = zip(ours, theirs, strict=True) if ours and theirs else ()
+    return list({_identity(one) or place: (one, other) for place, (one, other) in enumerate(pairs)}.values())
 
 
 def _identity(row: Prediction) -> str | None:
@@ -116,8 +147,12 @@ def no_regression(
     allowed = f"the margin of {100 * margin:g} points"
     if passed:
         text += f"That rules out a loss of more than {allowed}."
-    elif difference.mean < -margin:
+    elif high < -margin:
         text += f"That is worse by more than {allowed}."
+    elif difference.mean < -margin:
+        needed = difference.rows_to_clear(-margin)
+        text += f"A loss of more than {allowed} cannot be ruled out"
+        text += f"; about {needed:,} rows like these would settle it." if needed else "."
     elif needed := difference.rows_to_clear(-margin):
         text += f"These are too few rows to tell whether that is within {allowed}; about {needed:,} would do."
     else:

@@ -1,14 +1,13 @@
 """How one reply is scored against its held-out case: from 0 to 1, or None where the metric does not apply."""
 
-import json
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
 from tunelathe.data.call_syntax import Call
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.tokens import Case
+from tunelathe.evaluate.fields import f1, leaves_of, strict_json
 from tunelathe.evaluate.numbers import final_number_of
 from tunelathe.evaluate.tool_calls import calls_in_text, same_calls
 from tunelathe.recipe.benchmark import Metric
@@ -53,17 +52,19 @@ def final_number(reply: Answer, answer: Answer) -> float | None:
 
 def valid_json(reply: Answer, answer: Answer) -> float:
     """Whether the whole text is strict JSON: no code fence, no NaN. Where calls are due, whether any can be read."""
-
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(constant)
-
     if answer.is_call:
         return float(bool(reply.calls))
     try:
-        json.loads(reply.text, parse_constant=refuse)
-    except (ValueError, RecursionError):
+        strict_json(reply.text)
+    except ValueError:
         return 0.0
     return 1.0
+
+
+def json_fields(reply: Answer, answer: Answer) -> float | None:
+    """F1 over the leaves of the two, by path and value. There is none where the answer is no JSON object or array."""
+    made, wanted = leaves_of(reply.text), leaves_of(answer.text)
+    return f1(len(made & wanted), len(wanted), len(made)) if wanted else None
 
 
 def tool_call(reply: Answer, answer: Answer) -> float:
@@ -81,5 +82,6 @@ METRICS: dict[Metric, Callable[[Answer, Answer], float | None]] = {
     "chrf": chrf,
     "final_number": final_number,
     "valid_json": valid_json,
+    "json_fields": json_fields,
     "tool_call": tool_call,
 }

@@ -62,7 +62,7 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]
     ]
     if recipe.holds_out:
         # A base model gives no rewards, and cannot read tokens that were added after it.
-        if train.objective != "rm" and not train.added_tokens:
+        if recipe.benchmark.score_base and train.objective != "rm" and not train.added_tokens:
             steps += model_scoring_steps(BASE, BASE_WEIGHTS, recipe, pins)
         steps += model_scoring_steps(TUNED, TUNED_WEIGHTS, recipe, pins)
     for placed in pins.engines:

@@ -6,12 +6,14 @@ from pydantic import BeforeValidator, Field
 
 from tunelathe.recipe.base import Count, Labels, Settings, as_list
 
-Metric = Literal["exact_match", "chrf", "final_number", "valid_json", "tool_call"]
+Metric = Literal["exact_match", "chrf", "final_number", "valid_json", "json_fields", "tool_call"]
 
 
 class Benchmark(Settings):
     metrics: Annotated[list[Metric], BeforeValidator(as_list)] = Field(["exact_match"], min_length=1)
     """How replies are scored against the held-out answers."""
+    score_base: bool = True
+    """Whether the base model is scored too."""
     concurrency: Annotated[list[Count], BeforeValidator(as_list)] = [1, 8]
     """Speed is measured with this many requests at once; [] measures none."""
     max_new_tokens: Count | None = None

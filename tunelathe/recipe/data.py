@@ -20,7 +20,8 @@ class Columns(Settings):
     prompt: str | None = None
     input: str | None = None
     """Text that follows the prompt on a new line."""
-    response: str | None = None
+    response: str | Annotated[list[str], Field(min_length=1)] | None = None
+    """A list of columns makes one JSON answer, with their names as its keys."""
     system: str | None = None
     history: str | None = None
     """Earlier [prompt, response] pairs."""
@@ -30,6 +31,10 @@ class Columns(Settings):
     label: str | None = None
     """Whether the answer is desirable, for KTO."""
     text: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name for _, value in self if value for name in as_list(value)]
 
 
 class Tags(Settings):
@@ -136,10 +141,16 @@ Sources = Annotated[list[Source], BeforeValidator(lambda value: [] if value is N
 
 
 class Data(Settings):
+    added = {"system": None, "columns": None}
+
     train: Sources = Field(min_length=1)
     """The rows to learn from: one source or a list."""
     eval: Sources = []
     """The rows to score on. Without it, `holdout` is split off the training rows."""
+    system: str | None = None
+    """For every source that has no `system` of its own."""
+    columns: Columns | None = None
+    """For every source that has no `columns` of its own, and is no entry of a dataset_info.json."""
     holdout: Number = Field(0.05, ge=0, lt=1)
     """The share of prompts to hold out; 0 for none."""
     mix: Literal["concatenate", "interleave_shortest", "interleave_longest"] = "concatenate"
@@ -154,6 +165,17 @@ class Data(Settings):
     """What happens to a longer example. Only answers are ever cut."""
     max_rejected: Number = Field(0.05, ge=0, le=1)
     """The share of rows that may be left out before the run stops."""
+
+    def sources(self, split: Literal["train", "eval"]) -> list[Source]:
+        """A split's sources, with what they take from this block."""
+
+        def filled(source: Source) -> Source:
+            has_columns = source.columns.names or source.entry or source.source.endswith("dataset_info.json")
+            shared: dict[str, Any] = {"columns": self.columns} if self.columns and not has_columns else {}
+            shared |= {"system": self.system} if self.system and source.system is None else {}
+            return source.model_copy(update=shared)
+
+        return [filled(source) for source in getattr(self, split)]
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:

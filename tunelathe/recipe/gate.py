@@ -31,6 +31,8 @@ class Gate(Settings):
     """A floor on the metric, which runs from 0 to 1."""
     margin: _Share = 0.02
     """How much worse than production may pass: 0.02 is 2 points."""
+    max_label_drop: _Share | None = None
+    """How far any one label's recall may fall below production's, where the answers are a closed set of labels."""
     max_quantization_loss: _Share | None = None
     """How far the engine may score below the tuned model."""
     max_latency_ms: _Positive | None = None

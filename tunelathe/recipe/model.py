@@ -109,6 +109,8 @@ class Recipe(Settings):
             return "pre-training text has no answers to score. Remove `gate`, and use `tunelathe promote`."
         if (self.gate_metric == "pair_accuracy") != (self.train.objective == "rm"):
             return "a reward model is judged by pair_accuracy, and only a reward model. Change or remove `metric`."
+        if gate.max_label_drop is not None and self.train.objective == "rm":
+            return "a reward model gives no labels. Remove `max_label_drop`."
         if gate.engine and gate.engine not in (*titles, "model"):
             return f"there is no engine '{gate.engine}'. {suggestion(gate.engine, [*titles, 'model'])}"
         if not gate.engine and len(titles) > 1:

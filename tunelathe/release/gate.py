@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from tunelathe.errors import InputError
-from tunelathe.evaluate.gate import Finding, comparisons, limits, rows_left_out
+from tunelathe.evaluate.gate import Finding, comparisons, label_drop, limits, rows_left_out
 from tunelathe.pipeline.graph import scoring_steps
 from tunelathe.pipeline.records import Promotion, RunRecord, gate_step, made_by, predictions_of
 from tunelathe.pipeline.run import Run
@@ -103,7 +103,7 @@ def _against_incumbents(run: Run, gate: Gate, log: Log, candidate: Version) -> l
             findings.append(Finding(rule="no_regression", passed=True, text=f"This is the same as {title}."))
             continue
         scored = next((done[way[-1].id] for way in _ways_to_score(run, incumbent) if way[-1].id in done), None)
-        sides = (predictions_of(run.store, step) for step in (done.get(own), scored))
+        sides = [predictions_of(run.store, step) for step in (done.get(own), scored)]
         finding, *further = comparisons(metric, gate.margin, title, *sides)
         faults = [step.error for step in run.record.steps if step.error and step.subject == _subject(incumbent)]
         cause = f" ({faults[-1].splitlines()[0].rstrip('.')})" if faults else ""
@@ -113,6 +113,8 @@ def _against_incumbents(run: Run, gate: Gate, log: Log, candidate: Version) -> l
             finding.text += f" Its engine no longer loads{cause}, so it was scored by its merged weights."
         finding.figures |= {"alias": alias, "version": incumbent.number, "steps": [own.name, scored and scored.name]}
         findings += [finding, *further]
+        if gate.max_label_drop is not None:
+            findings.append(label_drop(gate.max_label_drop, title, *sides))
         ours, theirs = _share_left_out(run.record), _share_left_out(made_by(run.store, incumbent))
         if ours and theirs is not None and (lost := rows_left_out(gate.margin, title, ours, theirs)):
             findings.append(lost)

@@ -10,14 +10,16 @@ import jinja2
 from tunelathe.errors import DamagedStoreError
 from tunelathe.escapes import visible
 from tunelathe.pipeline.records import RunRecord, predictions_of
-from tunelathe.pipeline.step import BASE, DATA_REPORT, FINETUNE, TOKENIZE, TUNED, StepId
+from tunelathe.pipeline.step import BASE, DATA_REPORT, FINETUNE, TOKENIZE, TUNED, StepId, Subject
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.report import charts
-from tunelathe.report.summary import models_in, summarize
+from tunelathe.report.mistakes import mistakes_in
+from tunelathe.report.summary import models_in, shipped_model, summarize
 from tunelathe.report.table import percent, size_text, verdict
+from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
 
-_MOST_ROWS = 30
+_MOST_ROWS, _MOST_VERSIONS = 30, 20
 
 
 def report_file(run_id: str) -> str:
@@ -30,11 +32,16 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
     models = models_in(summary)
     metrics = list(dict.fromkeys(name for model in models for name in model["quality"] or {}))
     metric = record.gate["metric"] if record.gate else next(iter(metrics), "")
-    data = changes = None
+    shipped = shipped_model(summary)
+    data = changes = mistakes = history = None
     with contextlib.suppress(DamagedStoreError):
         if TOKENIZE in record.done:
             data = json.loads(store.blobs.read_file(record.digest(DATA_REPORT), "report.json"))
         changes = _changes(store, record, metric)
+        subject = TUNED if shipped["name"] == TUNED.name else Subject("engine", shipped["name"])
+        if predictions := predictions_of(store, record.done.get(StepId(subject, "scores"))):
+            mistakes = mistakes_in(predictions, metric, list(shipped.get("labels") or ()))
+        history = _history(store, record)
     training = record.metrics(FINETUNE)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"percent": percent, "size": size_text, "label": lambda name: name.replace("_", " ")}
@@ -49,10 +56,20 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         training=training,
         data=data,
         changes=changes,
+        shipped=shipped,
+        mistakes=mistakes,
+        history=history,
         facts=facts,
         asked=asked,
     )
     return visible(page).encode()
+
+
+def _history(store: Store, record: RunRecord) -> list[Version]:
+    """The last versions up to this run's, newest first. Later ones are left out, so that its report stays the same."""
+    log = read_log(store, record.name)
+    known = {change.version for change in log.changes if change.when <= (record.finished or change.when)}
+    return [log.versions[number] for number in sorted(known, reverse=True)[:_MOST_VERSIONS]]
 
 
 def _changes(store: Store, record: RunRecord, metric: str) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from tunelathe.pipeline.step import BASE, MERGE, TOKENIZE, TUNED, StepId, Subjec
 
 Figures = dict[str, Any]
 _LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
+_BREAKDOWN = ("labels", "macro_f1", "confusions", "no_label_rows", "fields")
 _CONDITIONS = ("hardware", "load_seconds", "prompt_tokens", "output_tokens")
 
 
@@ -17,7 +18,7 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
     if torch_speeds:
         tuned |= _picked(torch_speeds[0], "speed", *_CONDITIONS) | _picked(record.metrics(MERGE), "bytes")
     engines = [
-        {"name": engine.name, "bytes": built.metrics.get("bytes")}
+        {"name": engine.name, "bytes": built.metrics.get("bytes"), "labels": None, "confusions": None}
         | _scores(record, engine)
         | {"fidelity": record.metrics(StepId(engine, "fidelity")).get("fidelity")}
         | _speed(record.metrics(StepId(engine, "speed")), torch_speeds)
@@ -48,12 +49,19 @@ def models_in(summary: dict[str, Any]) -> list[Figures]:
     return [*models, *summary["engines"]]
 
 
+def shipped_model(summary: dict[str, Any]) -> Figures:
+    """What the gate judged, or else the first engine, or else the tuned model."""
+    models: list[Figures] = [*summary["engines"], {"name": "tuned"} | summary["tuned"]]
+    judged = (summary["gate"] or {}).get("engine")
+    return next((model for model in models if judged in (None, model["name"])), models[-1])
+
+
 def _scores(record: RunRecord, subject: Subject) -> Figures:
     generated, likelihood = record.metrics(StepId(subject, "scores")), record.metrics(StepId(subject, "likelihood"))
     name = "pair_accuracy" if likelihood and record.recipe["train"]["objective"] == "rm" else "preference_accuracy"
 
     def joined(replies: Figures, scored: Figures) -> Figures:
-        details = _picked(replies, "intervals", "stopped", "rows") if replies.get("rows") else {}
+        details = _picked(replies, "intervals", "stopped", "rows", *_BREAKDOWN) if replies.get("rows") else {}
         figures: Figures = {"quality": replies.get("quality")} | details | _picked(scored, "loss")
         if scored.get("accuracy") is not None:
             figures["quality"] = (figures["quality"] or {}) | {name: scored["accuracy"]}

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from tunelathe.report.summary import models_in
+from tunelathe.report.summary import models_in, shipped_model
+
+_WEAKEST = 3
 
 
 def result_rows(summary: dict[str, Any]) -> list[list[str]]:
@@ -19,6 +21,21 @@ def result_rows(summary: dict[str, Any]) -> list[list[str]]:
         rows += [first | loads[0], *loads[1:]]
     headings = list(dict.fromkeys(heading for row in rows for heading in row))
     return [headings, *([row.get(heading, "") for heading in headings] for row in rows)] if rows else []
+
+
+def weak_spots(summary: dict[str, Any]) -> list[str]:
+    """A sentence each on the labels, confusions and fields that an average would hide."""
+    model, lines = shipped_model(summary), []
+    for kind, measure, word in (("labels", "recall", "recall"), ("fields", "f1", "F1")):
+        weak = sorted((each[measure], -each["rows"], name) for name, each in (model.get(kind) or {}).items())
+        if shown := [f"{name} {share:.0%} ({-rows})" for share, rows, name in weak[:_WEAKEST] if share < 1]:
+            lines.append(f"The weakest {kind} of {model['name']}, by {word} (and rows): {', '.join(shown)}.")
+    if confusions := model.get("confusions"):
+        worst = confusions[0]
+        lines.append(
+            f"Its commonest mistake is {worst['reply']!r} for {worst['answer']}, on {worst['rows']} of the rows."
+        )
+    return lines
 
 
 def size_text(size: float | None) -> str:

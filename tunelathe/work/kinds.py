@@ -159,7 +159,7 @@ class Generate(EngineWork):
 class Quality(Work):
     stage = "benchmark"
     function = "tunelathe.evaluate.quality:score_replies"
-    version = 5
+    version = 6
     opens = frozenset({"replies"})
 
     metrics: list[Metric]

@@ -38,7 +38,7 @@ class File:
 
     def names_columns(self, cells: Iterable[Any], at_least: int = 1) -> int:
         """How many of `cells` are names of columns that could be read, or 0 when too few are."""
-        known = KNOWN_COLUMNS | {column_key(name) for name in self.source.columns.model_dump().values() if name}
+        known = KNOWN_COLUMNS | {column_key(name) for name in self.source.columns.names}
         count = len(known & {column_key(cell) for cell in cells if isinstance(cell, str)})
         return count if count >= at_least else 0
 

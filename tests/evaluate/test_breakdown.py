@@ -1,0 +1,146 @@
+"""Figures by label and by field, cases with several answers, and the gate's rule on labels."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sacrebleu.metrics.chrf import CHRF
+from sklearn.metrics import confusion_matrix, f1_score, precision_recall_fscore_support
+
+from tunelathe.data.predictions import PREDICTIONS, REPLIES, parse_rows, write_rows
+from tunelathe.evaluate.gate import label_drop, no_regression
+from tunelathe.evaluate.labels import are_labels, label_figures
+from tunelathe.evaluate.metrics import Answer, json_fields
+from tunelathe.evaluate.quality import score_replies
+from tunelathe.report.mistakes import mistakes_in
+from tunelathe.work.base import Context
+from tunelathe.work.kinds import Quality
+
+seeded = settings(derandomize=True, max_examples=60, deadline=None)
+
+
+def scored(triples, *metrics):
+    """The figures and predictions for rows of a prompt, an answer and a reply."""
+    rows = [
+        {"source": 0, "prompt": prompt, "reference": answer, "tool_calls": [], "reply": reply, "stopped": True}
+        | {"compared": {"reply": reply, "answer": answer}, "answers": [vars(Answer(reply)), vars(Answer(answer))]}
+        for prompt, answer, reply in triples
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        replies = write_rows(Path(folder), REPLIES, rows)
+        result = score_replies(Quality(metrics=list(metrics)), {"replies": replies}, Context(Path(folder)))
+        return result.metrics, parse_rows((result.outputs["predictions"] / PREDICTIONS).read_bytes())
+
+
+@seeded
+@given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("abcdxy")), min_size=1, max_size=40))
+def test_the_labels_figures_are_scikit_learn_s(pairs):
+    figures, (answers, replies) = label_figures(pairs), zip(*pairs, strict=True)
+    labels = list(figures["labels"])
+    theirs = precision_recall_fscore_support(answers, replies, labels=labels, zero_division=np.nan)
+
+    ours = [[each[name] for each in figures["labels"].values()] for name in ("precision", "recall", "f1", "rows")]
+    np.testing.assert_allclose(np.array(ours, dtype=float), theirs)
+    assert figures["macro_f1"] == pytest.approx(f1_score(answers, replies, labels=labels, average="macro"))
+    every = [*labels, *sorted(set("abcdxy") - set(labels))]
+    matrix = confusion_matrix(answers, replies, labels=every)
+    assert all(matrix[every.index(c["answer"]), every.index(c["reply"])] == c["rows"] for c in figures["confusions"])
+    assert sum(each["rows"] for each in figures["confusions"]) == matrix.sum() - matrix.trace()
+    assert figures["no_label_rows"] == matrix[:, len(labels) :].sum()
+    rows = [{"compared": {"answer": answer, "reply": reply}, "scores": {}} for answer, reply in pairs]
+    shown = np.array(list(mistakes_in(rows, "exact_match", labels).matrix.values()))
+    assert (shown[:, :-1] == matrix[: len(labels), : len(labels)]).all()
+
+
+texts = st.text("abc d", max_size=25).filter(str.strip)
+
+
+@seeded
+@given(texts, st.lists(texts, min_size=2, max_size=4, unique_by=str.strip))
+def test_chrf_with_several_references_is_sacrebleu_s(reply, references):
+    figures, _ = scored([("one prompt", reference, reply) for reference in references], "chrf")
+    assert figures["rows"] == 1
+    assert figures["quality"]["chrf"] == pytest.approx(CHRF().sentence_score(reply, references).score / 100)
+
+
+def test_any_of_a_prompt_s_answers_is_right_and_repeats_stay_rows():
+    figures, rows = scored([("p", "a", "b"), ("q", "c", "x"), ("p", "b", "b"), ("q", "c", "x")], "exact_match")
+    assert [row["scores"]["exact_match"] for row in rows] == [1, 0, 0]
+    assert (rows[0]["references"], rows[0]["compared"]["answer"], figures["rows"]) == (["a", "b"], "b", 3)
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "score"),
+    [
+        ('{ "b":[1.0,null],\n"a":{"c":"e\\u0301"} }', '{"a": {"c": "é"}, "b": [1, null]}', 1),
+        ('{"a": 1, "b": 3, "c": 4}', '{"a": 1, "b": 2}', 0.4),
+        ('{"a": true, "b": "1", "c": "[]"}', '{"a": 1, "b": 1, "c": []}', 0),
+        ('{"a.b": 1}', '{"a": {"b": 1}}', 0),
+        ('{"0": 1}', "[1]", 0),
+        ("[2, 1]", "[1, 2]", 0),
+        ("{}", "{}", 1),
+        ('{"a": 1}', '{"a": 1, "b": {}}', 2 / 3),
+        ('```json\n{"a": 1}\n```', '{"a": 1}', 0),
+        pytest.param("[" * 100_000, "[1]", 0, id="deep"),
+        ("7", "7", None),
+        ("{}", "No JSON", None),
+    ],
+)
+def test_json_fields(reply, answer, score):
+    assert json_fields(Answer(reply), Answer(answer)) == (score and pytest.approx(score))
+
+
+def test_each_field_has_its_own_figures():
+    answer = json.dumps({"city": "Oslo", "stops": [{"at": 1}, {"at": 2}]})
+    replies = [answer, json.dumps({"city": "Bergen", "stops": [{"at": 1}], "made_up": 0}), "Sorry"]
+    figures, rows = scored([(str(n), answer, reply) for n, reply in enumerate(replies)], "json_fields")
+    assert figures["fields"] == {
+        "city": {"rows": 3, "precision": 1 / 2, "recall": 1 / 3, "f1": 2 / 5},
+        "stops[].at": {"rows": 3, "precision": 1, "recall": 1 / 2, "f1": 2 / 3},
+    }
+    assert [row["wrong_fields"] for row in rows] == [[], ["city", "made_up", "stops[].at"], ["city", "stops[].at"]]
+    assert "labels" not in figures
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [("aabb", True), ("aabc", False), ("aaaa", False), (["{}", "[]"] * 2, False), (["a\nb", "c"] * 2, False)],
+)
+def test_what_counts_as_labels(answers, expected):
+    assert are_labels(list(answers)) is expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "wrong", "lost", "unsure"),
+    [(4, 4, ["rare"], []), (3, 3, ["rare"], []), (2, 2, [], ["rare"]), (6, 2, [], ["rare"]), (100, 20, [], [])],
+)
+def test_a_label_is_lost_only_beyond_the_limit_and_beyond_chance(rows, wrong, lost, unsure):
+    answers = ["rare"] * rows + ["usual"] * 100
+
+    def predictions(replies):
+        return scored(zip(map(str, range(len(answers))), answers, replies, strict=True), "exact_match")[1]
+
+    finding = label_drop(0.2, "production", predictions(["usual"] * wrong + answers[wrong:]), predictions(answers))
+    assert (finding.passed, finding.figures["lost"], finding.figures["unsure"]) == (not lost, lost, unsure)
+
+
+def test_the_rule_on_labels_fails_where_there_are_none():
+    _, rows = scored([(str(n), f"Answer {n}", "") for n in range(9)], "exact_match")
+    assert [label_drop(0.2, "production", rows, theirs).passed for theirs in (rows, [])] == [False, False]
+
+
+def test_a_refusal_claims_no_more_than_its_interval():
+    def refusal(times):
+        return no_regression("exact_match", 0.02, "production", *([*side] * times for side in (ours, theirs)))
+
+    ours, theirs = [0] * 14 + [1] * 126, [1] * 14 + [0] * 7 + [1] * 119
+    unsure = refusal(1)
+    needed = unsure.figures["rows_needed"]
+    assert "-5.0 points" in unsure.text
+    assert unsure.text.endswith(f"cannot be ruled out; about {needed:,} rows like these would settle it.")
+    assert "cannot be ruled out" in refusal((needed - 1) // 140).text
+    assert "That is worse by more than the margin" in refusal(needed // 140 + 1).text
