@@ -3,7 +3,7 @@ VENV ?= .venv
 DEMO ?= build/demo
 PYTEST = $(VENV)/bin/pytest --dist=loadgroup
 
-.PHONY: demo test test-slow test-faults test-architectures lint install
+.PHONY: demo test test-slow test-long test-faults test-architectures lint install
 
 demo: install
 	@test -f $(DEMO)/recipe.yaml || $(VENV)/bin/tunelathe init $(DEMO) > /dev/null
@@ -14,10 +14,13 @@ test: install
 
 # Three, since the two that run clusters spend much of their time waiting.
 test-slow: install
-	$(PYTEST) --numprocesses=3 -m slow
+	$(PYTEST) --numprocesses=3 -m "slow and not long"
+
+test-long: install
+	$(PYTEST) -m long
 
 test-faults: install
-	ALL_FAULTS=1 $(VENV)/bin/pytest tests/flows/test_faults.py tests/kubernetes/test_nodes.py
+	ALL_FAULTS=1 $(VENV)/bin/pytest tests/flows/test_faults.py
 
 test-architectures: install
 	ARCHITECTURES=all $(VENV)/bin/pytest --quiet --capture=no tests/models/test_architectures.py

@@ -110,6 +110,12 @@ def test_the_dpo_example_starts_from_the_sft_result(examples, tiny_model, prefec
     assert result["tuned"]["quality"]["preference_accuracy"] is not None
 
 
+def test_the_extraction_example(examples, tiny_model, prefect):
+    result = document("run", examples / "extraction", "--set", f"model={tiny_model}", "--set", "train.epochs=1")
+    assert result["defaults"]["system"] == "Write the order as JSON."
+    assert list(result["tuned"]["fields"]) == ["drink", "order.count", "order.size", "order.to_go"]
+
+
 def test_the_tool_calling_example(examples, tmp_path, prefect):
     templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     random_model(max_position_embeddings=2048).save_pretrained(tmp_path / "model")
@@ -120,6 +126,7 @@ def test_the_tool_calling_example(examples, tmp_path, prefect):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_feedback_loop_example_on_its_real_model(examples, prefect, monkeypatch):
     needs.hub_file("model.safetensors")
     monkeypatch.chdir(examples / "feedback-loop")

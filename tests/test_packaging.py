@@ -22,7 +22,7 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.fixture(params=["wheel", "git"])
+@pytest.fixture(params=["wheel", pytest.param("git", marks=pytest.mark.long)])
 def requirement(request, tmp_path):
     if request.param == "git":
         return f"git+{ROOT.as_uri()}"

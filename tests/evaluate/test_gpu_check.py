@@ -57,7 +57,11 @@ runpy.run_module(sys.argv[0], run_name="__main__")
     ("arguments", "said"),
     [
         ("pytest tests/gpu --disable-plugin-autoload -W ignore", "skipped"),
-        ("benchmarks.training_gpu --layers 1 --width 512 --vocabulary 512 --steps 1 --runs 1", "times as fast"),
+        pytest.param(
+            "benchmarks.training_gpu --layers 1 --width 512 --vocabulary 512 --steps 1 --runs 1",
+            "times as fast",
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_the_gpu_tests_and_benchmark_need_only_what_training_imports(arguments, said):

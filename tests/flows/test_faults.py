@@ -28,6 +28,7 @@ SETTINGS = {
 POINTS = [(stage, number) for stage in STAGES for number in range(5)]
 FEW = [("fetch", 3), ("finetune", 3), ("build", 4), ("gate", 1)]
 _undisturbed = {}
+long_on_s3 = pytest.mark.parametrize("store_url", ["folder", pytest.param("s3", marks=pytest.mark.long)], indirect=True)
 
 
 @pytest.fixture
@@ -65,6 +66,7 @@ def test_killed(faulty, store_url, tmp_path, stage, number):
         assert steps(result)["adapter"]["metrics"]["resumed_from_step"] > 0
 
 
+@long_on_s3
 @pytest.mark.parametrize("stage", ["finetune", "convert"])
 def test_a_full_disk(faulty, store_url, tmp_path, stage):
     stopped = victim.run(faulty.recipe, store_url, tmp_path / "report", moment(faulty, stage, 1), "full disk")
@@ -81,6 +83,7 @@ def test_s3_away_for_30_seconds_in_mid_upload(faulty, store_url, monkeypatch):
         assert_whole(faulty, result, store_url)
 
 
+@long_on_s3
 def test_four_identical_runs_do_the_work_once(faulty, store_url, tmp_path):
     reports = [tmp_path / f"report-{number}" for number in range(4)]
     for process in [victim.start(faulty.recipe, store_url, report) for report in reports]:
@@ -94,6 +97,7 @@ def test_four_identical_runs_do_the_work_once(faulty, store_url, tmp_path):
         assert_whole(faulty, result, store_url)
 
 
+@long_on_s3
 def test_gc_during_a_run(faulty, store_url, tmp_path):
     faulty.run({"train.seed": 1}, store=store_url, until="convert")
     process, removed = victim.start(faulty.recipe, store_url, tmp_path / "report"), []

@@ -1,7 +1,6 @@
 """One training on two machines that share only S3 and Prefect, and a network between them."""
 
 import json
-import os
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from tests.support.cluster import eventually
 from tests.support.kubernetes.installation import GPU_NODES
 from tests.support.projects import steps
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.xdist_group("kubernetes")]
 TRAIN = {"method": "full", "epochs": 20, "learning_rate": 1e-4, "checkpoint_steps": 10}
 
 
@@ -50,7 +49,6 @@ def test_two_nodes_give_one_process_s_losses(kubernetes, unbroken):
         assert error < 1e-5
 
 
-@pytest.mark.skipif(not os.environ.get("ALL_FAULTS"), reason="takes five minutes; `make test-faults` runs it")
 def test_losing_either_node_or_the_link_ends_with_the_same_weights(kubernetes, unbroken):
     flow_run = start(kubernetes, "fsdp", 3)
 

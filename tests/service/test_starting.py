@@ -51,6 +51,7 @@ def test_deploying_again_changes_nothing(cluster):
     assert everything() == before
 
 
+@pytest.mark.long
 def test_a_schedule_starts_by_itself_and_a_second_tick_trains_nothing(cluster, tiny_model):
     def upload(name, numbers):
         body = "".join(json.dumps(row) + "\n" for row in rows(numbers))
@@ -158,8 +159,10 @@ def test_a_promotion_reaches_the_webhook_and_mlflow_whatever_other_notifiers_do(
 
     assert result["status"] == "completed"
     assert "now kinds@staging.\nexact_match: base 0.0%, tuned 0.0%." in cluster.message(result["flow_run"])["text"]
-    (event,) = eventually(lambda: cluster.events("tunelathe.model.promoted"))
-    assert (event["payload"]["alias"], event["payload"]["run"]) == ("staging", result["run"])
+    (event,) = eventually(
+        lambda: [each for each in cluster.events("tunelathe.model.promoted") if each["payload"]["alias"] == "staging"]
+    )
+    assert event["payload"]["run"] == result["run"]
 
     def undelivered():
         return [e for e in cluster.events("prefect.automation.action.failed") if "report" in str(e["resource"])]
