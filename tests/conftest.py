@@ -10,6 +10,7 @@ import tempfile
 import pytest
 
 from tunelathe.environment import configure_libraries
+from tunelathe.hardware import gpu
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "TUNELATHE_"))]:
     del os.environ[name]
@@ -41,6 +42,13 @@ def pytest_collection_modifyitems(items):
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNELATHE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_gpu():
+    """A stand-in's nvidia-smi would otherwise name this machine's GPU for every later test in the process."""
+    yield
+    gpu.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -4,11 +4,11 @@ import json
 import uuid
 from types import SimpleNamespace
 
-import httpx
 import pytest
 import yaml
 from prefect.settings import temporary_settings
 
+from tests.support import services
 from tests.support.projects import command, document
 from tests.support.web import web_server
 from tunelathe.flows.client import connect, run_url
@@ -23,7 +23,7 @@ CLOUD = "https://api.prefect.cloud/api/accounts/a/workspaces/w"
 
 @pytest.fixture
 def api(prefect):
-    with httpx.Client(base_url=prefect.api_url, timeout=60) as client:
+    with services.client(prefect.api_url) as client:
         yield client
 
 

@@ -6,11 +6,11 @@ import os
 import shutil
 import time
 
-import httpx
 import psutil
 import pytest
 import yaml
 
+from tests.support import services
 from tests.support.listeners import webhook
 from tests.support.projects import Project, cli
 from tunelathe.flows.server import lasting_server
@@ -56,7 +56,7 @@ class Cluster:
         self.start_server()
         self.environment = os.environ | s3_server.environment
         self.environment |= {"PREFECT_API_URL": self.server.api_url, "PREFECT_API_AUTH_STRING": PASSWORD}
-        self.http = httpx.Client(base_url=self.server.api_url, auth=tuple(PASSWORD.split(":")), timeout=60)
+        self.http = services.client(self.server.api_url, auth=tuple(PASSWORD.split(":")))
         self.site = {
             "store": self.store,
             "pools": {

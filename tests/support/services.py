@@ -37,6 +37,12 @@ class S3Server:
         return f"s3://{name}"
 
 
+def client(url, **options):
+    """It keeps no connection: uvicorn closes an idle one after 5 s, which is just when httpx would last reuse it."""
+    limits = httpx.Limits(max_keepalive_connections=0)
+    return httpx.Client(base_url=url, trust_env=False, limits=limits, **{"timeout": 60} | options)
+
+
 def answers(url):
     try:
         return httpx.get(url, trust_env=False).is_success

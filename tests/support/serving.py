@@ -8,12 +8,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 import tunelathe
-from tests.support import needs
+from tests.support import needs, services
 from tests.support.services import answers
 from tunelathe.process import Program, free_port, run_program
 
@@ -35,7 +34,7 @@ class Api:
 
     def __init__(self, url, key="none"):
         self.url = url
-        self.http = httpx.Client(base_url=url.removesuffix("/v1"), trust_env=False, timeout=120)
+        self.http = services.client(url.removesuffix("/v1"), timeout=120)
         self.openai = openai.OpenAI(base_url=url, api_key=key, max_retries=0)
 
     def ask(self, text, **options):

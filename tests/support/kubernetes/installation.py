@@ -5,7 +5,6 @@ import os
 import secrets
 import shutil
 
-import httpx
 import yaml
 
 from tests.support import needs, services
@@ -45,7 +44,7 @@ class Installation(Cluster):
         self.password, self.api_key, database = (secrets.token_hex() for _ in range(3))
         url, login = f"http://{self.plane.address}:4200/api", f"operator:{self.password}"
         self.environment = os.environ | s3.environment | {"PREFECT_API_URL": url, "PREFECT_API_AUTH_STRING": login}
-        self.http = httpx.Client(base_url=url, auth=("operator", self.password), timeout=60, trust_env=False)
+        self.http = services.client(url, auth=("operator", self.password))
 
         infra = shutil.copytree(needs.ROOT / "infra", folder / "infra")
         files = {
