@@ -131,6 +131,50 @@ def import_model(
     return _announce_move(opened, importing.import_model(opened, os.fspath(source), name, alias, why))
 
 
+def evaluate(
+    references: str | Sequence[str],
+    data: _Path | None = None,
+    *,
+    metrics: Sequence[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    store: _Path | None = None,
+    site: _Path | None = None,
+) -> dict[str, Any]:
+    """Score runs, versions, engines, base models or `endpoint:NAME`, and return what `evaluate --json` prints.
+
+    Without `data`, the rows are those that the first run among them held out. `overrides` take a source's keys under
+    `data`, and those of `benchmark`.
+    """
+    return _evaluate(as_list(references), data, metrics, overrides, store, site, Observer())
+
+
+def compare(
+    before: str,
+    after: str,
+    data: _Path | None = None,
+    *,
+    metrics: Sequence[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    store: _Path | None = None,
+    site: _Path | None = None,
+) -> dict[str, Any]:
+    """Compare two models on `data`, or on the second's held-out rows, and return what `compare --json` prints."""
+    return _compare(before, after, data, metrics, overrides, store, site, Observer())
+
+
+def predict(
+    reference: str,
+    data: _Path,
+    output: _Path,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    store: _Path | None = None,
+    site: _Path | None = None,
+) -> dict[str, Any]:
+    """Write the rows of `data` to `output`, each with its `reply`, and return what `predict --json` prints."""
+    return _predict(reference, data, output, overrides, store, site, Observer())
+
+
 def _begin(
     recipe: _Path,
     overrides: Mapping[str, Any] | None,

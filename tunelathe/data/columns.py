@@ -133,6 +133,20 @@ def map_columns(row: dict[str, Any], source: Source, objective: Objective | None
     return ColumnMap(shape, columns, unused, media, passed_label, fields if "response" in columns else {})
 
 
+def map_question(row: dict[str, Any], source: Source) -> ColumnMap:
+    """Find the columns of a row that need have no answer. Without a prompt's, its `text` or its only column is one."""
+    columns = source.columns.model_copy(update=dict.fromkeys(("response", "chosen", "rejected", "label")))
+    found = _candidates(row, source.model_copy(update={"columns": columns}), {})
+    if not found.keys() & {"messages", "prompt"}:
+        if not (names := found.get("text") or (list(row) if len(row) == 1 else None)):
+            raise ShapeError(f"none of the columns {_listed(row)} is a prompt; say which is with `columns`")
+        found["prompt"] = names
+    found.pop("response", None)
+    shape: Shape = "messages" if "messages" in found and not columns.prompt else "prompt_response"
+    media = tuple(name for name in row if column_key(name) in MEDIA_COLUMNS)
+    return ColumnMap(shape, _settle(found, shape, set()), (), media, None, {})
+
+
 def _matches(row: dict[str, Any], wanted: str) -> list[str]:
     return [wanted] if wanted in row else [name for name in row if column_key(name) == column_key(wanted)]
 

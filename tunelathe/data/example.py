@@ -1,6 +1,6 @@
 """The one type that every file's rows become, and the account of a row that did not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tunelathe.data.tokens import Sequence
@@ -25,6 +25,8 @@ class Example:
     tokens: list[Sequence] | None = None
     """Of a data set that came tokenized."""
     chat_template_kwargs: dict[str, Any] | None = None
+    columns: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """The row as the file has it."""
 
     @property
     def origin(self) -> str:

@@ -79,7 +79,7 @@ def _examples(
 ) -> Iterator[Example]:
     drawn = _draw(paths, source, split, report, sequencer) if source.samples else None
     shaper, rows = Shaper(source, report.objective), 0
-    for rows, example in enumerate(_shaped(paths, source, shaper, report.notices), 1):
+    for rows, example in enumerate(shaped_rows(paths, source, shaper, report.notices), 1):
         if drawn is not None and rows - 1 not in drawn:
             continue
         report.tried[split] += 1
@@ -100,7 +100,7 @@ def _draw(paths: dict[str, Path], source: Source, split: str, report: Report, se
     """Row numbers, drawn until `source.samples` are usable. Looking first costs less than tokenizing every row."""
 
     def rows() -> Iterator[Example | Rejection]:
-        return _shaped(paths, source, Shaper(source, report.objective), [])
+        return shaped_rows(paths, source, Shaper(source, report.objective), [])
 
     wanted, data, tested = source.samples or 0, report.data, set[int]()
     passed_over = [
@@ -120,10 +120,10 @@ def _draw(paths: dict[str, Path], source: Source, split: str, report: Report, se
     return drawn
 
 
-def _shaped(
+def shaped_rows(
     paths: dict[str, Path], source: Source, shaper: Shaper, notices: list[str]
 ) -> Iterator[Example | Rejection]:
-    rows = (shaper.examples(row, name, line) for name, line, row in _rows(paths, source, notices))
+    rows = (shaper.examples(row, name, line) for name, line, row in source_rows(paths, source, notices))
     unusable = 0
     for row in itertools.islice(itertools.chain.from_iterable(rows), source.max_samples):
         unusable = unusable + 1 if type(row) is Rejection else 0
@@ -132,7 +132,7 @@ def _shaped(
         yield row
 
 
-def _rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Generator[tuple[str, int, Any], None, None]:
+def source_rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Generator[tuple[str, int, Any], None, None]:
     yield from feedback_rows({name: path for name, path in paths.items() if is_feedback(name)}, source, notices)
     for name, path in paths.items():
         if is_requests(name):
@@ -146,7 +146,7 @@ def _rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Generat
 
 
 def _reconsidered(paths: dict[str, Path], source: Source, report: Report) -> Source:
-    with contextlib.closing(_rows(paths, source, [])) as rows:
+    with contextlib.closing(source_rows(paths, source, [])) as rows:
         name, _, first = next(rows, ("", 0, None))
         if not (text := text_column(first, source)):
             return source

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from typing import Any
 
-from tunelathe.data.columns import MASK_COLUMNS, OBJECTIVES, ColumnMap, ShapeError, map_columns, parse_label
+from tunelathe.data.columns import MASK_COLUMNS, OBJECTIVES, ColumnMap, ShapeError, map_columns, map_question, parse_label
 from tunelathe.data.example import Example, Message, Rejection, RowError
 from tunelathe.data.parts import read_content
 from tunelathe.data.tokens import Sequence
@@ -43,6 +43,21 @@ class Shaper:
             has_answers = any(isinstance(each, Example) and not each.text for each in found)
             return found if has_answers else [Rejection(name, line, str(error))]
 
+    def question(self, row: Any, name: str, line: int) -> Example:
+        """What a row asks, without any answer that it has. Raises RowError."""
+        self._origin, row = (name, line), row if type(row) is dict else self._as_object(row)
+        mapping = self._mappings.get(tuple(row)) or map_question(row, self._source)
+        if len(self._mappings) < _MOST_MAPPINGS:
+            self._mappings[tuple(row)] = mapping
+        example, cells = Example(name, line, [], columns=row), self._cells(row, mapping)
+        messages = self._prompt(cells, mapping)
+        while messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        check_turns([*messages, {"role": "assistant", "content": "the answer"}])
+        self._add_system(messages, cells)
+        self._fill_context(example, messages, cells)
+        return example
+
     def _inner_rows(self, row: dict[str, Any]) -> list[dict[str, Any]]:
         """The objects in the row's one list of them, each with the row's other columns."""
         lists = [
@@ -62,17 +77,8 @@ class Shaper:
         mapping = self._mappings.get(tuple(row)) or self._map_columns(row)
         if mapping.passed_label and parse_label(row[mapping.passed_label]) is not None:
             mapping = self._map_columns(row)
-        for column in mapping.media:
-            if row[column]:
-                raise RowError(f"it has '{column}', and only text can be trained on")
-        cells = {role: row[column] for role, column in mapping.columns.items()}
-        fields = {key: row[column] for key, column in mapping.fields.items()}
-        for value in (*cells.values(), *fields.values()):
-            if type(value) is RowError:
-                raise value
-        if fields:
-            cells["response"] = dump_json(fields)
-        example = Example(name, line, [])
+        cells = self._cells(row, mapping)
+        example = Example(name, line, [], columns=row)
         if mapping.shape == "text":
             example.text = as_text(cells["text"], "the text")
             if not example.text.strip():
@@ -86,6 +92,17 @@ class Shaper:
             self._mappings.clear()
         self.shapes[mapping.shape] += 1
         return example
+
+    def _cells(self, row: dict[str, Any], mapping: ColumnMap) -> dict[str, Any]:
+        for column in mapping.media:
+            if row[column]:
+                raise RowError(f"it has '{column}', and only text can be trained on")
+        cells = {role: row[column] for role, column in mapping.columns.items()}
+        fields = {key: row[column] for key, column in mapping.fields.items()}
+        for value in (*cells.values(), *fields.values()):
+            if type(value) is RowError:
+                raise value
+        return cells | {"response": dump_json(fields)} if fields else cells
 
     def _note(self, key: str) -> None:
         if len(self.unread_keys) < _MOST_KEYS_NAMED:
@@ -121,10 +138,7 @@ class Shaper:
             messages, example.chosen, example.rejected = self._pair(messages, cells, mapping)
         elif "response" in cells:
             messages += self._answer(messages, cells, mapping)
-        if messages and messages[0]["role"] != "system":
-            system = self._text(cells["system"], "the system prompt") if "system" in cells else ""
-            if system := system if system.strip() else self._source.system or "":
-                messages.insert(0, {"role": "system", "content": system})
+        self._add_system(messages, cells)
         if example.chosen and example.rejected:
             for side in (example.chosen, example.rejected):
                 check_turns([turn | {"weight": 0} for turn in messages] + side)
@@ -134,6 +148,15 @@ class Shaper:
             example.label = parse_label(cells["label"])
             if example.label is None:
                 raise RowError(f"the label {as_text(cells['label'], 'the label')[:40]!r} is neither true nor false")
+        self._fill_context(example, messages, cells)
+
+    def _add_system(self, messages: list[Message], cells: dict[str, Any]) -> None:
+        if messages and messages[0]["role"] != "system":
+            system = self._text(cells["system"], "the system prompt") if "system" in cells else ""
+            if system := system if system.strip() else self._source.system or "":
+                messages.insert(0, {"role": "system", "content": system})
+
+    def _fill_context(self, example: Example, messages: list[Message], cells: dict[str, Any]) -> None:
         example.messages = messages
         in_turns = take_tools(messages)
         example.tools = (read_tools(cells["tools"]) if "tools" in cells else None) or in_turns

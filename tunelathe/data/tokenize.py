@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from tunelathe.data.tokens import (
     write_cases,
     write_sequences,
 )
+from tunelathe.data.predictions import COLUMNS, write_rows
+from tunelathe.data.values import shown_json
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
 from tunelathe.models.folder import CONFIG
@@ -30,10 +33,11 @@ CASE_ORIGINS = "cases.json"
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     tokenizer = ChatTokenizer(inputs["tokenizer"], work.chat_template, added_tokens=work.added_tokens)
-    outputs = {name: context.folder(name) for name in ("train", "eval", "report", "tokenizer")}
+    outputs = {name: context.folder(name) for name in ("train", "eval", "columns", "report", "tokenizer")}
     tokenizer.save(outputs["tokenizer"])
     cases: list[Case] = []
     origins: list[str] = []
+    columns: list[dict[str, Any]] = []
     with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as held_out:
 
         def take(row: Prepared, sequencer: Sequencer | None) -> None:
@@ -42,6 +46,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
             if row.is_eval and work.objective != "pt" and (case := sequencer.case(row.source, row.example, row.tokens)):
                 cases.append(case)
                 origins.append(row.example.origin)
+                columns.append(shown_json(row.example.columns))
             if (rows := train.examples + held_out.examples) % 1000 == 0:
                 context.progress(Progress(done=rows, unit="row"))
 
@@ -51,6 +56,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     if problems := problems + vocabulary_problems(tokenizer, config, max(train.largest_id, held_out.largest_id)):
         raise InputError("\n".join(problems))
     write_cases(outputs["eval"], cases)
+    write_rows(outputs["columns"], COLUMNS, columns)
     write_json(outputs["report"] / CASE_ORIGINS, origins)
     rows, block = report.order, work.data.max_length if work.objective == "pt" else None
     if rows is not None or block:

@@ -128,3 +128,17 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     raise RowError(f"{what} is {'a list' if isinstance(value, list) else f'of type {type(value).__name__}'}, not text")
+
+
+def shown_json(value: Any) -> Any:
+    """Any cell as a JSON value, to be passed on and not read. What JSON cannot hold becomes text, or null."""
+    if isinstance(value, dict):
+        return {shown_json(str(key)): shown_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [shown_json(item) for item in value]
+    if value is None or isinstance(value, RowError) or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    try:
+        return plain_json(value)
+    except (RowError, ValueError):
+        return str(value).encode(errors="backslashreplace").decode()

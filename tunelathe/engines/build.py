@@ -6,7 +6,7 @@ from tunelathe.engines.protocol import Converts, backend_of
 from tunelathe.files import size_of
 from tunelathe.models.text_model import text_model_folder
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.kinds import Build, Convert, Fidelity, Generate, Speed
+from tunelathe.work.kinds import Asking, Build, Convert, Fidelity, Speed
 
 
 def convert(work: Convert, inputs: Inputs, context: Context) -> Result:
@@ -24,7 +24,7 @@ def build(work: Build, inputs: Inputs, context: Context) -> Result:
     return Result({"engine": folder}, {"bytes": size_of(folder)})
 
 
-def model_folder(work: Generate | Fidelity | Speed, inputs: Inputs, context: Context) -> Path:
+def model_folder(work: Asking | Fidelity | Speed, inputs: Inputs, context: Context) -> Path:
     """The input that a step measures: its engine, which must suit this machine, or else the weights."""
     if work.engine is None:
         return inputs["weights"]

@@ -12,6 +12,7 @@ from typing import Any
 from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ParsedReply, ReplyParser
+from tunelathe.engines.asker import BATCH_SIZE, Answered, Question
 from tunelathe.engines.protocol import backend_of
 from tunelathe.engines.session import GREEDY, Capacity, Ending, Sampling, Session
 from tunelathe.errors import InputError
@@ -22,7 +23,6 @@ from tunelathe.progress import OnProgress, Progress
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.work.base import Context
 
-BATCH_SIZE = 8
 _SEAM = secrets.token_hex(16)
 
 
@@ -116,8 +116,27 @@ class Chat:
             return dict(turn)
         return {**turn, "content": self.renderer.control.sub(lambda found: found[0][0] + _SEAM + found[0][1:], text)}
 
-    def ask_all(self, prompts: Sequence[Prompt], limit: int, progress: OnProgress) -> list[tuple[ParsedReply, bool]]:
-        """Each prompt's reply, and whether the model ended it itself. Prompts of like length share a batch."""
+    def answer(self, questions: Sequence[Question], limit: int, progress: OnProgress) -> list[Answered]:
+        prompts, refusals = [], dict[int, Answered]()
+        for at, question in enumerate(questions):
+            try:
+                prompts.append(self._fitting_prompt(question))
+            except InputError as error:
+                prompts.append(Prompt("", []))
+                refusals[at] = Answered(ParsedReply(), refusal=str(error))
+        return [refusals.get(at, each) for at, each in enumerate(self.ask_all(prompts, limit, progress))]
+
+    def _fitting_prompt(self, question: Question) -> Prompt:
+        if question.messages:
+            prompt = self.prompt(question.messages, question.tools, question.options)
+        else:
+            prompt = Prompt(question.text, self.tokenizer.encode([question.text])[0], question.tools)
+        if len(prompt.ids) >= self.session.context_length:
+            raise InputError(f"A prompt of {len(prompt.ids):,} tokens fills the model's {self.session.context_length:,}.")
+        return prompt
+
+    def ask_all(self, prompts: Sequence[Prompt], limit: int, progress: OnProgress) -> list[Answered]:
+        """Each prompt's reply. Prompts of like length share a batch."""
         order = sorted((at for at, prompt in enumerate(prompts) if prompt.ids), key=lambda at: len(prompts[at].ids))
         written = [("", False)] * len(prompts)
         for start in range(0, len(order), BATCH_SIZE):
@@ -126,7 +145,7 @@ class Chat:
             for at, reply in zip(batch, self.session.generate([prompts[at].ids for at in batch], limit), strict=True):
                 written[at] = self.tokenizer.decode(reply.token_ids), reply.stopped
         pairs = zip(prompts, written, strict=True)
-        return [(self.parser.parse(text, prompt.text, prompt.tools), stopped) for prompt, (text, stopped) in pairs]
+        return [Answered(self.parser.parse(text, each.text, each.tools), stopped) for each, (text, stopped) in pairs]
 
 
 def open_session(

@@ -58,7 +58,7 @@ def comparisons(
     metric: str, margin: float, incumbent: str, ours: Sequence[Prediction], theirs: Sequence[Prediction]
 ) -> list[Finding]:
     """Compare two models' predictions for the same rows. A repeated row is no new evidence, so it counts once."""
-    distinct = _distinct_pairs(ours, theirs)
+    distinct = distinct_pairs(ours, theirs)
 
     def compared(name: str, score: Callable[[Prediction], float | None]) -> Finding:
         return no_regression(name, margin, incumbent, *([score(pair[side]) for pair in distinct] for side in (0, 1)))
@@ -77,7 +77,7 @@ def comparisons(
 
 def label_drop(limit: float, incumbent: str, ours: Sequence[Prediction], theirs: Sequence[Prediction]) -> Finding:
     """Refuse a version if some label's recall falls by more than the limit, on too many rows for that to be chance."""
-    pairs = [(label_pair(one), label_pair(other)) for one, other in _distinct_pairs(ours, theirs)]
+    pairs = [(label_pair(one), label_pair(other)) for one, other in distinct_pairs(ours, theirs)]
     if not (pairs and are_labels([label_pair(row)[0] for row in ours])):
         cause = "The held-out answers are no closed set of labels" if pairs else f"{incumbent} was not scored"
         return Finding(rule="max_label_drop", passed=False, text=f"{cause}, so gate.max_label_drop fails.")
@@ -101,7 +101,7 @@ def label_drop(limit: float, incumbent: str, ours: Sequence[Prediction], theirs:
     return Finding(rule="max_label_drop", passed=not lost, text=text, figures=figures)
 
 
-def _distinct_pairs(ours: Sequence[Prediction], theirs: Sequence[Prediction]) -> list[tuple[Prediction, Prediction]]:
+def distinct_pairs(ours: Sequence[Prediction], theirs: Sequence[Prediction]) -> list[tuple[Prediction, Prediction]]:
     pairs = zip(ours, theirs, strict=True) if ours and theirs else ()
     return list({_identity(one) or place: (one, other) for place, (one, other) in enumerate(pairs)}.values())
 

@@ -1,17 +1,18 @@
 """The step that has a model or an engine reply to every held-out prompt. Scoring the replies is another step."""
 
+import json
+
 from tunelathe.data.predictions import REPLIES, write_rows
 from tunelathe.data.tokens import Case, read_cases
-from tunelathe.engines.build import model_folder
-from tunelathe.engines.chat import BATCH_SIZE, Chat, Prompt, open_chat
-from tunelathe.engines.session import Capacity
-from tunelathe.errors import InputError
+from tunelathe.engines.asker import DEFAULT_NEW_TOKENS, Answered, Asker, Question, open_asker, refusal_notices
+from tunelathe.engines.chat import Chat, Prompt
 from tunelathe.evaluate.metrics import answers_of
 from tunelathe.evaluate.self_check import cut_off_notices
+from tunelathe.progress import OnProgress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Generate
 
-_SPARE_TOKENS = 256
+_CALL_MARKS = "<tool_call> </tool_call> " * 2  # as long as what any template writes around a call
 
 
 def generate_replies(work: Generate, inputs: Inputs, context: Context) -> Result:
@@ -19,44 +20,45 @@ def generate_replies(work: Generate, inputs: Inputs, context: Context) -> Result
     cases, folder = read_cases(inputs["eval"]), context.folder("replies")
     if not cases:
         return Result({"replies": write_rows(folder, REPLIES, [])})
-    prompts = [Prompt(case.prompt_text, case.prompt_ids, case.tools) for case in cases]
-    limit = work.max_new_tokens or _room_for([case.answer_ids for case in cases])
     context.notices += cut_off_notices(cases, work.max_new_tokens)
-    tokens = max(len(prompt.ids) for prompt in prompts) + limit
-    # A server's room is set before another tokenizer can be asked how much its prompts take.
-    capacity = Capacity(BATCH_SIZE, 3 * tokens + _SPARE_TOKENS if work.retokenize else tokens)
-    with open_chat(work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context, capacity) as chat:
-        if work.retokenize:
-            prompts = [_own_prompt(case, chat) for case in cases]
-            limit = work.max_new_tokens or max(
-                limit, _room_for(chat.tokenizer.encode([case.reference for case in cases]))
-            )
-        replies = chat.ask_all(prompts, limit, context.progress)
-    if refused := sum(not prompt.ids for prompt in prompts):
-        context.notices.append(
-            f"The earlier version's chat template refuses {refused} held-out rows, which count as wrong."
-        )
+    with open_asker(work, inputs, context, _most_tokens(work, cases)) as asker:
+        replies = _ask(work, cases, asker, context.progress)
+    context.notices += refusal_notices([each.refusal for each in replies], "count as wrong")
     rows = []
-    for case, (reply, stopped) in zip(cases, replies, strict=True):
-        made, answer = answers_of(case, reply, chat.parser)
+    for case, answered in zip(cases, replies, strict=True):
+        made, answer = answers_of(case, reply := answered.reply, asker.parser)
         rows.append(
             {"source": case.source, "prompt": case.prompt_text, "question": case.question, "reference": case.reference}
-            | {"tool_calls": case.tool_calls, "reply": reply.raw, "stopped": stopped}
+            | {"tool_calls": case.tool_calls, "reply": reply.raw, "stopped": answered.stopped}
             | {"parsed": {"reasoning": reply.reasoning, "content": reply.content, "tool_calls": made.calls}}
             | {"compared": {"reply": made.text, "answer": answer.text}, "answers": [vars(made), vars(answer)]}
         )
     return Result({"replies": write_rows(folder, REPLIES, rows)})
 
 
+def _ask(work: Generate, cases: list[Case], asker: Asker, progress: OnProgress) -> list[Answered]:
+    if not isinstance(asker, Chat):  # a limit that followed the rows would have stored answers asked again
+        return asker.answer(list(map(Question.of, cases)), work.max_new_tokens or DEFAULT_NEW_TOKENS, progress)
+    answers = [case.answer_ids for case in cases]
+    if work.retokenize:
+        limit = work.max_new_tokens or _room_for(answers + asker.tokenizer.encode(list(map(_written, cases))))
+        return asker.answer(list(map(Question.of, cases)), limit, progress)
+    prompts = [Prompt(case.prompt_text, case.prompt_ids, case.tools) for case in cases]
+    return asker.ask_all(prompts, work.max_new_tokens or _room_for(answers), progress)
+
+
+def _most_tokens(work: Generate, cases: list[Case]) -> int:
+    answers = [case.answer_ids for case in cases]
+    if not work.retokenize:
+        return max(len(case.prompt_ids) for case in cases) + (work.max_new_tokens or _room_for(answers))
+    answers += [list(_written(case).encode()) for case in cases]
+    return max(Question.of(case).most_tokens for case in cases) + (work.max_new_tokens or _room_for(answers))
+
+
+def _written(case: Case) -> str:
+    """Text that takes at least as many tokens as the answer does."""
+    return case.reference + "".join(json.dumps(call, indent=1) + _CALL_MARKS for call in case.tool_calls)
+
+
 def _room_for(answers: list[list[int]]) -> int:
     return max(map(len, answers)) * 3 // 2 + 4
-
-
-def _own_prompt(case: Case, chat: Chat) -> Prompt:
-    """A case's prompt under the template and the tokenizer of another model than it was made for."""
-    if not case.messages:
-        return Prompt(case.prompt_text, chat.tokenizer.encode([case.prompt_text])[0], case.tools)
-    try:
-        return chat.prompt(case.messages, case.tools, case.chat_template_kwargs)
-    except InputError:
-        return Prompt("", [])

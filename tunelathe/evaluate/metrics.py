@@ -10,7 +10,6 @@ from tunelathe.data.tokens import Case
 from tunelathe.evaluate.fields import f1, leaves_of, strict_json
 from tunelathe.evaluate.numbers import final_number_of
 from tunelathe.evaluate.tool_calls import calls_in_text, same_calls
-from tunelathe.recipe.benchmark import Metric
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def _nfc(text: str) -> str:
     return unicodedata.normalize("NFC", str(text))
 
 
-METRICS: dict[Metric, Callable[[Answer, Answer], float | None]] = {
+METRICS: dict[str, Callable[[Answer, Answer], float | None]] = {
     "exact_match": exact_match,
     "chrf": chrf,
     "final_number": final_number,

@@ -1,29 +1,31 @@
 """The step that scores stored replies, and the step that selects the candidate with the best scores."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tunelathe.data.predictions import PREDICTIONS, REPLIES, parse_rows, write_rows
+from tunelathe.data.predictions import COLUMNS, GRADES, PREDICTIONS, REPLIES, parse_rows, stream_rows, write_rows
 from tunelathe.errors import TunelatheError
 from tunelathe.evaluate.fields import field_figures, leaves_of, wrong_fields
 from tunelathe.evaluate.labels import are_labels, label_figures, label_pair
 from tunelathe.evaluate.metrics import METRICS, Answer
 from tunelathe.intervals import mean_interval
-from tunelathe.recipe.benchmark import Metric
+from tunelathe.recipe.benchmark import JUDGE
+from tunelathe.evaluate.own_metrics import load_own_metrics, own_score
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Quality, Select
 
 Row = dict[str, Any]
+Scorer = Callable[[Answer, Answer, int], float | None]
+"""Scores a reply against an answer, which is that of the row at the given place."""
 
 
 def score_replies(work: Quality, inputs: Inputs, context: Context) -> Result:
     rows = parse_rows((inputs["replies"] / REPLIES).read_bytes())
     if not rows:
         return Result({}, {"quality": None, "rows": 0})
-    # Where no answer calls a tool, any model that cannot call one would be perfect.
-    unfit = () if any(row["answers"][1]["calls"] for row in rows) else ("tool_call",)
-    rows = [_scored(case, work.metrics, unfit) for case in _cases(rows)]
+    scorers = _scorers(work, rows, inputs, context)
+    rows = [_scored(case, rows, scorers) for case in _cases(rows)]
     figures, pairs = _figures(rows, work.metrics), list(map(label_pair, rows))
     if are_labels([answer for answer, _ in pairs]):
         figures |= label_figures(pairs)
@@ -39,34 +41,54 @@ def score_replies(work: Quality, inputs: Inputs, context: Context) -> Result:
     return Result({"predictions": write_rows(context.folder("predictions"), PREDICTIONS, rows)}, figures)
 
 
-def _cases(rows: list[Row]) -> list[list[Row]]:
-    """The rows of each case: one, or one for each of the different answers that a prompt has."""
-    answers: dict[str, dict[str, Row]] = {}
-    for row in rows:
-        answers.setdefault(row["prompt"], {}).setdefault(repr((row["reference"].strip(), row["tool_calls"])), row)
+def _scorers(work: Quality, rows: list[Row], inputs: Inputs, context: Context) -> dict[str, Scorer]:
+    for file in work.files.values():
+        context.access.check_code(file.location)
+    own, has_calls = load_own_metrics(work), any(row["answers"][1]["calls"] for row in rows)
+    columns = list(stream_rows(inputs["columns"] / COLUMNS)) if "columns" in inputs else [{}] * len(rows)
+    grades = list(stream_rows(inputs["grades"] / GRADES)) if "grades" in inputs else []
+
+    def scorer(name: str) -> Scorer:
+        def score(reply: Answer, answer: Answer, at: int) -> float | None:
+            if name in own:
+                row = {"question": rows[at]["question"]} | columns[at]
+                return own_score(name, own[name], reply.text, answer.text, row, at + 1)
+            if name == JUDGE:
+                return grades[at]["score"]  # type: ignore[no-any-return]
+            # Where no answer calls a tool, any model that cannot call one would be perfect.
+            return None if name == "tool_call" and not has_calls else METRICS[name](reply, answer)
+
+        return score
+
+    return {name: scorer(name) for name in work.metrics}
+
+
+def _cases(rows: list[Row]) -> list[list[int]]:
+    """The places of each case's rows: one, or one for each of the different answers that a prompt has."""
+    answers: dict[str, dict[str, int]] = {}
+    for at, row in enumerate(rows):
+        answers.setdefault(row["prompt"], {}).setdefault(repr((row["reference"].strip(), row["tool_calls"])), at)
     cases = []
-    for row in rows:
+    for at, row in enumerate(rows):
         if len(different := list(answers[row["prompt"]].values())) == 1:
-            cases.append([row])
-        elif row is different[0]:
+            cases.append([at])
+        elif at == different[0]:
             cases.append(different)
     return cases
 
 
-def _scored(case: list[Row], metrics: Sequence[Metric], unfit: Sequence[str]) -> Row:
+def _scored(case: list[int], rows: list[Row], scorers: dict[str, Scorer]) -> Row:
     """A case's prediction. Each metric takes its best answer, and the first one's is shown as `compared`."""
     # Rows with one prompt may have been in different batches, but the case has only one reply.
-    reply = Answer(**case[0]["answers"][0])
-    pairs = [(reply, Answer(**row["answers"][1])) for row in case]
-    scores = {name: [None if name in unfit else METRICS[name](*pair) for pair in pairs] for name in metrics}
-    best = max(range(len(case)), key=lambda at: [scores[name][at] or 0 for name in metrics])
-    row = {key: value for key, value in case[0].items() if key != "answers"}
-    row["compared"] = row["compared"] | {"answer": pairs[best][1].text}
+    reply, answers = Answer(**rows[case[0]]["answers"][0]), {at: Answer(**rows[at]["answers"][1]) for at in case}
+    scores = {name: {at: score(reply, answers[at], at) for at in case} for name, score in scorers.items()}
+    best = max(case, key=lambda at: [each[at] or 0 for each in scores.values()])
+    row = {key: value for key, value in rows[case[0]].items() if key != "answers"}
+    row["compared"] = row["compared"] | {"answer": answers[best].text}
     if len(case) > 1:
-        row["references"] = [each["reference"] for each in case]
-    return row | {
-        "scores": {name: max((s for s in each if s is not None), default=None) for name, each in scores.items()}
-    }
+        row["references"] = [rows[at]["reference"] for at in case]
+    highest = {name: max((s for s in each.values() if s is not None), default=None) for name, each in scores.items()}
+    return row | {"scores": highest}
 
 
 def select_best(work: Select, inputs: Inputs, context: Context) -> Result:

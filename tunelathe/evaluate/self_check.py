@@ -13,7 +13,6 @@ from tunelathe.data.tokens import Case, read_cases
 from tunelathe.errors import InputError
 from tunelathe.evaluate.metrics import METRICS, Answer, answers_of
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.recipe.benchmark import Metric
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Tokenize
 
@@ -36,13 +35,13 @@ def tokenize_and_check(work: Tokenize, inputs: Inputs, context: Context) -> Resu
 
 
 def scoring_problems(
-    cases: Sequence[Case], origins: Sequence[str], tokenizer: ChatTokenizer, metrics: Sequence[Metric]
+    cases: Sequence[Case], origins: Sequence[str], tokenizer: ChatTokenizer, metrics: Sequence[str]
 ) -> list[str]:
     """A problem for each metric that would fail a perfect model. `origins` gives each case's file and line."""
     if not (cases and metrics):
         return []
     parser = ReplyParser.of(tokenizer)
-    failures: dict[Metric, list[tuple[str, Case, str, Answer]]] = {}
+    failures: dict[str, list[tuple[str, Case, str, Answer]]] = {}
     for origin, case in zip(origins, cases, strict=True):
         if case.answer_ids[-1] not in tokenizer.stop_ids:  # it was cut to data.max_length, which has its own notice
             continue
@@ -64,7 +63,7 @@ def cut_off_notices(cases: Sequence[Case], max_new_tokens: int | None) -> list[s
     ]
 
 
-def _problem(metric: Metric, rows: list[tuple[str, Case, str, Answer]], total: int, parser: ReplyParser) -> str:
+def _problem(metric: str, rows: list[tuple[str, Case, str, Answer]], total: int, parser: ReplyParser) -> str:
     origin, case, written, reply = rows[0]
     if case.tool_calls and not parser.reads_calls:
         remedy = UNREADABLE_CALLS

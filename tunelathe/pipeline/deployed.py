@@ -14,9 +14,10 @@ from tunelathe.errors import InputError, suggestion
 from tunelathe.files import canonical_json, sha256
 from tunelathe.models.fetch import pin_model
 from tunelathe.recipe.base import validate
+from tunelathe.recipe.benchmark import metric_file
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.recipe.load import apply_overrides, load_recipe, parse_yaml, read_yaml
-from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.model import Model, Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Deployment, Site, load_site
 from tunelathe.store.leases import apart_from_gc
@@ -56,8 +57,9 @@ def publish(site: Site, store: Store) -> str:
     # Job settings stay with Prefect: they are where operators put credentials.
     settings = site.model_dump(mode="json", exclude={"pools": {"__all__": {"job", "template"}}})
     del settings["notify"]  # the server sends the messages
-    if not site.mlflow:
-        del settings["mlflow"]  # workers of release 0.1 refuse the key
+    for key in ("mlflow", "endpoints"):
+        if not settings[key]:
+            del settings[key]  # workers of release 0.1 refuse it
     store.mark_format()
     with apart_from_gc(store):
         uploaded = {name: _uploaded(recipe, store) for name, recipe in recipes.items()}
@@ -113,7 +115,10 @@ def _callers_recipe(recipe: str, deployed: Deployed, access: Access) -> dict[str
 
 
 def _sources(recipe: Recipe) -> list[str]:
-    return [recipe.model.source, *(source.source for source in recipe.data.train + recipe.data.eval)]
+    sources = [recipe.model.source, *(source.source for source in recipe.data.train + recipe.data.eval)]
+    if judge := recipe.benchmark.judge:
+        sources.append(judge.model or f"endpoint://{judge.endpoint}")
+    return [*sources, *filter(None, map(metric_file, recipe.metrics))]
 
 
 def _checked(name: str, deployment: Deployment) -> Recipe:
@@ -133,14 +138,29 @@ def _checked(name: str, deployment: Deployment) -> Recipe:
 
 def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_unset=True)
-    if Path(recipe.model.source).is_absolute():
-        files = [Path(file.location) for file in pin_model(recipe.model, [], store).files.values()]
-        values["model"]["source"] = _upload(recipe.model.source, files, store)
+    values["model"]["source"] = _uploaded_model(recipe.model, store)
+    if (judge := recipe.benchmark.judge) and judge.model:
+        values["benchmark"]["judge"]["model"] = _uploaded_model(Model(source=judge.model), store)
+    if "metrics" in values.get("benchmark", {}):
+        values["benchmark"]["metrics"] = [_uploaded_metric(metric, store) for metric in recipe.benchmark.metrics]
+    if recipe.gate and recipe.gate.metric:
+        values["gate"]["metric"] = _uploaded_metric(recipe.gate.metric, store)
     for split, sources in (("train", recipe.data.train), ("eval", recipe.data.eval)):
         for number, source in enumerate(sources):
             if files := files_of(source):
                 values["data"][split][number]["source"] = _upload(source.source, files, store)
     return values
+
+
+def _uploaded_model(model: Model, store: Store) -> str:
+    if not Path(model.source).is_absolute():
+        return model.source
+    return _upload(model.source, [Path(file.location) for file in pin_model(model, [], store).files.values()], store)
+
+
+def _uploaded_metric(metric: str, store: Store) -> str:
+    file = metric_file(metric)
+    return _upload(file, [Path(file)], store) + metric.removeprefix(file) if file and "://" not in file else metric
 
 
 def _upload(source: str, files: list[Path], store: Store) -> str:

@@ -20,6 +20,7 @@ from tunelathe.files import canonical_json, sha256
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
+from tunelathe.store.answers import StoredAnswers
 from tunelathe.store.checkpoints import StoredCheckpoints
 from tunelathe.store.gang import Gang
 from tunelathe.store.leases import apart_from_gc, step_lock
@@ -165,6 +166,7 @@ def _work_done(
             if request.work.opens is None or name in request.work.opens
         }
         context = Context(scratch / "out", progress, log, request.machine, request.access, checkpoints, notices, peers)
+        context.answers = StoredAnswers(store)
         context.scratch.mkdir()
         yield pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
 

@@ -10,9 +10,11 @@ from tunelathe.store.store import Store
 _INPUTS = {
     "adapter": "the adapter",
     "checkpoint": "the checkpoint",
+    "columns": "the held-out rows' columns",
     "engine": "the engine",
     "eval": "the held-out rows",
     "files": "the data files",
+    "grades": "the judge's grades",
     "model": "the tuned model",
     "replies": "the replies",
     "tokenizer": "the tokenizer",
@@ -47,7 +49,7 @@ def explain(old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> str:
 def _changes(old: Any, new: Any, path: str) -> Iterator[str]:
     if old == new:
         return
-    if path == "files":
+    if path == "files" and isinstance(old, dict) and isinstance(new, dict):
         yield from _file_changes(old, new)
     elif isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:

@@ -10,6 +10,7 @@ from tunelathe.pipeline.step import (
     BASE_WEIGHTS,
     DATA_FILES,
     DATA_REPORT,
+    EVAL_COLUMNS,
     FETCH_BASE,
     FETCH_DATA,
     HELD_OUT,
@@ -46,18 +47,20 @@ from tunelathe.work.kinds import (
 
 def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]:
     """The recipe's steps up to a stage. Each comes after those that it reads."""
-    train = recipe.train
+    train, scoring = recipe.train, pins.scoring_of(recipe)
+    scores_replies = recipe.holds_out and train.generates and is_reached("benchmark", until)
     tokenize = Tokenize(
         data=recipe.data,
         objective=train.objective,
         chat_template=recipe.model.chat_template,
         added_tokens=train.added_tokens,
-        metrics=recipe.metrics if recipe.holds_out and train.generates and is_reached("benchmark", until) else [],
+        metrics=scoring.built_in if scores_replies else [],
     )
     steps = [
         Step(FETCH_DATA, pins.data),
         Step(FETCH_BASE, pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
         Step(TOKENIZE, tokenize, {"files": DATA_FILES, "tokenizer": Output(FETCH_BASE, "tokenizer")}),
+        *(scoring.fetching() if scores_replies else ()),
         *candidate_steps(TUNED, train, pins),
     ]
     if recipe.holds_out:
@@ -66,7 +69,7 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]
             steps += model_scoring_steps(BASE, BASE_WEIGHTS, recipe, pins)
         steps += model_scoring_steps(TUNED, TUNED_WEIGHTS, recipe, pins)
     for placed in pins.engines:
-        steps += _engine_steps(placed, recipe)
+        steps += _engine_steps(placed, recipe, pins)
     steps += _torch_speed_steps(pins.engines, recipe)
     return [step for step in steps if is_reached(step.stage, until)]
 
@@ -89,29 +92,19 @@ def select_step(subject: Subject, metric: str, offers: dict[Subject, dict[str, O
     return Step(StepId(subject, "choice"), work, scores, offers={each.name: offers[each] for each in offers})
 
 
-def scoring_steps(replies: Step, recipe: Recipe) -> list[Step]:
-    """A step that generates replies, and the one that scores them. That needs no GPU, so it goes to no pool."""
-    model = ("weights", "engine")
-    reads = {name: output for name, output in replies.reads.items() if name in model}
-    scores = Step(
-        replace(replies.id, role="scores"),
-        Quality(metrics=recipe.metrics),
-        reads | {"replies": Output(replies.id, "replies")},
-        given={name: digest for name, digest in replies.given.items() if name in model},
-        optional=replies.optional,
-    )
-    return [replies, scores]
+def scoring_steps(replies: Step, recipe: Recipe, pins: Pins) -> list[Step]:
+    return pins.scoring_of(recipe).steps(replies, EVAL_COLUMNS)
 
 
 def model_scoring_steps(subject: Subject, weights: Output, recipe: Recipe, pins: Pins) -> Iterator[Step]:
     reads = HELD_OUT | {"weights": weights}
     if recipe.train.generates:
         work = Generate(engine=None, max_new_tokens=recipe.benchmark.max_new_tokens)
-        yield from scoring_steps(Step(StepId(subject, "replies"), work, reads, pins.scoring), recipe)
+        yield from scoring_steps(Step(StepId(subject, "replies"), work, reads, pins.scoring), recipe, pins)
     yield Step(StepId(subject, "likelihood"), Likelihood(objective=recipe.train.objective), reads, pins.scoring)
 
 
-def _engine_steps(placed: PlacedEngine, recipe: Recipe) -> Iterator[Step]:
+def _engine_steps(placed: PlacedEngine, recipe: Recipe, pins: Pins) -> Iterator[Step]:
     engine, toolchain, bench = placed.engine, placed.toolchain, placed.benchmark
     subject, backend, sources = Subject("engine", engine.title), backend_of(engine), {"model": TUNED_WEIGHTS}
     if isinstance(backend, Converts) and (checkpoint := backend.checkpoint_of(engine)):
@@ -122,7 +115,7 @@ def _engine_steps(placed: PlacedEngine, recipe: Recipe) -> Iterator[Step]:
     built = HELD_OUT | {"engine": built_engine(engine.title)}
     if recipe.holds_out:
         generate = Generate(engine=engine, toolchain=toolchain, max_new_tokens=recipe.benchmark.max_new_tokens)
-        yield from scoring_steps(Step(StepId(subject, "replies"), generate, built, bench), recipe)
+        yield from scoring_steps(Step(StepId(subject, "replies"), generate, built, bench), recipe, pins)
         fidelity = Fidelity(engine=engine, toolchain=toolchain)
         yield Step(StepId(subject, "fidelity"), fidelity, built | {"weights": TUNED_WEIGHTS}, bench)
     if recipe.benchmark.concurrency:

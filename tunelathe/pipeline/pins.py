@@ -11,14 +11,15 @@ from tunelathe.models.fetch import address_of, pin_model
 from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
+from tunelathe.pipeline.scoring import Scoring, pin_scoring
 from tunelathe.recipe.engines import AnyEngine, Onnx
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
-from tunelathe.site.model import Site, place
+from tunelathe.site.model import Site, place, training_labels
 from tunelathe.store.store import Store
 from tunelathe.work.base import is_reached
-from tunelathe.work.kinds import FetchData, FetchModel, Toolchain
+from tunelathe.work.kinds import FetchData, FetchModel, Quality, Toolchain
 
 
 class PlacedEngine(BaseModel):
@@ -38,6 +39,11 @@ class Pins(BaseModel):
     merge: Place = Place()
     scoring: Place = Place()
     engines: list[PlacedEngine] = []
+    metrics: Scoring | None = None
+    """None in records of release 0.1, which had only built-in ones."""
+
+    def scoring_of(self, recipe: Recipe) -> Scoring:
+        return self.metrics or Scoring(quality=Quality(metrics=recipe.metrics))
 
     @property
     def has_data(self) -> bool:
@@ -57,9 +63,7 @@ def pin(
     problems: Problems,
     until: str | None = None,
 ) -> Pins:
-    pins, training = Pins(access=access), recipe.train.labels
-    if training is None:
-        training = ["gpu"] if any("gpu" in pool.labels for pool in site.pools.values()) else []
+    pins, training = Pins(access=access), training_labels(site) if recipe.train.labels is None else recipe.train.labels
     with problems.noted():
         pins.merge = place(site, recipe.convert.labels, "Converting")
     with problems.noted():
@@ -68,6 +72,8 @@ def pin(
     with problems.noted():
         if recipe.benchmark.labels is not None:
             pins.scoring = place(site, recipe.benchmark.labels, "Scoring")
+    with problems.noted():
+        pins.metrics = pin_scoring(recipe.metrics, recipe.benchmark.judge, pins.scoring, site, store, access, notices)
     with problems.noted():
         pins.data = pin_data(recipe.data, access, notices)
     with problems.noted():

@@ -18,6 +18,8 @@ from tunelathe.store.registry import Version, find_version, read_log
 from tunelathe.store.store import Record, Store
 
 RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "interrupted"]
+EVALUATIONS = "evaluations"
+"""Where `evaluate`, `compare` and `predict` keep their records, apart from the history of runs."""
 _RECORDS_AT_ONCE = 64
 
 
@@ -62,6 +64,8 @@ class Promotion(BaseModel):
 class RunRecord(Record):
     run: str
     name: str
+    is_evaluation: bool = False
+    """Whether it only asks models that exist. It then has no recipe."""
     status: RunStatus = "running"
     started: str = Field(default_factory=now)
     finished: str | None = None

@@ -1,6 +1,7 @@
 """One run in progress: which steps are done, which can start, and the record that says so."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Collection
 from typing import Any, Self
@@ -12,6 +13,7 @@ from tunelathe.pipeline.explain import why_it_runs
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import (
+    EVALUATIONS,
     LatestKeys,
     RunRecord,
     StepRecord,
@@ -47,13 +49,15 @@ class Observer:
 class Run:
     """A run's state. Making one writes its record and takes its lease; leaving it as a context closes both."""
 
-    def __init__(self, site: Site, store: Store, record: RunRecord, observer: Observer) -> None:
+    def __init__(
+        self, site: Site, store: Store, record: RunRecord, observer: Observer, steps: list[Step] | None = None
+    ) -> None:
         self.site = site
         self.store = store
         self.record = record
         self.observer = observer
-        self.recipe, self.pins = Recipe.model_validate(record.recipe), Pins.model_validate(record.pins)
-        self.steps = {step.id: step for step in steps_of(self.recipe, self.pins, record.until)}
+        self.pins = Pins.model_validate(record.pins)
+        self.steps = {step.id: step for step in steps or steps_of(self.recipe, self.pins, record.until)}
         self.stopping = threading.Event()
         self.cancelled = False
         self.errors: list[BaseException] = []
@@ -76,6 +80,10 @@ class Run:
     @property
     def id(self) -> str:
         return self.record.run
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        return Recipe.model_validate(self.record.recipe)
 
     def ready(self) -> list[Step]:
         """The untried steps that have all their inputs. A Select step does without those of failed candidates."""
@@ -238,4 +246,5 @@ class Run:
 
     def save(self) -> None:
         with self._lock:
-            self.store.write(run_file(self.id), self.record)
+            name = f"{EVALUATIONS}/{self.id}.json" if self.record.is_evaluation else run_file(self.id)
+            self.store.write(name, self.record)

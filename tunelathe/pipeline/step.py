@@ -12,14 +12,14 @@ from tunelathe.store.store import Manifest
 from tunelathe.work.base import Stage, Work
 
 Role = Literal[
-    "files", "tokens", "weights", "adapter", "checkpoint", "engine",
-    "replies", "scores", "likelihood", "fidelity", "speed", "choice", "verdict",
+    "files", "rows", "tokens", "weights", "adapter", "checkpoint", "engine",
+    "replies", "grades", "scores", "likelihood", "fidelity", "speed", "choice", "verdict",
 ]  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Subject:
-    kind: Literal["run", "data", "base", "candidate", "engine", "version"]
+    kind: Literal["run", "data", "base", "candidate", "engine", "version", "respondent"]
     name: str
 
 
@@ -73,6 +73,7 @@ DATA_FILES, BASE_WEIGHTS, TUNED_WEIGHTS = (
 )
 TRAINING_ROWS, EVAL_ROWS = Output(TOKENIZE, "train"), Output(TOKENIZE, "eval")
 TOKENIZER, DATA_REPORT = Output(TOKENIZE, "tokenizer"), Output(TOKENIZE, "report")
+EVAL_COLUMNS = Output(TOKENIZE, "columns")
 HELD_OUT = {"eval": EVAL_ROWS, "tokenizer": TOKENIZER}
 
 

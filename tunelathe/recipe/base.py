@@ -74,7 +74,7 @@ def check_path_length(location: str) -> None:
         )
 
 
-def _resolve_location(location: str, info: ValidationInfo) -> str:
+def resolve_location(location: str, info: ValidationInfo) -> str:
     folder: Path | None = info.context
     check_path_length(location)
     if folder is None or "://" in location:
@@ -82,13 +82,20 @@ def _resolve_location(location: str, info: ValidationInfo) -> str:
     return str(folder / Path(location).expanduser())
 
 
+def _resolve_model(source: str, info: ValidationInfo) -> str:
+    """Take `a/b` for a folder when there is one, and for a Hub id otherwise."""
+    path = resolve_location(source, info)
+    return path if source.startswith((".", "~")) or Path(path).exists() else source
+
+
 Integer = Annotated[int, BeforeValidator(_no_booleans)]
 Number = Annotated[float, BeforeValidator(_no_booleans)]
 Count = Annotated[Integer, Field(ge=1, le=10**12)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=80)]
 Labels = Annotated[list[Name], BeforeValidator(as_list)]
-Location = Annotated[str, Field(min_length=1), AfterValidator(_resolve_location)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(resolve_location)]
 """A URL, or a path that starts at the folder of the file it is written in."""
+ModelSource = Annotated[str, Field(min_length=1), AfterValidator(_resolve_model)]
 
 S = TypeVar("S", bound=Settings)
 

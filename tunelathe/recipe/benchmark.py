@@ -1,17 +1,59 @@
 """The recipe's `benchmark` block."""
 
-from typing import Annotated, Literal
+from pathlib import PurePosixPath
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from tunelathe.recipe.base import Count, Labels, Settings, as_list
+from tunelathe.recipe.base import Count, Labels, ModelSource, Name, Settings, as_list, resolve_location
 
-Metric = Literal["exact_match", "chrf", "final_number", "valid_json", "json_fields", "tool_call"]
+JUDGE = "judge"
+
+
+def metric_file(metric: str) -> str | None:
+    """The file of a metric that is written FILE.py:FUNCTION."""
+    file = metric.rpartition(":")[0]
+    return file if file.endswith(".py") else None
+
+
+def metric_name(metric: str) -> str:
+    """What a metric's scores are filed under. It leaves out a file's folder, which differs between machines."""
+    return PurePosixPath(metric).name if metric_file(metric) else metric
+
+
+def _resolve_file(metric: str, info: ValidationInfo) -> str:
+    if metric.endswith(".py"):
+        raise ValueError(f"name the function too, as in {metric}:score.")
+    return resolve_location(metric, info) if metric_file(metric) else metric
+
+
+Metric = Annotated[str, Field(min_length=1), AfterValidator(_resolve_file)]
+
+
+class Judge(Settings):
+    """The model that grades replies for the metric `judge`."""
+
+    endpoint: Name | None = None
+    """One of the site file's `endpoints`."""
+    model: ModelSource | None = None
+    """Or else a Hub id, a folder or NAME@ALIAS, which runs where the base model is scored."""
+    rubric: str = Field("Does the reply agree with the reference answer?", min_length=1)
+    """What a good reply is."""
+    max_new_tokens: Count = 256
+    """Where a verdict is cut off. A judge that reasons first needs more."""
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if (self.endpoint is None) == (self.model is None):
+            raise ValueError("give either `endpoint` or `model`.")
+        return self
 
 
 class Benchmark(Settings):
     metrics: Annotated[list[Metric], BeforeValidator(as_list)] = Field(["exact_match"], min_length=1)
-    """How replies are scored against the held-out answers."""
+    """How replies are scored: `exact_match`, `chrf`, `final_number`, `valid_json`, `json_fields`, `tool_call`, `judge`,
+    FILE.py:FUNCTION, or a plug-in's name."""
+    judge: Judge | None = None
     score_base: bool = True
     """Whether the base model is scored too."""
     concurrency: Annotated[list[Count], BeforeValidator(as_list)] = [1, 8]

@@ -25,7 +25,7 @@ _Positive = Annotated[Number, Field(gt=0)]
 class Gate(Settings):
     engine: Name | None = None
     """What is judged and promoted. Needed when there are several engines; with none, it is the tuned model."""
-    metric: Literal[Metric, "pair_accuracy"] | None = None
+    metric: Metric | None = None
     """The default is the first of benchmark.metrics, or `pair_accuracy` for a reward model."""
     at_least: _Share | None = None
     """A floor on the metric, which runs from 0 to 1."""

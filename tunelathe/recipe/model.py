@@ -6,8 +6,8 @@ from typing import Any, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tunelathe.errors import suggestion
-from tunelathe.recipe.base import Labels, Name, Settings, check_path_length
-from tunelathe.recipe.benchmark import Benchmark, Metric
+from tunelathe.recipe.base import Labels, ModelSource, Name, Settings
+from tunelathe.recipe.benchmark import Benchmark, metric_name
 from tunelathe.recipe.data import Data
 from tunelathe.recipe.engines import AnyEngine, Onnx
 from tunelathe.recipe.gate import Gate
@@ -18,7 +18,7 @@ RESERVED_STEP_NAMES = frozenset({"data", "base", "tokens", "adapter", "model", "
 
 
 class Model(Settings):
-    source: str = Field(min_length=1)
+    source: ModelSource
     """A Hugging Face Hub id, a folder, an s3:// folder, or NAME@ALIAS from the registry."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
@@ -28,17 +28,6 @@ class Model(Settings):
     @classmethod
     def expand(cls, value: Any) -> Any:
         return {"source": value} if isinstance(value, str) else value
-
-    @field_validator("source")
-    @classmethod
-    def _resolve_folder(cls, source: str, info: ValidationInfo) -> str:
-        """Take `a/b` for a folder when there is one, and for a Hub id otherwise."""
-        folder: Path | None = info.context
-        check_path_length(source)
-        if folder is None or "://" in source:
-            return source
-        path = folder / Path(source).expanduser()
-        return str(path) if source.startswith((".", "~")) or path.exists() else source
 
 
 class ConvertSettings(Settings):
@@ -64,7 +53,7 @@ class Recipe(Settings):
         return bool(self.data.eval or self.data.holdout)
 
     @property
-    def metrics(self) -> list[Metric]:
+    def metrics(self) -> list[str]:
         """The metrics that replies are scored by: the benchmark's, and the gate's."""
         judged = [self.gate.metric] if self.gate and self.gate.metric and self.gate.metric != "pair_accuracy" else []
         return list(dict.fromkeys([*self.benchmark.metrics, *judged]))
@@ -72,7 +61,7 @@ class Recipe(Settings):
     @property
     def gate_metric(self) -> str:
         default = "pair_accuracy" if self.train.objective == "rm" else self.benchmark.metrics[0]
-        return (self.gate and self.gate.metric) or default
+        return metric_name((self.gate and self.gate.metric) or default)
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:

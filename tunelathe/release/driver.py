@@ -4,6 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import Protocol
 
 from tunelathe.environment import now
 from tunelathe.errors import DamagedStoreError, InputError, TransientError, TunelatheError
@@ -19,6 +20,11 @@ from tunelathe.release.lineage import lineage, lineage_facts
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
+
+
+class JudgingRunner(Runner, Protocol):
+    def judge(self) -> None:
+        """Apply the gate."""
 
 
 def new_run_id() -> str:
@@ -65,7 +71,7 @@ def resume(run_id: str, site: Site, store: Store) -> Run | None:
     return Run(site, store, record, Observer())
 
 
-def drive(run: Run, runner: Runner | None, *, may_judge: bool = True) -> bool:
+def drive(run: Run, runner: JudgingRunner | None, *, may_judge: bool = True) -> bool:
     """Do a run's steps, score the incumbents, and apply the gate. Returns whether the run came to its end.
 
     Without a runner it goes only as far as stored results take it, and to the verdict only if it `may_judge`.

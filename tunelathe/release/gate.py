@@ -162,9 +162,9 @@ def _ways_to_score(run: Run, version: Version) -> Iterator[list[Step]]:
     merged = Generate(engine=None, max_new_tokens=run.recipe.benchmark.max_new_tokens, retokenize=retokenize)
     built = Generate.model_validate(merged.model_dump() | version.model_dump(include={"engine", "toolchain"}))
     if built.engine and (where := _place(run, built.engine)):
-        yield scoring_steps(step("replies", "engine", built, where), run.recipe)
+        yield scoring_steps(step("replies", "engine", built, where), run.recipe, run.pins)
     if "model" in folders:
-        yield scoring_steps(step("replies", "weights", merged, run.pins.scoring), run.recipe)
+        yield scoring_steps(step("replies", "weights", merged, run.pins.scoring), run.recipe, run.pins)
 
 
 def _place(run: Run, engine: AnyEngine) -> Place | None:

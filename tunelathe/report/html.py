@@ -15,7 +15,7 @@ from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.report import charts
 from tunelathe.report.mistakes import mistakes_in
 from tunelathe.report.summary import models_in, shipped_model, summarize
-from tunelathe.report.table import percent, size_text, verdict
+from tunelathe.report.table import metric_heading, percent, size_text, verdict
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
 
@@ -44,7 +44,7 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         history = _history(store, record)
     training = record.metrics(FINETUNE)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"percent": percent, "size": size_text, "label": lambda name: name.replace("_", " ")}
+    environment.filters |= {"percent": percent, "size": size_text, "label": metric_heading}
     page = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8")).render(
         run=summary,
         verdict=verdict(summary),

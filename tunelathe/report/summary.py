@@ -14,12 +14,12 @@ _CONDITIONS = ("hardware", "load_seconds", "prompt_tokens", "output_tokens")
 def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
     done = record.done
     torch_speeds = [step.metrics for step in done.values() if (step.subject, step.role) == (TUNED, "speed")]
-    tuned = _scores(record, TUNED)
+    tuned = scores_of(record, TUNED)
     if torch_speeds:
         tuned |= _picked(torch_speeds[0], "speed", *_CONDITIONS) | _picked(record.metrics(MERGE), "bytes")
     engines = [
         {"name": engine.name, "bytes": built.metrics.get("bytes"), "labels": None, "confusions": None}
-        | _scores(record, engine)
+        | scores_of(record, engine)
         | {"fidelity": record.metrics(StepId(engine, "fidelity")).get("fidelity")}
         | _speed(record.metrics(StepId(engine, "speed")), torch_speeds)
         for engine in (Subject("engine", name) for name in record.engines)
@@ -33,7 +33,7 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
     ]
     return record.model_dump(include={"run", "name", "status", "started", "finished", "error", "flow_run"}) | {
         "store": store_url,
-        "base": _scores(record, BASE),
+        "base": scores_of(record, BASE),
         "tuned": tuned,
         "engines": engines,
         "defaults": record.metrics(TOKENIZE).get("defaults"),
@@ -56,7 +56,7 @@ def shipped_model(summary: dict[str, Any]) -> Figures:
     return next((model for model in models if judged in (None, model["name"])), models[-1])
 
 
-def _scores(record: RunRecord, subject: Subject) -> Figures:
+def scores_of(record: RunRecord, subject: Subject) -> Figures:
     generated, likelihood = record.metrics(StepId(subject, "scores")), record.metrics(StepId(subject, "likelihood"))
     name = "pair_accuracy" if likelihood and record.recipe["train"]["objective"] == "rm" else "preference_accuracy"
 
@@ -71,7 +71,10 @@ def _scores(record: RunRecord, subject: Subject) -> Figures:
 
     replies, scored = ({each["source"]: each for each in step.get("sources", [])} for step in (generated, likelihood))
     sources = [{"source": n} | joined(replies.get(n, {}), scored.get(n, {})) for n in sorted({*replies, *scored})]
-    return joined(generated, likelihood) | ({"sources": sources} if sources else {})
+    figures = joined(generated, likelihood) | ({"sources": sources} if sources else {})
+    if grades := record.metrics(StepId(subject, "grades")):
+        figures["judge"] = {"graded_by": "a model"} | grades
+    return figures
 
 
 def _speed(own: Figures, torch_speeds: list[Figures]) -> Figures:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tunelathe.report.summary import models_in, shipped_model
+from tunelathe.recipe.benchmark import JUDGE
+from tunelathe.report.summary import models_in
 
 _WEAKEST = 3
 
@@ -12,7 +13,7 @@ def result_rows(summary: dict[str, Any]) -> list[list[str]]:
     rows: list[dict[str, str]] = []
     for model in models_in(summary):
         first = {"model": model["name"]}
-        first |= {metric.replace("_", " "): percent(value) for metric, value in (model["quality"] or {}).items()}
+        first |= {metric_heading(metric): percent(value) for metric, value in (model["quality"] or {}).items()}
         if "loss" in model:
             first["loss"] = f"{model['loss']:.3f}"
         if model.get("bytes"):
@@ -23,9 +24,13 @@ def result_rows(summary: dict[str, Any]) -> list[list[str]]:
     return [headings, *([row.get(heading, "") for heading in headings] for row in rows)] if rows else []
 
 
-def weak_spots(summary: dict[str, Any]) -> list[str]:
+def metric_heading(metric: str) -> str:
+    return "judge (a model's)" if metric == JUDGE else metric if ":" in metric else metric.replace("_", " ")
+
+
+def weak_spots(model: dict[str, Any]) -> list[str]:
     """A sentence each on the labels, confusions and fields that an average would hide."""
-    model, lines = shipped_model(summary), []
+    lines = []
     for kind, measure, word in (("labels", "recall", "recall"), ("fields", "f1", "F1")):
         weak = sorted((each[measure], -each["rows"], name) for name, each in (model.get(kind) or {}).items())
         if shown := [f"{name} {share:.0%} ({-rows})" for share, rows, name in weak[:_WEAKEST] if share < 1]:

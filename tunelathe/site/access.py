@@ -9,9 +9,10 @@ from tunelathe.recipe.base import Settings
 
 class Allow(Settings):
     sources: list[str] = []
-    """Prefixes of what API callers may add to a deployed recipe. `hf://` covers the Hub, `hf://OWNER/` one owner."""
+    """Prefixes of what API callers may add to a deployed recipe. `hf://` covers the Hub, `hf://OWNER/` one owner,
+    and `endpoint://NAME` one of the endpoints."""
     code: bool = False
-    """Whether the operator's own recipes may read rows from a Python file. What API callers add never may."""
+    """Whether the operator's own recipes may read rows or metrics from a Python file. What API callers add never may."""
 
 
 class Access(Allow):
@@ -35,7 +36,7 @@ class Access(Allow):
     def check_code(self, source: str) -> None:
         if not self._trusts(source):
             raise InputError(
-                f"{source} is code, which a recipe that arrives by API cannot run. Give the rows as a file."
+                f"{source} is code, which a recipe that arrives by API cannot run. Ask the operator to deploy it."
             )
         if not self.code:
             raise InputError(f"{source} is code. To let it run, put `allow: {{code: true}}` in a file given as --site.")

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from tunelathe.errors import InputError
+from tunelathe.errors import InputError, suggestion
 from tunelathe.recipe.base import Count, Labels, Location, Name, Number, Settings, as_list, validate
 from tunelathe.recipe.load import read_yaml
 from tunelathe.site.access import Access, Allow
+from tunelathe.site.endpoint import Endpoint, Variable
 from tunelathe.site.machine import Equipment, Machine, Place, Tools, this_machine
 
 Outcome = Literal["promoted", "refused", "failed"]
@@ -65,15 +66,8 @@ class Dispatch(Settings):
 class Notify(Settings):
     when: Annotated[list[Outcome], BeforeValidator(as_list)] = Field(["promoted", "refused", "failed"], min_length=1)
     """The ends of a run that send a message."""
-    url_env: str
+    url_env: Variable
     """The environment variable that holds the address: a Slack, Teams or plain webhook, or any URL of Apprise's."""
-
-    @field_validator("url_env")
-    @classmethod
-    def _check_variable(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z_]\w{0,79}", name, re.ASCII):  # not shown: it may be the address itself
-            raise ValueError("must be the name of a variable, such as SLACK_WEBHOOK. Put the address in that variable.")
-        return name
 
 
 class Mlflow(Settings):
@@ -102,6 +96,8 @@ class Site(Settings):
     dispatch: Dispatch = Dispatch()
     tools: Tools = Tools()
     """For steps that run in the parent flow. Each pool has `tools` of its own."""
+    endpoints: dict[Name, Endpoint] = {}
+    """Models behind OpenAI-style servers, to judge with or to evaluate: see [Evaluating](evaluating.md)."""
     notify: Annotated[list[Notify], BeforeValidator(as_list)] = []
     """Who is told how runs end: see [Notifications and MLflow](notifications.md)."""
     mlflow: Mlflow | None = None
@@ -118,6 +114,12 @@ class Site(Settings):
     @property
     def parent_pool(self) -> str | None:
         return next((name for name, pool in self.pools.items() if not pool.labels), None)
+
+    def endpoint(self, name: str) -> Endpoint:
+        if name not in self.endpoints:
+            hint = suggestion(name, self.endpoints) if self.endpoints else "Add it to a file given as --site."
+            raise InputError(f"The site has no endpoint called '{name}'. {hint}")
+        return self.endpoints[name]
 
     def access(self, trusted: list[str] | None = None) -> Access:
         return Access(sources=self.allow.sources, code=self.allow.code, trusted=trusted)
@@ -155,6 +157,11 @@ def place(site: Site, labels: Iterable[str], what: str, *, gpu: str | None = Non
         )
     name = min(fitting, key=lambda name: len(site.pools[name].labels))
     return Place(pool=name, machine=site.pools[name].machine, labels=site.pools[name].labels)
+
+
+def training_labels(site: Site) -> list[str]:
+    """What torch's pool must have unless a recipe says: a GPU, if any pool has one."""
+    return ["gpu"] if any("gpu" in pool.labels for pool in site.pools.values()) else []
 
 
 def describe_pools(site: Site) -> str:

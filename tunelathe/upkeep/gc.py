@@ -16,8 +16,9 @@ from tunelathe.errors import DamagedStoreError, TunelatheError
 from tunelathe.files import files_under, size_of
 from tunelathe.pipeline.deployed import Deployed, InUse
 from tunelathe.pipeline.handover import StoredRequest
-from tunelathe.pipeline.records import RunRecord, run_file, run_ids
+from tunelathe.pipeline.records import EVALUATIONS, RunRecord, run_file, run_ids
 from tunelathe.store import registry
+from tunelathe.store.answers import ANSWERS
 from tunelathe.store.blobs import DAMAGED, blob_name
 from tunelathe.store.leases import apart_from_writers, live_holders
 from tunelathe.store.scratch import abandoned_folders
@@ -82,7 +83,8 @@ def roots_of(store: Store, keep: int, days: float) -> Roots:
 def _kept_runs(store: Store, pinned: set[str | None], keep: int, days: float) -> list[RunRecord]:
     since, kept = datetime.now(UTC) - timedelta(days=min(days, 36500)), []
     seen: Counter[tuple[str, bool]] = Counter()
-    for record in store.read_all(RunRecord, map(run_file, run_ids(store))).values():
+    names = [*map(run_file, run_ids(store)), *reversed(store.storage.walk(EVALUATIONS))]
+    for record in store.read_all(RunRecord, names).values():
         seen[kind := (record.name, record.rejected)] += 1  # so that rejected runs never push real ones out
         if record.run in pinned or seen[kind] <= keep or datetime.fromisoformat(record.started) > since:
             kept.append(record)
@@ -92,6 +94,7 @@ def _kept_runs(store: Store, pinned: set[str | None], keep: int, days: float) ->
 # In the order of removal: whatever names a thing goes before it, so a kill half-way leaves a whole store.
 _KINDS = {
     "runs": "runs",
+    EVALUATIONS: "evaluations",
     "reports": "reports",
     "requests": "requests to pools",
     "steps": "steps",
@@ -132,6 +135,7 @@ def _in_store(store: Store, files: dict[str, dict[str, Stat]], roots: Roots) -> 
     waiting = store.read_all(StoredRequest, files["requests"]) if roots.open_runs else {}
     wanted = {
         "runs": roots.runs,
+        EVALUATIONS: roots.runs,
         "reports": roots.runs,
         "requests": {Path(name).stem for name, request in waiting.items() if request.run in roots.open_runs},
         "steps": roots.keys,
@@ -162,7 +166,7 @@ def _abandoned_uploads(store: Store, roots: Roots) -> Iterator[Garbage]:
         if folder == "checkpoints":
             is_abandoned = rest.partition("/")[0] not in roots.running_keys and upload.stat.modified < roots.as_of
         else:
-            is_abandoned = folder in ("blobs", "uploads") or (is_old and folder in (*_KINDS, "recipes", "registry"))
+            is_abandoned = folder in ("blobs", "uploads") or (is_old and folder in (*_KINDS, ANSWERS, "recipes", "registry"))
         if is_abandoned:
             yield Garbage("abandoned uploads", upload.name, upload.stat.size, upload.discard)
 

@@ -11,8 +11,9 @@ from tunelathe.errors import DamagedStoreError
 from tunelathe.files import file_sha256
 from tunelathe.pipeline.deployed import Deployed, InUse
 from tunelathe.pipeline.handover import StoredRequest
-from tunelathe.pipeline.records import LatestKeys, RunRecord
+from tunelathe.pipeline.records import EVALUATIONS, LatestKeys, RunRecord
 from tunelathe.store import registry
+from tunelathe.store.answers import ANSWERS, StoredAnswer
 from tunelathe.store.blobs import blob_name
 from tunelathe.store.storage import LocalStorage
 from tunelathe.store.store import Manifest, Record, Store
@@ -22,6 +23,8 @@ R = TypeVar("R", bound=Record)
 _ASK = "`tunelathe verify --repair` deals with it."
 _RECORDS: dict[str, tuple[type[Record], str]] = {
     "runs": (RunRecord, "That run leaves the history; what it made stays stored."),
+    EVALUATIONS: (RunRecord, "What that evaluation made stays stored."),
+    ANSWERS: (StoredAnswer, "The endpoint is asked again when the answer is needed."),
     "recipes": (LatestKeys, "It only explained reruns."),
     "requests": (StoredRequest, "A retry writes it again."),
     "deployed": (Deployed, "Run `tunelathe deploy` again."),

@@ -47,6 +47,14 @@ class NoCheckpoints:
         return False
 
 
+class Answers(Protocol):
+    """What endpoints have answered, by the key of the request. It outlives the step, so none is paid for twice."""
+
+    def get(self, key: str, /) -> dict[str, Any] | None: ...
+
+    def __setitem__(self, key: str, answer: dict[str, Any], /) -> None: ...
+
+
 class Node(Settings):
     """One of the machines that do a step together. The first, of rank 0, stores the result."""
 
@@ -85,6 +93,7 @@ class Context:
     notices: list[str] = field(default_factory=list)
     """What the user should know. Stored with the step, and shown again whenever it is reused."""
     peers: Peers | None = None
+    answers: Answers = field(default_factory=dict[str, dict[str, Any]])
 
     def folder(self, name: str) -> Path:
         path = self.scratch / name

@@ -3,10 +3,10 @@
 from typing import Any
 
 from tunelathe.recipe.base import Settings
-from tunelathe.recipe.benchmark import Metric
-from tunelathe.recipe.data import Data
+from tunelathe.recipe.data import Columns, Data, Source
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.train import Objective, Train
+from tunelathe.site.endpoint import Endpoint
 from tunelathe.work.base import PinnedFiles, Work
 
 # With LoRA, and with every weight trained. They describe stored results, so they stay when the defaults change.
@@ -49,15 +49,25 @@ class FetchData(Work):
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.evaluate.self_check:tokenize_and_check"
-    version = 5
+    version = 6
     placement = frozenset({"metrics"})
 
     data: Data
     objective: Objective
     chat_template: str | None
     added_tokens: list[str] = []
-    metrics: list[Metric] = []
+    metrics: list[str] = []
     """Those that must give the held-out answers full marks. They can fail the step, but never change its result."""
+
+
+class ReadRows(Work):
+    stage = "tokenize"
+    function = "tunelathe.data.questions:read_questions"
+
+    source: Source
+    with_answers: bool
+    trained_columns: Columns | None = None
+    """Those of the model's own data. They apply if the source names none, and its first row has them."""
 
 
 class HubCommit(Settings):
@@ -145,24 +155,48 @@ class Build(EngineWork):
     engine: AnyEngine
 
 
-class Generate(EngineWork):
+class Asking(EngineWork):
+    """Work that asks a model: an endpoint, or else an engine, or else a Hugging Face folder, with torch."""
+
     stage = "benchmark"
-    function = "tunelathe.evaluate.generate:generate_replies"
+    added = EngineWork.added | {"endpoint": None, "defaults": None}
 
     engine: AnyEngine | None
-    """None asks a Hugging Face folder, with torch."""
+    endpoint: Endpoint | None = None
+    defaults: dict[str, Any] | None = None
+    """The system prompt, tools and template arguments for questions that bring none."""
     max_new_tokens: int | None = None
+
+
+class Generate(Asking):
+    function = "tunelathe.evaluate.generate:generate_replies"
+
     retokenize: bool = False
-    """Whether the rows were tokenized for another model, so that the prompts must be made again."""
+    """Whether the rows were not tokenized for this model, so that the prompts must be made again."""
+
+
+class Predict(Asking):
+    function = "tunelathe.evaluate.predict:predict_replies"
+
+
+class Grade(Asking):
+    function = "tunelathe.evaluate.judge:grade_replies"
+
+    rubric: str
 
 
 class Quality(Work):
     stage = "benchmark"
     function = "tunelathe.evaluate.quality:score_replies"
     version = 6
-    opens = frozenset({"replies"})
+    opens = frozenset({"replies", "grades", "columns"})
+    added = {"files": {}, "plugins": {}}
 
-    metrics: list[Metric]
+    metrics: list[str]
+    files: PinnedFiles = {}
+    """The file of each metric that comes from one."""
+    plugins: dict[str, str] = {}
+    """The version of the package that offers each of the others that is not built in."""
 
 
 class Select(Work):

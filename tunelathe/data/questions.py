@@ -1,0 +1,98 @@
+"""The step that reads a source for `evaluate` and `predict`, a row at a time and with no model's tokenizer."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tunelathe.data.columns import column_key
+from tunelathe.data.example import Example, Rejection, RowError
+from tunelathe.data.fetch import fetched_source
+from tunelathe.data.predictions import COLUMNS, line_of
+from tunelathe.data.prepare import shaped_rows, source_rows
+from tunelathe.data.shapes import Shaper
+from tunelathe.data.tokens import CASES, Case
+from tunelathe.data.values import shown_json
+from tunelathe.errors import InputError
+from tunelathe.models.template import THINK, THINK_END, reasoning_of
+from tunelathe.progress import Progress
+from tunelathe.recipe.base import as_list
+from tunelathe.recipe.data import Source
+from tunelathe.work.base import Context, Inputs, Result
+from tunelathe.work.kinds import ReadRows
+
+_MOST_LEFT_OUT = 0.05
+_SHOWN_FAULTS = 5
+
+Row = tuple[dict[str, Any], Case | Rejection]
+
+
+def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
+    """Rows that cannot be used are left out if they are to be scored. Otherwise they keep their place, with no case."""
+    source, paths = fetched_source(inputs["files"], "train", 0, work.source)
+    source = _with_trained_columns(source, paths, work)
+    outputs = {name: context.folder(name) for name in ("eval", "columns")}
+    faults, left_out, rows = list[Rejection](), 0, 0
+    with (outputs["eval"] / CASES).open("wb") as cases, (outputs["columns"] / COLUMNS).open("wb") as columns:
+        for rows, (row, case) in enumerate((_answered if work.with_answers else _asked)(paths, source, context), 1):
+            if isinstance(case, Rejection):
+                faults, left_out = [*faults, case][:_SHOWN_FAULTS], left_out + 1
+            if isinstance(case, Case) or not work.with_answers:
+                cases.write(line_of(dataclasses.asdict(case) if isinstance(case, Case) else None))
+                columns.write(line_of(shown_json(row)))
+            if rows % 1000 == 0:
+                context.progress(Progress(done=rows, unit="row"))
+    if not rows:
+        raise InputError(f"{work.source.source} has no rows. Check that it is not empty.")
+    if left_out == rows or (work.with_answers and left_out > _MOST_LEFT_OUT * rows):
+        raise InputError(
+            f"{left_out:,} of {rows:,} rows cannot be used. Repair them, or name their columns, as in "
+            "--set data.columns.prompt=text." + "".join(f"\n  {fault}" for fault in faults)
+        )
+    if left_out:
+        outcome = "were left out" if work.with_answers else "get no reply"
+        context.notices.append(f"{left_out:,} of {rows:,} rows {outcome}, the first at {faults[0]}.")
+    return Result(outputs, {"rows": rows, "rejected_rows": left_out})
+
+
+def _with_trained_columns(source: Source, paths: dict[str, Path], work: ReadRows) -> Source:
+    if source.columns.names or not (columns := work.trained_columns):
+        return source
+    trained = source.model_copy(update={"columns": columns})
+    with contextlib.closing(source_rows(paths, trained, [])) as rows:
+        first: dict[str, Any] = next((row for *_, row in itertools.islice(rows, 100) if isinstance(row, dict)), {})
+    needed = filter(None, [columns.messages, columns.prompt, *as_list(columns.response if work.with_answers else None)])
+    return trained if set(map(column_key, needed)) <= set(map(column_key, first)) else source
+
+
+def _asked(paths: dict[str, Path], source: Source, context: Context) -> Iterator[Row]:
+    shaper = Shaper(source, None)
+    for name, line, row in itertools.islice(source_rows(paths, source, context.notices), source.max_samples):
+        try:
+            example = shaper.question(row, name, line)
+            yield example.columns, _case(example, example.messages, {"content": ""})
+        except RowError as error:
+            yield row if isinstance(row, dict) else {}, Rejection(name, line, str(error))
+
+
+def _answered(paths: dict[str, Path], source: Source, context: Context) -> Iterator[Row]:
+    for example in shaped_rows(paths, source, Shaper(source, None), context.notices):
+        if isinstance(example, Rejection):
+            yield {}, example
+        elif not example.messages:
+            yield {}, Rejection(example.source, example.line, "it has no prompt with an answer")
+        elif example.label is not False:  # an undesirable answer is nothing to score against
+            turns = example.messages + (example.chosen or [])
+            last = max(at for at, turn in enumerate(turns) if turn["role"] == "assistant" and "weight" not in turn)
+            yield example.columns, _case(example, turns[:last], turns[last])
+
+
+def _case(example: Example, messages: list[dict[str, Any]], answer: dict[str, Any]) -> Case:
+    reasoning, tools, options = reasoning_of(answer), example.tools, example.chat_template_kwargs
+    reference = f"{THINK}{reasoning}{THINK_END}{answer['content']}" if reasoning else answer["content"]
+    calls = [call["function"] for call in answer.get("tool_calls", ())]
+    prompt = json.dumps([messages, tools, options], ensure_ascii=False)  # it only tells one prompt from another
+    return Case(0, prompt, [], [], reference, messages, tools, calls, options)

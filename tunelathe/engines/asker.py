@@ -1,0 +1,77 @@
+"""One way to put many questions to a model, whether it is loaded here or answers at an endpoint."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tunelathe.data.defaults import Defaults
+from tunelathe.data.replies import ParsedReply, ReplyParser
+from tunelathe.data.tokens import Case
+from tunelathe.engines.build import model_folder
+from tunelathe.engines.session import Capacity
+from tunelathe.progress import OnProgress
+from tunelathe.work.base import Context, Inputs
+from tunelathe.work.kinds import Asking
+
+BATCH_SIZE = 8
+DEFAULT_NEW_TOKENS = 512
+_TEMPLATE_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] | None = None
+    """Its chat_template_kwargs."""
+    text: str = ""
+    """The whole prompt, for a row that came tokenized and so has no messages."""
+
+    @classmethod
+    def of(cls, case: Case) -> "Question":
+        return cls(case.messages, case.tools, case.chat_template_kwargs, "" if case.messages else case.prompt_text)
+
+    @property
+    def most_tokens(self) -> int:
+        """A bound that holds for any tokenizer, since a server's room is set before its own can be asked."""
+        return len(json.dumps(vars(self), ensure_ascii=False).encode(errors="replace")) + _TEMPLATE_TOKENS
+
+
+@dataclass(frozen=True)
+class Answered:
+    reply: ParsedReply
+    stopped: bool = False
+    """Whether the model ended the reply itself."""
+    refusal: str | None = None
+    """Why the question could not be asked. Its reply is then empty."""
+
+
+class Asker(Protocol):
+    parser: ReplyParser
+    defaults: Defaults
+
+    def answer(self, questions: Sequence[Question], limit: int, progress: OnProgress) -> list[Answered]:
+        """Greedy replies of at most `limit` tokens, in the questions' order."""
+
+
+@contextmanager
+def open_asker(work: Asking, inputs: Inputs, context: Context, tokens: int) -> Iterator[Asker]:
+    """Open what a step asks. `tokens` is the most that a question and its reply take, without the defaults."""
+    from tunelathe.engines.chat import open_chat
+    from tunelathe.engines.endpoint import open_endpoint
+
+    capacity = Capacity(BATCH_SIZE, tokens + (len(json.dumps(work.defaults)) if work.defaults else 0))
+    with (
+        open_endpoint(work.endpoint, context.answers)
+        if work.endpoint
+        else open_chat(work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context, capacity)
+    ) as asker:
+        asker.defaults = Defaults.model_validate(work.defaults or {})
+        yield asker
+
+
+def refusal_notices(refusals: Sequence[str | None], outcome: str) -> list[str]:
+    reasons = [reason for reason in refusals if reason]
+    return [f"{len(reasons):,} rows could not be asked, and {outcome}. The first: {reasons[0]}"] if reasons else []

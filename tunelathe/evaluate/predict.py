@@ -1,0 +1,69 @@
+"""The step that replies to every row of a file, in bounded memory, and continues where a killed try left off."""
+
+import itertools
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tunelathe.data.predictions import REPLIES, line_of, stream_rows
+from tunelathe.data.tokens import CASES, Case
+from tunelathe.engines.asker import DEFAULT_NEW_TOKENS, Answered, Question, open_asker, refusal_notices
+from tunelathe.progress import Progress
+from tunelathe.work.base import Context, Inputs, Result
+from tunelathe.work.kinds import Predict
+
+_ROWS_AT_ONCE = 256  # fixed, since a row's neighbours in a batch can change its reply's last bits
+_LEAST_SECONDS_BETWEEN_SAVES, _MOST_TIME_SAVING = 2, 0.02
+
+
+def predict_replies(work: Predict, inputs: Inputs, context: Context) -> Result:
+    folder, limit, total, longest = context.folder("replies"), work.max_new_tokens or DEFAULT_NEW_TOKENS, 0, 0
+    for question in _questions(inputs["eval"]):
+        total, longest = total + 1, max(longest, question.most_tokens if question else 0)
+    done = continued = _restore(folder, context)
+    waiting = itertools.islice(_questions(inputs["eval"]), done, None)
+    with open_asker(work, inputs, context, longest + limit) as asker, (folder / REPLIES).open("ab", 0) as file:
+        due = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
+
+        def progress(event: Progress) -> None:
+            context.progress(Progress(done=done + event.done, total=total, unit="row"))
+
+        while chunk := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
+            answers = iter(asker.answer([question for question in chunk if question], limit, progress))
+            file.write(b"".join(line_of(_row(next(answers)) if question else {"reply": None}) for question in chunk))
+            done += len(chunk)
+            if (start := time.monotonic()) > due:
+                _save(folder, done, context)
+                due = start + max(_LEAST_SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / _MOST_TIME_SAVING)
+    context.notices += refusal_notices([row["refusal"] for row in stream_rows(folder / REPLIES) if "refusal" in row], "have no reply")
+    if cut := sum("is_cut" in row for row in stream_rows(folder / REPLIES)):
+        context.notices.append(f"{cut:,} replies were cut off at {limit:,} tokens. Raise benchmark.max_new_tokens.")
+    return Result({"replies": folder}, {"rows": total, "continued_at": continued})
+
+
+def _questions(folder: Path) -> Iterator[Question | None]:
+    return (row and Question.of(Case(**row)) for row in stream_rows(folder / CASES))
+
+
+def _row(answered: Answered) -> dict[str, Any]:
+    if answered.refusal:
+        return {"reply": None, "refusal": answered.refusal}
+    row: dict[str, Any] = {"reply": str(answered.reply)} | ({} if answered.stopped else {"is_cut": True})
+    return row | ({"tool_calls": answered.reply.calls} if answered.reply.calls else {})
+
+
+def _save(folder: Path, done: int, context: Context) -> None:
+    """Store a copy, since a local store links to the file that it is given, and this one still grows."""
+    shutil.copyfile(folder / REPLIES, (copy := context.folder("checkpoint")) / REPLIES)
+    context.checkpoints.save(done, copy)
+    shutil.rmtree(copy)
+
+
+def _restore(folder: Path, context: Context) -> int:
+    """Bring back the replies of an earlier try, and count them."""
+    if not context.checkpoints.load(saved := context.scratch / "saved"):
+        return 0
+    shutil.copyfile(saved / REPLIES, folder / REPLIES)
+    return sum(1 for _ in stream_rows(folder / REPLIES))

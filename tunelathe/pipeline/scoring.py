@@ -1,0 +1,132 @@
+"""Pins who is asked and how replies are scored, and makes the steps that do it, for runs and evaluations alike."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel
+
+from tunelathe.errors import InputError
+from tunelathe.evaluate.metrics import METRICS
+from tunelathe.evaluate.own_metrics import load_own_metrics, plugin_version
+from tunelathe.models.fetch import address_of, pin_model
+from tunelathe.models.folder import missing_parts
+from tunelathe.models.source import pinned_files
+from tunelathe.pipeline.step import Output, Role, Step, StepId, Subject
+from tunelathe.recipe.benchmark import JUDGE, Judge, metric_file, metric_name
+from tunelathe.recipe.engines import AnyEngine
+from tunelathe.recipe.model import Model
+from tunelathe.site.access import Access
+from tunelathe.site.endpoint import Endpoint
+from tunelathe.site.machine import Place
+from tunelathe.site.model import Site
+from tunelathe.store.sources import pin_files
+from tunelathe.store.store import Store
+from tunelathe.work.base import PinnedFiles
+from tunelathe.work.kinds import Asking, FetchModel, Grade, Quality, Toolchain
+
+
+class Respondent(BaseModel):
+    """What can be asked: an endpoint, a model that is still to be fetched, or folders in the store."""
+
+    name: str
+    endpoint: Endpoint | None = None
+    model: FetchModel | None = None
+    folders: dict[str, str] = {}
+    """The digests of its `tokenizer`, and of its `engine` or its `weights`."""
+    engine: AnyEngine | None = None
+    toolchain: Toolchain | None = None
+    place: Place = Place()
+
+    def step_id(self, role: Role) -> StepId:
+        return StepId(Subject("respondent", self.name), role)
+
+    def fetching(self) -> list[Step]:
+        if self.model is None:
+            return []
+        return [Step(self.step_id("weights"), self.model, given={"model": self.model.stored} if self.model.stored else {})]
+
+    def asking(self, step: StepId, kind: type[Asking], reads: dict[str, Output], **settings: Any) -> Step:
+        work = kind(engine=self.engine, toolchain=self.toolchain, endpoint=self.endpoint, **settings)
+        fetched = {name: Output(self.step_id("weights"), name) for name in ("weights", "tokenizer") if self.model}
+        return Step(step, work, reads | fetched, self.place, given=self.folders)
+
+
+class Scoring(BaseModel):
+    """The metrics of a run, with the code and the judge that they need."""
+
+    quality: Quality = Quality(metrics=[])
+    judge: Respondent | None = None
+    settings: Judge | None = None
+
+    @property
+    def built_in(self) -> list[str]:
+        return [name for name in self.quality.metrics if name in METRICS]
+
+    def fetching(self) -> list[Step]:
+        return self.judge.fetching() if self.judge else []
+
+    def steps(self, replies: Step, columns: Output | str | None) -> list[Step]:
+        """A step that generates replies, and those that score them. `columns` is an output, or its digest.
+
+        Scoring needs no GPU, so it goes to no pool.
+        """
+        model, steps, read = ("weights", "engine"), [replies], {"replies": Output(replies.id, "replies")}
+        reads = {name: output for name, output in replies.reads.items() if name in model} | read
+        given = {name: digest for name, digest in replies.given.items() if name in model}
+        if self.judge and self.settings:
+            asked = self.settings.model_dump(include={"rubric", "max_new_tokens"})
+            steps.append(self.judge.asking(replace(replies.id, role="grades"), Grade, read, **asked))
+            reads["grades"] = Output(steps[-1].id, "grades")
+        if self.quality.files or self.quality.plugins:
+            reads |= {"columns": columns} if isinstance(columns, Output) else {}
+            given |= {"columns": columns} if isinstance(columns, str) else {}
+        steps.append(Step(replace(replies.id, role="scores"), self.quality, reads, given=given))
+        return [replace(step, optional=replies.optional) for step in steps]
+
+
+def pin_endpoint(name: str, shown_as: str, site: Site, access: Access) -> Respondent:
+    access.check(f"endpoint://{name}")
+    endpoint = site.endpoint(name)
+    endpoint.key()
+    return Respondent(name=shown_as, endpoint=endpoint)
+
+
+def pin_base_model(
+    source: str, shown_as: str, place: Place, store: Store | None, access: Access, notices: list[str]
+) -> Respondent:
+    access.check(source, address_of(source))
+    model = pin_model(Model(source=source), notices, store)
+    if problems := missing_parts(pinned_files(model, store), source):
+        raise InputError("\n".join(problems))
+    return Respondent(name=shown_as, model=model, place=place)
+
+
+def pin_scoring(
+    metrics: Sequence[str],
+    judge: Judge | None,
+    place: Place,
+    site: Site,
+    store: Store | None,
+    access: Access,
+    notices: list[str],
+) -> Scoring:
+    """Pin the metrics, and load the user's own to see that they can be. A judge that is a model runs at `place`."""
+    names, files, plugins = [metric_name(each) for each in metrics], PinnedFiles(), {}
+    for metric, name in zip(metrics, names, strict=True):
+        if names.count(name) > 1:
+            raise InputError(f"Two metrics are called {name}. Rename one's file or function.")
+        if file := metric_file(metric):
+            access.check_code(file)
+            files[name] = next(iter(pin_files(file, list).values()))
+        elif name not in (*METRICS, JUDGE):
+            plugins[name] = plugin_version(name)
+    load_own_metrics(quality := Quality(metrics=names, files=files, plugins=plugins))
+    if JUDGE not in names:
+        return Scoring(quality=quality)
+    if judge is None:
+        raise InputError("The metric `judge` needs a model to judge with. Set benchmark.judge.endpoint, or its `model`.")
+    if judge.endpoint:
+        return Scoring(quality=quality, judge=pin_endpoint(judge.endpoint, JUDGE, site, access), settings=judge)
+    model = pin_base_model(str(judge.model), JUDGE, place, store, access, notices)
+    return Scoring(quality=quality, judge=model, settings=judge)
