@@ -21,7 +21,7 @@ from benchmarks.training import apart
 from tests.support.models import random_model, save_tokenizer
 from tests.support.training import inputs_for, noise, row, train
 from tunelathe.environment import configure_libraries
-from tunelathe.evaluate.gpu_check import KeptCheckpoint
+from tunelathe.evaluation.gpu_check import KeptCheckpoint
 
 SHAPE = {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 36, "vocab_size": 49152}
 SHAPE |= {"num_attention_heads": 15, "num_key_value_heads": 5, "tie_word_embeddings": True, "initializer_range": 0.02}

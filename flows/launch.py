@@ -1,4 +1,4 @@
-"""Runs the retrain flow in this process, on the server in PREFECT_API_URL or else on an embedded one."""
+"""Runs a flow in this process, on the server in PREFECT_API_URL or else on an embedded one."""
 
 import os
 import secrets
@@ -17,14 +17,14 @@ _SETTLE_SECONDS = 10
 def launch(run: Run) -> None:
     # Read once, when Prefect is imported. Its logs still reach the server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    pools = [step.place.pool for step in run.steps.values() if step.place.pool and step.id not in run.record.done]
-    if pools and not os.environ.get("PREFECT_API_URL"):
+    if (pools := run.pools_needed()) and not os.environ.get("PREFECT_API_URL"):
         raise InputError(
             f"The site sends steps to the pool {pools[0]}, which takes a Prefect server. "
             "Set PREFECT_API_URL, or leave the site out to run everything here."
         )
     run.observer.activity("Starting Prefect")
     with _given_server() if os.environ.get("PREFECT_API_URL") else _embedded_server(run):
+        from tunelathe.flows.evaluate import evaluate
         from tunelathe.flows.lifecycle import begun_run
         from tunelathe.flows.retrain import retrain
 
@@ -32,7 +32,10 @@ def launch(run: Run) -> None:
         token = begun_run.set(run)
         try:
             # The run itself keeps the failure, and raises it for its owner.
-            state = retrain.with_options(flow_run_name=run.id)(run.record.name, return_state=True)
+            if run.record.is_evaluation:
+                state = evaluate.with_options(flow_run_name=run.id)(return_state=True)
+            else:
+                state = retrain.with_options(flow_run_name=run.id)(run.record.name, return_state=True)
             if run.record.finished is None:
                 raise TunelatheError(f"Prefect ended the run as {state.name}: {state.message}")
         finally:

@@ -1,6 +1,7 @@
 """Fine-tune a language model, build an inference engine from it, and measure both.
 
 The names in `__all__` are the whole public Python API. Every submodule is private and may change in any release.
+None may share a public name, which importing it would replace.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -8,9 +9,21 @@ from typing import TYPE_CHECKING, Any
 from tunelathe.errors import InputError, TunelatheError
 
 if TYPE_CHECKING:
-    from tunelathe.api import Engine, export, import_model, load_engine, load_model, run
+    from tunelathe.api import Engine, compare, evaluate, export, import_model, load_engine, load_model, predict, run
 
-__all__ = ["Engine", "InputError", "TunelatheError", "export", "import_model", "load_engine", "load_model", "run"]
+__all__ = [
+    "Engine",
+    "InputError",
+    "TunelatheError",
+    "compare",
+    "evaluate",
+    "export",
+    "import_model",
+    "load_engine",
+    "load_model",
+    "predict",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:

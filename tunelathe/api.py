@@ -7,14 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunelathe.data.writers import check_writable
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, TunelatheError, describe, suggestion
 from tunelathe.files import read_json
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer, Run
-from tunelathe.recipe.load import load_recipe
+from tunelathe.pipeline.scheduler import LocalRunner, Scheduler
+from tunelathe.recipe.base import validate
+from tunelathe.recipe.load import apply_overrides, load_recipe
 from tunelathe.release import driver
+from tunelathe.release.comparison import comparison
 from tunelathe.release.defaults import defaults_of, write_defaults
+from tunelathe.release.evaluation import Evaluation, Evaluator
 from tunelathe.release.export import export_files, located_summary
 from tunelathe.release.reference import checked_out, loaded, resolve
 from tunelathe.report.html import report_file
@@ -145,7 +150,9 @@ def evaluate(
     Without `data`, the rows are those that the first run among them held out. `overrides` take a source's keys under
     `data`, and those of `benchmark`.
     """
-    return _evaluate(as_list(references), data, metrics, overrides, store, site, Observer())
+    return _evaluate(
+        [references] if isinstance(references, str) else references, data, metrics, overrides, store, site, Observer()
+    )
 
 
 def compare(
@@ -173,6 +180,78 @@ def predict(
 ) -> dict[str, Any]:
     """Write the rows of `data` to `output`, each with its `reply`, and return what `predict --json` prints."""
     return _predict(reference, data, output, overrides, store, site, Observer())
+
+
+def _evaluate(
+    references: Sequence[str],
+    data: _Path | None,
+    metrics: Sequence[str] | None,
+    overrides: Mapping[str, Any] | None,
+    store: _Path | None,
+    site: _Path | None,
+    observer: Observer,
+) -> dict[str, Any]:
+    evaluator = _evaluator(references, data, metrics, overrides, store, site)
+    return evaluator.scores(_finished(evaluator.begin_scoring(observer)))
+
+
+def _compare(
+    before: str,
+    after: str,
+    data: _Path | None,
+    metrics: Sequence[str] | None,
+    overrides: Mapping[str, Any] | None,
+    store: _Path | None,
+    site: _Path | None,
+    observer: Observer,
+) -> dict[str, Any]:
+    evaluator = _evaluator([before, after], data, metrics, overrides, store, site)
+    old, new = evaluator.models[0], evaluator.models[-1]
+    return comparison(_finished(evaluator.begin_scoring(observer, new if new.record else old)), old, new)
+
+
+def _predict(
+    reference: str,
+    data: _Path,
+    output: _Path,
+    overrides: Mapping[str, Any] | None,
+    store: _Path | None,
+    site: _Path | None,
+    observer: Observer,
+) -> dict[str, Any]:
+    check_writable(target := Path(output).expanduser().absolute())
+    if target.resolve() == Path(data).expanduser().resolve():
+        raise InputError(f"{output} is the file that is read. Give the output another name.")
+    evaluator = _evaluator([reference], data, None, overrides, store, site)
+    return evaluator.write_predictions(_finished(evaluator.begin_predicting(observer)), target)
+
+
+def _evaluator(
+    references: Sequence[str],
+    data: _Path | None,
+    metrics: Sequence[str] | None,
+    overrides: Mapping[str, Any] | None,
+    store: _Path | None,
+    site: _Path | None,
+) -> Evaluator:
+    configure_libraries()
+    given: dict[str, Any] = {"data": {"source": os.fspath(data)}} if data is not None else {}
+    given |= {"benchmark": {"metrics": metrics}} if metrics else {}
+    settings = validate(Evaluation, apply_overrides(given, overrides or {}), "the options", Path.cwd())
+    return Evaluator(references, settings, known := load_site(site), open_store(store, known))
+
+
+def _finished(run: Run) -> Run:
+    """Do an evaluation's steps. Prefect starts only if one of them goes to a pool."""
+    with full_disk_explained(), run:
+        run.reuse()
+        if run.pools_needed():
+            from tunelathe.flows.launch import launch
+
+            launch(run)
+        else:
+            Scheduler(run, LocalRunner(run)).run_all()
+    return run
 
 
 def _begin(

@@ -14,7 +14,7 @@ from tests.support.training import (
     row,
     train,
 )
-from tunelathe.evaluate.gpu_check import GpuCheck
+from tunelathe.evaluation.gpu_check import GpuCheck
 from tunelathe.recipe.train import Lora
 from tunelathe.train.adapter import add_adapter
 from tunelathe.train.kernels.attention import FlexLayout

@@ -17,7 +17,7 @@ from tunelathe.work.kinds import Finetune
 GOLDEN = {
     "data": "50d4c1897851",
     "base": "9c8fcb0f866a",
-    "tokens": "6b583c0b97a8",
+    "tokens": "db636e0895f6",
     "adapter": "0cee23c11565",
     "model": "b52dbf730692",
     "base:replies": "121fd4258b36",

@@ -67,6 +67,15 @@ def s3_server(folder, host="127.0.0.1"):
 
 
 @contextlib.contextmanager
+def llama_server(gguf):
+    """Gives the address of its OpenAI-style API."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with Program([needs.program("llama-server"), "-m", gguf, "--host", "127.0.0.1", "--port", str(port)]) as server:
+        server.wait_until(lambda: answers(f"{url}/health"), 120)
+        yield f"{url}/v1"
+
+
+@contextlib.contextmanager
 def prefect_server(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNELATHE_HOME", str(folder))

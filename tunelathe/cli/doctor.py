@@ -70,7 +70,7 @@ def _list(site: str | None, *, as_json: bool) -> None:
 
 
 def _check_gpu(*, as_json: bool) -> None:
-    from tunelathe.evaluate.gpu_check import GpuCheck
+    from tunelathe.evaluation.gpu_check import GpuCheck
     from tunelathe.store.scratch import scratch_folder
 
     def say(what: str, holds: bool, figures: str) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from tunelathe.cli import data, engines, history, planning, registry, service, start, upkeep
+from tunelathe.cli import data, engines, evaluation, history, planning, registry, service, start, upkeep
 from tunelathe.cli.output import print_error, print_warning
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, TunelatheError, describe
@@ -20,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (start, planning, data, history, engines, registry, service, upkeep):
+for module in (start, planning, data, history, engines, evaluation, registry, service, upkeep):
     for command in module.COMMANDS:
         app.command(command.__name__.rstrip("_"))(command)
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from tunelathe.cli.output import console, plain, print_hint, print_notices
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.step import MERGE
+from tunelathe.report.summary import shipped_model
 from tunelathe.report.table import result_rows, verdict, weak_spots
 
 
@@ -28,7 +29,7 @@ def print_result(summary: dict[str, Any]) -> None:
             table.add_row(*map(plain, row))
         out.print(table, crop=False)
         out.print()
-    if lines := weak_spots(summary):
+    if lines := weak_spots(shipped_model(summary)):
         out.print(plain(" ".join(lines)), end="\n\n", soft_wrap=True)
     if gate := summary["gate"]:
         out.print(plain(verdict(summary), "bold green" if gate["passed"] else "bold red"), soft_wrap=True)

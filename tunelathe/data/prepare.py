@@ -132,7 +132,9 @@ def shaped_rows(
         yield row
 
 
-def source_rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Generator[tuple[str, int, Any], None, None]:
+def source_rows(
+    paths: dict[str, Path], source: Source, notices: list[str]
+) -> Generator[tuple[str, int, Any], None, None]:
     yield from feedback_rows({name: path for name, path in paths.items() if is_feedback(name)}, source, notices)
     for name, path in paths.items():
         if is_requests(name):

@@ -50,7 +50,8 @@ def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
     if left_out == rows or (work.with_answers and left_out > _MOST_LEFT_OUT * rows):
         raise InputError(
             f"{left_out:,} of {rows:,} rows cannot be used. Repair them, or name their columns, as in "
-            "--set data.columns.prompt=text." + "".join(f"\n  {fault}" for fault in faults)
+            f"--set data.columns.prompt=text{' --set data.columns.response=label' if work.with_answers else ''}."
+            + "".join(f"\n  {fault}" for fault in faults)
         )
     if left_out:
         outcome = "were left out" if work.with_answers else "get no reply"

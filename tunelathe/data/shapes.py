@@ -4,7 +4,15 @@ import contextlib
 from collections import Counter
 from typing import Any
 
-from tunelathe.data.columns import MASK_COLUMNS, OBJECTIVES, ColumnMap, ShapeError, map_columns, map_question, parse_label
+from tunelathe.data.columns import (
+    MASK_COLUMNS,
+    OBJECTIVES,
+    ColumnMap,
+    ShapeError,
+    map_columns,
+    map_question,
+    parse_label,
+)
 from tunelathe.data.example import Example, Message, Rejection, RowError
 from tunelathe.data.parts import read_content
 from tunelathe.data.tokens import Sequence

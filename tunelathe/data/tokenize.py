@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
+from tunelathe.data.predictions import COLUMNS, write_rows
 from tunelathe.data.prepare import Prepared, prepare
 from tunelathe.data.sequences import ID_BYTES, Sequencer
 from tunelathe.data.tokens import (
@@ -18,7 +19,6 @@ from tunelathe.data.tokens import (
     write_cases,
     write_sequences,
 )
-from tunelathe.data.predictions import COLUMNS, write_rows
 from tunelathe.data.values import shown_json
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json

@@ -85,7 +85,7 @@ def _write_parquet(path: Path, rows: Rows) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    kept = {(bool,): pa.bool_(), (int,): pa.int64(), (float,): pa.float64()}
+    kept: dict[tuple[type, ...], Any] = {(bool,): pa.bool_(), (int,): pa.int64(), (float,): pa.float64()}
     types = {name: kept.get(tuple(found)) for name, found in _types(rows).items()}
     schema, waiting = pa.schema({name: kind or pa.string() for name, kind in types.items()}), rows()
     with pq.ParquetWriter(path, schema) as file:

@@ -132,7 +132,9 @@ class Chat:
         else:
             prompt = Prompt(question.text, self.tokenizer.encode([question.text])[0], question.tools)
         if len(prompt.ids) >= self.session.context_length:
-            raise InputError(f"A prompt of {len(prompt.ids):,} tokens fills the model's {self.session.context_length:,}.")
+            raise InputError(
+                f"A prompt of {len(prompt.ids):,} tokens fills the model's {self.session.context_length:,}."
+            )
         return prompt
 
     def ask_all(self, prompts: Sequence[Prompt], limit: int, progress: OnProgress) -> list[Answered]:

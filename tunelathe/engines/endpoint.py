@@ -91,7 +91,9 @@ class EndpointAsker:
 
     def _read(self, choice: dict[str, Any], request: dict[str, Any]) -> Answered:
         message, ending = choice["message"], choice.get("finish_reason")
-        reply = self.parser.parse((message.get("content") or "").encode(errors="replace").decode(), "", request.get("tools"))
+        reply = self.parser.parse(
+            (message.get("content") or "").encode(errors="replace").decode(), "", request.get("tools")
+        )
         reply.reasoning = reply.reasoning or reasoning_of(message)
         for call in (each["function"] for each in message.get("tool_calls") or ()):
             with contextlib.suppress(ValueError):  # a malformed call is none
@@ -106,7 +108,9 @@ class EndpointAsker:
         if status is None:
             return UnreachableError(f"{url} does not answer ({error}) Check the endpoint's `url`, and its server.")
         detail = error.body.get("message") if isinstance(error.body, dict) else error.body
-        text = f"{url} answered {status}: {self._redacted(str(detail or error.message))[:_SHOWN_CHARACTERS].rstrip('.')}."
+        text = (
+            f"{url} answered {status}: {self._redacted(str(detail or error.message))[:_SHOWN_CHARACTERS].rstrip('.')}."
+        )
         if status in (408, 409, 429) or status >= 500:
             return TransientError(f"{text} Its answers so far are stored. Try again, or lower its `concurrency`.")
         remedies = {401: " Check its key.", 403: " Check its key.", 404: " Check its `url` and `model`."}

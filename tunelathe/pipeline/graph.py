@@ -38,7 +38,6 @@ from tunelathe.work.kinds import (
     Likelihood,
     Load,
     Merge,
-    Quality,
     Select,
     Speed,
     Tokenize,

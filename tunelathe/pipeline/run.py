@@ -95,6 +95,10 @@ class Run:
         settled = done.keys() | lost
         return [step for step in self.steps.values() if step.id not in settled and step.sources <= settled]
 
+    def pools_needed(self) -> list[str]:
+        done = self.record.done
+        return [step.place.pool for step in self.steps.values() if step.place.pool and step.id not in done]
+
     def request(self, step: Step) -> Request:
         with self._lock:
             done = self.record.done

@@ -113,7 +113,9 @@ class LocalRunner:
 
     def perform(self, step: Step) -> None:
         run = self._run
-        run.succeed(step, execute(run.start(step)[0], run.store, functools.partial(run.observer.step_progress, step.name)))
+        run.succeed(
+            step, execute(run.start(step)[0], run.store, functools.partial(run.observer.step_progress, step.name))
+        )
 
     def is_being_cancelled(self) -> bool:
         return True

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from tunelathe.errors import InputError
-from tunelathe.evaluate.metrics import METRICS
-from tunelathe.evaluate.own_metrics import load_own_metrics, plugin_version
+from tunelathe.evaluation.metrics import METRICS
+from tunelathe.evaluation.own_metrics import load_own_metrics, plugin_version
 from tunelathe.models.fetch import address_of, pin_model
 from tunelathe.models.folder import missing_parts
 from tunelathe.models.source import pinned_files
@@ -44,7 +44,9 @@ class Respondent(BaseModel):
     def fetching(self) -> list[Step]:
         if self.model is None:
             return []
-        return [Step(self.step_id("weights"), self.model, given={"model": self.model.stored} if self.model.stored else {})]
+        return [
+            Step(self.step_id("weights"), self.model, given={"model": self.model.stored} if self.model.stored else {})
+        ]
 
     def asking(self, step: StepId, kind: type[Asking], reads: dict[str, Output], **settings: Any) -> Step:
         work = kind(engine=self.engine, toolchain=self.toolchain, endpoint=self.endpoint, **settings)
@@ -125,7 +127,9 @@ def pin_scoring(
     if JUDGE not in names:
         return Scoring(quality=quality)
     if judge is None:
-        raise InputError("The metric `judge` needs a model to judge with. Set benchmark.judge.endpoint, or its `model`.")
+        raise InputError(
+            "The metric `judge` needs a model to judge with. Set benchmark.judge.endpoint, or its `model`."
+        )
     if judge.endpoint:
         return Scoring(quality=quality, judge=pin_endpoint(judge.endpoint, JUDGE, site, access), settings=judge)
     model = pin_base_model(str(judge.model), JUDGE, place, store, access, notices)

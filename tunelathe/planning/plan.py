@@ -24,6 +24,7 @@ from tunelathe.work.kinds import (
     Fidelity,
     Finetune,
     Generate,
+    Grade,
     Merge,
     Quality,
     Speed,
@@ -100,7 +101,7 @@ def _estimate(step: Step, preflight: Preflight) -> tuple[float | None, float | N
         return PROCESS_BYTES, tokenizer + sample.tokens * _TOKEN_BYTES if sample and sample.is_whole else None
     if isinstance(work, Quality):
         return PROCESS_BYTES, None
-    if model is None:
+    if model is None or step.id.subject.kind == "respondent" or isinstance(work, Grade):  # a judge is another model
         return None, None
     device = device_of(preflight.pins.finetune, train.processes)
     merged = model.parameters * (2 if device.is_gpu else 4)

@@ -175,7 +175,7 @@ class Preflight:
         from tunelathe.data.replies import ReplyParser
         from tunelathe.data.tokenize import CASE_ORIGINS
         from tunelathe.data.tokens import CASES, parse_cases
-        from tunelathe.evaluate.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
+        from tunelathe.evaluation.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
 
         work = tokens.step.work
         if not (isinstance(work, Tokenize) and work.metrics):

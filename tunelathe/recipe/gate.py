@@ -1,7 +1,7 @@
 """The recipe's `gate` block."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, Field, field_validator
 

@@ -1,9 +1,8 @@
 """The recipe as a whole, and its `model` block."""
 
-from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import model_validator
 
 from tunelathe.errors import suggestion
 from tunelathe.recipe.base import Labels, ModelSource, Name, Settings

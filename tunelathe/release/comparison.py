@@ -4,13 +4,13 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from tunelathe.evaluate.gate import Prediction, distinct_pairs
+from tunelathe.evaluation.gate import Prediction, distinct_pairs
 from tunelathe.intervals import Difference
 from tunelathe.pipeline.records import predictions_of
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.step import TOKENIZE
 from tunelathe.recipe.model import Recipe
-from tunelathe.release.evaluation import Named
+from tunelathe.release.evaluation import Named, account
 from tunelathe.release.lineage import lineage
 from tunelathe.store.store import Store
 
@@ -24,10 +24,12 @@ def comparison(run: Run, before: Named, after: Named) -> dict[str, Any]:
     return {
         "before": before.reference,
         "after": after.reference,
-        "changes": [{"key": k, "before": old.get(k), "after": new.get(k)} for k in old | new if old.get(k) != new.get(k)],
+        "changes": [
+            {"key": k, "before": old.get(k), "after": new.get(k)} for k in old | new if old.get(k) != new.get(k)
+        ],
         "quality": {metric: _difference(pairs, metric) for metric in metrics},
         "rows": [_changed(*pair) for pair in pairs if pair[0]["scores"] != pair[1]["scores"]],
-    }
+    } | account(run)
 
 
 def _making(store: Store, model: Named, with_recipe: bool) -> dict[str, Any]:

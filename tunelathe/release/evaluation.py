@@ -10,7 +10,7 @@ from tunelathe.data.fetch import pin_data
 from tunelathe.data.predictions import COLUMNS, REPLIES, stream_rows
 from tunelathe.data.writers import write_table
 from tunelathe.errors import InputError
-from tunelathe.evaluate.metrics import METRICS
+from tunelathe.evaluation.metrics import METRICS
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import RunRecord, find_run, made_by
 from tunelathe.pipeline.run import Observer, Run
@@ -101,7 +101,7 @@ class Evaluator:
             | scores_of(run.record, Subject("respondent", model.respondent.name))
             for model in self.models
         ]
-        return {"results": results} | _account(run)
+        return {"results": results} | account(run)
 
     def write_predictions(self, run: Run, output: Path) -> dict[str, Any]:
         replied = run.record.done[self.models[0].respondent.step_id("replies")]
@@ -109,7 +109,7 @@ class Evaluator:
             columns = self._store.blobs.get_folder(run.record.digest(_COLUMNS), scratch / "columns") / COLUMNS
             replies = self._store.blobs.get_folder(replied.outputs["replies"], scratch / "replies") / REPLIES
             write_table(output, lambda: _joined(columns, replies))
-        return {"rows": replied.metrics["rows"], "output": str(output)} | _account(run)
+        return {"rows": replied.metrics["rows"], "output": str(output)} | account(run)
 
     @property
     def _first_trained(self) -> Named:
@@ -167,7 +167,9 @@ class Evaluator:
         if record := self._first_trained.record:
             data = Recipe.model_validate(record.recipe).data
             trained = (data.sources("eval") or data.sources("train"))[0].columns
-        read = ReadRows(source=source, with_answers=with_answers, trained_columns=trained if trained and trained.names else None)
+        read = ReadRows(
+            source=source, with_answers=with_answers, trained_columns=trained if trained and trained.names else None
+        )
         fetch = pin_data(Data(train=[source]), self._site.access(), self._notices)
         return [Step(FETCH_DATA, fetch), Step(_ROWS, read, {"files": DATA_FILES})]
 
@@ -188,7 +190,9 @@ class Evaluator:
             "retokenize": who.folders.get("tokenizer") != record.digest(TOKENIZER),
         }
         step = who.asking(who.step_id("replies"), Generate, {}, **settings)
-        return replace(step, given=step.given | {"eval": record.digest(EVAL_ROWS)}), record.done[TOKENIZE].outputs.get("columns")
+        return replace(step, given=step.given | {"eval": record.digest(EVAL_ROWS)}), record.done[TOKENIZE].outputs.get(
+            "columns"
+        )
 
     def _begin(self, command: str, steps: list[Step], observer: Observer) -> Run:
         self._store.storage.check_writable()
@@ -198,7 +202,8 @@ class Evaluator:
         return Run(self._site, self._store, record, observer, steps)
 
 
-def _account(run: Run) -> dict[str, Any]:
+def account(run: Run) -> dict[str, Any]:
+    """The `steps` and `notices` that every evaluation's JSON ends with."""
     notices = list(run.record.notices)
     for step in run.record.steps:
         owner = f"{step.subject.name}: " if step.role == "replies" else ""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from tunelathe.errors import InputError
-from tunelathe.evaluate.gate import Finding, comparisons, label_drop, limits, rows_left_out
+from tunelathe.evaluation.gate import Finding, comparisons, label_drop, limits, rows_left_out
 from tunelathe.pipeline.graph import scoring_steps
 from tunelathe.pipeline.records import Promotion, RunRecord, gate_step, made_by, predictions_of
 from tunelathe.pipeline.run import Run

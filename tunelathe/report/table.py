@@ -24,6 +24,33 @@ def result_rows(summary: dict[str, Any]) -> list[list[str]]:
     return [headings, *([row.get(heading, "") for heading in headings] for row in rows)] if rows else []
 
 
+def evaluation_rows(results: list[dict[str, Any]]) -> list[list[str]]:
+    """A heading row, then each model's scores with their 95% intervals."""
+    metrics = list(dict.fromkeys(metric for model in results for metric in model["quality"] or ()))
+
+    def score(model: dict[str, Any], metric: str) -> str:
+        interval = model.get("intervals", {}).get(metric)
+        spread = f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else ""
+        return percent((model["quality"] or {}).get(metric)) + spread
+
+    rows = [["model", *map(metric_heading, metrics), "rows"]]
+    return rows + [[m["name"], *(score(m, metric) for metric in metrics), f"{m.get('rows', 0):,}"] for m in results]
+
+
+def difference_rows(quality: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """A heading row, then each metric of a comparison."""
+    rows = [["metric", "before", "after", "points (95% interval)", "rows"]]
+    for metric, each in quality.items():
+        change = ""
+        if each["rows"]:
+            low, high = each["interval"]
+            change = f"{100 * (each['after'] - each['before']):+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+        rows.append(
+            [metric_heading(metric), percent(each["before"]), percent(each["after"]), change, f"{each['rows']:,}"]
+        )
+    return rows
+
+
 def metric_heading(metric: str) -> str:
     return "judge (a model's)" if metric == JUDGE else metric if ":" in metric else metric.replace("_", " ")
 

@@ -12,7 +12,7 @@ class Allow(Settings):
     """Prefixes of what API callers may add to a deployed recipe. `hf://` covers the Hub, `hf://OWNER/` one owner,
     and `endpoint://NAME` one of the endpoints."""
     code: bool = False
-    """Whether the operator's own recipes may read rows or metrics from a Python file. What API callers add never may."""
+    """Whether the operator's own recipes may read rows or metrics from a Python file. API callers' never may."""
 
 
 class Access(Allow):

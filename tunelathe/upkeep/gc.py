@@ -166,7 +166,9 @@ def _abandoned_uploads(store: Store, roots: Roots) -> Iterator[Garbage]:
         if folder == "checkpoints":
             is_abandoned = rest.partition("/")[0] not in roots.running_keys and upload.stat.modified < roots.as_of
         else:
-            is_abandoned = folder in ("blobs", "uploads") or (is_old and folder in (*_KINDS, ANSWERS, "recipes", "registry"))
+            is_abandoned = folder in ("blobs", "uploads") or (
+                is_old and folder in (*_KINDS, ANSWERS, "recipes", "registry")
+            )
         if is_abandoned:
             yield Garbage("abandoned uploads", upload.name, upload.stat.size, upload.discard)
 

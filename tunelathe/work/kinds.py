@@ -48,7 +48,7 @@ class FetchData(Work):
 
 class Tokenize(Work):
     stage = "tokenize"
-    function = "tunelathe.evaluate.self_check:tokenize_and_check"
+    function = "tunelathe.evaluation.self_check:tokenize_and_check"
     version = 6
     placement = frozenset({"metrics"})
 
@@ -169,25 +169,25 @@ class Asking(EngineWork):
 
 
 class Generate(Asking):
-    function = "tunelathe.evaluate.generate:generate_replies"
+    function = "tunelathe.evaluation.generate:generate_replies"
 
     retokenize: bool = False
     """Whether the rows were not tokenized for this model, so that the prompts must be made again."""
 
 
 class Predict(Asking):
-    function = "tunelathe.evaluate.predict:predict_replies"
+    function = "tunelathe.evaluation.predict:predict_replies"
 
 
 class Grade(Asking):
-    function = "tunelathe.evaluate.judge:grade_replies"
+    function = "tunelathe.evaluation.judge:grade_replies"
 
     rubric: str
 
 
 class Quality(Work):
     stage = "benchmark"
-    function = "tunelathe.evaluate.quality:score_replies"
+    function = "tunelathe.evaluation.quality:score_replies"
     version = 6
     opens = frozenset({"replies", "grades", "columns"})
     added = {"files": {}, "plugins": {}}
@@ -201,7 +201,7 @@ class Quality(Work):
 
 class Select(Work):
     stage = "benchmark"
-    function = "tunelathe.evaluate.quality:select_best"
+    function = "tunelathe.evaluation.quality:select_best"
 
     metric: str
     candidates: list[str]
@@ -210,7 +210,7 @@ class Select(Work):
 
 class Fidelity(EngineWork):
     stage = "benchmark"
-    function = "tunelathe.evaluate.fidelity:measure_fidelity"
+    function = "tunelathe.evaluation.fidelity:measure_fidelity"
     version = 2
 
     engine: AnyEngine
@@ -224,7 +224,7 @@ class Load(Settings):
 
 class Speed(EngineWork):
     stage = "benchmark"
-    function = "tunelathe.evaluate.speed:measure_speed"
+    function = "tunelathe.evaluation.speed:measure_speed"
     alone = True
     version = 4
 

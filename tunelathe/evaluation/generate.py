@@ -6,8 +6,8 @@ from tunelathe.data.predictions import REPLIES, write_rows
 from tunelathe.data.tokens import Case, read_cases
 from tunelathe.engines.asker import DEFAULT_NEW_TOKENS, Answered, Asker, Question, open_asker, refusal_notices
 from tunelathe.engines.chat import Chat, Prompt
-from tunelathe.evaluate.metrics import answers_of
-from tunelathe.evaluate.self_check import cut_off_notices
+from tunelathe.evaluation.metrics import answers_of
+from tunelathe.evaluation.self_check import cut_off_notices
 from tunelathe.progress import OnProgress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Generate

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunelathe.evaluate.fields import f1, leaves_of
+from tunelathe.evaluation.fields import f1, leaves_of
 
 _MOST_LABELS, _LONGEST_LABEL = 200, 80
 _MOST_CONFUSIONS = 20

@@ -37,7 +37,9 @@ def predict_replies(work: Predict, inputs: Inputs, context: Context) -> Result:
             if (start := time.monotonic()) > due:
                 _save(folder, done, context)
                 due = start + max(_LEAST_SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / _MOST_TIME_SAVING)
-    context.notices += refusal_notices([row["refusal"] for row in stream_rows(folder / REPLIES) if "refusal" in row], "have no reply")
+    context.notices += refusal_notices(
+        [row["refusal"] for row in stream_rows(folder / REPLIES) if "refusal" in row], "have no reply"
+    )
     if cut := sum("is_cut" in row for row in stream_rows(folder / REPLIES)):
         context.notices.append(f"{cut:,} replies were cut off at {limit:,} tokens. Raise benchmark.max_new_tokens.")
     return Result({"replies": folder}, {"rows": total, "continued_at": continued})

@@ -14,7 +14,7 @@ from tunelathe.engines.agreement import agreement
 from tunelathe.engines.gguf.session import LlamaSession
 from tunelathe.engines.session import NextTokens, Timing
 from tunelathe.errors import TunelatheError
-from tunelathe.evaluate.speed import speed_figures, spread_lengths, time_requests
+from tunelathe.evaluation.speed import speed_figures, spread_lengths, time_requests
 
 DONE = "[DONE]"
 

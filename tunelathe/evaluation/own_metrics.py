@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.errors import InputError, describe, suggestion
-from tunelathe.evaluate.metrics import METRICS
+from tunelathe.evaluation.metrics import METRICS
 from tunelathe.files import temporary_folder
 from tunelathe.recipe.benchmark import JUDGE
 from tunelathe.store.sources import fetch_file
@@ -33,7 +33,9 @@ def load_own_metrics(work: Quality) -> dict[str, OwnMetric]:
     loaded = {}
     for name in (*work.files, *work.plugins):
         if name in work.plugins and (found := plugin_version(name)) != work.plugins[name]:
-            raise InputError(f"The run began with {work.plugins[name]}, and this machine has {found}. Install the same.")
+            raise InputError(
+                f"The run began with {work.plugins[name]}, and this machine has {found}. Install the same."
+            )
         try:
             loaded[name] = _from_file(work.files[name], name) if name in work.files else _plugin(name).load()
         except InputError:

@@ -7,8 +7,8 @@ import sacrebleu
 from tunelathe.data.replies import ReplyParser
 from tunelathe.data.tokens import Case
 from tunelathe.engines.torch_session import TorchSession
-from tunelathe.evaluate.gate import comparisons, limits, no_regression
-from tunelathe.evaluate.metrics import METRICS, answers_of
+from tunelathe.evaluation.gate import comparisons, limits, no_regression
+from tunelathe.evaluation.metrics import METRICS, answers_of
 from tunelathe.intervals import Difference, mean_interval
 from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate
 from tunelathe.models.tokenizer import ChatTokenizer

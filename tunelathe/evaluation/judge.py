@@ -29,12 +29,12 @@ def grade_replies(work: Grade, inputs: Inputs, context: Context) -> Result:
     with open_asker(work, inputs, context, max((each.most_tokens for each in questions), default=0) + limit) as asker:
         answers = asker.answer(questions, limit, context.progress)
     grades = [{"score": score_in(each.reply), "verdict": each.reply.raw} for each in answers]
-    unread = [grade["verdict"] for grade in grades if grade["score"] is None]
+    unread = [each.reply.raw for each in answers if score_in(each.reply) is None]
     context.notices += ["The scores under `judge` are a model's opinion, which no person has checked."]
     context.notices += refusal_notices([each.refusal for each in answers], "have no verdict")
     if unread:
         context.notices.append(
-            f"{len(unread):,} of the judge's {len(grades):,} verdicts could not be read, and are left out of its score. "
+            f"{len(unread):,} of the judge's {len(grades):,} verdicts could not be read, and are left out. "
             f"The first is {unread[0][:100]!r}."
         )
     folder = write_rows(context.folder("grades"), GRADES, grades)
@@ -51,4 +51,6 @@ def _question(row: dict[str, Any], rubric: str) -> Question:
     data = json.dumps({"question": row["question"], "reference": answer, "reply": reply}, ensure_ascii=False)
     system = _INSTRUCTIONS.format(rubric=rubric, best=_BEST)
     # An endpoint's tokenizer would take <|im_end|> in the reply for the end of the turn.
-    return Question([{"role": "system", "content": system}, {"role": "user", "content": data.replace("<|", "\\u003c|")}])
+    return Question(
+        [{"role": "system", "content": system}, {"role": "user", "content": data.replace("<|", "\\u003c|")}]
+    )

@@ -6,12 +6,12 @@ from typing import Any
 
 from tunelathe.data.predictions import COLUMNS, GRADES, PREDICTIONS, REPLIES, parse_rows, stream_rows, write_rows
 from tunelathe.errors import TunelatheError
-from tunelathe.evaluate.fields import field_figures, leaves_of, wrong_fields
-from tunelathe.evaluate.labels import are_labels, label_figures, label_pair
-from tunelathe.evaluate.metrics import METRICS, Answer
+from tunelathe.evaluation.fields import field_figures, leaves_of, wrong_fields
+from tunelathe.evaluation.labels import are_labels, label_figures, label_pair
+from tunelathe.evaluation.metrics import METRICS, Answer
+from tunelathe.evaluation.own_metrics import load_own_metrics, own_score
 from tunelathe.intervals import mean_interval
 from tunelathe.recipe.benchmark import JUDGE
-from tunelathe.evaluate.own_metrics import load_own_metrics, own_score
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Quality, Select
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tunelathe.evaluate.labels import are_labels, label_pair
-from tunelathe.evaluate.metrics import Answer, chrf
+from tunelathe.evaluation.labels import are_labels, label_pair
+from tunelathe.evaluation.metrics import Answer, chrf
 from tunelathe.intervals import Difference
 from tunelathe.recipe.gate import Gate
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tunelathe.data.call_syntax import Call
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.tokens import Case
-from tunelathe.evaluate.fields import f1, leaves_of, strict_json
-from tunelathe.evaluate.numbers import final_number_of
-from tunelathe.evaluate.tool_calls import calls_in_text, same_calls
+from tunelathe.evaluation.fields import f1, leaves_of, strict_json
+from tunelathe.evaluation.numbers import final_number_of
+from tunelathe.evaluation.tool_calls import calls_in_text, same_calls
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,118 @@
+"""`evaluate` and `compare` on what runs have made."""
+
+import json
+
+import pytest
+import yaml
+
+import tunelathe
+from tests.support import needs
+from tests.support.endpoint import endpoint
+from tests.support.projects import KINDS, Project, command, document, ran, write_jsonl
+from tests.support.services import llama_server
+from tunelathe.errors import InputError
+
+SYSTEM = "Name the kind."
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory, tiny_model, prefect_server):
+    """A promoted GGUF engine that has learnt the kinds, and then a run that has not."""
+    folder = tmp_path_factory.mktemp("evaluation")
+    data = {"train": "train.jsonl", "eval": "eval.jsonl", "system": SYSTEM}
+    project = Project(folder, tiny_model, data=data, benchmark={"concurrency": []})
+    project.store = folder / "store"
+    needs.program("llama-server")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_API_URL", prefect_server.api_url)
+        patch.setenv("TUNELATHE_HOME", str(folder / "home"))
+        project.good = project.run({"engines": [{"backend": "gguf"}], "gate": {}}, store=project.store)
+        project.bad = project.run({"train": {"epochs": 1, "learning_rate": 1e-6}}, store=project.store)
+    return project
+
+
+@pytest.fixture(autouse=True)
+def _in_the_project(made, monkeypatch):
+    monkeypatch.chdir(made.folder)
+    monkeypatch.setenv("TUNELATHE_STORE", str(made.store))
+
+
+def test_an_engine_its_base_model_and_a_llama_server_share_a_table(made, tiny_model, tmp_path):
+    new = tmp_path / "new.csv"
+    new.write_text("question,answer\n" + "".join(f"{n} Is the {k},{v}\n" for n in (11, 12) for k, v in KINDS.items()))
+    (gguf,) = tunelathe.export("kinds@production", "gguf-q8_0", tmp_path / "engine").glob("*.gguf")
+    with llama_server(gguf) as url:
+        (site := tmp_path / "site.yaml").write_text(
+            yaml.safe_dump({"endpoints": {"local": {"url": url, "model": "x"}}})
+        )
+        arguments = ("evaluate", "kinds@production", tiny_model, "endpoint:local", "--data", new, "--site", site)
+        shown = command(*arguments)
+
+    more = document(*arguments, "--metric", "exact_match", "--metric", "chrf")
+    engine, base, served = (each["quality"] for each in more["results"])
+    assert engine == served == {"exact_match": 1, "chrf": 1} and base["exact_match"] == 0
+    assert {name.rpartition(":")[2] for name in ran(more)} == {"quality"}
+    lines = [line.split()[:2] for line in shown.stdout.splitlines()]
+    assert all(
+        row in lines
+        for row in (["kinds@production", "100.0%"], [str(tiny_model), "0.0%"], ["endpoint:local", "100.0%"])
+    )
+
+
+def test_without_data_a_runs_own_replies_serve(made):
+    run = made.good["run"]
+    result = tunelathe.evaluate([run, f"{run}/model", f"{run}/base"])
+    expected = [made.good["engines"][0], made.good["tuned"], made.good["base"]]
+    assert [each["quality"] for each in result["results"]] == [each["quality"] for each in expected]
+    assert not {name for name in ran(result) if name.endswith("replies")}
+    assert not [each for each in document("runs")["runs"] if each["name"] != "kinds"]
+
+
+def test_a_model_that_was_not_trained_here_gets_the_versions_system_prompt(tmp_path):
+    with endpoint(lambda body: "fruit") as big:
+        (site := tmp_path / "site.yaml").write_text(
+            yaml.safe_dump({"endpoints": {"big": {"url": big.url, "model": "x"}}})
+        )
+        rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "3 Is the pear", "response": "fruit"}])
+        for data in (None, rows):
+            tunelathe.evaluate(["endpoint:big", "kinds@production"], data, site=site)
+        with pytest.raises(InputError, match="Give a file with --data"):
+            tunelathe.evaluate("endpoint:big", site=site)
+    assert [body["messages"][0] for body in big.bodies] == [{"role": "system", "content": SYSTEM}] * 11
+
+
+def test_compare_says_what_changed(made):
+    before, after = made.bad["run"], f"{made.good['run']}/model"
+    result = tunelathe.compare(before, after)
+    assert result["changes"] == [
+        {"key": "train.epochs", "before": 1, "after": 8},
+        {"key": "train.learning_rate", "before": 1e-6, "after": 1e-2},
+    ]
+    figures = result["quality"]["exact_match"]
+    assert (figures["before"], figures["after"]) == (0, made.good["tuned"]["quality"]["exact_match"])
+    assert 0 < figures["interval"][0] < figures["after"] and len(result["rows"]) == 10 * figures["after"]
+    assert "train.epochs" in (shown := command("compare", before, after).stdout) and "31 Is the apple" in shown
+
+    same = tunelathe.compare(before, before)
+    assert (same["changes"], same["rows"]) == ([], [])
+
+
+def test_predict_gives_the_replies_that_the_gate_scored(made, tmp_path):
+    tunelathe.predict("kinds@production", "eval.jsonl", tmp_path / "out.json")
+    scored = tunelathe.export(made.good["run"], "gguf-q8_0:quality", tmp_path / "scored") / "predictions.jsonl"
+    replies = [json.loads(line)["reply"] for line in scored.read_text().splitlines()]
+    assert [row["reply"] for row in json.loads((tmp_path / "out.json").read_text())] == replies
+
+
+def test_a_run_takes_own_metrics_and_a_local_judge(made, tiny_model, prefect, tmp_path):
+    (tmp_path / "checks.py").write_text("def is_apple(reply, answer, row):\n    return 'apple' in row['prompt']\n")
+    (site := tmp_path / "site.yaml").write_text("allow: {code: true}")
+    benchmark = {
+        "metrics": [f"{tmp_path}/checks.py:is_apple", "judge"],
+        "judge": {"model": str(tiny_model), "max_new_tokens": 2},
+    }
+    assert document("plan", made.recipe, "--site", site, "--set", f"benchmark={json.dumps(benchmark)}")["ok"]
+    result = made.run({"benchmark": benchmark | {"score_base": False}}, site=site)
+    assert result["tuned"]["quality"] == {"checks.py:is_apple": 0.2, "judge": None}
+    assert result["tuned"]["judge"]["unread_verdicts"] == 10
+    assert "tuned:replies" not in ran(result)
