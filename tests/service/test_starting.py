@@ -13,7 +13,7 @@ import pytest
 from tests.support import needs
 from tests.support.cluster import PASSWORD, UNSCORED, eventually
 from tests.support.listeners import TOKEN, mlflow_server
-from tests.support.projects import Project, cli, ran, rows, steps
+from tests.support.projects import Project, cli, ran, rows, steps, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
@@ -37,6 +37,15 @@ def test_an_api_run_trains_on_the_gpu_pool_and_equals_a_local_run(cluster, tmp_p
     assert (done.returncode, again["status"], ran(again)) == (0, "completed", set())
     assert again.keys() == local.keys()
     assert not cluster.children(again["flow_run"])
+
+
+def test_predict_asks_on_the_pool_that_trains(cluster, tmp_path, tiny_model):
+    data, site = write_jsonl(tmp_path / "in.jsonl", rows([1])), cluster.folder / "site.yaml"
+    options = ("--output", tmp_path / "out.jsonl", "--site", site, "--set", "benchmark.max_new_tokens=2", "--json")
+    done = cluster.cli("predict", tiny_model, data, *options)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["rows"], [step["pool"] for step in result["steps"] if step["pool"]]) == (5, ["gpus"])
 
 
 def test_deploying_again_changes_nothing(cluster):
