@@ -27,7 +27,9 @@ def kill_halfway(arguments: list[object]) -> int:
     command = [sys.executable, "-m", "tunelathe", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr:
-            if (found := re.search(r"row ([\d,]+)/100,000", line)) and (done := int(found[1].replace(",", ""))) >= MANY / 2:
+            if (found := re.search(r"row ([\d,]+)/100,000", line)) and (
+                done := int(found[1].replace(",", ""))
+            ) >= MANY / 2:
                 process.kill()
                 return done
     sys.exit("It ended before it could be killed.")
@@ -43,7 +45,7 @@ def main(folder: Path) -> bool:
         return ["predict", model, files[count], *places, "--set", "benchmark.max_new_tokens=2", "--json"]
 
     few, many = tunelathe(*predict(FEW, "few")), tunelathe(*predict(MANY, "many"))
-    text = f"{FEW:,} rows: {few.megabytes:.0f} MB, {few.seconds:.0f} s; {MANY:,}: {many.megabytes:.0f} MB, {many.seconds:.0f} s"
+    text = "; ".join(f"{n:,} rows: {m.megabytes:.0f} MB, {m.seconds:.0f} s" for n, m in ((FEW, few), (MANY, many)))
     is_flat = report(text, many.megabytes <= NOISE * few.megabytes)
     killed_at = kill_halfway(predict(MANY, "killed"))
     continued_at = json.loads(tunelathe(*predict(MANY, "killed")).output)["steps"][-1]["metrics"]["continued_at"]

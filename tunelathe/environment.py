@@ -1,5 +1,6 @@
 """Where local state lives, and the variables that keep libraries from reporting home or writing to the terminal."""
 
+import logging
 import os
 from datetime import UTC, datetime
 from pathlib import Path
@@ -38,6 +39,7 @@ def configure_libraries() -> None:
     """Set libraries' variables, before they are imported. The user's own stay, but loopback never goes to a proxy."""
     for name, value in (NO_TELEMETRY | _QUIET).items():
         os.environ.setdefault(name, value)
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it warns of a kernel that we never use
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
         listed = [host for name in _NO_PROXY for host in os.environ.get(name, "").replace(",", " ").split()]
         hosts = "*" if "*" in listed else ",".join(dict.fromkeys([*listed, *_LOOPBACK]))

@@ -7,12 +7,21 @@ import shutil
 import subprocess
 from pathlib import Path
 
+_MOST_THREADS = 16
+
 
 @functools.cache
 def cpu() -> str:
     """The processor's model and the number of cores that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{_cpu_model()}, {cores} cores"
+    return f"{_cpu_model()}, {_allowed_processors()} cores"
+
+
+def compute_threads() -> int:
+    """One thread for each real core that this process may use, unless OMP_NUM_THREADS says otherwise, as in torch."""
+    import psutil
+
+    limit, allowed = os.environ.get("OMP_NUM_THREADS", ""), _allowed_processors()
+    return int(limit) if limit.isdigit() else min(allowed, psutil.cpu_count(logical=False) or allowed, _MOST_THREADS)
 
 
 @functools.cache
@@ -30,6 +39,10 @@ def sign_of_a_gpu() -> str | None:
         "NVIDIA_VISIBLE_DEVICES set": os.environ.get("NVIDIA_VISIBLE_DEVICES", "") not in ("", "void", "none"),
     }
     return next((sign for sign, is_there in signs.items() if is_there), None)
+
+
+def _allowed_processors() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _cpu_model() -> str:

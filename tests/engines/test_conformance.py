@@ -22,6 +22,7 @@ from tunelathe.work.kinds import Fidelity, Generate, Load, Quality, Speed
 
 ENGINES = {
     "onnx": (Onnx(quantization="none"), None),
+    "onnx-w8a8": (Onnx(quantization="w8a8"), None),
     "gguf": (Gguf(quantization="f16"), None),
     "tensorrt-engine": (TensorRtLlm(quantization="fp8", kv_cache="float8", tensor_parallel=2), "1.2.1"),
     "tensorrt-pytorch": (TensorRtLlm(scheduling="static"), "1.3.0"),

@@ -3,6 +3,7 @@
 import runpy
 import sys
 
+import onnx_ir as ir
 import pytest
 
 from tests.support.engines import Workbench, save_merged
@@ -37,6 +38,34 @@ def builder_in_this_process(monkeypatch):
 @pytest.mark.parametrize("name", BUILT)
 def test_unquantized_gives_the_distribution_that_torch_gives(name, tmp_path):
     assert divergence(Onnx(quantization="none"), uneven_model(*BUILT[name]), tmp_path) < 1e-5
+
+
+@pytest.mark.parametrize("name", BUILT)
+def test_w8a8_stays_near_torch_and_holds_no_float_matrix(name, tmp_path):
+    assert 0 < divergence(Onnx(quantization="w8a8"), uneven_model(*BUILT[name]), tmp_path) < 0.01
+    assert float_weights(tmp_path) == []
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["smollm", "qwen2"])
+def test_no_embedding_stays_in_float32(name, quantization, tmp_path):
+    assert divergence(Onnx(quantization=quantization), uneven_model(*BUILT[name]), tmp_path) < 0.2
+    assert float_weights(tmp_path) == []
+
+
+def test_w8a8_cannot_saturate_a_processor_without_vnni(tmp_path):
+    built = Workbench(Onnx(quantization="w8a8"), save_merged(tmp_path / "model"), tmp_path).build()
+    products = [node for node in ir.load(built / "model.onnx").graph if node.op_type == "MatMulIntegerToFloat"]
+    largest = max(abs(node.inputs[1].const_value.numpy().astype(int)).max() for node in products)
+    assert 2 * 255 * largest < 2**15
+
+
+def float_weights(folder):
+    """The large float32 matrices that the one built engine under a folder multiplies by, or looks tokens up in."""
+    (path,) = folder.glob("*/engine/model.onnx")
+    used = [value for node in ir.load(path).graph if node.op_type in ("MatMul", "Gather") for value in node.inputs]
+    tensors = [value.const_value for value in used if value.const_value is not None]
+    return [each.name for each in tensors if each.dtype == ir.DataType.FLOAT and each.size > 32 * 32]
 
 
 def test_fewer_bits_cost_more(tmp_path):

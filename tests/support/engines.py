@@ -82,7 +82,7 @@ class Workbench:
 
     def build(self):
         self.convert()
-        self.run(Build)
+        self.run(Build, {"train": self.inputs.get("train", self.inputs["eval"])})
         return self.inputs["engine"]
 
     def session(self, capacity):

@@ -67,10 +67,11 @@ def s3_server(folder, host="127.0.0.1"):
 
 
 @contextlib.contextmanager
-def llama_server(gguf):
+def llama_server(gguf, *options):
     """Gives the address of its OpenAI-style API."""
     url = f"http://127.0.0.1:{(port := free_port())}"
-    with Program([needs.program("llama-server"), "-m", gguf, "--host", "127.0.0.1", "--port", str(port)]) as server:
+    command = [needs.program("llama-server"), "-m", gguf, "--offline", "--host", "127.0.0.1", "--port", str(port)]
+    with Program([*command, *options]) as server:
         server.wait_until(lambda: answers(f"{url}/health"), 120)
         yield f"{url}/v1"
 

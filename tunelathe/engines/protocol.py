@@ -62,6 +62,8 @@ class Backend(ABC, Generic[E]):
     """Whether requests that its memory cannot hold wait their turn."""
     has_server: ClassVar[bool] = False
     """Whether its sessions talk to a server, whose own routes `serve` passes on."""
+    builds_from_rows: ClassVar[bool] = False
+    """Whether `build` reads the training rows, as `train`."""
 
     @abstractmethod
     def check(self, engine: E, model: ModelFacts, place: Place) -> Checked[E]: ...

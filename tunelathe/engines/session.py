@@ -19,6 +19,8 @@ class Capacity:
     """The longest prompt plus reply. None leaves it to the engine."""
     served_as: str | None = None
     """The model's name for the clients of `serve`. With one, an engine's server heeds its operator's own variables."""
+    is_cold: bool = False
+    """Whether a server must write each token by itself, since drafts would flatter a timing of random text."""
 
 
 @dataclass(frozen=True)

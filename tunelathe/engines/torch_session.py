@@ -1,15 +1,29 @@
 """A Hugging Face folder run by torch, behind the same protocol as an engine: the yardstick for all of them."""
 
 import functools
+import inspect
+import itertools
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    DynamicCache,
+    DynamicLayer,
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from tunelathe.engines.session import GREEDY, BatchSession, NextTokens, OnStep, Sampling
 from tunelathe.models.load import load_model
+from tunelathe.models.products import use_for_inference
 from tunelathe.models.tokenizer import ChatTokenizer
+
+_LEAST_SHARED = 8  # fewer tokens are not worth a pass of their own
+_PROBES = [list(range(20, 24)), [20, 21, *range(30, 38)]]
 
 
 class _Steps:
@@ -49,12 +63,29 @@ def torch_next_tokens(model: Any, prompt: list[int], answer: list[int]) -> NextT
     return NextTokens.from_logits(output.logits[0, len(prompt) - 1 :].float().cpu().numpy())
 
 
+def _common_prefix(rows: list[list[int]]) -> list[int]:
+    return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
+
+
+def _repeated(cache: Any, length: int, rows: int) -> Any:
+    """A copy of a cache's first tokens for each row of a batch."""
+    repeated = DynamicCache()
+    for number, layer in enumerate(cache.layers):
+        keys, values = (each[:, :, :length].repeat(rows, 1, 1, 1) for each in (layer.keys, layer.values))
+        repeated.update(keys, values, number)
+    return repeated
+
+
 class TorchSession(BatchSession):
     def __init__(self, folder: Path, tokenizer: ChatTokenizer) -> None:
         super().__init__(tokenizer)
         self._model: Any = load_model(folder)
+        use_for_inference(self._model)
         self._model.generation_config = GenerationConfig()  # a model's own may sample or penalise repeats
         self.context_length = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2**31)
+        self._previous: list[int] = []
+        self._prefix: tuple[list[int], Any] = [], None
+        """Tokens that prompts have shared, and their keys and values."""
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         return torch_next_tokens(self._model, prompt, answer)
@@ -76,7 +107,8 @@ class TorchSession(BatchSession):
         stop_ids = [] if ignore_stop else self._tokenizer.stop_ids
         pick: Any = LogitsProcessorList([_Draw(sampling)] if sampling.temperature else [])
         if self._generates_as_trained:
-            self._generate(prompts, steps, _Steps(on_step), pick, eos_token_id=stop_ids or None)
+            cache = None if ignore_stop else self._shared_cache(prompts)
+            self._generate(prompts, steps, _Steps(on_step), pick, cache, eos_token_id=stop_ids or None)
             return
         rows, going = [list(prompt) for prompt in prompts], set(range(len(prompts)))
         for _ in range(steps):
@@ -86,28 +118,60 @@ class TorchSession(BatchSession):
             if not (going := {number for number in going if rows[number][-1] not in stop_ids}):
                 return
 
+    def _shared_cache(self, prompts: list[list[int]]) -> Any:
+        """The keys and values of the tokens that these prompts share with each other, or a lone one with the last."""
+        others, self._previous = [self._previous] if len(prompts) == 1 else [], prompts[0]
+        shared = _common_prefix([prompt[:-1] for prompt in prompts] + others)
+        known = _common_prefix([self._prefix[0], *(prompt[:-1] for prompt in prompts)])
+        if len(shared) - len(known) >= _LEAST_SHARED and self._continues_as_trained:
+            self._prefix, known = (shared, self._cache_of(shared)), shared
+        return _repeated(self._prefix[1], len(known), len(prompts)) if known else None
+
+    def _cache_of(self, ids: list[int]) -> Any:
+        return self._model(input_ids=self._tensor([ids]), use_cache=True, **self._last_logits_only).past_key_values
+
+    @functools.cached_property
+    def _last_logits_only(self) -> dict[str, int]:
+        return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(self._model.forward).parameters else {}
+
     @functools.cached_property
     def _generates_as_trained(self) -> bool:
         """Whether padded, cached generation gives the forward pass's numbers. Some models miscount positions in it."""
-        prompts = [list(range(20, 23)), list(range(30, 39))]
+        return self._agrees(None)
+
+    @functools.cached_property
+    def _continues_as_trained(self) -> bool:
+        """Whether it does from a prefix's cache too. Windows and recurrent states would count the padding after it."""
         try:
-            output = self._generate(prompts, 2, None, None, output_logits=True, return_dict_in_generate=True)
+            cache = self._cache_of(_PROBES[0][:2])
+            is_plain = type(cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in cache.layers)
+        except (AttributeError, ValueError, TypeError):
+            return False
+        return is_plain and self._agrees(_repeated(cache, 2, len(_PROBES)))
+
+    def _agrees(self, cache: Any) -> bool:
+        try:
+            output = self._generate(_PROBES, 2, None, None, cache, output_logits=True, return_dict_in_generate=True)
         except (IndexError, ValueError, TypeError):
             return False
-        expected = self._logits(prompts[0] + output.sequences[0, -2:-1].tolist())
+        expected = self._logits(_PROBES[0] + output.sequences[0, -2:-1].tolist())
         error = (output.logits[-1][0].float() - expected).norm() / (expected - expected.mean()).norm()
         return bool(error < (1e-2 if self._model.dtype == torch.float32 else 0.25))
 
     def _generate(
-        self, prompts: list[list[int]], steps: int, streamer: _Steps | None, pick: Any, **settings: Any
+        self, prompts: list[list[int]], steps: int, streamer: _Steps | None, pick: Any, cache: Any, **settings: Any
     ) -> Any:
-        pad, width = self._tokenizer.stop_ids[0], max(map(len, prompts))
+        """Padding goes between the tokens that `cache` holds and the rest of each prompt."""
+        pad, width, held = self._tokenizer.stop_ids[0], max(map(len, prompts)), cache.get_seq_length() if cache else 0
         return self._model.generate(
-            input_ids=self._tensor([[pad] * (width - len(row)) + row for row in prompts]),
-            attention_mask=self._tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts]),
+            input_ids=self._tensor([row[:held] + [pad] * (width - len(row)) + row[held:] for row in prompts]),
+            attention_mask=self._tensor(
+                [[1] * held + [0] * (width - len(row)) + [1] * (len(row) - held) for row in prompts]
+            ),
             generation_config=GenerationConfig(do_sample=False, max_new_tokens=steps, pad_token_id=pad, **settings),
             logits_processor=pick,
             streamer=streamer,
+            **({"past_key_values": cache} if cache else {}),
         )
 
     def _logits(self, ids: list[int]) -> Any:

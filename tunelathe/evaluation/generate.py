@@ -41,18 +41,18 @@ def _ask(work: Generate, cases: list[Case], asker: Asker, progress: OnProgress) 
         return asker.answer(list(map(Question.of, cases)), work.max_new_tokens or DEFAULT_NEW_TOKENS, progress)
     answers = [case.answer_ids for case in cases]
     if work.retokenize:
-        limit = work.max_new_tokens or _room_for(answers + asker.tokenizer.encode(list(map(_written, cases))))
+        limit = work.max_new_tokens or room_for(answers + asker.tokenizer.encode(list(map(_written, cases))))
         return asker.answer(list(map(Question.of, cases)), limit, progress)
     prompts = [Prompt(case.prompt_text, case.prompt_ids, case.tools) for case in cases]
-    return asker.ask_all(prompts, work.max_new_tokens or _room_for(answers), progress)
+    return asker.ask_all(prompts, work.max_new_tokens or room_for(answers), progress)
 
 
 def _most_tokens(work: Generate, cases: list[Case]) -> int:
     answers = [case.answer_ids for case in cases]
     if not work.retokenize:
-        return max(len(case.prompt_ids) for case in cases) + (work.max_new_tokens or _room_for(answers))
+        return max(len(case.prompt_ids) for case in cases) + (work.max_new_tokens or room_for(answers))
     answers += [list(_written(case).encode()) for case in cases]
-    return max(Question.of(case).most_tokens for case in cases) + (work.max_new_tokens or _room_for(answers))
+    return max(Question.of(case).most_tokens for case in cases) + (work.max_new_tokens or room_for(answers))
 
 
 def _written(case: Case) -> str:
@@ -60,5 +60,5 @@ def _written(case: Case) -> str:
     return case.reference + "".join(json.dumps(call, indent=1) + _CALL_MARKS for call in case.tool_calls)
 
 
-def _room_for(answers: list[list[int]]) -> int:
+def room_for(answers: list[list[int]]) -> int:
     return max(map(len, answers)) * 3 // 2 + 4

@@ -1,5 +1,6 @@
 """The step that times a model or an engine, from the timestamps of each request or by the backend's own benchmark."""
 
+import functools
 import math
 import random
 import statistics
@@ -15,6 +16,7 @@ from tunelathe.engines.chat import open_session
 from tunelathe.engines.protocol import TimesItself, backend_of
 from tunelathe.engines.session import Capacity, Session, Timing
 from tunelathe.errors import TunelatheError
+from tunelathe.evaluation.replay import replay_figures
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
@@ -52,13 +54,10 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
 
     backend, levels = work.engine and backend_of(work.engine), work.benchmark.concurrency
     figures, start = [], time.perf_counter()
-    with open_session(
-        work.engine,
-        model_folder(work, inputs, context),
-        inputs["tokenizer"],
-        context,
-        Capacity(max(levels), max(lengths) + output_tokens),
-    ) as session:
+    open_with = functools.partial(
+        open_session, work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context
+    )
+    with open_with(Capacity(max(levels), max(lengths) + output_tokens, is_cold=True)) as session:
         load_seconds = time.perf_counter() - start
         for done, at_once in enumerate(() if isinstance(backend, TimesItself) else levels):
             session.timed(prompts(at_once), 2)  # warm-up
@@ -68,9 +67,11 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
         for done, at_once in enumerate(levels):
             own = backend.time(work.engine, inputs["engine"], context, load(done, at_once), output_tokens, at_once)
             figures.append({"concurrency": at_once} | own)
+    del session  # a model in this process would otherwise be loaded twice
+    replay = replay_figures(open_with, cases, context.progress) if cases else None
     mean_length = statistics.fmean(timed_lengths)
     conditions = {"hardware": work.hardware, "prompt_tokens": mean_length, "output_tokens": output_tokens}
-    return Result({}, {"speed": figures, "load_seconds": load_seconds} | conditions)
+    return Result({}, {"speed": figures, "replay": replay, "load_seconds": load_seconds} | conditions)
 
 
 def spread_lengths(lengths: list[int], count: int) -> list[int]:

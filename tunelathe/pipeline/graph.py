@@ -25,6 +25,7 @@ from tunelathe.pipeline.step import (
     Subject,
     built_engine,
 )
+from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.train import Train
 from tunelathe.site.machine import Place
@@ -68,7 +69,8 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]
             steps += model_scoring_steps(BASE, BASE_WEIGHTS, recipe, pins)
         steps += model_scoring_steps(TUNED, TUNED_WEIGHTS, recipe, pins)
     for placed in pins.engines:
-        steps += _engine_steps(placed, recipe, pins)
+        # One of `auto`'s may fail, and only loses.
+        steps += [replace(step, optional=recipe.engines == AUTO) for step in _engine_steps(placed, recipe, pins)]
     steps += _torch_speed_steps(pins.engines, recipe)
     return [step for step in steps if is_reached(step.stage, until)]
 
@@ -110,6 +112,7 @@ def _engine_steps(placed: PlacedEngine, recipe: Recipe, pins: Pins) -> Iterator[
         reads = sources | ({"train": TRAINING_ROWS} if backend.calibrates(checkpoint) else {})
         yield Step(StepId(subject, "checkpoint"), Convert(engine=checkpoint, toolchain=toolchain), reads, placed.build)
         sources = sources | {"checkpoint": Output(StepId(subject, "checkpoint"), "checkpoint")}
+    sources = sources | ({"train": TRAINING_ROWS} if backend.builds_from_rows else {})
     yield Step(StepId(subject, "engine"), Build(engine=engine, toolchain=toolchain), sources, placed.build)
     built = HELD_OUT | {"engine": built_engine(engine.title)}
     if recipe.holds_out:

@@ -1,9 +1,11 @@
 """Fixes everything that can move before a run begins: files, commits, versions, and where each step goes."""
 
 import functools
+from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+from tunelathe import hardware
 from tunelathe.data.fetch import pin_data
 from tunelathe.engines.protocol import ModelFacts, backend_of
 from tunelathe.errors import InputError, Problems
@@ -12,7 +14,7 @@ from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.scoring import Scoring, pin_scoring
-from tunelathe.recipe.engines import AnyEngine, Onnx
+from tunelathe.recipe.engines import AUTO, AnyEngine, Gguf, Onnx, TensorRtLlm
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
@@ -20,6 +22,10 @@ from tunelathe.site.model import Site, place, training_labels
 from tunelathe.store.store import Store
 from tunelathe.work.base import is_reached
 from tunelathe.work.kinds import FetchData, FetchModel, Quality, Toolchain
+
+# What `engines: auto` tries. Each list has an engine that loses next to nothing, in case the fastest loses too much.
+_GPU_CANDIDATES = (TensorRtLlm(quantization="fp8"), TensorRtLlm(quantization="w8a16"), TensorRtLlm())
+_CPU_CANDIDATES = (Onnx(quantization="w8a8"), Onnx(), Gguf())
 
 
 class PlacedEngine(BaseModel):
@@ -91,11 +97,36 @@ def pin(
 def _place_engines(
     recipe: Recipe, facts: ModelFacts, site: Site, notices: list[str], until: str | None = None
 ) -> tuple[list[PlacedEngine], list[str]]:
-    """The recipe's engines, or the default one, and why any of them can already be seen to fail."""
+    """The recipe's engines, the default one or `auto`'s, and why any of them can already be seen to fail."""
+    if recipe.engines != AUTO:
+        placed, problems = _place_each(recipe.listed_engines, recipe, facts, site, until)
+    else:
+        placed, problems = [], []
+        for candidates in (_GPU_CANDIDATES, _CPU_CANDIDATES)[0 if _has_gpu(site) else 1 :]:
+            if not placed:
+                placed, found = _place_each(candidates, recipe, facts, site, until)
+                problems += found
+        if placed:
+            notices += [f"Not tried: {problem}" for problem in problems]
+            return placed, []
+    if problems and recipe.engines is None and not (recipe.gate and recipe.gate.is_about_an_engine):
+        notices.append(f"No engine is built. {problems[0]}")
+        return [], []
+    return placed, problems
+
+
+def _has_gpu(site: Site) -> bool:
+    labels = {label for pool in site.pools.values() for label in pool.labels}
+    return "tensorrt-llm" in labels if site.pools else hardware.gpu() is not None
+
+
+def _place_each(
+    engines: Sequence[AnyEngine], recipe: Recipe, facts: ModelFacts, site: Site, until: str | None
+) -> tuple[list[PlacedEngine], list[str]]:
     measured = (recipe.holds_out or bool(recipe.benchmark.concurrency)) and is_reached("benchmark", until)
     placed: list[PlacedEngine] = []
     problems: list[str] = []
-    for engine in [Onnx()] if recipe.engines is None else recipe.engines:
+    for engine in engines:
         try:
             backend, (build, benchmark) = backend_of(engine), _places(engine, recipe, site)
         except InputError as error:
@@ -108,9 +139,6 @@ def _place_engines(
             placed.append(
                 PlacedEngine(engine=checked.engine, build=build, benchmark=benchmark, toolchain=checked.toolchain)
             )
-    if problems and recipe.engines is None and not (recipe.gate and recipe.gate.is_about_an_engine):
-        notices.append(f"No engine is built. {problems[0]}")
-        return [], []
     return placed, problems
 
 

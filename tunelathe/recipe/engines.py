@@ -1,12 +1,14 @@
 """The recipe's `engines` list: one type of settings for each backend."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import BeforeValidator, Field
 
 from tunelathe.errors import suggestion
 from tunelathe.recipe.base import Count, Labels, Name, Settings
+
+AUTO: Final = "auto"
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _NullIsNone = BeforeValidator(lambda value: "none" if value is None else value)
@@ -36,9 +38,13 @@ class EngineSettings(Settings):
 
 
 class Onnx(EngineSettings):
+    added = {"drafts": True}  # they change no reply, so the engine is the same one to a rollback
+
     backend: Literal["onnx"] = "onnx"
-    quantization: Annotated[Literal["int8", "int4", "none"], _AnyCase, _NullIsNone] = "int8"
-    """`none` keeps the weights in float32."""
+    quantization: Annotated[Literal["int8", "w8a8", "int4", "none"], _AnyCase, _NullIsNone] = "int8"
+    """`w8a8` computes in 8 bits too, and is the fastest. `none` keeps the weights in float32."""
+    drafts: bool = True
+    """Whether it ships a table of pieces of the training answers, to guess its replies from."""
 
 
 class Gguf(EngineSettings):

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, Field, field_validator
 from tunelathe.recipe.base import Count, Name, Number, Settings
 from tunelathe.recipe.benchmark import Metric
 
-PRODUCTION = "production"
+PRODUCTION, FASTEST = "production", "fastest"
+USUAL_QUANTIZATION_LOSS = 0.01
 NOT_AN_ALIAS = re.compile(r"latest|v?\d+")
 
 
@@ -24,7 +25,8 @@ _Positive = Annotated[Number, Field(gt=0)]
 
 class Gate(Settings):
     engine: Name | None = None
-    """What is judged and promoted. Needed when there are several engines; with none, it is the tuned model."""
+    """What is judged and promoted. `fastest`, the default with several engines, is the fastest that passes every rule.
+    With no engine, it is the tuned model."""
     metric: Metric | None = None
     """The default is the first of benchmark.metrics, or `pair_accuracy` for a reward model."""
     at_least: _Share | None = None
@@ -34,7 +36,7 @@ class Gate(Settings):
     max_label_drop: _Share | None = None
     """How far any one label's recall may fall below production's, where the answers are a closed set of labels."""
     max_quantization_loss: _Share | None = None
-    """How far the engine may score below the tuned model."""
+    """How far the engine may score below the tuned model. With `fastest`, the default is 0.01."""
     max_latency_ms: _Positive | None = None
     """A ceiling on the time of a whole request, at p99."""
     min_tokens_per_s: _Positive | None = None

@@ -1,18 +1,19 @@
 """The recipe as a whole, and its `model` block."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import TypeAdapter, WrapValidator, model_validator
 
 from tunelathe.errors import suggestion
 from tunelathe.recipe.base import Labels, ModelSource, Name, Settings
 from tunelathe.recipe.benchmark import Benchmark, metric_name
 from tunelathe.recipe.data import Data
-from tunelathe.recipe.engines import AnyEngine, Onnx
-from tunelathe.recipe.gate import Gate
+from tunelathe.recipe.engines import AUTO, AnyEngine, Onnx
+from tunelathe.recipe.gate import FASTEST, Gate
 from tunelathe.recipe.train import Train
 
 UNNAMED = "model"
+_ENGINES = TypeAdapter(list[AnyEngine])
 RESERVED_STEP_NAMES = frozenset({"data", "base", "tokens", "adapter", "model", "tuned", "gate"})
 
 
@@ -34,6 +35,13 @@ class ConvertSettings(Settings):
     """What the pool that merges the tuned weights must have."""
 
 
+def _auto_or_list(value: Any, _: object) -> Any:
+    """Choosing here keeps the names of the two types out of the path that an error gives."""
+    if isinstance(value, str) and value != AUTO:
+        raise ValueError(f"must be `auto`, or a list such as [{{backend: gguf}}], not {value!r:.60}.")
+    return value if value in (None, AUTO) else _ENGINES.validate_python(value)
+
+
 class Recipe(Settings):
     name: Name = UNNAMED
     """What its runs are listed under, and its name in the registry. Recipes without one share the default."""
@@ -41,8 +49,9 @@ class Recipe(Settings):
     data: Data
     train: Train = Train()
     convert: ConvertSettings = ConvertSettings()
-    engines: list[AnyEngine] | None = None
-    """The default is ONNX int8 where that can be built; [] builds none."""
+    engines: Annotated[list[AnyEngine] | Literal["auto"] | None, WrapValidator(_auto_or_list)] = None
+    """`auto` tries those that suit the model and the site. The default is ONNX int8 where that can be built, and []
+    builds none."""
     benchmark: Benchmark = Benchmark()
     gate: Gate | None = None
     """Without it, nothing is promoted."""
@@ -62,6 +71,16 @@ class Recipe(Settings):
         default = "pair_accuracy" if self.train.objective == "rm" else self.benchmark.metrics[0]
         return metric_name((self.gate and self.gate.metric) or default)
 
+    @property
+    def listed_engines(self) -> list[AnyEngine]:
+        """Those that are named, or the default. `auto` names none."""
+        return [Onnx()] if self.engines is None else [] if isinstance(self.engines, str) else self.engines
+
+    @property
+    def promotes_fastest(self) -> bool:
+        titles, asked = [engine.title for engine in self.listed_engines], self.gate and self.gate.engine
+        return (asked == FASTEST and asked not in titles) if asked else self.engines == AUTO or len(titles) > 1
+
     @model_validator(mode="after")
     def _check_training(self) -> Self:
         if self.train.objective == "rm":
@@ -74,7 +93,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check_engine_names(self) -> Self:
-        titles = [engine.title for engine in self.engines or []]
+        titles = [engine.title for engine in self.listed_engines]
         for title in titles:
             if title in RESERVED_STEP_NAMES:
                 raise ValueError(f"engines: '{title}' is the name of a step. Give the engine another `name`.")
@@ -89,7 +108,7 @@ class Recipe(Settings):
         return self
 
     def _gate_problem(self, gate: Gate) -> str | None:
-        titles = [engine.title for engine in ([Onnx()] if self.engines is None else self.engines)]
+        titles = [engine.title for engine in self.listed_engines]
         loads, times = self.benchmark.concurrency, gate.max_latency_ms or gate.min_tokens_per_s
         if not self.holds_out:
             return "it needs held-out rows to judge by. Set data.eval, or raise data.holdout above 0."
@@ -99,11 +118,14 @@ class Recipe(Settings):
             return "a reward model is judged by pair_accuracy, and only a reward model. Change or remove `metric`."
         if gate.max_label_drop is not None and self.train.objective == "rm":
             return "a reward model gives no labels. Remove `max_label_drop`."
-        if gate.engine and gate.engine not in (*titles, "model"):
-            return f"there is no engine '{gate.engine}'. {suggestion(gate.engine, [*titles, 'model'])}"
-        if not gate.engine and len(titles) > 1:
-            return f"there are several engines. Set gate.engine to one of {', '.join(titles)}."
-        if (times or gate.max_quantization_loss is not None) and (not titles or gate.engine == "model"):
+        has_engine = bool(titles) or self.engines == AUTO
+        if gate.engine and gate.engine not in (known := (*titles, "model", *([FASTEST] if has_engine else []))):
+            return f"there is no engine '{gate.engine}'. {suggestion(gate.engine, known)}"
+        if self.promotes_fastest and not loads:
+            return (
+                "choosing the fastest engine takes timings. Add a load to benchmark.concurrency, or name gate.engine."
+            )
+        if (times or gate.max_quantization_loss is not None) and (not has_engine or gate.engine == "model"):
             return "its rules on speed and quantization are for an engine. Add one, or remove those rules."
         if times and (not loads or gate.concurrency not in (None, *loads)):
             return "its rules on speed need a load that is measured. Add one to benchmark.concurrency."

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tunelathe.engines.onnx.drafts import DRAFTS_FILE
 from tunelathe.environment import home
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import partial_beside
@@ -116,6 +117,11 @@ def _model_card(store: Store, reference: str, version: Version, record: RunRecor
         )
         parts += ["## Made from", table([["what", "which"], *map(list, facts)])]
         parts += ["The base model's licence and those of the data apply to these weights."]
+        if version.engine and DRAFTS_FILE in store.blobs.listing(version.digest):
+            parts.append(
+                f"`{DRAFTS_FILE}` holds pieces of the training answers, as token ids, to guess replies from. "
+                "The engine works without it, and `drafts: false` in the recipe leaves it out."
+            )
         if rows := result_rows(summarize(record, "")):
             parts += ["## Measured on held-out rows", table(rows)]
         asked = defaults_of(store, version).model_dump(exclude={"several"})

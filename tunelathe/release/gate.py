@@ -7,15 +7,16 @@ import time
 from collections.abc import Iterator
 
 from tunelathe.errors import InputError
+from tunelathe.evaluation.fastest import Contender, choose_fastest
 from tunelathe.evaluation.gate import Finding, comparisons, label_drop, limits, rows_left_out
 from tunelathe.pipeline.graph import scoring_steps
 from tunelathe.pipeline.records import Promotion, RunRecord, gate_step, made_by, predictions_of
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.step import EVAL_ROWS, TOKENIZE, TOKENIZER, TUNED, Role, Step, StepId, Subject
 from tunelathe.recipe.engines import AnyEngine
-from tunelathe.recipe.gate import PRODUCTION, Gate
-from tunelathe.release.versions import rollback_of, version_of
-from tunelathe.report.summary import summarize
+from tunelathe.recipe.gate import PRODUCTION, USUAL_QUANTIZATION_LOSS, Gate
+from tunelathe.release.versions import rollback_of, version_of, versions_of
+from tunelathe.report.summary import replay_ms, summarize
 from tunelathe.site.machine import Place
 from tunelathe.site.model import place
 from tunelathe.store import registry
@@ -32,7 +33,7 @@ def is_due(run: Run) -> bool:
 
 def evidence(run: Run) -> list[StepId]:
     """The steps whose figures the gate reads."""
-    subjects = (TUNED, _scores_of(run, version_of(run.record, None)).subject)
+    subjects = (TUNED, *(_scores_of(run, candidate).subject for candidate in _candidates(run)))
     roles = ("likelihood",) if run.recipe.gate_metric == "pair_accuracy" else ("scores", "speed")
     ours = [step for step in run.record.done if step.role in roles and step != StepId(TUNED, "speed", step.variant)]
     return [step for step in ours if step.subject in subjects or step.subject.kind == "version"]
@@ -40,10 +41,10 @@ def evidence(run: Run) -> list[StepId]:
 
 def add_incumbent_steps(run: Run, log: Log | None = None) -> bool:
     """Add the steps that must be done before the gate can decide, and say whether there are any."""
-    log, candidate = log or registry.read_log(run.store, run.record.name), version_of(run.record, None)
+    log, candidates = log or registry.read_log(run.store, run.record.name), _candidates(run)
     failed, count = {step.id for step in run.record.steps if step.status == "failed"}, len(run.steps)
     for incumbent in _incumbents(run, log).values():
-        if incumbent.digest != candidate.digest:
+        if any(incumbent.digest != candidate.digest for candidate in candidates):
             ways = ({step.id: step for step in way} for way in _ways_to_score(run, incumbent))
             run.steps |= next((way for way in ways if failed.isdisjoint(way)), {})
     return len(run.steps) > count
@@ -51,14 +52,16 @@ def add_incumbent_steps(run: Run, log: Log | None = None) -> bool:
 
 def decide(run: Run) -> None:
     """Judge the run and promote it if it passes. If another run promotes first, the gate stays due for it too."""
-    gate, start, candidate = run.recipe.gate, time.monotonic(), version_of(run.record, None)
+    gate, start = run.recipe.gate, time.monotonic()
     assert gate is not None
     log = registry.read_log(run.store, run.record.name)
     if add_incumbent_steps(run, log) or run.errors:
         return
-    findings = _limits(run, gate, candidate) + _against_incumbents(run, gate, log, candidate)
+    candidate, findings = _judged(run, gate, log)
     is_current = log.aliases.get(gate.promote or "", 0) == log.number_of(candidate)
-    if not is_current and (rollback := rollback_of(run.store, log, candidate, run.record)):
+    # Another engine of the same weights would undo a rollback just as well.
+    rollbacks = (rollback_of(run.store, log, each, run.record) for each in _candidates(run))
+    if not is_current and (rollback := next(filter(None, rollbacks), None)):
         text = (
             f"This is version {rollback.replaced}, which {rollback.who} rolled back on {rollback.when[:10]}, so it is "
             "never promoted automatically. Change the data or the recipe, or use `tunelathe promote`."
@@ -85,6 +88,37 @@ def decide(run: Run) -> None:
                 return
     run.record.gate, run.record.promotion = verdict, None
     run.add(gate_step(verdict, time.monotonic() - start))
+
+
+def _candidates(run: Run) -> list[Version]:
+    """What the gate may promote."""
+    engines = [version for version in versions_of(run.record).values() if version.engine]
+    return engines if engines and run.recipe.promotes_fastest else [version_of(run.record, None)]
+
+
+def _judged(run: Run, gate: Gate, log: Log) -> tuple[Version, list[Finding]]:
+    candidates = {candidate.title: candidate for candidate in _candidates(run)}
+    if run.recipe.promotes_fastest and gate.max_quantization_loss is None:
+        gate = gate.model_copy(update={"max_quantization_loss": USUAL_QUANTIZATION_LOSS})
+    times = {engine["name"]: replay_ms(engine) for engine in summarize(run.record, "")["engines"]}
+    kinds = [_kind(incumbent) for incumbent in _incumbents(run, log).values()][:1]
+    contenders = [
+        Contender(
+            name,
+            times.get(name),
+            _limits(run, gate, each) + _against_incumbents(run, gate, log, each),
+            _kind(each) in kinds,
+        )
+        for name, each in candidates.items()
+    ]
+    if not run.recipe.promotes_fastest:
+        return candidates[contenders[0].name], contenders[0].findings
+    chosen, finding = choose_fastest(contenders)
+    return candidates[chosen.name], [*chosen.findings, finding]
+
+
+def _kind(version: Version) -> list[str | None]:
+    return [(version.engine or {}).get(key) for key in ("backend", "quantization")]
 
 
 def _limits(run: Run, gate: Gate, candidate: Version) -> list[Finding]:

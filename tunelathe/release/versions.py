@@ -19,6 +19,7 @@ from tunelathe.pipeline.step import (
     built_engine,
 )
 from tunelathe.recipe.engines import AnyEngine
+from tunelathe.recipe.gate import FASTEST
 from tunelathe.recipe.model import Recipe
 from tunelathe.report.summary import summarize
 from tunelathe.store.registry import Change, Log, Version, update
@@ -50,8 +51,8 @@ def versions_of(record: RunRecord) -> dict[str, Version]:
 
 def version_of(record: RunRecord, name: str | None) -> Version:
     """One of a run's results. The default is what its gate judges, else its first engine, else the tuned model."""
-    choices = versions_of(record)
-    name = name or (record.recipe.get("gate") or {}).get("engine") or next(iter(choices))
+    choices, judged = versions_of(record), (record.gate or record.recipe.get("gate") or {}).get("engine")
+    name = name or (judged if judged and (judged in choices or judged != FASTEST) else next(iter(choices)))
     if name not in choices:
         raise InputError(f"Run {record.run} has built nothing called '{name}'. {suggestion(name, choices)}")
     return choices[name]

@@ -31,8 +31,8 @@ class Axis:
 
 
 def quality_against_speed(models: list[dict[str, Any]], metric: str) -> list[dict[str, Any]]:
-    """One chart for each kind of hardware, at the first load."""
-    timed = [model for model in models if model.get("speed") and (model["quality"] or {}).get(metric) is not None]
+    """One chart for each kind of hardware, of the held-out requests. Runs of release 0.1 replayed none."""
+    timed = [model for model in models if model.get("replay") and (model["quality"] or {}).get(metric) is not None]
     kinds = dict.fromkeys(model["hardware"] for model in timed)
     return [_scatter([model for model in timed if model["hardware"] == kind], metric) for kind in kinds]
 
@@ -54,7 +54,7 @@ def loss_curve(training: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _scatter(models: list[dict[str, Any]], metric: str) -> dict[str, Any]:
-    rates = [model["speed"][0]["output_tokens_per_s"] for model in models]
+    rates = [model["replay"]["requests_per_s"] for model in models]
     scores = [100 * model["quality"][metric] for model in models]
     spans = [
         [100 * end for end in model["intervals"].get(metric) or [model["quality"][metric]] * 2] for model in models
@@ -69,4 +69,4 @@ def _scatter(models: list[dict[str, Any]], metric: str) -> dict[str, Any]:
         points.append(
             {"name": model["name"], "x": left, "y": y.at(score), "span": list(map(y.at, span)), "label": label}
         )
-    return {"x": x, "y": y, "points": points, "hardware": models[0]["hardware"], "load": models[0]["speed"][0]}
+    return {"x": x, "y": y, "points": points, "hardware": models[0]["hardware"]}

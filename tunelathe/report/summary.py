@@ -1,9 +1,12 @@
 """A run's result as the JSON document that `run` and `show` print. Every other view of a result is made from it."""
 
+import math
 from typing import Any
 
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.step import BASE, MERGE, TOKENIZE, TUNED, StepId, Subject
+from tunelathe.recipe.engines import AUTO
+from tunelathe.recipe.gate import USUAL_QUANTIZATION_LOSS
 
 Figures = dict[str, Any]
 _LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
@@ -16,7 +19,7 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
     torch_speeds = [step.metrics for step in done.values() if (step.subject, step.role) == (TUNED, "speed")]
     tuned = scores_of(record, TUNED)
     if torch_speeds:
-        tuned |= _picked(torch_speeds[0], "speed", *_CONDITIONS) | _picked(record.metrics(MERGE), "bytes")
+        tuned |= _picked(torch_speeds[0], "speed", "replay", *_CONDITIONS) | _picked(record.metrics(MERGE), "bytes")
     engines = [
         {"name": engine.name, "bytes": built.metrics.get("bytes"), "labels": None, "confusions": None}
         | scores_of(record, engine)
@@ -26,6 +29,10 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
         if (built := done.get(StepId(engine, "engine")))
     ]
     notices = record.notices + [text for step in record.steps for text in step.notices]
+    if record.recipe.get("engines") == AUTO:
+        engines.sort(key=lambda engine: (not _keeps_quality(engine, tuned), replay_ms(engine) or math.inf))
+        failed = [step for step in record.steps if step.error and step.subject.kind == "engine"]
+        notices += [f"{step.subject.name} was tried, and failed. {step.error}" for step in failed]
     notices += [
         f"The tuned model was not timed, so no speed-up is given. {step.error}"
         for step in record.steps
@@ -41,6 +48,17 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
         "steps": [step.model_dump() for step in record.steps],
         "notices": list(dict.fromkeys(notices)),
     }
+
+
+def replay_ms(model: Figures) -> float | None:
+    """The median time of a held-out request."""
+    return float(model["replay"]["latency_ms"]["p50"]) if model.get("replay") else None
+
+
+def _keeps_quality(engine: Figures, tuned: Figures) -> bool:
+    """Whether it is within a point of the tuned model, by the first metric."""
+    ours, theirs = (next(iter((model["quality"] or {}).values()), None) or 0 for model in (engine, tuned))
+    return round(theirs - ours, 9) <= USUAL_QUANTIZATION_LOSS
 
 
 def models_in(summary: dict[str, Any]) -> list[Figures]:
@@ -85,7 +103,7 @@ def _speed(own: Figures, torch_speeds: list[Figures]) -> Figures:
         load | {"speedup": load["output_tokens_per_s"] / rate if (rate := rates.get(load["concurrency"])) else None}
         for load in own.get("speed", [])
     ]
-    return {"speed": loads} | {name: own.get(name) for name in _CONDITIONS}
+    return {"speed": loads} | {name: own.get(name) for name in ("replay", *_CONDITIONS)}
 
 
 def _picked(figures: Figures, *names: str) -> Figures:

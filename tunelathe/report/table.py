@@ -3,7 +3,7 @@
 from typing import Any
 
 from tunelathe.recipe.benchmark import JUDGE
-from tunelathe.report.summary import models_in
+from tunelathe.report.summary import models_in, replay_ms
 
 _WEAKEST = 3
 
@@ -18,6 +18,8 @@ def result_rows(summary: dict[str, Any]) -> list[list[str]]:
             first["loss"] = f"{model['loss']:.3f}"
         if model.get("bytes"):
             first["size"] = size_text(model["bytes"])
+        if request := replay_ms(model):
+            first["request"] = f"{request:,.1f} ms"
         loads = [_speed_cells(figures) for figures in model.get("speed", [])] or [{}]
         rows += [first | loads[0], *loads[1:]]
     headings = list(dict.fromkeys(heading for row in rows for heading in row))

@@ -10,7 +10,7 @@ data:
 train:
   epochs: 1
   learning_rate: 2e-3
-engines:
+engines:  # or `engines: auto`, which tries several and puts the fastest first
   - {backend: onnx, quantization: int8}
 benchmark:
   metrics: [exact_match]

@@ -10,6 +10,7 @@ from tunelathe.data.tokens import read_cases
 from tunelathe.errors import TunelatheError
 from tunelathe.intervals import mean_interval
 from tunelathe.models.load import best_device, load_model
+from tunelathe.models.products import use_for_inference
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.recipe.train import Train
@@ -37,6 +38,7 @@ def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Re
         return Result({}, {"loss": None, "accuracy": None, "rows": 0})
     device = best_device()
     model = load_model(inputs["weights"], classifier=rewards)
+    use_for_inference(model)
     scorer = Scorer(model, device, cast(torch.nn.Linear, model.score) if rewards else None)
     scorer.choose_layout(rows.examples([0])[0][0], [])
     shared = shared_tokens(rows.examples(in_batches(len(rows), _EXAMPLES_AT_ONCE)[0]))

@@ -226,7 +226,7 @@ class Speed(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluation.speed:measure_speed"
     alone = True
-    version = 4
+    version = 5
 
     engine: AnyEngine | None
     benchmark: Load

@@ -65,7 +65,13 @@ def server(
     """Start llama-server on loopback, for requests that hold `key`. Only the slots keep old prompts."""
     from tunelathe.engines.server import LOOPBACK, running_server
 
-    settings = {"N_PARALLEL": capacity.at_once, "CTX_SIZE": capacity.at_once * tokens, "CACHE_RAM": 0}
+    settings: dict[str, object] = {
+        "N_PARALLEL": capacity.at_once,
+        "CTX_SIZE": capacity.at_once * tokens,
+        "CACHE_RAM": 0,
+    }
+    if not capacity.is_cold:
+        settings |= {"SPEC_TYPE": "ngram-simple"}  # from the request's own text: other kinds learn across requests
     if capacity.served_as:
         settings |= {"CTX_SIZE": tokens} | ({"KV_UNIFIED": 1} if shares_context(capacity) else {})
     env = {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()}

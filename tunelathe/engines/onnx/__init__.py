@@ -1,12 +1,13 @@
 """ONNX Runtime on the CPU, built by onnxruntime-genai's builder."""
 
 import importlib.metadata
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts, copy_tokenizer
 from tunelathe.engines.session import Capacity, Session
@@ -20,6 +21,9 @@ from tunelathe.recipe.engines import Onnx
 from tunelathe.site.machine import Place, Tools
 from tunelathe.work.base import Context, Inputs
 
+if TYPE_CHECKING:
+    from tunelathe.data.tokens import Sequence
+
 # Each has been compared with torch. The builder takes more: it fails on Gemma 4 and SmolLM3, and gets OLMo wrong.
 ARCHITECTURES = ("Gemma", "Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Phi", "Phi3", "Qwen2", "Qwen3")
 WRAPPERS = ("Qwen3_5ForConditionalGeneration",)
@@ -29,12 +33,16 @@ _ROPE_TYPES = ("default", "llama3", "longrope")  # it gets `linear` wrong, and f
 _GREEDY = {"do_sample": False, "num_beams": 1, "temperature": 1.0, "top_k": 1, "top_p": 1.0, "repetition_penalty": 1.0}
 _GREEDY |= {"no_repeat_ngram_size": 0, "min_length": 0, "num_return_sequences": 1}
 _BUILD_SECONDS = 4 * 3600
-_BYTES_PER_WEIGHT = {"int8": 1.125, "int4": 0.625}  # with a float32 scale for every 32
+_BYTES_PER_WEIGHT = {"w8a8": 1.005, "int8": 1.125, "int4": 0.64}  # the last two have a scale for every 32
+_CALIBRATION_ROWS, _CALIBRATION_TOKENS, _SHORTCUT_ROWS = 32, 2048, 2000
+# A further token in a pass adds about a tenth to its time, and a third where weights are unpacked for each.
+_LEAST_CHANCE = {"w8a8": 0.2, "none": 0.2, "int8": 0.5, "int4": 0.5}
 
 
 def builder_arguments(engine: Onnx, model: Path, target: Path, cache: Path) -> list[str | Path]:
-    precision = "fp32" if engine.quantization == "none" else engine.quantization
+    precision = "fp32" if engine.quantization in ("none", "w8a8") else engine.quantization
     options = ["hf_token=false", "hf_remote=false", "windowed_kv_cache=false"]  # with it, long prompts fail
+    options += {"w8a8": ["shared_embeddings=false"], "int4": ["algo_config=k_quant"]}.get(engine.quantization, [])
     return ["-i", model, "-o", target, "-c", cache, "-p", precision, "-e", "cpu", "--extra_options", *options]
 
 
@@ -54,7 +62,24 @@ def _for_builder(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def _calibration(rows: list["Sequence"], longest: int) -> list[list[int]]:
+    """As many rows as hold enough tokens, and at least four."""
+    chosen = [row.input_ids[:longest] for row in rows[:_CALIBRATION_ROWS]]
+    return chosen[: max(4, sum(total <= _CALIBRATION_TOKENS for total in itertools.accumulate(map(len, chosen))))]
+
+
+def _write_shortcuts(engine: Onnx, rows: list["Sequence"], target: Path) -> None:
+    from tunelathe.engines.onnx.drafts import Drafts
+    from tunelathe.engines.onnx.prefix import PREFIX_FILE, shared_prefix
+    from tunelathe.models.tokenizer import ChatTokenizer
+
+    write_json(target / PREFIX_FILE, {"ids": shared_prefix(rows)})
+    if engine.drafts:
+        Drafts.learn(rows, ChatTokenizer(target), _LEAST_CHANCE[engine.quantization]).save(target)
+
+
 class OnnxBackend(Backend[Onnx]):
+    builds_from_rows = True
     most_at_once = 32  # the runtime's largest batch
 
     def check(self, engine: Onnx, model: ModelFacts, place: Place) -> Checked[Onnx]:
@@ -71,26 +96,30 @@ class OnnxBackend(Backend[Onnx]):
     def estimate_bytes(self, engine: Onnx, weights: list[Weight]) -> float:
         """Estimate the engine's size.
 
-        The embedding stays in float32, beside a quantized output layer. Only int4 shares a tied one.
+        The embedding has 8 bits, beside the output layer. Only int4 shares a tied one.
         """
         if engine.quantization == "none":
             return 4 * elements(weights)
         matrices = elements(weights, "linear") + (elements(weights, "head") or elements(weights, "embedding"))
         is_shared = engine.quantization == "int4" and not elements(weights, "head")
-        floats = elements(weights, "other") + (0 if is_shared else elements(weights, "embedding"))
-        return 4 * floats + matrices * _BYTES_PER_WEIGHT[engine.quantization]
+        embedding = 0 if is_shared else elements(weights, "embedding")
+        return 4 * elements(weights, "other") + embedding + matrices * _BYTES_PER_WEIGHT[engine.quantization]
 
     def longest_sequence(self, engine: Onnx, config: Mapping[str, Any]) -> tuple[int | None, str]:
         is_right = config.get("model_type") in ("gemma2", "gemma3_text")
         return None if is_right else window_of(config), ", or choose another backend"
 
     def build(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
+        from tunelathe.engines.calibration import calibration_rows
+        from tunelathe.engines.onnx.quantize import quantize
+
+        built = target if engine.quantization == "none" else context.folder("built")
         model = portable_copy(inputs["model"], context.folder("model"))
         write_json(model / CONFIG, _for_builder(read_json(model / CONFIG)))
         context.progress(
             Progress("exporting" if engine.quantization == "none" else f"quantizing to {engine.quantization}")
         )
-        arguments = builder_arguments(engine, model, target, context.folder("cache"))
+        arguments = builder_arguments(engine, model, built, context.folder("cache"))
         run_program(
             [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder", *arguments],
             timeout=_BUILD_SECONDS,
@@ -98,6 +127,10 @@ class OnnxBackend(Backend[Onnx]):
             cwd=context.scratch,
             on_line=context.log,
         )
+        rows = calibration_rows(inputs["train"], _SHORTCUT_ROWS)
+        if built != target:
+            longest = read_json(built / "genai_config.json")["model"]["context_length"]
+            quantize(built, target, _calibration(rows, longest) if engine.quantization == "w8a8" else None)
         copy_tokenizer(model, target)
         config = read_json(target / "genai_config.json")
         config["model"]["eos_token_id"] = read_json(model / GENERATION_CONFIG)["eos_token_id"]
@@ -109,6 +142,8 @@ class OnnxBackend(Backend[Onnx]):
                 f"ONNX Runtime gets this model's sliding window wrong, so the engine's context ends at {window} tokens."
             )
         write_json(target / "genai_config.json", config)
+        if not config["model"]["type"].startswith("qwen3_5"):  # a recurrent state cannot be taken back
+            _write_shortcuts(engine, rows, target)
 
     @contextmanager
     def open_session(self, engine: Onnx, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:
@@ -123,7 +158,7 @@ class OnnxBackend(Backend[Onnx]):
             yield OnnxSession(folder)
 
     def capabilities(self, tools: Tools) -> list[Capability]:
-        what = "int8, int4, none"
+        what = "int8, w8a8, int4, none"
         try:
             return [Capability(what, True, f"onnxruntime-genai {importlib.metadata.version('onnxruntime-genai')}")]
         except importlib.metadata.PackageNotFoundError:

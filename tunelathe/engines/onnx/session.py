@@ -1,17 +1,42 @@
-"""Generation on a built ONNX engine. Requests made at once run as one static batch."""
+"""Generation on a built ONNX engine.
 
+Every reply is written alone, from the shared prefix and with drafts, so a scored one is the one that is served.
+"""
+
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime_genai as genai
 
+from tunelathe.engines.onnx.drafts import DRAFTS_FILE, Drafter, Drafts
+from tunelathe.engines.onnx.prefix import PREFIX_FILE
 from tunelathe.engines.session import GREEDY, BatchSession, NextTokens, OnStep, Reply, Sampling
 from tunelathe.errors import InputError
 from tunelathe.files import read_json
+from tunelathe.hardware import compute_threads
 from tunelathe.models.tokenizer import ChatTokenizer
 
-_FIRST_ROOM = 512
+_SPARE_ROOM = 1024
+_LONGROPE_SWITCH = 4096  # past it, Phi-3 computes every position anew
+_MOST_TOKENS_WITH_A_DRAFT = 64  # checking one copies the logits of every token in the pass
+
+
+class _Cache:
+    """The keys and values of up to `room` tokens. The runtime sets memory aside for them all."""
+
+    def __init__(self, model: Any, room: int) -> None:
+        self.room, self._length, self._generator = room, 0, _generator(model, 1, room)
+
+    def logits(self, kept: int, tokens: list[int], count: int) -> Any:
+        """Put tokens after the first `kept`, and return the logits of the last `count`."""
+        if kept < self._length:
+            self._generator.rewind_to(kept)
+        self._length = kept + len(tokens)
+        self._generator.append_tokens(np.array(tokens, np.int32))
+        return (self._generator.get_logits() if count == 1 else self._generator.get_output("logits"))[0, -count:]
 
 
 class OnnxSession(BatchSession):
@@ -20,18 +45,17 @@ class OnnxSession(BatchSession):
         settings = read_json(folder / "genai_config.json")["model"]
         self._pad_id = settings["pad_token_id"]
         self.context_length = settings["context_length"]
-        self._vocabulary: int = settings["vocab_size"]
-        self._is_recurrent = settings["type"].startswith("qwen3_5")
-        self._model = genai.Model(str(folder))
+        self._model = load_runtime(folder)
+        self._drafts = Drafts.load(folder, self._tokenizer) if (folder / DRAFTS_FILE).exists() else None
+        self._prefix: list[int] = read_json(folder / PREFIX_FILE)["ids"] if (folder / PREFIX_FILE).exists() else []
+        self._prefixed: _Cache | None = None
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
-        if self._is_recurrent and len(prompts) > 1:  # padding would pass into its state
-            return [self.generate([prompt], max_new_tokens)[0] for prompt in prompts]
-        return super().generate(prompts, max_new_tokens)
+        return [BatchSession.generate(self, [prompt], max_new_tokens)[0] for prompt in prompts]
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
-        generator = self._start([prompt + answer[:-1]], 1)
-        return NextTokens.from_logits(np.array(generator.get_output("logits")[0, len(prompt) - 1 :]))
+        self._check_fits(len(tokens := prompt + answer[:-1]))
+        return NextTokens.from_logits(_Cache(self._model, len(tokens)).logits(0, tokens, len(answer)))
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         own = genai.Tokenizer(self._model)
@@ -46,42 +70,83 @@ class OnnxSession(BatchSession):
         *,
         ignore_stop: bool = False,
     ) -> None:
-        # The runtime sets memory aside for all that it may write, so a lone reply starts again whenever it needs more.
-        room = min(steps, _FIRST_ROOM) if len(prompts) == 1 and not ignore_stop else steps
-        generator, written = self._start(prompts, room, sampling, ignore_stop=ignore_stop), list[int]()
-        while not generator.is_done():
-            generator.generate_next_token()
-            on_step(tokens := generator.get_next_tokens().tolist())
-            written.append(tokens[0])
-            is_open = tokens[0] not in self._tokenizer.stop_ids and len(prompts[0]) + room < self.context_length
-            if len(written) == room < steps and is_open:
-                room = min(steps, 4 * room)
-                generator = self._start([prompts[0] + written], room - len(written), sampling)
-
-    def _start(
-        self, prompts: list[list[int]], new_tokens: int, sampling: Sampling = GREEDY, *, ignore_stop: bool = False
-    ) -> Any:
-        width = max(map(len, prompts))
-        if width >= self.context_length:
-            raise InputError(f"A prompt of {width} tokens fills the model's {self.context_length}. Shorten it.")
-        length = min(width + new_tokens, self.context_length)
-        parameters = genai.GeneratorParams(self._model)
-        parameters.set_search_options(
-            batch_size=len(prompts),
-            max_length=length,
-            min_length=length if ignore_stop else 0,
-            do_sample=False,
-            repetition_penalty=1.0,
-        )
-        if sampling.temperature:
-            parameters.set_search_options(
-                do_sample=True,
-                temperature=sampling.temperature,
-                top_k=min(sampling.top_k or self._vocabulary, self._vocabulary),
-                top_p=sampling.top_p,
-                random_seed=-1 if sampling.seed is None else (sampling.seed + width) % 2**31,
-            )
-        generator = genai.Generator(self._model, parameters)
+        self._check_fits(width := max(map(len, prompts)))
+        end = min(width + steps, self.context_length)
+        if not ignore_stop:
+            (prompt,) = prompts
+            return self._write(list(prompt), end, on_step, sampling)
+        generator = _generator(self._model, len(prompts), end, min_length=end)
         # The runtime expects padding on the right. On the left it runs too, and answers wrongly.
         generator.append_tokens(np.array([row + [self._pad_id] * (width - len(row)) for row in prompts], np.int32))
-        return generator
+        while not generator.is_done():
+            generator.generate_next_token()
+            on_step(generator.get_next_tokens().tolist())
+        return None
+
+    def _write(self, tokens: list[int], end: int, on_step: OnStep, sampling: Sampling) -> None:
+        """Add to `tokens` up to a stop token, or `end`. A drafted token is kept only if the model picks it too."""
+        pick, (cache, kept) = _picker(sampling), self._from_prefix(tokens)
+        drafter = Drafter(self._drafts, tokens) if self._drafts and not sampling.temperature else None
+        while len(tokens) < end:
+            if cache is None or len(tokens) > cache.room:
+                cache, kept = _Cache(self._model, min(self._room_for(len(tokens)), end)), 0
+            spare = min(cache.room, end - 1, kept + _MOST_TOKENS_WITH_A_DRAFT) - len(tokens)
+            draft = drafter.draft(spare) if drafter else []
+            rows = cache.logits(kept, tokens[kept:] + draft, len(draft) + 1)
+            for logits, drafted in zip(rows, [*draft, None], strict=True):
+                tokens.append(token := pick(logits))
+                on_step([token])
+                if token in self._tokenizer.stop_ids:
+                    return
+                if drafter:
+                    drafter.add(token)
+                if token != drafted:
+                    break
+            kept = len(tokens) - 1
+
+    def _from_prefix(self, prompt: list[int]) -> tuple[_Cache | None, int]:
+        """A cache that holds the start of the prompt, and how many tokens of it."""
+        length = len(self._prefix)
+        room = self._room_for(length)
+        if not (0 < length < len(prompt) <= room and prompt[:length] == self._prefix):
+            return None, 0
+        if self._prefixed is None:
+            (cache := _Cache(self._model, room)).logits(0, self._prefix, 1)
+            self._prefixed = cache
+        return self._prefixed, length
+
+    def _room_for(self, length: int) -> int:
+        """A reply that outgrows its room starts again in a larger one."""
+        room = min(length + max(length, _SPARE_ROOM), self.context_length)
+        return min(room, _LONGROPE_SWITCH) if length <= _LONGROPE_SWITCH else room
+
+    def _check_fits(self, length: int) -> None:
+        if length >= self.context_length:
+            raise InputError(f"A prompt of {length} tokens fills the model's {self.context_length}. Shorten it.")
+
+
+def load_runtime(folder: Path, **decoder: str) -> Any:
+    """Load an engine's graph. By itself, the runtime would take only half of the processors."""
+    config, threads = genai.Config(str(folder)), {"intra_op_num_threads": compute_threads()}
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": threads, **decoder}}}))
+    return genai.Model(config)
+
+
+def _generator(model: Any, rows: int, length: int, **options: int) -> Any:
+    parameters = genai.GeneratorParams(model)
+    parameters.set_search_options(
+        batch_size=rows, max_length=length, do_sample=False, repetition_penalty=1.0, **options
+    )
+    return genai.Generator(model, parameters)
+
+
+def _picker(sampling: Sampling) -> Callable[[Any], int]:
+    random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+
+    def draw(logits: Any) -> int:
+        order = np.argsort(-logits)[: sampling.top_k or None]
+        totals = np.exp((logits[order] - logits.max()).astype(np.float64) / sampling.temperature).cumsum()
+        nucleus = totals[np.searchsorted(totals, sampling.top_p * totals[-1])]
+        return int(order[np.searchsorted(totals, random.random() * nucleus)])
+
+    return draw if sampling.temperature else lambda logits: int(logits.argmax())

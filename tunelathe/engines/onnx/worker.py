@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tunelathe.engines.session import GREEDY, BatchSession, NextTokens, OnStep, Sampling
+from tunelathe.engines.session import GREEDY, BatchSession, NextTokens, OnStep, Reply, Sampling
 from tunelathe.errors import InputError, TunelatheError, describe
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.process import Program
@@ -34,6 +34,9 @@ class WorkerSession(BatchSession):
     @property
     def is_alive(self) -> bool:
         return self._program.running
+
+    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+        return list(self._call("generate", prompts=prompts, max_new_tokens=max_new_tokens))
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         found: NextTokens = self._call("next_tokens", prompt=prompt, answer=answer)
@@ -100,6 +103,7 @@ def _work(folder: Path, connection: Connection) -> None:
     connection.send(("result", session.context_length))
     methods: dict[str, Callable[..., Any]] = {
         "decode": functools.partial(session._decode, on_step=on_step),
+        "generate": session.generate,
         "next_tokens": session.next_tokens,
         "encode": session.encode,
     }

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 
+from tunelathe.models.products import linear, prefers_onednn
+
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Phi3")
 _Gradients = tuple[Tensor | None, ...]
 
@@ -68,7 +70,7 @@ def _mlp_forward(mlp: Any, x: Tensor) -> Tensor:
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     low = (a @ x.T).T  # with the narrow factor first, a CPU's product is up to three times as fast
-    return F.linear(x, weight, bias).addmm_(low, b.T), low
+    return linear(x, weight, bias).addmm_(low, b.T), low
 
 
 def _project_back(
@@ -77,7 +79,10 @@ def _project_back(
     """The gradient of the input, added to `onto` if given, and those of (weight, bias, a, b)."""
     weight, _, a, b = weights
     through = (b.T @ upstream.T).T
-    to_input = upstream @ weight if onto is None else onto.addmm_(upstream, weight)
+    if onto is None:
+        to_input = linear(upstream, weight.T)
+    else:
+        to_input = onto.add_(linear(upstream, weight.T)) if prefers_onednn(weight) else onto.addmm_(upstream, weight)
     return to_input.addmm_(through, a), (None, None, through.T @ x, (low.T @ upstream).T)
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tunelathe.models.products import linear
+
 # A CPU wants chunks that stay near its cache, and a GPU few launches.
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
 _LOGITS_PER_SLICE = {"cpu": 2**19, "cuda": 2**27}
@@ -51,14 +53,14 @@ class _FrozenHead(torch.autograd.Function):
         width = max(_NARROWEST_SLICE, _LOGITS_PER_SLICE[hidden.device.type] // len(hidden))
         for start in range(0, len(weight), width):
             part = weight[start : start + width]
-            logits = F.linear(hidden, part).float()
+            logits = linear(hidden, part).float()
             places = (targets - start).clamp(0, len(part) - 1)
             logits.scatter_add_(1, places, torch.where(places == targets - start, -torch.inf, 0.0))
             before, peak = peak, torch.maximum(peak, logits.amax(-1, keepdim=True))
             shrink = (before - peak).exp()
             others = others * shrink + logits.sub_(peak).exp_().sum(-1, keepdim=True)
             if needed:
-                pull.mul_(shrink).add_(logits.to(part.dtype) @ part)
+                pull.mul_(shrink).add_(linear(logits.to(part.dtype), part.T))
         total = others + (picked - peak).exp()
         if needed:
             ctx.save_for_backward((others * own - pull) / total)

@@ -1,0 +1,202 @@
+"""Times the engine that `engines: auto` chooses, beside release 0.1's onnx-int8 and llama-server, on the same weights.
+
+    python -m benchmarks.engines [demo] [snips] [slots] [--model ID] [--folder FOLDER]
+
+It needs llama.cpp on PATH. A folder that was used before saves training again. Run nothing else meanwhile.
+The data is Snips' NLU benchmark (CC0; Coucke et al. 2018), labelled by crowd workers.
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+
+import tunelathe
+from benchmarks import extraction, measuring
+from benchmarks.measuring import DATA, MODEL, RUNS, report, spread
+from benchmarks.release import unpack_release
+from benchmarks.snips import write_recipe
+from tests.support.needs import ROOT
+from tests.support.services import llama_server
+from tests.support.serving import serving, stored_replies
+from tunelathe.engines.onnx.drafts import DRAFTS_FILE
+from tunelathe.engines.onnx.prefix import PREFIX_FILE
+from tunelathe.engines.onnx.session import OnnxSession
+from tunelathe.files import read_json, write_json
+from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.starter import write_starter
+
+TARGETS = {"demo": (3.5, 2), "snips": (10, 1.5), "slots": (2.5, 1.5)}
+PROMPTS, CLIENTS = 70, 8
+PAUSE = 0.05  # an engine's threads spin for a moment after a request
+
+
+def demo(folder):
+    return write_starter(folder / "demo"), {}
+
+
+def snips(folder):
+    train = DATA / "snips" / "train_long_prompt.jsonl"
+    system = json.loads(train.read_text().splitlines()[0])["messages"][0]
+    rows = [json.loads(line)["messages"] for line in (DATA / "snips" / "test.jsonl").read_text().splitlines()]
+    (folder / "eval.jsonl").write_text("".join(json.dumps({"messages": [system, *row[1:]]}) + "\n" for row in rows))
+    return write_recipe(folder), {"data.train": str(train), "data.eval": "eval.jsonl"}
+
+
+def slots(folder):
+    return ROOT / "examples" / "extraction" / "recipe.yaml", extraction.OVERRIDES
+
+
+class Bench:
+    def __init__(self, workload, model, kept, scratch):
+        recipe, overrides = workload(scratch)
+        self.name, self.scratch, self.store = workload.__name__, scratch, kept / "store"
+        os.environ["TUNELATHE_STORE"] = str(self.store)
+        chosen = {"engines": "auto", "gate": {"promote": None}, "benchmark": {"concurrency": [1], "score_base": False}}
+        self.result = tunelathe.run(recipe, overrides=overrides | chosen | {"model": model})
+        self.run, self.engine = self.result["run"], self.result["gate"]["engine"]
+        system = {"role": "system", "content": self.result["defaults"]["system"]}
+        self.scored = stored_replies(self.run, self.engine, scratch)
+        self.asked = [[system, {"role": "user", "content": question}] for question in self.scored]
+        self.release, self.their_store = unpack_release(scratch / "release"), kept / "released"
+        self.their_run = self._build_as_released()
+
+    def quality(self):
+        metric, rows = self.result["gate"]["metric"], self.result["tuned"]["rows"]
+        scores = {each["name"]: each["quality"][metric] for each in self.result["engines"]}
+        tuned = self.result["tuned"]["quality"][metric]
+        for each in self.result["engines"]:
+            figures = f"{scores[each['name']]:.1%}, KL {each['fidelity']['kl']:.4f}, {each['bytes'] / 1e6:.0f} MB"
+            print(f"       {each['name']}: {figures}, {each['replay']['latency_ms']['p50']:.0f} ms")
+        text = f"{self.name}: {self.engine} was chosen, with {metric} {scores[self.engine]:.1%} against {tuned:.1%}"
+        yield report(text, self.result["gate"]["passed"] and tuned - scores[self.engine] <= max(0.01, 1 / rows))
+
+    def latency(self):
+        """Each prompt goes once to every side in turn. A round is a fifth of them."""
+        gguf = tunelathe.export(self.run, "gguf-q8_0", self.scratch / "gguf") / "model.gguf"
+        asked = self.asked[:: max(1, len(self.asked) // PROMPTS)][: PROMPTS + 2]
+        with (
+            worker(self.run, self.store, {}) as ours,
+            worker(self.their_run, self.their_store, self.release) as released,
+            llama_server(gguf, "--threads", str(len(os.sched_getaffinity(0))), "--cache-prompt") as url,
+        ):
+            sides = (ours, released, lambda each: post(url, each[0]))
+            times = [[(time.sleep(PAUSE), side([each]))[1] for side in sides] for each in asked][2:]
+        rounds = [list(map(statistics.median, zip(*times[start::RUNS], strict=True))) for start in range(RUNS)]
+        medians = [1000 * statistics.median(side) for side in zip(*times, strict=True)]
+        for side, title in enumerate(("release 0.1's onnx-int8", "llama-server"), 1):
+            ratios, target = [each[side] / each[0] for each in rounds], TARGETS[self.name][side - 1]
+            text = (
+                f"{medians[0]:.0f} ms against {medians[side]:.0f} for {title}: {spread(ratios)} times (target {target})"
+            )
+            yield report(text, statistics.median(ratios) >= target)
+
+    def throughput(self):
+        batches = [self.asked[start : start + CLIENTS] for start in range(0, 12 * CLIENTS, CLIENTS)]
+        batches = [batch for batch in batches if len(batch) == CLIENTS]
+        with worker(self.their_run, self.their_store, self.release) as released, serving(self.run) as api:
+
+            def served(some):
+                began = time.perf_counter()
+                with ThreadPoolExecutor(CLIENTS) as pool:
+                    list(pool.map(lambda own: [post(api.url, each) for each in own], zip(*some, strict=True)))
+                return time.perf_counter() - began
+
+            parts = [batches[:1], *(batches[start : start + 2] for start in range(1, RUNS + 1))]
+            rounds = [(served(some), sum(map(released, some))) for some in parts][1:]
+        ratios, rate = [theirs / ours for ours, theirs in rounds], statistics.median(2 * CLIENTS / s for s, _ in rounds)
+        text = f"{rate:.1f} requests/s with {CLIENTS} clients: {spread(ratios)} times release 0.1's batches (target 2)"
+        yield report(text, statistics.median(ratios) >= 2)
+
+    def profile(self):
+        """Where a request's time goes, and how many replies the prefix and the drafts change."""
+        folder = tunelathe.export(self.run, "onnx-w8a8", self.scratch / "w8a8")
+        tokenizer = ChatTokenizer(folder)
+        prompts = tokenizer.encode([tokenizer.template.render(each, prompt=True) for each in self.asked])
+        with_them = OnnxSession(folder).generate(prompts, 512)
+        config = read_json(folder / "genai_config.json")
+        options = config["model"]["decoder"]["session_options"]
+        options["enable_profiling"] = str(self.scratch / "profile")
+        write_json(folder / "genai_config.json", config)
+        OnnxSession(folder).generate(prompts[:10], 512)
+        events = [
+            each for each in json.loads(next(self.scratch.glob("profile*")).read_bytes()) if each["cat"] == "Node"
+        ]
+        products = sum(each["dur"] for each in events if each["args"]["op_name"] == "MatMulIntegerToFloat")
+        print(
+            f"       w8a8: products with weights take {products / sum(each['dur'] for each in events):.0%} of its operators' time"
+        )
+        del options["enable_profiling"]
+        write_json(folder / "genai_config.json", config)
+        for name in (PREFIX_FILE, DRAFTS_FILE):
+            (folder / name).unlink()
+        differing = sum(a != b for a, b in zip(with_them, OnnxSession(folder).generate(prompts, 512), strict=True))
+        print(
+            f"       w8a8: {differing} of {len(prompts)} replies differ without the prefix and the drafts", flush=True
+        )
+
+    def _build_as_released(self):
+        """Release 0.1 builds only what it has trained, so it gets one step that is too small to change a weight."""
+        tunelathe.export(self.run, "model", self.scratch / "merged")
+        (self.scratch / "rows.jsonl").write_text(json.dumps({"prompt": "Hello", "response": "Hello"}))
+        recipe = {"model": "./merged", "data": {"train": "rows.jsonl", "holdout": 0}}
+        write_json(
+            path := self.scratch / "released.yaml", recipe | {"train": {"max_steps": 1, "learning_rate": "1e-30"}}
+        )
+        done = measuring.tunelathe(
+            "run", path, "--until", "build", "--store", self.their_store, "--json", **self.release
+        )
+        return json.loads(done.output)["run"]
+
+
+@contextlib.contextmanager
+def worker(reference, store, variables):
+    command = [sys.executable, "-P", Path(__file__).with_name("engine_worker.py"), reference, store]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
+
+        def ask(conversations):
+            print(json.dumps(conversations), file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield ask
+
+
+def post(url, messages):
+    """The seconds that one request takes, from a lean client, since it shares the cores."""
+    began, body = time.perf_counter(), json.dumps({"messages": messages, "temperature": 0, "max_tokens": 512})
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", httpx.URL(url).port)) as connection:
+        connection.request("POST", "/v1/chat/completions", body.encode(), {"content-type": "application/json"})
+        assert json.loads(connection.getresponse().read())["choices"]
+    return time.perf_counter() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(TARGETS))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--folder", type=Path)
+    arguments, held = parser.parse_args(), []
+    for workload in (each for each in (demo, snips, slots) if each.__name__ in arguments.workloads):
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["TUNELATHE_HOME"] = f"{scratch}/home"
+            bench = Bench(workload, arguments.model, arguments.folder or Path(scratch), Path(scratch))
+            held += [*bench.quality(), *bench.latency()]
+            if arguments.model == MODEL:
+                held += bench.throughput()
+                bench.profile()
+    return all(held)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else "A target was missed.")
