@@ -52,8 +52,14 @@ def test_a_mistake_is_named(load, text, message):
 
 
 def test_every_mistake_is_reported_at_once(load):
-    with pytest.raises(InputError, match=r"(?s)train\.epochs.*benchmark\.metrics"):
-        load(MINIMAL + "train: {epochs: -1}\nbenchmark: {metrics: [bleu]}")
+    with pytest.raises(InputError, match=r"(?s)train\.epochs.*benchmark\.concurrency"):
+        load(MINIMAL + "train: {epochs: -1}\nbenchmark: {concurrency: [0]}")
+
+
+def test_a_question_needs_no_quotes(load):
+    assert (
+        load(MINIMAL + "benchmark: {judge: {rubric: Is it polite?, endpoint: big}}").benchmark.judge.endpoint == "big"
+    )
 
 
 def test_set_reaches_into_shorthands_and_lists(load):

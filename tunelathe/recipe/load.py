@@ -18,8 +18,15 @@ _MOST_VALUES = 100_000
 _CHARACTERS_PER_VALUE = 100
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a key written twice, of which YAML would silently keep the second, and aliases that grow without end."""
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
+    """Refuses a key written twice, of which YAML would silently keep the second, and aliases that grow without end.
+
+    Only libyaml's parser takes a `?` in a value between braces, and only Python's composer survives deep nesting.
+    """
+
+    def __init__(self, stream: str | bytes) -> None:
+        yaml.CSafeLoader.__init__(self, stream)
+        yaml.composer.Composer.__init__(self)
 
     def construct_document(self, node: yaml.Node) -> Any:
         @functools.cache
