@@ -133,9 +133,8 @@ class Bench:
             each for each in json.loads(next(self.scratch.glob("profile*")).read_bytes()) if each["cat"] == "Node"
         ]
         products = sum(each["dur"] for each in events if each["args"]["op_name"] == "MatMulIntegerToFloat")
-        print(
-            f"       w8a8: products with weights take {products / sum(each['dur'] for each in events):.0%} of its operators' time"
-        )
+        share = products / sum(each["dur"] for each in events)
+        print(f"       w8a8: products with weights take {share:.0%} of its operators' time")
         del options["enable_profiling"]
         write_json(folder / "genai_config.json", config)
         for name in (PREFIX_FILE, DRAFTS_FILE):

@@ -150,7 +150,7 @@ def test_a_site_file_holds_no_secret(tmp_path, project):
         "run", project.recipe, "--site", site_file(tmp_path, notify=[{"url_env": secret}], mlflow={"uri": secret})
     )
     assert (done.returncode, TOKEN in done.stderr) == (2, False)
-    assert all(remedy in done.stderr for remedy in ("Put the address in that variable", "MLFLOW_TRACKING_PASSWORD"))
+    assert all(remedy in done.stderr for remedy in ("Put the value in that variable", "MLFLOW_TRACKING_PASSWORD"))
 
 
 def test_mlflow_that_is_down_or_missing_gives_a_notice_quickly(monkeypatch):

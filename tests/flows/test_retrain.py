@@ -189,7 +189,8 @@ def test_what_a_user_sees_of_a_run(project, prefect):
         names[task["id"]]: {names[each["id"]] for inputs in task["task_inputs"].values() for each in inputs}
         for task in found("task_runs")
     }
-    assert edges | {"tokens": {"data", "base"}, "adapter": {"base", "tokens"}, "onnx-int8": {"model"}} == edges
+    expected = {"tokens": {"data", "base"}, "adapter": {"base", "tokens"}, "onnx-int8": {"model", "tokens"}}
+    assert edges | expected == edges
     assert edges["onnx-int8:fidelity"] == {"tokens", "model", "onnx-int8"}
     assert edges["promote"] == {"tuned:quality", "onnx-int8:quality", "onnx-int8:speed"}
 

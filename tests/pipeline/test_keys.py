@@ -31,8 +31,8 @@ GOLDEN = {
     "small:replies": "4fb56762b6ba",
     "small:quality": "32854db207b7",
     "small:fidelity": "6de504c0fba3",
-    "small:speed": "ba589eb9d3a4",
-    "tuned:speed": "fa5131d5b57d",
+    "small:speed": "48972f24c6d1",
+    "tuned:speed": "72300f4d1564",
 }
 
 
