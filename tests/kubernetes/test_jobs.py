@@ -40,6 +40,7 @@ def test_a_run_goes_from_data_to_a_served_promotion(kubernetes):
     kubernetes.plane.kubectl("scale", "deployment/serve", "--replicas=0")
 
 
+@pytest.mark.long
 def test_evicted_killed_and_unschedulable_pods(kubernetes):
     """All at once, since each is mostly waiting."""
     nowhere = {"job_variables": {"node_selector": {"no-such": "node"}}}

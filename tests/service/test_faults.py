@@ -48,6 +48,7 @@ def test_a_step_whose_worker_is_killed_is_retried_and_a_parent_is_reported(clust
     assert not any(cluster.hook.about(run) for run in (flow_run, *(each["id"] for each in cluster.children(flow_run))))
 
 
+@pytest.mark.long
 def test_a_killed_and_retried_parent_starts_no_second_child(cluster):
     flow_run = start_training(cluster, 13)
     (child,) = cluster.children(flow_run)
@@ -86,6 +87,7 @@ def test_cancelling_the_parent_leaves_no_process(cluster):
     assert not cluster.hook.about(flow_run)
 
 
+@pytest.mark.long
 def test_a_server_restart_loses_no_run(cluster):
     flow_run = start_training(cluster, 15)
 

@@ -57,6 +57,7 @@ def test_inductor_has_a_kernel_for_each_pass(name, trees):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_500_varied_batches_compile_three_times():
     random = np.random.default_rng(0)
     with compiler() as made:

@@ -96,6 +96,7 @@ tunelathe.train.model._PIECE_ELEMENTS = 1
 """
 
 
+@pytest.mark.long
 def test_a_checkpoint_in_shards_resumes_on_other_numbers_of_processes(tmp_path, monkeypatch):
     """With experts, which a checkpoint stores otherwise than the model, and a reward head, which has only one row."""
     in_every_rank(SMALL_PIECES, tmp_path, monkeypatch)
@@ -162,6 +163,7 @@ if os.environ["RANK"] == "1":
 """
 
 
+@pytest.mark.long
 def test_all_processes_restart_smaller_when_one_runs_out_of_memory(tiny_model, tmp_path, monkeypatch):
     in_every_rank(OUT_OF_MEMORY, tmp_path, monkeypatch)
     inputs, lines = inputs_for(tmp_path, tiny_model, examples_for("sft")), []
