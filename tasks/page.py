@@ -15,6 +15,7 @@ from prefect.client.schemas.objects import Artifact
 
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.run import Observer, Run
+from tunelathe.pipeline.step import FINETUNE
 from tunelathe.progress import Progress
 from tunelathe.report.markdown import escape, run_page
 from tunelathe.report.summary import summarize
@@ -112,11 +113,11 @@ class PageObserver(Observer):
 
     def step_progress(self, name: str, event: Progress) -> None:
         self._next.step_progress(name, event)
-        if self._running.get(name) == "finetune":
+        if self._running.get(name) == "finetune" and name.endswith(FINETUNE.name):
             self._page.put_progress(TRAINING, "Fine-tuning", event)
 
     def step_finished(self, record: StepRecord) -> None:
-        if record.stage == "finetune" and record.status == "ran":
+        if record.role == "adapter" and record.status == "ran":
             self._page.put_progress(
                 TRAINING, "Fine-tuning", Progress(f"done after {len(record.metrics['losses'])} steps", 1, 1)
             )

@@ -14,6 +14,7 @@ import yaml
 
 from docs.generate import generated, schema_of
 from tests.support import needs
+from tests.support.endpoint import endpoint
 from tests.support.models import random_model, save_tokenizer
 from tests.support.needs import ROOT
 from tests.support.projects import command, document, rows, steps, write_jsonl
@@ -114,6 +115,16 @@ def test_the_extraction_example(examples, tiny_model, prefect):
     result = document("run", examples / "extraction", "--set", f"model={tiny_model}", "--set", "train.epochs=1")
     assert result["defaults"]["system"] == "Write the order as JSON."
     assert list(result["tuned"]["fields"]) == ["drink", "order.count", "order.size", "order.to_go"]
+
+
+def test_the_distillation_example(examples, tiny_model, prefect):
+    with endpoint(lambda body: "Billing.") as served:
+        (site := examples / "site.yaml").write_text(f"endpoints: {{big: {{url: '{served.url}', model: large}}}}")
+        small = (f"model={tiny_model}", "data.train.teacher={model: null, endpoint: big}", "engines=[]")
+        result = document("run", examples / "distillation", "--site", site, *(f"--set={each}" for each in small))
+    assert result["model_labelled"] == {"train_rows": 105, "eval_rows": 0}
+    assert result["teacher"]["quality"]["exact_match"] == pytest.approx(1 / 3)
+    assert result["tuned"]["quality"]["exact_match"] == pytest.approx(1 / 3)
 
 
 def test_the_tool_calling_example(examples, tmp_path, prefect):

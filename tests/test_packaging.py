@@ -11,6 +11,7 @@ import zipfile
 import pytest
 
 from tests.support.needs import ROOT
+from tests.support.serving import serving, stored_replies
 
 pytestmark = pytest.mark.slow
 
@@ -47,8 +48,12 @@ def test_an_installed_copy_runs_beside_a_users_own_flows_and_tasks(requirement, 
     assert call(python, "-c", "import tunelathe.tasks as t; print(t.__file__)", cwd=theirs).startswith(str(packages))
 
     call(program, "init", cwd=theirs)
-    small = ["--set", f"model={tiny_model}", "--set", "benchmark.concurrency=1"]
+    small = ["--set", f"model={tiny_model}", "--set", "benchmark={concurrency: 1, max_new_tokens: 8}"]
     result = json.loads(call(program, "run", "recipe.yaml", *small, "--json", cwd=theirs))
 
     assert result["status"] == "completed"
     assert result["engines"][0]["speed"][0]["output_tokens_per_s"] > 0
+
+    question, scored = next(iter(stored_replies(result["run"], result["engines"][0]["name"], tmp_path).items()))
+    with serving("latest", program=[program], cwd=theirs, PYTHONPATH="") as api:
+        assert api.reply(question, max_tokens=8) == scored

@@ -1,4 +1,4 @@
-"""Scheduling, retries, and choosing among candidates."""
+"""Scheduling and retries."""
 
 import threading
 import time
@@ -7,18 +7,13 @@ from collections import Counter
 import pytest
 
 from tests.support.cluster import eventually
-from tests.support.projects import ran, steps
 from tunelathe.errors import DamagedStoreError, InputError, TransientError, TunelatheError
-from tunelathe.pipeline import graph
-from tunelathe.pipeline.records import RunRecord, find_run
+from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer
-from tunelathe.pipeline.step import FINETUNE, MERGE, RUN, TUNED, Output, Step, StepId, Subject, built_engine
-from tunelathe.planning.forecast import forecast
 from tunelathe.recipe.load import load_recipe
 from tunelathe.release.driver import begin, drive
 from tunelathe.site.model import Site
 from tunelathe.store.store import Manifest, open_store
-from tunelathe.work.kinds import Merge
 
 SITE = Site(pools={"a": {"labels": ["a"]}, "b": {"labels": ["b"], "concurrency": 3}})
 
@@ -69,7 +64,7 @@ class Rehearsal:
         if step.name in self.failing:
             raise TunelatheError("It broke.")
         outputs = {o.name: step.name for each in run.steps.values() for o in (each.reads | each.diagnostics).values()}
-        facts = {"identity": {}, "metrics": {}, "tools": {}, "created": "", "seconds": 0}
+        facts = {"identity": {}, "metrics": {"chosen": "epochs=1"}, "tools": {}, "created": "", "seconds": 0}
         run.succeed(step, Manifest(key=step.name, outputs=outputs, run=run.id, **facts))
         self.ended[step.name].set()
 
@@ -127,53 +122,9 @@ def test_a_result_made_from_files_that_were_since_made_again_is_dropped(project)
     assert (done.tries["model"], done.tries["slow"]) == (2, 2)
 
 
-def with_graph(monkeypatch, change):
-    def steps_of(recipe, pins, until):
-        return change(graph.steps_of(recipe, pins, until), recipe, pins)
-
-    monkeypatch.setattr("tunelathe.pipeline.run.steps_of", steps_of)
-
-
-def test_a_choice_among_trainings_is_cached_and_enters_no_later_key(project, prefect, monkeypatch):
-    rates = {"timid": 1e-6, "diverging": 1e30, "sound": 1e-2}
-
-    def among_trainings(plain, recipe, pins):
-        added, offers = [], {}
-        for name, rate in rates.items():
-            subject = Subject("candidate", name)
-            added += graph.candidate_steps(subject, recipe.train.model_copy(update={"learning_rate": rate}), pins)
-            added += graph.model_scoring_steps(subject, Output(StepId(subject, "weights"), "model"), recipe, pins)
-            offers[subject] = {"adapter": Output(StepId(subject, "adapter"), "adapter")}
-        choice = graph.select_step(TUNED, "exact_match", offers)
-        merge = Step(MERGE, Merge(), plain[4].reads | {"adapter": Output(choice.id, "adapter")})
-        assert [step.id for step in plain[3:5]] == [FINETUNE, MERGE]
-        among_trainings.steps = [*plain[:3], *added, choice, merge]
-        return among_trainings.steps
-
-    alone = project.run(until="convert")
-    with_graph(monkeypatch, among_trainings)
-    chosen = steps(project.run())
-
-    assert chosen["tuned:choice"]["metrics"] == {
-        "chosen": "sound",
-        "scores": {"timid": 0, "diverging": None, "sound": 1},
-    }
-    assert chosen["diverging:adapter"]["status"] == "failed"
-    assert (chosen["model"]["status"], chosen["model"]["key"]) == ("cached", steps(alone)["model"]["key"])
-
-    del rates["diverging"]
-    narrowed = project.run()
-    assert (ran(narrowed), "candidates changed" in steps(narrowed)["tuned:choice"]["why"]) == ({"tuned:choice"}, True)
-    assert all(each.stored for each in forecast(among_trainings.steps, open_store(), "kinds").values())
-
-
-def test_the_same_step_chooses_among_engines(project, prefect, monkeypatch):
-    offers = {Subject("engine", name): {"engine": built_engine(name)} for name in ("onnx-int8", "onnx-none")}
-    with_graph(monkeypatch, lambda plain, *_: [*plain, graph.select_step(RUN, "exact_match", offers)])
-
-    project.run({"engines": [{}, {"quantization": "none"}], "benchmark.concurrency": []})
-
-    record = find_run(open_store(), "latest")
-    choice = record.done[StepId(RUN, "choice")]
-    assert choice.metrics["scores"][choice.metrics["chosen"]] == max(choice.metrics["scores"].values()) > 0.8
-    assert choice.outputs == {"engine": record.digest(built_engine(choice.metrics["chosen"]))}
+@pytest.mark.parametrize(("labels", "company"), [("a", set()), ("b", {"epochs=2:adapter"})])
+def test_candidates_train_side_by_side_where_the_pool_says_how_many_it_holds(project, labels, company):
+    text = project.recipe.read_text().replace("epochs:", f"labels: [{labels}]\n  epochs:")
+    project.recipe.write_text(text + "search: {train.epochs: [1, 2]}\n")
+    done = Rehearsal(project, {}, waits={"epochs=2:adapter": "epochs=1:adapter"})
+    assert done.company["epochs=1:adapter"] == company

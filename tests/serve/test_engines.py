@@ -48,7 +48,8 @@ def test_what_worked_in_llama_server_still_does(trained, store):
 
         assert api.http.post("/tokenize", json={"content": "7"}).json()["tokens"]
         assert api.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 256
-        assert api.http.post("/completion", json={"prompt": "7", "n_predict": 1}).json()["tokens_predicted"] == 1
+        completed = api.http.post("/completion", json={"prompt": "31 Is the", "n_predict": 1, "temperature": 0})
+        assert completed.json().get("tokens_predicted") == 1, completed.text
         assert api.reply("31 Is the pear", extra_body={"grammar": 'root ::= "plum"'}) == "plum"
         twice = api.ask("31 Is the pear", n=2, logprobs=True)
         assert [(choice.message.content, bool(choice.logprobs)) for choice in twice.choices] == [("fruit", True)] * 2

@@ -64,13 +64,13 @@ class Api:
 
 
 @contextlib.contextmanager
-def serving(reference, *options, **variables):
+def serving(reference, *options, program=(sys.executable, "-m", "tunelathe"), cwd=None, **variables):
     lines = []
-    command = [sys.executable, "-m", "tunelathe", "serve", reference, "--port", "0", *map(str, options)]
-    with Program(command, env=os.environ | variables, on_line=lines.append, grace_seconds=60) as program:
-        program.wait_until(lambda: any(line.startswith("Serving") for line in lines), 300)
+    command = [*program, "serve", reference, "--port", "0", *map(str, options)]
+    with Program(command, env=os.environ | variables, cwd=cwd, on_line=lines.append, grace_seconds=60) as server:
+        server.wait_until(lambda: any(line.startswith("Serving") for line in lines), 300)
         api = Api(next(line for line in lines if line.startswith("Serving")).split()[3])
-        api.program, api.lines = program, lines
+        api.program, api.lines = server, lines
         with api.http, api.openai:
             yield api
 

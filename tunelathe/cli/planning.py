@@ -47,6 +47,9 @@ def plan(
             rows[-1] += [size_text(step["memory_bytes"]), size_text(step["artifact_bytes"]), step["why"]]
         print_table(rows)
         print_lines("")
+        if search := document.get("search"):
+            cost = "The search has {candidates} candidates, of which {stored} are stored. It trains on {cost:g} times"
+            print_lines(f"{cost.format(**search)} as many rows as the recipe would without it.")
         print_notices(document["notices"])
         if document["ok"]:
             print_lines("No problem was found. Memory and sizes are estimates.")

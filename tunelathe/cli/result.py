@@ -11,7 +11,7 @@ from tunelathe.cli.output import console, plain, print_hint, print_notices
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.step import MERGE
 from tunelathe.report.summary import shipped_model
-from tunelathe.report.table import result_rows, verdict, weak_spots
+from tunelathe.report.table import candidate_rows, result_rows, verdict, weak_spots
 
 
 def print_result(summary: dict[str, Any]) -> None:
@@ -19,7 +19,7 @@ def print_result(summary: dict[str, Any]) -> None:
     print_notices(summary["notices"])
     out.print()
     out.print(plain(f"{summary['name']}: run {summary['run']} {summary['status']}", "bold"))
-    for rows in _fitted(result_rows(summary), out.width):
+    for rows in (*_fitted(candidate_rows(summary), out.width), *_fitted(result_rows(summary), out.width)):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         columns = list(zip(*rows, strict=True))
         wraps = sum(max(map(len, column)) + 2 for column in columns) - 2 > out.width

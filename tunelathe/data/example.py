@@ -25,6 +25,8 @@ class Example:
     tokens: list[Sequence] | None = None
     """Of a data set that came tokenized."""
     chat_template_kwargs: dict[str, Any] | None = None
+    is_taught: bool = False
+    """Whether its answer is a teacher's."""
     columns: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """The row as the file has it."""
 

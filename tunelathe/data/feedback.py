@@ -1,6 +1,7 @@
 """Reads the folder that `serve --log` writes as training rows: the replies that were corrected or approved.
 
-Only its files of feedback are read. Each of their lines holds its request too, and they only ever grow.
+Each line of feedback holds its request too, so the files of requests are read only for a teacher to answer. Both
+kinds only ever grow.
 """
 
 import re
@@ -29,23 +30,29 @@ def _is_logged(name: str, suffix: str) -> bool:
     return re.search(rf"(^|/){SEGMENT}{re.escape(suffix)}(\.\w+)?$", name) is not None
 
 
-def feedback_rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Iterator[tuple[str, int, Any]]:
-    """The file, the line and the row of each reply whose last feedback gave it an answer."""
+def logged_rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Iterator[tuple[str, int, Any]]:
+    """The file, the line and the row of each request whose last feedback gave it an answer, or that a teacher will."""
     from tunelathe.data.readers import read_rows
 
-    last: dict[str, tuple[str, str, int, Any]] = {}
+    last: dict[str, tuple[tuple[bool, str], str, int, Any]] = {}
     for name, path in paths.items():
         with path.open("rb") as stream:
+            has_feedback = is_feedback(name)
             for line, record in read_rows(stream, File(name, source, notices)):
                 match record:
-                    case {"id": str(key), "time": str(time), "request": {"messages": [dict(), *_]}, "answer": _}:
-                        if key not in last or last[key][0] <= time:
-                            last[key] = time, name, line, record
+                    case {"id": str(key), "time": str(time), "request": {"messages": [dict(), *_]}} if (
+                        "answer" in record or not has_feedback
+                    ):
+                        if key not in last or last[key][0] <= (has_feedback, time):
+                            last[key] = (has_feedback, time), name, line, record
+                    case {"request": {"prompt": _}} if not has_feedback:  # a text completion is no conversation
+                        pass
                     case _:
-                        yield name, line, record if isinstance(record, RowError) else RowError("not a line of feedback")
+                        fault = RowError(f"not a line of {'feedback' if has_feedback else 'a request log'}")
+                        yield name, line, record if isinstance(record, RowError) else fault
     for _, name, line, record in sorted(last.values(), key=lambda entry: entry[:3]):
-        if record["answer"]:
-            yield name, line, _row(record["request"], record["answer"], source)
+        if record.get("answer") or source.teacher:
+            yield name, line, _row(record["request"], record.get("answer"), source)
 
 
 def _row(request: dict[str, Any], answer: Any, source: Source) -> dict[str, Any]:
@@ -56,4 +63,4 @@ def _row(request: dict[str, Any], answer: Any, source: Source) -> dict[str, Any]
         turn | {"weight": 0} if isinstance(turn, dict) and turn.get("role") == "assistant" else turn for turn in turns
     ]
     given = {key: request[key] for key in ("tools", "chat_template_kwargs") if request.get(key)}
-    return {"messages": [*turns, answer]} | given
+    return {"messages": [*turns, answer] if answer else turns} | given

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.feedback import FEEDBACK
+from tunelathe.data.feedback import FEEDBACK, REQUESTS
 from tunelathe.data.sources.choose import choose_files
 from tunelathe.data.sources.llama_factory import INFO_FILE, read_entry, with_entry
 from tunelathe.data.sources.modelscope import download_modelscope, pin_modelscope
@@ -93,7 +93,8 @@ def _follow(source: Source) -> tuple[str | None, str, dict[str, Any]]:
 
 
 def _chooser(source: Source, where: str, notices: list[str]) -> Callable[[list[str]], list[str]]:
-    return lambda names: choose_files(names, where, source.split, source.folder or source.subset, notices)
+    folder, is_taught = source.folder or source.subset, source.teacher is not None
+    return lambda names: choose_files(names, where, source.split, folder, notices, requests=is_taught)
 
 
 def _pin_source(
@@ -126,7 +127,7 @@ def _pin_source(
         files = {copy.name: PinnedFile(location=location, version=f"sha256:{copy.sha256}", size=copy.size)}
     else:
         files = pin_files(location, _chooser(source, location, notices))
-        files |= {name: pin_growing(file) for name, file in files.items() if name.endswith(FEEDBACK)}
+        files |= {name: pin_growing(file) for name, file in files.items() if name.endswith((FEEDBACK, REQUESTS))}
     lone = next(iter(files)) if len(files) == 1 and not is_bundle(*files) else None
     if lone and source.split and source.split.lower() not in f"{location}/{lone}".lower():
         notices.append(f"`split` chooses among files, so every row of {lone} is read.")

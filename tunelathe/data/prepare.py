@@ -1,13 +1,14 @@
 """Reads, shapes, splits and tokenizes rows as a stream. `tunelathe data` and the tokenize step both go through here."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunelathe.data.example import Example, Rejection, RowError
-from tunelathe.data.feedback import feedback_rows, is_feedback, is_requests
+from tunelathe.data.feedback import is_feedback, is_requests, logged_rows
 from tunelathe.data.fetch import fetched_source
 from tunelathe.data.lookalikes import ROWS_LOOKED_AT, reconsidered, text_column
 from tunelathe.data.mix import draw_rows, is_held_out, prompt_hashes, training_order
@@ -16,9 +17,10 @@ from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.report import Report
 from tunelathe.data.sequences import Sequencer, Tokens
 from tunelathe.data.shapes import Shaper
+from tunelathe.data.taught import UNANSWERED, TaughtAnswers, TaughtShaper, read_answers
 from tunelathe.errors import InputError
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.recipe.data import Data, Source
+from tunelathe.recipe.data import Data, Source, source_name
 from tunelathe.recipe.train import Objective
 
 _MOST_UNUSABLE_IN_A_ROW = 100_000
@@ -41,8 +43,12 @@ def prepare(
     tokenizer: ChatTokenizer | None,
     take: Callable[[Prepared, Sequencer | None], None],
     limit: int | None = None,
+    taught: Mapping[str, Path] | None = None,
 ) -> Report:
-    """Hand each usable row to `take`, eval sources first. `files` comes from `gather`; `limit` caps each source."""
+    """Hand each usable row to `take`, eval sources first.
+
+    `files` comes from `gather`, `limit` caps each source, and `taught` has the teachers' answers by `source_name`.
+    """
     report = Report(data, objective)
     sequencer = Sequencer(tokenizer, data, packs=objective == "pt") if tokenizer else None
     if tokenizer and tokenizer.has_plain_template and objective != "pt":
@@ -53,8 +59,10 @@ def prepare(
             source, paths = fetched_source(files, split, number, written)
             if limit:
                 source = source.model_copy(update={"max_samples": min(limit, source.max_samples or limit)})
-            source, before = _reconsidered(paths, source, report), report.training_rows
-            for batch in _batches(_examples(paths, source, split, report, sequencer)):
+            source, before = source if source.teacher else _reconsidered(paths, source, report), report.training_rows
+            answers = read_answers(taught[source_name(split, number)]) if source.teacher and taught else None
+            shaper = functools.partial(_shaper, source, report, answers)
+            for batch in _batches(_examples(paths, source, split, report, sequencer, shaper)):
                 results = sequencer.tokenize(batch) if sequencer else [None] * len(batch)
                 for example, tokens in zip(batch, results, strict=True):
                     first, whole = prompt_hashes(example)
@@ -74,13 +82,24 @@ def prepare(
     return report
 
 
+def _shaper(source: Source, report: Report, answers: TaughtAnswers | None) -> Shaper:
+    return TaughtShaper(source, answers) if source.teacher else Shaper(source, report.objective)
+
+
 def _examples(
-    paths: dict[str, Path], source: Source, split: str, report: Report, sequencer: Sequencer | None
+    paths: dict[str, Path],
+    source: Source,
+    split: str,
+    report: Report,
+    sequencer: Sequencer | None,
+    new_shaper: Callable[[], Shaper],
 ) -> Iterator[Example]:
-    drawn = _draw(paths, source, split, report, sequencer) if source.samples else None
-    shaper, rows = Shaper(source, report.objective), 0
+    drawn = _draw(paths, source, split, report, sequencer, new_shaper) if source.samples else None
+    shaper, rows = new_shaper(), 0
     for rows, example in enumerate(shaped_rows(paths, source, shaper, report.notices), 1):
         if drawn is not None and rows - 1 not in drawn:
+            continue
+        if isinstance(example, Rejection) and example.reason == UNANSWERED:
             continue
         report.tried[split] += 1
         if isinstance(example, Rejection):
@@ -96,11 +115,18 @@ def _examples(
     report.add_source(split, names, rows, list(shaper.shapes), list(shaper.unused_columns))
 
 
-def _draw(paths: dict[str, Path], source: Source, split: str, report: Report, sequencer: Sequencer | None) -> set[int]:
+def _draw(
+    paths: dict[str, Path],
+    source: Source,
+    split: str,
+    report: Report,
+    sequencer: Sequencer | None,
+    new_shaper: Callable[[], Shaper],
+) -> set[int]:
     """Row numbers, drawn until `source.samples` are usable. Looking first costs less than tokenizing every row."""
 
     def rows() -> Iterator[Example | Rejection]:
-        return shaped_rows(paths, source, Shaper(source, report.objective), [])
+        return shaped_rows(paths, source, new_shaper(), [])
 
     wanted, data, tested = source.samples or 0, report.data, set[int]()
     passed_over = [
@@ -135,12 +161,13 @@ def shaped_rows(
 def source_rows(
     paths: dict[str, Path], source: Source, notices: list[str]
 ) -> Generator[tuple[str, int, Any], None, None]:
-    yield from feedback_rows({name: path for name, path in paths.items() if is_feedback(name)}, source, notices)
+    logged = {name: path for name, path in paths.items() if is_feedback(name) or (source.teacher and is_requests(name))}
+    yield from logged_rows(logged, source, notices)
     for name, path in paths.items():
+        if name in logged:
+            continue
         if is_requests(name):
             raise InputError(f"{name} holds replies that nobody has approved. Name the log's folder instead.")
-        if is_feedback(name):
-            continue
         shown = name.removesuffix(SAVED_SUFFIX)
         with path.open("rb") as stream:
             for line, row in read_rows(stream, File(name, source, notices)):

@@ -50,6 +50,7 @@ class Report:
         self._eval_systems: dict[int, list[str]] = {}
         """The held-out rows under each system prompt, by its hash."""
         self._labels: Counter[bool] = Counter()
+        self._taught: Counter[str] = Counter()
         self._files: dict[str, int] = {}
         self._origins, self._lengths, self._hashes = array("q"), array("q"), array("q")
 
@@ -74,6 +75,8 @@ class Report:
         system = hash("".join([turn["content"] for turn in example.messages[:1] if turn["role"] == "system"]))
         if self.first is None or not (is_eval or self.training_rows):  # a training row, if there is one
             self.first = example, tokens
+        if example.is_taught:
+            self._taught["eval_rows" if is_eval else "train_rows"] += 1
         if is_eval:
             self.eval_rows += 1
             self._eval_prompts.add(prompt_hash)
@@ -147,6 +150,11 @@ class Report:
             "lengths": self._histogram("tokens" if tokens or (example and example.tokens) else "characters"),
             "longest": self.longest or None,
             "defaults": self.shared.defaults.model_dump(),
+            **(
+                {"model_labelled": {key: self._taught[key] for key in ("train_rows", "eval_rows")}}
+                if self._taught
+                else {}
+            ),
             "duplicates": self._duplicates(),
             **self._flagged,
             "example": row_json(example, tokens) if example else None,

@@ -36,7 +36,8 @@ def take_sample(
     sample = Sample({})
 
     def take(row: Prepared, sequencer: Sequencer | None) -> None:
-        if row.is_eval and row.tokens and sequencer and (case := sequencer.case(row.source, row.example, row.tokens)):
+        is_scored = row.is_eval and not row.example.is_taught  # whose answer is only a placeholder yet
+        if is_scored and row.tokens and sequencer and (case := sequencer.case(row.source, row.example, row.tokens)):
             sample.cases.append(case)
             sample.origins.append(row.example.origin)
         for sequence in row.tokens.sequences if row.tokens else ():

@@ -19,6 +19,7 @@ from tunelathe.data.tokens import (
     write_cases,
     write_sequences,
 )
+from tunelathe.data.validation import ValidationSplit
 from tunelathe.data.values import shown_json
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
@@ -29,46 +30,86 @@ from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Tokenize
 
 CASE_ORIGINS = "cases.json"
+_FIGURES = ("train_rows", "eval_rows", "validation_rows", "rejected_rows", "model_labelled", "defaults")
+
+
+class _Scored:
+    """Rows that are scored: the sequences for a loss, and the cases for replies."""
+
+    def __init__(self, writer: SequenceWriter, *, has_cases: bool) -> None:
+        self.writer, self._has_cases = writer, has_cases
+        self.origins: list[str] = []
+        self._cases: list[Case] = []
+        self._columns: list[dict[str, Any]] = []
+
+    def add(self, row: Prepared, sequencer: Sequencer) -> None:
+        assert row.tokens
+        self.writer.add(row.tokens.sequences)
+        if self._has_cases and (case := sequencer.case(row.source, row.example, row.tokens)):
+            self._cases.append(case)
+            self.origins.append(row.example.origin)
+            self._columns.append(shown_json(row.example.columns))
+
+    def save(self, cases: Path, columns: Path) -> None:
+        write_cases(cases, self._cases)
+        write_rows(columns, COLUMNS, self._columns)
 
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     tokenizer = ChatTokenizer(inputs["tokenizer"], work.chat_template, added_tokens=work.added_tokens)
     outputs = {name: context.folder(name) for name in ("train", "eval", "columns", "report", "tokenizer")}
     tokenizer.save(outputs["tokenizer"])
-    cases: list[Case] = []
-    origins: list[str] = []
-    columns: list[dict[str, Any]] = []
-    with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as held_out:
+    block, validation = work.data.max_length if work.objective == "pt" else None, ValidationSplit()
+    with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as writer:
+        held_out = _Scored(writer, has_cases=not block)
 
         def take(row: Prepared, sequencer: Sequencer | None) -> None:
             assert row.tokens and sequencer
-            (held_out if row.is_eval else train).add(row.tokens.sequences)
-            if row.is_eval and work.objective != "pt" and (case := sequencer.case(row.source, row.example, row.tokens)):
-                cases.append(case)
-                origins.append(row.example.origin)
-                columns.append(shown_json(row.example.columns))
-            if (rows := train.examples + held_out.examples) % 1000 == 0:
+            if row.is_eval:
+                held_out.add(row, sequencer)
+            else:
+                train.add(row.tokens.sequences)
+            if work.validation:
+                validation.add(row)
+            if (rows := train.examples + writer.examples) % 1000 == 0:
                 context.progress(Progress(done=rows, unit="row"))
 
-        report = prepare(inputs["files"], work.data, work.objective, tokenizer, take)
-    document, config = report.as_json(), read_json(inputs["tokenizer"] / CONFIG)
+        report = prepare(inputs["files"], work.data, work.objective, tokenizer, take, taught=inputs)
+    config, counts = read_json(inputs["tokenizer"] / CONFIG), {}
+    if work.validation and not report.problems():
+        taken, report.order = validation.split(report.order)
+        outputs |= _write_validation(taken, Sequencer(tokenizer, work.data, packs=bool(block)), block, context)
+        counts = {"validation_rows": len(taken)}
+    document: dict[str, Any] = report.as_json() | counts
     problems = report.problems() + model_length_problems(longest_sequence(document, work.data, work.objective), config)
-    if problems := problems + vocabulary_problems(tokenizer, config, max(train.largest_id, held_out.largest_id)):
+    if problems := problems + vocabulary_problems(tokenizer, config, max(train.largest_id, writer.largest_id)):
         raise InputError("\n".join(problems))
-    write_cases(outputs["eval"], cases)
-    write_rows(outputs["columns"], COLUMNS, columns)
-    write_json(outputs["report"] / CASE_ORIGINS, origins)
-    rows, block = report.order, work.data.max_length if work.objective == "pt" else None
-    if rows is not None or block:
+    held_out.save(outputs["eval"], outputs["columns"])
+    write_json(outputs["report"] / CASE_ORIGINS, held_out.origins)
+    if (rows := report.order) is not None or block:
         train, rows = _rewrite(outputs["train"], rows, block, context.folder("unmixed"))
     if block:
         _rewrite(outputs["eval"], None, block, context.folder("unpacked"))
     report.save_origins(outputs["report"], rows)
     write_json(outputs["report"] / "report.json", document)
     context.notices += document["notices"]
-    metrics = {name: document[name] for name in ("train_rows", "eval_rows", "rejected_rows", "defaults")}
+    metrics = {name: document[name] for name in _FIGURES if name in document}
     metrics |= {"eval_rows_left_out": report.eval_rows_left_out, "stop_tokens": tokenizer.stops}
     return Result(outputs, metrics | {"tokens": train.tokens, "trained_tokens": train.trained_tokens})
+
+
+def _write_validation(
+    rows: list[Prepared], sequencer: Sequencer, block: int | None, context: Context
+) -> dict[str, Path]:
+    outputs = {name: context.folder(name) for name in ("validation", "validation_columns")}
+    with write_sequences(outputs["validation"]) as writer:
+        scored = _Scored(writer, has_cases=not block)
+        for row in rows:
+            scored.add(row, sequencer)
+    scored.save(*outputs.values())
+    if block:
+        _rewrite(outputs["validation"], None, block, context.folder("unpacked-validation"))
+    return outputs
 
 
 def _rewrite(folder: Path, order: np.ndarray | None, block: int | None, old: Path) -> tuple[SequenceWriter, np.ndarray]:

@@ -61,6 +61,7 @@ def open_asker(work: Asking, inputs: Inputs, context: Context, tokens: int) -> I
     """Open what a step asks. `tokens` is the most that a question and its reply take, without the defaults."""
     from tunelathe.engines.chat import open_chat
     from tunelathe.engines.endpoint import open_endpoint
+    from tunelathe.engines.teacher import TeacherAsker
 
     capacity = Capacity(BATCH_SIZE, tokens + (len(json.dumps(work.defaults)) if work.defaults else 0))
     with (
@@ -69,7 +70,7 @@ def open_asker(work: Asking, inputs: Inputs, context: Context, tokens: int) -> I
         else open_chat(work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context, capacity)
     ) as asker:
         asker.defaults = Defaults.model_validate(work.defaults or {})
-        yield asker
+        yield TeacherAsker(asker, work.teaching, context.answers) if work.teaching else asker
 
 
 def refusal_notices(refusals: Sequence[str | None], outcome: str) -> list[str]:

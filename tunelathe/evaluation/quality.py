@@ -1,11 +1,10 @@
-"""The step that scores stored replies, and the step that selects the candidate with the best scores."""
+"""The step that scores stored replies."""
 
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tunelathe.data.predictions import COLUMNS, GRADES, PREDICTIONS, REPLIES, parse_rows, stream_rows, write_rows
-from tunelathe.errors import TunelatheError
 from tunelathe.evaluation.fields import field_figures, leaves_of, wrong_fields
 from tunelathe.evaluation.labels import are_labels, label_figures, label_pair
 from tunelathe.evaluation.metrics import METRICS, Answer
@@ -13,7 +12,7 @@ from tunelathe.evaluation.own_metrics import load_own_metrics, own_score
 from tunelathe.intervals import mean_interval
 from tunelathe.recipe.benchmark import JUDGE
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.kinds import Quality, Select
+from tunelathe.work.kinds import Quality
 
 Row = dict[str, Any]
 Scorer = Callable[[Answer, Answer, int], float | None]
@@ -89,16 +88,6 @@ def _scored(case: list[int], rows: list[Row], scorers: dict[str, Scorer]) -> Row
         row["references"] = [rows[at]["reference"] for at in case]
     highest = {name: max((s for s in each.values() if s is not None), default=None) for name, each in scores.items()}
     return row | {"scores": highest}
-
-
-def select_best(work: Select, inputs: Inputs, context: Context) -> Result:
-    """Choose by the mean of one metric. A candidate that failed is not among the inputs, and loses."""
-    scores: dict[str, float | None] = dict.fromkeys(work.candidates)
-    for name, folder in inputs.items():
-        scores[name] = _figures(parse_rows((folder / PREDICTIONS).read_bytes()), [work.metric])["quality"][work.metric]
-    if not (scored := {name: score for name, score in scores.items() if score is not None}):
-        raise TunelatheError(f"No candidate has a {work.metric} score. `tunelathe show` lists the steps that failed.")
-    return Result({}, {"chosen": max(scored, key=scored.__getitem__), "scores": scores})
 
 
 def _figures(rows: Sequence[Row], metrics: Sequence[str]) -> dict[str, Any]:

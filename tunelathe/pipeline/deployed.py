@@ -18,6 +18,7 @@ from tunelathe.recipe.benchmark import metric_file
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.recipe.load import apply_overrides, load_recipe, parse_yaml, read_yaml
 from tunelathe.recipe.model import Model, Recipe
+from tunelathe.recipe.search import MODEL, Search
 from tunelathe.site.access import Access
 from tunelathe.site.model import Deployment, Site, load_site
 from tunelathe.store.leases import apart_from_gc
@@ -57,8 +58,8 @@ def publish(site: Site, store: Store) -> str:
     # Job settings stay with Prefect: they are where operators put credentials.
     settings = site.model_dump(mode="json", exclude={"pools": {"__all__": {"job", "template"}}})
     del settings["notify"]  # the server sends the messages
-    for key in ("mlflow", "endpoints"):
-        if not settings[key]:
+    for key in ("mlflow", "endpoints", "max_candidates"):
+        if getattr(site, key) == Site.model_fields[key].default:
             del settings[key]  # workers of release 0.1 refuse it
     store.mark_format()
     with apart_from_gc(store):
@@ -92,6 +93,8 @@ def requested_recipe(
         values = _callers_recipe(recipe, deployed, access)
     if model.strip():
         values = apply_overrides(values, {"model.source": model.strip(), "model.revision": None})
+        if isinstance(search := values.get("search"), dict):
+            search.pop(MODEL, None)
     if data.strip():  # a lone source keeps its columns and system prompt
         several = isinstance(train := (values.get("data") or {}).get("train"), list) and len(train) != 1
         values = apply_overrides(values, {"data.train" if several else "data.train.source": data.strip()})
@@ -116,9 +119,14 @@ def _callers_recipe(recipe: str, deployed: Deployed, access: Access) -> dict[str
 
 def _sources(recipe: Recipe) -> list[str]:
     sources = [recipe.model.source, *(source.source for source in recipe.data.train + recipe.data.eval)]
-    if judge := recipe.benchmark.judge:
-        sources.append(judge.model or f"endpoint://{judge.endpoint}")
+    sources += [each["source"] for each in _searched_models(recipe.search)]
+    for asked in filter(None, [recipe.benchmark.judge, *(each.teacher for each in recipe.data.teachers.values())]):
+        sources.append(asked.model or f"endpoint://{asked.endpoint}")
     return [*sources, *filter(None, map(metric_file, recipe.metrics))]
+
+
+def _searched_models(search: Search | None) -> list[dict[str, Any]]:
+    return search.get(MODEL, []) if isinstance(search, dict) else []
 
 
 def _checked(name: str, deployment: Deployment) -> Recipe:
@@ -139,6 +147,8 @@ def _checked(name: str, deployment: Deployment) -> Recipe:
 def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_unset=True)
     values["model"]["source"] = _uploaded_model(recipe.model, store)
+    for each in _searched_models(values.get("search")):
+        each["source"] = _uploaded_model(Model.model_validate(each), store)
     if (judge := recipe.benchmark.judge) and judge.model:
         values["benchmark"]["judge"]["model"] = _uploaded_model(Model(source=judge.model), store)
     if "metrics" in values.get("benchmark", {}):
@@ -147,6 +157,9 @@ def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
         values["gate"]["metric"] = _uploaded_metric(recipe.gate.metric, store)
     for split, sources in (("train", recipe.data.train), ("eval", recipe.data.eval)):
         for number, source in enumerate(sources):
+            if source.teacher and source.teacher.model:
+                teacher = _uploaded_model(Model(source=source.teacher.model), store)
+                values["data"][split][number]["teacher"]["model"] = teacher
             if files := files_of(source):
                 values["data"][split][number]["source"] = _upload(source.source, files, store)
     return values

@@ -8,12 +8,13 @@ from tunelathe.pipeline.pins import Pins, PlacedEngine
 from tunelathe.pipeline.step import (
     BASE,
     BASE_WEIGHTS,
-    DATA_FILES,
-    DATA_REPORT,
+    CHOICE,
     EVAL_COLUMNS,
     FETCH_BASE,
     FETCH_DATA,
+    FINETUNE,
     HELD_OUT,
+    MERGE,
     TOKENIZE,
     TOKENIZER,
     TRAINING_ROWS,
@@ -25,49 +26,44 @@ from tunelathe.pipeline.step import (
     Subject,
     built_engine,
 )
+from tunelathe.pipeline.teachers import labelling_steps, teacher_replies
+from tunelathe.pipeline.trainings import Chosen, as_chosen, search_steps, training_steps
 from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.model import Recipe
-from tunelathe.recipe.train import Train
 from tunelathe.site.machine import Place
 from tunelathe.work.base import is_reached
 from tunelathe.work.kinds import (
     Build,
     Convert,
     Fidelity,
-    Finetune,
     Generate,
     Likelihood,
     Load,
     Merge,
-    Select,
     Speed,
-    Tokenize,
 )
 
 
-def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]:
-    """The recipe's steps up to a stage. Each comes after those that it reads."""
-    train, scoring = recipe.train, pins.scoring_of(recipe)
-    scores_replies = recipe.holds_out and train.generates and is_reached("benchmark", until)
-    tokenize = Tokenize(
-        data=recipe.data,
-        objective=train.objective,
-        chat_template=recipe.model.chat_template,
-        added_tokens=train.added_tokens,
-        metrics=scoring.built_in if scores_replies else [],
-    )
-    steps = [
-        Step(FETCH_DATA, pins.data),
-        Step(FETCH_BASE, pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
-        Step(TOKENIZE, tokenize, {"files": DATA_FILES, "tokenizer": Output(FETCH_BASE, "tokenizer")}),
-        *(scoring.fetching() if scores_replies else ()),
-        *candidate_steps(TUNED, train, pins),
-    ]
-    if recipe.holds_out:
-        # A base model gives no rewards, and cannot read tokens that were added after it.
-        if recipe.benchmark.score_base and train.objective != "rm" and not train.added_tokens:
-            steps += model_scoring_steps(BASE, BASE_WEIGHTS, recipe, pins)
-        steps += model_scoring_steps(TUNED, TUNED_WEIGHTS, recipe, pins)
+def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chosen | None = None) -> list[Step]:
+    """The recipe's steps up to a stage. Each comes after those that it reads.
+
+    A search's candidates come first, and then the steps of a plain run of the winner, whose training is stored by then.
+    """
+    recipe, pins = as_chosen(recipe, pins, chosen or {})
+    scores_replies = recipe.holds_out and recipe.train.generates and is_reached("benchmark", until)
+    scoring = pins.scoring_of(recipe)
+    checked = scoring.built_in if scores_replies else []
+    steps = [Step(FETCH_DATA, pins.data), *labelling_steps(recipe.data, pins.teachers)]
+    steps += scoring.fetching() if scores_replies or (pins.candidates and recipe.train.generates) else ()
+    searching = list(search_steps(recipe, pins, chosen or {}, checked))
+    after, taken = frozenset([CHOICE] if searching else []), {step.id for step in searching}
+    own = training_steps(recipe, pins, TUNED, FETCH_BASE, TOKENIZE, checked)
+    if searching and not is_reached("finetune", until):
+        own = []
+    steps += searching + [replace(step, after=after) for step in own if step.id not in taken]
+    merged = {"weights": BASE_WEIGHTS, "tokenizer": TOKENIZER, "adapter": Output(FINETUNE, "adapter")}
+    steps.append(Step(MERGE, Merge(), merged, pins.merge))
+    steps += [replace(step, after=after) for step in _held_out_steps(recipe, pins)] if recipe.holds_out else ()
     for placed in pins.engines:
         # One of `auto`'s may fail, and only loses.
         steps += [replace(step, optional=recipe.engines == AUTO) for step in _engine_steps(placed, recipe, pins)]
@@ -75,22 +71,13 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None) -> list[Step]
     return [step for step in steps if is_reached(step.stage, until)]
 
 
-def candidate_steps(subject: Subject, train: Train, pins: Pins) -> list[Step]:
-    """The steps that train one candidate and merge it. A plain recipe has one, which is the tuned model."""
-    base, trained = {"weights": BASE_WEIGHTS, "tokenizer": TOKENIZER}, StepId(subject, "adapter")
-    rows = {"train": TRAINING_ROWS} | (HELD_OUT if train.evaluates else {})
-    steps = [
-        Step(trained, Finetune(train=train.resolved()), base | rows, pins.finetune, {"report": DATA_REPORT}),
-        Step(StepId(subject, "weights"), Merge(), base | {"adapter": Output(trained, "adapter")}, pins.merge),
-    ]
-    return [replace(step, optional=subject != TUNED) for step in steps]  # one of several may fail, and only loses
-
-
-def select_step(subject: Subject, metric: str, offers: dict[Subject, dict[str, Output]]) -> Step:
-    """The step that passes on the outputs of whichever candidate scores best, trainings and engines alike."""
-    scores = {each.name: Output(StepId(each, "scores"), "predictions") for each in offers}
-    work = Select(metric=metric, candidates=list(scores))
-    return Step(StepId(subject, "choice"), work, scores, offers={each.name: offers[each] for each in offers})
+def _held_out_steps(recipe: Recipe, pins: Pins) -> Iterator[Step]:
+    # A base model gives no rewards, and cannot read tokens that were added after it.
+    if recipe.benchmark.score_base and recipe.train.objective != "rm" and not recipe.train.added_tokens:
+        yield from model_scoring_steps(BASE, BASE_WEIGHTS, recipe, pins)
+    yield from model_scoring_steps(TUNED, TUNED_WEIGHTS, recipe, pins)
+    if replies := teacher_replies(recipe.data, pins.teachers):
+        yield from scoring_steps(replace(replies, optional=True), recipe, pins)
 
 
 def scoring_steps(replies: Step, recipe: Recipe, pins: Pins) -> list[Step]:

@@ -1,7 +1,9 @@
 """Fixes everything that can move before a run begins: files, commits, versions, and where each step goes."""
 
 import functools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -10,12 +12,16 @@ from tunelathe.data.fetch import pin_data
 from tunelathe.engines.protocol import ModelFacts, backend_of
 from tunelathe.errors import InputError, Problems
 from tunelathe.models.fetch import address_of, pin_model
+from tunelathe.models.portable import text_config
 from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.scoring import Scoring, pin_scoring
+from tunelathe.pipeline.teachers import PinnedTeacher, pin_teachers
 from tunelathe.recipe.engines import AUTO, AnyEngine, Gguf, Onnx, TensorRtLlm
-from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.model import Model, Recipe
+from tunelathe.recipe.search import MODEL, automatic, grid, marked, trial_count, trial_name, with_settings
+from tunelathe.recipe.train import Train
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
 from tunelathe.site.model import Site, place, training_labels
@@ -35,16 +41,42 @@ class PlacedEngine(BaseModel):
     toolchain: Toolchain | None = None
 
 
-class Pins(BaseModel):
+class ModelPins(BaseModel):
+    """The pins that follow from the base model."""
+
+    model: FetchModel = FetchModel()
+    width: int | None = None
+    """None in records of release 0.1, whose default rate did not depend on it."""
+    engines: list[PlacedEngine] = []
+
+
+class Candidate(BaseModel):
+    """One training of a search."""
+
+    name: str
+    settings: dict[str, Any]
+    follows: str | None
+    """The candidate that must win the first round for this one to be trained."""
+    model: Model
+    train: Train
+    pins: ModelPins
+
+    def applied(self, recipe: Recipe, pins: "Pins") -> tuple[Recipe, "Pins"]:
+        """The recipe and the pins of a run that this candidate wins."""
+        own = {"model": self.model, "train": self.train}
+        return recipe.model_copy(update=own), pins.model_copy(update=dict(self.pins))
+
+
+class Pins(ModelPins):
     """All that is fixed for one run. What could not be pinned stays empty, and a problem says why."""
 
     access: Access
     data: FetchData = FetchData(files={})
-    model: FetchModel = FetchModel()
     finetune: Place = Place()
     merge: Place = Place()
     scoring: Place = Place()
-    engines: list[PlacedEngine] = []
+    teachers: dict[str, PinnedTeacher] = {}
+    candidates: list[Candidate] = []
     metrics: Scoring | None = None
     """None in records of release 0.1, which had only built-in ones."""
 
@@ -83,15 +115,57 @@ def pin(
     with problems.noted():
         pins.data = pin_data(recipe.data, access, notices)
     with problems.noted():
-        access.check(recipe.model.source, address_of(recipe.model.source))
-        model = pin_model(recipe.model, notices, store)
+        pins.teachers = pin_teachers(recipe.data, pins.scoring, site, store, access, notices)
+
+    @functools.cache
+    def pin_base(source: Model) -> ModelPins:
+        access.check(source.source, address_of(source.source))
+        model = pin_model(source, notices, store)
         files = pinned_files(model, store)
         read_file = functools.cache(lambda name: files[name].read() if name in files else None)
-        facts = ModelFacts(engine_config(read_config(files)), recipe.data.max_length, read_file)
-        pins.model = model
-        pins.engines, found = _place_engines(recipe, facts, site, notices, until)
-        problems += found
+        config = read_config(files)
+        facts = ModelFacts(engine_config(config), recipe.data.max_length, read_file)
+        engines, found = _place_engines(recipe, facts, site, notices, until)
+        problems.extend(found)
+        return ModelPins(model=model, width=_width(config), engines=engines)
+
+    with problems.noted():
+        pins.candidates = _candidates(recipe, site, pin_base)
+        return pins.model_copy(update=dict(pins.candidates[0].pins if pins.candidates else pin_base(recipe.model)))
     return pins
+
+
+def _width(config: dict[str, Any]) -> int | None:
+    sizes = map(text_config(config).get, ("hidden_size", "n_embd", "n_embed", "d_model", "model_dim"))
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def _candidates(recipe: Recipe, site: Site, pin_base: Callable[[Model], ModelPins]) -> list[Candidate]:
+    if not (search := recipe.search):
+        return []
+    if (count := trial_count(search)) > site.max_candidates:
+        raise InputError(
+            f"The search has {count:,} candidates, and the most is {site.max_candidates:,}. "
+            "List fewer values, or raise `max_candidates` in the site file."
+        )
+    trials = (
+        grid(search) if isinstance(search, dict) else [*automatic(recipe.train.resolved(pin_base(recipe.model).width))]
+    )
+    names, candidates = Counter(trial_name(trial.settings) for trial in trials), []
+    for settings, follows in trials:
+        name, model = trial_name(settings), Model.model_validate(settings.get(MODEL, recipe.model))
+        model = model.model_copy(update={"chat_template": model.chat_template or recipe.model.chat_template})
+        candidates.append(
+            Candidate(
+                name=marked(name, settings) if names[name] > 1 else name,
+                settings=settings | ({MODEL: model.source} if MODEL in settings else {}),
+                follows=follows and trial_name(follows),
+                model=model,
+                train=with_settings(recipe.train, settings).resolved(pin_base(model).width),
+                pins=pin_base(model),
+            )
+        )
+    return candidates
 
 
 def _place_engines(

@@ -92,6 +92,10 @@ class RunRecord(Record):
         """The steps that ran or were cached."""
         return {step.id: step for step in self.steps if step.status != "failed"}
 
+    @property
+    def chosen(self) -> dict[StepId, str]:
+        return {step.id: step.metrics["chosen"] for step in self.done.values() if step.role == "choice"}
+
     def digest(self, output: Output) -> str:
         return self.done[output.step].outputs[output.name]
 

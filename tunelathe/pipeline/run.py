@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, Self
 
 from tunelathe.environment import now
@@ -23,6 +24,7 @@ from tunelathe.pipeline.records import (
     settle_promotion,
 )
 from tunelathe.pipeline.step import Step, StepId
+from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.progress import Progress
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.model import Site
@@ -57,7 +59,7 @@ class Run:
         self.record = record
         self.observer = observer
         self.pins = Pins.model_validate(record.pins)
-        self.steps = {step.id: step for step in steps or steps_of(self.recipe, self.pins, record.until)}
+        self.steps = {step.id: step for step in steps or self._lay_out()}
         self.stopping = threading.Event()
         self.cancelled = False
         self.errors: list[BaseException] = []
@@ -85,15 +87,24 @@ class Run:
     def recipe(self) -> Recipe:
         return Recipe.model_validate(self.record.recipe)
 
+    def _lay_out(self) -> list[Step]:
+        """The steps as the choices so far have them. The record then describes the training that is shipped."""
+        record = self.record
+        self.recipe, self.pins = as_chosen(self.recipe, self.pins, record.chosen)
+        record.recipe, record.pins = self.recipe.model_dump(mode="json"), self.pins.model_dump(mode="json")
+        record.engines = [placed.engine.title for placed in self.pins.engines]
+        return steps_of(self.recipe, self.pins, record.until, record.chosen)
+
     def ready(self) -> list[Step]:
-        """The untried steps that have all their inputs. A Select step does without those of failed candidates."""
+        """The untried steps that have all their inputs."""
         with self._lock:
             done, lost = self.record.done, {step.id for step in self.record.steps if step.status == "failed"}
-        for step in self.steps.values():
-            if step.sources & lost and not step.offers:
+            steps = list(self.steps.values())
+        for step in steps:
+            if step.sources & lost and not step.chooses:
                 lost.add(step.id)
         settled = done.keys() | lost
-        return [step for step in self.steps.values() if step.id not in settled and step.sources <= settled]
+        return [step for step in steps if step.id not in settled and step.sources <= settled]
 
     def pools_needed(self) -> list[str]:
         done = self.record.done
@@ -103,12 +114,15 @@ class Run:
         with self._lock:
             done = self.record.done
         inputs, diagnostics = (
-            {name: done[at].outputs[output] for name, (at, output) in outputs.items() if at in done or not step.offers}
+            {name: done[at].outputs[output] for name, (at, output) in outputs.items() if at in done or not step.chooses}
             for outputs in (step.reads, step.diagnostics)
         )
-        rerun = self.record.rerun is not None and is_reached(self.record.rerun, step.stage)
         machine, access = step.place.machine, self.pins.access
-        return Request(step.work, inputs | step.given, rerun, machine, access, diagnostics, self.id)
+        request = Request(step.work, inputs | step.given, False, machine, access, diagnostics, self.id)
+        if self.record.rerun is None or not is_reached(self.record.rerun, step.stage):
+            return request
+        # A search's winner is not trained twice.
+        return replace(request, rerun=not (step.after and request.key in {each.key for each in done.values()}))
 
     def reuse(self, running: Collection[StepId] = ()) -> list[Step]:
         """Take from the store whatever it has, and return the ready steps that are left to run."""
@@ -189,6 +203,8 @@ class Run:
     def add(self, step: StepRecord, *, save: bool = True) -> None:
         with self._lock:
             self.record.steps.append(step)
+            if step.role == "choice":
+                self.steps = {each.id: each for each in self._lay_out()}
             self.observer.step_finished(step)
             if save:
                 self.save()
@@ -236,8 +252,8 @@ class Run:
 
     def _step_record(self, step: Step, manifest: Manifest) -> StepRecord:
         """The record of a finished step. One that another run finished while this one waited counts as cached."""
-        facts: dict[str, Any] = manifest.model_dump(include={"key", "metrics", "notices"})
-        facts |= {"outputs": step.outputs(manifest, self.record.digest), "status": "cached", "seconds": 0.0}
+        facts: dict[str, Any] = manifest.model_dump(include={"key", "metrics", "notices", "outputs"})
+        facts |= {"status": "cached", "seconds": 0.0}
         twin = any(other.key == manifest.key for other in self.record.steps)
         if manifest.run == self.id and (step.id in self._why or not twin):
             facts |= {

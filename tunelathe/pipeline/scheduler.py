@@ -65,8 +65,11 @@ class Scheduler:
         if any(step.work.alone for step in self._running.values()):
             return None
         ready = sorted(self._run.reuse(self._running), key=lambda step: STAGES.index(step.stage))
-        busy = {step.place.pool for step in (*ready, *self._running.values()) if self._keeps_its_pool(step)}
-        sharing = [s for s in ready if not s.work.alone and (s.place.pool not in busy or self._keeps_its_pool(s))]
+        busy, sharing = {step.place.pool for step in self._running.values() if self._keeps_its_pool(step)}, []
+        for step in sorted(ready, key=lambda step: not self._keeps_its_pool(step)):
+            if not step.work.alone and (step.place.pool not in busy or self._trains_in_a_pod(step)):
+                sharing.append(step)
+                busy |= {step.place.pool} if self._keeps_its_pool(step) else set()
         startable = sharing if sharing or self._running else ready[:1]
         for step in startable:
             if step.place.pool:
@@ -78,6 +81,10 @@ class Scheduler:
         """Whether it trains on a pool with no `concurrency`, where another step could land on the GPU that it fills."""
         pool = self._run.site.pools.get(step.place.pool or "")
         return step.stage == "finetune" and pool is not None and pool.concurrency is None
+
+    def _trains_in_a_pod(self, step: Step) -> bool:
+        """Whether it may start beside other trainings, since Kubernetes gives each pod GPUs of its own."""
+        return step.stage == "finetune" and self._run.site.pools[str(step.place.pool)].type == "kubernetes"
 
     def _attempt_on_pool(self, step: Step) -> None:
         """Wait for a step, and then dispatch what follows it, since the main thread may be busy with one of its own."""

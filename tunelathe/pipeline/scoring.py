@@ -65,6 +65,12 @@ class Scoring(BaseModel):
     def built_in(self) -> list[str]:
         return [name for name in self.quality.metrics if name in METRICS]
 
+    def only(self, metric: str) -> "Scoring":
+        files = {name: file for name, file in self.quality.files.items() if name == metric}
+        plugins = {name: version for name, version in self.quality.plugins.items() if name == metric}
+        quality = Quality(metrics=[metric], files=files, plugins=plugins)
+        return self.model_copy(update={"quality": quality}) if metric == JUDGE else Scoring(quality=quality)
+
     def fetching(self) -> list[Step]:
         return self.judge.fetching() if self.judge else []
 

@@ -3,16 +3,14 @@
 Code finds a step by its subject and its role. Its name is a label for people, made and read only here.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, cast
 
 from tunelathe.site.machine import Place
-from tunelathe.store.store import Manifest
 from tunelathe.work.base import Stage, Work
 
 Role = Literal[
-    "files", "rows", "tokens", "weights", "adapter", "checkpoint", "engine",
+    "files", "rows", "labels", "tokens", "weights", "adapter", "checkpoint", "engine",
     "replies", "grades", "scores", "likelihood", "fidelity", "speed", "choice", "verdict",
 ]  # fmt: skip
 
@@ -25,6 +23,7 @@ class Subject:
 
 RUN, DATA = Subject("run", "run"), Subject("data", "data")
 BASE, TUNED = Subject("base", "base"), Subject("candidate", "tuned")
+SEARCH, TEACHER = Subject("run", "search"), Subject("respondent", "teacher")
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,7 @@ class Output(NamedTuple):
 
 FETCH_DATA, TOKENIZE, FETCH_BASE = StepId(DATA, "files"), StepId(DATA, "tokens"), StepId(BASE, "weights")
 FINETUNE, MERGE, GATE = StepId(TUNED, "adapter"), StepId(TUNED, "weights"), StepId(RUN, "verdict")
+CHOICE, FIRST_CHOICE = StepId(SEARCH, "choice"), StepId(SEARCH, "choice", "of-rate")
 _SHORT_NAMES = {
     FETCH_DATA: "data", FETCH_BASE: "base", TOKENIZE: "tokens", FINETUNE: "adapter", MERGE: "model", GATE: "gate",
 }  # fmt: skip
@@ -91,8 +91,10 @@ class Step:
     """Other outputs of the steps that it reads, which it needs only to word error messages."""
     given: dict[str, str] = field(default_factory=dict)
     """Inputs that no step of this run makes, by their digests."""
-    offers: dict[str, dict[str, Output]] = field(default_factory=dict)
-    """For a Select step: by candidate, the outputs that it passes on as its own if that one is chosen."""
+    after: frozenset[StepId] = frozenset()
+    """The choices that decide what this step is. They enter no key, so a winner's steps are those of a plain run."""
+    in_stage: Stage | None = None
+    """Its stage, where that is not the usual one for its work."""
     optional: bool = False
     """Whether the run can do without it."""
 
@@ -102,13 +104,13 @@ class Step:
 
     @property
     def stage(self) -> Stage:
-        return self.work.stage
+        return self.in_stage or self.work.stage
 
     @property
     def sources(self) -> set[StepId]:
-        return {output.step for output in self.reads.values()}
+        return {output.step for output in self.reads.values()} | self.after
 
-    def outputs(self, manifest: Manifest, digest_of: Callable[[Output], str]) -> dict[str, str]:
-        """The digests that later steps read. A chosen candidate's are passed on, so the choice enters no later key."""
-        offered = self.offers[manifest.metrics["chosen"]] if self.offers else {}
-        return manifest.outputs | {name: digest_of(output) for name, output in offered.items()}
+    @property
+    def chooses(self) -> bool:
+        """Whether it picks one of its sources, and so does without those that failed."""
+        return self.id.role == "choice"

@@ -6,13 +6,13 @@ from typing import Any
 from tunelathe.engines.protocol import backend_of
 from tunelathe.errors import InputError, Problems
 from tunelathe.models.folder import TOKENIZER, TOKENIZER_SOURCES, missing_parts
-from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import pin
-from tunelathe.pipeline.step import GATE, Step
+from tunelathe.pipeline.step import FINETUNE, GATE, Step
 from tunelathe.planning.forecast import Forecast, forecast
-from tunelathe.planning.preflight import Preflight, shared_name_notices
+from tunelathe.planning.preflight import Preflight, is_checked_alike, preflights, shared_name_notices
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.train import Train
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
 from tunelathe.train.fit import PROCESS_BYTES, device_of, merging_bytes, peak_bytes
@@ -25,13 +25,16 @@ from tunelathe.work.kinds import (
     Finetune,
     Generate,
     Grade,
+    Label,
     Merge,
     Quality,
+    Select,
     Speed,
     Tokenize,
 )
 
 _TOKEN_BYTES = 4.2
+_MANY_ROWS = 10**6
 
 
 def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -43,21 +46,24 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
     except InputError as error:
         problems.append(str(error))
     pins = pin(recipe, site, store, site.access(), notices, problems)
-    preflight = Preflight(recipe, pins, store, problems, forecast(steps_of(recipe, pins), store, recipe.name), notices)
+    checks = preflights(recipe, pins, store, problems, forecast(recipe, pins, store), None)
+    preflight = checks[0]
     if pins.has_model and missing_parts(preflight.files, ""):
         unchecked = (
             "" if TOKENIZER in preflight.files else " Rows were read but not tokenized, so their lengths are unchecked."
         )
         notices.append(f"The model is only a description, and `run` needs its weights and tokenizer.{unchecked}")
-    preflight.check_rows()
-    preflight.check_loads()
-    preflight.check_training()
+    for each in checks:
+        each.check_rows()
+        each.check_loads()
+        each.check_training()
+        notices += each.notices
     notices += preflight.warnings
     if store and recipe.gate:
         notices += shared_name_notices(store, recipe, recipe.gate.promote)
     if preflight.sample and not preflight.sample.is_whole:
         notices.append("Only the first rows of each source were tokenized. The run checks them all before it trains.")
-    steps = [_step(each, preflight) for each in preflight.steps.values()]
+    steps = [_step(each, _check_of(each.step, checks)) for each in preflight.steps.values()]
     if recipe.gate:
         unknown = dict.fromkeys(("pool", "memory_bytes", "artifact_bytes"))
         steps.append({"stage": "gate", "name": GATE.name, "status": "run", "why": "decided on every run"} | unknown)
@@ -69,7 +75,29 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
         "parameters": footprint.parameters if footprint else skeleton and skeleton.parameters,
     }
     findings = {"problems": list(dict.fromkeys(problems)), "notices": list(dict.fromkeys(notices))}
-    return {"ok": not problems, "name": recipe.name, "model": model, "steps": steps} | findings
+    search = {"search": _search_cost(recipe, preflight)} if pins.candidates else {}
+    return {"ok": not problems, "name": recipe.name, "model": model, "steps": steps} | search | findings
+
+
+def _search_cost(recipe: Recipe, preflight: Preflight) -> dict[str, Any]:
+    """`cost` counts the rows that are still to be trained on, in units of the recipe's training without the search."""
+    rows = preflight.rows or _MANY_ROWS
+
+    def epochs(train: Train) -> float:
+        return train.total_steps(rows) / train.steps_per_epoch(rows)
+
+    trainings = [each for step, each in preflight.steps.items() if step.role == "adapter" and step != FINETUNE]
+    left = [each.step.work.train for each in trainings if isinstance(each.step.work, Finetune) and not each.stored]
+    cost = round(sum(map(epochs, left)) / epochs(recipe.train), 1)
+    return {"candidates": len(trainings), "stored": len(trainings) - len(left), "cost": cost}
+
+
+def _check_of(step: Step, checks: list[Preflight]) -> Preflight:
+    """The check that has seen the model of a step."""
+    own = next((each for each in checks[0].pins.candidates if each.name == step.id.subject.name), None)
+    if own:
+        return next((each for each in checks if is_checked_alike(own, each.recipe)), checks[0])
+    return next((each for each in checks if each.pins.model == step.work), checks[0])
 
 
 def _step(each: Forecast, preflight: Preflight) -> dict[str, Any]:
@@ -99,9 +127,9 @@ def _estimate(step: Step, preflight: Preflight) -> tuple[float | None, float | N
     if isinstance(work, Tokenize):
         sample = preflight.sample
         return PROCESS_BYTES, tokenizer + sample.tokens * _TOKEN_BYTES if sample and sample.is_whole else None
-    if isinstance(work, Quality):
+    if isinstance(work, Quality | Select):
         return PROCESS_BYTES, None
-    if model is None or step.id.subject.kind == "respondent" or isinstance(work, Grade):  # a judge is another model
+    if model is None or step.id.subject.kind == "respondent" or isinstance(work, Grade | Label):  # another model
         return None, None
     device = device_of(preflight.pins.finetune, train.processes)
     merged = model.parameters * (2 if device.is_gpu else 4)

@@ -16,10 +16,11 @@ from tunelathe.models.skeleton.read import read_config, read_skeleton
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.graph import steps_of
-from tunelathe.pipeline.pins import Pins, pin
+from tunelathe.pipeline.pins import Candidate, Pins, pin
 from tunelathe.pipeline.records import made_by
-from tunelathe.pipeline.step import FETCH_BASE, FINETUNE, MERGE, TOKENIZE, Step, StepId
-from tunelathe.planning.forecast import Forecast, forecast
+from tunelathe.pipeline.step import CHOICE, FETCH_BASE, FINETUNE, MERGE, TOKENIZE, Step, StepId
+from tunelathe.pipeline.trainings import as_chosen
+from tunelathe.planning.forecast import Forecast, choices_in, forecast, forecast_steps
 from tunelathe.planning.loads import load_problems
 from tunelathe.recipe.model import UNNAMED, Recipe
 from tunelathe.site.access import Access
@@ -43,20 +44,45 @@ def checked_pins(
     pins = pin(recipe, site, store, access, notices, problems, until)
     if not (pins.has_data and pins.has_model):
         problems.raise_any()
-    preflight = Preflight(recipe, pins, store, problems, forecast(steps_of(recipe, pins, until), store, recipe.name))
-    problems += missing_parts(preflight.files, recipe.model.source)
-    if any(each.stored is None for each in preflight.steps.values()):
-        preflight.check_rows()
-        preflight.check_loads()
-        if FINETUNE in preflight.steps and preflight.steps[FINETUNE].stored is None:
-            preflight.check_training()
-        else:
-            preflight.check_headers()
+    checks = preflights(recipe, pins, store, problems, forecast(recipe, pins, store, until), until)
+    for preflight in checks:
+        problems += missing_parts(preflight.files, preflight.recipe.model.source)
+        if any(each.stored is None for each in preflight.steps.values()):
+            preflight.check_rows()
+            preflight.check_loads()
+            if FINETUNE in preflight.steps and preflight.steps[FINETUNE].stored is None:
+                preflight.check_training()
+            else:
+                preflight.check_headers()
     with problems.noted():
         store.storage.check_writable()
     problems.raise_any()
-    notices += preflight.warnings + (shared_name_notices(store, recipe, recipe.gate.promote) if recipe.gate else [])
+    notices += checks[0].warnings + (shared_name_notices(store, recipe, recipe.gate.promote) if recipe.gate else [])
     return pins
+
+
+def preflights(
+    recipe: Recipe,
+    pins: Pins,
+    store: Store | None,
+    problems: Problems,
+    steps: dict[StepId, Forecast],
+    until: str | None,
+) -> list["Preflight"]:
+    """The checks of the run as it is forecast, and of each candidate that could fail them in another way."""
+    chosen = choices_in(steps)
+    found = [Preflight(*as_chosen(recipe, pins, chosen), store, problems, steps)]
+    for candidate in () if CHOICE in chosen else pins.candidates:
+        if not any(is_checked_alike(candidate, each.recipe) for each in found):
+            winning = forecast_steps(steps_of(recipe, pins, until, {CHOICE: candidate.name}), store, recipe.name)
+            found.append(Preflight(*candidate.applied(recipe, pins), store, problems, winning))
+    return found
+
+
+def is_checked_alike(candidate: Candidate, recipe: Recipe) -> bool:
+    keys = {"method", "lora", "added_tokens", "batch_size"}
+    ours, theirs = (each.train.model_dump(include=keys) for each in (candidate, recipe))
+    return candidate.model == recipe.model and ours == theirs
 
 
 def shared_name_notices(store: Store, recipe: Recipe, alias: str | None) -> list[str]:
@@ -94,6 +120,7 @@ class Preflight:
     skeleton: Skeleton | None = None
     sample: "Sample | None" = None
     longest: int | None = None
+    rows: int | None = None
     footprint: "Footprint | None" = None
 
     def __post_init__(self) -> None:
@@ -116,8 +143,8 @@ class Preflight:
         if report["train_rows"] and FINETUNE in self.steps:
             # Blocks of pre-training text may be more or fewer than its rows.
             is_unsure = recipe.train.objective == "pt" or (self.sample is not None and not self.sample.is_whole)
-            rows = 1 if recipe.train.objective == "pt" else report["train_rows"]
-            self.warnings += recipe.train.warnings_for(rows, at_least=is_unsure)
+            self.rows = 1 if recipe.train.objective == "pt" else report["train_rows"]
+            self.warnings += recipe.train.warnings_for(self.rows, self.pins.width, at_least=is_unsure)
         if TOKENIZER not in self.files:
             return
         if recipe.gate and not report["eval_rows"] and (self.sample is None or self.sample.is_whole):

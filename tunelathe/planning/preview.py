@@ -64,7 +64,8 @@ def preview(
                 yield file.readline().decode().rstrip()
 
     document = report.as_json()
-    document["notices"] = context.notices + document["notices"]
+    unasked = ["No teacher was asked, so a placeholder stands for each of its answers."] if data.teachers else []
+    document["notices"] = context.notices + unasked + document["notices"]
     return Preview(document, not report.training_rows + report.eval_rows, tokenizer, rows())
 
 

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from tunelathe.recipe.base import Count, Integer, Location, Number, Settings, as_list
+from tunelathe.recipe.base import Count, Integer, Location, ModelSource, Name, Number, Settings, as_list
 
 Shape = Literal["messages", "prompt_response", "preference", "labelled", "text", "tokens"]
 
@@ -52,8 +52,29 @@ class Tags(Settings):
     """The role of a turn whose text is a tool call as JSON."""
 
 
+class Teacher(Settings):
+    """The model that answers a source's prompts where they have no answer."""
+
+    model: ModelSource | None = None
+    """A Hub id, a folder or NAME@ALIAS, which runs where the base model is scored."""
+    endpoint: Name | None = None
+    """Or else one of the site file's `endpoints`."""
+    system: str | None = None
+    """Its own system prompt, in place of the one that the student is given."""
+    answers: list[Annotated[str, Field(min_length=1)]] = []
+    """The only answers to keep. Case, and quotes or a full stop around one, do not matter."""
+    max_new_tokens: Count = 512
+    """A longer answer is left out."""
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if (self.endpoint is None) == (self.model is None):
+            raise ValueError("give either `endpoint` or `model`.")
+        return self
+
+
 class Source(Settings):
-    placement = frozenset({"source", "force_download"})
+    placement = frozenset({"source", "force_download", "teacher"})  # a teacher enters keys through its answers
 
     source: Location
     """A file, folder, glob or archive, here or on s3://; an http(s) URL; hf://OWNER/NAME; or ms://OWNER/NAME."""
@@ -86,6 +107,8 @@ class Source(Settings):
     tags: Tags = Tags()
     system: str | None = None
     """A system prompt for the rows that have none."""
+    teacher: Teacher | None = None
+    """Answers the prompts that have no answer. See [Learning from a teacher](teacher.md)."""
     max_samples: Count | None = None
     """Read no more than this many rows, from the top."""
     samples: Count | None = None
@@ -140,6 +163,10 @@ class Source(Settings):
 Sources = Annotated[list[Source], BeforeValidator(lambda value: [] if value is None else as_list(value))]
 
 
+def source_name(split: str, number: int) -> str:
+    return f"{split}-{number + 1}"
+
+
 class Data(Settings):
     added = {"system": None, "columns": None}
 
@@ -176,6 +203,16 @@ class Data(Settings):
             return source.model_copy(update=shared)
 
         return [filled(source) for source in getattr(self, split)]
+
+    @property
+    def teachers(self) -> dict[str, Source]:
+        """The sources that have a teacher, by a name such as train-1."""
+        return {
+            source_name(split, number): source
+            for split in ("train", "eval")
+            for number, source in enumerate(self.sources(split))
+            if source.teacher
+        }
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:

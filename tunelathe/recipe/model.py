@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import TypeAdapter, WrapValidator, model_validator
+from pydantic import TypeAdapter, ValidationInfo, WrapValidator, model_validator
 
-from tunelathe.errors import suggestion
-from tunelathe.recipe.base import Labels, ModelSource, Name, Settings
+from tunelathe.errors import InputError, suggestion
+from tunelathe.files import canonical_json
+from tunelathe.recipe.base import Labels, ModelSource, Name, Settings, as_list, validate
 from tunelathe.recipe.benchmark import Benchmark, metric_name
 from tunelathe.recipe.data import Data
 from tunelathe.recipe.engines import AUTO, AnyEngine, Onnx
 from tunelathe.recipe.gate import FASTEST, Gate
+from tunelathe.recipe.search import MODEL, Search, searched_values, train_value
 from tunelathe.recipe.train import Train
 
 UNNAMED = "model"
@@ -42,12 +44,32 @@ def _auto_or_list(value: Any, _: object) -> Any:
     return value if value in (None, AUTO) else _ENGINES.validate_python(value)
 
 
+def _auto_or_values(value: Any, _: object, info: ValidationInfo) -> Any:
+    def held(key: str, each: Any) -> Any:
+        try:
+            return validate(Model, each, MODEL, info.context).model_dump() if key == MODEL else train_value(key, each)
+        except InputError as error:
+            raise ValueError(str(error)) from None
+
+    if value in (None, AUTO):
+        return value
+    if not isinstance(value, dict):
+        raise ValueError(f"must be `auto`, or keys with lists such as {{train.epochs: [1, 3]}}, not {value!r:.60}.")
+    found = {key: [held(key, each) for each in values] for key, values in searched_values(value).items()}
+    return {
+        key: list({canonical_json(each): each for each in values}.values()) for key, values in found.items()
+    } or None
+
+
 class Recipe(Settings):
     name: Name = UNNAMED
     """What its runs are listed under, and its name in the registry. Recipes without one share the default."""
     model: Model
     data: Data
     train: Train = Train()
+    search: Annotated[Search | None, WrapValidator(_auto_or_values)] = None
+    """Values to try for `model` and for keys of `train`, in every combination. `auto` finds the rate and the number of
+    epochs. See [Searching](search.md)."""
     convert: ConvertSettings = ConvertSettings()
     engines: Annotated[list[AnyEngine] | Literal["auto"] | None, WrapValidator(_auto_or_list)] = None
     """`auto` tries those that suit the model and the site. The default is ONNX int8 where that can be built, and []
@@ -55,6 +77,13 @@ class Recipe(Settings):
     benchmark: Benchmark = Benchmark()
     gate: Gate | None = None
     """Without it, nothing is promoted."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """A recipe that searches over models need not name one."""
+        if isinstance(value, dict) and MODEL not in value and isinstance(search := value.get("search"), dict):
+            return value | {MODEL: as_list(search[MODEL])[0]} if search.get(MODEL) else value
+        return value
 
     @property
     def holds_out(self) -> bool:
@@ -87,7 +116,9 @@ class Recipe(Settings):
             if self.engines:
                 raise ValueError("engines: a reward model scores text and cannot generate it. Leave `engines` out.")
             object.__setattr__(self, "engines", [])
-        if self.train.evaluates and not self.holds_out:
+        if self.train.objective != "sft" and self.data.teachers:
+            raise ValueError(f"data: a `teacher` gives answers for sft, and train.objective is {self.train.objective}.")
+        if self.train.evaluates and not (self.holds_out or self.search):
             raise ValueError("train: evaluating takes held-out rows. Set data.eval, or raise data.holdout above 0.")
         return self
 

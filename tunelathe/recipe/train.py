@@ -1,8 +1,9 @@
 """The recipe's `train` block."""
 
-from typing import Annotated, Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, WrapValidator, model_validator
 
 from tunelathe.recipe.base import Count, Integer, Labels, Number, Settings
 
@@ -10,8 +11,16 @@ Objective = Literal["pt", "sft", "rm", "kto", "dpo"]
 
 # With LoRA, and with every weight trained.
 _USUAL_RATES = {"pt": (2e-4, 1e-5), "sft": (2e-4, 1e-5), "rm": (1e-4, 1e-5), "kto": (2e-5, 1e-6), "dpo": (2e-5, 1e-6)}
-_FAR_FROM_USUAL = 75
+# tinker-cookbook's rule for Llama models, at its alpha. Nothing narrower than SmolLM2-135M has been tried.
+_RULE_RATE, _RULE_WIDTH, _RULE_EXPONENT, _RULE_ALPHA, _NARROWEST = 5e-4, 2000, 0.781, 32, 576
+_FAR_FROM_USUAL = 30
 _FEW_STEPS, _MANY_STEPS, _MANY_EPOCHS = 5, 1_000_000, 200
+_COUNT = TypeAdapter[int | None](Count | None)
+
+
+def _count_or_share(value: Any, _: object) -> Any:
+    """Choosing here keeps the names of the two types out of the path that an error gives."""
+    return value if isinstance(value, float) and 0 < value < 1 else _COUNT.validate_python(value)
 
 
 class Lora(Settings):
@@ -34,12 +43,12 @@ class Train(Settings):
     added_tokens: list[Annotated[str, Field(min_length=1)]] = []
     """Strings to add to the vocabulary as tokens of their own, whose embeddings are trained."""
     epochs: Count = 1
-    max_steps: Count | None = None
-    """Stop after this many optimizer steps, if the epochs have not ended sooner."""
+    max_steps: Annotated[int | float | None, WrapValidator(_count_or_share)] = None
+    """Stop after this many optimizer steps, if the epochs have not ended sooner. Below 1 it is a share of them."""
     batch_size: Count = 8
     """Examples per optimizer step, however many devices share them."""
     learning_rate: Annotated[Number, Field(gt=0)] | None = None
-    """The default follows the objective and the method: 2e-4 for sft with LoRA."""
+    """The default follows the objective and the method, and for sft and pt with LoRA the model's width and alpha."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup: Number = Field(0.0, ge=0)
@@ -72,27 +81,38 @@ class Train(Settings):
 
     @property
     def peak_learning_rate(self) -> float:
-        return self.learning_rate or self._usual_rate
+        return self.learning_rate or self._usual_rate(None)
 
-    @property
-    def _usual_rate(self) -> float:
-        return _USUAL_RATES[self.objective][self.method == "full"]
+    def _usual_rate(self, width: int | None) -> float:
+        if not width or self.method == "full" or self.objective not in ("pt", "sft"):
+            return _USUAL_RATES[self.objective][self.method == "full"]
+        by_width = (_RULE_WIDTH / max(width, _NARROWEST)) ** _RULE_EXPONENT
+        return float(f"{_RULE_RATE * by_width * math.sqrt(_RULE_ALPHA / self.lora.alpha):.2g}")
 
-    def resolved(self) -> Self:
-        """These settings with the defaults that follow from other keys written out, as keys and records need them."""
-        return self.model_copy(update={"learning_rate": self.peak_learning_rate})
+    def resolved(self, width: int | None = None) -> Self:
+        """These settings with the default rate written out, as keys and records need it.
 
-    def warnings_for(self, rows: int, *, at_least: bool = False) -> list[str]:
+        Without the model's width it is release 0.1's, whose records left it out.
+        """
+        return self.model_copy(update={"learning_rate": self.learning_rate or self._usual_rate(width)})
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return math.ceil(rows / self.batch_size)
+
+    def total_steps(self, rows: int) -> int:
+        steps, most = self.epochs * self.steps_per_epoch(rows), self.max_steps or math.inf
+        return int(min(steps, math.ceil(round(most * steps, 6)) if most < 1 else most))
+
+    def warnings_for(self, rows: int, width: int | None = None, *, at_least: bool = False) -> list[str]:
         """A notice if the rate or the number of steps is far outside reason for that many rows, or more."""
-        notices, ratio = [], self.peak_learning_rate / self._usual_rate
-        if not 1 / _FAR_FROM_USUAL <= ratio <= _FAR_FROM_USUAL:
+        notices, usual = [], self._usual_rate(width)
+        if not 1 / _FAR_FROM_USUAL <= (ratio := (self.learning_rate or usual) / usual) <= _FAR_FROM_USUAL:
             risk = "diverge" if ratio > 1 else "learn next to nothing"
             notices.append(
-                f"train.learning_rate is {self.learning_rate:g}, and {self._usual_rate:g} is usual for "
+                f"train.learning_rate is {self.learning_rate:g}, and {usual:g} is usual for "
                 f"{self.objective} with the method {self.method}. Training may {risk}."
             )
-        per_epoch = max(1, -(-rows // self.batch_size))
-        steps = min(self.epochs * per_epoch, self.max_steps or self.epochs * per_epoch)
+        per_epoch, steps = self.steps_per_epoch(max(1, rows)), self.total_steps(max(1, rows))
         if steps > _MANY_STEPS or (steps / per_epoch > _MANY_EPOCHS and not (at_least and self.max_steps)):
             notices.append(
                 f"Training takes {'at least ' * at_least}{steps:,} steps, which is {steps // per_epoch:,} passes over "

@@ -35,13 +35,10 @@ def new_run_id() -> str:
 
 def begin(record: RunRecord, recipe: Recipe, site: Site, store: Store, access: Access, observer: Observer) -> Run:
     """Check and pin a recipe, and open its run. `record` gives the run's id, and the stages that it is asked for."""
-    record.name, record.recipe = (
-        recipe.name,
-        recipe.model_copy(update={"train": recipe.train.resolved()}).model_dump(mode="json"),
-    )
+    record.name, record.recipe = recipe.name, recipe.model_dump(mode="json")
     with recording_rejection(store, record):
         pins = checked_pins(recipe, site, store, access, record.notices, record.until)
-    record.pins, record.engines = pins.model_dump(mode="json"), [placed.engine.title for placed in pins.engines]
+    record.pins = pins.model_dump(mode="json")
     return Run(site, store, record, observer)
 
 

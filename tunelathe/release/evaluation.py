@@ -164,6 +164,8 @@ class Evaluator:
         assert source is not None
         if source.samples or source.weight:
             raise InputError("`samples` and `weight` are for training. Use data.max_samples to take the first rows.")
+        if source.teacher:
+            raise InputError("`teacher` is for a recipe's sources. To have a model answer a file, use `predict`.")
         if record := self._first_trained.record:
             data = Recipe.model_validate(record.recipe).data
             trained = (data.sources("eval") or data.sources("train"))[0].columns

@@ -67,6 +67,9 @@ def decide(run: Run) -> None:
             "never promoted automatically. Change the data or the recipe, or use `tunelathe promote`."
         )
         findings.insert(0, Finding(rule="rolled_back", passed=False, text=text))
+    if run.record.metrics(TOKENIZE).get("model_labelled", {}).get("eval_rows"):
+        text = "Held-out answers are a teacher's, so these scores are agreement with it."
+        findings.append(Finding(rule="model_labelled", passed=True, text=text))
     passed, change = all(finding.passed for finding in findings), None
     if passed and gate.promote:
         change = log.promotion(candidate, gate.promote, " ".join(["Passed the gate.", *(f.text for f in findings)]))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.step import TOKENIZE
 from tunelathe.store.store import Store
 
 
@@ -27,7 +28,18 @@ def lineage(store: Store, record: RunRecord) -> dict[str, Any]:
         ],
         "data": [{"split": name.partition("/")[0]} | file for name, file in record.pins["data"]["files"].items()],
         "tools": {name: " and ".join(versions) for name, versions in tools.items()},
-    }
+    } | _teachers(record)
+
+
+def _teachers(record: RunRecord) -> dict[str, Any]:
+    if not (rows := record.metrics(TOKENIZE).get("model_labelled")):
+        return {}
+    models = [
+        (who["endpoint"] or {}).get("model") or who["model"]["registered"] or each["settings"]["model"]
+        for each in record.pins["teachers"].values()
+        if (who := each["respondent"])
+    ]
+    return {"model_labelled": rows | {"teachers": list(dict.fromkeys(models))}}
 
 
 def lineage_facts(origins: dict[str, Any], *, whole_paths: bool = True) -> list[tuple[str, str]]:
@@ -43,5 +55,8 @@ def lineage_facts(origins: dict[str, Any], *, whole_paths: bool = True) -> list[
     facts += [("weights", f"{shown(file['location'])} ({file['version']})") for file in weights]
     facts += [(file["split"], f"{shown(file['location'])} ({file['version']})") for file in origins["data"]]
     facts += [(each["split"], f"{each['repository']} at {each['commit']}") for each in origins["data_sets"]]
+    if taught := origins.get("model_labelled"):
+        rows = f"{taught['train_rows']:,} training and {taught['eval_rows']:,} held-out rows are model-labelled"
+        facts.append(("labels", f"{rows}, by {', '.join(map(shown, taught['teachers']))}"))
     facts.append(("tools", ", ".join(f"{name} {version}" for name, version in origins["tools"].items())))
     return [(label, text) for label, text in facts if text]

@@ -1,6 +1,7 @@
 """A run's report: one HTML file with no scripts and nothing to fetch. Whatever came from a user is escaped."""
 
 import contextlib
+import functools
 import json
 from importlib import resources
 from typing import Any
@@ -14,8 +15,8 @@ from tunelathe.pipeline.step import BASE, DATA_REPORT, FINETUNE, TOKENIZE, TUNED
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.report import charts
 from tunelathe.report.mistakes import mistakes_in
-from tunelathe.report.summary import models_in, shipped_model, summarize
-from tunelathe.report.table import metric_heading, percent, size_text, verdict
+from tunelathe.report.summary import measures_agreement, models_in, shipped_model, summarize
+from tunelathe.report.table import candidate_rows, metric_heading, percent, size_text, verdict
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
 
@@ -44,11 +45,13 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         history = _history(store, record)
     training = record.metrics(FINETUNE)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"percent": percent, "size": size_text, "label": metric_heading}
+    heading = functools.partial(metric_heading, is_agreement=measures_agreement(summary))
+    environment.filters |= {"percent": percent, "size": size_text, "label": heading}
     page = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8")).render(
         run=summary,
         verdict=verdict(summary),
         models=models,
+        candidates=candidate_rows(summary),
         metrics=metrics,
         metric=metric,
         scatters=charts.quality_against_speed(models, metric),

@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from tunelathe.escapes import visible
-from tunelathe.report.table import result_rows, verdict
+from tunelathe.report.table import candidate_rows, result_rows, verdict
 
 _WIDEST_PADDING = 40
 # Whatever could start markup, a link or a list where it stands. The rest stays bare, so the text reads well as it is.
@@ -34,7 +34,7 @@ def run_page(summary: dict[str, Any], report: str | None) -> str:
     if (gate := summary["gate"]) and gate["passed"] and gate["alias"]:
         command = shlex.join(["tunelathe", "serve", f"{summary['name']}@{gate['alias']}", "--store", summary["store"]])
         parts.append(f"To serve it, run: {escape(command)}")
-    parts += [table(rows) for rows in (result_rows(summary), steps) if len(rows) > 1]
+    parts += [table(rows) for rows in (candidate_rows(summary), result_rows(summary), steps) if len(rows) > 1]
     return "\n\n".join(parts)
 
 

@@ -4,9 +4,21 @@ import math
 from typing import Any
 
 from tunelathe.pipeline.records import RunRecord
-from tunelathe.pipeline.step import BASE, MERGE, TOKENIZE, TUNED, StepId, Subject
+from tunelathe.pipeline.step import (
+    BASE,
+    CHOICE,
+    FINETUNE,
+    FIRST_CHOICE,
+    MERGE,
+    TEACHER,
+    TOKENIZE,
+    TUNED,
+    StepId,
+    Subject,
+)
 from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.gate import USUAL_QUANTIZATION_LOSS
+from tunelathe.report.learning import learning_notices
 
 Figures = dict[str, Any]
 _LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
@@ -38,6 +50,19 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
         for step in record.steps
         if step.error and (step.subject, step.role) == (TUNED, "speed")
     ]
+    notices += [
+        f"The teacher could not be scored. {step.error}"
+        for step in record.steps
+        if step.error and step.subject == TEACHER and step.stage == "benchmark"
+    ]
+    if losses := record.metrics(FINETUNE).get("losses"):
+        notices += learning_notices(losses, record.recipe["train"])
+    further = _search(record) | _teaching(record, notices)
+    notices += [
+        f"{each['name']} was tried, and failed. {each['error']}"
+        for each in further.get("candidates", ())
+        if each["error"]
+    ]
     return record.model_dump(include={"run", "name", "status", "started", "finished", "error", "flow_run"}) | {
         "store": store_url,
         "base": scores_of(record, BASE),
@@ -47,7 +72,41 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
         "gate": record.gate,
         "steps": [step.model_dump() for step in record.steps],
         "notices": list(dict.fromkeys(notices)),
+        **further,
     }
+
+
+def _search(record: RunRecord) -> Figures:
+    """The candidates that have been tried, with their figures on the validation rows."""
+    choice, candidates = record.metrics(CHOICE) or record.metrics(FIRST_CHOICE), []
+    for each in record.pins.get("candidates", []):
+        name, subject = each["name"], Subject("candidate", each["name"])
+        if steps := [step for step in record.steps if step.subject == subject]:
+            candidates.append(
+                {"name": name, "settings": each["settings"], "chosen": record.chosen.get(CHOICE) == name}
+                | {"score": choice.get("scores", {}).get(name), "loss": choice.get("losses", {}).get(name)}
+                | {"error": next((step.error for step in steps if step.error), None)}
+            )
+    if not record.pins.get("candidates"):
+        return {}
+    return {"candidates": candidates, "search": {"metric": choice.get("metric"), "rows": choice.get("rows")}}
+
+
+def _teaching(record: RunRecord, notices: list[str]) -> Figures:
+    rows = record.metrics(TOKENIZE)
+    if not (taught := rows.get("model_labelled")):
+        return {}
+    if taught["eval_rows"]:
+        notices.append(
+            f"{taught['eval_rows']:,} of the {rows['eval_rows']:,} held-out answers are a teacher's, so scores on them "
+            "are agreement with it, and not accuracy. Put rows with true answers in data.eval."
+        )
+    return {"model_labelled": taught, "teacher": scores_of(record, TEACHER)}
+
+
+def measures_agreement(summary: dict[str, Any]) -> bool:
+    """Whether held-out answers are a teacher's."""
+    return bool(summary.get("model_labelled", {}).get("eval_rows"))
 
 
 def replay_ms(model: Figures) -> float | None:
@@ -62,8 +121,9 @@ def _keeps_quality(engine: Figures, tuned: Figures) -> bool:
 
 
 def models_in(summary: dict[str, Any]) -> list[Figures]:
-    """The base model, the tuned model and the engines, as far as they have figures, each with its `name`."""
-    models = [{"name": name} | summary[name] for name in ("base", "tuned") if any(summary[name].values())]
+    """The teacher, the base and tuned models and the engines, as far as they have figures, each with its `name`."""
+    names = ("teacher", "base", "tuned")
+    models = [{"name": name} | summary[name] for name in names if any(summary.get(name, {}).values())]
     return [*models, *summary["engines"]]
 
 

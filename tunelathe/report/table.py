@@ -1,9 +1,10 @@
 """Lays a run's summary out as rows of text, for the terminal and for Prefect's UI alike."""
 
+import functools
 from typing import Any
 
 from tunelathe.recipe.benchmark import JUDGE
-from tunelathe.report.summary import models_in, replay_ms
+from tunelathe.report.summary import measures_agreement, models_in, replay_ms
 
 _WEAKEST = 3
 
@@ -11,9 +12,10 @@ _WEAKEST = 3
 def result_rows(summary: dict[str, Any]) -> list[list[str]]:
     """A heading row, then one for each model and each of its loads. Empty columns are left out."""
     rows: list[dict[str, str]] = []
+    heading = functools.partial(metric_heading, is_agreement=measures_agreement(summary))
     for model in models_in(summary):
         first = {"model": model["name"]}
-        first |= {metric_heading(metric): percent(value) for metric, value in (model["quality"] or {}).items()}
+        first |= {heading(metric): percent(value) for metric, value in (model["quality"] or {}).items()}
         if "loss" in model:
             first["loss"] = f"{model['loss']:.3f}"
         if model.get("bytes"):
@@ -53,8 +55,23 @@ def difference_rows(quality: dict[str, dict[str, Any]]) -> list[list[str]]:
     return rows
 
 
-def metric_heading(metric: str) -> str:
-    return "judge (a model's)" if metric == JUDGE else metric if ":" in metric else metric.replace("_", " ")
+def candidate_rows(summary: dict[str, Any]) -> list[list[str]]:
+    """A heading row, then each candidate of a search. Nothing without one."""
+    if not summary.get("candidates"):
+        return []
+    metric = summary["search"]["metric"]
+    rows = [["candidate", f"validation {metric_heading(metric or 'score')}", "validation loss", "outcome"]]
+    for each in summary["candidates"]:
+        loss = "n/a" if each["loss"] is None else f"{each['loss']:.3f}"
+        rows.append(
+            [each["name"], percent(each["score"]), loss, "failed" if each["error"] else "chosen" * each["chosen"]]
+        )
+    return rows
+
+
+def metric_heading(metric: str, *, is_agreement: bool = False) -> str:
+    heading = "judge (a model's)" if metric == JUDGE else metric if ":" in metric else metric.replace("_", " ")
+    return f"agreement by {heading}" if is_agreement else heading
 
 
 def weak_spots(model: dict[str, Any]) -> list[str]:

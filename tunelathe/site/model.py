@@ -97,7 +97,9 @@ class Site(Settings):
     tools: Tools = Tools()
     """For steps that run in the parent flow. Each pool has `tools` of its own."""
     endpoints: dict[Name, Endpoint] = {}
-    """Models behind OpenAI-style servers, to judge with or to evaluate: see [Evaluating](evaluating.md)."""
+    """Models behind OpenAI-style servers, to teach, judge or be evaluated: see [Evaluating](evaluating.md)."""
+    max_candidates: Count = 16
+    """The most trainings that one recipe's `search` may ask for."""
     notify: Annotated[list[Notify], BeforeValidator(as_list)] = []
     """Who is told how runs end: see [Notifications and MLflow](notifications.md)."""
     mlflow: Mlflow | None = None

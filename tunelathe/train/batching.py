@@ -1,7 +1,6 @@
 """Decides which examples make up each step, and cuts a step into micro-batches for each process."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,19 +12,10 @@ from tunelathe.train.tree import added_nodes
 TokenizedExample = list[Sequence]
 
 
-def steps_per_epoch(examples: int, settings: Train) -> int:
-    return math.ceil(examples / settings.batch_size)
-
-
-def total_steps(examples: int, settings: Train) -> int:
-    steps = settings.epochs * steps_per_epoch(examples, settings)
-    return min(steps, settings.max_steps or steps)
-
-
 def step_examples(examples: int, settings: Train, start: int = 0) -> Iterator[list[int]]:
     """The examples of each step from `start` on. They follow from the seed alone, so resuming needs no saved order."""
-    per_epoch = steps_per_epoch(examples, settings)
-    for epoch, steps in itertools.groupby(range(start, total_steps(examples, settings)), lambda s: s // per_epoch):
+    per_epoch = settings.steps_per_epoch(examples)
+    for epoch, steps in itertools.groupby(range(start, settings.total_steps(examples)), lambda s: s // per_epoch):
         order = np.random.default_rng([settings.seed, epoch]).permutation(examples)
         for step in steps:
             first = step % per_epoch * settings.batch_size

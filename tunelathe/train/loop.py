@@ -15,7 +15,7 @@ from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.recipe.train import Train
 from tunelathe.train import memory
-from tunelathe.train.batching import in_batches, shared_tokens, step_examples, steps_per_epoch, total_steps
+from tunelathe.train.batching import in_batches, shared_tokens, step_examples
 from tunelathe.train.distributed.loading import read_whole
 from tunelathe.train.distributed.parallel import World, replicate, require_sharded, shard, whole
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
@@ -54,7 +54,7 @@ class Training:
         self.splits = {name: Rows(job.inputs[name], settings.objective, ending, settings.seed) for name in names}
         if not all(self.splits.values()):
             raise InputError("There are no held-out rows to evaluate on. Set data.eval, or raise data.holdout.")
-        self._steps = total_steps(len(self.splits["train"]), settings)
+        self._steps = settings.total_steps(len(self.splits["train"]))
         self.notices += settings.unused_keys()
         if settings.warmup >= self._steps:
             self.notices.append(f"train.warmup outlasts the run's {self._steps} steps, so the rate never peaks.")
@@ -145,7 +145,7 @@ class Training:
 
     def _evaluate_if_due(self) -> None:
         history, settings = self.state.history, self._settings
-        every = settings.eval_steps or steps_per_epoch(len(self.splits["train"]), settings)
+        every = settings.eval_steps or settings.steps_per_epoch(len(self.splits["train"]))
         if settings.evaluates and (history.step % every == 0 or history.step == self._steps):
             rows = self.splits["eval"]
             figures = self._within_memory(

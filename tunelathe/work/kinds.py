@@ -1,13 +1,13 @@
 """Every kind of step, in the order of a run. Their class names are hashed into keys, so they never change."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from tunelathe.recipe.base import Settings
 from tunelathe.recipe.data import Columns, Data, Source
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.train import Objective, Train
 from tunelathe.site.endpoint import Endpoint
-from tunelathe.work.base import PinnedFiles, Work
+from tunelathe.work.base import PinnedFiles, Stage, Work
 
 # With LoRA, and with every weight trained. They describe stored results, so they stay when the defaults change.
 _FIRST_DEFAULT_RATES = {
@@ -51,6 +51,7 @@ class Tokenize(Work):
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
     version = 6
     placement = frozenset({"metrics"})
+    added = {"validation": False}
 
     data: Data
     objective: Objective
@@ -58,6 +59,8 @@ class Tokenize(Work):
     added_tokens: list[str] = []
     metrics: list[str] = []
     """Those that must give the held-out answers full marks. They can fail the step, but never change its result."""
+    validation: bool = False
+    """Whether to split rows off the training rows, for a search to choose by."""
 
 
 class ReadRows(Work):
@@ -155,17 +158,35 @@ class Build(EngineWork):
     engine: AnyEngine
 
 
+class Teaching(Settings):
+    system: str | None
+    """Takes the place of each question's system prompt."""
+    answers: list[str]
+    weights: str | None
+    """Stands for a local model in the keys of its stored answers."""
+
+
 class Asking(EngineWork):
     """Work that asks a model: an endpoint, or else an engine, or else a Hugging Face folder, with torch."""
 
-    stage = "benchmark"
-    added = EngineWork.added | {"endpoint": None, "defaults": None}
+    stage: ClassVar[Stage] = "benchmark"
+    added = EngineWork.added | {"endpoint": None, "defaults": None, "teaching": None}
 
     engine: AnyEngine | None
     endpoint: Endpoint | None = None
     defaults: dict[str, Any] | None = None
     """The system prompt, tools and template arguments for questions that bring none."""
     max_new_tokens: int | None = None
+    teaching: Teaching | None = None
+
+
+class Label(Asking):
+    stage = "tokenize"
+    function = "tunelathe.evaluation.label:label_prompts"
+
+    split: str
+    number: int
+    source: Source
 
 
 class Generate(Asking):
@@ -173,6 +194,14 @@ class Generate(Asking):
 
     retokenize: bool = False
     """Whether the rows were not tokenized for this model, so that the prompts must be made again."""
+
+
+class Validate(Work):
+    stage = "finetune"
+    function = "tunelathe.evaluation.validate:validate_candidate"
+
+    objective: Objective
+    max_new_tokens: int | None
 
 
 class Predict(Asking):
@@ -200,12 +229,13 @@ class Quality(Work):
 
 
 class Select(Work):
-    stage = "benchmark"
-    function = "tunelathe.evaluation.quality:select_best"
+    stage = "finetune"
+    function = "tunelathe.evaluation.validate:select_best"
 
-    metric: str
+    metric: str | None
+    """None where there is only a loss."""
     candidates: list[str]
-    """The names of its inputs. A tie goes to the earlier."""
+    """Each has the inputs NAME:loss and NAME:scores, unless it failed. A tie in both goes to the earlier."""
 
 
 class Fidelity(EngineWork):

@@ -19,9 +19,12 @@ _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.(?:arrow|parquet)")
 _SPLIT_WORDS = [word for words in _SPLITS for word in words]
 
 
-def choose_files(names: list[str], where: str, split: str | None, folder: str | None, notices: list[str]) -> list[str]:
+def choose_files(
+    names: list[str], where: str, split: str | None, folder: str | None, notices: list[str], *, requests: bool = False
+) -> list[str]:
+    """`requests` says whether a request log's prompts are wanted, and not only its feedback."""
     wanted = [name for name in names if not folder or PurePosixPath(name).is_relative_to(folder)]
-    if any(map(is_requests, wanted)) and not (wanted := [name for name in wanted if not is_requests(name)]):
+    if not requests and any(map(is_requests, wanted)) and not (wanted := [n for n in wanted if not is_requests(n)]):
         return []  # a request log with no feedback yet
     visible = [name for name in wanted if not _NOT_DATA.search(name)]
     chosen = [name for name in visible if is_bundle(name) or _suffix(name) in SUFFIXES]

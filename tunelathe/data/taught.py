@@ -1,0 +1,60 @@
+"""Reads a source that has a teacher: each row without an answer gets the one that the teacher gave its prompt."""
+
+from pathlib import Path
+from typing import Any
+
+from tunelathe.data.example import Example, Message, Rejection, RowError
+from tunelathe.data.predictions import stream_rows
+from tunelathe.data.shapes import Shaper
+from tunelathe.files import canonical_json, sha256
+from tunelathe.recipe.data import Source
+
+TAUGHT_ROWS, LEFT_OUT_ROWS = "rows.jsonl", "left_out.jsonl"
+UNANSWERED = "its teacher gave no usable answer"
+"""The reason for a rejection that the teacher's step has counted already."""
+PLACEHOLDER = "(the teacher's answer)"
+
+TaughtAnswers = dict[str, Message]
+"""By `question_key`."""
+
+
+def question_key(messages: list[Message], tools: Any, options: Any) -> str:
+    return sha256(canonical_json([messages, tools, options]))
+
+
+def taught_row(example: Example, answer: Message) -> dict[str, Any]:
+    """A row of the teacher's step, which can be trained on as it is."""
+    given = {key: value for key in ("tools", "chat_template_kwargs") if (value := getattr(example, key))}
+    return {"messages": [*example.messages[:-1], answer]} | given | {"labelled_by": "model"}
+
+
+def read_answers(folder: Path) -> TaughtAnswers:
+    return {
+        question_key(row["messages"][:-1], row.get("tools"), row.get("chat_template_kwargs")): row["messages"][-1]
+        for row in stream_rows(folder / TAUGHT_ROWS)
+    }
+
+
+class TaughtShaper(Shaper):
+    """Without `answers` the teacher has not been asked yet, and a placeholder stands for each."""
+
+    def __init__(self, source: Source, answers: TaughtAnswers | None) -> None:
+        super().__init__(source, "sft")
+        self._answers = answers
+
+    def examples(self, row: Any, name: str, line: int) -> list[Example | Rejection]:
+        own = super().examples(row, name, line)
+        if any(isinstance(each, Example) and (each.tokens or each.messages[-1]["role"] == "assistant") for each in own):
+            return own
+        try:
+            example = self.question(row, name, line)
+        except RowError as error:
+            return [Rejection(name, line, str(error))]
+        answer: Message | None = {"role": "assistant", "content": PLACEHOLDER}
+        if self._answers is not None:
+            answer = self._answers.get(question_key(example.messages, example.tools, example.chat_template_kwargs))
+        if answer is None:
+            return [Rejection(name, line, UNANSWERED)]
+        example.messages.append(dict(answer))
+        example.is_taught = True
+        return [example]

@@ -1,0 +1,66 @@
+"""Asks a model as a teacher: under its own system prompt, and never twice for one prompt."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from tunelathe.data.replies import ParsedReply
+from tunelathe.engines.asker import BATCH_SIZE, Answered, Asker, Question
+from tunelathe.files import canonical_json, sha256
+from tunelathe.progress import OnProgress, Progress
+from tunelathe.work.base import Answers
+from tunelathe.work.kinds import Teaching
+
+_AROUND_AN_ANSWER = " \t\r\n\"'`*."
+
+
+class TeacherAsker:
+    def __init__(self, asker: Asker, teaching: Teaching, answers: Answers) -> None:
+        self._asker, self._teaching, self._answers = asker, teaching, answers
+        self.parser, self.defaults = asker.parser, asker.defaults
+        self._listed = {_plain(answer): answer for answer in teaching.answers}
+
+    def answer(self, questions: Sequence[Question], limit: int, progress: OnProgress) -> list[Answered]:
+        return list(map(self._as_listed, self._answer(list(map(self._with_own_system, questions)), limit, progress)))
+
+    def _answer(self, questions: list[Question], limit: int, progress: OnProgress) -> list[Answered]:
+        if self._teaching.weights is None:  # an endpoint stores its answers itself
+            return self._asker.answer(questions, limit, progress)
+        asked_as = [self._teaching.weights, self.defaults.model_dump(), limit]
+        keys = [sha256(canonical_json([*asked_as, vars(question)])) for question in questions]
+        distinct = dict(zip(keys, questions, strict=True))
+        found = {key: stored for key in distinct if (stored := self._answers.get(key))}
+        waiting = sorted((key for key in distinct if key not in found), key=lambda key: distinct[key].most_tokens)
+        for start in range(0, len(waiting), BATCH_SIZE):
+            progress(Progress(done=len(found), total=len(distinct), unit="row"))
+            batch = waiting[start : start + BATCH_SIZE]
+            answers = self._asker.answer([distinct[key] for key in batch], limit, lambda _: None)
+            for key, answered in zip(batch, answers, strict=True):
+                self._answers[key] = found[key] = _as_json(answered)
+        return [_from_json(found[key]) for key in keys]
+
+    def _as_listed(self, answered: Answered) -> Answered:
+        """Spell an allowed answer as the list does, for the student to learn and for the teacher's own score."""
+        if (listed := self._listed.get(_plain(answered.reply))) is None:
+            return answered
+        vars(reply := ParsedReply(listed)).update(vars(answered.reply), content=listed)
+        return dataclasses.replace(answered, reply=reply)
+
+    def _with_own_system(self, question: Question) -> Question:
+        if self._teaching.system is None or not question.messages:
+            return question
+        turns = question.messages[question.messages[0]["role"] == "system" :]
+        return dataclasses.replace(question, messages=[{"role": "system", "content": self._teaching.system}, *turns])
+
+
+def _plain(answer: str) -> str:
+    return answer.strip(_AROUND_AN_ANSWER).casefold() or answer.strip()
+
+
+def _as_json(answered: Answered) -> dict[str, Any]:
+    return vars(answered) | {"reply": str(answered.reply), "parts": vars(answered.reply)}
+
+
+def _from_json(stored: dict[str, Any]) -> Answered:
+    vars(reply := ParsedReply(stored["reply"])).update(stored["parts"])
+    return Answered(reply, stored["stopped"], stored["refusal"])

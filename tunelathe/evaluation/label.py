@@ -1,0 +1,86 @@
+"""The step in which a teacher answers the prompts of one source."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+from tunelathe.data.example import Example
+from tunelathe.data.fetch import fetched_source
+from tunelathe.data.predictions import line_of
+from tunelathe.data.prepare import shaped_rows
+from tunelathe.data.taught import LEFT_OUT_ROWS, TAUGHT_ROWS, TaughtShaper, question_key, taught_row
+from tunelathe.engines.asker import DEFAULT_NEW_TOKENS, Answered, Question, open_asker
+from tunelathe.errors import InputError
+from tunelathe.progress import Progress
+from tunelathe.work.base import Context, Inputs, Result
+from tunelathe.work.kinds import Label
+
+_PROMPTS_AT_ONCE = 4096
+_REASONS = {
+    "refused": "were refused",
+    "cut_off": "were cut off at teacher.max_new_tokens",
+    "empty": "were empty",
+    "not_allowed": "were not among teacher.answers",
+}
+
+
+def label_prompts(work: Label, inputs: Inputs, context: Context) -> Result:
+    """Each different prompt gets a line in one of two files: with its answer, or with why that was left out."""
+    folder, limit = context.folder("rows"), work.max_new_tokens or DEFAULT_NEW_TOKENS
+    allowed = work.teaching.answers if work.teaching else []
+    sizes = [_question(example).most_tokens for example in _unanswered(work, inputs)]
+    waiting, done, faults, first = _unanswered(work, inputs), 0, Counter[str](), ""
+
+    def progress(event: Progress) -> None:
+        context.progress(Progress(done=done + event.done, total=len(sizes), unit="prompt"))
+
+    with (
+        open_asker(work, inputs, context, max(sizes, default=0) + limit) as asker,
+        (folder / TAUGHT_ROWS).open("wb") as kept,
+        (folder / LEFT_OUT_ROWS).open("wb") as left_out,
+    ):
+        while examples := list(itertools.islice(waiting, _PROMPTS_AT_ONCE)):
+            answers = asker.answer(list(map(_question, examples)), limit, progress)
+            for example, answered in zip(examples, answers, strict=True):
+                text, calls = answered.reply.content.strip(), answered.reply.tool_calls
+                if fault := _fault(answered, allowed):
+                    faults[fault] += 1
+                    first = first or f"{example.origin}: {answered.refusal or repr(text[:100])}"
+                    row = taught_row(example, {"role": "assistant", "content": text})
+                    left_out.write(line_of(row | {"reason": fault}))
+                else:
+                    answer = {"role": "assistant", "content": text}
+                    kept.write(line_of(taught_row(example, answer | ({"tool_calls": calls} if calls else {}))))
+            done += len(examples)
+    if faults:
+        counts = ", ".join(f"{count:,} {_REASONS[fault]}" for fault, count in faults.items())
+        account = f"Of the teacher's {done:,} answers, {counts}."
+        if faults.total() == done:
+            raise InputError(f"{account} None is left. Check teacher.system. The first is for {first}")
+        context.notices.append(f"{account} They are left out. The first is for {first}")
+    return Result({"rows": folder}, {"prompts": done, "answers": done - faults.total(), "left_out": dict(faults)})
+
+
+def _unanswered(work: Label, inputs: Inputs) -> Iterator[Example]:
+    source, paths = fetched_source(inputs["files"], work.split, work.number, work.source)
+    seen = set()
+    for example in shaped_rows(paths, source, TaughtShaper(source, None), []):
+        if isinstance(example, Example) and example.is_taught:
+            key = question_key(example.messages[:-1], example.tools, example.chat_template_kwargs)
+            if key not in seen:
+                seen.add(key)
+                yield example
+
+
+def _question(example: Example) -> Question:
+    return Question(example.messages[:-1], example.tools, example.chat_template_kwargs)
+
+
+def _fault(answered: Answered, allowed: list[str]) -> str | None:
+    found = {
+        "refused": answered.refusal,
+        "cut_off": not answered.stopped,
+        "empty": not (answered.reply.content.strip() or answered.reply.tool_calls),
+        "not_allowed": allowed and answered.reply not in allowed,
+    }
+    return next((fault for fault, holds in found.items() if holds), None)

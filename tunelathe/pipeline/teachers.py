@@ -1,0 +1,73 @@
+"""Pins each source's teacher, and makes the steps in which it answers prompts and is scored."""
+
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from tunelathe.files import canonical_json, sha256
+from tunelathe.pipeline.scoring import Respondent, pin_base_model, pin_endpoint
+from tunelathe.pipeline.step import DATA_FILES, EVAL_ROWS, TEACHER, Output, Step, StepId, Subject
+from tunelathe.recipe.data import Data, Teacher, source_name
+from tunelathe.site.access import Access
+from tunelathe.site.machine import Place
+from tunelathe.site.model import Site
+from tunelathe.store.registry import find_version
+from tunelathe.store.store import Store
+from tunelathe.work.kinds import Generate, Label, Teaching
+
+
+class PinnedTeacher(BaseModel):
+    respondent: Respondent
+    teaching: Teaching
+    settings: Teacher
+
+    @property
+    def asked_with(self) -> dict[str, object]:
+        return {"teaching": self.teaching, "max_new_tokens": self.settings.max_new_tokens}
+
+
+def pin_teachers(
+    data: Data, place: Place, site: Site, store: Store | None, access: Access, notices: list[str]
+) -> dict[str, PinnedTeacher]:
+    """By the name of each source that has one. Sources with the same model share its fetch."""
+    models: dict[tuple[str | None, str | None], Respondent] = {}
+    pinned = {}
+    for source, teacher in ((name, each.teacher) for name, each in data.teachers.items() if each.teacher):
+        if (key := (teacher.endpoint, teacher.model)) not in models:
+            name = f"{TEACHER.name}-{len(models) + 1}" if models else TEACHER.name
+            models[key] = (
+                pin_endpoint(teacher.endpoint, name, site, access)
+                if teacher.endpoint
+                else pin_base_model(str(teacher.model), name, place, store, access, notices)
+            )
+        model, system = models[key].model, teacher.system
+        if system is None and store and model and model.registered:  # a version is asked as it was trained
+            system = (find_version(store, model.registered)[1].defaults or {}).get("system")
+        weights = model and sha256(canonical_json(model.identity()))
+        teaching = Teaching(system=system, answers=teacher.answers, weights=weights)
+        pinned[source] = PinnedTeacher(respondent=models[key], teaching=teaching, settings=teacher)
+    return pinned
+
+
+def taught_rows(teachers: dict[str, PinnedTeacher]) -> dict[str, Output]:
+    """What tokenizing reads of the teachers."""
+    return {name: Output(StepId(Subject("data", name), "labels"), "rows") for name in teachers}
+
+
+def labelling_steps(data: Data, teachers: dict[str, PinnedTeacher]) -> Iterator[Step]:
+    yield from {step.id: step for each in teachers.values() for step in each.respondent.fetching()}.values()
+    for split in ("train", "eval"):
+        for number, source in enumerate(data.sources(split)):
+            if teacher := teachers.get(name := source_name(split, number)):
+                settings = {"split": split, "number": number, "source": source}
+                step = taught_rows(teachers)[name].step
+                yield teacher.respondent.asking(step, Label, {"files": DATA_FILES}, **settings, **teacher.asked_with)
+
+
+def teacher_replies(data: Data, teachers: dict[str, PinnedTeacher]) -> Step | None:
+    """The step in which the first teacher replies to the held-out prompts, if some source of them has true answers."""
+    if not teachers or all(source.teacher for source in data.eval or data.train):
+        return None
+    teacher = next(iter(teachers.values()))
+    step = StepId(TEACHER, "replies")
+    return teacher.respondent.asking(step, Generate, {"eval": EVAL_ROWS}, retokenize=True, **teacher.asked_with)

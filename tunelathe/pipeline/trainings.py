@@ -1,0 +1,111 @@
+"""The steps that train: once for a plain recipe, and for each candidate of a search, with the choice among them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from tunelathe.files import canonical_json, sha256
+from tunelathe.pipeline.pins import Candidate, Pins
+from tunelathe.pipeline.step import (
+    CHOICE,
+    DATA_FILES,
+    FETCH_BASE,
+    FIRST_CHOICE,
+    TOKENIZE,
+    Output,
+    Step,
+    StepId,
+    Subject,
+)
+from tunelathe.pipeline.teachers import taught_rows
+from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.search import MODEL, marked, trial_name
+from tunelathe.work.kinds import Finetune, Select, Tokenize, Validate
+
+Chosen = Mapping[StepId, str]
+"""The candidate that each choice so far has fallen on. Until one is made, the first is presumed."""
+
+
+def as_chosen(recipe: Recipe, pins: Pins, chosen: Chosen) -> tuple[Recipe, Pins]:
+    """The recipe and the pins of the training that is shipped."""
+    if not pins.candidates:
+        return recipe.model_copy(update={"train": recipe.train.resolved(pins.width)}), pins
+    winner = next((each for each in pins.candidates if each.name == chosen.get(CHOICE)), pins.candidates[0])
+    return winner.applied(recipe, pins)
+
+
+def tried_candidates(pins: Pins, chosen: Chosen) -> list[Candidate]:
+    """Those of the first round, and then those that follow its winner."""
+    first = [each for each in pins.candidates if each.follows is None]
+    return first + [each for each in pins.candidates if each.follows == chosen.get(FIRST_CHOICE, first[0].name)]
+
+
+def training_steps(
+    recipe: Recipe, pins: Pins, subject: Subject, base: StepId, tokens: StepId, checked: list[str]
+) -> list[Step]:
+    """The steps that fetch a base model, tokenize for it and train it. `checked` are metrics to try on the answers."""
+    train, is_search = recipe.train, bool(pins.candidates)
+    tokenize = Tokenize(
+        data=recipe.data,
+        objective=train.objective,
+        chat_template=recipe.model.chat_template,
+        added_tokens=train.added_tokens,
+        metrics=checked,
+        validation=is_search,
+    )
+    rows = {"files": DATA_FILES, "tokenizer": Output(base, "tokenizer")} | taught_rows(pins.teachers)
+    reads = {"weights": Output(base, "weights")} | {name: Output(tokens, name) for name in ("tokenizer", "train")}
+    reads |= {"eval": Output(tokens, "validation" if is_search else "eval")} if train.evaluates else {}
+    report = {"report": Output(tokens, "report")}
+    return [
+        Step(base, pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
+        Step(tokens, tokenize, rows),
+        Step(StepId(subject, "adapter"), Finetune(train=train), reads, pins.finetune, report),
+    ]
+
+
+def search_steps(recipe: Recipe, pins: Pins, chosen: Chosen, checked: list[str]) -> Iterator[Step]:
+    """Nothing here reads the held-out rows, so those that the gate judges take no part in a choice."""
+    made: set[StepId] = set()
+    evidence: dict[str, dict[str, Output]] = {}
+    metric = None if recipe.train.objective == "pt" else recipe.gate_metric
+    for candidate in tried_candidates(pins, chosen):
+        if candidate.follows and FIRST_CHOICE not in made:
+            made.add(FIRST_CHOICE)
+            yield _choice(FIRST_CHOICE, metric, evidence)
+        subject, (base, tokens) = Subject("candidate", candidate.name), _shared_steps(candidate, pins.candidates)
+        *shared, training = training_steps(*candidate.applied(recipe, pins), subject, base, tokens, checked)
+        yield from (step for step in shared if step.id not in made)
+        made |= {base, tokens}
+        steps = [replace(training, optional=True, after=frozenset([FIRST_CHOICE] if candidate.follows else []))]
+        steps += _validation_steps(recipe, pins, steps[0], tokens)
+        yield from steps
+        evidence[candidate.name] = {"loss": Output(steps[1].id, "loss")}
+        evidence[candidate.name] |= {"scores": Output(steps[-1].id, "predictions")} if metric else {}
+    if evidence:
+        yield _choice(CHOICE, metric, evidence)
+
+
+def _shared_steps(candidate: Candidate, candidates: list[Candidate]) -> tuple[StepId, StepId]:
+    """The steps of its base model and its tokens. They have a plain run's names if all candidates share them."""
+    base, tokens = FETCH_BASE, TOKENIZE
+    name = marked(trial_name({MODEL: candidate.model.model_dump()}), candidate.model.model_dump())
+    if any(other.model != candidate.model for other in candidates):
+        base, tokens = StepId(Subject("base", name), "weights"), StepId(Subject("data", name), "tokens")
+    if any(other.train.added_tokens != candidate.train.added_tokens for other in candidates):
+        tokens = StepId(Subject("data", name), "tokens", sha256(canonical_json(candidate.train.added_tokens))[:6])
+    return base, tokens
+
+
+def _validation_steps(recipe: Recipe, pins: Pins, training: Step, tokens: StepId) -> list[Step]:
+    work = Validate(objective=recipe.train.objective, max_new_tokens=recipe.benchmark.max_new_tokens)
+    reads = {name: training.reads[name] for name in ("weights", "tokenizer")}
+    reads |= {"adapter": Output(training.id, "adapter"), "eval": Output(tokens, "validation")}
+    steps = [Step(replace(training.id, role="replies"), work, reads, pins.scoring, optional=True)]
+    if recipe.train.generates:
+        steps = pins.scoring_of(recipe).only(recipe.gate_metric).steps(steps[0], Output(tokens, "validation_columns"))
+    return [replace(step, in_stage="finetune") for step in steps]
+
+
+def _choice(step: StepId, metric: str | None, evidence: dict[str, dict[str, Output]]) -> Step:
+    reads = {f"{name}:{kind}": output for name, outputs in evidence.items() for kind, output in outputs.items()}
+    return Step(step, Select(metric=metric, candidates=list(evidence)), reads)
