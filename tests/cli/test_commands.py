@@ -168,6 +168,7 @@ def test_bad_input_gives_one_message_and_stores_no_work(project, home, arguments
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_first_runs_at_once_behind_a_proxy(project):
     proxy = f"http://127.0.0.1:{free_port()}"  # nothing listens there
     environment = {name: value for name, value in os.environ.items() if name.lower() != "no_proxy"}

@@ -125,6 +125,7 @@ def test_doctor_says_what_runs_and_how_to_get_the_rest(finished, tmp_path):
     assert "tools.tensorrt_llm" in bare["tensorrt-llm"]["capabilities"][0]["detail"]
 
 
+@pytest.mark.long
 def test_doctor_checks_a_backend_end_to_end(finished):
     done = cli("doctor", "--check", "tensorrt-llm", "--recipe", finished.recipe, "--json")
 

@@ -19,6 +19,7 @@ def test_the_cpu_twin_passes_and_says_what_it_is():
     assert found["tokens_per_s"] > 0 < found["matmul_share"]
 
 
+@pytest.mark.long
 def test_it_fails_on_a_wrong_gradient(monkeypatch):
     attend = attention._attend
     monkeypatch.setattr(attention, "_attend", lambda query, key, *rest: attend(query, key.detach(), *rest))

@@ -54,6 +54,7 @@ def assert_whole(project, result, store):
     assert document("verify", "--store", store)["damaged"] == []
 
 
+@long_on_s3
 @pytest.mark.parametrize(("stage", "number"), POINTS if os.environ.get("ALL_FAULTS") else FEW)
 def test_killed(faulty, store_url, tmp_path, stage, number):
     killed = victim.run(faulty.recipe, store_url, tmp_path / "report", moment(faulty, stage, number))

@@ -26,6 +26,7 @@ MOST_USED = [
     *("llama", "mistral", "mixtral", "mistral3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen2_5_vl", "qwen3_vl"),
     *("gemma2", "gemma3_text", "gemma3", "gemma4", "phi3", "gpt2", "gpt_oss", "deepseek_v3", "olmo3", "lfm2"),
 ]
+IN_CI = ("mixtral", "qwen3", "qwen3_5", "gemma4", "gpt2", "gpt_oss")
 ASKED = os.environ.get("ARCHITECTURES", "")
 CHOSEN = ARCHITECTURES if ASKED == "all" else ASKED.split() or MOST_USED
 IDS = torch.tensor([examples_for("sft")[3][0].input_ids])
@@ -44,7 +45,9 @@ def logits(model, ids=IDS):
     return model(input_ids=ids, use_cache=False).logits[0]
 
 
-@pytest.mark.parametrize("name", CHOSEN)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.long) for name in CHOSEN]
+)
 def test_one_lora_step_merges_with_no_tensor_lost(name, outcomes, tmp_path):
     try:
         tiny_architecture(name).save_pretrained(tmp_path / "base")

@@ -85,7 +85,7 @@ def test_a_later_setting_is_in_keys_only_away_from_its_declared_value(monkeypatc
         train: LaterTrain = LaterTrain()
 
     later = create_model("Finetune", __base__=Finetune, train=(LaterTrain, ...))
-    monkeypatch.setattr("tunelathe.pipeline.graph.Finetune", later)
+    monkeypatch.setattr("tunelathe.pipeline.trainings.Finetune", later)
     monkeypatch.setitem(globals(), "Recipe", LaterRecipe)
 
     assert keys() == keys(later=1) == GOLDEN

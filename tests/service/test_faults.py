@@ -24,6 +24,7 @@ def replace_worker(cluster, pool):
     cluster.start_worker(pool)
 
 
+@pytest.mark.long
 def test_a_step_whose_worker_is_killed_is_retried_and_a_parent_is_reported(cluster):
     # The parent's worker goes first, so that both runs wait for the reaper at once.
     orphan = cluster.start({"train": {"seed": 10, "labels": ["h100"]}})

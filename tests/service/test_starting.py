@@ -155,6 +155,7 @@ def test_the_gates_refusal_is_a_completed_state_with_an_event_and_exit_code_3(cl
     assert "below the 99.0% of gate.at_least" in message["text"]
 
 
+@pytest.mark.long
 def test_a_promotion_reaches_the_webhook_and_mlflow_whatever_other_notifiers_do(cluster, tmp_path, monkeypatch):
     with mlflow_server(tmp_path) as mlflow:
         try:
