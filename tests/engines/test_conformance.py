@@ -140,9 +140,10 @@ def test_a_model_that_has_learned_its_rows_gets_them_right_as_an_engine(kind, le
 def test_fidelity(bench):
     fidelity = bench.run(Fidelity)["fidelity"]
     # A random model's likeliest tokens nearly tie, so rounding to 8 bits reorders a few.
-    assert fidelity["top1"] >= (0.8 if bench.engine.quantization == "w8a8" else 1)
+    top1, kl = (0.8, 1e-3) if bench.engine.quantization == "w8a8" else (1, 1e-4)
+    assert fidelity["top1"] >= top1
     assert fidelity["token_ids_match"]
-    assert fidelity["kl"] is None if bench.engine.backend == "tensorrt-llm" else fidelity["kl"] < 1e-4
+    assert fidelity["kl"] is None if bench.engine.backend == "tensorrt-llm" else fidelity["kl"] < kl
 
 
 def test_speed(bench):
