@@ -120,7 +120,12 @@ def test_the_extraction_example(examples, tiny_model, prefect):
 def test_the_distillation_example(examples, tiny_model, prefect):
     with endpoint(lambda body: "Billing.") as served:
         (site := examples / "site.yaml").write_text(f"endpoints: {{big: {{url: '{served.url}', model: large}}}}")
-        small = (f"model={tiny_model}", "data.train.teacher={model: null, endpoint: big}", "engines=[]", "train.learning_rate=1e-2")
+        small = (
+            f"model={tiny_model}",
+            "data.train.teacher={model: null, endpoint: big}",
+            "engines=[]",
+            "train.learning_rate=1e-2",
+        )
         result = document("run", examples / "distillation", "--site", site, *(f"--set={each}" for each in small))
     assert result["model_labelled"] == {"train_rows": 105, "eval_rows": 0}
     assert result["teacher"]["quality"]["exact_match"] == pytest.approx(1 / 3)

@@ -105,6 +105,7 @@ def in_terminal(*arguments, interrupt_at=None):
     return process.wait(), screen.decode(), children
 
 
+@pytest.mark.slow
 def test_a_run_on_the_embedded_server_shows_progress_and_one_table(project, tmp_path):
     code, screen, _ = in_terminal("run", project.recipe, "--set", "engines=[{backend: onnx}]")
 

@@ -101,6 +101,7 @@ def test_until_stops_and_rerun_repeats(project, prefect):
     assert steps(changed)["adapter"]["why"] == "train.learning_rate changed from 0.01 to 0.005"
 
 
+@pytest.mark.slow
 def test_equal_work_gives_equal_digests(tiny_model, tmp_path, prefect):
     digests = []
     for seed in ("1", "2"):

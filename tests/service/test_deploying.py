@@ -116,7 +116,12 @@ def test_a_refused_login_to_cloud_names_its_api_key(monkeypatch):
 def test_a_long_trainings_summary_fits_clouds_artifacts(server):
     metrics = {"losses": [1 / 3] * 400_000, "tokens": 7}
     training = StepRecord.of(FINETUNE, stage="finetune", key="k", status="ran", seconds=1, metrics=metrics)
-    record, sent = RunRecord(run="1", name="kinds", steps=[training]), {}
+    record, sent = (
+        RunRecord(
+            recipe={"train": {"learning_rate": 1e-3, "max_steps": None}}, run="1", name="kinds", steps=[training]
+        ),
+        {},
+    )
     run = SimpleNamespace(record=record, store=SimpleNamespace(url="s3://b"), observer=Observer())
 
     with temporary_settings({"api.url": server}):
