@@ -23,7 +23,7 @@ import httpx
 
 import tunelathe
 from benchmarks import extraction, measuring
-from benchmarks.measuring import DATA, MODEL, RUNS, report, spread
+from benchmarks.measuring import DATA, MODEL, PAUSE, RUNS, report, spread
 from benchmarks.release import unpack_release
 from benchmarks.snips import write_recipe
 from tests.support.needs import ROOT
@@ -38,7 +38,6 @@ from tunelathe.starter import write_starter
 
 TARGETS = {"demo": (3.5, 2), "snips": (10, 1.5), "slots": (2.5, 1.5)}
 PROMPTS, CLIENTS = 70, 8
-PAUSE = 0.05  # an engine's threads spin for a moment after a request
 
 
 def demo(folder):

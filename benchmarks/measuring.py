@@ -12,6 +12,7 @@ from typing import NamedTuple
 DATA = Path(__file__).parents[2] / "shared" / "data"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = 5
+PAUSE = 0.3  # between requests: llama-server keeps a core spinning for 0.2 s after one, which slows the next side
 
 
 class Measured(NamedTuple):

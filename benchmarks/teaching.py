@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import tunelathe
-from benchmarks.measuring import DATA, MODEL, RUNS, report, spread
+from benchmarks.measuring import DATA, MODEL, PAUSE, RUNS, report, spread
 from tunelathe.engines.chat import open_chat
 from tunelathe.engines.session import Capacity
 from tunelathe.files import write_json
@@ -71,7 +71,7 @@ def speed(run, system, scratch):
 
 
 def timed(ask, turn):
-    time.sleep(0.05)  # the other side's threads spin for a moment
+    time.sleep(PAUSE)
     began = time.perf_counter()
     ask(turn)
     return time.perf_counter() - began
