@@ -98,6 +98,21 @@ def test_auto_trains_on_with_the_best_probes_rate(project, prefect):
     assert {step.id for step in laid_out} == record.done.keys() > {CHOICE}
 
 
+@pytest.mark.parametrize("objective", ["pt", "rm"])
+def test_a_model_that_writes_no_replies_is_chosen_too(project, prefect, objective):
+    kinds = {
+        "pt": lambda row: {"text": " ".join(row.values())},
+        "rm": lambda row: {"prompt": row["prompt"], "chosen": row["response"], "rejected": "stone"},
+    }
+    write_jsonl(project.folder / "train.jsonl", map(kinds[objective], rows(range(10, 26))))
+    settings = {"train.objective": objective, "data.eval": None, "data.holdout": 0, "data.max_length": 32}
+    result = project.run(QUICK | settings | {"search.train.learning_rate": [1e-9, 1e-2]}, until="finetune")
+
+    timid, sound = result["candidates"]
+    assert sound["score"] == 1 > timid["score"] if objective == "rm" else sound["loss"] < timid["loss"]
+    assert sound["chosen"]
+
+
 @pytest.mark.parametrize("settings", [{}, {"epochs": 3}, {"max_steps": 30}, {"max_steps": 0.5}])
 def test_auto_costs_four_trainings_but_for_rounding(settings):
     train = Train(learning_rate=1e-3, **settings)

@@ -131,6 +131,8 @@ def pin(
 
     with problems.noted():
         pins.candidates = _candidates(recipe, site, pin_base)
+        if pins.candidates and all(each.model.source != recipe.model.source for each in pins.candidates):
+            notices.append(f"{recipe.model.source} is not tried, since search.model does not list it.")
         return pins.model_copy(update=dict(pins.candidates[0].pins if pins.candidates else pin_base(recipe.model)))
     return pins
 

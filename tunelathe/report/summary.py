@@ -55,8 +55,9 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
         for step in record.steps
         if step.error and step.subject == TEACHER and step.stage == "benchmark"
     ]
-    if losses := record.metrics(FINETUNE).get("losses"):
-        notices += learning_notices(losses, record.recipe["train"])
+    if losses := (training := record.metrics(FINETUNE)).get("losses"):
+        is_cut_back = training.get("kept_step", len(losses)) < len(losses)  # the held-out loss had stopped falling
+        notices += [] if is_cut_back else learning_notices(losses, record.recipe["train"])
     further = _search(record) | _teaching(record, notices)
     notices += [
         f"{each['name']} was tried, and failed. {each['error']}"

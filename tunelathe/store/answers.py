@@ -1,4 +1,4 @@
-"""Keeps endpoints' answers, one to a file. They were paid for, so `gc` never removes them."""
+"""Keeps endpoints' and teachers' answers, one to a file. They were paid for, so `gc` never removes them."""
 
 import contextlib
 from typing import Any

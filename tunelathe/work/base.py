@@ -48,7 +48,7 @@ class NoCheckpoints:
 
 
 class Answers(Protocol):
-    """What endpoints have answered, by the key of the request. It outlives the step, so none is paid for twice."""
+    """What endpoints and teachers have answered, by the request's key. It outlives the step, so none is paid twice."""
 
     def get(self, key: str, /) -> dict[str, Any] | None: ...
 
