@@ -109,8 +109,8 @@ def test_a_model_that_writes_no_replies_is_chosen_too(project, prefect, objectiv
     result = project.run(QUICK | settings | {"search.train.learning_rate": [1e-9, 1e-2]}, until="finetune")
 
     timid, sound = result["candidates"]
-    assert sound["score"] == 1 > timid["score"] if objective == "rm" else sound["loss"] < timid["loss"]
-    assert sound["chosen"]
+    assert (sound["chosen"], sound["score"]) == (True, 1 if objective == "rm" else None)
+    assert sound["loss"] < timid["loss"]
 
 
 @pytest.mark.parametrize("settings", [{}, {"epochs": 3}, {"max_steps": 30}, {"max_steps": 0.5}])

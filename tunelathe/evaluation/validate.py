@@ -6,6 +6,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tunelathe.data.predictions import PREDICTIONS, stream_rows
 from tunelathe.errors import TunelatheError
 from tunelathe.files import read_json, write_json
@@ -25,13 +27,21 @@ def validate_candidate(work: Validate, inputs: Inputs, context: Context) -> Resu
 
     merged = {**inputs, "weights": merge(Merge(), inputs, context).outputs["model"]}
     measured = measure_likelihood(Likelihood(objective=work.objective), merged, context)
-    figures = {"loss": measured.metrics["loss"]}
+    figures = {
+        "loss": _pair_loss(measured.outputs["predictions"]) if work.objective == "rm" else measured.metrics["loss"]
+    }
     write_json((folder := context.folder("loss")) / _LOSS, figures)
     outputs = measured.outputs | {"loss": folder}
     if Train(objective=work.objective).generates:
         release_memory()
         outputs |= generate_replies(Generate(engine=None, max_new_tokens=work.max_new_tokens), merged, context).outputs
     return Result(outputs, figures)
+
+
+def _pair_loss(predictions: Path) -> float:
+    """The loss that a reward model is trained on."""
+    gaps = (row["rejected"] - row["chosen"] for row in stream_rows(predictions / PREDICTIONS))
+    return statistics.fmean(np.logaddexp(0, gap) for gap in gaps)
 
 
 def select_best(work: Select, inputs: Inputs, context: Context) -> Result:
