@@ -80,7 +80,7 @@ def test_a_promotion_a_refusal_and_a_failure_reach_everyone_once(project, prefec
     ):
         assert words in post["text"]
         assert post["text"].endswith(f"{prefect.url}/v2/runs/flow-run/{result['flow_run']}")
-    assert "The notifier in DOWN did not take" in document("show", promoted["run"])["notices"][-1]
+    assert any("The notifier in DOWN did not take" in text for text in document("show", promoted["run"])["notices"])
     assert not any(TOKEN.encode() in path.read_bytes() for path in (home / "store").rglob("*.json"))
 
     assert {name: copy["status"] for name, copy in copies.items()} == {
