@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import shutil
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
@@ -18,6 +20,7 @@ DAMAGED = "damaged"
 # Smaller files are the ones that get edited, and an edit through a hard link would damage the blob.
 _LINK_FROM_BYTES = 32 * 2**20
 _FILES_AT_ONCE = 3
+_TRUSTED_SECONDS = 3600
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,6 +40,8 @@ class Blobs:
         self._storage = storage
         self._remote = not isinstance(storage, LocalStorage)
         self._local = storage if isinstance(storage, LocalStorage) else LocalStorage(cache)
+        self._hashed: dict[tuple[object, ...], float] = {}
+        """When each blob was last found whole, by its digest and its file's state then."""
 
     def put_folder(self, folder: Path) -> str:
         """Store a folder that nobody will write to again, and return its digest."""
@@ -114,17 +119,30 @@ class Blobs:
         return whole
 
     def _put_file(self, path: Path) -> Entry:
-        digest = file_sha256(path)
+        state, digest = _state(path), file_sha256(path)
         name = blob_name(digest)
+        self._hashed[digest, *state] = time.monotonic()
         path.chmod(0o444)
         self._local.upload(path, name)  # always: a link is free, and it mends a damaged copy
         if self._remote and not self._storage.exists(name):
             self._storage.upload(path, name)
         return {"sha256": digest, "size": path.stat().st_size}
 
+    def _is_whole(self, path: Path, digest: str) -> bool:
+        """Most of a run's steps read the same weights, so a large file that is unchanged is hashed once an hour."""
+        seen = (digest, *_state(path))
+        if (
+            path.stat().st_size >= _LINK_FROM_BYTES
+            and time.monotonic() - self._hashed.get(seen, -math.inf) < _TRUSTED_SECONDS
+        ):
+            return True
+        if is_whole := file_sha256(path) == digest:
+            self._hashed[seen] = time.monotonic()
+        return is_whole
+
     def _verified(self, digest: str, file_name: str) -> Path:
         path = self._local.root / blob_name(digest)
-        if path.exists() and file_sha256(path) == digest:
+        if path.exists() and self._is_whole(path, digest):
             return path
         if not self._remote:
             raise self._damage(digest, file_name, missing=not path.exists())
@@ -149,6 +167,11 @@ class Blobs:
             f"{self._storage.url}/{blob_name(digest)} ({what}) {fault}. "
             "Run its recipe to make it again; `tunelathe verify` checks the rest."
         )
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    found = path.stat()
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def _in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
