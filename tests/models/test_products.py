@@ -1,12 +1,15 @@
-"""Products through oneDNN, which only some processors take, give torch's own numbers."""
+"""The ways to multiply that only some processors take give torch's own numbers."""
 
+import pytest
 import torch
 
 from tunelathe.models import products
 
 
-def test_onednn_gives_the_same_product_with_a_bias_or_a_transposed_weight(monkeypatch):
-    monkeypatch.setattr(products, "_mkl_is_slow", lambda: True)
+@pytest.mark.parametrize("maker", ["AMD", "Intel"])
+def test_the_product_is_the_same_with_a_bias_or_a_transposed_weight(monkeypatch, maker):
+    monkeypatch.setattr(products, "_mkl_is_slow", lambda: maker == "AMD")
+    monkeypatch.setattr(products, "_is_intel", lambda: maker == "Intel")
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(256, 300).requires_grad_(False), torch.randn(2, 5, 256)
     expected = layer(x)
