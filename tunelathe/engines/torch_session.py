@@ -87,8 +87,13 @@ class TorchSession(BatchSession):
         self._prefix: tuple[list[int], Any] = [], None
         """Tokens that prompts have shared, and their keys and values."""
 
+    @torch.inference_mode()
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
-        return torch_next_tokens(self._model, prompt, answer)
+        if not (self._generates_as_trained and (cache := self._shared_cache([prompt]))):
+            return torch_next_tokens(self._model, prompt, answer)
+        rest = (prompt + answer[:-1])[cache.get_seq_length() :]
+        logits = self._model(input_ids=self._tensor([rest]), past_key_values=cache).logits
+        return NextTokens.from_logits(logits[0, -len(answer) :].float().cpu().numpy())
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return self._tokenizer.encode(texts)

@@ -55,7 +55,10 @@ class OnnxSession(BatchSession):
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         self._check_fits(len(tokens := prompt + answer[:-1]))
-        return NextTokens.from_logits(_Cache(self._model, len(tokens)).logits(0, tokens, len(answer)))
+        cache, kept = self._from_prefix(prompt)
+        if cache is None or len(tokens) > cache.room:
+            cache, kept = _Cache(self._model, len(tokens)), 0
+        return NextTokens.from_logits(cache.logits(kept, tokens[kept:], len(answer)))
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         own = genai.Tokenizer(self._model)
