@@ -1,20 +1,21 @@
 """Runs a flow in this process, on the server in PREFECT_API_URL or else on an embedded one."""
 
+import contextlib
 import os
-import secrets
+import pkgutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tunelathe.environment import home
 from tunelathe.errors import InputError, TunelatheError
-from tunelathe.flows.server import embedded_server
+from tunelathe.flows.server import EmbeddedServer
 from tunelathe.pipeline.run import Run
 
 _SETTLE_SECONDS = 10
 
 
-def launch(run: Run) -> None:
+def launch(run: Run, embedded: EmbeddedServer) -> None:
     # Read once, when Prefect is imported. Its logs still reach the server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if (pools := run.pools_needed()) and not os.environ.get("PREFECT_API_URL"):
@@ -23,7 +24,7 @@ def launch(run: Run) -> None:
             "Set PREFECT_API_URL, or leave the site out to run everything here."
         )
     run.observer.activity("Starting Prefect")
-    with _given_server() if os.environ.get("PREFECT_API_URL") else _embedded_server(run):
+    with _given_server() if os.environ.get("PREFECT_API_URL") else _embedded_server(run, embedded):
         from tunelathe.flows.evaluate import evaluate
         from tunelathe.flows.lifecycle import begun_run
         from tunelathe.flows.retrain import retrain
@@ -52,18 +53,29 @@ def _given_server() -> Iterator[None]:
 
 
 @contextmanager
-def _embedded_server(run: Run) -> Iterator[None]:
+def _embedded_server(run: Run, embedded: EmbeddedServer) -> Iterator[None]:
     os.environ.setdefault("PREFECT_HOME", str(home() / "prefect"))
-    password = f"tunelathe:{secrets.token_urlsafe()}"
-    with embedded_server(password) as server:
+    with embedded.start() as server:
         from prefect.settings import temporary_settings
 
+        _import_ahead(run)
         server.wait_until_healthy()
-        with temporary_settings({"api.url": server.api_url, "api.auth_string": password}):
+        with temporary_settings({"api.url": server.api_url, "api.auth_string": embedded.password}):
             try:
                 yield
             finally:
                 _settle(run)
+
+
+def _import_ahead(run: Run) -> None:
+    """Load the code that the run will need, while the server is starting."""
+    done = run.record.done
+    for name in (
+        "tunelathe.flows.retrain",
+        *(step.work.function for step in run.steps.values() if step.id not in done),
+    ):
+        with contextlib.suppress(ImportError):  # the step that needs it will say so
+            pkgutil.resolve_name(name)
 
 
 def _flush() -> None:

@@ -5,8 +5,11 @@ record it, and outlives a killed run.
 """
 
 import os
+import secrets
 import sys
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
 
 import httpx
 from filelock import FileLock
@@ -15,10 +18,11 @@ from tunelathe.environment import home
 from tunelathe.process import Program, free_port
 
 _START_SECONDS = 180
+_EMBEDDED = "prefect"
 
 
 class Server(Program):
-    def __init__(self, settings: Mapping[str, str], port: int | None = None, state: str = "prefect") -> None:
+    def __init__(self, settings: Mapping[str, str], port: int | None = None, state: str = _EMBEDDED) -> None:
         port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.api_url = f"{self.url}/api"
@@ -36,9 +40,14 @@ class Server(Program):
         # Servers that start at once would all migrate the database, so each waits until the one before it is up.
         self._starting = FileLock(folder / "starting.lock", thread_local=False)
         self._starting.acquire()
+        self._unfinished = folder / "unfinished"
+        if state == _EMBEDDED:
+            _discard_half_made(folder, self._unfinished)
         super().__init__(command, env=environment | dict(settings), cwd=folder)
 
     def stop(self) -> None:
+        if self._starting.is_locked:  # it heeds no signal until it is up
+            self._grace_seconds = 0
         super().stop()
         self._starting.release()
 
@@ -52,7 +61,16 @@ class Server(Program):
                     return False
 
             self.wait_until(healthy, _START_SECONDS)
+        self._unfinished.unlink(missing_ok=True)
         self._starting.release()
+
+
+def _discard_half_made(folder: Path, unfinished: Path) -> None:
+    """Delete a database that no server has come up on. One that was killed while making it may have left it broken."""
+    if unfinished.exists() or not (folder / "prefect.db").exists():
+        unfinished.touch()
+        for path in folder.glob("prefect.db*"):
+            path.unlink()
 
 
 def lasting_server(port: int, password: str | None) -> Server:
@@ -68,8 +86,24 @@ def lasting_server(port: int, password: str | None) -> Server:
     return Server(settings | ({"PREFECT_SERVER_API_AUTH_STRING": password} if password else {}), port, "server")
 
 
-def embedded_server(password: str) -> Server:
-    """A server for one run: it has no UI and no schedules, and is closed to other users of the machine."""
-    return Server(
-        {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1", "PREFECT_SERVER_API_AUTH_STRING": password}
-    )
+class EmbeddedServer:
+    """A server for one run, started on demand. It has no UI and no schedules, and is closed to other users."""
+
+    def __init__(self) -> None:
+        self.password = f"tunelathe:{secrets.token_urlsafe()}"
+        self._server: Server | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._server:
+            self._server.stop()
+
+    def start(self) -> Server:
+        """Start it unless it has been, without waiting for it to come up."""
+        self._server = self._server or Server(
+            {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1"}
+            | {"PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false", "PREFECT_SERVER_API_AUTH_STRING": self.password}
+        )
+        return self._server

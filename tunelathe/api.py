@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from tunelathe.data.writers import check_writable
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, TunelatheError, describe, suggestion
 from tunelathe.files import read_json
+from tunelathe.flows.server import EmbeddedServer
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scheduler import LocalRunner, Scheduler
@@ -78,9 +79,8 @@ def run(
     `overrides` merge into the recipe, nested or by dotted keys. Bad input raises `InputError`. A refusal by the gate
     raises nothing: `status` is then "refused".
     """
-    begun = _begin(recipe, overrides, store, site, until, rerun, Observer())
-    _complete(begun)
-    return located_summary(begun.store, begun.record)
+    ended = _run(recipe, overrides, store, site, until, rerun, Observer())
+    return located_summary(ended.store, ended.record)
 
 
 def export(run: str, step: str, folder: _Path, *, store: _Path | None = None, site: _Path | None = None) -> Path:
@@ -248,13 +248,13 @@ def _finished(run: Run) -> Run:
         if run.pools_needed():
             from tunelathe.flows.launch import launch
 
-            launch(run)
+            launch(run, EmbeddedServer())
         else:
             Scheduler(run, LocalRunner(run)).run_all()
     return run
 
 
-def _begin(
+def _run(
     recipe: _Path,
     overrides: Mapping[str, Any] | None,
     store: _Path | None,
@@ -264,44 +264,45 @@ def _begin(
     observer: Observer,
     *,
     is_trial: bool = False,
+    on_begun: Callable[[Run], None] = lambda _: None,
 ) -> Run:
-    """Check a recipe and open its run. The site's notifiers and MLflow hear nothing of a trial."""
+    """Check a recipe, run it, and tell those whom the site names. Its notifiers and MLflow hear nothing of a trial."""
     configure_libraries()
     for stage in (until, rerun):
         if stage is not None and stage not in STAGES:
             raise InputError(f"There is no stage '{stage}'. {suggestion(str(stage), STAGES)}")
     settings = load_site(site).model_copy(update={"notify": [], "mlflow": None} if is_trial else {})
     record = RunRecord(run=driver.new_run_id(), name=os.fspath(recipe), until=until, rerun=rerun)
-    try:
-        checked = load_recipe(Path(recipe).expanduser(), overrides)
-        record.name = checked.name
-        with full_disk_explained():
-            return driver.begin(record, checked, settings, open_store(store, settings), settings.access(), observer)
-    except Exception as error:
-        message = failure_message(record.name, record.run if record.rejected else None, describe(error))
-        for notice in send(settings, message):
-            error.add_note(notice)
-        raise
+    with EmbeddedServer() as embedded:
+        try:
+            checked = load_recipe(Path(recipe).expanduser(), overrides)
+            record.name, will_train = checked.name, lambda: _has_server() or embedded.start()
+            with full_disk_explained():
+                opened = open_store(store, settings)
+                begun = driver.begin(record, checked, settings, opened, settings.access(), observer, will_train)
+        except Exception as error:
+            message = failure_message(record.name, record.run if record.rejected else None, describe(error))
+            for notice in send(settings, message):
+                error.add_note(notice)
+            raise
+        on_begun(begun)
+        try:
+            _drive(begun, embedded)
+        except Exception as error:
+            for notice in _announce(begun, error):
+                error.add_note(notice)
+            raise
+    _announce(begun, None)
+    return begun
 
 
-def _complete(run: Run) -> None:
-    """Take a begun run to its end, and tell those whom the site names."""
-    try:
-        _drive(run)
-    except Exception as error:
-        for notice in _announce(run, error):
-            error.add_note(notice)
-        raise
-    _announce(run, None)
-
-
-def _drive(run: Run) -> None:
+def _drive(run: Run, embedded: EmbeddedServer) -> None:
     """Do a run's work. Prefect starts only if there is some to do, or a server should hear the verdict."""
     with full_disk_explained(), run:
         if not driver.drive(run, None, may_judge=not _has_server()):
             from tunelathe.flows.launch import launch
 
-            launch(run)
+            launch(run, embedded)
             return
     with contextlib.suppress(TunelatheError, OSError):  # `report` makes it again
         driver.store_report(run.store, run.record)

@@ -111,10 +111,9 @@ def _check(name: str, recipe: Path | None, store: str | None, site: str | None, 
         TerminalProgress() as progress,
         contextlib.redirect_stdout(sys.stderr),
     ):
-        run = api._begin(
+        run = api._run(
             recipe or write_starter(Path(folder)), overrides, store, site, None, None, progress, is_trial=True
         )
-        api._complete(run)
     faults = [fault for engine in summarize(run.record, run.store.url)["engines"] if (fault := engine_fault(engine))]
     report_run(run.store, run.record, as_json=as_json, extra={"check": {"passed": not faults, "faults": faults}})
     if faults:

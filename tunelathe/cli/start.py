@@ -44,24 +44,22 @@ def run(
     from tunelathe import api
     from tunelathe.cli.history import report_run
     from tunelathe.cli.progress import TerminalProgress
+    from tunelathe.pipeline.run import Run
     from tunelathe.recipe.load import parse_assignments
 
     overrides = parse_assignments(assignments or [])
-    begun = None
+    begun: list[Run] = []
     try:
         # Whatever a library prints must not end up in the JSON.
         with TerminalProgress() as progress, contextlib.redirect_stdout(sys.stderr):
             progress.activity("Checking the recipe")
-            begun = api._begin(recipe, overrides, store, site, until, rerun, progress)
-            api._complete(begun)
+            ended = api._run(recipe, overrides, store, site, until, rerun, progress, on_begun=begun.append)
     finally:
-        if begun and (
-            as_json
-            or begun.record.status == "completed"
-            or any(step.stage == "benchmark" for step in begun.record.steps)
-        ):
-            report_run(begun.store, begun.record, as_json=as_json)
-    if begun.record.status == "refused":
+        for each in begun:
+            record = each.record
+            if as_json or record.status == "completed" or any(step.stage == "benchmark" for step in record.steps):
+                report_run(each.store, record, as_json=as_json)
+    if ended.record.status == "refused":
         raise typer.Exit(REFUSED_EXIT_CODE)
 
 

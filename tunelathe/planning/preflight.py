@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -37,9 +38,18 @@ if TYPE_CHECKING:
 
 
 def checked_pins(
-    recipe: Recipe, site: Site, store: Store, access: Access, notices: list[str], until: str | None
+    recipe: Recipe,
+    site: Site,
+    store: Store,
+    access: Access,
+    notices: list[str],
+    until: str | None,
+    will_train: Callable[[], object] = lambda: None,
 ) -> Pins:
-    """Pin a recipe and check it, or raise its problems. What a stored step has shown is not checked again."""
+    """Pin a recipe and check it, or raise its problems. What a stored step has shown is not checked again.
+
+    `will_train` is called before the slowest check, if the quick ones have passed, to start what the run will need.
+    """
     problems = Problems()
     pins = pin(recipe, site, store, access, notices, problems, until)
     if not (pins.has_data and pins.has_model):
@@ -51,6 +61,8 @@ def checked_pins(
             preflight.check_rows()
             preflight.check_loads()
             if FINETUNE in preflight.steps and preflight.steps[FINETUNE].stored is None:
+                if not problems:
+                    will_train()
                 preflight.check_training()
             else:
                 preflight.check_headers()

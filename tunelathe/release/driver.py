@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Protocol
 
@@ -33,11 +33,19 @@ def new_run_id() -> str:
     return f"{moment:%Y%m%d-%H%M%S}-{moment.microsecond * 256 // 10**6:02x}{secrets.token_hex(2)}"
 
 
-def begin(record: RunRecord, recipe: Recipe, site: Site, store: Store, access: Access, observer: Observer) -> Run:
+def begin(
+    record: RunRecord,
+    recipe: Recipe,
+    site: Site,
+    store: Store,
+    access: Access,
+    observer: Observer,
+    will_train: Callable[[], object] = lambda: None,
+) -> Run:
     """Check and pin a recipe, and open its run. `record` gives the run's id, and the stages that it is asked for."""
     record.name, record.recipe = recipe.name, recipe.model_dump(mode="json")
     with recording_rejection(store, record):
-        pins = checked_pins(recipe, site, store, access, record.notices, record.until)
+        pins = checked_pins(recipe, site, store, access, record.notices, record.until, will_train)
     record.pins = pins.model_dump(mode="json")
     return Run(site, store, record, observer)
 
