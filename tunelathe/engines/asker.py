@@ -10,12 +10,11 @@ from tunelathe.data.defaults import Defaults
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.tokens import Case
 from tunelathe.engines.build import model_folder
-from tunelathe.engines.session import Capacity
+from tunelathe.engines.session import BATCH_SIZE, Capacity
 from tunelathe.progress import OnProgress
 from tunelathe.work.base import Context, Inputs
 from tunelathe.work.kinds import Asking
 
-BATCH_SIZE = 8
 DEFAULT_NEW_TOKENS = 512
 _TEMPLATE_TOKENS = 512
 

@@ -12,7 +12,7 @@ from typing import Any
 from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ParsedReply, ReplyParser
-from tunelathe.engines.asker import BATCH_SIZE, Answered, Question
+from tunelathe.engines.asker import Answered, Question
 from tunelathe.engines.protocol import backend_of
 from tunelathe.engines.session import GREEDY, Capacity, Ending, Sampling, Session
 from tunelathe.errors import InputError
@@ -141,9 +141,10 @@ class Chat:
         """Each prompt's reply. Prompts of like length share a batch."""
         order = sorted((at for at, prompt in enumerate(prompts) if prompt.ids), key=lambda at: len(prompts[at].ids))
         written = [("", False)] * len(prompts)
-        for start in range(0, len(order), BATCH_SIZE):
+        size = self.session.batch_size(max((len(prompt.ids) for prompt in prompts), default=0) + limit)
+        for start in range(0, len(order), size):
             progress(Progress(done=start, total=len(order), unit="row"))
-            batch = order[start : start + BATCH_SIZE]
+            batch = order[start : start + size]
             for at, reply in zip(batch, self.session.generate([prompts[at].ids for at in batch], limit), strict=True):
                 written[at] = self.tokenizer.decode(reply.token_ids), reply.stopped
         pairs = zip(prompts, written, strict=True)

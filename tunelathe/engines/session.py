@@ -37,6 +37,7 @@ class Sampling:
 
 
 GREEDY = Sampling()
+BATCH_SIZE = 8
 OnStep = Callable[[list[int]], None]
 OnText = Callable[[str, int], None]
 """Gets the text that a step adds, which may be none, and the count of tokens so far. Raising ends the generation."""
@@ -104,6 +105,10 @@ class Session(ABC):
     @property
     def is_alive(self) -> bool:
         return True
+
+    def batch_size(self, tokens: int) -> int:
+        """How many prompts to give `generate` at once, if a prompt and its reply take at most so many tokens."""
+        return BATCH_SIZE
 
     @abstractmethod
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunelathe.data.replies import ParsedReply
-from tunelathe.engines.asker import BATCH_SIZE, Answered, Asker, Question
+from tunelathe.engines.asker import Answered, Asker, Question
+from tunelathe.engines.session import BATCH_SIZE
 from tunelathe.files import canonical_json, sha256
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.work.base import Answers

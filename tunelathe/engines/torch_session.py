@@ -17,12 +17,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from tunelathe.engines.session import GREEDY, BatchSession, NextTokens, OnStep, Sampling
+from tunelathe.engines.session import BATCH_SIZE, GREEDY, BatchSession, NextTokens, OnStep, Sampling
 from tunelathe.models.load import load_model
 from tunelathe.models.products import use_for_inference
 from tunelathe.models.tokenizer import ChatTokenizer
 
 _LEAST_SHARED = 8  # fewer tokens are not worth a pass of their own
+_MOST_ROWS, _BATCH_TOKENS = 32, 4096
 _PROBES = [list(range(20, 24)), [20, 21, *range(30, 38)]]
 
 
@@ -86,6 +87,10 @@ class TorchSession(BatchSession):
         self._previous: list[int] = []
         self._prefix: tuple[list[int], Any] = [], None
         """Tokens that prompts have shared, and their keys and values."""
+
+    def batch_size(self, tokens: int) -> int:
+        """Each step reads all the weights however few its rows are, so short rows go in larger batches."""
+        return max(BATCH_SIZE, min(_MOST_ROWS, _BATCH_TOKENS // tokens))
 
     @torch.inference_mode()
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
