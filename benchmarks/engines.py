@@ -1,7 +1,8 @@
 """Times the engine that `engines: auto` chooses, beside release 0.1's onnx-int8 and llama-server, on the same weights.
 
-    python -m benchmarks.engines [demo] [snips] [slots] [--model ID] [--folder FOLDER]
+    python -m benchmarks.engines [demo] [snips] [slots] [--model ID] [--folder FOLDER] [--only w8a8]
 
+`--only` names the ONNX engine, which saves scoring and timing the others that `auto` would try.
 It needs llama.cpp on PATH. A folder that was used before saves training again. Run nothing else meanwhile.
 The data is Snips' NLU benchmark (CC0; Coucke et al. 2018), labelled by crowd workers.
 """
@@ -57,12 +58,15 @@ def slots(folder):
 
 
 class Bench:
-    def __init__(self, workload, model, kept, scratch):
+    def __init__(self, workload, model, kept, scratch, only):
         recipe, overrides = workload(scratch)
         self.name, self.scratch, self.store = workload.__name__, scratch, kept / "store"
         os.environ["TUNELATHE_STORE"] = str(self.store)
-        chosen = {"engines": "auto", "gate": {"promote": None}, "benchmark": {"concurrency": [1], "score_base": False}}
-        self.result = tunelathe.run(recipe, overrides=overrides | chosen | {"model": model})
+        engines, levels = ([{"quantization": only}], []) if only else ("auto", [1])
+        overrides = overrides | {"model": model, "benchmark.concurrency": levels, "benchmark.score_base": False}
+        self.result = tunelathe.run(recipe, overrides=overrides | {"engines": engines, "gate": {"promote": None}})
+        gguf = {"engines": [{"backend": "gguf", "quantization": "q8_0"}]}
+        self.gguf_run = tunelathe.run(recipe, overrides=overrides | gguf, until="build")["run"]
         self.run, self.engine = self.result["run"], self.result["gate"]["engine"]
         system = {"role": "system", "content": self.result["defaults"]["system"]}
         self.scored = stored_replies(self.run, self.engine, scratch)
@@ -76,13 +80,14 @@ class Bench:
         tuned = self.result["tuned"]["quality"][metric]
         for each in self.result["engines"]:
             figures = f"{scores[each['name']]:.1%}, KL {each['fidelity']['kl']:.4f}, {each['bytes'] / 1e6:.0f} MB"
-            print(f"       {each['name']}: {figures}, {each['replay']['latency_ms']['p50']:.0f} ms")
+            replay = f", {each['replay']['latency_ms']['p50']:.0f} ms" if each["replay"] else ""
+            print(f"       {each['name']}: {figures}{replay}")
         text = f"{self.name}: {self.engine} was chosen, with {metric} {scores[self.engine]:.1%} against {tuned:.1%}"
         yield report(text, self.result["gate"]["passed"] and tuned - scores[self.engine] <= max(0.01, 1 / rows))
 
     def latency(self):
         """Each prompt goes once to every side in turn. A round is a fifth of them."""
-        gguf = tunelathe.export(self.run, "gguf-q8_0", self.scratch / "gguf") / "model.gguf"
+        gguf = tunelathe.export(self.gguf_run, "gguf-q8_0", self.scratch / "gguf") / "model.gguf"
         asked = self.asked[:: max(1, len(self.asked) // PROMPTS)][: PROMPTS + 2]
         with (
             worker(self.run, self.store, {}) as ours,
@@ -184,11 +189,12 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(TARGETS))
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--folder", type=Path)
+    parser.add_argument("--only")
     arguments, held = parser.parse_args(), []
     for workload in (each for each in (demo, snips, slots) if each.__name__ in arguments.workloads):
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["TUNELATHE_HOME"] = f"{scratch}/home"
-            bench = Bench(workload, arguments.model, arguments.folder or Path(scratch), Path(scratch))
+            bench = Bench(workload, arguments.model, arguments.folder or Path(scratch), Path(scratch), arguments.only)
             held += [*bench.quality(), *bench.latency()]
             if arguments.model == MODEL:
                 held += bench.throughput()

@@ -28,7 +28,8 @@ TASKS = {"intents": SNIPS, "slots": SLOTS | {"data.columns.prompt": "text"}}
 
 def run(folder, task, settings):
     """The result of a recipe that has no `train` section, and its score."""
-    write_json(recipe := folder / "recipe.yaml", {"model": MODEL, "engines": [], "benchmark": {"score_base": False}})
+    benchmark = {"score_base": False, "concurrency": []}
+    write_json(recipe := folder / "recipe.yaml", {"model": MODEL, "engines": [], "benchmark": benchmark})
     result = tunelathe.run(recipe, overrides=TASKS[task] | settings)
     return result, next(iter(result["tuned"]["quality"].values()))
 
