@@ -7,6 +7,7 @@ import pytest
 from tunelathe.errors import DamagedStoreError, InputError, UnreachableError
 from tunelathe.files import files_under, sha256
 from tunelathe.process import free_port
+from tunelathe.store import blobs as blobs_module
 from tunelathe.store import multipart, s3, s3_client
 from tunelathe.store.blobs import blob_name
 from tunelathe.store.store import Manifest, open_store
@@ -64,6 +65,27 @@ def test_a_changed_blob_is_refused_until_it_is_stored_again(store_url, tmp_path,
 
     store.blobs.put_folder(folder_of(tmp_path / "again"))
     assert contents(other_worker().blobs.get_folder(digest, tmp_path / "mended")) == FILES
+
+
+def test_large_weights_are_hashed_once_until_they_change_or_an_hour_passes(tmp_path, monkeypatch):
+    hashed, file_sha256 = [], blobs_module.file_sha256
+    monkeypatch.setattr(blobs_module, "file_sha256", lambda path: hashed.append(path) or file_sha256(path))
+    blobs = open_store(tmp_path / "store").blobs
+    digest = blobs.put_folder(folder_of(tmp_path / "in", {"large": b"x" * (40 * 2**20)}))
+    for name in "abc":
+        large = blobs.get_folder(digest, tmp_path / name) / "large"
+    assert len(hashed) == 1
+
+    with monkeypatch.context() as patch:
+        patch.setattr(blobs_module, "_TRUSTED_SECONDS", 0)
+        blobs.get_folder(digest, tmp_path / "later")
+    assert len(hashed) == 2
+
+    large.chmod(0o644)
+    with large.open("r+b") as link:
+        link.write(b"y")
+    with pytest.raises(DamagedStoreError, match="does not match its SHA-256"):
+        blobs.get_folder(digest, tmp_path / "damaged")
 
 
 def test_a_damaged_cache_is_mended_from_the_bucket(bucket, tmp_path, home):
