@@ -8,7 +8,6 @@ import os
 import secrets
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Self
 
 import httpx
@@ -42,14 +41,24 @@ class Server(Program):
         self._starting.acquire()
         self._unfinished = folder / "unfinished"
         if state == _EMBEDDED:
-            _discard_half_made(folder, self._unfinished)
+            self._discard_unfinished()
+            if not (folder / "prefect.db").exists():
+                self._unfinished.touch()
         super().__init__(command, env=environment | dict(settings), cwd=folder)
 
     def stop(self) -> None:
-        if self._starting.is_locked:  # it heeds no signal until it is up
-            self._grace_seconds = 0
+        if is_starting := self._starting.is_locked:
+            self._grace_seconds = 0  # it heeds no signal until it is up
         super().stop()
-        self._starting.release()
+        if is_starting:
+            self._discard_unfinished()
+            self._starting.release()
+
+    def _discard_unfinished(self) -> None:
+        """Delete a database that no server has come up on. One that was killed while making it may have broken it."""
+        if self._unfinished.exists():
+            for path in (*self._unfinished.parent.glob("prefect.db*"), self._unfinished):
+                path.unlink()
 
     def wait_until_healthy(self) -> None:
         with httpx.Client(trust_env=False, timeout=5) as client:
@@ -63,14 +72,6 @@ class Server(Program):
             self.wait_until(healthy, _START_SECONDS)
         self._unfinished.unlink(missing_ok=True)
         self._starting.release()
-
-
-def _discard_half_made(folder: Path, unfinished: Path) -> None:
-    """Delete a database that no server has come up on. One that was killed while making it may have left it broken."""
-    if unfinished.exists() or not (folder / "prefect.db").exists():
-        unfinished.touch()
-        for path in folder.glob("prefect.db*"):
-            path.unlink()
 
 
 def lasting_server(port: int, password: str | None) -> Server:

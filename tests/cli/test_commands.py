@@ -107,9 +107,9 @@ def in_terminal(*arguments, interrupt_at=None):
 
 @pytest.mark.slow
 def test_a_run_on_the_embedded_server_shows_progress_and_one_table(project, tmp_path, home):
-    refused = cli("run", project.recipe, "--set", "train.lora.targets=[nowhere]")  # found while the server starts
-    assert (refused.returncode, (home / "prefect" / "unfinished").exists()) == (2, True)
-    (home / "prefect" / "prefect.db").write_text("half made")
+    (home / "prefect").mkdir(parents=True)
+    for name in ("prefect.db", "unfinished"):  # as a kill during the server's first start may leave them
+        (home / "prefect" / name).write_text("half made")
 
     code, screen, _ = in_terminal("run", project.recipe, "--set", "engines=[{backend: onnx}]")
 
@@ -123,7 +123,7 @@ def test_a_run_on_the_embedded_server_shows_progress_and_one_table(project, tmp_
 
     again = cli("run", project.recipe, "--set", "engines=[{backend: onnx}]", "--json")
     assert not ran(json.loads(again.stdout))
-    newest, first, _ = json.loads(cli("runs", "--json").stdout)["runs"]
+    newest, first = json.loads(cli("runs", "--json").stdout)["runs"]
     assert (newest["run"], len(ran(first))) == (json.loads(again.stdout)["run"], 17)
     assert first["run"] in cli("runs").stdout
     assert "train.jsonl (sha256:" in cli("show", first["run"][-6:]).stdout

@@ -55,6 +55,8 @@ def checked_pins(
     if not (pins.has_data and pins.has_model):
         problems.raise_any()
     checks = preflights(recipe, pins, store, problems, forecast(recipe, pins, store, until), until)
+    with problems.noted():
+        store.storage.check_writable()
     for preflight in checks:
         problems += missing_parts(preflight.files, preflight.recipe.model.source)
         if any(each.stored is None for each in preflight.steps.values()):
@@ -66,8 +68,6 @@ def checked_pins(
                 preflight.check_training()
             else:
                 preflight.check_headers()
-    with problems.noted():
-        store.storage.check_writable()
     problems.raise_any()
     notices += checks[0].warnings + (shared_name_notices(store, recipe, recipe.gate.promote) if recipe.gate else [])
     return pins
