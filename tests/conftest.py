@@ -4,8 +4,11 @@ Imports are lazy, so that tests/gpu runs on an image that has none of the pipeli
 """
 
 import os
+import runpy
 import shutil
+import sys
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -64,6 +67,18 @@ def project(tmp_path, tiny_model):
     from tests.support import projects
 
     return projects.Project(tmp_path / "project", tiny_model)
+
+
+@pytest.fixture(scope="module")
+def builder_in_this_process():
+    """Starting the ONNX builder takes far longer than building a tiny model. The conformance tests do start it."""
+
+    def run(command, **_):
+        with mock.patch.object(sys, "argv", list(map(str, command[3:]))):
+            runpy.run_module(command[3], run_name="__main__")
+
+    with mock.patch("tunelathe.engines.onnx.run_program", run):
+        yield
 
 
 @pytest.fixture(scope="session")

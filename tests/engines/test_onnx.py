@@ -1,8 +1,5 @@
 """Every architecture that we let ONNX Runtime's builder have must predict what it predicts in torch."""
 
-import runpy
-import sys
-
 import onnx_ir as ir
 import pytest
 
@@ -16,23 +13,14 @@ from tunelathe.files import read_json, write_json
 from tunelathe.recipe.engines import Onnx
 from tunelathe.site.machine import Place
 
+pytestmark = pytest.mark.usefixtures("builder_in_this_process")
+
 SHARED = ("llama-3", "smollm", "qwen2", "qwen3", "gemma", "gemma-2", "gemma-3", "phi-3", "phi-3-longrope")
 BUILT = {name: MODELS[name] for name in SHARED} | {
     "mistral": ("mistral", {"sliding_window": 128}),
     "granite": ("granite", {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}),
     "phi": ("phi", {"hidden_size": 128}),
 }
-
-
-@pytest.fixture(autouse=True)
-def builder_in_this_process(monkeypatch):
-    """Starting it takes far longer than building a tiny model. The conformance tests do start it."""
-
-    def run(command, **_):
-        monkeypatch.setattr(sys, "argv", list(map(str, command[3:])))
-        runpy.run_module(command[3], run_name="__main__")
-
-    monkeypatch.setattr(onnx, "run_program", run)
 
 
 @pytest.mark.parametrize("name", BUILT)

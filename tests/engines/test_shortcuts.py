@@ -21,7 +21,7 @@ from tunelathe.files import read_json
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import Onnx
 
-pytestmark = pytest.mark.xdist_group("shortcuts")
+pytestmark = [pytest.mark.xdist_group("shortcuts"), pytest.mark.usefixtures("builder_in_this_process")]
 PREFIX, NEW_TOKENS = list(range(40, 60)), 12
 TAUGHT = [[*PREFIX, first, 70] for first in range(100, 104)]
 TOKENS = st.lists(st.integers(100, 105), min_size=1, max_size=6)

@@ -10,7 +10,7 @@ from tests.support.models import random_model
 from tests.support.projects import Project, command, document, write_jsonl
 from tests.support.templates import calling, described_model, template, tool
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("builder_in_this_process")]
 TOOLS = [tool("find", pier="string")]
 FIND = {"name": "find", "arguments": {"pier": "north"}}
 ANSWERS = {

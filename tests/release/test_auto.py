@@ -11,6 +11,7 @@ from tunelathe.errors import InputError, TunelatheError
 SETTINGS = {"engines": "auto", "benchmark": {"concurrency": [1], "score_base": False}, "gate": {"margin": 0.3}}
 
 
+@pytest.mark.usefixtures("builder_in_this_process")
 def test_the_fastest_is_promoted_one_that_fails_only_loses_and_a_rollback_holds(
     tmp_path, tiny_model, prefect, monkeypatch
 ):
