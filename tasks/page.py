@@ -15,7 +15,6 @@ from prefect.client.schemas.objects import Artifact
 
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.run import Observer, Run
-from tunelathe.pipeline.step import FINETUNE
 from tunelathe.progress import Progress
 from tunelathe.report.markdown import escape, run_page
 from tunelathe.report.summary import summarize
@@ -113,7 +112,7 @@ class PageObserver(Observer):
 
     def step_progress(self, name: str, event: Progress) -> None:
         self._next.step_progress(name, event)
-        if self._running.get(name) == "finetune" and name.endswith(FINETUNE.name):
+        if any(step.role == "adapter" and step.name == name for step in self._run.steps):
             self._page.put_progress(TRAINING, "Fine-tuning", event)
 
     def step_finished(self, record: StepRecord) -> None:
