@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
@@ -96,6 +96,22 @@ Labels = Annotated[list[Name], BeforeValidator(as_list)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(resolve_location)]
 """A URL, or a path that starts at the folder of the file it is written in."""
 ModelSource = Annotated[str, Field(min_length=1), AfterValidator(_resolve_model)]
+
+
+class AskedModel(Settings):
+    """A model that is asked for answers or grades, and not trained."""
+
+    model: ModelSource | None = None
+    """A Hub id, a folder or NAME@ALIAS, which runs where the base model is scored."""
+    endpoint: Name | None = None
+    """Or else one of the site file's `endpoints`."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if (self.endpoint is None) == (self.model is None):
+            raise ValueError("give either `endpoint` or `model`.")
+        return self
+
 
 S = TypeVar("S", bound=Settings)
 

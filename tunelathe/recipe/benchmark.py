@@ -1,11 +1,11 @@
 """The recipe's `benchmark` block."""
 
 from pathlib import PurePosixPath
-from typing import Annotated, Self
+from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from tunelathe.recipe.base import Count, Labels, ModelSource, Name, Settings, as_list, resolve_location
+from tunelathe.recipe.base import AskedModel, Count, Labels, Settings, as_list, resolve_location
 
 JUDGE = "judge"
 
@@ -30,23 +30,13 @@ def _resolve_file(metric: str, info: ValidationInfo) -> str:
 Metric = Annotated[str, Field(min_length=1), AfterValidator(_resolve_file)]
 
 
-class Judge(Settings):
+class Judge(AskedModel):
     """The model that grades replies for the metric `judge`."""
 
-    endpoint: Name | None = None
-    """One of the site file's `endpoints`."""
-    model: ModelSource | None = None
-    """Or else a Hub id, a folder or NAME@ALIAS, which runs where the base model is scored."""
     rubric: str = Field("Does the reply agree with the reference answer?", min_length=1)
     """What a good reply is."""
     max_new_tokens: Count = 256
     """Where a verdict is cut off. A judge that reasons first needs more."""
-
-    @model_validator(mode="after")
-    def _check_one(self) -> Self:
-        if (self.endpoint is None) == (self.model is None):
-            raise ValueError("give either `endpoint` or `model`.")
-        return self
 
 
 class Benchmark(Settings):

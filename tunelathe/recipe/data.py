@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from tunelathe.recipe.base import Count, Integer, Location, ModelSource, Name, Number, Settings, as_list
+from tunelathe.recipe.base import AskedModel, Count, Integer, Location, Number, Settings, as_list
 
 Shape = Literal["messages", "prompt_response", "preference", "labelled", "text", "tokens"]
 
@@ -52,25 +52,15 @@ class Tags(Settings):
     """The role of a turn whose text is a tool call as JSON."""
 
 
-class Teacher(Settings):
+class Teacher(AskedModel):
     """The model that answers a source's prompts where they have no answer."""
 
-    model: ModelSource | None = None
-    """A Hub id, a folder or NAME@ALIAS, which runs where the base model is scored."""
-    endpoint: Name | None = None
-    """Or else one of the site file's `endpoints`."""
     system: str | None = None
     """Its own system prompt, in place of the one that the student is given."""
     answers: list[Annotated[str, Field(min_length=1)]] = []
     """The only answers to keep. Case, and quotes or a full stop around one, do not matter."""
     max_new_tokens: Count = 512
     """A longer answer is left out."""
-
-    @model_validator(mode="after")
-    def _check_one(self) -> Self:
-        if (self.endpoint is None) == (self.model is None):
-            raise ValueError("give either `endpoint` or `model`.")
-        return self
 
 
 class Source(Settings):
