@@ -45,7 +45,12 @@ def schema_of(model: Any) -> dict[str, Any]:
             return node | {"type": ["number", "string"], "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
         return node
 
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | loosened(model.model_json_schema())
+    schema = loosened(model.model_json_schema())
+    if model is Recipe:  # one that searches over models need not name one
+        schema["required"].remove("model")
+        searches = {"required": ["search"], "properties": {"search": {"type": "object", "required": ["model"]}}}
+        schema["anyOf"] = [{"required": ["model"]}, searches]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
 
 
 def _kind(node: dict[str, Any]) -> str:
