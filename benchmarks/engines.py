@@ -1,6 +1,6 @@
 """Times the engine that `engines: auto` chooses, beside release 0.1's onnx-int8 and llama-server, on the same weights.
 
-    python -m benchmarks.engines [demo] [snips] [slots] [--model ID] [--folder FOLDER] [--only w8a8]
+    python -m benchmarks.engines [demo] [snips] [slots] [--model ID] [--folder FOLDER] [--only w8a8] [--prompts N]
 
 `--only` names the ONNX engine, which saves scoring and timing the others that `auto` would try.
 It needs llama.cpp on PATH. A folder that was used before saves training again. Run nothing else meanwhile.
@@ -85,10 +85,10 @@ class Bench:
         text = f"{self.name}: {self.engine} was chosen, with {metric} {scores[self.engine]:.1%} against {tuned:.1%}"
         yield report(text, self.result["gate"]["passed"] and tuned - scores[self.engine] <= max(0.01, 1 / rows))
 
-    def latency(self):
+    def latency(self, prompts):
         """Each prompt goes once to every side in turn. A round is a fifth of them."""
         gguf = tunelathe.export(self.gguf_run, "gguf-q8_0", self.scratch / "gguf") / "model.gguf"
-        asked = self.asked[:: max(1, len(self.asked) // PROMPTS)][: PROMPTS + 2]
+        asked = self.asked[:: max(1, len(self.asked) // prompts)][: prompts + 2]
         with (
             worker(self.run, self.store, {}) as ours,
             worker(self.their_run, self.their_store, self.release) as released,
@@ -190,12 +190,13 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--only")
+    parser.add_argument("--prompts", type=int, default=PROMPTS)
     arguments, held = parser.parse_args(), []
     for workload in (each for each in (demo, snips, slots) if each.__name__ in arguments.workloads):
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["TUNELATHE_HOME"] = f"{scratch}/home"
             bench = Bench(workload, arguments.model, arguments.folder or Path(scratch), Path(scratch), arguments.only)
-            held += [*bench.quality(), *bench.latency()]
+            held += [*bench.quality(), *bench.latency(arguments.prompts)]
             if arguments.model == MODEL:
                 held += bench.throughput()
                 bench.profile()
