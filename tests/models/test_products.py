@@ -6,12 +6,14 @@ import torch
 from tunelathe.models import products
 
 
-@pytest.mark.parametrize("maker", ["AMD", "Intel"])
-def test_the_product_is_the_same_with_a_bias_or_a_transposed_weight(monkeypatch, maker):
-    monkeypatch.setattr(products, "_mkl_is_slow", lambda: maker == "AMD")
-    monkeypatch.setattr(products, "_is_intel", lambda: maker == "Intel")
+@pytest.mark.parametrize("rows", [1, 3, 5, 70])
+@pytest.mark.parametrize("processor", ["AMD with AVX-512", "AMD", "Intel"])
+def test_the_product_is_the_same_with_a_bias_or_a_transposed_weight(monkeypatch, processor, rows):
+    monkeypatch.setattr(products, "_mkl_is_slow", lambda: "512" in processor)
+    monkeypatch.setattr(products, "_is_made_by", lambda maker: maker in processor)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     torch.manual_seed(0)
-    layer, x = torch.nn.Linear(256, 300).requires_grad_(False), torch.randn(2, 5, 256)
+    layer, x = torch.nn.Linear(256, 300).requires_grad_(False), torch.randn(1, rows, 256)
     expected = layer(x)
     products.use_for_inference(layer)
     assert layer.forward.func is products.linear
