@@ -2,7 +2,8 @@
 
     python -m benchmarks.searching [default] [auto] [rates] [--folder FOLDER]
 
-`rates` tries the default rate, a third of it and three times it, on two models and two tasks.
+`rates` tries the default rate, a third of it and three times it, on two models and two tasks. The grid stands
+for the smaller model's slots.
 The data is Snips' NLU benchmark (CC0; Coucke et al. 2018), labelled by crowd workers.
 """
 
@@ -57,6 +58,8 @@ def auto(folder):
 
 def rates(folder):
     for (model, width), task, factor in itertools.product(WIDTHS.items(), TASKS, (1 / 3, 1, 3)):
+        if (model, task) == (MODEL, "slots"):
+            continue
         rate = float(f"{Train().resolved(width).learning_rate * factor:.2g}")
         result, score = run(folder, task, {"model": model, "train.learning_rate": rate})
         print(f"       {model}, {task}, {rate:g}: {score:.1%}, loss {result['tuned']['loss']:.3f}", flush=True)
