@@ -50,7 +50,7 @@ def test_a_teacher_answers_and_candidates_train_side_by_side_on_the_pool(cluster
     result = cluster.result(flow_run := started(cluster, "taught"))
 
     assert [each["chosen"] for each in result["candidates"]] == [False, True]
-    assert (result["model_labelled"]["train_rows"], steps(result)["train-1:labels"]["pool"]) == (72, "gpus")
+    assert (result["model_labelled"]["train_rows"], steps(result)["train-1:labels"]["pool"]) == (80, "gpus")
     assert result["teacher"]["quality"]["exact_match"] == 1 and result["tuned"]["quality"]["exact_match"] >= 0.8
     first, second = (child for child in cluster.children(flow_run) if child["name"].endswith(":adapter"))
     assert max(first["start_time"], second["start_time"]) < min(first["end_time"], second["end_time"])
