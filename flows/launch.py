@@ -55,7 +55,8 @@ def _given_server() -> Iterator[None]:
 @contextmanager
 def _embedded_server(run: Run, embedded: EmbeddedServer) -> Iterator[None]:
     os.environ.setdefault("PREFECT_HOME", str(home() / "prefect"))
-    with embedded.start() as server:
+    with embedded:
+        server = embedded.start()
         from prefect.settings import temporary_settings
 
         _import_ahead(run)

@@ -1,5 +1,6 @@
 """Where local state lives, and the variables that keep libraries from reporting home or writing to the terminal."""
 
+import gc
 import logging
 import os
 from datetime import UTC, datetime
@@ -27,7 +28,7 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def home() -> Path:
-    """The folder for the cache, the default store and embedded Prefect's database."""
+    """The folder for the cache, the default store and the database of `tunelathe up`."""
     return Path(os.environ.get("TUNELATHE_HOME") or "~/.tunelathe").expanduser().absolute()
 
 
@@ -44,3 +45,8 @@ def configure_libraries() -> None:
         listed = [host for name in _NO_PROXY for host in os.environ.get(name, "").replace(",", " ").split()]
         hosts = "*" if "*" in listed else ",".join(dict.fromkeys([*listed, *_LOOPBACK]))
         os.environ.update(dict.fromkeys(_NO_PROXY, hosts))
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. At Python's usual pace, collections take a sixth of the time of large imports."""
+    gc.set_threshold(50_000)

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _WATCHDOG = 'read _; kill -s KILL -- "-$0"'
 _LINES_KEPT = 30
+GRACE_SECONDS = 5.0
 _LAUNCHER_VARIABLES = (
     *("MPI_", "OMPI_", "PMIX_", "PMI_", "SLURM_", "UCX_"),
     *("I_MPI_", "HYDRA_", "KMP_", "MPICH_", "MV2_", "CRAY_"),
@@ -48,7 +49,7 @@ class Program:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
         on_line: Callable[[str], None] = logger.debug,
-        grace_seconds: float = 5,
+        grace_seconds: float = GRACE_SECONDS,
         pass_fds: Sequence[int] = (),
     ) -> None:
         self.command = [str(part) for part in command]

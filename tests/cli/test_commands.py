@@ -108,12 +108,12 @@ def in_terminal(*arguments, interrupt_at=None):
 @pytest.mark.slow
 def test_a_run_on_the_embedded_server_shows_progress_and_one_table(project, tmp_path, home):
     (home / "prefect").mkdir(parents=True)
-    for name in ("prefect.db", "unfinished"):  # as a kill during the server's first start may leave them
-        (home / "prefect" / name).write_text("half made")
+    (home / "prefect" / "prefect.db").write_text("half made")  # as a kill may have left it in release 0.1
 
     code, screen, _ = in_terminal("run", project.recipe, "--set", "engines=[{backend: onnx}]")
 
     assert code == 0, screen
+    assert not list((home / "scratch").iterdir())
     assert re.search(r"step \d+/80, loss \d", screen)
     text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", screen)
     assert not re.findall(r"(?i).*(?:warn|traceback|INFO|it/s|flow run).*", text.replace("\r", "\n"))

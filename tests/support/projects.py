@@ -89,7 +89,7 @@ def flip_a_byte(store, name):
 
 
 def holds_no_work(home):
-    """Whether nothing was written but the record of a rejected run, its store's mark, and an empty lock file."""
+    """Whether nothing was written but the record of a rejected run, and its store's mark."""
     files = {path.relative_to(home) for path in home.rglob("*") if path.is_file()}
-    files -= {Path("store/tunelathe.json"), Path("prefect/starting.lock")}
+    files -= {Path("store/tunelathe.json")}
     return len(files) <= 1 and all(path.parent == Path("store/runs") for path in files)

@@ -8,7 +8,6 @@ import uuid
 from dataclasses import dataclass
 
 import httpx
-import pytest
 
 from tests.support import needs
 from tunelathe.flows.server import Server
@@ -78,9 +77,6 @@ def llama_server(gguf, *options):
 
 @contextlib.contextmanager
 def prefect_server(folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TUNELATHE_HOME", str(folder))
-        server = Server({"PREFECT__SERVER_EPHEMERAL": "1"})
-    with server:
+    with Server(folder, {"PREFECT__SERVER_EPHEMERAL": "1"}) as server:
         server.wait_until_healthy()
         yield server
