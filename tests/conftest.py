@@ -75,7 +75,7 @@ def builder_in_this_process():
 
     def run(command, **_):
         with mock.patch.object(sys, "argv", list(map(str, command[3:]))):
-            runpy.run_module(command[3], run_name="__main__")
+            runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
 
     with mock.patch("tunelathe.engines.onnx.run_program", run):
         yield

@@ -11,7 +11,7 @@ import typer
 
 from tunelathe.cli import data, engines, evaluation, history, planning, registry, service, start, upkeep
 from tunelathe.cli.output import print_error, print_warning
-from tunelathe.environment import configure_libraries
+from tunelathe.environment import collect_garbage_rarely, configure_libraries
 from tunelathe.errors import InputError, TunelatheError, describe
 
 app = typer.Typer(
@@ -41,6 +41,7 @@ def _options(
 
 
 def main() -> None:
+    collect_garbage_rarely()
     if not (sys.warnoptions or os.environ.get("TUNELATHE_DEBUG")):
         # A step's warnings go to its log. The rest are libraries' notes to each other, some from their own threads.
         warnings.showwarning = lambda *_, **__: None

@@ -121,7 +121,7 @@ class OnnxBackend(Backend[Onnx]):
         )
         arguments = builder_arguments(engine, model, built, context.folder("cache"))
         run_program(
-            [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder", *arguments],
+            [sys.executable, "-P", "-m", "tunelathe.engines.onnx.builder", *arguments],
             timeout=_BUILD_SECONDS,
             env=os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"},
             cwd=context.scratch,
