@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pkgutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,7 +11,7 @@ from tunelathe.errors import InputError, TunelatheError
 from tunelathe.flows.server import EmbeddedServer
 from tunelathe.pipeline.run import Run
 
-_SETTLE_SECONDS = 10
+_FLUSH_SECONDS = 10
 
 
 def launch(run: Run, embedded: EmbeddedServer) -> None:
@@ -62,10 +61,7 @@ def _embedded_server(run: Run, embedded: EmbeddedServer) -> Iterator[None]:
         _import_ahead(run)
         server.wait_until_healthy()
         with temporary_settings({"api.url": server.api_url, "api.auth_string": embedded.password}):
-            try:
-                yield
-            finally:
-                _settle(run)
+            yield
 
 
 def _import_ahead(run: Run) -> None:
@@ -83,26 +79,5 @@ def _flush() -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    APILogWorker.drain_all(timeout=_SETTLE_SECONDS)
-    EventsWorker.drain_all(timeout=_SETTLE_SECONDS)
-
-
-def _settle(run: Run) -> None:
-    """Wait until the server has every task's last state.
-
-    Task states travel as events, which are lost if the server stops right after the flow.
-    """
-    from prefect import get_client
-    from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterName
-
-    expected = sum(step.status != "cached" for step in run.record.steps)
-    ours = FlowRunFilter(name=FlowRunFilterName(any_=[run.id]))
-    deadline = time.monotonic() + _SETTLE_SECONDS
-    with get_client(sync_client=True) as client:
-        while time.monotonic() < deadline:
-            if (
-                sum(bool(t.state and t.state.is_final()) for t in client.read_task_runs(flow_run_filter=ours))
-                >= expected
-            ):
-                return
-            time.sleep(0.1)
+    APILogWorker.drain_all(timeout=_FLUSH_SECONDS)
+    EventsWorker.drain_all(timeout=_FLUSH_SECONDS)

@@ -7,7 +7,7 @@ record it, and outlives a killed run.
 import os
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
@@ -19,14 +19,16 @@ from tunelathe.process import GRACE_SECONDS, Program, free_port
 from tunelathe.store.scratch import scratch_folder
 
 _START_SECONDS = 180
+_EMBEDDED = ("tunelathe.flows.embedded",)
 _STANDARD = ("uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level=error", "--host=127.0.0.1")
 
 
 class Server(Program):
     def __init__(
-        self, folder: Path, settings: Mapping[str, str], port: int | None = None, module: Sequence[str] = _STANDARD
+        self, folder: Path, settings: Mapping[str, str], port: int | None = None, *, is_embedded: bool = False
     ) -> None:
-        """`folder` holds its database. `module` is a Python program and its arguments but `--port`."""
+        """`folder` holds its database."""
+        self._is_embedded = is_embedded
         port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.api_url = f"{self.url}/api"
@@ -38,7 +40,7 @@ class Server(Program):
             "PREFECT_API_URL": self.api_url,
             "PREFECT_SERVER_ANALYTICS_ENABLED": os.environ.get("PREFECT_SERVER_ANALYTICS_ENABLED", "false"),
         }
-        command = [sys.executable, "-P", "-m", *module, "--port", str(port)]
+        command = [sys.executable, "-P", "-m", *(_EMBEDDED if is_embedded else _STANDARD), "--port", str(port)]
         super().__init__(command, env=environment | dict(settings), cwd=folder, grace_seconds=0)
 
     def wait_until_healthy(self) -> None:
@@ -51,7 +53,8 @@ class Server(Program):
                     return False
 
             self.wait_until(healthy, _START_SECONDS)
-        self._grace_seconds = GRACE_SECONDS  # it heeds no signal until it is up
+        # Until now it heeded no signal. An embedded one has nothing to save.
+        self._grace_seconds = 0 if self._is_embedded else GRACE_SECONDS
 
 
 def lasting_server(port: int, password: str | None) -> Server:
@@ -92,5 +95,5 @@ class EmbeddedServer:
                 "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
             }
             folder = self._stack.enter_context(scratch_folder())
-            self._server = self._stack.enter_context(Server(folder, settings, module=["tunelathe.flows.embedded"]))
+            self._server = self._stack.enter_context(Server(folder, settings, is_embedded=True))
         return self._server

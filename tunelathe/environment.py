@@ -1,5 +1,6 @@
 """Where local state lives, and the variables that keep libraries from reporting home or writing to the terminal."""
 
+import atexit
 import gc
 import logging
 import os
@@ -50,3 +51,4 @@ def configure_libraries() -> None:
 def collect_garbage_rarely() -> None:
     """For a process of our own. At Python's usual pace, collections take a sixth of the time of large imports."""
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # or all that was imported is collected on the way out

@@ -1,6 +1,5 @@
 """onnxruntime-genai's builder as a program that starts and ends sooner. For a small model, that is half of its time."""
 
-import gc
 import runpy
 
 from tunelathe.environment import collect_garbage_rarely
@@ -8,4 +7,3 @@ from tunelathe.environment import collect_garbage_rarely
 if __name__ == "__main__":
     collect_garbage_rarely()
     runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
-    gc.freeze()  # or Python would collect all that was imported, before it exits
