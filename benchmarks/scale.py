@@ -16,7 +16,7 @@ from benchmarks.measuring import measure, report, spread, tunelathe
 from benchmarks.release import unpack_release
 from tunelathe.environment import configure_libraries
 
-RUNS, VERSIONS, GIGABYTES, ROUNDS, DEMO_ROUNDS = 2000, 200, 2, 3, 2
+RUNS, VERSIONS, GIGABYTES, ROUNDS = 2000, 200, 2, 3
 _TRANSFER = """
 import hashlib, sys, time
 from pathlib import Path
@@ -126,7 +126,7 @@ def against_release(folder: Path):
     """Release 0.1's own starter, from nothing but the Hub's cache, in turn under that release and this one."""
     released, seconds = unpack_release(folder / "release"), []
     tunelathe("init", folder / "demo", **released)
-    for number in range(DEMO_ROUNDS):
+    for number in range(ROUNDS):
         sides = [{"TUNELATHE_HOME": folder / f"{n}-{number}"} | side for n, side in enumerate((released, {}))]
         seconds.append([tunelathe("run", folder / "demo", **side).seconds for side in sides])
     shares = [ours / theirs for theirs, ours in seconds]
