@@ -7,6 +7,7 @@ the left factor, and on AMD's up to a third less if each thread is handed its ow
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -19,18 +20,37 @@ _FEW_ROWS = {"Intel": range(4, 57), "AMD": range(1, 65)}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _product_with(weight, bias)(x)
+
+
+def _product_with(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """The way for this weight. Choosing it at every call takes a tenth of a small model's time for a token."""
     if prefers_onednn(weight):
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return y
-    rows = x.shape[:-1].numel()
-    if rows in _FEW_ROWS["Intel"] and _is_made_by("Intel") and _uses_mkl(weight):
-        y = (weight @ x.flatten(0, -2).T).T.contiguous()
-    elif rows in _FEW_ROWS["AMD"] and _is_made_by("AMD") and _uses_mkl(weight) and torch.get_num_threads() > 1:
-        slices = weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
-        y = (x.flatten(0, -2).expand(len(slices), -1, -1) @ slices.mT).transpose(0, 1)
-    else:
+        return functools.partial(_by_onednn, weight, bias)
+    if _uses_mkl(weight) and _is_made_by("Intel"):
+        return functools.partial(_weights_first, weight, bias)
+    if _uses_mkl(weight) and (threads := torch.get_num_threads()) > 1:
+        slices = weight.detach().unflatten(0, (math.gcd(len(weight), threads), -1)).mT
+        return functools.partial(_in_slices, weight, bias, slices)
+    return functools.partial(F.linear, weight=weight, bias=bias)
+
+
+def _by_onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return y
+
+
+def _weights_first(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    if (shape := x.shape[:-1]).numel() not in _FEW_ROWS["Intel"]:
         return F.linear(x, weight, bias)
-    y = y.reshape(*x.shape[:-1], -1)
+    y = (weight @ x.flatten(0, -2).T).T.contiguous().view(*shape, -1)
+    return y if bias is None else y.add_(bias)
+
+
+def _in_slices(weight: Tensor, bias: Tensor | None, slices: Tensor, x: Tensor) -> Tensor:
+    if (rows := (shape := x.shape[:-1]).numel()) not in _FEW_ROWS["AMD"]:
+        return F.linear(x, weight, bias)
+    y = torch.bmm(x.reshape(rows, -1).expand(slices.shape[0], -1, -1), slices).transpose(0, 1).reshape(*shape, -1)
     return y if bias is None else y.add_(bias)
 
 
@@ -49,7 +69,7 @@ def _is_large_on_cpu(weight: Tensor) -> bool:
 def use_for_inference(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and (prefers_onednn(layer.weight) or _uses_mkl(layer.weight)):
-            layer.forward = functools.partial(linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
+            layer.forward = _product_with(layer.weight, layer.bias)  # type: ignore[method-assign,assignment]
 
 
 @functools.cache
