@@ -1,6 +1,7 @@
 """The program of an embedded Prefect server, whose database lasts for one run.
 
 Its tables are made straight from Prefect's models. Prefect itself would replay every migration, which takes seconds.
+Nobody reads its history, so the services that would record it are not started.
 """
 
 import asyncio
@@ -22,7 +23,8 @@ async def _serve(port: int) -> None:
             for index in table.indexes:
                 if index.unique:  # upserts need these, and so few rows need no others
                     await connection.execute(CreateIndex(index, if_not_exists=True))
-    await uvicorn.Server(uvicorn.Config(create_app(ephemeral=True), "127.0.0.1", port, log_level="error")).serve()
+    config = uvicorn.Config(create_app(ephemeral=True), "127.0.0.1", port, log_level="error", lifespan="off")
+    await uvicorn.Server(config).serve()
 
 
 if __name__ == "__main__":

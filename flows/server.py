@@ -89,11 +89,7 @@ class EmbeddedServer:
     def start(self) -> Server:
         """Start it unless it has been, without waiting for it to come up."""
         if self._server is None:
-            settings = {
-                "PREFECT_SERVER_API_AUTH_STRING": self.password,
-                "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
-                "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-            }
+            settings = {"PREFECT_SERVER_API_AUTH_STRING": self.password}
             folder = self._stack.enter_context(scratch_folder())
             self._server = self._stack.enter_context(Server(folder, settings, is_embedded=True))
         return self._server
