@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from tunelathe.data.tokens import Sequence
 from tunelathe.models.architecture import blocks_of
 from tunelathe.train.kernels.attention import IMPLEMENTATION, BlockLayout, FlexLayout, Layout
-from tunelathe.train.kernels.fused import fuse, unfuse
+from tunelathe.train.kernels.fused import fuse, trim_last_block, unfuse
 from tunelathe.train.kernels.head import pick, target_log_probs
 from tunelathe.train.tree import build_tree
 
@@ -78,6 +78,8 @@ class Scorer(torch.nn.Module):
             self.layout = None
             unfuse(self.model)
             self.model.set_attn_implementation(original)
+        if self.layout and self.device.type == "cpu":
+            trim_last_block(self.blocks[-1])
         self.computed_tokens = 0
 
     def _rounding_noise(self, probe: list[Sequence], expected: Tensor) -> float:

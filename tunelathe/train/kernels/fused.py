@@ -37,6 +37,21 @@ def unfuse(model: torch.nn.Module) -> None:
             del module.forward
 
 
+def trim_last_block(block: torch.nn.Module) -> None:
+    """Run the last block's MLP only on a tree's nodes that predict a target, since nothing reads the others."""
+    if type(block).__name__ in (f"{family}DecoderLayer" for family in FAMILIES):
+        block.forward = partial(_trimmed_forward, block.get_submodule("mlp"), block.forward)
+
+
+def _trimmed_forward(mlp: torch.nn.Module, forward: Any, x: Tensor, *arguments: Any, **options: Any) -> Any:
+    nodes = torch.from_numpy(options["tree_layout"].tree.target_node).unique()
+    with (
+        mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, nodes)),
+        mlp.register_forward_hook(lambda _, __, y: y.new_zeros(x.shape).index_copy(1, nodes, y)),
+    ):
+        return forward(x, *arguments, **options)
+
+
 def _is_plain_lora(module: object) -> bool:
     return type(module) is LoraLinear and type(module.base_layer) is torch.nn.Linear
 
