@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
         return chosen
 
     backend, levels = work.engine and backend_of(work.engine), work.benchmark.concurrency
-    figures, start = [], time.perf_counter()
+    figures, replay, start = [], None, time.perf_counter()
     open_with = functools.partial(
         open_session, work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context
     )
@@ -63,12 +64,14 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
             session.timed(prompts(at_once), 2)  # warm-up
             timings = time_requests(session, load(done, at_once), output_tokens, at_once)
             figures.append({"concurrency": at_once, "batching": session.batching} | speed_figures(timings))
+        if cases and session.batching == "static":
+            replay = replay_figures(lambda _: nullcontext(session), cases, context.progress)
     if isinstance(backend, TimesItself):  # it loads the engine again, so the server must be gone
         for done, at_once in enumerate(levels):
             own = backend.time(work.engine, inputs["engine"], context, load(done, at_once), output_tokens, at_once)
             figures.append({"concurrency": at_once} | own)
-    del session  # a model in this process would otherwise be loaded twice
-    replay = replay_figures(open_with, cases, context.progress) if cases else None
+    if cases and session.batching == "continuous":  # a server takes drafts only if it is started with them
+        replay = replay_figures(open_with, cases, context.progress)
     mean_length = statistics.fmean(timed_lengths)
     conditions = {"hardware": work.hardware, "prompt_tokens": mean_length, "output_tokens": output_tokens}
     return Result({}, {"speed": figures, "replay": replay, "load_seconds": load_seconds} | conditions)
