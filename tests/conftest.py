@@ -76,8 +76,9 @@ def builder_in_this_process():
     def run(command, **_):
         with mock.patch.object(sys, "argv", list(map(str, command[3:]))):
             runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+        return mock.MagicMock()
 
-    with mock.patch("tunelathe.engines.onnx.run_program", run):
+    with mock.patch("tunelathe.engines.onnx.Program", run):
         yield
 
 

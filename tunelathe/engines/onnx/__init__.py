@@ -15,7 +15,7 @@ from tunelathe.files import read_json, write_json
 from tunelathe.models.folder import CONFIG, GENERATION_CONFIG
 from tunelathe.models.portable import portable_copy, rope_of, text_config, window_of
 from tunelathe.models.skeleton.model import Weight, elements
-from tunelathe.process import run_program
+from tunelathe.process import Program
 from tunelathe.progress import Progress
 from tunelathe.recipe.engines import Onnx
 from tunelathe.site.machine import Place, Tools
@@ -111,7 +111,6 @@ class OnnxBackend(Backend[Onnx]):
 
     def build(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
         from tunelathe.engines.calibration import calibration_rows
-        from tunelathe.engines.onnx.quantize import quantize
 
         built = target if engine.quantization == "none" else context.folder("built")
         model = portable_copy(inputs["model"], context.folder("model"))
@@ -120,14 +119,16 @@ class OnnxBackend(Backend[Onnx]):
             Progress("exporting" if engine.quantization == "none" else f"quantizing to {engine.quantization}")
         )
         arguments = builder_arguments(engine, model, built, context.folder("cache"))
-        run_program(
+        with Program(
             [sys.executable, "-P", "-m", "tunelathe.engines.onnx.builder", *arguments],
-            timeout=_BUILD_SECONDS,
             env=os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"},
             cwd=context.scratch,
             on_line=context.log,
-        )
-        rows = calibration_rows(inputs["train"], _SHORTCUT_ROWS)
+        ) as builder:
+            from tunelathe.engines.onnx.quantize import quantize  # while the builder, which uses one core, starts
+
+            rows = calibration_rows(inputs["train"], _SHORTCUT_ROWS)
+            builder.wait(_BUILD_SECONDS)
         if built != target:
             longest = read_json(built / "genai_config.json")["model"]["context_length"]
             quantize(built, target, _calibration(rows, longest) if engine.quantization == "w8a8" else None)
