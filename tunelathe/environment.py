@@ -24,6 +24,8 @@ _QUIET = {
     "TQDM_DISABLE": "1",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+# On a GPU, transformers would fetch unpinned kernels from the Hub, so a step's numbers could change under one key.
+_NO_FETCHED_CODE = {"USE_HUB_KERNELS": "NO"}
 _NO_PROXY = ("no_proxy", "NO_PROXY")
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -39,7 +41,7 @@ def now() -> str:
 
 def configure_libraries() -> None:
     """Set libraries' variables, before they are imported. The user's own stay, but loopback never goes to a proxy."""
-    for name, value in (NO_TELEMETRY | _QUIET).items():
+    for name, value in (NO_TELEMETRY | _QUIET | _NO_FETCHED_CODE).items():
         os.environ.setdefault(name, value)
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it warns of a kernel that we never use
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
