@@ -2,8 +2,8 @@
 
     python -m benchmarks.searching [default] [auto] [rates] [--folder FOLDER]
 
-`rates` tries the default rate, a third of it and three times it, on two models and two tasks. The grid stands
-for the smaller model's slots.
+`rates` is what the default was fitted on: a third of the published rule's rate, and one, two and three times it, on two
+models and two tasks.
 The data is Snips' NLU benchmark (CC0; Coucke et al. 2018), labelled by crowd workers.
 """
 
@@ -18,10 +18,12 @@ import tunelathe
 from benchmarks import extraction
 from benchmarks.measuring import DATA, MODEL, report
 from tunelathe.files import write_json
-from tunelathe.recipe.train import Train
 
 GRID_RATES, GRID_EPOCHS = (5e-4, 1e-3, 2e-3, 4e-3), (1, 3)
-WIDTHS = {MODEL: 576, "HuggingFaceTB/SmolLM2-360M-Instruct": 960}
+SWEPT = {
+    MODEL: (6.3e-4, 1.9e-3, 3.7e-3, 5.7e-3),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": (4.3e-4, 1.3e-3, 2.5e-3, 3.9e-3),
+}
 SNIPS = {"data.train": str(DATA / "snips" / "train.jsonl"), "data.eval": str(DATA / "snips" / "test.jsonl")}
 SLOTS = {key: value for key, value in extraction.OVERRIDES.items() if key != "train.epochs"}
 TASKS = {"intents": SNIPS, "slots": SLOTS | {"data.columns.prompt": "text"}}
@@ -57,12 +59,10 @@ def auto(folder):
 
 
 def rates(folder):
-    for (model, width), task, factor in itertools.product(WIDTHS.items(), TASKS, (1 / 3, 1, 3)):
-        if (model, task) == (MODEL, "slots"):
-            continue
-        rate = float(f"{Train().resolved(width).learning_rate * factor:.2g}")
-        result, score = run(folder, task, {"model": model, "train.learning_rate": rate})
-        print(f"       {model}, {task}, {rate:g}: {score:.1%}, loss {result['tuned']['loss']:.3f}", flush=True)
+    for model, task in itertools.product(SWEPT, TASKS):
+        for rate in SWEPT[model]:
+            result, score = run(folder, task, {"model": model, "train.learning_rate": rate})
+            print(f"       {model}, {task}, {rate:g}: {score:.1%}, loss {result['tuned']['loss']:.3f}", flush=True)
     return True
 
 

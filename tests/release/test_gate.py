@@ -168,7 +168,7 @@ def test_users_text_stays_text_in_history_cards_and_reports(gated, tmp_path):
     history = command("models", "kinds").stdout + command("show", "kinds@1").stdout
     assert (re.findall("[\x1b\u202e]", card + report + history), "x1b" in card, "x1b" in report) == ([], True, True)
     assert (history.count("Fine.\\n2026"), "\n2026-01-01" in history) == (2, False)
-    assert '"learning_rate": 0.0019' in card
+    assert '"learning_rate": 0.0037' in card
 
 
 def test_dropping_held_out_rows_is_no_way_to_pass(gated):

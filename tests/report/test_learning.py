@@ -13,8 +13,10 @@ TRAIN = {"learning_rate": 2e-4, "max_steps": None}
 @pytest.mark.parametrize(
     ("settings", "width", "rate"),
     [
-        ({}, 576, 1.9e-3),
-        ({}, 64, 1.9e-3),
+        ({}, 576, 3.7e-3),
+        ({}, 64, 3.7e-3),
+        ({}, 960, 2.5e-3),
+        ({}, 1536, 1.1e-3),
         ({}, 4096, 4e-4),
         ({"lora": {"alpha": 32}}, 2000, 5e-4),
         ({"learning_rate": 2e-4}, 576, 2e-4),

@@ -13,6 +13,7 @@ Objective = Literal["pt", "sft", "rm", "kto", "dpo"]
 _USUAL_RATES = {"pt": (2e-4, 1e-5), "sft": (2e-4, 1e-5), "rm": (1e-4, 1e-5), "kto": (2e-5, 1e-6), "dpo": (2e-5, 1e-6)}
 # tinker-cookbook's rule for Llama models, at its alpha. Nothing narrower than SmolLM2-135M has been tried.
 _RULE_RATE, _RULE_WIDTH, _RULE_EXPONENT, _RULE_ALPHA, _NARROWEST = 5e-4, 2000, 0.781, 32, 576
+_NARROW_GAIN = 2  # SmolLM2-135M and -360M learn best near twice that rule's rate
 _FAR_FROM_USUAL = 30
 _FEW_STEPS, _MANY_STEPS, _MANY_EPOCHS = 5, 1_000_000, 200
 _COUNT = TypeAdapter[int | None](Count | None)
@@ -86,7 +87,8 @@ class Train(Settings):
     def _usual_rate(self, width: int | None) -> float:
         if not width or self.method == "full" or self.objective not in ("pt", "sft"):
             return _USUAL_RATES[self.objective][self.method == "full"]
-        by_width = (_RULE_WIDTH / max(width, _NARROWEST)) ** _RULE_EXPONENT
+        narrowness = _RULE_WIDTH / max(width, _NARROWEST)
+        by_width = narrowness**_RULE_EXPONENT * min(max(narrowness, 1), _NARROW_GAIN)
         return float(f"{_RULE_RATE * by_width * math.sqrt(_RULE_ALPHA / self.lora.alpha):.2g}")
 
     def resolved(self, width: int | None = None) -> Self:
