@@ -51,6 +51,17 @@ def test_a_shared_prefix_is_computed_once():
     assert len(build_tree(BATCHES["one prompt, several answers"])) == 30 + 5 * 69
 
 
+def test_the_last_mlp_runs_only_where_there_is_a_target():
+    model, sequences = random_model(), BATCHES["identical"]
+    scorer = Scorer(model, torch.device("cpu"))
+    scorer.choose_layout(sequences[0], [])
+    nodes = []
+    for block in (scorer.blocks[0], scorer.blocks[-1]):
+        block.mlp.down_proj.register_forward_hook(lambda _, __, output: nodes.append(output.shape[1]))
+    scorer(sequences)
+    assert nodes == [29, 2]
+
+
 def test_attention_cost_is_linear_in_unrelated_rows():
     def scores(count):
         tree = build_tree([row([seed, *noise(seed, 150)]) for seed in range(count)])
