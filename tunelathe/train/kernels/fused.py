@@ -44,6 +44,8 @@ def trim_last_block(block: torch.nn.Module) -> None:
 
 
 def _trimmed_forward(mlp: torch.nn.Module, forward: Any, x: Tensor, *arguments: Any, **options: Any) -> Any:
+    if "tree_layout" not in options:
+        return forward(x, *arguments, **options)
     nodes = torch.from_numpy(options["tree_layout"].tree.target_node).unique()
     with (
         mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, nodes)),
