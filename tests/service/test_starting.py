@@ -226,12 +226,14 @@ def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
         page.get_by_label("data (Optional)").fill(source)
         page.wait_for_timeout(3000)  # the form takes a value in only once typing has paused
         page.screenshot(path=tmp_path / "form.png")
-        with page.expect_response("**/create_flow_run"):  # routed requests go on only while Playwright is waited on
-            page.get_by_role("button", name="Submit").click()
+        for _ in range(10):  # SQLite answers 503 while it is locked, and the form does not try again
+            with page.expect_response("**/create_flow_run") as submitted:
+                page.get_by_role("button", name="Submit").click()
+            if submitted.value.status != 503:
+                break
+        assert submitted.value.status == 201, submitted.value.text()
 
-        (run,) = eventually(
-            lambda: [r for r in cluster.post("/flow_runs/filter") if r["parameters"].get("data") == source]
-        )
+        (run,) = [r for r in cluster.post("/flow_runs/filter") if r["parameters"].get("data") == source]
         result = cluster.result(run["id"])
         assert [file["location"] for file in result["lineage"]["data"]] == [source]
         assert steps(result)["tokens"]["metrics"]["train_rows"] == 15
