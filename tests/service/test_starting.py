@@ -175,7 +175,7 @@ def test_a_promotion_reaches_the_webhook_and_mlflow_whatever_other_notifiers_do(
     assert event["payload"]["run"] == result["run"]
 
     def undelivered():
-        return [e for e in cluster.events("prefect.automation.action.failed") if "report" in str(e["resource"])]
+        return [e for e in cluster.events("prefect.automation.action.failed") if "report kinds" in str(e["resource"])]
 
     eventually(lambda: len(undelivered()) == 2)
     told = json.dumps(undelivered()) + "".join(cluster.server._last_lines)
