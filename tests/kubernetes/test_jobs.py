@@ -66,7 +66,8 @@ def test_evicted_killed_and_unschedulable_pods(kubernetes):
     assert state["name"] == "Failed"
     assert "did not start on the pool h100s" in state["message"]
     assert "didn't match Pod's node affinity/selector" in state["message"]
-    eventually(lambda: not any(kubernetes.jobs(each["id"]) for each in kubernetes.children(stranded)))
+    # Prefect has a worker delete the Job once its run has been Cancelling for 300 s.
+    eventually(lambda: not any(kubernetes.jobs(each["id"]) for each in kubernetes.children(stranded)), 300 + 60)
     assert "its pod did not start" in kubernetes.ended(homeless)["message"]
 
 
