@@ -15,7 +15,7 @@ configMapGenerator:
       - PREFECT_HOME=/tmp/prefect
       - PREFECT_WORKER_QUERY_SECONDS=2
       - PREFECT_WORKER_HEARTBEAT_SECONDS=10
-      # Without it, the Job of a run that is cancelled while its pod is pending stays for ever.
+      # Deletes the Job of a run that is cancelled while it is submitted. Later, the server's five-minute timeout does.
       - PREFECT_WORKER_ENABLE_CANCELLATION=true
       - PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES=tunelathe
       # Without these two, the password stands in clear in every Job.
