@@ -109,6 +109,7 @@ class Bench:
         batches = [self.asked[start : start + CLIENTS] for start in range(0, 12 * CLIENTS, CLIENTS)]
         batches = [batch for batch in batches if len(batch) == CLIENTS]
         with worker(self.their_run, self.their_store, self.release) as released, serving(self.run) as api:
+            assert api.ask("Hello", max_tokens=1).model == self.engine
 
             def served(some):
                 began = time.perf_counter()

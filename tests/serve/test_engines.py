@@ -10,6 +10,7 @@ import pytest
 from tests.support.projects import command, document
 from tests.support.serving import Api, clients_at_work, eventually, serving, stored_replies, user
 from tunelathe.files import files_under
+from tunelathe.pipeline.records import find_run
 from tunelathe.release.reference import resolve
 from tunelathe.store.registry import update
 from tunelathe.store.store import open_store
@@ -38,6 +39,23 @@ def test_only_the_users_message_gets_the_gates_reply(trained, store, tmp_path, n
             )
 
         assert sampled(1) == sampled(1) != sampled(2)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "served"),
+    [
+        ({}, "gguf-f16"),  # as in release 0.1
+        ({"gate": None}, "gguf-f16"),
+        ({"engines": "auto"}, "onnx-none"),
+        ({"gate": {}}, "onnx-none"),
+        ({"gate": {"engine": "fastest"}}, "onnx-none"),
+    ],
+)
+def test_a_run_that_chose_an_engine_serves_that_one(trained, store, monkeypatch, recipe, served):
+    record = find_run(open_store(), trained.id)
+    record = record.model_copy(update={"recipe": record.recipe | recipe})
+    monkeypatch.setattr("tunelathe.release.reference.find_run", lambda *_: record)
+    assert resolve(open_store(), trained.id, prefer_server=True).version.title == served
 
 
 def test_what_worked_in_llama_server_still_does(trained, store):

@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 from tunelathe.engines.protocol import backend_named, tokenizer_folder
 from tunelathe.engines.session import Capacity
 from tunelathe.errors import InputError, suggestion
-from tunelathe.pipeline.records import find_run
-from tunelathe.recipe.engines import AnyEngine
+from tunelathe.pipeline.records import RunRecord, find_run
+from tunelathe.recipe.engines import AUTO, AnyEngine
 from tunelathe.recipe.model import Recipe
 from tunelathe.release.defaults import defaults_of
 from tunelathe.release.versions import register, version_of, versions_of
@@ -43,7 +43,7 @@ class Runnable:
 def resolve(store: Store, reference: str, *, prefer_server: bool = False) -> Runnable:
     """Find what a REF names: a run or NAME@ALIAS, alone for what would ship, or followed by /ENGINE or /model.
 
-    With `prefer_server`, a run alone means its first engine that has a server of its own, if any has.
+    With `prefer_server`, a run alone that chose no engine itself means its first that has a server of its own.
     """
     owner, _, name = reference.partition("/")
     if "@" in owner:
@@ -51,11 +51,16 @@ def resolve(store: Store, reference: str, *, prefer_server: bool = False) -> Run
         version = _part_of(version, name, owner)
         return Runnable(f"{log.name}@{version.number}/{version.title}", version)
     record = find_run(store, owner)
-    if prefer_server and not name:
-        built = versions_of(record).items()
-        name = next((n for n, v in built if v.engine and backend_named(v.engine["backend"]).has_server), "")
-    version = version_of(record, name)
+    version = version_of(record, name or (_served_by_default(record) if prefer_server else None))
     return Runnable(f"{record.run}/{version.title}", version)
+
+
+def _served_by_default(record: RunRecord) -> str | None:
+    """Release 0.1 served only engines with a server, and its recipes keep that. None of them chose an engine."""
+    built, gate = versions_of(record), record.recipe.get("gate")
+    if record.recipe.get("engines") == AUTO or (gate is not None and gate.get("engine") not in built):
+        return None
+    return next((n for n, v in built.items() if v.engine and backend_named(v.engine["backend"]).has_server), None)
 
 
 def _part_of(version: Version, name: str, owner: str) -> Version:
