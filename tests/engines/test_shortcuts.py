@@ -13,6 +13,7 @@ from tunelathe.data.tokens import Sequence, write_sequences
 from tunelathe.engines import torch_session
 from tunelathe.engines.onnx import session as onnx_session
 from tunelathe.engines.onnx.drafts import DRAFTS_FILE, Drafter, Drafts
+from tunelathe.engines.onnx.labels import LabelGuesser
 from tunelathe.engines.onnx.prefix import PREFIX_FILE, shared_prefix
 from tunelathe.engines.onnx.session import OnnxSession
 from tunelathe.engines.session import Sampling
@@ -159,3 +160,22 @@ def test_drafts_stop_where_they_are_wrong(model):
         lengths.append(len(drafter.draft(1)))
         drafter.add(token)
     assert (lengths[0], lengths[-1]) == (1, 0)
+
+
+def test_a_label_is_drafted_whole_from_the_prompts_words(model, tmp_path):
+    labels = {60: [90, 91], 61: [90, 92], 62: [93]}
+    rows = [row([*labels, word, n, 70], label) for word, label in labels.items() for n in range(100, 120)]
+    rows += [row([*labels, 60, 130, 70], [90, 91]), row([*labels, 63, 70], [94])] * 3
+    Drafts.learn(rows, tokenizer := ChatTokenizer(model), 0.5, len(labels)).save(tmp_path)
+    drafts = Drafts.load(tmp_path, tokenizer)
+
+    assert {word: Drafter(drafts, [*labels, 140, word, 70]).draft(2) for word in labels} == labels
+    assert drafts.labels.counts.keys() == {drafts.word(token).lower() for token in (*labels, 70)}
+    assert sorted(drafts.labels.labels) == sorted(labels.values())
+    (mistaken := Drafter(drafts, [*labels, 61, 70])).add(93)
+    assert mistaken.draft(2) == []
+
+
+def test_no_word_of_a_prompt_is_kept_where_answers_do_not_recur(model):
+    rows = [row([50, 60 + n % 2, 70], [n, n + 1]) for n in range(100, 160)]
+    assert Drafts.learn(rows, ChatTokenizer(model), 0.2).labels == LabelGuesser()

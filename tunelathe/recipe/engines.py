@@ -44,7 +44,7 @@ class Onnx(EngineSettings):
     quantization: Annotated[Literal["int8", "w8a8", "int4", "none"], _AnyCase, _NullIsNone] = "int8"
     """`w8a8` computes in 8 bits too, and is the fastest. `none` keeps the weights in float32."""
     drafts: bool = True
-    """Whether it ships a table of pieces of the training answers, to guess its replies from."""
+    """Whether it ships pieces of the training answers and words of their prompts, to guess its replies from."""
 
 
 class Gguf(EngineSettings):

@@ -119,7 +119,8 @@ def _model_card(store: Store, reference: str, version: Version, record: RunRecor
         parts += ["The base model's licence and those of the data apply to these weights."]
         if version.engine and DRAFTS_FILE in store.blobs.listing(version.digest):
             parts.append(
-                f"`{DRAFTS_FILE}` holds pieces of the training answers, as token ids, to guess replies from. "
+                f"`{DRAFTS_FILE}` holds pieces of the training answers, as token ids, and may hold words of their "
+                "prompts, to guess replies from. "
                 "The engine works without it, and `drafts: false` in the recipe leaves it out."
             )
         if rows := result_rows(summarize(record, "")):

@@ -153,7 +153,7 @@ class Convert(EngineWork):
 class Build(EngineWork):
     stage = "build"
     function = "tunelathe.engines.build:build"
-    version = 4
+    version = 5
 
     engine: AnyEngine
 

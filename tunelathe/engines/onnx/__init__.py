@@ -73,9 +73,9 @@ def _write_shortcuts(engine: Onnx, rows: list["Sequence"], target: Path) -> None
     from tunelathe.engines.onnx.prefix import PREFIX_FILE, shared_prefix
     from tunelathe.models.tokenizer import ChatTokenizer
 
-    write_json(target / PREFIX_FILE, {"ids": shared_prefix(rows)})
+    write_json(target / PREFIX_FILE, {"ids": (prefix := shared_prefix(rows))})
     if engine.drafts:
-        Drafts.learn(rows, ChatTokenizer(target), _LEAST_CHANCE[engine.quantization]).save(target)
+        Drafts.learn(rows, ChatTokenizer(target), _LEAST_CHANCE[engine.quantization], len(prefix)).save(target)
 
 
 class OnnxBackend(Backend[Onnx]):

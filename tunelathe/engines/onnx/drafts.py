@@ -3,12 +3,14 @@
 The table is fixed when the engine is built, and a request adds only its own tokens, so none learns from another.
 """
 
+import dataclasses
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from tunelathe.engines.onnx.labels import LabelGuesser
 from tunelathe.files import read_json, write_json
 
 if TYPE_CHECKING:
@@ -34,14 +36,20 @@ class Drafts:
         """By the answer's last few tokens."""
         self.copying = [0.0] * _MATCH
         """The chance that a reply goes on as earlier text did, by how many of its last tokens that text matches."""
+        self.labels = LabelGuesser()
+        self.shared_tokens = 0
+        """How many tokens prompts begin with alike. A system prompt names every label, and so tells of none."""
         self.stop_ids = tokenizer.stop_ids
         self._tokenizer = tokenizer
 
     @classmethod
-    def learn(cls, rows: Sequence["tokens.Sequence"], tokenizer: "ChatTokenizer", least_chance: float) -> Self:
+    def learn(
+        cls, rows: Sequence["tokens.Sequence"], tokenizer: "ChatTokenizer", least_chance: float, shared_tokens: int = 0
+    ) -> Self:
         drafts, following = cls(tokenizer, least_chance), defaultdict[tuple[int, ...], Counter[int]](Counter)
         tries, hits = [0] * _MATCH, [0] * _MATCH
-        for prompt, answer in itertools.chain.from_iterable(map(_answers, rows)):
+        answered = list(itertools.chain.from_iterable(map(_answers, rows)))
+        for prompt, answer in answered:
             text = _Text(drafts, prompt)
             for token in answer:
                 for context in text.contexts([]):
@@ -55,6 +63,8 @@ class Drafts:
         usual = sorted((each for each in usual if each[3] > 1), reverse=True)[:_MOST_ENTRIES]
         drafts.table = {context: (token, round(count / (total + 1), 3)) for total, context, token, count in usual}
         drafts.copying = [round(hit / (tried + 1), 3) for hit, tried in zip(hits, tries, strict=True)]
+        drafts.shared_tokens = shared_tokens
+        drafts.labels = LabelGuesser.learn((drafts.own_words(prompt), tuple(answer)) for prompt, answer in answered)
         return drafts
 
     @classmethod
@@ -63,11 +73,17 @@ class Drafts:
         drafts = cls(tokenizer, stored["least_chance"])
         drafts.table = {tuple(context): (token, chance) for context, token, chance in stored["table"]}
         drafts.copying = stored["copying"]
+        drafts.labels, drafts.shared_tokens = LabelGuesser(**stored.get("labels", {})), stored.get("shared_tokens", 0)
         return drafts
 
     def save(self, folder: Path) -> None:
         table = [[context, *guess] for context, guess in self.table.items()]
-        write_json(folder / DRAFTS_FILE, {"least_chance": self.least_chance, "copying": self.copying, "table": table})
+        stored = {"least_chance": self.least_chance, "copying": self.copying, "table": table}
+        labels = {"labels": dataclasses.asdict(self.labels), "shared_tokens": self.shared_tokens}
+        write_json(folder / DRAFTS_FILE, stored | labels)
+
+    def own_words(self, prompt: Sequence[int]) -> tuple[str, ...]:
+        return tuple(self.word(token).lower() for token in prompt[self.shared_tokens :])
 
     def word(self, token: int) -> str:
         """A token without the mark of a space before it, which a copied value loses after an opening quote."""
@@ -111,10 +127,13 @@ class Drafter:
     def __init__(self, drafts: Drafts, prompt: Sequence[int]) -> None:
         self._drafts, self._text = drafts, _Text(drafts, prompt)
         self._kept = self._expected = float(_TRUST)
+        self._label = drafts.labels.guess(drafts.own_words(prompt))
+        """What is left of the guessed label, while the reply follows it."""
 
     def add(self, token: int) -> None:
         if guess := self._guess([]):
             self._kept, self._expected = self._kept + (guess[0] == token), self._expected + guess[1]
+        self._label = self._label[1:] if self._label[:1] == [token] else []
         self._text.add(token)
 
     def draft(self, most: int) -> list[int]:
@@ -131,6 +150,8 @@ class Drafter:
         guesses = [table[context] for context in self._text.contexts(draft) if context in table][:1]
         if copied := self._text.copied(draft):
             guesses.append((copied[0], self._drafts.copying[copied[1] - 1]))
+        if len(draft) < len(self._label) and self._label[: len(draft)] == draft:
+            guesses.append((self._label[len(draft)], self._drafts.labels.chance))
         return max(guesses, key=lambda guess: guess[1], default=None)
 
 
