@@ -1,5 +1,6 @@
 """`tunelathe serve` itself, on real engines: the gate's replies, following an alias, and stopping."""
 
+import contextlib
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +20,12 @@ pytestmark = pytest.mark.slow
 
 
 def engines_of(api):
-    return [child for child in psutil.Process(api.program.pid).children() if child.name() != "sh"]  # no watchdogs
+    engines = []
+    for child in psutil.Process(api.program.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):  # a replaced one may end at any moment
+            if child.name() != "sh":  # a watchdog
+                engines.append(child)
+    return engines
 
 
 @pytest.mark.parametrize("name", ["onnx-none", "gguf-f16", "model"])

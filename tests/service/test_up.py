@@ -30,8 +30,9 @@ def test_up_serves_the_recipe_in_this_folder_and_ctrl_c_stops_everything(project
                 lambda: [run for run in json.loads(cli("runs", "--json").stdout)["runs"] if len(run["steps"]) == 3]
             )
             processes = psutil.Process(up.pid).children(recursive=True)
-            listening = [c.laddr.ip for p in alive(processes) for c in p.net_connections() if c.status == "LISTEN"]
-            assert set(listening) == {"127.0.0.1"}
+            pids = {process.pid for process in processes}  # asking each in turn would fail on one that has just ended
+            listening = {c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"}
+            assert listening == {"127.0.0.1"}
         finally:
             up.send_signal(signal.SIGINT)
         assert (up.wait(120), up.stdout.read()) == (0, "")
