@@ -1,12 +1,15 @@
 """Every architecture that we let ONNX Runtime's builder have must predict what it predicts in torch."""
 
+import numpy as np
 import onnx_ir as ir
+import onnxruntime_genai as genai
 import pytest
 
 from tests.support.engines import Workbench, save_merged
 from tests.support.families import MODELS, divergence, rope, uneven_model
 from tests.support.models import random_model
 from tunelathe.engines import onnx
+from tunelathe.engines.onnx.session import OnnxSession, _Cache
 from tunelathe.engines.protocol import ModelFacts
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
@@ -26,12 +29,14 @@ BUILT = {name: MODELS[name] for name in SHARED} | {
 @pytest.mark.parametrize("name", BUILT)
 def test_unquantized_gives_the_distribution_that_torch_gives(name, tmp_path):
     assert divergence(Onnx(quantization="none"), uneven_model(*BUILT[name]), tmp_path) < 1e-5
+    assert_both_graphs_agree(tmp_path)
 
 
 @pytest.mark.parametrize("name", BUILT)
 def test_w8a8_stays_near_torch_and_holds_no_float_matrix(name, tmp_path):
     assert 0 < divergence(Onnx(quantization="w8a8"), uneven_model(*BUILT[name]), tmp_path) < 0.01
     assert float_weights(tmp_path) == []
+    assert_both_graphs_agree(tmp_path)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
@@ -39,6 +44,7 @@ def test_w8a8_stays_near_torch_and_holds_no_float_matrix(name, tmp_path):
 def test_no_embedding_stays_in_float32(name, quantization, tmp_path):
     assert divergence(Onnx(quantization=quantization), uneven_model(*BUILT[name]), tmp_path) < 0.2
     assert float_weights(tmp_path) == []
+    assert_both_graphs_agree(tmp_path)
 
 
 def test_w8a8_cannot_saturate_a_processor_without_vnni(tmp_path):
@@ -46,6 +52,20 @@ def test_w8a8_cannot_saturate_a_processor_without_vnni(tmp_path):
     products = [node for node in ir.load(built / "model.onnx").graph if node.op_type == "MatMulIntegerToFloat"]
     largest = max(abs(node.inputs[1].const_value.numpy().astype(int)).max() for node in products)
     assert 2 * 255 * largest < 2**15
+
+
+def assert_both_graphs_agree(folder):
+    """A session computes only the logits that it reads, and they are what the runtime gives to one who loads it."""
+    (engine,), tokens = folder.glob("*/engine"), list(range(40, 52))
+    runtime = genai.Model(str(engine))
+    plain = genai.Generator(runtime, genai.GeneratorParams(runtime))
+    plain.append_tokens(tokens)
+    (whole,) = plain.get_output("logits")
+    assert len(whole) == len(tokens)
+    cache = _Cache(OnnxSession(engine)._model, len(tokens))
+    for count in (3, 1, len(tokens)):
+        np.testing.assert_allclose(cache.logits(0, tokens, count), whole[-count:], atol=1e-4)
+        assert cache._generator.get_output("logits").shape[1] == count
 
 
 def float_weights(folder):

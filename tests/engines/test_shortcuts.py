@@ -15,7 +15,7 @@ from tunelathe.engines.onnx import session as onnx_session
 from tunelathe.engines.onnx.drafts import DRAFTS_FILE, Drafter, Drafts
 from tunelathe.engines.onnx.labels import LabelGuesser
 from tunelathe.engines.onnx.prefix import PREFIX_FILE, shared_prefix
-from tunelathe.engines.onnx.session import OnnxSession
+from tunelathe.engines.onnx.session import TRIMMED_GRAPH, OnnxSession
 from tunelathe.engines.session import Sampling
 from tunelathe.engines.torch_session import TorchSession
 from tunelathe.files import read_json
@@ -70,7 +70,8 @@ def built(model, tuned):
 
 @pytest.fixture(scope="module")
 def sessions(built):
-    bare = shutil.copytree(built, built.with_name("bare"), ignore=shutil.ignore_patterns(DRAFTS_FILE, PREFIX_FILE))
+    added = shutil.ignore_patterns(DRAFTS_FILE, PREFIX_FILE, TRIMMED_GRAPH)  # release 0.1's engines have none of them
+    bare = shutil.copytree(built, built.with_name("bare"), ignore=added)
     return OnnxSession(built), OnnxSession(bare)
 
 

@@ -27,7 +27,7 @@ GOLDEN = {
     "tuned:quality": "800d7d28a2e6",
     "tuned:likelihood": "82561663011f",
     "small:checkpoint": "7ca648360977",
-    "small": "555149651a09",
+    "small": "ccfcda0f57ac",
     "small:replies": "4fb56762b6ba",
     "small:quality": "32854db207b7",
     "small:fidelity": "6de504c0fba3",

@@ -153,7 +153,7 @@ class Convert(EngineWork):
 class Build(EngineWork):
     stage = "build"
     function = "tunelathe.engines.build:build"
-    version = 5
+    version = 6
 
     engine: AnyEngine
 

@@ -11,9 +11,10 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime_genai as genai
 
+from tunelathe.engines.onnx.graph import GRAPH, WEIGHTS, Nodes
 from tunelathe.engines.onnx.session import load_runtime
 
-GRAPH, WEIGHTS, _PROBED = "model.onnx", "model.onnx.data", "probed.onnx"
+_PROBED = "probed.onnx"
 # Without VNNI a processor adds two products in 16 bits, which 2 * 255 * 63 just fits. Larger weights would saturate.
 _LARGEST_WEIGHT = 63
 _LARGEST = 127
@@ -57,7 +58,7 @@ def _input_ranges(built: Path, rows: Sequence[list[int]]) -> dict[str, Array]:
     """For each product's input, the most that each channel takes of its token's largest value."""
     model, names = ir.load(built / GRAPH), {}
     for value, products in _products(model.graph).items():
-        add = _Nodes(model.graph, products[0], f"{value.name}/range")
+        add = Nodes(model.graph, products[0], f"{value.name}/range")
         sizes = add("Abs", value)
         largest = add("Max", add("ReduceMax", sizes, np.array([-1])), np.float32(1e-20))
         found = add("ReduceMax", add("Div", sizes, largest), np.array([0, 1]), keepdims=0)
@@ -80,7 +81,7 @@ def _quantize_products(graph: ir.Graph, value: ir.Value, products: list[ir.Node]
     weight_ranges = np.max([np.abs(_weights(node)).max(1) for node in products], 0)
     sides = [np.maximum(each / (each.max() or 1), _LEAST_SHARE) for each in (np.nan_to_num(ranges), weight_ranges)]
     smoothing = (sides[0] ** _SMOOTHING / sides[1] ** (1 - _SMOOTHING)).astype(np.float32)
-    add = _Nodes(graph, products[0], f"{value.name}/w8a8")
+    add = Nodes(graph, products[0], f"{value.name}/w8a8")
     rotation = _hadamard(math.gcd(len(smoothing), _ROTATED_TOGETHER))
     groups = add("Reshape", add("Mul", value, 1 / smoothing), np.array([0, 0, -1, len(rotation)]))
     smoothed = add("Reshape", add("MatMul", groups, rotation), np.array([0, 0, -1]))
@@ -92,13 +93,13 @@ def _quantize_products(graph: ir.Graph, value: ir.Value, products: list[ir.Node]
         weights, scales = _rounded(
             functools.partial(_smoothed, _tensor(node.inputs[1]), smoothing, rotation), 0, _LARGEST_WEIGHT
         )
-        own = _Nodes(graph, node, f"{node.name}/w8a8")
+        own = Nodes(graph, node, f"{node.name}/w8a8")
         product = own("MatMulIntegerToFloat", integers, weights, step, scales[0], zero, domain="com.microsoft")
         own.replace(own("Mul", product, largest))
 
 
 def _quantize_embedding(graph: ir.Graph, node: ir.Node) -> None:
-    add, ids = _Nodes(graph, node, f"{node.name}/int8"), node.inputs[1]
+    add, ids = Nodes(graph, node, f"{node.name}/int8"), node.inputs[1]
     table, scales = _rounded(_tensor(node.inputs[0]).numpy, 1, _LARGEST)
     add.replace(add("Mul", add("Cast", add("Gather", table, ids), to=ir.DataType.FLOAT), add("Gather", scales, ids)))
 
@@ -131,34 +132,3 @@ def _tensor(value: Any) -> Any:
 
 def _weights(product: ir.Node) -> Array:
     return _tensor(product.inputs[1]).numpy()  # type: ignore[no-any-return]
-
-
-class _Nodes:
-    """Adds nodes before a given one. Inputs that are no values of the graph become initializers."""
-
-    def __init__(self, graph: ir.Graph, before: ir.Node, name: str) -> None:
-        self._graph, self._before, self._name, self._count = graph, before, name, 0
-
-    def __call__(self, operator: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
-        values = [each if isinstance(each, ir.Value) else self.constant(each) for each in inputs]
-        node = ir.node(operator, values, attributes, domain=domain, name=self._next_name(operator))
-        node.outputs[0].name = f"{node.name}/output"
-        self._graph.insert_before(self._before, node)
-        return node.outputs[0]
-
-    def constant(self, array: Any) -> ir.Value:
-        tensor = array if isinstance(array, ir.LazyTensor) else ir.tensor(np.asarray(array))
-        value = ir.val(self._next_name("constant"), tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
-
-    def replace(self, result: ir.Value) -> None:
-        """Put a value in place of the given node's output."""
-        (old,) = self._before.outputs
-        old.replace_all_uses_with(result, replace_graph_outputs=True)
-        self._graph.remove(self._before, safe=True)
-        result.name, result.type, result.shape = old.name, old.type, old.shape
-
-    def _next_name(self, kind: str) -> str:
-        self._count += 1
-        return f"{self._name}/{kind}_{self._count}"

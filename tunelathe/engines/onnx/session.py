@@ -19,22 +19,25 @@ from tunelathe.files import read_json
 from tunelathe.hardware import compute_threads
 from tunelathe.models.tokenizer import ChatTokenizer
 
+TRIMMED_GRAPH, FIRST_READ, LAST_LOGITS = "trimmed.onnx", "first_read", "last_logits"
+"""The graph that gives `logits` only from a position on, its input for that, and its output for the runtime's use."""
+_LAST = np.array([-1])
 _SPARE_ROOM = 1024
 _LONGROPE_SWITCH = 4096  # past it, Phi-3 computes every position anew
-_MOST_TOKENS_WITH_A_DRAFT = 64  # checking one copies the logits of every token in the pass
 
 
 class _Cache:
     """The keys and values of up to `room` tokens. The runtime sets memory aside for them all."""
 
     def __init__(self, model: Any, room: int) -> None:
-        self.room, self._length, self._generator = room, 0, _generator(model, 1, room)
+        self.room, self._length, self._first_read = room, 0, _LAST.copy()
+        self._generator = _generator(model, 1, room, self._first_read)
 
     def logits(self, kept: int, tokens: list[int], count: int) -> Any:
         """Put tokens after the first `kept`, and return the logits of the last `count`."""
         if kept < self._length:
             self._generator.rewind_to(kept)
-        self._length = kept + len(tokens)
+        self._length, self._first_read[0] = kept + len(tokens), -count
         self._generator.append_tokens(np.array(tokens, np.int32))
         return (self._generator.get_logits() if count == 1 else self._generator.get_output("logits"))[0, -count:]
 
@@ -45,7 +48,8 @@ class OnnxSession(BatchSession):
         settings = read_json(folder / "genai_config.json")["model"]
         self._pad_id = settings["pad_token_id"]
         self.context_length = settings["context_length"]
-        self._model = load_runtime(folder)
+        trimmed = {"filename": TRIMMED_GRAPH, "outputs": {"logits": LAST_LOGITS}}
+        self._model = load_runtime(folder, **trimmed if (folder / TRIMMED_GRAPH).exists() else {})
         self._drafts = Drafts.load(folder, self._tokenizer) if (folder / DRAFTS_FILE).exists() else None
         self._prefix: list[int] = read_json(folder / PREFIX_FILE)["ids"] if (folder / PREFIX_FILE).exists() else []
         self._prefixed: _Cache | None = None
@@ -78,8 +82,8 @@ class OnnxSession(BatchSession):
         if not ignore_stop:
             (prompt,) = prompts
             return self._write(list(prompt), end, on_step, sampling)
-        generator = _generator(self._model, len(prompts), end, min_length=end)
-        # The runtime expects padding on the right. On the left it runs too, and answers wrongly.
+        generator = _generator(self._model, len(prompts), end, _LAST, min_length=end)
+        # Such a batch is only timed: after padding, the trimmed graph's last logits are not the prompt's.
         generator.append_tokens(np.array([row + [self._pad_id] * (width - len(row)) for row in prompts], np.int32))
         while not generator.is_done():
             generator.generate_next_token()
@@ -93,7 +97,7 @@ class OnnxSession(BatchSession):
         while len(tokens) < end:
             if cache is None or len(tokens) > cache.room:
                 cache, kept = _Cache(self._model, min(self._room_for(len(tokens)), end)), 0
-            spare = min(cache.room, end - 1, kept + _MOST_TOKENS_WITH_A_DRAFT) - len(tokens)
+            spare = min(cache.room, end - 1) - len(tokens)
             draft = drafter.draft(spare) if drafter else []
             rows = cache.logits(kept, tokens[kept:] + draft, len(draft) + 1)
             for logits, drafted in zip(rows, [*draft, None], strict=True):
@@ -128,19 +132,22 @@ class OnnxSession(BatchSession):
             raise InputError(f"A prompt of {length} tokens fills the model's {self.context_length}. Shorten it.")
 
 
-def load_runtime(folder: Path, **decoder: str) -> Any:
+def load_runtime(folder: Path, **decoder: Any) -> Any:
     """Load an engine's graph. By itself, the runtime would take only half of the processors."""
     config, threads = genai.Config(str(folder)), {"intra_op_num_threads": compute_threads()}
     config.overlay(json.dumps({"model": {"decoder": {"session_options": threads, **decoder}}}))
     return genai.Model(config)
 
 
-def _generator(model: Any, rows: int, length: int, **options: int) -> Any:
+def _generator(model: Any, rows: int, length: int, first_read: Any, **options: int) -> Any:
+    """A generator. It reads `first_read` in place in each pass, so the caller keeps that array, and may change it."""
     parameters = genai.GeneratorParams(model)
     parameters.set_search_options(
         batch_size=rows, max_length=length, do_sample=False, repetition_penalty=1.0, **options
     )
-    return genai.Generator(model, parameters)
+    generator = genai.Generator(model, parameters)
+    generator.set_model_input(FIRST_READ, first_read)  # a graph that has no such input ignores it
+    return generator
 
 
 def _picker(sampling: Sampling) -> Callable[[Any], int]:
