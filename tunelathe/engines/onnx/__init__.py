@@ -33,7 +33,12 @@ _ROPE_TYPES = ("default", "llama3", "longrope")  # it gets `linear` wrong, and f
 _GREEDY = {"do_sample": False, "num_beams": 1, "temperature": 1.0, "top_k": 1, "top_p": 1.0, "repetition_penalty": 1.0}
 _GREEDY |= {"no_repeat_ngram_size": 0, "min_length": 0, "num_return_sequences": 1}
 _BUILD_SECONDS = 4 * 3600
-_BYTES_PER_WEIGHT = {"w8a8": 1.005, "int8": 1.125, "int4": 0.64}  # the last two have a scale for every 32
+_BYTES_PER_WEIGHT = {"w8a8": 1.005, "int8": 1.0625, "int4": 0.64}  # with their scales
+_BUILDER_OPTIONS = {
+    "w8a8": ["shared_embeddings=false"],
+    "int8": ["block_size=64"],  # with VNNI, a tenth faster than the builder's 32
+    "int4": ["algo_config=k_quant"],
+}
 _CALIBRATION_ROWS, _CALIBRATION_TOKENS, _SHORTCUT_ROWS = 32, 2048, 2000
 # A further token in a pass adds about a tenth to its time, and a third where weights are unpacked for each.
 _LEAST_CHANCE = {"w8a8": 0.2, "none": 0.2, "int8": 0.5, "int4": 0.5}
@@ -42,7 +47,7 @@ _LEAST_CHANCE = {"w8a8": 0.2, "none": 0.2, "int8": 0.5, "int4": 0.5}
 def builder_arguments(engine: Onnx, model: Path, target: Path, cache: Path) -> list[str | Path]:
     precision = "fp32" if engine.quantization in ("none", "w8a8") else engine.quantization
     options = ["hf_token=false", "hf_remote=false", "windowed_kv_cache=false"]  # with it, long prompts fail
-    options += {"w8a8": ["shared_embeddings=false"], "int4": ["algo_config=k_quant"]}.get(engine.quantization, [])
+    options += _BUILDER_OPTIONS.get(engine.quantization, [])
     return ["-i", model, "-o", target, "-c", cache, "-p", precision, "-e", "cpu", "--extra_options", *options]
 
 
