@@ -42,7 +42,7 @@ class Onnx(EngineSettings):
 
     backend: Literal["onnx"] = "onnx"
     quantization: Annotated[Literal["int8", "w8a8", "int4", "none"], _AnyCase, _NullIsNone] = "int8"
-    """`w8a8` computes in 8 bits too, and is the fastest. `none` keeps the weights in float32."""
+    """`w8a8` computes in 8 bits too, and is often the fastest. `none` keeps the weights in float32."""
     drafts: bool = True
     """Whether it ships pieces of the training answers and words of their prompts, to guess its replies from."""
 
