@@ -39,6 +39,7 @@ from tunelathe.starter import write_starter
 
 TARGETS = {"demo": (3.5, 2), "snips": (10, 1.5), "slots": (2.5, 1.5)}
 PROMPTS, CLIENTS = 70, 8
+PRODUCTS = {"w8a8": "MatMulIntegerToFloat", "int8": "MatMulNBits"}
 
 
 def demo(folder):
@@ -123,30 +124,28 @@ class Bench:
         text = f"{rate:.1f} requests/s with {CLIENTS} clients: {spread(ratios)} times release 0.1's batches (target 2)"
         yield report(text, statistics.median(ratios) >= 2)
 
-    def profile(self):
+    def profile(self, kind):
         """Where a request's time goes, and how many replies the prefix and the drafts change."""
-        folder = tunelathe.export(self.run, "onnx-w8a8", self.scratch / "w8a8")
+        folder = tunelathe.export(self.run, f"onnx-{kind}", self.scratch / kind)
         tokenizer = ChatTokenizer(folder)
         prompts = tokenizer.encode([tokenizer.template.render(each, prompt=True) for each in self.asked])
         with_them = OnnxSession(folder).generate(prompts, 512)
         config = read_json(folder / "genai_config.json")
         options = config["model"]["decoder"]["session_options"]
-        options["enable_profiling"] = str(self.scratch / "profile")
+        options["enable_profiling"] = str(folder / "profile")
         write_json(folder / "genai_config.json", config)
         OnnxSession(folder).generate(prompts[:10], 512)
-        events = [
-            each for each in json.loads(next(self.scratch.glob("profile*")).read_bytes()) if each["cat"] == "Node"
-        ]
-        products = sum(each["dur"] for each in events if each["args"]["op_name"] == "MatMulIntegerToFloat")
+        events = [each for each in json.loads(next(folder.glob("profile*")).read_bytes()) if each["cat"] == "Node"]
+        products = sum(each["dur"] for each in events if each["args"]["op_name"] == PRODUCTS[kind])
         share = products / sum(each["dur"] for each in events)
-        print(f"       w8a8: products with weights take {share:.0%} of its operators' time")
+        print(f"       {kind}: products with weights take {share:.0%} of its operators' time")
         del options["enable_profiling"]
         write_json(folder / "genai_config.json", config)
         for name in (PREFIX_FILE, DRAFTS_FILE):
             (folder / name).unlink()
         differing = sum(a != b for a, b in zip(with_them, OnnxSession(folder).generate(prompts, 512), strict=True))
         print(
-            f"       w8a8: {differing} of {len(prompts)} replies differ without the prefix and the drafts", flush=True
+            f"       {kind}: {differing} of {len(prompts)} replies differ without the prefix and the drafts", flush=True
         )
 
     def _build_as_released(self):
@@ -200,7 +199,9 @@ def main():
             held += [*bench.quality(), *bench.latency(arguments.prompts)]
             if arguments.model == MODEL:
                 held += bench.throughput()
-                bench.profile()
+                for kind in PRODUCTS:
+                    if arguments.only in (None, kind):
+                        bench.profile(kind)
     return all(held)
 
 
