@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunelathe.data.writers import check_writable
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, TunelatheError, describe, suggestion
 from tunelathe.files import read_json
@@ -22,6 +21,7 @@ from tunelathe.release.comparison import comparison
 from tunelathe.release.defaults import defaults_of, write_defaults
 from tunelathe.release.evaluation import Evaluation, Evaluator
 from tunelathe.release.export import export_files, located_summary
+from tunelathe.release.predicting import begin_predicting, checked_output, write_predictions
 from tunelathe.release.reference import checked_out, loaded, resolve
 from tunelathe.report.html import report_file
 from tunelathe.report.message import failure_message, verdict_message
@@ -219,11 +219,9 @@ def _predict(
     site: _Path | None,
     observer: Observer,
 ) -> dict[str, Any]:
-    check_writable(target := Path(output).expanduser().absolute())
-    if target.resolve() == Path(data).expanduser().resolve():
-        raise InputError(f"{output} is the file that is read. Give the output another name.")
+    target = checked_output(data, output)
     evaluator = _evaluator([reference], data, None, overrides, store, site)
-    return evaluator.write_predictions(_finished(evaluator.begin_predicting(observer)), target)
+    return write_predictions(evaluator, _finished(begin_predicting(evaluator, observer)), target)
 
 
 def _evaluator(

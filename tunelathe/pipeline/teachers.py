@@ -7,7 +7,8 @@ from pydantic import BaseModel
 from tunelathe.files import canonical_json, sha256
 from tunelathe.pipeline.scoring import Respondent, pin_base_model, pin_endpoint
 from tunelathe.pipeline.step import DATA_FILES, EVAL_ROWS, TEACHER, Output, Step, StepId, Subject
-from tunelathe.recipe.data import Data, Teacher, source_name
+from tunelathe.recipe.data import Data, source_name
+from tunelathe.recipe.teacher import Teacher
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
 from tunelathe.site.model import Site

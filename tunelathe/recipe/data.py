@@ -6,7 +6,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from tunelathe.recipe.base import AskedModel, Count, Integer, Location, Number, Settings, as_list
+from tunelathe.recipe.base import Count, Integer, Location, Number, Settings, as_list
+from tunelathe.recipe.teacher import Teacher
 
 Shape = Literal["messages", "prompt_response", "preference", "labelled", "text", "tokens"]
 
@@ -50,17 +51,6 @@ class Tags(Settings):
     tool: str | None = None
     function_call: str | None = None
     """The role of a turn whose text is a tool call as JSON."""
-
-
-class Teacher(AskedModel):
-    """The model that answers a source's prompts where they have no answer."""
-
-    system: str | None = None
-    """Its own system prompt, in place of the one that the student is given."""
-    answers: list[Annotated[str, Field(min_length=1)]] = []
-    """The only answers to keep. Case, and quotes or a full stop around one, do not matter."""
-    max_new_tokens: Count = 512
-    """A longer answer is left out."""
 
 
 class Source(Settings):

@@ -1,14 +1,12 @@
-"""`evaluate` and `predict`: pins the models and the data that they name, and makes their steps and their results."""
+"""`evaluate` and `compare`: pins the models and the data that they name, and makes their steps and their results."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tunelathe.data.fetch import pin_data
-from tunelathe.data.predictions import COLUMNS, REPLIES, stream_rows
-from tunelathe.data.writers import write_table
 from tunelathe.errors import InputError
 from tunelathe.evaluation.metrics import METRICS
 from tunelathe.pipeline.pins import Pins
@@ -38,13 +36,12 @@ from tunelathe.release.reference import resolve
 from tunelathe.report.summary import scores_of
 from tunelathe.site.machine import Place
 from tunelathe.site.model import Site, place, training_labels
-from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
 from tunelathe.work.kinds import Generate, Predict, ReadRows
 
 _ENDPOINT = "endpoint:"
 _ROWS = StepId(DATA, "rows")
-_CASES, _COLUMNS = Output(_ROWS, "eval"), Output(_ROWS, "columns")
+_CASES, ROW_COLUMNS = Output(_ROWS, "eval"), Output(_ROWS, "columns")
 
 
 class Evaluation(Settings):
@@ -81,19 +78,14 @@ class Evaluator:
             metrics = [name for name in Recipe.model_validate(record.recipe).metrics if name in METRICS] or metrics
         site, metrics = self._site, list(dict.fromkeys(metrics))
         scoring = pin_scoring(metrics, benchmark.judge, self._place(), site, self._store, site.access(), self._notices)
-        steps = scoring.fetching() + (self._reading(with_answers=True) if self._settings.data else [])
+        steps = scoring.fetching() + (self.reading(with_answers=True) if self._settings.data else [])
         for model in self.models:
             if self._settings.data:
-                scored = scoring.steps(self._asking(model, Generate, retokenize=True), _COLUMNS)
+                scored = scoring.steps(self.asking(model, Generate, retokenize=True), ROW_COLUMNS)
             else:
                 scored = scoring.steps(*self._asking_held_out(model, record))
             steps += model.respondent.fetching() + scored
-        return self._begin("evaluate", steps, observer)
-
-    def begin_predicting(self, observer: Observer) -> Run:
-        (model,) = self.models
-        steps = [*self._reading(with_answers=False), *model.respondent.fetching(), self._asking(model, Predict)]
-        return self._begin("predict", steps, observer)
+        return self.begin("evaluate", steps, observer)
 
     def scores(self, run: Run) -> dict[str, Any]:
         results = [
@@ -102,14 +94,6 @@ class Evaluator:
             for model in self.models
         ]
         return {"results": results} | account(run)
-
-    def write_predictions(self, run: Run, output: Path) -> dict[str, Any]:
-        replied = run.record.done[self.models[0].respondent.step_id("replies")]
-        with scratch_folder() as scratch:
-            columns = self._store.blobs.get_folder(run.record.digest(_COLUMNS), scratch / "columns") / COLUMNS
-            replies = self._store.blobs.get_folder(replied.outputs["replies"], scratch / "replies") / REPLIES
-            write_table(output, lambda: _joined(columns, replies))
-        return {"rows": replied.metrics["rows"], "output": str(output)} | account(run)
 
     @property
     def _first_trained(self) -> Named:
@@ -159,7 +143,7 @@ class Evaluator:
             return place(self._site, training_labels(self._site) if given is None else given, "Scoring")
         return place(self._site, [*engine_labels, *(given or ())], "Asking the engine")
 
-    def _reading(self, *, with_answers: bool) -> list[Step]:
+    def reading(self, *, with_answers: bool) -> list[Step]:
         source, trained = self._settings.data, None
         assert source is not None
         if source.samples or source.weight:
@@ -175,7 +159,7 @@ class Evaluator:
         fetch = pin_data(Data(train=[source]), self._site.access(), self._notices)
         return [Step(FETCH_DATA, fetch), Step(_ROWS, read, {"files": DATA_FILES})]
 
-    def _asking(self, model: Named, kind: type[Generate | Predict], **settings: Any) -> Step:
+    def asking(self, model: Named, kind: type[Generate | Predict], **settings: Any) -> Step:
         """The step that asks a model as an application would. One that was not trained here is asked like the first."""
         defaults = (model.defaults if model.record else None) or self._first_trained.defaults or {}
         settings["defaults"] = {key: value for key, value in defaults.items() if value and key != "several"} or None
@@ -196,7 +180,7 @@ class Evaluator:
             "columns"
         )
 
-    def _begin(self, command: str, steps: list[Step], observer: Observer) -> Run:
+    def begin(self, command: str, steps: list[Step], observer: Observer) -> Run:
         self._store.storage.check_writable()
         pins = Pins(access=self._site.access()).model_dump(mode="json")
         name = f"_{command}"  # which no recipe can have
@@ -211,14 +195,3 @@ def account(run: Run) -> dict[str, Any]:
         owner = f"{step.subject.name}: " if step.role == "replies" else ""
         notices += [owner + notice for notice in step.notices]
     return {"steps": [step.model_dump() for step in run.record.steps], "notices": list(dict.fromkeys(notices))}
-
-
-def _joined(columns: Path, replies: Path) -> Iterator[dict[str, Any]]:
-    """Each row with its reply. A column that is in the way gets `earlier_` before its name."""
-    for row, replied in zip(stream_rows(columns), stream_rows(replies), strict=True):
-        added = {name: replied[name] for name in ("reply", "tool_calls") if name in replied}
-        names = {name: name for name in row}
-        for name in added.keys() & row.keys():
-            while names[name] in row:
-                names[name] = f"earlier_{names[name]}"
-        yield {names[name]: value for name, value in row.items()} | added
