@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from tunelathe.data.fences import only_code_block, unfenced
+
 Path = tuple[str | int, ...]
 Leaves = set[tuple[Path, Any]]
 
@@ -25,24 +27,43 @@ def strict_json(text: str) -> Any:
 
 
 def leaves_of(text: str) -> Leaves:
-    """Each leaf's path and value, or none unless the text is a JSON object or array. An empty one is a leaf."""
+    """Each leaf's path and value, or none unless the text is a JSON object or array, bare or in a code fence.
+
+    An empty object or array is a leaf.
+    """
     try:
-        root = strict_json(text)
+        root = strict_json(unfenced(text))
     except ValueError:
         return set()
     found: Leaves = set()
     waiting: list[tuple[Path, Any]] = [((), root)] if isinstance(root, dict | list) else []
     while waiting:
         path, value = waiting.pop()
-        if isinstance(value, dict) and value:
+        if not _has_parts(value):
+            found.add((path, _leaf(value)))
+        elif isinstance(value, dict):
             waiting += [((*path, _nfc(key)), item) for key, item in value.items()]
-        elif isinstance(value, list) and value:
-            waiting += [((*path, index), item) for index, item in enumerate(value)]
-        elif isinstance(value, bool | dict | list):  # in Python, True equals 1
-            found.add((path, (json.dumps(value),)))
         else:
-            found.add((path, _nfc(value) if isinstance(value, str) else value))
+            waiting += [((*path, place), item) for place, item in enumerate(filter(_has_parts, value))]
+            # Plain values have no places, so that their order does not count. Each repeat is a leaf of its own.
+            plain = Counter(_leaf(item) for item in value if not _has_parts(item))
+            found |= {((*path, repeat), leaf) for leaf, count in plain.items() for repeat in range(count)}
     return found
+
+
+def reply_leaves(reply: str) -> Leaves:
+    """The leaves of a reply, which may have words around its one fenced block."""
+    return leaves_of(reply) or leaves_of(only_code_block(reply))
+
+
+def _has_parts(value: Any) -> bool:
+    return isinstance(value, dict | list) and bool(value)
+
+
+def _leaf(value: Any) -> Any:
+    if isinstance(value, bool | dict | list):  # in Python, True equals 1
+        return (json.dumps(value),)
+    return _nfc(value) if isinstance(value, str) else value
 
 
 def f1(right: int, answered: int, replied: int) -> float:

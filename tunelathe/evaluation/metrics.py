@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tunelathe.data.call_syntax import Call
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.tokens import Case
-from tunelathe.evaluation.fields import f1, leaves_of, strict_json
+from tunelathe.evaluation.fields import f1, leaves_of, reply_leaves, strict_json
 from tunelathe.evaluation.numbers import final_number_of
 from tunelathe.evaluation.tool_calls import calls_in_text, same_calls
 
@@ -62,7 +62,8 @@ def valid_json(reply: Answer, answer: Answer) -> float:
 
 def json_fields(reply: Answer, answer: Answer) -> float | None:
     """F1 over the leaves of the two, by path and value. There is none where the answer is no JSON object or array."""
-    made, wanted = leaves_of(reply.text), leaves_of(answer.text)
+    made = reply_leaves(reply.text)
+    wanted = leaves_of(answer.text)
     return f1(len(made & wanted), len(wanted), len(made)) if wanted else None
 
 

@@ -17,26 +17,49 @@ _BOX = re.compile(rf"\\(?:boxed|fbox)\s*({_GROUP})")
 _TERM = r"\s?(?:\{\s*(-?\d{0,99}\.?\d{1,99})\s*\}|(\d))"
 _LATEX_FRACTION = re.compile(rf"(?:(?<![\d.])(\d{{1,99}}) ?)?\\frac{_TERM}{_TERM}(?!\\(?:pi|sqrt))")
 _VULGAR_FRACTION = re.compile(r"(?:(\d{1,99}) ?)?([\u00bc-\u00be\u2150-\u215e])")
+_GAP = "[ \u00a0\u2009\u202f'\u2019]"
+_CENTS = r"(?:[.,]\d{1,99})?"
+_OTHER_SPELLINGS = re.compile(
+    r"(?<!\d)(?<!\d[.,/])(?:"
+    rf"(?P<spaced>[1-9]\d{{0,2}}(?:{_GAP}\d{{3}}){{1,99}}{_CENTS})"  # 12 000,50
+    r"|(?P<dotted>[1-9]\d{0,2}(?:(?:\.\d{3}){1,99},\d{1,99}|(?:\.\d{3}){2,99}))"  # 1.234,56 and 1.234.567
+    r"|(?P<lakhs>[1-9]\d?(?:,\d\d){1,99},\d{3}(?:\.\d{1,99})?)"  # 1,00,000
+    r"|(?P<comma>(?![1-9]\d{0,2},\d{3}(?!\d))\d{1,99},\d{1,99})"  # 9,75 and 0,750, but not 1,750
+    r")(?![.,]?\d)"
+)
 _RESPELLINGS = [
     (re.compile(pattern), spelling)
     for pattern, spelling in (
         ("\u2212", "-"),
         (r"\\[dtcs]frac", r"\\frac"),
-        (r"(?<=\d)(?:\{,\}|,?\\[,!])(?=\d{3})", ","),
+        (r"(?<=\d)(?:\{,\}(?=\d)|,\\[,!](?=\d{3}))", ","),
+        (r"(?<=\d)\\[,!](?=\d{3})", " "),
         (r"(?<=\d) ?(?:\\over|[/\u2044]) ?(?=\d)", "/"),
         (r"(?<=[A-Za-z}])\^(?:\d|\{\d\})|\^\{?\\circ\}?", ""),  # of a unit, as in cm^2
     )
 ]
 
+# What a model that runs on past its answer begins a question of its own with.
+_NEW_QUESTION = re.compile(
+    r"^[#*\s]{0,9}(?:Q|Question|Problem|Exercise|Instruction|User|Human)(?: \d+)?\**:", re.M | re.I
+)
+_AFTER_HASHES = re.compile(r"(?<!#)####(?!#)\s*([^\n#]*)")
+_BEFORE_RESULT = re.compile(r"\W*(?:(?:the )?(?:final )?(?:answer|result)(?: is)?\W*)?(?:\\boxed\{)?", re.I)
+_NUMBERED_HEADING = re.compile(r"\W*\d+(?:\.\d+)*[.):]\W+\w")
+_WORD = re.compile(r"[^\W\d]{2}")
+
 
 def final_number_of(text: str) -> Fraction | str | None:
-    r"""A text's final number: the first after GSM8K's `####`, or else the last in the last `\boxed{}`, or else the
-    last.
+    r"""A text's result: the first that GSM8K's `####` marks, else the last in the last `\boxed{}`, else the last.
 
     A fraction is one number. So is a root, a power or a multiple of pi, which is compared as it is written.
     """
-    _, marked, after = text.rpartition("####")
-    values = (_values(after)[:1] if marked else []) or _values("".join(_BOX.findall(text)[-1:])) or _values(text)
+    text = _up_to_new_question(text)
+    marked = _marked_values(text)
+    # With words after it, a marked number may also be a heading, as in `#### 3 boxes`.
+    alone = [value for value in marked if not _WORD.search(value.string, value.end())]
+    boxed = _values("".join(_BOX.findall(text)[-1:]))
+    values = alone[:1] or boxed or marked[:1] or _values(text)
     if not values:
         return None
     if values[-1]["formula"]:
@@ -45,11 +68,36 @@ def final_number_of(text: str) -> Fraction | str | None:
     return Fraction(above) / Fraction(below or 1)
 
 
+def _up_to_new_question(text: str) -> str:
+    """The text before any question that follows a number."""
+    digit = re.search(r"\d", text)
+    question = _NEW_QUESTION.search(text, digit.end()) if digit else None
+    return text[: question.start()] if question else text
+
+
+def _marked_values(text: str) -> list[re.Match[str]]:
+    """The numbers that stand right after `####`. A Markdown heading has words there, or its own number."""
+    marked = []
+    for line in _AFTER_HASHES.findall(text):
+        for value in _values(line)[:1]:
+            is_first = _BEFORE_RESULT.fullmatch(value.string, 0, value.start())
+            if is_first and not _NUMBERED_HEADING.match(line):
+                marked.append(value)
+    return marked
+
+
 def _values(text: str) -> list[re.Match[str]]:
     for pattern, spelling in _RESPELLINGS:
         text = pattern.sub(spelling, text)
+    text = _OTHER_SPELLINGS.sub(_with_point, text)
     text = _VULGAR_FRACTION.sub(_from_vulgar, _LATEX_FRACTION.sub(_from_latex, text))
     return list(_VALUE.finditer(re.sub(r"(?<![\w-])--(?=\d+/)", "", text)))
+
+
+def _with_point(found: re.Match[str]) -> str:
+    """A number without separators between its thousands, and with a point before its decimals."""
+    separator = {"spaced": _GAP, "dotted": r"\.", "lakhs": ",", "comma": "^"}[str(found.lastgroup)]
+    return re.sub(separator, "", found[0]).replace(",", ".")
 
 
 def _from_latex(found: re.Match[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tunelathe.data.predictions import COLUMNS, GRADES, PREDICTIONS, REPLIES, parse_rows, stream_rows, write_rows
-from tunelathe.evaluation.fields import field_figures, leaves_of, wrong_fields
+from tunelathe.evaluation.fields import field_figures, leaves_of, reply_leaves, wrong_fields
 from tunelathe.evaluation.labels import are_labels, label_figures, label_pair
 from tunelathe.evaluation.metrics import METRICS, Answer
 from tunelathe.evaluation.own_metrics import load_own_metrics, own_score
@@ -29,7 +29,7 @@ def score_replies(work: Quality, inputs: Inputs, context: Context) -> Result:
     if are_labels([answer for answer, _ in pairs]):
         figures |= label_figures(pairs)
     if "json_fields" in work.metrics:
-        leaves = [(leaves_of(reply), leaves_of(answer)) for answer, reply in pairs]
+        leaves = [(reply_leaves(reply), leaves_of(answer)) for answer, reply in pairs]
         figures["fields"] = field_figures((reply, answer) for reply, answer in leaves if answer)
         for row, (reply, answer) in zip(rows, leaves, strict=True):
             row["wrong_fields"] = wrong_fields(reply, answer) if answer else []

@@ -217,7 +217,7 @@ class Grade(Asking):
 class Quality(Work):
     stage = "benchmark"
     function = "tunelathe.evaluation.quality:score_replies"
-    version = 6
+    version = 7
     opens = frozenset({"replies", "grades", "columns"})
     added = {"files": {}, "plugins": {}}
 
