@@ -36,8 +36,7 @@ from tunelathe.work.base import STAGES
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from tunelathe.data.replies import ParsedReply
-    from tunelathe.engines.chat import Chat
+    from tunelathe.engines.chat import Chat, ChatReply
 
 _Path = str | os.PathLike[str]
 
@@ -53,16 +52,17 @@ class Engine:
         messages: str | Sequence[Mapping[str, Any]],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        max_new_tokens: int = 512,
+        max_new_tokens: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> "ParsedReply":
+    ) -> "ChatReply":
         """The reply to one question, or to OpenAI-style messages, without its reasoning.
 
-        The version's own system prompt, tools and template arguments apply unless others are given.
-        The reply is a string that also has `reasoning`, `content` (its text without calls), `tool_calls` and `raw`.
+        The version's own system prompt, tools, template arguments and cap on a reply apply unless others are given.
+        The reply is a string that also has `reasoning`, `content` (its text without calls), `tool_calls`, `raw`,
+        `finish_reason` (`length` if it was cut off) and `system_prompt`, which are those of a reply from `serve`.
         """
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return self._chat.ask(self._chat.prompt(turns, tools, chat_template_kwargs), max_new_tokens)
+        return self._chat.reply_to(turns, tools, chat_template_kwargs, max_new_tokens)
 
 
 def run(

@@ -108,7 +108,7 @@ def test_bad_requests(finished, arguments, message):
 
 
 def test_serve_stands_in_front_of_trtllm_serve(finished):
-    with serving(finished.result["run"]) as api:
+    with serving(finished.result["run"] + "/engine") as api:
         assert api.ask("31 Is the horse").model == "engine"
         assert api.reply("31 Is the horse") == api.reply("31 Is the horse", stream=True) == "animal"
 

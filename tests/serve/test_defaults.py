@@ -96,7 +96,8 @@ def test_ollama_gives_the_gates_replies(trained, store, tmp_path):
 def test_a_run_that_kept_no_defaults_gets_them_from_its_rows(trained, store):
     record = find_run(open_store(), trained.id)
     kept = record.done[TOKENIZE].metrics.pop("defaults")
-    assert defaults_of_run(open_store(), record) == Defaults(**kept) == Defaults(system=trained.system)
+    assert defaults_of_run(open_store(), record) == Defaults(**kept)
+    assert kept["system"] == trained.system
 
 
 def test_a_version_of_the_first_release_exports_with_its_defaults(tmp_path):

@@ -48,24 +48,24 @@ def test_only_the_users_message_gets_the_gates_reply(trained, store, tmp_path, n
 
 
 @pytest.mark.parametrize(
-    ("recipe", "served"),
+    ("recipe", "verdict", "served"),
     [
-        ({}, "gguf-f16"),  # as in release 0.1
-        ({"gate": None}, "gguf-f16"),
-        ({"engines": "auto"}, "onnx-none"),
-        ({"gate": {}}, "onnx-none"),
-        ({"gate": {"engine": "fastest"}}, "onnx-none"),
+        ({}, {"engine": "onnx-none"}, "onnx-none"),
+        ({"gate": {"engine": "fastest"}}, {"engine": "gguf-f16"}, "gguf-f16"),
+        ({"gate": {"engine": "gguf-f16"}}, None, "gguf-f16"),
+        ({"gate": {"engine": "fastest"}}, None, "onnx-none"),
+        ({"gate": None}, None, "onnx-none"),
     ],
 )
-def test_a_run_that_chose_an_engine_serves_that_one(trained, store, monkeypatch, recipe, served):
+def test_a_run_alone_means_what_its_gate_judged(trained, store, monkeypatch, recipe, verdict, served):
     record = find_run(open_store(), trained.id)
-    record = record.model_copy(update={"recipe": record.recipe | recipe})
+    record = record.model_copy(update={"recipe": record.recipe | recipe, "gate": verdict})
     monkeypatch.setattr("tunelathe.release.reference.find_run", lambda *_: record)
-    assert resolve(open_store(), trained.id, prefer_server=True).version.title == served
+    assert resolve(open_store(), trained.id).version.title == served
 
 
 def test_what_worked_in_llama_server_still_does(trained, store):
-    with serving(trained.id, LLAMA_API_KEY="secret", LLAMA_ARG_CTX_SIZE="256") as keyless:
+    with serving(f"{trained.id}/gguf-f16", LLAMA_API_KEY="secret", LLAMA_ARG_CTX_SIZE="256") as keyless:
         assert keyless.http.post("/tokenize", json={"content": "pear"}).status_code == 401
         api = Api(keyless.url, "secret")
         api.http.headers["authorization"] = "Bearer secret"

@@ -10,8 +10,13 @@ import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.doctor import doctor
-from tunelathe.cli.output import console, plain, print_json, print_log_of
+from tunelathe.cli.output import console, plain, print_json, print_log_of, print_warning
 from tunelathe.errors import InputError
+
+_SYSTEM_NOTES = {
+    "replaced": "That system prompt is another version's, so this version's own took its place.",
+    "foreign": "This version was neither trained nor scored with that system prompt.",
+}
 
 
 def chat(
@@ -20,7 +25,9 @@ def chat(
         list[str] | None, typer.Option("--prompt", "-p", help="Ask this and exit. Repeat it for a conversation.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt, in place of the version's own.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="Where a reply is cut off.")] = 512,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Where a reply is cut off, in place of the version's own cap.")
+    ] = None,
     think: Annotated[
         bool | None, typer.Option("--think/--no-think", help="Switch the chat template's thinking on or off.")
     ] = None,
@@ -44,17 +51,26 @@ def chat(
     messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     switches = None if think is None else dict.fromkeys(THINKING_SWITCHES, think)
     history = list(messages)  # calls go back to the model only as the text that it wrote
+    finish_reasons = []
     with loaded(opened, runnable, settings) as model:
         for question in prompts or _typed_questions(runnable.reference):
-            history.append(asked := {"role": "user", "content": question})
-            reply = model.ask(model.prompt(history, None, switches), max_new_tokens, None if as_json else _Printer())
+            asked = {"role": "user", "content": question}
+            printer = None if as_json else _Printer()
+            reply = model.reply_to([*history, asked], None, switches, max_new_tokens, printer)
             if not as_json:
                 print()
+            if reply.finish_reason == "length":
+                print_warning("The reply was cut off at its limit of tokens. --max-new-tokens sets another.")
+            if reply.system_prompt and len(history) == 1:
+                print_warning(_SYSTEM_NOTES[reply.system_prompt])
             answer = {"role": "assistant", "content": str(reply)}
-            history.append(answer := answer | ({"reasoning_content": reply.reasoning} if reply.reasoning else {}))
-            messages += [asked, answer | ({"tool_calls": reply.tool_calls} if reply.tool_calls else {})]
+            answer |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+            history += [asked, answer]
+            calls = {"tool_calls": reply.tool_calls} if reply.tool_calls else {}
+            messages += [asked, answer | calls]
+            finish_reasons.append(reply.finish_reason)
     if as_json:
-        print_json({"reference": runnable.reference, "messages": messages})
+        print_json({"reference": runnable.reference, "messages": messages, "finish_reasons": finish_reasons})
 
 
 def serve(

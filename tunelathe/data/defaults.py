@@ -3,20 +3,32 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tunelathe.data.example import Example
 
 Turns = Sequence[Mapping[str, Any]]
 Several = Literal["system prompts", "lists of tools"]
+USUAL_REPLY_TOKENS = 512
+"""The cap on a reply where the training answers are unknown, as an imported model's are."""
 
 
 class Defaults(BaseModel):
+    """How a version is asked where a request does not say. It goes into exports, so it holds no row's own text."""
+
     system: str | None = None
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] = {}
     several: list[Several] = []
     """What the rows differ in, so that it has no default."""
+    # Left out of dumps while unknown, since the keys of a teacher's stored answers hold one.
+    max_new_tokens: int | None = Field(default=None, exclude_if=lambda tokens: tokens is None)
+    """The cap on a reply that the longest answer among the rows gives."""
+
+    @property
+    def reply_cap(self) -> int:
+        """Where a reply is cut off, in tokens, unless its request says."""
+        return self.max_new_tokens or USUAL_REPLY_TOKENS
 
     def fill(
         self, messages: Turns, tools: Turns | None, options: Mapping[str, Any] | None

@@ -9,7 +9,8 @@ import numpy as np
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.predictions import COLUMNS, write_rows
 from tunelathe.data.prepare import Prepared, prepare
-from tunelathe.data.sequences import ID_BYTES, Sequencer
+from tunelathe.data.replies import ReplyParser
+from tunelathe.data.sequences import ID_BYTES, Sequencer, Tokens
 from tunelathe.data.tokens import (
     SEQUENCES,
     Case,
@@ -19,6 +20,7 @@ from tunelathe.data.tokens import (
     write_cases,
     write_sequences,
 )
+from tunelathe.data.trained_answers import LABELS_FILE, LabelFinder, longest_answer, reply_cap
 from tunelathe.data.validation import ValidationSplit
 from tunelathe.data.values import shown_json
 from tunelathe.errors import InputError
@@ -30,7 +32,7 @@ from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Tokenize
 
 CASE_ORIGINS = "cases.json"
-_FIGURES = ("train_rows", "eval_rows", "validation_rows", "rejected_rows", "model_labelled", "defaults")
+_FIGURES = ("train_rows", "eval_rows", "validation_rows", "rejected_rows", "model_labelled")
 
 
 class _Scored:
@@ -55,11 +57,28 @@ class _Scored:
         write_rows(columns, COLUMNS, self._columns)
 
 
+class _Answers:
+    """The longest answer of any row, and the labels of the training rows."""
+
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
+        self.longest = 0
+        self.finder = LabelFinder()
+        self._parser = ReplyParser.of(tokenizer)
+
+    def add(self, tokens: Tokens, *, is_eval: bool) -> None:
+        for sequence in tokens.sequences:
+            if sequence.desirable:
+                self.longest = max(self.longest, longest_answer(sequence.trained))
+        if tokens.last and not (is_eval or self.finder.is_ruled_out):
+            self.finder.add(self._parser.parse_answer(tokens.last.messages[-1]["content"]).content)
+
+
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     tokenizer = ChatTokenizer(inputs["tokenizer"], work.chat_template, added_tokens=work.added_tokens)
     outputs = {name: context.folder(name) for name in ("train", "eval", "columns", "report", "tokenizer")}
     tokenizer.save(outputs["tokenizer"])
     block, validation = work.data.max_length if work.objective == "pt" else None, ValidationSplit()
+    answers = _Answers(tokenizer)
     with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as writer:
         held_out = _Scored(writer, has_cases=not block)
 
@@ -69,6 +88,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
                 held_out.add(row, sequencer)
             else:
                 train.add(row.tokens.sequences)
+            answers.add(row.tokens, is_eval=row.is_eval)
             if work.validation:
                 validation.add(row)
             if (rows := train.examples + writer.examples) % 1000 == 0:
@@ -92,8 +112,11 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
         _rewrite(outputs["eval"], None, block, context.folder("unpacked"))
     report.save_origins(outputs["report"], rows)
     write_json(outputs["report"] / "report.json", document)
+    write_json(outputs["report"] / LABELS_FILE, answers.finder.labels)
     context.notices += document["notices"]
     metrics = {name: document[name] for name in _FIGURES if name in document}
+    cap = reply_cap(min(answers.longest, work.data.max_length))
+    metrics["defaults"] = document["defaults"] | {"max_new_tokens": cap}
     metrics |= {"eval_rows_left_out": report.eval_rows_left_out, "stop_tokens": tokenizer.stops}
     return Result(outputs, metrics | {"tokens": train.tokens, "trained_tokens": train.trained_tokens})
 

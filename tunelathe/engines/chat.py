@@ -2,36 +2,38 @@
 
 import functools
 import re
-import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.engines.asker import Answered, Question
+from tunelathe.engines.conversation import Conversation, SystemMark, SystemPrompts, read_conversation
+from tunelathe.engines.prompts import Prompt, PromptWriter, check_fits
 from tunelathe.engines.protocol import backend_of
 from tunelathe.engines.session import GREEDY, Capacity, Ending, Sampling, Session
 from tunelathe.errors import InputError
 from tunelathe.models.folder import TOKENIZER
-from tunelathe.models.template import TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer, Tokenizer
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.work.base import Context
 
-_SEAM = secrets.token_hex(16)
+__all__ = ["Chat", "ChatReply", "Prompt", "open_chat", "open_session"]
+
+FinishReason = Literal["stop", "tool_calls", "length"]
+OnGrowth = Callable[[str, str], None]
+"""Gets a reply's reasoning and its text as far as they are written, and then whole."""
 
 
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    ids: list[int]
-    """Empty for one that cannot be asked, which gets an empty reply."""
-    tools: Sequence[Mapping[str, Any]] | None = None
+class ChatReply(ParsedReply):
+    """A parsed reply that also says why it ended, and whether it had the version's own system prompt."""
+
+    finish_reason: FinishReason = "stop"
+    system_prompt: SystemMark | None = None
 
 
 class _StopText(Exception):
@@ -42,33 +44,64 @@ class Chat:
     """A loaded model or engine, with its chat template."""
 
     def __init__(self, session: Session, tokenizer: Tokenizer) -> None:
-        self.session, self.tokenizer, self.parser = session, tokenizer, ReplyParser.of(tokenizer)
+        self.session = session
+        self.tokenizer = tokenizer
+        self.parser = ReplyParser.of(tokenizer)
         self.renderer = Renderer(tokenizer.template, tokenizer.stops, tokenizer.control_tokens.values())
         self.defaults = Defaults()
+        self.system_prompts: SystemPrompts | None = None
+        self._writer = PromptWriter(tokenizer, self.renderer)
+
+    def read(self, messages: Turns, tools: Turns | None, options: Mapping[str, Any] | None) -> Conversation:
+        """Read a caller's messages, in any spelling that training reads, and fill in the defaults."""
+        return read_conversation(messages, tools, options, self.defaults, self.system_prompts)
 
     def prompt(self, messages: Turns, tools: Turns | None = None, options: Mapping[str, Any] | None = None) -> Prompt:
-        """Render and tokenize a conversation, with the defaults. `options` are chat_template_kwargs.
+        """Render and tokenize turns that have been read, with the defaults. `options` are chat_template_kwargs."""
+        return self._writer.write(*self.defaults.fill(messages, tools, options), self.session.context_length)
 
-        Where a user or a tool spells a control token, it is tokenized in two pieces, so that it stays text.
-        """
-        messages, tools, options = self.defaults.fill(messages, tools, options)
-        turns, offered = list(map(self._with_seams, messages)), [dict(each) for each in tools] if tools else None
-        try:
-            pieces = self.tokenizer.template.render(turns, prompt=True, tools=offered, options=options).split(_SEAM)
-        except TemplateRefusal as error:
-            raise InputError(f"The model's chat template refuses this conversation: {error}") from None
-        return Prompt("".join(pieces), [token for ids in self.tokenizer.encode(pieces) for token in ids], offered)
+    def limit_for(self, prompt_tokens: int, asked: int | None) -> int:
+        """The most tokens in a reply: what was asked for or else the version's cap, as far as the context has room."""
+        return min(asked or self.defaults.reply_cap, self.session.context_length - prompt_tokens)
 
-    def ask(self, prompt: Prompt, limit: int, on_growth: Callable[[str, str], None] | None = None) -> ParsedReply:
-        """Stream one reply. `on_growth` gets its reasoning and its text as far as they are written, and then whole."""
+    def reply_to(
+        self,
+        messages: Turns,
+        tools: Turns | None = None,
+        options: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+        on_growth: OnGrowth | None = None,
+    ) -> ChatReply:
+        """Answer a caller's messages, as `serve` would."""
+        if limit is not None and limit < 1:
+            raise InputError(f"max_new_tokens is {limit}, and must be at least 1.")
+        conversation = self.read(messages, tools, options)
+        prompt = self.prompt(conversation.messages, conversation.tools, conversation.options)
+        reply = self.ask(prompt, limit, on_growth)
+        reply.system_prompt = conversation.system_mark
+        return reply
+
+    def ask(self, prompt: Prompt, limit: int | None = None, on_growth: OnGrowth | None = None) -> ChatReply:
+        """Stream one greedy reply."""
 
         def show(text: str) -> None:
             if on_growth:
                 on_growth(*self.parser.so_far(text, prompt.text))
 
-        reply = self.parser.parse(self.write(prompt.ids, limit, show)[0], prompt.text, prompt.tools)
+        text, ending = self.write(prompt.ids, self.limit_for(len(prompt.ids), limit), show)
+        reply = self.parse(text, ending, prompt)
         if on_growth:
             on_growth(reply.reasoning, reply)
+        return reply
+
+    def parse(self, text: str, ending: Ending, prompt: Prompt) -> ChatReply:
+        parsed = self.parser.parse(text, prompt.text, prompt.tools)
+        reply = ChatReply(parsed)
+        vars(reply).update(vars(parsed))
+        if not ending.stopped:
+            reply.finish_reason = "length"
+        elif parsed.tool_calls:
+            reply.finish_reason = "tool_calls"
         return reply
 
     def write(
@@ -111,11 +144,6 @@ class Chat:
         ids, decode = self.tokenizer.encode(["a b"])[0], self.tokenizer.decode
         return "" if decode(ids + ids[-1:]) == decode(ids) + decode(ids[-1:]) else " "
 
-    def _with_seams(self, turn: Mapping[str, Any]) -> dict[str, Any]:
-        if turn.get("role") == "assistant" or not isinstance(text := turn.get("content"), str):
-            return dict(turn)
-        return {**turn, "content": self.renderer.control.sub(lambda found: found[0][0] + _SEAM + found[0][1:], text)}
-
     def answer(self, questions: Sequence[Question], limit: int, progress: OnProgress) -> list[Answered]:
         prompts, refusals = [], dict[int, Answered]()
         for at, question in enumerate(questions):
@@ -128,14 +156,10 @@ class Chat:
 
     def _fitting_prompt(self, question: Question) -> Prompt:
         if question.messages:
-            prompt = self.prompt(question.messages, question.tools, question.options)
-        else:
-            prompt = Prompt(question.text, self.tokenizer.encode([question.text])[0], question.tools)
-        if len(prompt.ids) >= self.session.context_length:
-            raise InputError(
-                f"A prompt of {len(prompt.ids):,} tokens fills the model's {self.session.context_length:,}."
-            )
-        return prompt
+            return self.prompt(question.messages, question.tools, question.options)
+        (ids,) = self.tokenizer.encode([question.text])
+        check_fits(len(ids), self.session.context_length)
+        return Prompt(question.text, ids, question.tools)
 
     def ask_all(self, prompts: Sequence[Prompt], limit: int, progress: OnProgress) -> list[Answered]:
         """Each prompt's reply. Prompts of like length share a batch."""
@@ -167,12 +191,9 @@ def open_chat(
     engine: AnyEngine | None, folder: Path, tokenizer: Path, context: Context, capacity: Capacity
 ) -> Iterator[Chat]:
     with open_session(engine, folder, tokenizer, context, capacity) as session:
-        yield Chat(session, ChatTokenizer(tokenizer) if (tokenizer / TOKENIZER).exists() else _own(session, tokenizer))
+        if (tokenizer / TOKENIZER).exists():
+            yield Chat(session, ChatTokenizer(tokenizer))
+        else:  # an imported GGUF file, whose only tokenizer is inside it
+            from tunelathe.engines.gguf.server_tokenizer import ServerTokenizer
 
-
-def _own(session: Session, settings: Path) -> Tokenizer:
-    """The tokenizer inside an imported GGUF file, which has no other."""
-    from tunelathe.engines.gguf.session import LlamaSession, ServerTokenizer
-
-    assert isinstance(session, LlamaSession)
-    return ServerTokenizer(session, settings)
+            yield Chat(session, ServerTokenizer(session, folder, tokenizer))

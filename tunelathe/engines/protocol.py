@@ -60,8 +60,6 @@ class Backend(ABC, Generic[E]):
     """The most requests that it can be timed with."""
     queues: ClassVar[bool] = False
     """Whether requests that its memory cannot hold wait their turn."""
-    has_server: ClassVar[bool] = False
-    """Whether its sessions talk to a server, whose own routes `serve` passes on."""
     builds_from_rows: ClassVar[bool] = False
     """Whether `build` reads the training rows, as `train`."""
 

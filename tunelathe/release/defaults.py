@@ -1,22 +1,25 @@
 """Finds how a version is to be asked, says so in words, and writes it into exported files."""
 
+import contextlib
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
 from tunelathe.data.defaults import Defaults, DefaultsFinder
+from tunelathe.engines.conversation import SystemPrompts
 from tunelathe.engines.protocol import backend_named, tokenizer_folder
 from tunelathe.environment import home
-from tunelathe.errors import InputError
+from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import read_json, replacing, write_json
 from tunelathe.models.folder import GENERATION_CONFIG, PROCESSOR_TEMPLATES, TEMPLATE
 from tunelathe.models.template import TOOL_LIST_KEYS, ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.pipeline.records import RunRecord, find_run
+from tunelathe.pipeline.records import RunRecord, made_by
 from tunelathe.pipeline.step import DATA_FILES, DATA_REPORT, TOKENIZE, TOKENIZER
 from tunelathe.recipe.model import Recipe
-from tunelathe.store.registry import Version
+from tunelathe.release.trained_answers import cap_from_stored_rows
+from tunelathe.store.registry import Version, read_log
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
 
@@ -26,15 +29,32 @@ _NOT_DECODING = ("_token_id", "_version", "max_length", "max_new_tokens", "cache
 
 
 def defaults_of(store: Store, version: Version) -> Defaults:
-    if version.defaults is None and version.run:
-        return defaults_of_run(store, find_run(store, version.run))
-    return Defaults.model_validate(version.defaults or {})
+    kept = Defaults.model_validate(version.defaults or {})
+    record = None if kept.max_new_tokens else made_by(store, version)
+    return defaults_of_run(store, record) if record else kept
 
 
 def defaults_of_run(store: Store, record: RunRecord) -> Defaults:
-    """A run's defaults. Release 0.1 kept none, so its stored rows are read again, once on each machine."""
-    if kept := record.metrics(TOKENIZE).get("defaults"):
-        return Defaults.model_validate(kept)
+    """A run's defaults. What an earlier release did not record is found in its stored rows."""
+    kept = record.metrics(TOKENIZE).get("defaults")
+    defaults = Defaults.model_validate(kept) if kept else _from_stored_files(store, record)
+    defaults.max_new_tokens = defaults.max_new_tokens or cap_from_stored_rows(store, record)
+    return defaults
+
+
+def system_prompts_of(store: Store, name: str, version: Version, defaults: Defaults) -> SystemPrompts | None:
+    """The system prompts of a version and of the others of its name. None if no one prompt is known to be its own."""
+    if version.run is None or "system prompts" in defaults.several:
+        return None
+    others: list[Version] = []
+    with contextlib.suppress(DamagedStoreError):  # a run's engine must open whatever has become of the registry
+        others += read_log(store, name).versions.values()
+    prompts = ((each.defaults or {}).get("system") for each in others)
+    return SystemPrompts(defaults.system, frozenset(filter(None, prompts)))
+
+
+def _from_stored_files(store: Store, record: RunRecord) -> Defaults:
+    """What the rows of a run of release 0.1 share. They are read again, once on each machine."""
     remembered = home() / "cache" / "defaults" / record.done[TOKENIZE].key
     if not remembered.exists():
         from tunelathe.data.prepare import Prepared, prepare
@@ -72,6 +92,7 @@ def defaults_facts(store: Store, record: RunRecord) -> list[tuple[str, str]]:
         ("template arguments", json.dumps(defaults.chat_template_kwargs) if defaults.chat_template_kwargs else "none"),
         ("stop tokens", " ".join(stops)),
         ("decoding", "greedy"),
+        ("longest reply", f"{defaults.reply_cap:,} tokens"),
     ]
 
 

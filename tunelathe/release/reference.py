@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from tunelathe.engines.protocol import backend_named, tokenizer_folder
+from tunelathe.data.defaults import Defaults
+from tunelathe.engines.conversation import SystemPrompts
+from tunelathe.engines.protocol import tokenizer_folder
 from tunelathe.engines.session import Capacity
 from tunelathe.errors import InputError, suggestion
-from tunelathe.pipeline.records import RunRecord, find_run
-from tunelathe.recipe.engines import AUTO, AnyEngine
+from tunelathe.pipeline.records import find_run
+from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Recipe
-from tunelathe.release.defaults import defaults_of
-from tunelathe.release.versions import register, version_of, versions_of
+from tunelathe.release.defaults import defaults_of, system_prompts_of
+from tunelathe.release.versions import register, version_of
 from tunelathe.site.machine import this_machine
 from tunelathe.site.model import Site
 from tunelathe.store.leases import apart_from_gc
@@ -33,6 +35,8 @@ class Runnable:
     reference: str
     """In full, as RUN/NAME or MODEL@NUMBER/NAME."""
     version: Version
+    model_name: str | None = None
+    """The name in the registry that it has, or that its run would give it."""
 
     @property
     def engine(self) -> AnyEngine | None:
@@ -40,27 +44,37 @@ class Runnable:
         return TypeAdapter(AnyEngine).validate_python(self.version.engine) if self.version.engine else None
 
 
-def resolve(store: Store, reference: str, *, prefer_server: bool = False) -> Runnable:
-    """Find what a REF names: a run or NAME@ALIAS, alone for what would ship, or followed by /ENGINE or /model.
+@dataclass(frozen=True)
+class Checkout:
+    """A version's files on this machine, and how it is asked. Opening it needs the store no more."""
 
-    With `prefer_server`, a run alone that chose no engine itself means its first that has a server of its own.
-    """
+    runnable: Runnable
+    folder: Path
+    context: Context
+    defaults: Defaults
+    system_prompts: SystemPrompts | None
+
+    @contextlib.contextmanager
+    def open(self, capacity: Capacity) -> Iterator["Chat"]:
+        from tunelathe.engines.chat import open_chat
+
+        tokenizer = tokenizer_folder(self.folder)
+        with open_chat(self.runnable.engine, self.folder, tokenizer, self.context, capacity) as chat:
+            chat.defaults = self.defaults
+            chat.system_prompts = self.system_prompts
+            yield chat
+
+
+def resolve(store: Store, reference: str) -> Runnable:
+    """Find what a REF names: a run or NAME@ALIAS, alone for what would ship, or followed by /ENGINE or /model."""
     owner, _, name = reference.partition("/")
     if "@" in owner:
         log, version = find_version(store, owner)
         version = _part_of(version, name, owner)
-        return Runnable(f"{log.name}@{version.number}/{version.title}", version)
+        return Runnable(f"{log.name}@{version.number}/{version.title}", version, log.name)
     record = find_run(store, owner)
-    version = version_of(record, name or (_served_by_default(record) if prefer_server else None))
-    return Runnable(f"{record.run}/{version.title}", version)
-
-
-def _served_by_default(record: RunRecord) -> str | None:
-    """Release 0.1 served only engines with a server, and its recipes keep that. None of them chose an engine."""
-    built, gate = versions_of(record), record.recipe.get("gate")
-    if record.recipe.get("engines") == AUTO or (gate is not None and gate.get("engine") not in built):
-        return None
-    return next((n for n, v in built.items() if v.engine and backend_named(v.engine["backend"]).has_server), None)
+    version = version_of(record, name)
+    return Runnable(f"{record.run}/{version.title}", version, record.name)
 
 
 def _part_of(version: Version, name: str, owner: str) -> Version:
@@ -81,22 +95,20 @@ def checked_out(store: Store, runnable: Runnable, site: Site) -> Iterator[tuple[
 
 
 @contextlib.contextmanager
-def loaded(
-    store: Store,
-    runnable: Runnable,
-    site: Site,
-    capacity: Capacity | None = None,
-    log: Callable[[str], None] | None = None,
-) -> Iterator["Chat"]:
-    """Load a version with its defaults. `log` gets the output of any server that it starts."""
-    from tunelathe.engines.chat import open_chat
-
+def checkout_of(store: Store, runnable: Runnable, site: Site) -> Iterator[Checkout]:
+    """Bring a version to this machine, with its defaults, until the block ends."""
     defaults = defaults_of(store, runnable.version)
+    name = runnable.model_name
+    system_prompts = system_prompts_of(store, name, runnable.version, defaults) if name else None
     with checked_out(store, runnable, site) as (folder, context):
-        context.log = log or context.log
-        with open_chat(runnable.engine, folder, tokenizer_folder(folder), context, capacity or Capacity()) as chat:
-            chat.defaults = defaults
-            yield chat
+        yield Checkout(runnable, folder, context, defaults, system_prompts)
+
+
+@contextlib.contextmanager
+def loaded(store: Store, runnable: Runnable, site: Site, capacity: Capacity | None = None) -> Iterator["Chat"]:
+    """Load a version with its defaults."""
+    with checkout_of(store, runnable, site) as checkout, checkout.open(capacity or Capacity()) as chat:
+        yield chat
 
 
 def promote(store: Store, reference: str, alias: str, why: str, warn: Callable[[str], None]) -> dict[str, Any]:

@@ -51,8 +51,11 @@ def versions_of(record: RunRecord) -> dict[str, Version]:
 
 def version_of(record: RunRecord, name: str | None) -> Version:
     """One of a run's results. The default is what its gate judges, else its first engine, else the tuned model."""
-    choices, judged = versions_of(record), (record.gate or record.recipe.get("gate") or {}).get("engine")
-    name = name or (judged if judged and (judged in choices or judged != FASTEST) else next(iter(choices)))
+    choices = versions_of(record)
+    if not name:
+        judged = (record.gate or record.recipe.get("gate") or {}).get("engine")
+        is_open = not judged or (judged == FASTEST and judged not in choices)
+        name = next(iter(choices)) if is_open else str(judged)
     if name not in choices:
         raise InputError(f"Run {record.run} has built nothing called '{name}'. {suggestion(name, choices)}")
     return choices[name]

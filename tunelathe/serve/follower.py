@@ -34,7 +34,7 @@ class Served:
         self.users = 0
         with contextlib.ExitStack() as stack:
             capacity = Capacity(_SLOTS, served_as=self.name)
-            self.chat = stack.enter_context(loaded(store, runnable, site, capacity, logger.debug))
+            self.chat = stack.enter_context(loaded(store, runnable, site, capacity))
             self.workers = stack.enter_context(ThreadPoolExecutor(self.chat.session.slots))
             self.workers.submit(self._warm).result()
             self._stack = stack.pop_all()
@@ -60,7 +60,7 @@ def _name_of(runnable: Runnable) -> str:
 class Follower:
     def __init__(self, store: Store, site: Site, reference: str, metrics: Metrics) -> None:
         self._store, self._site, self._reference, self._metrics = store, site, reference, metrics
-        self._wanted, self._changes_seen = resolve(store, reference, prefer_server=True), 0
+        self._wanted, self._changes_seen = resolve(store, reference), 0
         self._store_problem: str | None = None
         self._failed: dict[str, tuple[float, str]] = {}
         """By reference, when to try loading it again, and what went wrong."""

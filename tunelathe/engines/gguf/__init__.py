@@ -31,8 +31,6 @@ _QUANTIZERS = ("llama-quantize", "llama-imatrix")
 
 
 class GgufBackend(Backend[Gguf]):
-    has_server = True
-
     def check(self, engine: Gguf, model: ModelFacts, place: Place) -> Checked[Gguf]:
         problems = family_problems(model.architecture, model.config)
         if not problems and (tokenizer := model.read_file("tokenizer.json")):

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,6 @@ import numpy as np
 from tunelathe.engines.server import ServerSession
 from tunelathe.engines.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
 from tunelathe.errors import InputError
-from tunelathe.files import read_json
-from tunelathe.models.folder import GENERATION_CONFIG
-from tunelathe.models.template import ChatTemplate
 from tunelathe.process import Program
 
 _LIKELIEST = 512
@@ -134,24 +130,3 @@ def _schema_of(wanted: Any) -> Mapping[str, Any]:
         case {"type": "json_object" | "json_schema"}:
             return {"type": "object"}
     raise InputError("The type of response_format must be text, json_object or json_schema.")
-
-
-class ServerTokenizer:
-    """Tokenizes through the server, for an imported file whose only tokenizer is the one inside it."""
-
-    def __init__(self, session: LlamaSession, folder: Path) -> None:
-        settings = read_json(folder / "tokenizer_config.json")
-        self.template = ChatTemplate(settings.pop("chat_template"), settings)
-        self.response_template: dict[str, Any] | None = None
-        self.control_tokens = {n: session.decode([n]) for n in read_json(folder / GENERATION_CONFIG)["eos_token_id"]}
-        self.stops, self.start_ids = list(self.control_tokens.values()), session.start_ids()
-        self._session = session
-
-    def has_token(self, number: int) -> bool:
-        return 0 <= number < 2**31  # the server refuses any other that it lacks
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._session.encode(list(texts))
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._session.decode(ids)

@@ -41,7 +41,7 @@ _HOW_TO_GET_MODELOPT = "Install it with `pip install 'tunelathe[modelopt]'`."
 
 
 class TensorRtBackend(Backend[TensorRtLlm]):
-    queues = has_server = True
+    queues = True
 
     def check(self, engine: TensorRtLlm, model: ModelFacts, place: Place) -> Checked[TensorRtLlm]:
         try:

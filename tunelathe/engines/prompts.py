@@ -1,0 +1,117 @@
+"""Turns a conversation into token ids. Whatever a caller wrote stays text, and what cannot fit is refused early."""
+
+import contextlib
+import functools
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunelathe.data.defaults import Turns
+from tunelathe.data.example import RowError
+from tunelathe.data.render import Renderer
+from tunelathe.errors import InputError
+from tunelathe.models.template import TemplateRefusal
+from tunelathe.models.tokenizer import Tokenizer
+
+_SEAM = str(secrets.randbelow(10**39) + 10**39)  # digits, which no template's filter changes
+_SLICE_CHARACTERS = 16_384
+_TOKENS_FOR_A_CUT = 16  # more than cutting a word in two can add
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: list[int]
+    """Empty for one that cannot be asked, which gets an empty reply."""
+    tools: Sequence[Mapping[str, Any]] | None = None
+
+
+class PromptTooLongError(InputError):
+    """A prompt leaves no room for a reply."""
+
+    def __init__(self, tokens: str, context_length: int) -> None:
+        super().__init__(
+            f"The prompt has {tokens} tokens, and this model's context holds {context_length:,} with the reply. "
+            "Shorten it."
+        )
+
+
+def check_fits(tokens: int, context_length: int) -> None:
+    if tokens >= context_length:
+        raise PromptTooLongError(f"{tokens:,}", context_length)
+
+
+def refuse_huge(text: str, tokenizer: Tokenizer, context_length: int) -> None:
+    """Refuse a long text as soon as its start overflows the context. Tokenizing all of it could take gigabytes."""
+    if len(text) <= _SLICE_CHARACTERS:
+        return
+    least = 0
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        (ids,) = tokenizer.encode([text[start : start + _SLICE_CHARACTERS]])
+        least += len(ids) - _TOKENS_FOR_A_CUT
+        if least >= context_length:
+            raise PromptTooLongError(f"over {least:,}", context_length)
+
+
+class PromptWriter:
+    """Renders and tokenizes conversations with one model's template."""
+
+    def __init__(self, tokenizer: Tokenizer, renderer: Renderer) -> None:
+        self._tokenizer = tokenizer
+        self._renderer = renderer
+
+    def write(self, messages: Turns, tools: Turns | None, options: Mapping[str, Any], context_length: int) -> Prompt:
+        """Where a caller's text spells a control token, it is tokenized in two pieces, so that it stays text."""
+        turns = [self._turn_with_seams(turn) for turn in messages]
+        offered = [dict(each) for each in tools] if tools else None
+        try:
+            rendered = self._tokenizer.template.render(
+                turns, prompt=True, tools=self._with_seams(offered), options=self._with_seams(options)
+            )
+        except TemplateRefusal as error:
+            raise InputError(f"The model's chat template refuses this conversation: {error}") from None
+        pieces = rendered.split(_SEAM)
+        text = "".join(pieces)
+        refuse_huge(text, self._tokenizer, context_length)
+        ids = [token for piece in self._tokenizer.encode(pieces) for token in piece]
+        check_fits(len(ids), context_length)
+        return Prompt(text, ids, offered)
+
+    def _turn_with_seams(self, turn: Mapping[str, Any]) -> dict[str, Any]:
+        seamed = {key: self._with_seams(value) for key, value in turn.items()}
+        text = turn.get("content")
+        if turn.get("role") == "assistant" and isinstance(text, str) and seamed["content"] != text:
+            seamed["content"] = self._renderer.control.sub(self._unless_call_mark, text)
+        return seamed
+
+    def _with_seams(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._renderer.control.sub(_split, value)
+        if isinstance(value, Mapping):
+            return {self._with_seams(key): self._with_seams(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._with_seams(item) for item in value]
+        return value
+
+    def _unless_call_mark(self, found: re.Match[str]) -> str:
+        return found[0] if found[0] in self._call_marks else _split(found)
+
+    @functools.cached_property
+    def _call_marks(self) -> set[str]:
+        """The control tokens that the model writes in a tool call. A reply may be sent back as the text that it was."""
+        function = {"name": "tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "call00001", "type": "function", "function": {"name": "tool", "arguments": {"key": "value"}}}
+        turns: list[dict[str, Any]] = [
+            {"role": "user", "content": "Question"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        with contextlib.suppress(RowError):
+            answer = self._renderer.turn(turns, [{"type": "function", "function": function}]).answer
+            return set(self._renderer.control.findall(answer)) - set(self._tokenizer.stops)
+        return set()
+
+
+def _split(found: re.Match[str]) -> str:
+    return found[0][0] + _SEAM + found[0][1:]
