@@ -73,7 +73,7 @@ def test_a_row_that_the_server_refuses_counts_as_wrong(big):
     big.reply = lambda body: (400, {}, "Too long") if question(body) == "42 Is the tiger" else known(body)
     result = scores()
     assert result["results"][0]["quality"] == {"exact_match": 0.7}
-    assert "1 rows could not be asked, and count as wrong" in result["notices"][0]
+    assert "1 rows got no usable reply, and count as wrong" in result["notices"][0]
 
 
 def test_the_key_is_sent_and_never_stored_or_shown(big, site, monkeypatch, home):
@@ -131,6 +131,8 @@ def test_a_judge_gets_replies_as_data_and_unread_verdicts_are_counted(big, site)
     [
         ('{"score": 7}', 0.7),
         ('```json\n{"score": 0}\n```', 0),
+        ('{"reason": "Wrong.", "score": 2.5}', 0.25),
+        ('{"score": true}', None),
         ('{"score": 11}', None),
         ('It says {"score": 10}', None),
         ("", None),
@@ -143,3 +145,17 @@ def test_verdicts(verdict, score):
 def test_judge_needs_a_model():
     with pytest.raises(InputError, match="needs a model to judge with"):
         scores(metrics=["judge"])
+
+
+def test_a_judge_whose_verdicts_are_mostly_unreadable_gives_no_score(big):
+    known = big.reply
+
+    def reply(body):
+        if "reference" not in question(body):
+            return known(body)
+        return '{"score": 10}' if "pear" in question(body) else "Wrong, I suppose."
+
+    big.reply = reply
+    result = scores(metrics=["judge"], overrides={"benchmark.judge.endpoint": "big"})
+    assert result["results"][0]["quality"] == {"judge": None}
+    assert "8 of the judge's 10 verdicts could not be read, and so there is no score" in result["notices"][-1]

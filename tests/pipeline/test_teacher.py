@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 import yaml
 
+import tunelathe
 from tests.support.cluster import eventually
 from tests.support.endpoint import endpoint, question
 from tests.support.projects import KINDS, command, document, rows, steps, write_jsonl
@@ -67,6 +68,35 @@ def test_the_student_learns_under_its_own_prompt_and_the_teacher_is_scored_besid
     assert len(exported(tmp_path / "labels", "left_out.jsonl")) == 3
     command("export", "latest", "model", tmp_path / "model")
     assert "160 training and 0 held-out rows are model-labelled, by large" in (tmp_path / "model/README.md").read_text()
+
+
+def test_evaluate_asks_a_runs_teacher_as_it_taught(project, prefect):
+    write_jsonl(project.folder / "prompts.jsonl", prompts([10]))
+    fresh = write_jsonl(project.folder / "fresh.jsonl", rows([77]))
+    with endpoint(knows) as served:
+        site = teach(project, served, answers=["fruit", "animal"])
+        project.run({"train.epochs": 1}, site=site, until="convert")
+        results = [tunelathe.evaluate(["latest", "endpoint:big"], data, site=site)["results"] for data in (None, fresh)]
+
+    assert [teacher["quality"] for _, teacher in results] == [{"exact_match": 1}] * 2
+    assert {body["messages"][0]["content"] for body in served.bodies} == {LONG}
+
+
+def test_the_student_learns_neither_a_fence_nor_reasoning(project, prefect, tmp_path):
+    write_jsonl(project.folder / "prompts.jsonl", prompts([10]))
+    with endpoint(lambda body: 'Let me see.\n</think>\n\n```json\n{"kind": "stone"}\n```') as served:
+        project.run(site=teach(project, served), until="tokenize")
+    assert {row["messages"][-1]["content"] for row in exported(tmp_path / "labels")} == {'{"kind": "stone"}'}
+
+
+def test_a_teacher_that_loses_many_rows_stops_the_run_and_says_why(project, prefect):
+    write_jsonl(project.folder / "prompts.jsonl", prompts([10, 11]))
+    with endpoint(knows) as served:
+        site = teach(project, served, answers=["fruit"])
+        with pytest.raises(InputError, match=r"10 answers, 4 were not among teacher.answers. At most 20%"):
+            project.run(site=site, until="tokenize")
+        result = project.run({"data.train.teacher.max_left_out": 0.5}, site=site, until="tokenize")
+    assert (result["model_labelled"]["train_rows"], len(served.bodies)) == (6, 10)
 
 
 def test_a_score_against_the_teacher_is_called_agreement(project, prefect, tmp_path):
@@ -132,7 +162,7 @@ def test_a_registry_version_teaches_and_answers_each_prompt_once(project, prefec
 
     assert len(asked) == 15 and {each.messages[0]["content"] for each in asked} == {LONG}
     assert [row["messages"][-1]["content"] for row in exported(tmp_path / "labels")] == [*KINDS.values()] * 3
-    with pytest.raises(InputError, match=r"15 were cut off at teacher.max_new_tokens. None is left"):
+    with pytest.raises(InputError, match=r"15 were cut off at teacher.max_new_tokens. At most 20% may be left out"):
         project.run({"data.train.teacher.max_new_tokens": 1}, until="tokenize")
 
 

@@ -8,7 +8,7 @@ from tests.support.web import web_server
 
 
 class Endpoint:
-    """`reply(body)` gives the answer's text, or else a status with headers and an error's message."""
+    """`reply(body)` gives the answer's text, a whole document, its bytes, or a status with headers and an error."""
 
     def __init__(self, url, reply):
         self.url, self.reply = f"{url}/v1", reply
@@ -27,12 +27,19 @@ class Endpoint:
         finally:
             with self._lock:
                 self._at_once -= 1
+        status, headers = 200, {}
         if isinstance(reply, str):
-            choice = {"message": {"role": "assistant", "content": reply}, "finish_reason": "stop"}
-            status, headers, sent = 200, {}, {"choices": [choice]}
-        else:
-            status, headers, sent = *reply[:2], {"error": {"message": reply[2]}}
-        return status, headers | {"Content-Type": "application/json"}, json.dumps(sent).encode()
+            reply = completion(reply)
+        elif isinstance(reply, tuple):
+            status, headers, error = reply
+            reply = {"error": {"message": error} if isinstance(error, str) else error}
+        content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+        return status, headers | {"Content-Type": "application/json"}, content
+
+
+def completion(content, ending="stop", model="some-model-1", **more):
+    message = {"role": "assistant", "content": content} | more
+    return {"model": model, "choices": [{"message": message, "finish_reason": ending}]}
 
 
 def question(body):
@@ -43,5 +50,5 @@ def question(body):
 def endpoint(reply):
     with web_server() as web:
         served = Endpoint(web.url, reply)
-        web.route = served.route
+        served.web, web.route = web, served.route
         yield served

@@ -44,7 +44,7 @@ class Answered:
     stopped: bool = False
     """Whether the model ended the reply itself."""
     refusal: str | None = None
-    """Why the question could not be asked. Its reply is then empty."""
+    """Why the question got no usable reply. Its reply is then empty."""
 
 
 class Asker(Protocol):
@@ -64,7 +64,7 @@ def open_asker(work: Asking, inputs: Inputs, context: Context, tokens: int) -> I
 
     capacity = Capacity(BATCH_SIZE, tokens + (len(json.dumps(work.defaults)) if work.defaults else 0))
     with (
-        open_endpoint(work.endpoint, context.answers)
+        open_endpoint(work.endpoint, work, context.answers)
         if work.endpoint
         else open_chat(work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context, capacity)
     ) as asker:
@@ -74,4 +74,4 @@ def open_asker(work: Asking, inputs: Inputs, context: Context, tokens: int) -> I
 
 def refusal_notices(refusals: Sequence[str | None], outcome: str) -> list[str]:
     reasons = [reason for reason in refusals if reason]
-    return [f"{len(reasons):,} rows could not be asked, and {outcome}. The first: {reasons[0]}"] if reasons else []
+    return [f"{len(reasons):,} rows got no usable reply, and {outcome}. The first: {reasons[0]}"] if reasons else []

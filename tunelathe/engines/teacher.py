@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from tunelathe.data.fences import unfenced
 from tunelathe.data.replies import ParsedReply
 from tunelathe.engines.asker import Answered, Asker, Question
 from tunelathe.engines.session import BATCH_SIZE
@@ -22,7 +23,7 @@ class TeacherAsker:
         self._listed = {_plain(answer): answer for answer in teaching.answers}
 
     def answer(self, questions: Sequence[Question], limit: int, progress: OnProgress) -> list[Answered]:
-        return list(map(self._as_listed, self._answer(list(map(self._with_own_system, questions)), limit, progress)))
+        return list(map(self._as_taught, self._answer(list(map(self._with_own_system, questions)), limit, progress)))
 
     def _answer(self, questions: list[Question], limit: int, progress: OnProgress) -> list[Answered]:
         if self._teaching.weights is None:  # an endpoint stores its answers itself
@@ -40,11 +41,17 @@ class TeacherAsker:
                 self._answers[key] = found[key] = _as_json(answered)
         return [_from_json(found[key]) for key in keys]
 
-    def _as_listed(self, answered: Answered) -> Answered:
-        """Spell an allowed answer as the list does, for the student to learn and for the teacher's own score."""
-        if (listed := self._listed.get(_plain(answered.reply))) is None:
+    def _as_taught(self, answered: Answered) -> Answered:
+        """Take JSON out of its fence, and spell an allowed answer as the list does.
+
+        That is what the student learns, and what the teacher's own score is of.
+        """
+        bare = unfenced(answered.reply)
+        text = self._listed.get(_plain(bare), bare)
+        if text == answered.reply:
             return answered
-        vars(reply := ParsedReply(listed)).update(vars(answered.reply), content=listed)
+        reply = ParsedReply(text)
+        vars(reply).update(vars(answered.reply), content=text)
         return dataclasses.replace(answered, reply=reply)
 
     def _with_own_system(self, question: Question) -> Question:

@@ -17,10 +17,16 @@ from tunelathe.work.kinds import Label
 
 _PROMPTS_AT_ONCE = 4096
 _REASONS = {
-    "refused": "were refused",
+    "refused": "were refused or unusable",
     "cut_off": "were cut off at teacher.max_new_tokens",
     "empty": "were empty",
     "not_allowed": "were not among teacher.answers",
+}
+_REMEDIES = {
+    "refused": "Check the prompts, and the teacher's limits.",
+    "cut_off": "Raise teacher.max_new_tokens, or ask for shorter answers in teacher.system.",
+    "empty": "Check teacher.system.",
+    "not_allowed": "Have teacher.system list the answers, and ask for nothing else.",
 }
 
 
@@ -52,13 +58,20 @@ def label_prompts(work: Label, inputs: Inputs, context: Context) -> Result:
                     answer = {"role": "assistant", "content": text}
                     kept.write(line_of(taught_row(example, answer | ({"tool_calls": calls} if calls else {}))))
             done += len(examples)
+            if faults.total() == len(sizes) or faults.total() > work.max_left_out * len(sizes):
+                remedy = _REMEDIES[faults.most_common(1)[0][0]]
+                raise InputError(
+                    f"{_account(faults, done)} At most {work.max_left_out:.0%} may be left out, which "
+                    f"teacher.max_left_out sets. {remedy} The first is for {first}"
+                )
     if faults:
-        counts = ", ".join(f"{count:,} {_REASONS[fault]}" for fault, count in faults.items())
-        account = f"Of the teacher's {done:,} answers, {counts}."
-        if faults.total() == done:
-            raise InputError(f"{account} None is left. Check teacher.system. The first is for {first}")
-        context.notices.append(f"{account} They are left out. The first is for {first}")
+        context.notices.append(f"{_account(faults, done)} They are left out. The first is for {first}")
     return Result({"rows": folder}, {"prompts": done, "answers": done - faults.total(), "left_out": dict(faults)})
+
+
+def _account(faults: Counter[str], answers: int) -> str:
+    counts = ", ".join(f"{count:,} {_REASONS[fault]}" for fault, count in faults.items())
+    return f"Of the teacher's {answers:,} answers, {counts}."
 
 
 def _unanswered(work: Label, inputs: Inputs) -> Iterator[Example]:

@@ -166,9 +166,11 @@ def _work_done(
             if request.work.opens is None or name in request.work.opens
         }
         context = Context(scratch / "out", progress, log, request.machine, request.access, checkpoints, notices, peers)
-        context.answers = StoredAnswers(store)
+        context.answers = answers = StoredAnswers(store)
         context.scratch.mkdir()
-        yield pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
+        result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
+        answers.pack()
+        yield result
 
 
 @contextlib.contextmanager

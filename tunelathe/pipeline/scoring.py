@@ -41,6 +41,14 @@ class Respondent(BaseModel):
     def step_id(self, role: Role) -> StepId:
         return StepId(Subject("respondent", self.name), role)
 
+    def is_same_model(self, other: "Respondent") -> bool:
+        """Whether both are one server's model, or have the same weights."""
+        if self.endpoint and other.endpoint:
+            return (self.endpoint.url, self.endpoint.model) == (other.endpoint.url, other.endpoint.model)
+        if self.model and other.model:
+            return self.model.identity() == other.model.identity()
+        return False
+
     def fetching(self) -> list[Step]:
         if self.model is None:
             return []

@@ -60,7 +60,12 @@ def labelling_steps(data: Data, teachers: dict[str, PinnedTeacher]) -> Iterator[
     for split in ("train", "eval"):
         for number, source in enumerate(data.sources(split)):
             if teacher := teachers.get(name := source_name(split, number)):
-                settings = {"split": split, "number": number, "source": source}
+                settings = {
+                    "split": split,
+                    "number": number,
+                    "source": source,
+                    "max_left_out": teacher.settings.max_left_out,
+                }
                 step = taught_rows(teachers)[name].step
                 yield teacher.respondent.asking(step, Label, {"files": DATA_FILES}, **settings, **teacher.asked_with)
 

@@ -35,8 +35,8 @@ class Judge(AskedModel):
 
     rubric: str = Field("Does the reply agree with the reference answer?", min_length=1)
     """What a good reply is."""
-    max_new_tokens: Count = 256
-    """Where a verdict is cut off. A judge that reasons first needs more."""
+    max_new_tokens: Count | None = None
+    """Where a verdict is cut off. The default is 256, and an endpoint that needs more room is given it."""
 
 
 class Benchmark(Settings):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tunelathe.recipe.base import AskedModel, Count
+from tunelathe.recipe.base import AskedModel, Count, Number
 
 
 class Teacher(AskedModel):
@@ -14,5 +14,7 @@ class Teacher(AskedModel):
     """Its own system prompt, in place of the one that the student is given."""
     answers: list[Annotated[str, Field(min_length=1)]] = []
     """The only answers to keep. Case, and quotes or a full stop around one, do not matter."""
-    max_new_tokens: Count = 512
-    """A longer answer is left out."""
+    max_new_tokens: Count | None = None
+    """A longer answer is left out. The default is 512, and an endpoint that needs more room is given it."""
+    max_left_out: Number = Field(0.2, ge=0, le=1)
+    """The share of its answers that may be left out before the run stops."""

@@ -164,6 +164,7 @@ class Evaluator:
         defaults = (model.defaults if model.record else None) or self._first_trained.defaults or {}
         settings["defaults"] = {key: value for key, value in defaults.items() if value and key != "several"} or None
         settings["max_new_tokens"] = self._settings.benchmark.max_new_tokens
+        settings |= self._as_teacher(model, self._first_trained.record)
         return model.respondent.asking(model.respondent.step_id("replies"), kind, {"eval": _CASES}, **settings)
 
     def _asking_held_out(self, model: Named, record: RunRecord | None) -> tuple[Step, str | None]:
@@ -175,10 +176,23 @@ class Evaluator:
             "max_new_tokens": limit or record.recipe["benchmark"]["max_new_tokens"],
             "retokenize": who.folders.get("tokenizer") != record.digest(TOKENIZER),
         }
-        step = who.asking(who.step_id("replies"), Generate, {}, **settings)
+        step = who.asking(who.step_id("replies"), Generate, {}, **settings | self._as_teacher(model, record))
         return replace(step, given=step.given | {"eval": record.digest(EVAL_ROWS)}), record.done[TOKENIZE].outputs.get(
             "columns"
         )
+
+    def _as_teacher(self, model: Named, student: RunRecord | None) -> dict[str, Any]:
+        """The settings under which a model taught that run, if it did."""
+        teachers = Pins.model_validate(student.pins).teachers.values() if student else []
+        for teacher in teachers:
+            taught_by = teacher.respondent
+            is_its_version = taught_by.model and taught_by.model.registered == model.reference.partition("/")[0]
+            if is_its_version or taught_by.is_same_model(model.respondent):
+                # A version's engine is not the weights under which the teacher's answers are stored.
+                teaching = teacher.teaching.model_copy(update={"weights": None} if is_its_version else {})
+                limit = self._settings.benchmark.max_new_tokens or teacher.settings.max_new_tokens
+                return {"teaching": teaching, "max_new_tokens": limit}
+        return {}
 
     def begin(self, command: str, steps: list[Step], observer: Observer) -> Run:
         self._store.storage.check_writable()

@@ -13,7 +13,7 @@ from tunelathe.pipeline.deployed import Deployed, InUse
 from tunelathe.pipeline.handover import StoredRequest
 from tunelathe.pipeline.records import EVALUATIONS, LatestKeys, RunRecord
 from tunelathe.store import registry
-from tunelathe.store.answers import ANSWERS, StoredAnswer
+from tunelathe.store.answers import ANSWERS, PACK_SUFFIX, StoredAnswer, read_pack
 from tunelathe.store.blobs import blob_name
 from tunelathe.store.storage import LocalStorage
 from tunelathe.store.store import Manifest, Record, Store
@@ -82,6 +82,9 @@ class Verification:
     def _records(self, kind: type[R], folder: str, cost: str) -> dict[str, R]:
         def read(name: str) -> R | None:
             try:
+                if name.endswith(PACK_SUFFIX):
+                    read_pack(self.store, name)
+                    return None
                 return self.store.read(kind, name)
             except DamagedStoreError:
                 self._note(name, "is damaged", self.store.set_aside, f"Set aside. {cost}")

@@ -171,26 +171,33 @@ class Asking(EngineWork):
 
     stage: ClassVar[Stage] = "benchmark"
     added = EngineWork.added | {"endpoint": None, "defaults": None, "teaching": None}
+    needs_one_model: ClassVar[bool] = False
+    """Whether its replies make a score, which must not mix two models that an endpoint has had."""
 
     engine: AnyEngine | None
     endpoint: Endpoint | None = None
     defaults: dict[str, Any] | None = None
     """The system prompt, tools and template arguments for questions that bring none."""
     max_new_tokens: int | None = None
+    """None where the user has set no limit."""
     teaching: Teaching | None = None
 
 
 class Label(Asking):
     stage = "tokenize"
     function = "tunelathe.evaluation.label:label_prompts"
+    version = 2
 
     split: str
     number: int
     source: Source
+    max_left_out: float
 
 
 class Generate(Asking):
     function = "tunelathe.evaluation.generate:generate_replies"
+    version = 2
+    needs_one_model = True
 
     retokenize: bool = False
     """Whether the rows were not tokenized for this model, so that the prompts must be made again."""
@@ -206,10 +213,13 @@ class Validate(Work):
 
 class Predict(Asking):
     function = "tunelathe.evaluation.predict:predict_replies"
+    version = 2
 
 
 class Grade(Asking):
     function = "tunelathe.evaluation.judge:grade_replies"
+    version = 2
+    needs_one_model = True
 
     rubric: str
 

@@ -1,0 +1,277 @@
+"""An endpoint's answer is whole, is asked for again, is the row's fault, or ends the run. Only the first is stored."""
+
+import contextlib
+import json
+import random
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import tunelathe
+from tests.support.endpoint import completion, question
+from tests.support.projects import KINDS, rows, write_jsonl
+from tunelathe.engines.asker import Question
+from tunelathe.engines.endpoint import open_endpoint
+from tunelathe.errors import InputError, TransientError, TunelatheError
+from tunelathe.site.endpoint import Endpoint
+from tunelathe.work.kinds import Generate
+
+pytestmark = pytest.mark.usefixtures("site")
+THOUGHT = "It may be a stone."
+TIGER = "42 Is the tiger"
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    monkeypatch.setattr("tunelathe.engines.endpoint.connection._FIRST_WAIT_SECONDS", 0)
+
+
+def kind(body):
+    return KINDS[question(body).split()[-1]]
+
+
+def limit(body):
+    return body.get("max_tokens") or body["max_completion_tokens"]
+
+
+def evaluated(**options):
+    return tunelathe.evaluate("endpoint:big", "rows.jsonl", **options)
+
+
+def score(**options):
+    return evaluated(**options)["results"][0]["quality"]["exact_match"]
+
+
+def ask(served, prompts, answers, max_new_tokens=None, **settings):
+    """The asker by itself, which spares a run's steps."""
+    endpoint = Endpoint(url=served.url, model="some-model", **settings)
+    work = Generate(engine=None, endpoint=endpoint, max_new_tokens=max_new_tokens)
+    questions = [Question([{"role": "user", "content": prompt}]) for prompt in prompts]
+    with open_endpoint(endpoint, work, answers) as asker:
+        return asker.answer(questions, max_new_tokens or 512, lambda _: None)
+
+
+def texts(answered):
+    return [str(each.reply) for each in answered]
+
+
+def thinking(body, text):
+    """A model that needs 3,000 tokens to think, and shows that in one of three ways."""
+    cut = [
+        completion("", "length", reasoning_content=THOUGHT),
+        completion(f"<think>{THOUGHT}", "length"),
+        completion(text[:2], "length") | {"usage": {"completion_tokens_details": {"reasoning_tokens": 500}}},
+    ]
+    return cut[len(question(body)) % 3] if limit(body) < 3000 else completion(text, reasoning=THOUGHT)
+
+
+def newer_api(body, text):
+    if "max_tokens" in body:
+        return 400, {}, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+    return (400, {}, {"message": "Only 1 is supported.", "param": "temperature"}) if "temperature" in body else text
+
+
+SPELLINGS = {
+    "plain": lambda body, text: text,
+    "closing tag": lambda body, text: f"{THOUGHT}\n</think>\n\n{text}",
+    "both tags": lambda body, text: f"<think>{THOUGHT}</think>{text}",
+    "parts": lambda body, text: completion(
+        [
+            {"type": "thinking", "thinking": [{"type": "text", "text": THOUGHT}]},
+            {"type": "text", "text": text[:2]},
+            {"type": "output_text", "text": text[2:]},
+        ]
+    ),
+    "no finish_reason": lambda body, text: completion(text, None),
+    "infinite logprobs": lambda body, text: completion(text) | {"logprobs": [float("-inf")]},
+    "long thought": thinking,
+    "newer API": newer_api,
+}
+PASSING = {
+    "broken off": lambda text: completion(text[:2], "error"),
+    "aborted": lambda text: completion(text[:2], "abort"),
+    "unfinished": lambda text: completion(f"{text[:2]}{random.random()}", None),
+    "error in the choice": lambda text: {"choices": [completion(text[:2])["choices"][0] | {"error": {"code": 502}}]},
+    "half a body": lambda text: json.dumps(completion(text)).encode()[:60],
+    "no body": lambda text: b"",
+    "no choices": lambda text: {"choices": []},
+    "throttled in a 200": lambda text: (200, {}, {"message": "Slow down.", "code": 429}),
+    "timed out in a 200": lambda text: {"error": "The request took too long."},
+    "throttled": lambda text: (429, {"Retry-After-Ms": "1"}, "Slow down."),
+    "down": lambda text: (503, {}, "Down."),
+}
+LASTING = {
+    "no credit": (400, {}, "Your balance has run out."),
+    "no credit for a long prompt": (400, {}, "This prompt is too long for the credit that is left."),
+    "no credit in a 200": (200, {}, {"message": "Pay first.", "code": 402}),
+    "denied": (403, {}, "Not in this country."),
+    "retired": (404, {}, "That model is retired."),
+}
+UNUSABLE = {
+    "too long": (400, {}, {"message": "Shorten it.", "code": "context_length_exceeded"}),
+    "too large": (413, {}, "No."),
+    "filtered": completion("an", "content_filter"),
+    "refused": completion(None, refusal="I will not."),
+    "half an emoji": completion("animal \ud83d"),
+    "half its bytes": json.dumps(completion("animal X")).encode().replace(b"X", b"\xf0\x9f"),
+    "deep": b'{"choices": [{"message": {"content": "animal", "x": %s}}]}' % (b"[" * 200 + b"]" * 200),
+    "deeper": b"[" * 100_000,
+    "deep arguments": completion(None, tool_calls=[{"function": {"name": "f", "arguments": '{"a":' * 5000}}]),
+    "NaN in arguments": completion(None, tool_calls=[{"function": {"name": "f", "arguments": '{"a": NaN}'}}]),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_of_a_reply_gives_its_text_and_is_paid_for_once(big, spelling):
+    big.reply = lambda body: SPELLINGS[spelling](body, kind(body))
+    stored, prompts = {}, ["Is the pear", "Is the tiger", "Is the   plum"]
+
+    answered = ask(big, prompts, stored)
+
+    assert [(each.reply, each.stopped) for each in answered] == [("fruit", True), ("animal", True), ("fruit", True)]
+    assert {each.reply.reasoning for each in answered} <= {"", THOUGHT}
+    big.bodies = []
+    assert (texts(ask(big, prompts, stored)), big.bodies) == (texts(answered), [])
+
+
+@pytest.mark.parametrize("fault", PASSING)
+def test_a_passing_fault_is_asked_again_and_one_that_lasts_stores_nothing(big, fault):
+    stored = {}
+    big.reply = lambda body: PASSING[fault]("animal")
+    with pytest.raises(TransientError):
+        ask(big, [TIGER], stored, retries=1)
+    assert (len(big.bodies), stored) == (2, {})
+
+    big.reply = lambda body: PASSING[fault]("animal") if len(big.bodies) == 3 else "animal"
+    assert texts(ask(big, [TIGER], stored)) == ["animal"]
+
+
+@pytest.mark.parametrize("fault", UNUSABLE)
+def test_an_unusable_reply_costs_only_its_own_row(big, fault):
+    stored = {}
+    big.reply = lambda body: UNUSABLE[fault] if question(body) == TIGER else kind(body)
+
+    lost, kept = ask(big, [TIGER, "Is the pear"], stored)
+
+    assert (lost.reply, bool(lost.refusal), kept.reply) == ("", True, "fruit")
+    assert (len(stored), len(big.bodies)) == (1, 2)
+
+
+def test_a_400_that_is_not_about_the_row_ends_the_run_and_only_the_rest_is_asked_next_time(big, site):
+    site(concurrency=1)
+    big.reply = lambda body: kind(body) if len(big.bodies) <= 6 else LASTING["no credit"]
+    with pytest.raises(InputError, match="answered 400: Your balance has run out"):
+        score()
+
+    big.reply, big.bodies = kind, []
+    assert (score(), len(big.bodies)) == (1, 4)
+
+
+def test_a_reply_is_refused_at_its_size(big):
+    big.reply = lambda body: b" " * (9 * 2**20)
+    with pytest.raises(InputError, match="over the limit of 8 MiB"):
+        ask(big, [TIGER], {})
+
+
+def test_only_a_401_blames_the_key(big):
+    big.reply = lambda body: LASTING["denied"]
+    with pytest.raises(InputError, match=r"Not in this country\. Access was denied") as raised:
+        ask(big, [TIGER], {})
+    assert "key" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("own", "limits"), [(100, [100]), (None, [512, 2048, 8192, 32768])])
+def test_reasoning_that_fills_every_limit_is_named_and_not_stored(big, own, limits):
+    stored = {}
+    big.reply = lambda body: completion("", "length", reasoning_content=THOUGHT)
+    with pytest.raises(InputError, match="whole limit on reasoning"):
+        ask(big, [TIGER], stored, own)
+    assert (list(map(limit, big.bodies)), stored) == (limits, {})
+
+
+def test_a_reply_that_runs_on_is_cut_off_where_the_model_has_no_more_room(big):
+    too_much = 400, {}, "max_tokens is too large: this model supports at most 1024 completion tokens."
+    big.reply = lambda body: completion("and so on", "length") if limit(body) <= 1024 else too_much
+    (answered,) = ask(big, [TIGER], {})
+    assert (answered.reply, answered.stopped, len(big.bodies)) == ("and so on", False, 2)
+
+
+def test_a_judge_that_reasons_gets_room_for_its_verdict(big):
+    big.reply = lambda body: thinking(body, '{"score": 10}') if "reference" in question(body) else kind(body)
+    result = evaluated(metrics=["judge"], overrides={"benchmark.judge.endpoint": "big"})
+    assert result["results"][0]["quality"] == {"judge": 1}
+
+
+@pytest.mark.parametrize("fragment", [completion("an", "error"), completion("", "length")])
+def test_a_fragment_that_was_stored_is_asked_again(big, fragment):
+    stored = {}
+    big.reply = kind
+    ask(big, [TIGER], stored)
+    assert texts(ask(big, [TIGER], dict.fromkeys(stored, fragment["choices"][0]))) == ["animal"]
+
+
+def test_the_time_limit_is_for_the_whole_request(big):
+    ended = threading.Event()
+
+    def trickle(request):
+        request.send_response(200)
+        request.end_headers()
+        with contextlib.suppress(OSError):
+            while not ended.is_set():
+                request.wfile.write(b" ")
+                time.sleep(0.02)
+        request.reply = lambda *_: None
+        return 200, {}, b""
+
+    big.web.route = trickle
+    try:
+        with pytest.raises(TransientError, match=r"no whole reply within the 0\.2 s"):
+            ask(big, [TIGER], {}, timeout_seconds=0.2, retries=0)
+    finally:
+        ended.set()
+
+
+def test_a_score_is_that_of_todays_model_alone(big):
+    big.reply = lambda body: completion("stone", model="old")
+    assert score() == 0
+
+    big.reply, big.bodies = lambda body: completion(kind(body), model="new"), []
+    write_jsonl(Path("rows.jsonl"), rows([7, 31, 42]))
+    assert (score(), len(big.bodies)) == (1, 15)
+
+    big.reply = lambda body: completion(kind(body), model=kind(body))
+    write_jsonl(Path("rows.jsonl"), rows([8]))
+    with pytest.raises(InputError, match=r"several models \(animal, fruit\)"):
+        score()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_mix_of_faults_ends_with_the_clean_results_or_the_servers_own_message(big, seed):
+    chance = random.Random(seed)
+    prompts = [row["prompt"] for row in rows(range(4))]
+    spellings = {prompt: chance.choice(list(SPELLINGS.values())) for prompt in prompts}
+    # Each prompt has its own stream of chances, so that the threads' order changes nothing.
+    chances = {prompt: random.Random(chance.random()) for prompt in prompts}
+    lasting_share, said, stored = chance.choice([0, 0.03]), [], {}
+
+    def reply(body):
+        own = chances[question(body)]
+        if own.random() < lasting_share:
+            fault = own.choice(list(LASTING.values()))
+            said.append(fault[2] if isinstance(fault[2], str) else fault[2]["message"])
+            return fault
+        if own.random() < 0.3:
+            return own.choice(list(PASSING.values()))(kind(body))
+        return spellings[question(body)](body, kind(body))
+
+    big.reply, clean = reply, [KINDS[prompt.split()[-1]] for prompt in prompts]
+    try:
+        assert texts(ask(big, prompts, stored, retries=30)) == clean
+        assert not said
+    except TunelatheError as error:
+        assert any(message in str(error) for message in said)
+
+    big.reply, big.bodies, paid = kind, [], len(stored)
+    assert (texts(ask(big, prompts, stored)), len(big.bodies)) == (clean, len(prompts) - paid)

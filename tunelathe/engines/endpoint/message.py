@@ -1,0 +1,119 @@
+"""Chat messages as OpenAI's API carries them: the turns that are sent, and the reply in each of its spellings."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunelathe.data.call_syntax import Call
+from tunelathe.data.values import is_too_deep
+from tunelathe.models.template import REASONING_KEYS, THINK, THINK_END
+
+_TEXT_PARTS = ("text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+
+
+class UnusableMessage(Exception):
+    """A reply that can be neither scored nor learned. The message says what the endpoint did."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A reply that the model ended, or that reached the request's limit."""
+
+    content: str
+    reasoning: str
+    calls: list[Call]
+    is_cut: bool
+    has_reasoned: bool
+    model: str | None = None
+    """What the server says that the model is."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.calls)
+
+    def as_stored(self) -> dict[str, Any]:
+        """The API's `choice`, with the model that gave it."""
+        message: dict[str, Any] = {"content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [{"function": call} for call in self.calls]
+        return {"message": message, "finish_reason": "length" if self.is_cut else "stop", "model": self.model}
+
+
+def read_message(message: dict[str, Any], *, is_cut: bool) -> Completion:
+    """Part a reply's text, reasoning and calls."""
+    content = message.get("content")
+    refusal = message.get("refusal") or _text_of(content, ("refusal",))
+    if refusal:
+        raise UnusableMessage(f"refused: {refusal!r:.300}.")
+    text = content if isinstance(content, str) else _text_of(content, _TEXT_PARTS)
+    thought, text = _apart_from_reasoning(text)
+    thoughts = [*(message.get(key) for key in REASONING_KEYS), _text_of(content, _REASONING_PARTS), thought]
+    reasoning = next((each.strip() for each in thoughts if each and isinstance(each, str)), "")
+    calls = [] if is_cut else _calls_of(message)
+    try:
+        json.dumps([text, reasoning, calls], ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise UnusableMessage("gave a reply that holds half a character, or a NaN.") from None
+    return Completion(text, reasoning, calls, is_cut, has_reasoned=bool(reasoning))
+
+
+def _apart_from_reasoning(text: str) -> tuple[str, str]:
+    """The reasoning at a text's start, and the rest. A server's template may have written the opening tag itself."""
+    if THINK_END not in text and not text.lstrip().startswith(THINK):
+        return "", text
+    thought, _, rest = text.partition(THINK_END)
+    return thought.lstrip().removeprefix(THINK), rest.lstrip("\n")
+
+
+def _text_of(parts: Any, kinds: Sequence[str]) -> str:
+    """The text in those parts of a message's content that are of the given kinds."""
+    texts = []
+    for part in parts if isinstance(parts, list) else [parts] if isinstance(parts, dict) else []:
+        part = part if isinstance(part, dict) else {"text": part}
+        kind = "thinking" if part.get("thought") else part.get("type", "text")
+        if kind in kinds:
+            value = part.get("text") or part.get(kind) or ""
+            texts.append(value if isinstance(value, str) else _text_of(value, _TEXT_PARTS))
+    return "".join(texts)
+
+
+def _calls_of(message: dict[str, Any]) -> list[Call]:
+    listed = message.get("tool_calls") or ([message["function_call"]] if message.get("function_call") else [])
+    try:
+        calls = [_call_of(each.get("function", each)) for each in listed]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise UnusableMessage("made a tool call that cannot be read.") from None
+    if is_too_deep(calls):
+        raise UnusableMessage("made a tool call that is nested too deeply.")
+    return calls
+
+
+def _call_of(function: dict[str, Any]) -> Call:
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not (isinstance(function["name"], str) and isinstance(arguments, dict)):
+        raise TypeError("a call has a name, and its arguments are an object")
+    return {"name": function["name"], "arguments": arguments}
+
+
+def wire_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Turns as the API takes them: with arguments as text, and an id that ties each result to its call."""
+    wire, unanswered = [], list[str]()
+    for number, turn in enumerate(messages):
+        message = {key: turn[key] for key in ("role", "content", "name", "tool_call_id") if key in turn}
+        if calls := turn.get("tool_calls"):
+            unanswered = [call.get("id") or f"call_{number}_{at}" for at, call in enumerate(calls)]
+            functions = [call["function"] | {"arguments": json.dumps(call["function"]["arguments"])} for call in calls]
+            message["tool_calls"] = [
+                {"id": name, "type": "function", "function": each}
+                for name, each in zip(unanswered, functions, strict=True)
+            ]
+        elif turn["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.pop(0))
+        wire.append(message)
+    return wire
