@@ -13,6 +13,7 @@ from tokenizers import pre_tokenizers as pre
 from tests.support import needs
 from tests.support.engines import Workbench, awkward_texts, cases_for, save_merged
 from tests.support.models import CHATML, random_model, save_tokenizer
+from tunelathe.data.defaults import Defaults
 from tunelathe.engines.gguf.ollama import modelfile
 from tunelathe.engines.gguf.splitting import PATTERNS, tokenizer_kind
 from tunelathe.engines.protocol import ModelFacts, backend_of
@@ -198,9 +199,11 @@ def test_a_weight_beyond_f16_is_refused(tmp_path):
 
 
 def test_the_modelfile_has_the_template_and_the_stops(tiny_model):
-    assert modelfile(ChatTokenizer(tiny_model), 512, []).splitlines() == [
+    assert modelfile(ChatTokenizer(tiny_model), 512, [], Defaults(max_new_tokens=20)).splitlines() == [
         "FROM ./model.gguf",
-        r'TEMPLATE """{{ if .System }}{{ "<|im_start|>system\n" }}{{ .System }}{{ "<|im_end|>\n<|im_start|>user\n" }}'
+        r'TEMPLATE """{{ $system := .System }}{{ range .Messages }}{{ if eq .Role "developer" }}'
+        r"{{ $system = .Content }}{{ end }}{{ end }}"
+        r'{{ if $system }}{{ "<|im_start|>system\n" }}{{ $system }}{{ "<|im_end|>\n<|im_start|>user\n" }}'
         r'{{ else }}{{ "<|im_start|>user\n" }}{{ end }}{{ range $i, $_ := .Messages }}{{ if eq .Role "user" }}'
         r'{{ .Content }}{{ if eq (len (slice $.Messages $i)) 1 }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}'
         r'{{ else }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}{{ end }}{{ else if eq .Role "assistant" }}'
@@ -210,11 +213,12 @@ def test_the_modelfile_has_the_template_and_the_stops(tiny_model):
         "PARAMETER repeat_penalty 1",
         "PARAMETER temperature 0",
         "PARAMETER top_k 1",
+        "PARAMETER num_predict 20",
     ]
 
 
 def test_a_template_that_go_cannot_follow_is_left_out_with_a_notice(tiny_model):
     numbered = "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|im_end|>{% endfor %}"
     notices = []
-    assert "TEMPLATE" not in modelfile(ChatTokenizer(tiny_model, numbered), 512, notices)
+    assert "TEMPLATE" not in modelfile(ChatTokenizer(tiny_model, numbered), 512, notices, Defaults())
     assert "Ollama will guess" in notices[0]

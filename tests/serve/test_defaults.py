@@ -1,23 +1,30 @@
 """How a version is to be asked: found in its rows, applied wherever it is asked, and written into its exports."""
 
+import json
+import os
 import tarfile
 from pathlib import Path
 
 import pytest
+from gguf import GGUFReader
 from transformers import AutoTokenizer, GenerationConfig
 
 import tunelathe
 from tests.support.needs import ROOT
 from tests.support.projects import document, write_jsonl
-from tests.support.serving import ollama, stored_replies, user
+from tests.support.serving import Api, ollama, stored_replies, user
 from tests.support.templates import MODEL_TEMPLATES, described_model, template, tool
 from tunelathe.data.defaults import Defaults
+from tunelathe.engines.gguf.header import template_for_llama_cpp
+from tunelathe.engines.server import LOOPBACK, running_server
 from tunelathe.files import read_json, write_json
-from tunelathe.models.template import TemplateRefusal
+from tunelathe.models.template import ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.records import find_run
 from tunelathe.pipeline.step import TOKENIZE
+from tunelathe.process import free_port
 from tunelathe.release.defaults import defaults_of_run, write_defaults
+from tunelathe.release.reference import resolve
 from tunelathe.store.registry import Version
 from tunelathe.store.store import open_store
 
@@ -65,7 +72,71 @@ def test_an_exported_template_fills_in_the_defaults(name, tmp_path, tiny_model):
     exported, own = ChatTokenizer(folder).template, [{"role": "system", "content": "Mine"}, *user("Hi")]
     assert exported.render(user("Hi"), prompt=True) == wanted
     assert exported.render(own, prompt=True) == plain.render(own, prompt=True, tools=tools, options=options)
+    assert exported.render([own[0] | {"role": "developer"}, own[1]], prompt=True) == exported.render(own, prompt=True)
     assert read_json(folder / "generation_config.json") == {"do_sample": False, "eos_token_id": 2}
+
+
+UNTRIMMED = """
+  {% for turn in messages %}
+    {# a comment #}
+<{{ turn.role }}> {
+  {%- if turn.content %}
+
+{{ turn.content }}{% raw %}
+{{ raw }}
+  {% endraw %}
+  {% endif %}
+}
+{% endfor %}
+{{ strftime_now("%Y") }}
+
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [UNTRIMMED, *map(template, ["llama3_2", "qwen2_5", "phi3"])], ids=range(4))
+def test_transformers_and_onnxruntime_render_the_scored_prompt(source, genai_tokenizer, tmp_path, tiny_model):
+    folder = described_model(tmp_path, tiny_model, source, bos_token="<|im_start|>", eos_token="<|im_end|>")
+    plain, system = ChatTokenizer(folder).template, 'Say "é" \\n\t\x01\n.'
+    assert write_defaults(folder, Version(folders={}), Defaults(system=system))
+
+    exported = AutoTokenizer.from_pretrained(folder)
+    for given, text in (([], system), ([{"role": "developer", "content": "Mine"}], "Mine")):
+        wanted = plain.render([{"role": "system", "content": text}, *user("Hi")], prompt=True)
+        messages = [*given, *user("Hi")]
+        assert exported.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) == wanted
+        assert genai_tokenizer.apply_chat_template(json.dumps(messages), template_str=exported.chat_template) == wanted
+
+
+@pytest.fixture(scope="module")
+def genai_tokenizer(trained):
+    import onnxruntime_genai as genai
+
+    return genai.Tokenizer(genai.Model(trained.result["engines"][0]["path"]))
+
+
+def test_llama_servers_own_template_arguments_change_no_prompt():
+    source = "{{ date_string | default('then') }} {{ 'think' if enable_thinking else 'answer' }}"
+    embedded = ChatTemplate(template_for_llama_cpp(ChatTemplate(source, {})), {})
+    assert embedded.render([], prompt=True, options={"enable_thinking": True, "date_string": "now"}) == "then answer"
+
+
+@pytest.mark.slow
+def test_the_gguf_file_alone_gives_the_gates_replies(trained, store, tmp_path):
+    scored = stored_replies(trained.id, "gguf-f16", tmp_path)
+    alone = tunelathe.export(trained.id, "gguf-f16", tmp_path / "out") / "model.gguf"
+    port = free_port()
+    command = ["llama-server", "--model", alone, "--offline", "--host", LOOPBACK, "--port", str(port)]
+    with running_server(command, LOOPBACK, port, os.environ, lambda _: None):
+        api = Api(f"http://{LOOPBACK}:{port}/v1")
+        assert {question: api.reply(question) for question in scored} == scored
+        assert api.http.get("/props").json()["default_generation_settings"]["params"]["temperature"] == 0
+        assert trained.system in api.http.post("/apply-template", json={"messages": user("Hi")}).json()["prompt"]
+
+    opened = open_store()
+    measured = opened.blobs.get_folder(resolve(opened, f"{trained.id}/gguf-f16").version.digest, tmp_path / "measured")
+    for ours, theirs in zip(GGUFReader(alone).tensors, GGUFReader(measured / "model.gguf").tensors, strict=True):
+        assert ours.data.tobytes() == theirs.data.tobytes()
 
 
 @pytest.mark.slow
@@ -87,9 +158,11 @@ def test_ollama_gives_the_gates_replies(trained, store, tmp_path):
     scored = stored_replies(trained.id, "gguf-f16", tmp_path)
     with ollama(tunelathe.export(trained.id, "gguf-f16", tmp_path / "out"), tmp_path) as api:
         assert {question: api.reply(question) for question in scored} == scored
-        counted = api.ask("Hi", max_tokens=1).usage.prompt_tokens
+        developer = [{"role": "developer", "content": "Mine"}, *user("Hi")]
+        counted = [api.ask(each, max_tokens=1).usage.prompt_tokens for each in (user("Hi"), developer)]
     with tunelathe.load_engine(f"{trained.id}/onnx-none") as engine:
-        assert counted == len(engine._chat.prompt(user("Hi")).ids)
+        system = [{"role": "system", "content": "Mine"}, *user("Hi")]
+        assert counted == [len(engine._chat.prompt(each).ids) for each in (user("Hi"), system)]
 
 
 @pytest.mark.slow

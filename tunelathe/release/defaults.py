@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 from pathlib import Path
-from typing import Any
 
 from tunelathe.data.defaults import Defaults, DefaultsFinder
 from tunelathe.engines.conversation import SystemPrompts
@@ -13,11 +12,11 @@ from tunelathe.environment import home
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import read_json, replacing, write_json
 from tunelathe.models.folder import GENERATION_CONFIG, PROCESSOR_TEMPLATES, TEMPLATE
-from tunelathe.models.template import TOOL_LIST_KEYS, ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.records import RunRecord, made_by
 from tunelathe.pipeline.step import DATA_FILES, DATA_REPORT, TOKENIZE, TOKENIZER
 from tunelathe.recipe.model import Recipe
+from tunelathe.release.exported_template import exported_template
 from tunelathe.release.trained_answers import cap_from_stored_rows
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.scratch import scratch_folder
@@ -106,8 +105,8 @@ def write_defaults(folder: Path, version: Version, defaults: Defaults) -> bool:
     kept = {key: value for key, value in generation.items() if key.endswith(_NOT_DECODING)}
     write_json(settings / GENERATION_CONFIG, kept | {"do_sample": False})
     tokenizer = ChatTokenizer(settings)
-    source = _opening(defaults, tokenizer.template) + tokenizer.template.source
-    if is_held := _renders_alike(ChatTemplate(source, tokenizer.named_tokens), tokenizer.template, defaults):
+    source = exported_template(tokenizer.template, tokenizer.named_tokens, defaults)
+    if source is not None:
         with replacing(settings / TEMPLATE) as partial:
             partial.write_bytes(source.encode())
         for path in (settings / name for name in ("tokenizer_config.json", *PROCESSOR_TEMPLATES)):
@@ -115,39 +114,4 @@ def write_defaults(folder: Path, version: Version, defaults: Defaults) -> bool:
                 write_json(path, values | {"chat_template": source})
     if version.engine:
         backend_named(version.engine["backend"]).write_defaults(folder, defaults)
-    return is_held
-
-
-def _opening(defaults: Defaults, template: ChatTemplate) -> str:
-    """Jinja that writes nothing, and sets what the caller has left out."""
-    rules = [(f"{key} is not defined", key, _literal(value)) for key, value in defaults.chat_template_kwargs.items()]
-    rules = [rule for rule in rules if rule[1].isidentifier()]
-    (system,), tools = template.respell([{"role": "system", "content": defaults.system or ""}], defaults.tools)
-    listed = {key: system[key] for key in TOOL_LIST_KEYS if key in system}
-    if tools:
-        rules.append(("tools is not defined or tools is none", "tools", _literal(tools)))
-    if defaults.system is not None or listed:
-        turn = _literal({key: system[key] for key in ("role", "content")})
-        rules.append(("messages[0]['role'] not in ['system', 'developer']", "messages", f"[{turn}] + messages"))
-    for key, text in listed.items():
-        turn = f"dict(messages[0], {key}={_literal(text)})"
-        rules.append((f"'{key}' not in messages[0]", "messages", f"[{turn}] + messages[1:]"))
-    return "".join(f"{{% if {when} %}}{{% set {name} = {value} %}}{{% endif %}}\n" for when, name, value in rules)
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_literal, value)) + "]"
-    return "none" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def _renders_alike(with_defaults: ChatTemplate, plain: ChatTemplate, defaults: Defaults) -> bool:
-    question = [{"role": "user", "content": "Question"}]
-    messages, tools, options = defaults.fill(question, None, None)
-    try:
-        wanted = plain.render(messages, prompt=True, tools=tools, options=options)
-        return with_defaults.render(question, prompt=True) == wanted
-    except TemplateRefusal:
-        return False
+    return source is not None

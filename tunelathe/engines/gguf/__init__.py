@@ -89,7 +89,7 @@ class GgufBackend(Backend[Gguf]):
                 f"llama.cpp agrees with this model only up to {longest} tokens, so the GGUF file's context ends there."
             )
         write_json(target / CONTEXT_FILE, {"longest": longest, "usual": usual})
-        (target / "Modelfile").write_bytes(modelfile(ChatTokenizer(model), usual, context.notices).encode())
+        (target / "Modelfile").write_bytes(modelfile(ChatTokenizer(model), usual, context.notices, Defaults()).encode())
 
     @contextmanager
     def open_session(self, engine: Gguf, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:
@@ -104,10 +104,13 @@ class GgufBackend(Backend[Gguf]):
             yield LlamaSession(url_of(LOOPBACK, port), stop_ids, server, key, shares_context=is_shared)
 
     def write_defaults(self, folder: Path, defaults: Defaults) -> None:
+        from tunelathe.engines.gguf.header import template_for_llama_cpp, write_header_defaults
         from tunelathe.engines.gguf.ollama import modelfile
         from tunelathe.models.tokenizer import ChatTokenizer
 
-        text = modelfile(ChatTokenizer(folder), read_json(folder / CONTEXT_FILE)["usual"], [], defaults.system)
+        tokenizer = ChatTokenizer(folder)
+        write_header_defaults(folder / MODEL_FILE, template_for_llama_cpp(tokenizer.template))
+        text = modelfile(tokenizer, read_json(folder / CONTEXT_FILE)["usual"], [], defaults)
         with replacing(folder / "Modelfile") as partial:
             partial.write_bytes(text.encode())
 

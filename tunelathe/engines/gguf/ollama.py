@@ -8,10 +8,16 @@ import json
 import re
 from dataclasses import dataclass
 
+from tunelathe.data.defaults import Defaults
 from tunelathe.engines.gguf.programs import MODEL_FILE
 from tunelathe.engines.gguf.vocabulary import automatic_bos
 from tunelathe.models.template import ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
+
+_SYSTEM_OR_DEVELOPER = (
+    "{{ $system := .System }}"
+    '{{ range .Messages }}{{ if eq .Role "developer" }}{{ $system = .Content }}{{ end }}{{ end }}'
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class _Frame:
     """Replaces `opening`. None when the model takes no system prompt."""
 
 
-def modelfile(tokenizer: ChatTokenizer, context_length: int, notices: list[str], system: str | None = None) -> str:
+def modelfile(tokenizer: ChatTokenizer, context_length: int, notices: list[str], defaults: Defaults) -> str:
     lines = [f"FROM ./{MODEL_FILE}"]
     if frame := _find_frame(tokenizer.template):
         bos = automatic_bos(tokenizer)
@@ -35,6 +41,7 @@ def modelfile(tokenizer: ChatTokenizer, context_length: int, notices: list[str],
             "The chat template cannot be put in Ollama's language, so the Modelfile has no TEMPLATE and Ollama will "
             "guess one. llama-server uses the model's own."
         )
+    system = defaults.system
     # SYSTEM has no escapes. A prompt that it cannot hold still applies: an exported template has it as its default.
     if system and '"""' not in system and not system.endswith('"') and system.replace("\n", "").isprintable():
         lines.append(f'SYSTEM """{system}"""')
@@ -42,6 +49,8 @@ def modelfile(tokenizer: ChatTokenizer, context_length: int, notices: list[str],
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and stop and '"' not in stop]
     lines += [f"PARAMETER num_ctx {context_length}", "PARAMETER repeat_penalty 1", "PARAMETER temperature 0"]
     lines.append("PARAMETER top_k 1")  # Ollama's OpenAI routes set the temperature to 1 where a request gives none
+    if defaults.max_new_tokens:
+        lines.append(f"PARAMETER num_predict {defaults.max_new_tokens}")
     return "\n".join(lines) + "\n"
 
 
@@ -84,8 +93,8 @@ def _go_template(frame: _Frame, bos: str) -> str:
     opening = text(frame.opening.removeprefix(bos))  # Ollama adds that token itself
     if frame.around_system:
         before, after = frame.around_system
-        system = text(before.removeprefix(bos)) + "{{ .System }}" + text(after)
-        opening = "{{ if .System }}" + system + "{{ else }}" + opening + "{{ end }}"
+        system = text(before.removeprefix(bos)) + "{{ $system }}" + text(after)
+        opening = _SYSTEM_OR_DEVELOPER + "{{ if $system }}" + system + "{{ else }}" + opening + "{{ end }}"
     return (
         opening
         + '{{ range $i, $_ := .Messages }}{{ if eq .Role "user" }}{{ .Content }}'
