@@ -14,7 +14,6 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.runtime
 import jinja2.sandbox
 
 from tunelathe.errors import InputError
@@ -43,8 +42,6 @@ TOOL_LIST_KEYS = ("tools", "functions")
 Turns = Sequence[Mapping[str, Any]]
 
 _MARK = "mark0kram"
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
 
 
 class TemplateRefusal(Exception):
@@ -61,18 +58,6 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Answers `message.role` and `loop.first` at once. The sandbox's checks of them took half of all rendering time."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is jinja2.runtime.LoopContext and attribute in _LOOP_ATTRIBUTES:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-
 def _refuse(message: str) -> NoReturn:
     raise TemplateRefusal(message)
 
@@ -84,7 +69,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
-        environment = _Sandbox(
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -95,8 +80,6 @@ class ChatTemplate:
             raise InputError(
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). Set model.chat_template."
             ) from error
-        self._globals = dict(environment.globals, documents=None)
-        self._template.globals = {}  # Jinja would copy their names for every rendering
 
     def render(
         self, messages: Turns, *, prompt: bool, tools: Turns | None = None, options: Mapping[str, Any] | None = None
@@ -127,10 +110,10 @@ class ChatTemplate:
         return list(map(_with_parts, turns)) if self._wants_parts else turns, tools
 
     def _run(self, messages: Turns, prompt: bool, tools: Turns | None, options: Mapping[str, Any] | None) -> str:
-        values = {**self._globals, **(options or {}), "messages": messages, "add_generation_prompt": prompt}
+        values = {"documents": None, **(options or {}), "messages": messages, "add_generation_prompt": prompt}
         values["tools"] = tools or None
         try:
-            return "".join(self._template.root_render_func(self._template.new_context(values, shared=True)))
+            return self._template.render(values)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise TemplateRefusal(str(error)) from error
 
