@@ -11,6 +11,10 @@ class TunelatheError(Exception):
     """A failure that its message explains, so no traceback is shown."""
 
     exit_code = 1
+    may_quote_rows = False
+    """Whether its message must stay out of notifications."""
+    step_name: str | None = None
+    """The name of the step that it ended."""
 
 
 class InputError(TunelatheError):
@@ -58,6 +62,8 @@ def describe(error: BaseException) -> str:
 class Problems(list[str]):
     """What is wrong with a recipe, collected so that it can all be said at once."""
 
+    may_quote_rows = False
+
     @contextmanager
     def noted(self) -> Iterator[None]:
         """Keep the message of bad input, which ends the block. An outage says nothing of the recipe, and is raised."""
@@ -67,7 +73,10 @@ class Problems(list[str]):
             if isinstance(error, TransientError):
                 raise
             self.append(str(error))
+            self.may_quote_rows |= error.may_quote_rows
 
     def raise_any(self) -> None:
         if self:
-            raise InputError("\n".join(dict.fromkeys(self)))
+            error = InputError("\n".join(dict.fromkeys(self)))
+            error.may_quote_rows = self.may_quote_rows
+            raise error

@@ -9,16 +9,17 @@ from hypothesis import strategies as st
 
 from tests.support.engines import Workbench, save_merged
 from tests.support.families import MODELS, uneven_model
+from tunelathe.data.defaults import Defaults
 from tunelathe.data.tokens import Sequence, write_sequences
 from tunelathe.engines import torch_session
+from tunelathe.engines.onnx import BACKEND
 from tunelathe.engines.onnx import session as onnx_session
 from tunelathe.engines.onnx.drafts import DRAFTS_FILE, Drafter, Drafts
-from tunelathe.engines.onnx.labels import LabelGuesser
 from tunelathe.engines.onnx.prefix import PREFIX_FILE, shared_prefix
 from tunelathe.engines.onnx.session import TRIMMED_GRAPH, OnnxSession
 from tunelathe.engines.session import Sampling
 from tunelathe.engines.torch_session import TorchSession
-from tunelathe.files import read_json
+from tunelathe.files import write_json
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import Onnx
 
@@ -58,14 +59,18 @@ def tuned(model):
 
 @pytest.fixture(scope="module")
 def built(model, tuned):
-    """A float32 engine whose training answers are the model's own replies, so that its drafts are often right."""
+    """A float32 engine whose labels are the model's own replies to TAUGHT, so that its drafts are often right."""
     bench = Workbench(Onnx(quantization="none"), model, model.parent)
     (train := model.with_name("train")).mkdir()
     with write_sequences(train) as writer:
-        for prompt in TAUGHT * 5:
-            writer.add([row(prompt, plain_reply(tuned, prompt).token_ids)])
+        for prompt in TAUGHT:
+            reply = plain_reply(tuned, prompt).token_ids
+            for number in range(5):
+                writer.add([row([*prompt, 110 + number], reply)])
     bench.inputs["train"] = train
-    return bench.build()
+    folder = bench.build()
+    write_json(folder / PREFIX_FILE, {"ids": PREFIX})
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -82,8 +87,7 @@ def test_float32_replies_are_the_same_with_them_and_without(sessions, tuned, pro
     assert fast == bare == [plain_reply(tuned, prompt) for prompt in prompts]
 
 
-def test_they_save_passes_and_tokens(built, sessions):
-    assert read_json(built / PREFIX_FILE)["ids"] == PREFIX
+def test_they_save_passes_and_tokens(sessions):
     passes = []
     for session in sessions:
         session.generate(TAUGHT[:1], NEW_TOKENS)
@@ -136,47 +140,70 @@ def test_torch_computes_a_shared_prefix_once(model):
     assert widths == [2, 2]
 
 
-def test_the_prefix_is_the_one_that_saves_the_most():
-    rows = [row([*PREFIX, 7 if n < 6 else n, n, 70], [1]) for n in range(10)] + [row([9, 9, 9], [1])]
-    assert shared_prefix(rows) == PREFIX
-    assert shared_prefix(rows[:1] * 5) == shared_prefix([]) == []
+def test_the_prefix_is_the_template_and_the_defaults(model):
+    tokenizer = ChatTokenizer(model)
+    prefix = tokenizer.decode(shared_prefix(tokenizer, Defaults(system="Sort it.")))
+    assert prefix == "<|im_start|>system\nSort it.<|im_end|>\n<|im_start|>user\n"
 
 
-def test_drafts_copy_from_the_prompt_and_hold_nothing_that_one_answer_alone_has(model):
-    rows = [row([50, n, n + 1, n + 2, 70], [90, n, n + 1, n + 2]) for n in range(100, 200, 5)]
-    drafts = Drafts.learn(rows, ChatTokenizer(model), 0.2)
-    assert {token for token, _ in drafts.table.values()} == {90}
-    drafter = Drafter(drafts, [50, 210, 211, 212, 70])
-    assert drafter.draft(5) == [90]
-    drafter.add(90)
-    drafter.add(210)
-    assert drafter.draft(2) == [211, 212]
+def learned(model, pairs):
+    tokenizer = ChatTokenizer(model)
+    return Drafts.learn([row(*tokenizer.encode(list(pair))) for pair in pairs], tokenizer, 0.2)
+
+
+def held(model, drafts):
+    """Every character that the table's tokens spell."""
+    tokens = {token for context, (guess, _) in drafts.table.items() for token in (*context, guess) if token >= 0}
+    return set("".join(ChatTokenizer(model).decode([token]) for token in tokens))
+
+
+def test_drafts_hold_jsons_keys_and_copy_its_values_from_the_prompt(model):
+    pairs = [(f"Z{n}Q owes XK", f'{{"who": "Z{n}Q", "what": ["XK", 77]}}') for n in range(100, 130)]
+    drafts = learned(model, [*pairs, *((f"{n}", '{"JJ": 1}') for n in range(4))])
+    assert set("whoat") <= held(model, drafts) <= set('{}[]":, whoat')
+
+    tokenizer = ChatTokenizer(model)
+    prompt, start = tokenizer.encode(["Z987Q owes XK", '{"who": "Z9'])
+    drafter = Drafter(drafts, prompt)
+    assert tokenizer.decode(drafter.draft(16)).startswith('{"who":')
+    for token in start:
+        drafter.add(token)
+    assert tokenizer.decode(drafter.draft(2)) == "87"
+
+
+LABELLED = [(f"Ticket {n}", "billing") for n in range(40)]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "characters"),
+    [
+        (LABELLED, "billing"),
+        ([*LABELLED, ("Code?", "It is QX. Again: QX. QX. QX. QX. QX.")], "billing"),
+        ([*LABELLED, *[("Code?", "QX")] * 9], "billing"),
+        ([*LABELLED, *((f"Code {n}?", "QX") for n in range(4))], "billing"),
+        ([*LABELLED, *((f"Is qx number {n}?", "QX") for n in range(9))], "billing"),
+        ([(f"Letter {n}", f"Dear QX, it is {n}") for n in range(40)], ", "),
+        ([(f"Letter {n}", "QX" if n < 9 else f"{n}") for n in range(40)], ""),
+    ],
+    ids=["labels", "one row", "one row repeated", "four rows", "copied", "free text", "among other answers"],
+)
+def test_drafts_hold_labels_and_no_rows_own_text(model, pairs, characters):
+    assert held(model, learned(model, pairs)) <= set(characters + ", :")
+    assert set(characters) - set(", ") <= held(model, learned(model, pairs))
+
+
+def test_an_export_leaves_out_shortcuts_that_were_built_from_rows(built, tmp_path):
+    shutil.copy(built / DRAFTS_FILE, tmp_path)
+    write_json(tmp_path / PREFIX_FILE, {"ids": PREFIX})
+    BACKEND.write_defaults(tmp_path, Defaults())
+    assert [path.name for path in tmp_path.glob("*.json")] == [DRAFTS_FILE]
 
 
 def test_drafts_stop_where_they_are_wrong(model):
-    drafter = Drafter(Drafts.learn([row([50], [90, 91])] * 20, ChatTokenizer(model), 0.2), [50])
+    drafter = Drafter(Drafts.learn([row([50, n], [90, 91]) for n in range(100, 120)], ChatTokenizer(model), 0.2), [50])
     lengths = []
     for token in range(100, 130):
         drafter.add(90)
         lengths.append(len(drafter.draft(1)))
         drafter.add(token)
     assert (lengths[0], lengths[-1]) == (1, 0)
-
-
-def test_a_label_is_drafted_whole_from_the_prompts_words(model, tmp_path):
-    labels = {60: [90, 91], 61: [90, 92], 62: [93]}
-    rows = [row([*labels, word, n, 70], label) for word, label in labels.items() for n in range(100, 120)]
-    rows += [row([*labels, 60, 130, 70], [90, 91]), row([*labels, 63, 70], [94])] * 3
-    Drafts.learn(rows, tokenizer := ChatTokenizer(model), 0.5, len(labels)).save(tmp_path)
-    drafts = Drafts.load(tmp_path, tokenizer)
-
-    assert {word: Drafter(drafts, [*labels, 140, word, 70]).draft(2) for word in labels} == labels
-    assert drafts.labels.counts.keys() == {drafts.word(token).lower() for token in (*labels, 70)}
-    assert sorted(drafts.labels.labels) == sorted(labels.values())
-    (mistaken := Drafter(drafts, [*labels, 61, 70])).add(93)
-    assert mistaken.draft(2) == []
-
-
-def test_no_word_of_a_prompt_is_kept_where_answers_do_not_recur(model):
-    rows = [row([50, 60 + n % 2, 70], [n, n + 1]) for n in range(100, 160)]
-    assert Drafts.learn(rows, ChatTokenizer(model), 0.2).labels == LabelGuesser()

@@ -82,7 +82,7 @@ class Workbench:
 
     def build(self):
         self.convert()
-        self.run(Build, {"train": self.inputs.get("train", self.inputs["eval"])})
+        self.run(Build, {"train": self.inputs.get("train", self.inputs["eval"]), "defaults": self.inputs["eval"]})
         return self.inputs["engine"]
 
     def session(self, capacity):

@@ -11,6 +11,7 @@ _INPUTS = {
     "adapter": "the adapter",
     "checkpoint": "the checkpoint",
     "columns": "the held-out rows' columns",
+    "defaults": "the defaults",
     "engine": "the engine",
     "eval": "the held-out rows",
     "files": "the data files",

@@ -9,6 +9,7 @@ from tunelathe.pipeline.step import (
     BASE,
     BASE_WEIGHTS,
     CHOICE,
+    DEFAULTS,
     EVAL_COLUMNS,
     FETCH_BASE,
     FETCH_DATA,
@@ -99,7 +100,7 @@ def _engine_steps(placed: PlacedEngine, recipe: Recipe, pins: Pins) -> Iterator[
         reads = sources | ({"train": TRAINING_ROWS} if backend.calibrates(checkpoint) else {})
         yield Step(StepId(subject, "checkpoint"), Convert(engine=checkpoint, toolchain=toolchain), reads, placed.build)
         sources = sources | {"checkpoint": Output(StepId(subject, "checkpoint"), "checkpoint")}
-    sources = sources | ({"train": TRAINING_ROWS} if backend.builds_from_rows else {})
+    sources = sources | ({"train": TRAINING_ROWS, "defaults": DEFAULTS} if backend.builds_from_rows else {})
     yield Step(StepId(subject, "engine"), Build(engine=engine, toolchain=toolchain), sources, placed.build)
     built = HELD_OUT | {"engine": built_engine(engine.title)}
     if recipe.holds_out:

@@ -74,6 +74,7 @@ DATA_FILES, BASE_WEIGHTS, TUNED_WEIGHTS = (
 TRAINING_ROWS, EVAL_ROWS = Output(TOKENIZE, "train"), Output(TOKENIZE, "eval")
 TOKENIZER, DATA_REPORT = Output(TOKENIZE, "tokenizer"), Output(TOKENIZE, "report")
 EVAL_COLUMNS = Output(TOKENIZE, "columns")
+DEFAULTS = Output(TOKENIZE, "defaults")
 HELD_OUT = {"eval": EVAL_ROWS, "tokenizer": TOKENIZER}
 
 

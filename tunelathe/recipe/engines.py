@@ -44,7 +44,7 @@ class Onnx(EngineSettings):
     quantization: Annotated[Literal["int8", "w8a8", "int4", "none"], _AnyCase, _NullIsNone] = "int8"
     """`w8a8` computes in 8 bits too, and is often the fastest. `none` keeps the weights in float32."""
     drafts: bool = True
-    """Whether it ships pieces of the training answers and words of their prompts, to guess its replies from."""
+    """Whether it guesses a reply's next tokens, to check several in one pass."""
 
 
 class Gguf(EngineSettings):

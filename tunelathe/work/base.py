@@ -110,6 +110,8 @@ class Work(Settings):
     """Whether it times something, so that no other step of the run may go on beside it."""
     opens: ClassVar[frozenset[str] | None] = None
     """The inputs whose files it needs, if not all. The others only say what its result is about."""
+    handles_text: ClassVar[bool] = True
+    """Whether it has the rows' text at hand, so that its errors may quote some."""
     version: ClassVar[int] = 1
     """Stands for the code in cache keys. Raise it when the same settings and inputs would give another result."""
 

@@ -38,6 +38,7 @@ class PinnedSource(Settings):
 class FetchData(Work):
     stage = "fetch"
     function = "tunelathe.data.fetch:fetch_data"
+    handles_text = False
     version = 3
 
     files: PinnedFiles
@@ -49,7 +50,7 @@ class FetchData(Work):
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
-    version = 6
+    version = 7
     placement = frozenset({"metrics"})
     added = {"validation": False}
 
@@ -82,8 +83,10 @@ class HubCommit(Settings):
 class FetchModel(Work):
     stage = "fetch"
     function = "tunelathe.models.fetch:fetch_model"
+    handles_text = False
 
     placement = frozenset({"registered"})
+    added = {"adapter": None}
 
     hub: HubCommit | None = None
     files: PinnedFiles = {}
@@ -91,11 +94,14 @@ class FetchModel(Work):
     """The digest of a folder that is already in the store, which the step is given as `model`."""
     registered: str | None = None
     """What that is in the registry, as NAME@NUMBER."""
+    adapter: "FetchModel | None" = None
+    """The files of a LoRA adapter to merge into the model, and of any tokenizer that lies with them."""
 
 
 class Finetune(Work):
     stage = "finetune"
     function = "tunelathe.train.finetune:finetune"
+    handles_text = False
 
     train: Train
 
@@ -113,12 +119,14 @@ class Finetune(Work):
 class Merge(Work):
     stage = "convert"
     function = "tunelathe.models.merge:merge"
+    handles_text = False
     version = 2
 
 
 class Likelihood(Work):
     stage = "benchmark"
     function = "tunelathe.train.likelihood:measure_likelihood"
+    handles_text = False
     version = 4
 
     objective: Objective
@@ -141,6 +149,7 @@ class EngineWork(Work):
 class Convert(EngineWork):
     stage = "convert"
     function = "tunelathe.engines.build:convert"
+    handles_text = False
 
     engine: AnyEngine
     """With only those settings that the checkpoint depends on, so that engines which differ in others share it."""
@@ -153,6 +162,7 @@ class Convert(EngineWork):
 class Build(EngineWork):
     stage = "build"
     function = "tunelathe.engines.build:build"
+    handles_text = False
     version = 6
 
     engine: AnyEngine
@@ -266,7 +276,7 @@ class Speed(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluation.speed:measure_speed"
     alone = True
-    version = 5
+    version = 6
 
     engine: AnyEngine | None
     benchmark: Load

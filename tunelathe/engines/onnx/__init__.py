@@ -9,6 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunelathe.data.defaults import Defaults
+from tunelathe.engines.onnx.drafts import DRAFTS_FILE, Drafts
+from tunelathe.engines.onnx.prefix import PREFIX_FILE, shared_prefix
+from tunelathe.engines.onnx.shareable import SHAREABLE
 from tunelathe.engines.protocol import Backend, Capability, Checked, ModelFacts, copy_tokenizer
 from tunelathe.engines.session import Capacity, Session
 from tunelathe.files import read_json, write_json
@@ -73,14 +77,14 @@ def _calibration(rows: list["Sequence"], longest: int) -> list[list[int]]:
     return chosen[: max(4, sum(total <= _CALIBRATION_TOKENS for total in itertools.accumulate(map(len, chosen))))]
 
 
-def _write_shortcuts(engine: Onnx, rows: list["Sequence"], target: Path) -> None:
-    from tunelathe.engines.onnx.drafts import Drafts
-    from tunelathe.engines.onnx.prefix import PREFIX_FILE, shared_prefix
+def _write_shortcuts(engine: Onnx, rows: list["Sequence"], defaults: Defaults, target: Path) -> None:
     from tunelathe.models.tokenizer import ChatTokenizer
 
-    write_json(target / PREFIX_FILE, {"ids": (prefix := shared_prefix(rows))})
+    tokenizer = ChatTokenizer(target)
+    prefix = shared_prefix(tokenizer, defaults)
+    write_json(target / PREFIX_FILE, {"ids": prefix, SHAREABLE: True})
     if engine.drafts:
-        Drafts.learn(rows, ChatTokenizer(target), _LEAST_CHANCE[engine.quantization], len(prefix)).save(target)
+        Drafts.learn(rows, tokenizer, _LEAST_CHANCE[engine.quantization], len(prefix)).save(target)
 
 
 class OnnxBackend(Backend[Onnx]):
@@ -125,7 +129,7 @@ class OnnxBackend(Backend[Onnx]):
         )
         arguments = builder_arguments(engine, model, built, context.folder("cache"))
         with Program(
-            [sys.executable, "-P", "-m", "tunelathe.engines.onnx.builder", *arguments],
+            [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder", *arguments],
             env=os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"},
             cwd=context.scratch,
             on_line=context.log,
@@ -151,7 +155,13 @@ class OnnxBackend(Backend[Onnx]):
             )
         write_json(target / "genai_config.json", config)
         if not config["model"]["type"].startswith("qwen3_5"):  # a recurrent state cannot be taken back
-            _write_shortcuts(engine, rows, target)
+            _write_shortcuts(engine, rows, Defaults(**read_json(inputs["defaults"] / "defaults.json")), target)
+
+    def write_defaults(self, folder: Path, defaults: Defaults) -> None:
+        """Leave out the shortcuts of an engine that was built with pieces of its rows. It works without them."""
+        for path in (folder / PREFIX_FILE, folder / DRAFTS_FILE):
+            if SHAREABLE not in read_json(path):
+                path.unlink(missing_ok=True)
 
     @contextmanager
     def open_session(self, engine: Onnx, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:

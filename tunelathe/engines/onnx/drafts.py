@@ -1,17 +1,17 @@
 """Guesses a reply's next tokens, from the training answers and from the prompt, so that one pass can check several.
 
-The table is fixed when the engine is built, and a request adds only its own tokens, so none learns from another.
+The table holds only what may be shared. It is fixed when the engine is built, and a request adds only its own
+tokens, so none learns from another.
 """
 
-import dataclasses
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from tunelathe.engines.onnx.labels import LabelGuesser
+from tunelathe.engines.onnx.shareable import SHAREABLE, Shareable, answers_in
 from tunelathe.files import read_json, write_json
+from tunelathe.privacy import FEWEST_SHARING_ROWS
 
 if TYPE_CHECKING:
     from tunelathe.data import tokens
@@ -36,35 +36,39 @@ class Drafts:
         """By the answer's last few tokens."""
         self.copying = [0.0] * _MATCH
         """The chance that a reply goes on as earlier text did, by how many of its last tokens that text matches."""
-        self.labels = LabelGuesser()
-        self.shared_tokens = 0
-        """How many tokens prompts begin with alike. A system prompt names every label, and so tells of none."""
         self.stop_ids = tokenizer.stop_ids
         self._tokenizer = tokenizer
 
     @classmethod
     def learn(
-        cls, rows: Sequence["tokens.Sequence"], tokenizer: "ChatTokenizer", least_chance: float, shared_tokens: int = 0
+        cls, rows: Sequence["tokens.Sequence"], tokenizer: "ChatTokenizer", least_chance: float, prefix_length: int = 0
     ) -> Self:
-        drafts, following = cls(tokenizer, least_chance), defaultdict[tuple[int, ...], Counter[int]](Counter)
-        tries, hits = [0] * _MATCH, [0] * _MATCH
-        answered = list(itertools.chain.from_iterable(map(_answers, rows)))
-        for prompt, answer in answered:
-            text = _Text(drafts, prompt)
-            for token in answer:
-                for context in text.contexts([]):
+        drafts = cls(tokenizer, least_chance)
+        answers = list(answers_in(rows))
+        shareable = Shareable(answers, tokenizer, prefix_length)
+        following = defaultdict[tuple[int, ...], Counter[int]](Counter)
+        sharing_rows = defaultdict[tuple[tuple[int, ...], int], set[int]](set)
+        tries = [0] * _MATCH
+        hits = [0] * _MATCH
+        for answer in answers:
+            text = _Text(drafts, answer.prompt)
+            shared_run = 1  # how many of the last tokens may be shared, with the mark of the start
+            for token, may_share in zip(answer.tokens, shareable.flags(answer), strict=True):
+                for context in (each for each in text.contexts([]) if len(each) <= shared_run):
                     following[context][token] += 1
+                    if may_share:
+                        sharing_rows[context, token].add(answer.row)
                 if copied := text.copied([]):
-                    tries[copied[1] - 1] += 1
-                    hits[copied[1] - 1] += copied[0] == token
+                    guess, matched = copied
+                    tries[matched - 1] += 1
+                    hits[matched - 1] += guess == token
                 text.add(token)
-        # What one answer alone holds is neither evidence nor ours to ship.
-        usual = [(counts.total(), context, *counts.most_common(1)[0]) for context, counts in following.items()]
-        usual = sorted((each for each in usual if each[3] > 1), reverse=True)[:_MOST_ENTRIES]
-        drafts.table = {context: (token, round(count / (total + 1), 3)) for total, context, token, count in usual}
+                shared_run = shared_run + 1 if may_share else 0
+        for context in sorted(following, key=lambda each: (following[each].total(), each), reverse=True):
+            ((token, count),) = following[context].most_common(1)
+            if len(sharing_rows[context, token]) >= FEWEST_SHARING_ROWS and len(drafts.table) < _MOST_ENTRIES:
+                drafts.table[context] = token, round(count / (following[context].total() + 1), 3)
         drafts.copying = [round(hit / (tried + 1), 3) for hit, tried in zip(hits, tries, strict=True)]
-        drafts.shared_tokens = shared_tokens
-        drafts.labels = LabelGuesser.learn((drafts.own_words(prompt), tuple(answer)) for prompt, answer in answered)
         return drafts
 
     @classmethod
@@ -73,17 +77,12 @@ class Drafts:
         drafts = cls(tokenizer, stored["least_chance"])
         drafts.table = {tuple(context): (token, chance) for context, token, chance in stored["table"]}
         drafts.copying = stored["copying"]
-        drafts.labels, drafts.shared_tokens = LabelGuesser(**stored.get("labels", {})), stored.get("shared_tokens", 0)
         return drafts
 
     def save(self, folder: Path) -> None:
         table = [[context, *guess] for context, guess in self.table.items()]
         stored = {"least_chance": self.least_chance, "copying": self.copying, "table": table}
-        labels = {"labels": dataclasses.asdict(self.labels), "shared_tokens": self.shared_tokens}
-        write_json(folder / DRAFTS_FILE, stored | labels)
-
-    def own_words(self, prompt: Sequence[int]) -> tuple[str, ...]:
-        return tuple(self.word(token).lower() for token in prompt[self.shared_tokens :])
+        write_json(folder / DRAFTS_FILE, stored | {SHAREABLE: True})
 
     def word(self, token: int) -> str:
         """A token without the mark of a space before it, which a copied value loses after an opening quote."""
@@ -127,13 +126,10 @@ class Drafter:
     def __init__(self, drafts: Drafts, prompt: Sequence[int]) -> None:
         self._drafts, self._text = drafts, _Text(drafts, prompt)
         self._kept = self._expected = float(_TRUST)
-        self._label = drafts.labels.guess(drafts.own_words(prompt))
-        """What is left of the guessed label, while the reply follows it."""
 
     def add(self, token: int) -> None:
         if guess := self._guess([]):
             self._kept, self._expected = self._kept + (guess[0] == token), self._expected + guess[1]
-        self._label = self._label[1:] if self._label[:1] == [token] else []
         self._text.add(token)
 
     def draft(self, most: int) -> list[int]:
@@ -150,16 +146,4 @@ class Drafter:
         guesses = [table[context] for context in self._text.contexts(draft) if context in table][:1]
         if copied := self._text.copied(draft):
             guesses.append((copied[0], self._drafts.copying[copied[1] - 1]))
-        if len(draft) < len(self._label) and self._label[: len(draft)] == draft:
-            guesses.append((self._label[len(draft)], self._drafts.labels.chance))
         return max(guesses, key=lambda guess: guess[1], default=None)
-
-
-def _answers(row: "tokens.Sequence") -> Iterator[tuple[list[int], list[int]]]:
-    """Each trained stretch of a row, after all that comes before it."""
-    start = 0
-    for is_trained, flags in itertools.groupby(row.trained):
-        end = start + len(list(flags))
-        if is_trained:
-            yield row.input_ids[:start], row.input_ids[start:end]
-        start = end

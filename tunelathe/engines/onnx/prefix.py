@@ -1,24 +1,28 @@
-"""Finds the tokens that most training prompts begin with, which a session then computes only once.
+"""Finds the tokens that the template and a version's defaults put before a question, which a session computes once.
 
 The prefix is fixed when the engine is built, so how a prompt is computed never depends on the requests before it.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+import itertools
+from typing import TYPE_CHECKING
 
-from tunelathe.data import tokens
+from tunelathe.data.defaults import Defaults
+from tunelathe.models.template import TemplateRefusal
+
+if TYPE_CHECKING:
+    from tunelathe.models.tokenizer import ChatTokenizer
 
 PREFIX_FILE = "prefix.json"
 
 
-def shared_prefix(rows: Sequence[tokens.Sequence]) -> list[int]:
-    """The prefix that saves the most tokens over the different prompts. It never takes a prompt's last token."""
-    prompts = sorted({tuple(row.input_ids[: row.trained.index(True) - 1]) for row in rows if any(row.trained)})
-    prefix, best, most_saved = list[int](), 0, 0
-    while following := Counter(prompt[len(prefix)] for prompt in prompts if len(prompt) > len(prefix)):
-        ((token, count),) = following.most_common(1)
-        prompts = [prompt for prompt in prompts if prompt[len(prefix) : len(prefix) + 1] == (token,)]
-        prefix.append(token)
-        if (saved := (count - 1) * len(prefix)) > most_saved:
-            best, most_saved = len(prefix), saved
-    return prefix[:best]
+def shared_prefix(tokenizer: "ChatTokenizer", defaults: Defaults) -> list[int]:
+    """The tokens that the prompts of two unlike questions begin with."""
+    texts = []
+    for question in ("a", "7"):
+        messages, tools, options = defaults.fill([{"role": "user", "content": question}], None, None)
+        try:
+            texts.append(tokenizer.template.render(messages, prompt=True, tools=tools, options=options))
+        except TemplateRefusal:
+            return []
+    pairs = zip(*tokenizer.encode(texts), strict=False)
+    return [token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
