@@ -1,11 +1,14 @@
 """Where local state lives, and the variables that keep libraries from reporting home or writing to the terminal."""
 
 import atexit
+import contextlib
 import gc
 import logging
 import os
 from datetime import UTC, datetime
 from pathlib import Path
+
+from tunelathe.permissions import private_folder
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -31,8 +34,11 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def home() -> Path:
-    """The folder for the cache, the default store and the database of `tunelathe up`."""
-    return Path(os.environ.get("TUNELATHE_HOME") or "~/.tunelathe").expanduser().absolute()
+    """The folder for the cache, the default store and the database of `tunelathe up`. It is made on first use."""
+    folder = Path(os.environ.get("TUNELATHE_HOME") or "~/.tunelathe").expanduser().absolute()
+    with contextlib.suppress(OSError):  # whoever writes there says what is wrong
+        private_folder(folder)
+    return folder
 
 
 def now() -> str:

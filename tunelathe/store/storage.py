@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from tunelathe.errors import InputError
 from tunelathe.files import PARTIAL_SUFFIX, link_or_copy, partial_beside, replacing
+from tunelathe.permissions import private_folder, withhold
 
 
 class Stat(NamedTuple):
@@ -68,6 +69,8 @@ class Storage(Protocol):
 
 
 class LocalStorage:
+    """A folder. A new one is its owner's alone, and nothing in it is more open to others than the folder is."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.url = str(root)
@@ -96,14 +99,14 @@ class LocalStorage:
             return None
 
     def write(self, name: str, content: bytes) -> None:
-        with replacing(self.root / name) as partial:
+        with replacing(self._place_for(name)) as partial:
             partial.write_bytes(content)
-            _flush(partial)
+            self._finish(partial)
 
     def create(self, name: str, content: bytes) -> bool:
-        with partial_beside(self.root / name) as partial:
+        with partial_beside(self._place_for(name)) as partial:
             partial.write_bytes(content)
-            _flush(partial)
+            self._finish(partial)
             try:
                 os.link(partial, self.root / name)  # unlike a rename, a link never replaces
             except FileExistsError:
@@ -132,16 +135,32 @@ class LocalStorage:
         return [Unfinished(name, stat, functools.partial(self.delete, name)) for name, stat in found.items()]
 
     def move(self, name: str, new_name: str) -> None:
-        (self.root / new_name).parent.mkdir(parents=True, exist_ok=True)
-        (self.root / name).replace(self.root / new_name)
+        (self.root / name).replace(self._place_for(new_name))
 
     def upload(self, source: Path, name: str) -> None:
-        with replacing(self.root / name) as partial:
+        with replacing(self._place_for(name)) as partial:
             link_or_copy(source, partial)
-            _flush(partial)
+            self._finish(partial)
 
     def download(self, name: str, target: Path) -> None:
         shutil.copyfile(self.root / name, target)
+
+    def _place_for(self, name: str) -> Path:
+        """The path of a file that is about to be written, with its folders made."""
+        if not (self.root / name).parent.is_dir() or "/" not in name:
+            folder = private_folder(self.root)
+            for part in Path(name).parent.parts:
+                folder /= part
+                with contextlib.suppress(FileExistsError):
+                    folder.mkdir()
+                    withhold(folder, like=self.root)
+        return self.root / name
+
+    def _finish(self, partial: Path) -> None:
+        """Sync to the disk, so that after a power cut no manifest names a blob that never reached it."""
+        withhold(partial, like=self.root)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
 
     def _nearest_existing(self) -> Path:
         return next(path for path in (self.root, *self.root.parents) if path.exists())
@@ -158,9 +177,3 @@ class LocalStorage:
                     stat = path.stat()  # a new link keeps its file's mtime, but moves its ctime
                     found[path.relative_to(self.root).as_posix()] = Stat(stat.st_size, stat.st_ctime)
         return dict(sorted(found.items()))
-
-
-def _flush(path: Path) -> None:
-    """Sync to the disk, so that after a power cut no manifest names a blob that never reached it."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
