@@ -1,12 +1,14 @@
 """An exported adapter, loaded by PEFT from nothing but its own files, is the merged model."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import tunelathe
-from tests.support.projects import rows, write_jsonl
+from tests.support.projects import command, document, rows, write_jsonl
 from tests.support.training import relative_error
 from tunelathe.files import read_json
 from tunelathe.pipeline.records import find_run
@@ -48,3 +50,19 @@ def test_it_names_a_hub_models_commit(project, prefect, tmp_path, monkeypatch):
 
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/model", "a" * 40)
     assert 'base_model: "org/model"' in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_a_second_stages_adapter_brings_its_base_along(project, prefect, tmp_path):
+    first = project.run({"train": {"epochs": 1}}, until="convert")["run"]
+    document("promote", first)
+    second = project.run({"model": "kinds@1", "train": {"epochs": 1}}, until="convert")["run"]
+
+    adapter, merged = (tunelathe.export(second, name, tmp_path / name) for name in ("adapter", "model"))
+
+    ids = torch.arange(10, 20)[None]
+    expected = AutoModelForCausalLM.from_pretrained(merged)(ids).logits
+    assert relative_error(AutoPeftModelForCausalLM.from_pretrained(adapter)(ids).logits, expected) < 1e-5
+
+    for place in ("s3://bucket/out", "hf://owner/name", "out.tar.gz"):
+        refused = command("export", second, "model", place)
+        assert (refused.returncode, Path(place.partition("/")[0]).exists()) == (2, False)

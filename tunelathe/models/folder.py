@@ -63,16 +63,16 @@ def shards_in(folder: Path) -> list[Path]:
 
 
 def model_files(names: Collection[str], source: str, read: Read) -> list[str]:
-    """The files that a run uses, of all those at `source`."""
-    if CONFIG not in names:
-        what = "holds a LoRA adapter, not a model" if "adapter_config.json" in names else f"has no {CONFIG}"
-        raise InputError(f"{source} {what}. `model` must be a whole Hugging Face model.")
-    return sorted({CONFIG, *TOKENIZER_SOURCES, *weight_files(names, read)}.intersection(names))
+    """The files that a run uses, of all those at `source`. They may be a model's, an adapter's, or both."""
+    if CONFIG not in names and ADAPTER_CONFIG not in names:
+        raise InputError(f"{source} has no {CONFIG}. `model` must be a Hugging Face model, or a LoRA adapter.")
+    adapter = ADAPTER_FILES if ADAPTER_CONFIG in names else ()
+    return sorted({CONFIG, *TOKENIZER_SOURCES, *weight_files(names, read), *adapter}.intersection(names))
 
 
 def has_weights(names: Collection[str]) -> bool:
     """Whether the files that `model_files` chose include weights."""
-    return any(name.endswith((".safetensors", ".bin")) for name in names)
+    return any(name.endswith((".safetensors", ".bin")) and name not in ADAPTER_FILES for name in names)
 
 
 def missing_parts(names: Collection[str], source: str) -> list[str]:
@@ -90,6 +90,7 @@ def missing_parts(names: Collection[str], source: str) -> list[str]:
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
 ADAPTER_PREFIX = "base_model.model."
 REWARD_HEAD = "reward_head.safetensors"
 FACTS = "training.json"

@@ -21,7 +21,12 @@ def pin_hub_model(repository: str, revision: str | None, notices: list[str]) -> 
 
 
 def pin_commit(
-    repository: str, revision: str | None, kind: Literal["model", "dataset"], notices: list[str]
+    repository: str,
+    revision: str | None,
+    kind: Literal["model", "dataset"],
+    notices: list[str],
+    *,
+    must_be_fresh: bool = False,
 ) -> tuple[str, list[str]]:
     """A repository's commit and the names of its files."""
     from huggingface_hub import HfApi, constants
@@ -40,7 +45,9 @@ def pin_commit(
         assert info.sha is not None
         return info.sha, [file.rfilename for file in getattr(info, "siblings", None) or []]
 
-    (commit, files), is_fresh = last_known([constants.ENDPOINT, kind, repository, revision], ask)
+    (commit, files), is_fresh = last_known(
+        [constants.ENDPOINT, kind, repository, revision], ask, must_be_fresh=must_be_fresh
+    )
     if not is_fresh:
         notices.append(f"{why}, so {repository} stays at its last known commit, {commit[:12]}.")
     return commit, files

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tunelathe.errors import InputError, suggestion
 from tunelathe.models import hub
+from tunelathe.models.folder import ADAPTER_FILES
 from tunelathe.store.blobs import blob_name
 from tunelathe.store.registry import find_version, is_reference
 from tunelathe.store.sources import open_bucket, pin_files
@@ -47,6 +48,10 @@ ModelFiles = dict[str, ModelFile]
 
 
 def pinned_files(pin: FetchModel, store: Store | None) -> ModelFiles:
+    """A pinned model's files. Of an adapter's, only those of its tokenizer are among them."""
+    if pin.adapter:
+        own = {name: file for name, file in pinned_files(pin.adapter, store).items() if name not in ADAPTER_FILES}
+        return pinned_files(pin.model_copy(update={"adapter": None}), store) | own
     if pin.stored:
         assert store is not None
         return stored_files(store, pin.stored)

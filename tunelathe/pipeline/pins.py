@@ -120,7 +120,7 @@ def pin(
     @functools.cache
     def pin_base(source: Model) -> ModelPins:
         access.check(source.source, address_of(source.source))
-        model = pin_model(source, notices, store)
+        model = pin_model(source, notices, store, access)
         files = pinned_files(model, store)
         read_file = functools.cache(lambda name: files[name].read() if name in files else None)
         config = read_config(files)

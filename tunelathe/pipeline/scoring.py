@@ -112,7 +112,7 @@ def pin_base_model(
     source: str, shown_as: str, place: Place, store: Store | None, access: Access, notices: list[str]
 ) -> Respondent:
     access.check(source, address_of(source))
-    model = pin_model(Model(source=source), notices, store)
+    model = pin_model(Model(source=source), notices, store, access)
     if problems := missing_parts(pinned_files(model, store), source):
         raise InputError("\n".join(problems))
     return Respondent(name=shown_as, model=model, place=place)

@@ -42,7 +42,9 @@ def pin_teachers(
                 else pin_base_model(str(teacher.model), name, place, store, access, notices)
             )
         model, system = models[key].model, teacher.system
-        if system is None and store and model and model.registered:  # a version is asked as it was trained
+        if (
+            system is None and store and model and model.registered and not model.adapter
+        ):  # a version is asked as it was trained
             system = (find_version(store, model.registered)[1].defaults or {}).get("system")
         weights = model and sha256(canonical_json(model.identity()))
         teaching = Teaching(system=system, answers=teacher.answers, weights=weights)

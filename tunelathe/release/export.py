@@ -1,16 +1,18 @@
 """Brings a step's files out of the store. A model, an adapter or an engine gets its defaults and a model card."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunelathe.engines.onnx.drafts import DRAFTS_FILE
 from tunelathe.environment import home
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import partial_beside
 from tunelathe.models.folder import ADAPTER_CONFIG
+from tunelathe.permissions import withhold
 from tunelathe.pipeline.records import RunRecord, find_run
-from tunelathe.pipeline.step import MERGE, TOKENIZER, built_engine
+from tunelathe.pipeline.step import MERGE, built_engine
 from tunelathe.recipe.train import Train
 from tunelathe.release.defaults import defaults_facts, defaults_of, write_defaults
 from tunelathe.release.lineage import lineage, lineage_facts
@@ -21,8 +23,10 @@ from tunelathe.report.summary import summarize
 from tunelathe.report.table import result_rows
 from tunelathe.store.registry import Version, find_version
 from tunelathe.store.store import Store
+from tunelathe.working_folders import remove_leftovers, staged_in
 
 CARD = "README.md"
+_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 
 
 def export_files(store: Store, reference: str, name: str, target: Path) -> None:
@@ -43,28 +47,40 @@ def export_files(store: Store, reference: str, name: str, target: Path) -> None:
             )
     if runnable:
         outputs = {name: runnable.version.digest}
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} is in the way. Name a new or empty folder.")
-    with partial_beside(target / "_" if target.exists() else target) as partial:
+    with _written(target) as partial:
         for output, digest in outputs.items():
             store.blobs.get_folder(digest, partial / output if len(outputs) > 1 else partial, editable=True)
         if record and (partial / ADAPTER_CONFIG).exists():
             from tunelathe.release.adapter import complete_adapter
 
-            origin = lineage(store, record)["model"]
-            complete_adapter(partial, origin.get("version", origin["source"]), origin["commit"])
-            store.blobs.get_folder(record.digest(TOKENIZER), partial, editable=True)
+            complete_adapter(store, record, partial, target)
             runnable = Runnable(f"{record.run}/{name}", Version(folders={"model": outputs["adapter"]}, run=record.run))
         if runnable:
             version = runnable.version
             has_defaults = bool(record) and write_defaults(partial, version, defaults_of(store, version))
             card = _model_card(store, runnable.reference, version, record, has_defaults)
             (partial / CARD).write_text(card, encoding="utf-8")
-        if not target.exists():
+        else:
+            for path in (partial, *partial.rglob("*")):  # they hold rows
+                withhold(path)
+
+
+@contextlib.contextmanager
+def _written(target: Path) -> Iterator[Path]:
+    """A folder to fill, whose files are `target`'s once the block has succeeded."""
+    if target.name.lower().endswith(_ARCHIVES):
+        raise InputError(f"An export is a folder, and {target.name} names an archive. Name a folder, and pack that.")
+    if target.is_dir():
+        remove_leftovers(target)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} is in the way. Name a new or empty folder.")
+    with staged_in(target if target.exists() else target.parent) as partial:
+        yield partial
+        if target.exists():  # the folder itself stays: it may be a mount or the working directory
+            for path in partial.iterdir():
+                path.rename(target / path.name)
+        else:
             partial.rename(target)
-            return
-        for path in partial.iterdir():  # the folder itself stays: it may be a mount or the working directory
-            path.rename(target / path.name)
 
 
 def located_summary(store: Store, record: RunRecord) -> dict[str, Any]:
@@ -117,12 +133,6 @@ def _model_card(store: Store, reference: str, version: Version, record: RunRecor
         )
         parts += ["## Made from", table([["what", "which"], *map(list, facts)])]
         parts += ["The base model's licence and those of the data apply to these weights."]
-        if version.engine and DRAFTS_FILE in store.blobs.listing(version.digest):
-            parts.append(
-                f"`{DRAFTS_FILE}` holds pieces of the training answers, as token ids, and may hold words of their "
-                "prompts, to guess replies from. "
-                "The engine works without it, and `drafts: false` in the recipe leaves it out."
-            )
         if rows := result_rows(summarize(record, "")):
             parts += ["## Measured on held-out rows", table(rows)]
         asked = defaults_of(store, version).model_dump(exclude={"several"})

@@ -29,7 +29,7 @@ def import_model(store: Store, source: str, name: str, alias: str | None, why: s
     if is_reference(model.source):
         raise InputError(f"{source} is already in the registry. Use `tunelathe promote`.")
     with scratch_folder() as scratch:
-        folders, facts = (_gguf if source.lower().endswith(".gguf") else _hugging_face)(model, Context(scratch))
+        folders, facts = (_gguf if source.lower().endswith(".gguf") else _hugging_face)(model, store, Context(scratch))
         store.mark_format()
         with apart_from_gc(store):
             digests = {role: store.blobs.put_folder(folder) for role, folder in folders.items()}
@@ -37,20 +37,23 @@ def import_model(store: Store, source: str, name: str, alias: str | None, why: s
             return register(store, name, version, alias, why or "Imported.")
 
 
-def _hugging_face(model: Model, context: Context) -> tuple[dict[str, Path], dict[str, Any]]:
-    pin = pin_model(model, context.notices)
-    files = pinned_files(pin, None)
+def _hugging_face(model: Model, store: Store, context: Context) -> tuple[dict[str, Path], dict[str, Any]]:
+    pin = pin_model(model, context.notices, store)
+    files = pinned_files(pin, store)
     if problems := missing_parts(files, model.source):
         raise InputError("\n".join(problems))
     read_skeleton(files)  # refuses a truncated file
-    fetched, tokenizer = fetch_model(pin, {}, context).outputs, context.folder("as-served")
+    inputs = {"model": store.blobs.get_folder(pin.stored, context.scratch / "base")} if pin.stored else {}
+    fetched = fetch_model(pin, inputs, context).outputs
+    tokenizer = context.folder("as-served")
     ChatTokenizer(fetched["tokenizer"]).save(tokenizer)
     copy_files(tokenizer, fetched["weights"])
-    origin = {"source": f"{model.source} at {pin.hub.commit}"} if pin.hub else {}
+    hub = (pin.adapter or pin).hub
+    origin = {"source": f"{model.source} at {hub.commit}"} if hub else {}
     return {"model": fetched["weights"], "tokenizer": tokenizer}, origin
 
 
-def _gguf(model: Model, context: Context) -> tuple[dict[str, Path], dict[str, Any]]:
+def _gguf(model: Model, store: Store, context: Context) -> tuple[dict[str, Path], dict[str, Any]]:
     location = model.source if "://" in model.source else str(Path(model.source).absolute())
     file, *others = pin_files(location, list).values()
     if others:

@@ -15,12 +15,14 @@ def lineage(store: Store, record: RunRecord) -> dict[str, Any]:
         manifest = store.manifest(step.key)
         for name, version in manifest.tools.items() if manifest else ():
             tools.setdefault(name, {})[version] = None  # a cached step may come from an older version
-    hub = record.pins["model"]["hub"] or {}
+    pin = record.pins["model"]
+    named = pin.get("adapter") or pin  # what the recipe's `model` names
+    hub = named["hub"] or {}
     return {
         "recipe": record.recipe,
         "model": {"source": record.recipe["model"]["source"], "commit": hub.get("commit")}
-        | ({"version": registered} if (registered := record.pins["model"].get("registered")) else {}),
-        "model_files": list(record.pins["model"]["files"].values()),
+        | ({"version": registered} if (registered := named.get("registered")) else {}),
+        "model_files": list((pin["files"] | named["files"]).values()),
         "data_sets": [
             {"split": place.partition("/")[0], "repository": source["repository"], "commit": source["commit"]}
             for place, source in record.pins["data"]["sources"].items()
