@@ -15,12 +15,11 @@ from typing import Self
 import httpx
 
 from tunelathe.environment import home
+from tunelathe.permissions import private_folder
 from tunelathe.process import GRACE_SECONDS, Program, free_port
 from tunelathe.store.scratch import scratch_folder
 
 _START_SECONDS = 180
-_EMBEDDED = ("tunelathe.flows.embedded",)
-_STANDARD = ("uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level=error", "--host=127.0.0.1")
 
 
 class Server(Program):
@@ -32,7 +31,7 @@ class Server(Program):
         port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.api_url = f"{self.url}/api"
-        folder.mkdir(parents=True, exist_ok=True)
+        private_folder(folder)
         # The user's own Prefect settings could point this server at another database.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
         environment |= {
@@ -40,7 +39,8 @@ class Server(Program):
             "PREFECT_API_URL": self.api_url,
             "PREFECT_SERVER_ANALYTICS_ENABLED": os.environ.get("PREFECT_SERVER_ANALYTICS_ENABLED", "false"),
         }
-        command = [sys.executable, "-P", "-m", *(_EMBEDDED if is_embedded else _STANDARD), "--port", str(port)]
+        program = "tunelathe.flows.embedded" if is_embedded else "tunelathe.flows.lasting"
+        command = [sys.executable, "-P", "-m", program, "--port", str(port)]
         super().__init__(command, env=environment | dict(settings), cwd=folder, grace_seconds=0)
 
     def wait_until_healthy(self) -> None:
@@ -64,6 +64,7 @@ def lasting_server(port: int, password: str | None) -> Server:
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         # Apprise's warnings name the host of a notifier that is down, and Prefect copies them into an event.
         "PREFECT_LOGGING_ROOT_LEVEL": "ERROR",
+        "PREFECT_SERVER_UI_API_URL": "/api",  # the page's own origin, under whatever name or tunnel it was opened
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "server" / "ui"),
     }
