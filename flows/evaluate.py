@@ -7,10 +7,9 @@ from prefect.client.schemas import State
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
-from tunelathe.errors import TunelatheError
 from tunelathe.flows.lifecycle import begun_run
 from tunelathe.pipeline.scheduler import Scheduler
-from tunelathe.tasks.names import failed_state
+from tunelathe.tasks.failures import failed_state
 from tunelathe.tasks.stages import TaskRunner, benchmark, fetch, gate, tokenize
 
 
@@ -23,6 +22,6 @@ def evaluate() -> State[Any]:
     try:
         with run:
             Scheduler(run, TaskRunner(run, [fetch, tokenize, benchmark], gate)).run_all()
-    except TunelatheError as error:
+    except Exception as error:
         return failed_state(error)
     return Completed()

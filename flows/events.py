@@ -16,6 +16,7 @@ from tunelathe.errors import TunelatheError
 from tunelathe.flows.client import connect
 from tunelathe.pipeline.run import Run
 from tunelathe.report.message import Message
+from tunelathe.report.sendable import sendable_summary
 from tunelathe.store.registry import Change, read_log
 from tunelathe.store.store import Store
 from tunelathe.tasks.names import MODEL_EVENTS, RUN_LABEL
@@ -37,8 +38,8 @@ def emit_move(store: Store, name: str, alias: str, version: int) -> list[str]:
 
 def emit_verdict(run: Run, message: Message, deployment: str | None = None, connect: Connect = connect) -> list[str]:
     """Emit the event for a run that the gate promoted or refused. Returns a notice if Prefect did not get it."""
-    record, gate = run.record, run.record.gate
-    assert gate is not None
+    record = run.record
+    gate = sendable_summary(record, run.store.url)["gate"]
 
     def event() -> Event:
         payload = {"name": record.name, "store": run.store.url, "by": "gate", "run": record.run, "gate": gate}

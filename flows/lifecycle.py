@@ -17,9 +17,10 @@ from tunelathe.flows.events import emit_verdict
 from tunelathe.pipeline.run import Run
 from tunelathe.release.driver import add_notices, store_report
 from tunelathe.report.message import verdict_message
-from tunelathe.report.summary import summarize
+from tunelathe.report.sendable import sendable_summary
 from tunelathe.report.table import step_count, verdict
 from tunelathe.report.tracking import track
+from tunelathe.tasks.failures import failed
 from tunelathe.tasks.names import REFUSED_STATE
 from tunelathe.tasks.page import Page, PageObserver
 from tunelathe.tasks.stages import begin
@@ -50,7 +51,7 @@ def open_run(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> I
 def _announce(run: Run, report: str | None) -> None:
     """Tell Prefect and MLflow how a deployed run ended. `tunelathe run` does that for its own."""
     notices = []
-    if message := verdict_message(summarize(run.record, run.store.url), report):
+    if message := verdict_message(sendable_summary(run.record, run.store.url), report):
         # The run's own client waits for a server that is restarting.
         notices += emit_verdict(run, message, deployment.id, lambda: get_client(sync_client=True))
     notices += track(run.site.mlflow, run.store, run.record)
@@ -59,14 +60,14 @@ def _announce(run: Run, report: str | None) -> None:
         get_run_logger().warning("%s", notice)
 
 
-def completed_state(run: Run) -> State[Any]:
-    summary = summarize(run.record, run.store.url)
+def final_state(run: Run) -> State[Any]:
+    """The state of a run that came to its end. A refusal is shown as a failure, and the flow has no retries."""
+    summary = sendable_summary(run.record, run.store.url)
     stages = {step.stage for step in run.record.steps if step.status == "ran"} - {"gate"}
     message = f"Ran {step_count(summary)} steps{'' if 'finetune' in stages else ', and nothing was trained'}."
     if not stages:
         message += " The data, the model and the recipe are unchanged."
-    if gate := run.record.gate:
+    if gate := summary["gate"]:
         message = " ".join([message, verdict(summary) or "", *gate["reasons"]])
     get_run_logger().info("%s", message)
-    # A refusal is a completed state, so that nothing retries it.
-    return Completed(name=REFUSED_STATE if run.record.status == "refused" else "Completed", message=message)
+    return failed(REFUSED_STATE, message) if run.record.status == "refused" else Completed(message=message)

@@ -12,10 +12,10 @@ from typing import Any
 from prefect import flow
 from prefect.client.schemas import State
 
-from tunelathe.errors import TunelatheError
-from tunelathe.flows.lifecycle import completed_state, open_run
+from tunelathe.flows.lifecycle import final_state, open_run
 from tunelathe.release.driver import drive
-from tunelathe.tasks.names import RETRAIN_FLOW, failed_state
+from tunelathe.tasks.failures import failed_state
+from tunelathe.tasks.names import RETRAIN_FLOW
 from tunelathe.tasks.stages import TaskRunner, benchmark, build, convert, fetch, finetune, gate, tokenize
 
 
@@ -32,6 +32,6 @@ def retrain(recipe: str, data: str = "", model: str = "", overrides: dict[str, A
     try:
         with open_run(recipe, data, model, overrides) as run:
             drive(run, TaskRunner(run, [fetch, tokenize, finetune, convert, build, benchmark], gate))
-    except TunelatheError as error:
+    except Exception as error:
         return failed_state(error)
-    return completed_state(run)
+    return final_state(run)

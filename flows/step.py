@@ -9,12 +9,12 @@ from prefect.client.schemas import State
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
-from tunelathe.errors import TunelatheError
 from tunelathe.pipeline.execute import assist, execute
 from tunelathe.pipeline.handover import take_over
 from tunelathe.progress import Progress, as_lines
 from tunelathe.store.store import open_store
-from tunelathe.tasks.names import STEP_FLOW, STORE_VARIABLE, failed_state
+from tunelathe.tasks.failures import failed_state
+from tunelathe.tasks.names import STEP_FLOW, STORE_VARIABLE
 from tunelathe.tasks.page import PROGRESS, Page
 
 
@@ -42,6 +42,6 @@ def step(request: str) -> State[Any]:
             else:
                 message = f"Stored as {execute(taken, store, progress).key}."
             progress(Progress("done", 1, 1))
-    except TunelatheError as error:
+    except Exception as error:
         return failed_state(error)
     return Completed(message=message)

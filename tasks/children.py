@@ -20,7 +20,7 @@ from tunelathe.pipeline.step import Step
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.site.model import describe_pools
 from tunelathe.tasks.cloud import poll_seconds
-from tunelathe.tasks.names import error_of
+from tunelathe.tasks.failures import error_of
 from tunelathe.tasks.page import PROGRESS, progress_in, read_artifacts
 
 
@@ -56,7 +56,7 @@ class Children:
         """Why the step failed. One node's lasting fault looks like an outage to the others, so it comes first."""
         failed = [child for child in self._runs if child.id not in self._dropped and not _state(child).is_completed()]
         what = f"The step '{self._name}' on the pool {self._pool}"
-        errors = [error_of(_state(child), what) for child in failed or self._runs]
+        errors = [error_of(self._client, child, what) for child in failed or self._runs]
         return min(errors, key=lambda error: isinstance(error, TransientError))
 
     def wait(self, progress: OnProgress, on_started: Callable[[], None]) -> None:

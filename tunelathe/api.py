@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunelathe.destinations import local_path
 from tunelathe.environment import configure_libraries
-from tunelathe.errors import InputError, TunelatheError, describe, suggestion
+from tunelathe.errors import InputError, TunelatheError, suggestion
 from tunelathe.files import read_json
 from tunelathe.flows.server import EmbeddedServer
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scheduler import LocalRunner, Scheduler
+from tunelathe.privacy import outline
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.load import apply_overrides, load_recipe
 from tunelathe.release import driver
@@ -26,7 +28,7 @@ from tunelathe.release.reference import checked_out, loaded, resolve
 from tunelathe.report.html import report_file
 from tunelathe.report.message import failure_message, verdict_message
 from tunelathe.report.notify import send
-from tunelathe.report.summary import summarize
+from tunelathe.report.sendable import sendable_summary
 from tunelathe.report.tracking import track
 from tunelathe.site.model import load_site
 from tunelathe.store.scratch import full_disk_explained
@@ -85,7 +87,7 @@ def run(
 
 def export(run: str, step: str, folder: _Path, *, store: _Path | None = None, site: _Path | None = None) -> Path:
     """Copy files of a run, or of NAME@ALIAS, into a new or empty folder. `step` is `model`, or an engine's name."""
-    target = Path(folder).expanduser().absolute()
+    target = local_path(folder)
     export_files(open_store(store, load_site(site)), run, step, target)
     return target
 
@@ -270,7 +272,9 @@ def _run(
         if stage is not None and stage not in STAGES:
             raise InputError(f"There is no stage '{stage}'. {suggestion(str(stage), STAGES)}")
     settings = load_site(site).model_copy(update={"notify": [], "mlflow": None} if is_trial else {})
-    record = RunRecord(run=driver.new_run_id(), name=os.fspath(recipe), until=until, rerun=rerun)
+    record = RunRecord(
+        run=driver.new_run_id(), name=os.fspath(recipe), until=until, rerun=rerun, started_in=str(Path.cwd())
+    )
     with EmbeddedServer() as embedded:
         try:
             checked = load_recipe(Path(recipe).expanduser(), overrides)
@@ -279,7 +283,7 @@ def _run(
                 opened = open_store(store, settings)
                 begun = driver.begin(record, checked, settings, opened, settings.access(), observer, will_train)
         except Exception as error:
-            message = failure_message(record.name, record.run if record.rejected else None, describe(error))
+            message = failure_message(record.name, record.run if record.rejected else None, outline(error))
             for notice in send(settings, message):
                 error.add_note(notice)
             raise
@@ -310,8 +314,8 @@ def _announce(run: Run, error: Exception | None) -> list[str]:
     """Tell Prefect, the notifiers and MLflow how a run ended. Returns a notice for each that could not be told."""
     record, notices, link = run.record, [], None
     report = None if error else f"{run.store.url}/{report_file(run.id)}"
-    verdict = verdict_message(summarize(record, run.store.url), report)
-    failure = failure_message(record.name, run.id, describe(error)) if error else None
+    verdict = verdict_message(sendable_summary(record, run.store.url), report)
+    failure = failure_message(record.name, run.id, outline(error)) if error else None
     if _has_server() and record.flow_run:
         from tunelathe.flows.client import run_url
         from tunelathe.flows.events import emit_verdict

@@ -1,6 +1,6 @@
 # In this folder:
 #   tunelathe run sft.yaml
-#   tunelathe promote latest --alias tuned
+#   tunelathe promote latest:brief-sft --alias tuned
 #   tunelathe run dpo.yaml
 name: brief
 model: brief-sft@tuned

@@ -33,8 +33,11 @@ _JOB_ENVIRONMENT = {
 }
 
 
-def deploy(site: Site, store: Store, *, take_over: bool = False) -> dict[str, Any]:
-    """Apply a site file. Without `take_over`, it refuses names that the server has for another store."""
+def deploy(site: Site, store: Store, *, take_over: bool = False, reads_in_place: bool = False) -> dict[str, Any]:
+    """Apply a site file. Without `take_over`, it refuses names that the server has for another store.
+
+    With `reads_in_place`, runs read the recipes' local files where they are, and no copies are made.
+    """
     if not store.url.startswith("s3://") and any(pool.type != "process" for pool in site.pools.values()):
         raise InputError(f"Containers cannot reach the folder {store.url}. Set the site's `store` to an s3:// address.")
     schedules = {name: _schedule(name, deployment) for name, deployment in site.deployments.items() if deployment.cron}
@@ -48,7 +51,8 @@ def deploy(site: Site, store: Store, *, take_over: bool = False) -> dict[str, An
                 f"Another site already has these names on this server: {'; '.join(taken)}. Rename them in the site "
                 f"file. If this is that site, and its store has moved to {store.url}, add --take-over."
             )
-        notifications, digest = Notifications(client, site), publish(site, store)
+        notifications = Notifications(client, site)
+        digest = publish(site, store, reads_in_place=reads_in_place)
         server = _Server(client, site, {STORE_VARIABLE: store.url, DEPLOYED_VARIABLE: digest})
         apply_automation(client, reaper())
         for name, pool in site.pools.items():

@@ -15,7 +15,8 @@ from tunelathe.flows.client import read_all
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.run import Observer
 from tunelathe.tasks.cloud import poll_seconds
-from tunelathe.tasks.names import RETRAIN_FLOW, deployed_store, error_of
+from tunelathe.tasks.failures import error_of
+from tunelathe.tasks.names import REFUSED_STATE, RETRAIN_FLOW, deployed_store
 from tunelathe.tasks.page import SUMMARY, TRAINING, progress_in, read_artifacts, summary_in
 
 
@@ -48,7 +49,8 @@ def follow(
     replay = _Replay(observer)
     while True:
         try:
-            state = client.read_flow_run(flow_run.id).state
+            flow_run = client.read_flow_run(flow_run.id)
+            state = flow_run.state
             assert state is not None
             observer.activity(None if replay.summary else _waiting_for(client, flow_run, state.is_scheduled()))
             replay.catch_up(read_artifacts(client, flow_run.id))
@@ -57,7 +59,8 @@ def follow(
         except httpx.HTTPError:
             observer.activity("Waiting for Prefect to come back")
         time.sleep(poll_seconds())
-    error = None if state.is_completed() else error_of(state, "The run")
+    has_finished = state.is_completed() or state.name == REFUSED_STATE
+    error = None if has_finished else error_of(client, flow_run, "The run")
     if replay.summary and replay.summary["status"] == "running":  # its process died before it could say so
         replay.summary |= {"status": "failed", "error": str(error)}
     return replay.summary, error

@@ -69,8 +69,9 @@ def up(site: Site, store: Store, port: int) -> Iterator[Service]:
         from tunelathe.flows.service.deploy import deploy
 
         server.wait_until_healthy()
-        deployed = deploy(site, store, take_over=True)  # the server is this command's own
         pools = [name for name, pool in site.pools.items() if pool.type == "process"]
+        # The server is this command's own, and so are the workers of those pools.
+        deployed = deploy(site, store, take_over=True, reads_in_place=site.parent_pool in pools)
         with connect() as client:
             earlier = {worker.id for pool in pools for worker in client.read_workers_for_work_pool(pool)}
 

@@ -8,7 +8,8 @@ from tests.support.data import read, scratch, settings
 from tests.support.web import web_server
 from tunelathe.data.fetch import gather, pin_data
 from tunelathe.download.cache import CachedUrl
-from tunelathe.errors import InputError
+from tunelathe.errors import InputError, TransientError
+from tunelathe.recipe.data import Data
 from tunelathe.site.access import Access
 from tunelathe.work.base import Context
 
@@ -101,3 +102,15 @@ def test_a_recipe_cannot_hold_a_secret(address):
     with pytest.raises(InputError, match="TUNELATHE_HTTP_TOKENS") as refusal:
         settings(f"http://{address}")
     assert "hush" not in str(refusal.value)
+
+
+def test_a_deployed_run_takes_the_last_copy_only_if_its_digest_is_pinned(web):
+    def pin(access, **keys):
+        return pin_data(Data(train={"source": web.rows} | keys), access, [])
+
+    fresh, deployed = pin(Access()), Access(trusted=[web.rows])
+    web.route = lambda request: (503, {}, b"")
+
+    assert pin(Access()) == pin(deployed, sha256=hashlib.sha256(OLD).hexdigest()) == fresh
+    with pytest.raises(TransientError):
+        pin(deployed)

@@ -5,6 +5,7 @@ import logging
 import shutil
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import pytest
@@ -66,7 +67,7 @@ def test_a_promotion_a_refusal_and_a_failure_reach_everyone_once(project, prefec
         copies = mlflow.runs("heard")
         copy = copies[promoted["run"]]
         curve = mlflow.get("metrics/get-history", run_id=copy["run_id"], metric_key="train/loss")["metrics"]
-        report = mlflow.artifact(copy, "report.html")
+        summary = json.loads(mlflow.artifact(copy, "summary.json"))
 
     assert [post["title"] for post in hook.posts] == [
         f"tunelathe: heard {end}" for end in ("was promoted", "was refused", "failed")
@@ -88,7 +89,8 @@ def test_a_promotion_a_refusal_and_a_failure_reach_everyone_once(project, prefec
     }
     assert (copy["params"]["train.epochs"], copy["metrics"]["tuned/exact_match"]) == ("8", score)
     assert [point["value"] for point in curve] == steps(promoted)["adapter"]["metrics"]["losses"]
-    assert copy["tags"]["tunelathe.verdict"] in report
+    assert summary["tuned"]["quality"] == promoted["tuned"]["quality"]
+    assert copy["tags"]["tunelathe.verdict"] in Path(copy["tags"]["tunelathe.report"]).read_text()
     assert copies[refused["run"]]["tags"]["tunelathe.verdict"].startswith("Refused")
 
     assert [(event["event"], event["payload"]["run"]) for event in events(prefect, "heard", 2)] == [

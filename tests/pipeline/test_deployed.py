@@ -3,7 +3,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.support.projects import Project
+from tests.support.projects import Project, rows, write_jsonl
 from tunelathe.errors import InputError
 from tunelathe.pipeline.deployed import publish, read_deployed, requested_recipe
 from tunelathe.planning.preflight import checked_pins
@@ -66,10 +66,39 @@ def test_callers_read_only_what_the_site_allows(ask, tiny_model, store_url):
         ask("kind")
 
 
-def test_a_schedule_that_feeds_on_its_own_result_is_refused(tmp_path):
-    project = Project(tmp_path / "project", "kinds@production", gate={"promote": "production"})
+def taught_by(model):
+    return {"data": {"train": {"source": "train.jsonl", "teacher": {"model": model}}}}
+
+
+@pytest.mark.parametrize(
+    "recipes",
+    [
+        {"kinds": {"model": "kinds@production"}},
+        {"kinds": {"search": {"model": ["owner/model", "kinds@latest"]}}},
+        {"kinds": taught_by("kinds@production")},
+        {"one": taught_by("two@production"), "two": {"model": "one@production"}},
+    ],
+)
+def test_a_schedule_that_feeds_on_its_own_result_is_refused(tmp_path, recipes):
+    scheduled = {}
+    for name, settings in recipes.items():
+        project = Project(tmp_path / name, settings.pop("model", "owner/model"), name=name, gate={}, **settings)
+        scheduled[name] = {"recipe": str(project.recipe), "cron": "0 2 * * *"}
     with pytest.raises(InputError, match="would retrain for ever"):
-        publish(Site(deployments={"nightly": {"recipe": str(project.recipe), "cron": "0 2 * * *"}}), open_store())
+        publish(Site(deployments=scheduled), open_store())
+
+
+def test_runs_that_start_on_this_machine_read_the_files_as_they_then_are(project):
+    site, store = Site(deployments={"kinds": str(project.recipe)}), open_store()
+    deployed = read_deployed(store, publish(site, store, reads_in_place=True))
+
+    def pinned():
+        recipe, access = requested_recipe(deployed, "kinds", "", "", {})
+        return checked_pins(recipe, site, store, access, [], "fetch").data
+
+    before = pinned()
+    write_jsonl(project.folder / "train.jsonl", rows([77]))
+    assert (pinned().identity() != before.identity(), store.storage.walk("uploads")) == (True, {})
 
 
 def test_job_settings_stay_out_of_the_store():

@@ -86,3 +86,8 @@ def test_overrides_merge_at_every_depth_and_leave_the_original():
     merged = apply_overrides(values, {"train": {"lora": {"rank": 4}}})
     assert merged == {"model": "m", "train": {"epochs": 1, "lora": {"rank": 4, "alpha": 16}}}
     assert values["train"]["lora"]["rank"] == 8
+
+
+def test_a_large_recipe_is_refused_by_its_size(load):
+    with pytest.raises(InputError, match="over the limit of 1 MiB"):
+        load(MINIMAL + "x: [" + "1," * 2**20)

@@ -5,6 +5,7 @@ import pytest
 import tunelathe
 from tests.support import needs
 from tests.support.projects import Project, document, ran
+from tunelathe.engines.gguf import GgufBackend
 from tunelathe.engines.onnx import OnnxBackend
 from tunelathe.errors import InputError, TunelatheError
 
@@ -39,13 +40,23 @@ def test_the_fastest_is_promoted_one_that_fails_only_loses_and_a_rollback_holds(
     assert "onnx-int8 was tried, and failed. The builder ran out of memory." in result["notices"]
     with tunelathe.load_engine("kinds@production") as engine:
         assert engine.chat("31 Is the apple") == "fruit"
-    card = tunelathe.export("latest", "onnx-w8a8", tmp_path / "out") / "README.md"
-    assert "holds pieces of the training answers" in card.read_text()
 
     assert project.run({"gate.max_latency_ms": 1e-6})["gate"]["reasons"][-1].startswith("No engine passes every rule.")
     document("rollback", "kinds")
     again = project.run()
     assert (ran(again), again["gate"]["rules"][0]["rule"]) == ({"gate"}, "rolled_back")
+
+
+@pytest.mark.parametrize("gate", [None, {}])
+def test_a_run_fails_with_the_engines_errors_when_none_is_left(project, prefect, monkeypatch, gate):
+    def fail(*_):
+        raise TunelatheError("The disk hums.")
+
+    for backend in (OnnxBackend, GgufBackend):
+        monkeypatch.setattr(backend, "build", fail)
+    with pytest.raises(TunelatheError, match=r"(?s)Every engine .* onnx-int8: The disk hums") as raised:
+        project.run(SETTINGS | {"gate": gate, "train.epochs": 1})
+    assert (raised.value.exit_code, document("show", "latest")["status"]) == (1, "failed")
 
 
 def test_a_tensorrt_llm_pool_gets_the_modes_that_its_gpu_has(project, tmp_path):

@@ -8,6 +8,7 @@ import sys
 
 import httpx
 import pytest
+import yaml
 
 import tunelathe
 from tests.support import needs
@@ -73,7 +74,7 @@ def test_promote_refuse_roll_back(gated, prefect, store_url):
     assert "0.0% against 100.0% for production (version 1) on 10 rows" in worse["gate"]["reasons"][0]
     assert steps(worse)["v1:weights:quality"]["status"] == steps(worse)["base:quality"]["status"] == "cached"
     flow_run = httpx.get(f"{prefect.api_url}/flow_runs/{worse['flow_run']}").json()
-    assert (flow_run["state_type"], flow_run["state_name"]) == ("COMPLETED", "Refused")
+    assert (flow_run["state_type"], flow_run["state_name"]) == ("FAILED", "Refused")
 
     second = ("run", gated.recipe, "--set", "train.seed=1", *store)
     assert document(*second)["gate"]["version"] == 2
@@ -148,13 +149,20 @@ def test_a_run_killed_just_after_promoting_is_recorded_as_promoted(gated, monkey
     assert registry.read_log(open_store(), "kinds").versions[shown["gate"]["version"]].run == shown["run"]
 
 
-def test_recipes_without_a_name_are_told_that_they_share_one(gated):
-    unnamed = {"name": "model", "gate.margin": 1}
-    assert "has no `name`" not in str(gated.run(unnamed)["notices"] + gated.run(unnamed | {"train.seed": 1})["notices"])
-    other = gated.run(unnamed | {"data.train": "wrong.jsonl"}, until="convert")
-    plan = document("plan", gated.recipe, "--set", "name=model", "--set", "data.train=wrong.jsonl")
-    for notices in (other["notices"], plan["notices"], [command("promote", other["run"]).stderr]):
-        assert re.search(r"has no `name`.*replaces version 2, which was trained on \S+train.jsonl", " ".join(notices))
+def test_a_recipe_without_a_name_never_replaces_anothers_version(gated):
+    values = yaml.safe_load(gated.recipe.read_text()) | {"gate": {"margin": 1}, "train": {"epochs": 1}}
+    del values["name"]
+    other = gated.folder / "other.yaml"
+    for path in (gated.recipe, other):
+        path.write_text(yaml.safe_dump(values))
+    early = tunelathe.run(other, until="convert")
+    assert [gated.run(each)["gate"]["version"] for each in ({}, {"data.train": "wrong.jsonl"})] == [1, 2]
+
+    for arguments in (("run", other), ("plan", other), ("promote", early["run"])):
+        done = command(*arguments)
+        said = " ".join((done.stdout + done.stderr).split())
+        assert (done.returncode, "has no `name`, and model@production is version 2 of another" in said) == (2, True)
+    assert tunelathe.run(other, overrides={"name": "model"})["gate"]["version"] == 1
 
 
 def test_users_text_stays_text_in_history_cards_and_reports(gated, tmp_path):
@@ -239,7 +247,8 @@ def test_an_engine_that_no_longer_loads_is_scored_by_its_weights(gated, monkeypa
     result = gated.run({"train.seed": 1})
 
     assert (result["status"], result["gate"]["version"]) == ("completed", 2)
-    assert "(Unknown file version), so it was scored by its merged weights" in result["gate"]["rules"][0]["text"]
+    assert "no longer loads, so it was scored by its merged weights" in result["gate"]["rules"][0]["text"]
+    assert "Version 1 could not be scored by its engine. Unknown file version" in " ".join(result["notices"])
 
 
 def test_a_failed_engine_promotes_nothing(gated, monkeypatch):

@@ -138,13 +138,13 @@ def gated(cluster, rule):
     return cluster.cli("trigger", "kinds", *(part for each in settings for part in ("--set", each)), "--wait", "--json")
 
 
-def test_the_gates_refusal_is_a_completed_state_with_an_event_and_exit_code_3(cluster):
+def test_the_gates_refusal_is_a_failed_state_with_an_event_and_exit_code_3(cluster):
     done = gated(cluster, "gate.at_least=0.99")
 
     result = json.loads(done.stdout)
     assert (done.returncode, result["status"], result["gate"]["passed"]) == (3, "refused", False)
     assert (cluster.ended(result["flow_run"])["type"], cluster.state(result["flow_run"])["name"]) == (
-        "COMPLETED",
+        "FAILED",
         "Refused",
     )
     query = {"filter": {"event": {"name": ["prefect.flow-run.Refused"]}}}

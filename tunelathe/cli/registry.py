@@ -61,7 +61,7 @@ def promote(
     from tunelathe.release.reference import promote as move
 
     opened = options.opened(store, site)
-    change = move(opened, reference, alias, why or "Promoted by hand.", print_warning)
+    change = move(opened, reference, alias, why or "Promoted by hand.")
     _print_change(api._announce_move(opened, change), opened.url, as_json)
 
 

@@ -1,5 +1,6 @@
 """Pins the recipe's data sources, and the step that fetches them. Both ask the site about every place they touch."""
 
+import contextlib
 import functools
 import re
 import shutil
@@ -14,10 +15,12 @@ from tunelathe.data.sources.llama_factory import INFO_FILE, read_entry, with_ent
 from tunelathe.data.sources.modelscope import download_modelscope, pin_modelscope
 from tunelathe.data.sources.script import run_script
 from tunelathe.download.archives import Budget, inner_name, is_archive, is_bundle, unpack
+from tunelathe.download.pins import is_offline
 from tunelathe.environment import home
 from tunelathe.errors import InputError
 from tunelathe.files import file_sha256, files_under, partial_beside, read_json, write_json
 from tunelathe.models.hub import pin_commit
+from tunelathe.privacy import handling_rows
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.recipe.data import Data, Source
 from tunelathe.site.access import Access
@@ -109,6 +112,8 @@ def _pin_source(
     wanted = _OPTIONS | (_STREAMING_OPTIONS if source.streaming else set())
     pin: dict[str, Any] = {"options": source.model_dump(include=wanted, exclude_defaults=True), "entry": entry}
     files: PinnedFiles = {}
+    # Nobody reads a deployed run's notices, so it must not pass off the last copy as today's data.
+    must_be_fresh = access.is_deployed and not is_offline()
     if location.startswith(("hf://", "ms://")):
         if not (named := re.fullmatch(r"(hf|ms)://(?:datasets/)?([\w.-]+/[\w.-]+)/?", location)):
             raise InputError(
@@ -116,14 +121,18 @@ def _pin_source(
             )
         check(f"{named[1]}://{named[2]}")
         if named[1] == "hf":
-            pin |= {"repository": named[2], "commit": pin_commit(named[2], source.revision, "dataset", notices)[0]}
+            commit, _ = pin_commit(named[2], source.revision, "dataset", notices, must_be_fresh=must_be_fresh)
+            pin |= {"repository": named[2], "commit": commit}
         else:
-            files = pin_modelscope(named[2], source.revision, _chooser(source, location, notices), notices)
+            choose = _chooser(source, location, notices)
+            files = pin_modelscope(named[2], source.revision, choose, notices, must_be_fresh=must_be_fresh)
     elif location.startswith(_WEB):
         from tunelathe.download.cache import CachedUrl
 
         expected = source.sha256 and source.sha256.lower()
-        copy = CachedUrl(location, check, progress).refresh(notices, expected=expected, force=source.force_download)
+        copy = CachedUrl(location, check, progress).refresh(
+            notices, expected=expected, force=source.force_download, must_be_fresh=must_be_fresh
+        )
         files = {copy.name: PinnedFile(location=location, version=f"sha256:{copy.sha256}", size=copy.size)}
     else:
         files = pin_files(location, _chooser(source, location, notices))
@@ -146,7 +155,8 @@ def _script_rows(file: PinnedFile, source: str) -> Path:
             raise InputError(f"{source} is code, which runs only from this machine or s3://. Download it first.")
         copy = Path(folder, file.location.rpartition("/")[2])
         fetch_file(file, copy)
-        run_script(copy if "://" in file.location else Path(file.location), rows)
+        with handling_rows():
+            run_script(copy if "://" in file.location else Path(file.location), rows)
         return rows.replace(rows.with_name(file_sha256(rows)))
 
 
@@ -161,7 +171,8 @@ def _fetch_source(
 
         check(address := f"hf://{pin.repository}")
         source = Source(source=address, **pin.options)
-        fetched = fetch_hub_files(pin.repository, pin.commit, source, place.partition("/")[0], context)
+        with handling_rows() if source.streaming else contextlib.nullcontext():
+            fetched = fetch_hub_files(pin.repository, pin.commit, source, place.partition("/")[0], context)
         return {name: (path, source.streaming) for name, path in fetched.items()}
     paths: dict[str, tuple[Path, bool]] = {}
     for name, file in files.items():

@@ -17,6 +17,7 @@ from tunelathe.download.transfer import Transfer
 from tunelathe.environment import home
 from tunelathe.errors import InputError, TransientError, UnreachableError
 from tunelathe.files import file_sha256, sha256, write_json
+from tunelathe.permissions import private_folder
 from tunelathe.progress import OnProgress
 
 _SUFFIX_OF_TYPE = {"text/csv": ".csv", "text/tab-separated-values": ".tsv"}
@@ -42,8 +43,13 @@ class CachedUrl:
         self._url, self._check, self._progress = url, check, progress
         self._folder = home() / "cache" / "downloads" / sha256(url.encode())
 
-    def refresh(self, notices: list[str], *, expected: str | None = None, force: bool = False) -> Copy:
-        """Bring the copy up to date. When the server cannot answer, the last good copy serves, with a notice."""
+    def refresh(
+        self, notices: list[str], *, expected: str | None = None, force: bool = False, must_be_fresh: bool = False
+    ) -> Copy:
+        """Bring the copy up to date. When the server cannot answer, the last good copy serves, with a notice.
+
+        With `must_be_fresh` it serves only if it has the `expected` digest.
+        """
         before = self._copy()
         with self._locked():
             copy = self._copy()
@@ -54,7 +60,7 @@ class CachedUrl:
             try:
                 return self._download(None if force else copy, expected)
             except TransientError as error:
-                if copy is None or force:
+                if copy is None or force or (must_be_fresh and not expected):
                     raise
                 why = "HF_HUB_OFFLINE is set" if is_offline() else str(error).split(". ")[0]
                 notices.append(f"{why}, so the last good copy of {redact(self._url)} is used.")
@@ -73,7 +79,7 @@ class CachedUrl:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        private_folder(self._folder)
         with FileLock(self._folder / "lock"):
             yield
 

@@ -17,13 +17,13 @@ def is_offline() -> bool:
     return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
-def last_known(question: object, ask: Callable[[], T]) -> tuple[T, bool]:
+def last_known(question: object, ask: Callable[[], T], *, must_be_fresh: bool = False) -> tuple[T, bool]:
     """Ask a server, or else take its last answer. Returns the answer, which must be JSON, and whether it is fresh."""
     last = home() / "cache" / "pins" / f"{sha256(canonical_json(question))}.json"
     try:
         answer = ask()
     except TransientError:
-        if not last.exists():
+        if must_be_fresh or not last.exists():
             raise
         return json.loads(last.read_bytes()), False
     write_json(last, answer)

@@ -1,6 +1,6 @@
 """The gate's rules, as functions of figures. Each says what it found, and a figure that is missing fails its rule."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from tunelathe.evaluation.labels import are_labels, label_pair
 from tunelathe.evaluation.metrics import Answer, chrf
 from tunelathe.intervals import Difference
+from tunelathe.privacy import FEWEST_SHARING_ROWS
 from tunelathe.recipe.gate import Gate
 
 _ROUNDING = 1e-9
@@ -21,6 +22,8 @@ class Finding(BaseModel):
     passed: bool
     text: str
     figures: dict[str, Any] = {}
+    outline: str | None = None
+    """What is sent out in place of the text and the figures, where those hold a row's own text."""
 
 
 def limits(
@@ -89,16 +92,25 @@ def label_drop(limit: float, incumbent: str, ours: Sequence[Prediction], theirs:
         difference = Difference.of([new - old for new, old in rows])
         if -difference.mean > limit + _ROUNDING:
             new, old = map(sum, zip(*rows, strict=True))
-            (lost if difference.interval()[1] < 0 else unsure)[label] = f"{label} from {old} to {new} of {len(rows)}"
+            (lost if difference.interval()[1] < 0 else unsure)[label] = f"from {old} to {new} of {len(rows)}"
     allowed = f"the {100 * limit:g} points of gate.max_label_drop against {incumbent}"
-    if lost:
-        text = f"Recall falls by more than {allowed}: {', '.join(lost.values())} rows right."
-    else:
-        text = f"No label's recall is shown to fall by more than {allowed}."
-    if unsure:
-        text += f" These fall further, on too few rows to tell it from chance: {', '.join(unsure.values())}."
+
+    def worded(unnamed: Collection[str]) -> str:
+        def listed(falls: dict[str, str]) -> str:
+            return ", ".join(f"{'a rare label' if each in unnamed else each} {fall}" for each, fall in falls.items())
+
+        if lost:
+            text = f"Recall falls by more than {allowed}: {listed(lost)} rows right."
+        else:
+            text = f"No label's recall is shown to fall by more than {allowed}."
+        if unsure:
+            text += f" These fall further, on too few rows to tell it from chance: {listed(unsure)}."
+        return text
+
+    rare = {label for label in lost | unsure if len(hits[label]) < FEWEST_SHARING_ROWS}
     figures = {"limit": limit, "lost": list(lost), "unsure": list(unsure)}
-    return Finding(rule="max_label_drop", passed=not lost, text=text, figures=figures)
+    outline = worded(rare) if rare else None
+    return Finding(rule="max_label_drop", passed=not lost, text=worded(()), figures=figures, outline=outline)
 
 
 def distinct_pairs(ours: Sequence[Prediction], theirs: Sequence[Prediction]) -> list[tuple[Prediction, Prediction]]:

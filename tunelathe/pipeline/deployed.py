@@ -3,6 +3,7 @@
 Workers need only the package and the store: the site, its recipes and copies of their local files are all in it.
 """
 
+import graphlib
 import os
 import tempfile
 from collections.abc import Mapping
@@ -15,17 +16,14 @@ from tunelathe.files import canonical_json, sha256
 from tunelathe.models.fetch import pin_model
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.benchmark import metric_file
-from tunelathe.recipe.gate import PRODUCTION
-from tunelathe.recipe.load import apply_overrides, load_recipe, parse_yaml, read_yaml
+from tunelathe.recipe.load import MOST_YAML_BYTES, apply_overrides, load_recipe, parse_yaml
 from tunelathe.recipe.model import Model, Recipe
 from tunelathe.recipe.search import MODEL, Search
 from tunelathe.site.access import Access
-from tunelathe.site.model import Deployment, Site, load_site
+from tunelathe.site.model import Site, load_site
 from tunelathe.store.leases import apart_from_gc
 from tunelathe.store.sources import fetch_file, pin_files
 from tunelathe.store.store import Record, Store
-
-_LARGEST_RECIPE_BYTES = 2**20
 
 
 class Deployed(Record):
@@ -52,9 +50,13 @@ def site_to_deploy(site: str | None, recipes: list[Path] | None) -> Site:
     return validate(Site, values, "The site")
 
 
-def publish(site: Site, store: Store) -> str:
-    """Check every recipe, upload their local files, and return the name under which workers find it all."""
-    recipes = {name: _checked(name, deployment) for name, deployment in site.deployments.items()}
+def publish(site: Site, store: Store, *, reads_in_place: bool = False) -> str:
+    """Check every recipe, upload their local files, and return the name under which workers find it all.
+
+    With `reads_in_place` the runs start on this machine, so they read those files where they are, as they then are.
+    """
+    recipes = {name: load_recipe(Path(deployment.recipe)) for name, deployment in site.deployments.items()}
+    _refuse_circles({name: recipe for name, recipe in recipes.items() if site.deployments[name].cron})
     # Job settings stay with Prefect: they are where operators put credentials.
     settings = site.model_dump(mode="json", exclude={"pools": {"__all__": {"job", "template"}}})
     del settings["notify"]  # the server sends the messages
@@ -63,7 +65,9 @@ def publish(site: Site, store: Store) -> str:
             del settings[key]  # workers of release 0.1 refuse it
     store.mark_format()
     with apart_from_gc(store):
-        uploaded = {name: _uploaded(recipe, store) for name, recipe in recipes.items()}
+        uploaded = {
+            name: _in_place(recipe) if reads_in_place else _uploaded(recipe, store) for name, recipe in recipes.items()
+        }
         deployed = Deployed(site=settings, recipes=uploaded)
         digest = sha256(canonical_json(deployed.model_dump()))
         store.write(f"deployed/{digest}.json", deployed)
@@ -98,7 +102,10 @@ def requested_recipe(
     if data.strip():  # a lone source keeps its columns and system prompt
         several = isinstance(train := (values.get("data") or {}).get("train"), list) and len(train) != 1
         values = apply_overrides(values, {"data.train" if several else "data.train.source": data.strip()})
-    return validate(Recipe, apply_overrides(values, overrides), "The requested recipe"), access
+    requested = validate(Recipe, apply_overrides(values, overrides), "The requested recipe")
+    if recipe in site.deployments:
+        requested.read_from(Path(site.deployments[recipe].recipe))
+    return requested, access
 
 
 def _callers_recipe(recipe: str, deployed: Deployed, access: Access) -> dict[str, Any]:
@@ -106,7 +113,7 @@ def _callers_recipe(recipe: str, deployed: Deployed, access: Access) -> dict[str
     if recipe.startswith("s3://"):
         access.check(recipe)
         files = list(pin_files(recipe, lambda names: []).values())
-        if len(files) != 1 or files[0].size > _LARGEST_RECIPE_BYTES:
+        if len(files) != 1 or files[0].size > MOST_YAML_BYTES:
             raise InputError(f"{recipe} is not a recipe file of at most 1 MiB.")
         with tempfile.TemporaryDirectory() as folder:
             fetch_file(files[0], Path(folder, "recipe"))
@@ -129,19 +136,36 @@ def _searched_models(search: Search | None) -> list[dict[str, Any]]:
     return search.get(MODEL, []) if isinstance(search, dict) else []
 
 
-def _checked(name: str, deployment: Deployment) -> Recipe:
-    path = Path(deployment.recipe)
-    if deployment.cron and path.is_file():
-        values = apply_overrides(read_yaml(path), {"model.revision": None})
-        gate = values.get("gate")
-        name_there, alias = values.get("name", "model"), values["model"].get("source")
-        moved = gate.get("promote", PRODUCTION) if isinstance(gate, dict) else None
-        if moved and alias in (f"{name_there}@{moved}", f"{name_there}@latest"):
-            raise InputError(
-                f"The schedule '{name}' would retrain for ever: it starts from {alias}, which each run then moves. "
-                "Start from a fixed model, or remove its `cron`."
-            )
-    return load_recipe(path)
+def _refuse_circles(scheduled: dict[str, Recipe]) -> None:
+    """Refuse schedules that learn from an alias which they themselves move, directly or by way of each other."""
+    movers = {
+        f"{recipe.name}@{alias}": name
+        for name, recipe in scheduled.items()
+        if recipe.gate and recipe.gate.promote
+        for alias in (recipe.gate.promote, "latest")
+    }
+    moved = {name: [each for each in _learns_from(recipe) if each in movers] for name, recipe in scheduled.items()}
+    try:
+        graphlib.TopologicalSorter({name: map(movers.__getitem__, moved[name]) for name in moved}).prepare()
+    except graphlib.CycleError as error:
+        name = error.args[1][0]
+        raise InputError(
+            f"The schedule '{name}' would retrain for ever: it learns from {moved[name][0]}, which its runs lead to "
+            "moving. Name a version by its number, or remove the `cron`."
+        ) from None
+
+
+def _learns_from(recipe: Recipe) -> list[str]:
+    """The models whose change makes a recipe train again."""
+    bases = [each["source"] for each in _searched_models(recipe.search)] or [recipe.model.source]
+    teachers = [source.teacher.model for source in recipe.data.teachers.values() if source.teacher]
+    return [*bases, *filter(None, teachers)]
+
+
+def _in_place(recipe: Recipe) -> dict[str, Any]:
+    for source in recipe.data.train + recipe.data.eval:
+        files_of(source)  # a wrong path fails now, and not at the first tick
+    return recipe.model_dump(mode="json", exclude_unset=True)
 
 
 def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
@@ -168,7 +192,11 @@ def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
 def _uploaded_model(model: Model, store: Store) -> str:
     if not Path(model.source).is_absolute():
         return model.source
-    return _upload(model.source, [Path(file.location) for file in pin_model(model, [], store).files.values()], store)
+    pin = pin_model(model, [], store)
+    pinned = [*pin.files.values(), *(pin.adapter.files.values() if pin.adapter else ())]
+    # An adapter's base that lies elsewhere is found by the name in its config.
+    files = [Path(file.location) for file in pinned if Path(file.location).is_relative_to(model.source)]
+    return _upload(model.source, files, store)
 
 
 def _uploaded_metric(metric: str, store: Store) -> str:

@@ -17,6 +17,7 @@ from typing import Any
 from tunelathe.environment import configure_libraries, now
 from tunelathe.errors import TunelatheError
 from tunelathe.files import canonical_json, sha256
+from tunelathe.privacy import handling_rows
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
@@ -168,7 +169,8 @@ def _work_done(
         context = Context(scratch / "out", progress, log, request.machine, request.access, checkpoints, notices, peers)
         context.answers = answers = StoredAnswers(store)
         context.scratch.mkdir()
-        result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
+        with handling_rows() if request.work.handles_text else contextlib.nullcontext():
+            result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
         answers.pack()
         yield result
 

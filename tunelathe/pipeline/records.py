@@ -2,17 +2,22 @@
 
 import contextlib
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
 from tunelathe.data.predictions import PREDICTIONS, parse_rows
 from tunelathe.environment import now
-from tunelathe.errors import DamagedStoreError, InputError, suggestion
+from tunelathe.errors import DamagedStoreError, InputError, describe, suggestion
 from tunelathe.files import canonical_json, sha256
 from tunelathe.pipeline.execute import log_file
 from tunelathe.pipeline.step import GATE, Output, Role, StepId, Subject
+from tunelathe.privacy import outline
+from tunelathe.recipe.load import recipe_names_in
+from tunelathe.recipe.model import Recipe
 from tunelathe.store.leases import live_holder
 from tunelathe.store.registry import Version, find_version, read_log
 from tunelathe.store.store import Record, Store
@@ -21,6 +26,8 @@ RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "i
 EVALUATIONS = "evaluations"
 """Where `evaluate`, `compare` and `predict` keep their records, apart from the history of runs."""
 _RECORDS_AT_ONCE = 64
+_RECENT_RUNS = 10
+LATEST = "latest"
 
 
 class StepRecord(BaseModel):
@@ -76,6 +83,11 @@ class RunRecord(Record):
     until: str | None = None
     rerun: str | None = None
     recipe: dict[str, Any] = {}
+    recipe_file: str | None = None
+    is_named: bool = False
+    """Whether its recipe gave the name, rather than taking the default."""
+    started_in: str | None = None
+    """The working folder of the command that started it."""
     pins: dict[str, Any] = {}
     engines: list[str] = []
     steps: list[StepRecord] = []
@@ -86,6 +98,19 @@ class RunRecord(Record):
     """Written just before promoting, since the run may be killed before it can say that it did."""
     notices: list[str] = []
     error: str | None = None
+    outline: str | None = None
+    """What may be sent of the error."""
+
+    def note_recipe(self, recipe: Recipe) -> None:
+        self.name = recipe.name
+        self.recipe = recipe.model_dump(mode="json")
+        self.recipe_file = recipe.file
+        self.is_named = "name" in recipe.model_fields_set
+
+    def note_failure(self, error: BaseException) -> None:
+        self.status = "failed"
+        self.error = describe(error)
+        self.outline = outline(error)
 
     @property
     def done(self) -> dict[StepId, StepRecord]:
@@ -142,7 +167,7 @@ def recent_runs(store: Store, limit: int) -> list[RunRecord]:
 
 
 def find_run(store: Store, reference: str) -> RunRecord:
-    """The run that a user means: `latest`, an id or one end of it, a flow run's name or id, or a version it made."""
+    """The run that a user means: `latest`, `latest:NAME`, an end of an id, a flow run, or a version that it made."""
     if "@" in reference:
         if (maker := find_version(store, reference)[1].run) is None:
             raise InputError(f"{reference} was imported, so no run made it. See it with `tunelathe show {reference}`.")
@@ -151,14 +176,38 @@ def find_run(store: Store, reference: str) -> RunRecord:
     matches = [run_id for run_id in ids if run_id.startswith(reference) or run_id.endswith(reference)]
     if len(matches) > 1:
         raise InputError(f"'{reference}' fits {len(matches)} runs. Give more of the id; `tunelathe runs` lists them.")
-    if reference == "latest":
-        records = (store.read(RunRecord, run_file(run_id)) for run_id in ids)
-        record = next((each for each in records if each and not each.rejected), None)
+    word, _, name = reference.partition(":")
+    if word == LATEST:
+        record = _latest(store, ids, name)
     else:
         record = store.read(RunRecord, run_file(matches[0])) if matches else _by_flow_run(store, ids, reference)
     if record is None:
-        raise InputError(f"There is no run '{reference}' in {store.url}. `tunelathe runs` lists them.")
+        what = "of this folder's recipe" if reference == LATEST and recipe_names_in(Path.cwd()) else f"'{reference}'"
+        raise InputError(f"There is no run {what} in {store.url}. `tunelathe runs` lists them.")
     return _as_it_stands(store, record)
+
+
+def _latest(store: Store, ids: list[str], name: str) -> RunRecord | None:
+    """The newest run of the recipe with that name, or without a name of the one recipe that can be meant.
+
+    That is this folder's, or else the one that was run from here, or else the only one that the store has run lately.
+    """
+    stored = (store.read(RunRecord, run_file(run_id)) for run_id in ids)
+    records = (record for record in stored if record and not record.rejected)
+    if name:
+        return next((record for record in records if record.name == name), None)
+    folder = Path.cwd()
+    names = recipe_names_in(folder)
+    recent = list(itertools.islice(records, _RECENT_RUNS))
+    meant = [record for record in recent if record.name in names]
+    meant = meant or [record for record in recent if record.started_in == str(folder)]
+    if names and not meant:
+        return next((record for record in records if record.name in names), None)
+    newest = {record.name: record for record in reversed(meant or recent)}
+    if len(newest) > 1:
+        choices = ", ".join(f"{LATEST}:{each}" for each in sorted(newest))
+        raise InputError(f"'latest' could be a run of several recipes. Give one of these in its place: {choices}.")
+    return next(iter(newest.values()), None)
 
 
 def _by_flow_run(store: Store, ids: list[str], reference: str) -> RunRecord | None:

@@ -163,6 +163,8 @@ class Run:
         with self._lock:
             if step.id in self._undone:
                 return False
+            if isinstance(error, TunelatheError):
+                error.step_name = step.name
             if not step.optional or isinstance(error, TransientError):
                 self.errors.append(error)
             facts = {
@@ -242,7 +244,7 @@ class Run:
         if error is None:
             self.record.status = "refused" if self.record.gate and not self.record.gate["passed"] else "completed"
         elif isinstance(error, Exception):
-            self.record.status, self.record.error = "failed", describe(error)
+            self.record.note_failure(error)
         else:
             self.record.status = "cancelled"
         self.record.finished = now()

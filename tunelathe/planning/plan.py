@@ -6,10 +6,11 @@ from typing import Any
 from tunelathe.engines.protocol import backend_of
 from tunelathe.errors import InputError, Problems
 from tunelathe.models.folder import TOKENIZER, TOKENIZER_SOURCES, missing_parts
+from tunelathe.pipeline.names import name_problems
 from tunelathe.pipeline.pins import pin
 from tunelathe.pipeline.step import FINETUNE, GATE, Step
 from tunelathe.planning.forecast import Forecast, forecast
-from tunelathe.planning.preflight import Preflight, is_checked_alike, preflights, shared_name_notices
+from tunelathe.planning.preflight import Preflight, is_checked_alike, preflights
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.train import Train
@@ -59,8 +60,8 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
         each.check_training()
         notices += each.notices
     notices += preflight.warnings
-    if store and recipe.gate:
-        notices += shared_name_notices(store, recipe, recipe.gate.promote)
+    if store:
+        problems += name_problems(store, recipe)
     if preflight.sample and not preflight.sample.is_whole:
         notices.append("Only the first rows of each source were tokenized. The run checks them all before it trains.")
     steps = [_step(each, _check_of(each.step, checks)) for each in preflight.steps.values()]

@@ -17,18 +17,18 @@ from tunelathe.models.skeleton.read import read_config, read_skeleton
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.graph import steps_of
+from tunelathe.pipeline.names import name_problems
 from tunelathe.pipeline.pins import Candidate, Pins, pin
-from tunelathe.pipeline.records import made_by
 from tunelathe.pipeline.step import CHOICE, FETCH_BASE, FINETUNE, MERGE, TOKENIZE, Step, StepId
 from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.planning.forecast import Forecast, choices_in, forecast, forecast_steps
 from tunelathe.planning.loads import load_problems
-from tunelathe.recipe.model import UNNAMED, Recipe
+from tunelathe.privacy import handling_rows
+from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
-from tunelathe.store.registry import read_log
 from tunelathe.store.store import Store
-from tunelathe.work.base import Context
+from tunelathe.work.base import Context, is_reached
 from tunelathe.work.kinds import Fidelity, Likelihood, Tokenize
 
 if TYPE_CHECKING:
@@ -57,6 +57,8 @@ def checked_pins(
     checks = preflights(recipe, pins, store, problems, forecast(recipe, pins, store, until), until)
     with problems.noted():
         store.storage.check_writable()
+    if is_reached("gate", until):
+        problems += name_problems(store, recipe)
     for preflight in checks:
         problems += missing_parts(preflight.files, preflight.recipe.model.source)
         if any(each.stored is None for each in preflight.steps.values()):
@@ -69,7 +71,7 @@ def checked_pins(
             else:
                 preflight.check_headers()
     problems.raise_any()
-    notices += checks[0].warnings + (shared_name_notices(store, recipe, recipe.gate.promote) if recipe.gate else [])
+    notices += checks[0].warnings
     return pins
 
 
@@ -95,22 +97,6 @@ def is_checked_alike(candidate: Candidate, recipe: Recipe) -> bool:
     keys = {"method", "lora", "added_tokens", "batch_size"}
     ours, theirs = (each.train.model_dump(include=keys) for each in (candidate, recipe))
     return candidate.model == recipe.model and ours == theirs
-
-
-def shared_name_notices(store: Store, recipe: Recipe, alias: str | None) -> list[str]:
-    """A warning if a recipe without a `name` would replace a model that was made from other data."""
-    if recipe.name != UNNAMED or alias not in (log := read_log(store, recipe.name)).aliases:
-        return []
-    held = log.versions[log.aliases[alias]]
-    record = made_by(store, held)
-    theirs = [source["source"] for source in record.recipe["data"]["train"]] if record else []
-    if {source.source for source in recipe.data.train}.intersection(theirs):
-        return []
-    origin = f"was trained on {theirs[0]}" if theirs else "came from elsewhere"
-    return [
-        f"This recipe has no `name`, so it shares {UNNAMED}@{alias} with every other that has none, and a promotion "
-        f"replaces version {held.number}, which {origin}. Give each recipe a `name` of its own."
-    ]
 
 
 def _loads_the_model(step: Step) -> bool:
@@ -148,7 +134,7 @@ class Preflight:
         if content := self._stored_file(tokens, "report", "report.json"):
             report = json.loads(content)
         else:
-            with self.problems.noted():
+            with self.problems.noted(), handling_rows():
                 report = self._sample_report()
         if report is None:
             return
@@ -225,12 +211,16 @@ class Preflight:
             cases = parse_cases(self._stored_file(tokens, "eval", CASES) or b"")
             origins = json.loads(self._stored_file(tokens, "report", CASE_ORIGINS) or b"[]")
         if len(cases) == len(origins):  # or else the store is damaged, and the step will run again
-            self.problems += scoring_problems(cases, origins, self.tokenizer, work.metrics)
+            self._add_row_problems(scoring_problems(cases, origins, self.tokenizer, work.metrics))
         self.notices += cut_off_notices(cases, self.recipe.benchmark.max_new_tokens)
         reasons = [row["reason"] for row in report["rejected"]]
         lost_calls = any("tool" in reason or not cases for reason in reasons if "chat template" in reason)
         if "tool_call" in work.metrics and lost_calls and not ReplyParser.of(self.tokenizer).reads_calls:
             self.problems.append(UNREADABLE_CALLS)
+
+    def _add_row_problems(self, problems: list[str]) -> None:
+        self.problems += problems
+        self.problems.may_quote_rows |= bool(problems)
 
     @functools.cached_property
     def tokenizer(self) -> "ChatTokenizer":
@@ -255,7 +245,7 @@ class Preflight:
         with temporary_folder() as scratch:
             context = Context(scratch, access=self.pins.access)
             self.sample = sample = take_sample(gather(self.pins.data, context), recipe, tokenizer)
-        self.problems += sample.report["problems"]
+        self._add_row_problems(sample.report["problems"])
         self.problems += vocabulary_problems(tokenizer, self.config, sample.largest_id) if tokenizer else []
         self.notices += sample.report["notices"]
         return sample.report

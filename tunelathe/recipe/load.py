@@ -1,5 +1,6 @@
 """Reads a recipe from YAML and applies overrides to it."""
 
+import contextlib
 import copy
 import functools
 import re
@@ -12,8 +13,9 @@ import yaml
 
 from tunelathe.errors import InputError
 from tunelathe.recipe.base import validate
-from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.model import RECIPE_FILE, UNNAMED, Recipe
 
+MOST_YAML_BYTES = 2**20
 _MOST_VALUES = 100_000
 _CHARACTERS_PER_VALUE = 100
 
@@ -52,6 +54,8 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
+    if len(text) > MOST_YAML_BYTES:
+        raise InputError(f"{origin} is over the limit of 1 MiB for settings. Rows belong in a file that `data` names.")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -63,7 +67,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = parse_yaml(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            values = parse_yaml(file.read(MOST_YAML_BYTES + 1), str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if not isinstance(values, dict):
@@ -74,11 +79,22 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def load_recipe(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """`path` is a recipe, or a folder with a recipe.yaml. Relative paths, overridden ones too, start beside it."""
     if path.is_dir():
-        path = path / "recipe.yaml"
+        path = path / RECIPE_FILE
     if not path.exists():
         raise InputError(f"There is no recipe at {path}. Check the path, or write one with `tunelathe init`.")
     values = apply_overrides(read_yaml(path), overrides or {})
-    return validate(Recipe, values, str(path), path.absolute().parent)
+    return validate(Recipe, values, str(path), path.absolute().parent).read_from(path)
+
+
+def recipe_names_in(folder: Path) -> set[str]:
+    """The names of the recipes that lie directly in a folder."""
+    names = set()
+    for path in chain(folder.glob("*.yaml"), folder.glob("*.yml")):
+        with contextlib.suppress(InputError):
+            values = read_yaml(path)
+            if "data" in values and values.keys() & {"model", "search"}:
+                names.add(str(values.get("name", UNNAMED)))
+    return names
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

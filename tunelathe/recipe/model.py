@@ -1,8 +1,9 @@
 """The recipe as a whole, and its `model` block."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import TypeAdapter, ValidationInfo, WrapValidator, model_validator
+from pydantic import PrivateAttr, TypeAdapter, ValidationInfo, WrapValidator, model_validator
 
 from tunelathe.errors import InputError, suggestion
 from tunelathe.files import canonical_json
@@ -15,6 +16,7 @@ from tunelathe.recipe.search import MODEL, Search, searched_values, train_value
 from tunelathe.recipe.train import Train
 
 UNNAMED = "model"
+RECIPE_FILE = "recipe.yaml"
 _ENGINES = TypeAdapter(list[AnyEngine])
 RESERVED_STEP_NAMES = frozenset({"data", "base", "tokens", "adapter", "model", "tuned", "gate"})
 
@@ -63,7 +65,7 @@ def _auto_or_values(value: Any, _: object, info: ValidationInfo) -> Any:
 
 class Recipe(Settings):
     name: Name = UNNAMED
-    """What its runs are listed under, and its name in the registry. Recipes without one share the default."""
+    """What its runs are listed under, and its name in the registry. Only one recipe can promote under the default."""
     model: Model
     data: Data
     train: Train = Train()
@@ -78,12 +80,23 @@ class Recipe(Settings):
     gate: Gate | None = None
     """Without it, nothing is promoted."""
 
+    _file: str | None = PrivateAttr(None)
+
     @classmethod
     def expand(cls, value: Any) -> Any:
         """A recipe that searches over models need not name one."""
         if isinstance(value, dict) and MODEL not in value and isinstance(search := value.get("search"), dict):
             return value | {MODEL: as_list(search[MODEL])[0]} if search.get(MODEL) else value
         return value
+
+    @property
+    def file(self) -> str | None:
+        """Where it was read from, which tells apart recipes that have no name."""
+        return self._file
+
+    def read_from(self, path: Path) -> Self:
+        self._file = str((path / RECIPE_FILE if path.is_dir() else path).resolve())
+        return self
 
     @property
     def holds_out(self) -> bool:

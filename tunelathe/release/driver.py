@@ -13,6 +13,7 @@ from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scheduler import Runner, Scheduler
 from tunelathe.pipeline.step import MERGE
 from tunelathe.planning.preflight import checked_pins
+from tunelathe.privacy import handling_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.release import gate
 from tunelathe.release.defaults import defaults_facts
@@ -43,7 +44,7 @@ def begin(
     will_train: Callable[[], object] = lambda: None,
 ) -> Run:
     """Check and pin a recipe, and open its run. `record` gives the run's id, and the stages that it is asked for."""
-    record.name, record.recipe = recipe.name, recipe.model_dump(mode="json")
+    record.note_recipe(recipe)
     with recording_rejection(store, record):
         pins = checked_pins(recipe, site, store, access, record.notices, record.until, will_train)
     record.pins = pins.model_dump(mode="json")
@@ -58,7 +59,9 @@ def recording_rejection(store: Store, record: RunRecord) -> Iterator[None]:
     except TransientError:
         raise
     except InputError as error:
-        record.status, record.rejected, record.error, record.finished = "failed", True, str(error), now()
+        record.note_failure(error)
+        record.rejected = True
+        record.finished = now()
         with contextlib.suppress(TunelatheError, OSError, ValueError):  # the store, or a path's bytes, may be at fault
             store.mark_format()
             store.write(run_file(record.run), record)
@@ -72,7 +75,8 @@ def resume(run_id: str, site: Site, store: Store) -> Run | None:
         return None
     record.steps = list(record.done.values())
     settle_promotion(store, record)
-    record.status, record.finished, record.error = "running", None, None
+    record.status = "running"
+    record.finished = record.error = record.outline = None
     return Run(site, store, record, Observer())
 
 
@@ -86,6 +90,7 @@ def drive(run: Run, runner: JudgingRunner | None, *, may_judge: bool = True) -> 
             Scheduler(run, runner).run_all()
         elif run.reuse():
             return False
+        _require_an_engine(run)
         if not gate.is_due(run):
             return True
         if gate.add_incumbent_steps(run):
@@ -96,6 +101,15 @@ def drive(run: Run, runner: JudgingRunner | None, *, may_judge: bool = True) -> 
             gate.decide(run)
         else:
             return False
+
+
+def _require_an_engine(run: Run) -> None:
+    """Fail a run in which each of `auto`'s engines failed. One by one, they only lose."""
+    failed = {step.subject.name: step for step in run.record.steps if step.error and step.subject.kind == "engine"}
+    if failed and failed.keys() >= set(run.record.engines) and not run.errors:
+        errors = "".join(f"\n  {step.name}: {step.error}" for step in failed.values())
+        with handling_rows():
+            raise TunelatheError(f"Every engine that `auto` tried has failed.{errors}")
 
 
 def add_notices(run: Run, notices: list[str]) -> None:

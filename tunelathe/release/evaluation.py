@@ -10,7 +10,7 @@ from tunelathe.data.fetch import pin_data
 from tunelathe.errors import InputError
 from tunelathe.evaluation.metrics import METRICS
 from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.records import RunRecord, find_run, made_by
+from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scoring import Respondent, pin_base_model, pin_endpoint, pin_scoring
 from tunelathe.pipeline.step import (
@@ -134,7 +134,9 @@ class Evaluator:
         with contextlib.suppress(InputError):
             if "@" in owner or find_run(self._store, owner):
                 return False
-        return Path(reference).is_dir() or (owner not in (reference, "latest") and not owner[:8].isdigit())
+        return Path(reference).is_dir() or (
+            owner != reference and owner.partition(":")[0] != LATEST and not owner[:8].isdigit()
+        )
 
     def _place(self, engine_labels: Sequence[str] | None = None) -> Place:
         """Where a run would ask an engine that needs those labels, or else a model in torch."""

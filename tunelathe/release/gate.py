@@ -10,6 +10,7 @@ from tunelathe.errors import InputError
 from tunelathe.evaluation.fastest import Contender, choose_fastest
 from tunelathe.evaluation.gate import Finding, comparisons, label_drop, limits, rows_left_out
 from tunelathe.pipeline.graph import scoring_steps
+from tunelathe.pipeline.names import name_clash
 from tunelathe.pipeline.records import Promotion, RunRecord, gate_step, made_by, predictions_of
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.step import EVAL_ROWS, TOKENIZE, TOKENIZER, TUNED, Role, Step, StepId, Subject
@@ -67,12 +68,15 @@ def decide(run: Run) -> None:
             "never promoted automatically. Change the data or the recipe, or use `tunelathe promote`."
         )
         findings.insert(0, Finding(rule="rolled_back", passed=False, text=text))
+    if clash := name_clash(run.store, log, run.record, gate.promote):  # another recipe promoted while this one ran
+        findings.insert(0, Finding(rule="name", passed=False, text=clash))
     if run.record.metrics(TOKENIZE).get("model_labelled", {}).get("eval_rows"):
         text = "Held-out answers are a teacher's, so these scores are agreement with it."
         findings.append(Finding(rule="model_labelled", passed=True, text=text))
     passed, change = all(finding.passed for finding in findings), None
     if passed and gate.promote:
-        change = log.promotion(candidate, gate.promote, " ".join(["Passed the gate.", *(f.text for f in findings)]))
+        why = " ".join(["Passed the gate.", *(finding.outline or finding.text for finding in findings)])
+        change = log.promotion(candidate, gate.promote, why)
     verdict = {
         "passed": passed,
         "reasons": [finding.text for finding in findings if not finding.passed],
@@ -142,12 +146,10 @@ def _against_incumbents(run: Run, gate: Gate, log: Log, candidate: Version) -> l
         scored = next((done[way[-1].id] for way in _ways_to_score(run, incumbent) if way[-1].id in done), None)
         sides = [predictions_of(run.store, step) for step in (done.get(own), scored)]
         finding, *further = comparisons(metric, gate.margin, title, *sides)
-        faults = [step.error for step in run.record.steps if step.error and step.subject == _subject(incumbent)]
-        cause = f" ({faults[-1].splitlines()[0].rstrip('.')})" if faults else ""
         if scored is None:
-            finding.text += f" It could not be scored{cause}. To replace it anyway, use `tunelathe promote`."
+            finding.text += " It could not be scored. To replace it anyway, use `tunelathe promote`."
         elif incumbent.engine and scored.variant == "weights":
-            finding.text += f" Its engine no longer loads{cause}, so it was scored by its merged weights."
+            finding.text += " Its engine no longer loads, so it was scored by its merged weights."
         finding.figures |= {"alias": alias, "version": incumbent.number, "steps": [own.name, scored and scored.name]}
         findings += [finding, *further]
         if gate.max_label_drop is not None:

@@ -1,7 +1,7 @@
 """Finds what a REF names, to run it on this machine or to promote it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,15 +13,15 @@ from tunelathe.engines.conversation import SystemPrompts
 from tunelathe.engines.protocol import tokenizer_folder
 from tunelathe.engines.session import Capacity
 from tunelathe.errors import InputError, suggestion
+from tunelathe.pipeline.names import name_clash
 from tunelathe.pipeline.records import find_run
 from tunelathe.recipe.engines import AnyEngine
-from tunelathe.recipe.model import Recipe
 from tunelathe.release.defaults import defaults_of, system_prompts_of
 from tunelathe.release.versions import register, version_of
 from tunelathe.site.machine import this_machine
 from tunelathe.site.model import Site
 from tunelathe.store.leases import apart_from_gc
-from tunelathe.store.registry import Version, check_names, find_version
+from tunelathe.store.registry import Version, check_names, find_version, read_log
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context
@@ -111,15 +111,14 @@ def loaded(store: Store, runnable: Runnable, site: Site, capacity: Capacity | No
         yield chat
 
 
-def promote(store: Store, reference: str, alias: str, why: str, warn: Callable[[str], None]) -> dict[str, Any]:
+def promote(store: Store, reference: str, alias: str, why: str) -> dict[str, Any]:
     """Move an alias to what a reference names, without asking the gate."""
-    from tunelathe.planning.preflight import shared_name_notices
-
     version = resolve(store, reference).version
     record = None if "@" in reference else find_run(store, version.run or "")
     name = record.name if record else reference.partition("@")[0]
     check_names(name, alias)
-    for notice in shared_name_notices(store, Recipe.model_validate(record.recipe), alias) if record else ():
-        warn(notice)
+    clash = name_clash(store, read_log(store, name), record, alias) if record else None
+    if clash:
+        raise InputError(clash)
     with apart_from_gc(store):
         return register(store, name, version, alias, why)

@@ -55,6 +55,11 @@ def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
         for step in record.steps
         if step.error and step.subject == TEACHER and step.stage == "benchmark"
     ]
+    notices += [
+        f"Version {step.subject.name} could not be scored by its {step.variant}. {step.error}"
+        for step in record.steps
+        if step.error and step.subject.kind == "version"
+    ]
     if losses := (training := record.metrics(FINETUNE)).get("losses"):
         is_cut_back = training.get("kept_step", len(losses)) < len(losses)  # the held-out loss had stopped falling
         notices += [] if is_cut_back else learning_notices(losses, record.recipe["train"])

@@ -1,4 +1,4 @@
-"""Copies a finished run to the site's MLflow server: its settings, loss curve, scores, verdict and report."""
+"""Copies a finished run to the site's MLflow server: its settings, loss curve, scores and verdict."""
 
 import json
 import os
@@ -13,8 +13,8 @@ from typing import Any
 from tunelathe.errors import describe
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.step import FINETUNE
-from tunelathe.report.html import report_file
-from tunelathe.report.summary import models_in, summarize
+from tunelathe.report.sendable import sendable_summary
+from tunelathe.report.summary import models_in
 from tunelathe.report.table import verdict
 from tunelathe.site.model import Mlflow
 from tunelathe.store.store import Store
@@ -69,7 +69,7 @@ def _copy(settings: Mlflow, store: Store, record: RunRecord) -> None:
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param, RunTag
 
-    client, summary = MlflowClient(settings.uri), summarize(record, store.url)
+    client, summary = MlflowClient(settings.uri), sendable_summary(record, store.url)
     started, finished = _milliseconds(record.started), _milliseconds(record.finished or record.started)
     name = settings.experiment or record.name
     found = client.get_experiment_by_name(name)
@@ -86,8 +86,6 @@ def _copy(settings: Mlflow, store: Store, record: RunRecord) -> None:
     client.set_terminated(copy.info.run_id, "FAILED" if record.status == "failed" else "FINISHED", finished)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "summary.json").write_text(json.dumps(summary, indent=2))
-        if report := store.storage.read(report_file(record.run)):
-            Path(folder, "report.html").write_bytes(report)
         client.log_artifacts(copy.info.run_id, folder)
 
 
@@ -106,7 +104,7 @@ def _points(record: RunRecord, summary: dict[str, Any]) -> Iterator[tuple[str, f
 
 def _tags(summary: dict[str, Any]) -> dict[str, Any]:
     gate = summary["gate"] or {}
-    return {name: summary[name] for name in ("name", "status", "error", "store", "flow_run")} | {
+    return {name: summary[name] for name in ("name", "status", "error", "store", "report", "flow_run")} | {
         "verdict": verdict(summary),
         "rules": " ".join(rule["text"] for rule in gate.get("rules", [])),
         "version": gate.get("version"),

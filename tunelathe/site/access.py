@@ -19,6 +19,10 @@ class Access(Allow):
     trusted: list[str] | None = None
     """The sources that the operator wrote. None trusts them all, as when someone runs a recipe on their own machine."""
 
+    @property
+    def is_deployed(self) -> bool:
+        return self.trusted is not None
+
     def check(self, source: str, location: str | None = None) -> None:
         """Refuse a source that may not be read.
 

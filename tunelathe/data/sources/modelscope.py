@@ -13,7 +13,9 @@ from tunelathe.store.sources import Choose
 from tunelathe.work.base import PinnedFile, PinnedFiles
 
 
-def pin_modelscope(repository: str, revision: str | None, choose: Choose, notices: list[str]) -> PinnedFiles:
+def pin_modelscope(
+    repository: str, revision: str | None, choose: Choose, notices: list[str], *, must_be_fresh: bool
+) -> PinnedFiles:
     def ask() -> dict[str, tuple[str, int]]:
         if is_offline():
             raise UnreachableError(f"ms://{repository} must be looked up, and HF_HUB_OFFLINE is set. Unset it.")
@@ -21,7 +23,7 @@ def pin_modelscope(repository: str, revision: str | None, choose: Choose, notice
             listed = api.list_repo_files(repository, "dataset", revision=revision)
         return {file.path: (file.sha256, file.size) for file in listed if file.sha256 and not file.is_dir}
 
-    files, is_fresh = last_known(["modelscope", repository, revision], ask)
+    files, is_fresh = last_known(["modelscope", repository, revision], ask, must_be_fresh=must_be_fresh)
     if not is_fresh:
         notices.append(f"ModelScope is out of reach, so {repository} stays as it last was.")
     names = sorted(name for name in files if not {"", ".."} & set(name.split("/")))
