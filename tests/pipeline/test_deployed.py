@@ -101,6 +101,15 @@ def test_runs_that_start_on_this_machine_read_the_files_as_they_then_are(project
     assert (pinned().identity() != before.identity(), store.storage.walk("uploads")) == (True, {})
 
 
+def test_a_schedule_on_a_copy_of_a_log_is_refused(tmp_path, tiny_model):
+    project = Project(tmp_path / "project", tiny_model, data={"train": ["train.jsonl", "log"]})
+    write_jsonl(project.folder / "log" / "20260101-000000-0123abcd.feedback.jsonl", [])
+    site = Site(deployments={"nightly": {"recipe": str(project.recipe), "cron": "0 2 * * *"}})
+    assert publish(site, open_store(), reads_in_place=True)
+    with pytest.raises(InputError, match="would learn nothing new"):
+        publish(site, open_store())
+
+
 def test_job_settings_stay_out_of_the_store():
     store = open_store()
     digest = publish(Site(pools={"general": {"job": {"env": {"HF_TOKEN": "hush"}}}}), store)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tunelathe.data.feedback import is_feedback, is_requests
 from tunelathe.data.fetch import files_of
 from tunelathe.errors import InputError, suggestion
 from tunelathe.files import canonical_json, sha256
@@ -56,7 +57,10 @@ def publish(site: Site, store: Store, *, reads_in_place: bool = False) -> str:
     With `reads_in_place` the runs start on this machine, so they read those files where they are, as they then are.
     """
     recipes = {name: load_recipe(Path(deployment.recipe)) for name, deployment in site.deployments.items()}
-    _refuse_circles({name: recipe for name, recipe in recipes.items() if site.deployments[name].cron})
+    scheduled = {name: recipe for name, recipe in recipes.items() if site.deployments[name].cron}
+    _refuse_circles(scheduled)
+    if not reads_in_place:
+        _refuse_copies_of_logs(scheduled)
     # Job settings stay with Prefect: they are where operators put credentials.
     settings = site.model_dump(mode="json", exclude={"pools": {"__all__": {"job", "template"}}})
     del settings["notify"]  # the server sends the messages
@@ -153,6 +157,16 @@ def _refuse_circles(scheduled: dict[str, Recipe]) -> None:
             f"The schedule '{name}' would retrain for ever: it learns from {moved[name][0]}, which its runs lead to "
             "moving. Name a version by its number, or remove the `cron`."
         ) from None
+
+
+def _refuse_copies_of_logs(scheduled: dict[str, Recipe]) -> None:
+    for name, recipe in scheduled.items():
+        for source in recipe.data.train:
+            if any(is_feedback(file.name) or is_requests(file.name) for file in files_of(source)):
+                raise InputError(
+                    f"The schedule '{name}' would learn nothing new: its workers get a copy of the log {source.source} "
+                    "as it is now. Keep the log on s3://, or run the schedule here with `tunelathe up`."
+                )
 
 
 def _learns_from(recipe: Recipe) -> list[str]:
