@@ -92,6 +92,19 @@ def test_an_unproven_encoding_is_named_not_guessed(tmp_path):
     assert read({"source": str(path), "encoding": "cp1252"}).texts == [["p", "café"]]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_unicode_needs_no_encoding_and_a_mark_outranks_one(tmp_path, encoding):
+    (path := tmp_path / "a.csv").write_text("prompt,response\np,café\n", encoding)
+    named = {} if encoding.endswith(("le", "be")) else {"encoding": "cp1252"}
+    assert read({"source": str(path)} | named).texts == [["p", "café"]]
+
+
+def test_a_bad_byte_far_down_names_its_line_and_the_key(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes(b'{"text": "%s"}\n' % (b"x" * 1000) * 500 + b'{"text": "caf\xe9"}\n')
+    with pytest.raises(InputError, match=r"line 501 is not UTF-8.*`encoding: cp1252`"):
+        read(path)
+
+
 def test_limits_and_faults_name_their_line(tmp_path):
     lines = [
         '{"a": ' + "[" * 100_000,

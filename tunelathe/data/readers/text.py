@@ -1,7 +1,7 @@
 """What all readers share, how bytes become text, and plain text files."""
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -20,13 +20,7 @@ Row = tuple[int, Any]
 HEAD_CHARACTERS = 2**18
 _MOST_BLANK_LINES = 2_000_000  # a spreadsheet may be saved with a million
 _BLANK = " \t\r\n,;|"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 LINE_END = re.compile(r"\r\n|\r|\n")
 
 
@@ -45,8 +39,10 @@ class File:
 
 @contextmanager
 def decoded(stream: IO[bytes], file: File) -> Iterator[tuple[io.TextIOWrapper, str]]:
-    """The text, and how it begins. An encoding that the bytes do not prove is never guessed."""
-    encoding = _encoding(stream.read(4), file)
+    """The text, decoded strictly, and how it begins. A byte order mark outranks the source's `encoding`."""
+    encoding: str = json.detect_encoding(stream.read(4))
+    if file.source.encoding and encoding not in MARKED_ENCODINGS:
+        encoding = file.source.encoding
     stream.seek(0)
     text = io.TextIOWrapper(stream, encoding)
     try:
@@ -55,9 +51,10 @@ def decoded(stream: IO[bytes], file: File) -> Iterator[tuple[io.TextIOWrapper, s
             raise InputError(f"{file.name} is not text, nor any format that can be read. Check the file.")
         text.seek(0)
         yield text, head
-    except UnicodeError:
+    except UnicodeError as error:
+        line = _line_of(error, stream) if isinstance(error, UnicodeDecodeError) else 1
         raise InputError(
-            f"{file.name}, line {_first_bad_line(stream, encoding)} is not {encoding.removesuffix('-sig').upper()} "
+            f"{file.name}, line {line} is not {encoding.removesuffix('-sig').upper()} "
             "text. Save the file as UTF-8, or name its encoding in the source, as in `encoding: cp1252`."
         ) from None
     finally:
@@ -65,23 +62,12 @@ def decoded(stream: IO[bytes], file: File) -> Iterator[tuple[io.TextIOWrapper, s
             text.detach()
 
 
-def _encoding(start: bytes, file: File) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-        return marked
-    zeros = tuple(byte == 0 for byte in start)
-    unmarked = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
-    return file.source.encoding or unmarked.get(zeros, "utf-8")  # type: ignore[arg-type]
-
-
-def _first_bad_line(stream: IO[bytes], encoding: str) -> int:
+def _line_of(error: UnicodeDecodeError, stream: IO[bytes]) -> int:
+    """The line of the byte at fault. The error holds only the bytes that were read last."""
+    before = stream.tell() - len(error.object) + error.start
     stream.seek(0)
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    while chunk := stream.readline(HEAD_CHARACTERS):
-        try:
-            line += len(LINE_END.findall(decoder.decode(chunk)))
-        except UnicodeError as error:
-            return line + chunk.count(b"\r", 0, getattr(error, "start", 0))
-    return line
+    sizes = (min(HEAD_CHARACTERS, before - start) for start in range(0, before, HEAD_CHARACTERS))
+    return 1 + sum(stream.read(size).count(b"\n") for size in sizes)
 
 
 def limited_lines(text: io.TextIOWrapper, name: str) -> Iterator[str | None]:
