@@ -93,15 +93,16 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write a run's report: one HTML file that needs nothing else."""
-    from tunelathe.files import replacing
+    from tunelathe.destinations import local_path, output_file, writing_output
     from tunelathe.pipeline.records import find_run
     from tunelathe.release.driver import store_report
 
+    place = local_path(output or Path())
     opened = options.opened(store, site)
     record = find_run(opened, run)
-    (page, stored), name = store_report(opened, record), f"report-{record.run}.html"
-    path = (output / name if output and output.is_dir() else output or Path(name)).absolute()
-    with replacing(path) as partial:
+    path = output_file(place / f"report-{record.run}.html" if place.is_dir() else place, "report")
+    page, stored = store_report(opened, record)
+    with writing_output(path, "report") as partial:
         partial.write_bytes(page)
     if as_json:
         print_json({"run": record.run, "path": str(path), "stored": stored})

@@ -71,17 +71,18 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show a model's format, architecture, parameters and quantization, from its headers alone."""
-    from tunelathe.files import replacing
+    from tunelathe.destinations import output_file, writing_output
     from tunelathe.models.skeleton.read import read_skeleton
     from tunelathe.models.source import named_files
     from tunelathe.report.table import size_text
 
+    target = output_file(save, "inspect") if save else None
     if save and (save.suffix != ".json" or save.name == "config.json"):
         raise InputError(f"A skeleton is saved under a name of its own that ends in .json, not as {save}.")
     notices: list[str] = []
     skeleton = read_skeleton(named_files(model, revision, lambda: options.opened(store, site), notices))
-    if save:
-        with replacing(save.absolute()) as partial:
+    if target:
+        with writing_output(target, "inspect") as partial:
             partial.write_text(skeleton.to_json(), encoding="utf-8")
     facts = {name: getattr(skeleton, name) for name in ("format", "architecture", "parameters", "quantization")}
     if as_json:

@@ -19,12 +19,14 @@ def init(
     as_json: options.Json = False,
 ) -> None:
     """Write a runnable recipe.yaml with its data."""
+    from tunelathe.destinations import local_path
     from tunelathe.starter import write_starter
 
-    recipe = write_starter(folder)
+    written = write_starter(local_path(folder))
     if as_json:
-        print_json({"recipe": str(recipe.absolute())})
+        print_json({"recipe": str(written)})
     else:
+        recipe = folder.expanduser() / written.name
         command = shlex.join(["tunelathe", "run", str(recipe)])
         console().print(plain(f"{recipe} and its data are ready. Run it with: {command}"), soft_wrap=True)
 

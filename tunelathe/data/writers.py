@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tunelathe.destinations import writing_output
 from tunelathe.errors import InputError
-from tunelathe.files import replacing
 
 Rows = Callable[[], Iterator[dict[str, Any]]]
 """Gives the rows again at each call, since a table's columns must be known before its first row is written."""
@@ -24,12 +24,10 @@ _ROWS_AT_ONCE = 1024
 def check_writable(path: Path) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"The suffix of {path.name} names no format. Use one of {', '.join(_WRITERS)}.")
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file to write.")
 
 
 def write_table(path: Path, rows: Rows) -> None:
-    with replacing(path) as partial:
+    with writing_output(path, "predict") as partial:
         _WRITERS[path.suffix.lower()](partial, rows)
 
 

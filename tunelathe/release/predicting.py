@@ -7,6 +7,7 @@ from typing import Any
 
 from tunelathe.data.predictions import COLUMNS, REPLIES, stream_rows
 from tunelathe.data.writers import check_writable, write_table
+from tunelathe.destinations import local_path, output_file
 from tunelathe.errors import InputError
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.release.evaluation import ROW_COLUMNS, Evaluator, account
@@ -16,11 +17,11 @@ from tunelathe.work.kinds import Predict
 
 def checked_output(data: str | os.PathLike[str], output: str | os.PathLike[str]) -> Path:
     """The file to write, once it is known that it may be written."""
-    target = Path(output).expanduser().absolute()
+    target = local_path(output)
     check_writable(target)
     if target.resolve() == Path(data).expanduser().resolve():
         raise InputError(f"{output} is the file that is read. Give the output another name.")
-    return target
+    return output_file(target, "predict")
 
 
 def begin_predicting(evaluator: Evaluator, observer: Observer) -> Run:

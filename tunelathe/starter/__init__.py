@@ -19,9 +19,13 @@ def write_starter(folder: Path) -> Path:
     phrases = yaml.safe_load((package / "tickets.yaml").read_bytes())
     files = {f"{split}.jsonl": _rows(phrases, split) for split in _ROWS_PER_QUEUE}
     files["recipe.yaml"] = (package / "recipe.yaml").read_bytes()
+    nearest = next(place for place in (folder, *folder.parents) if place.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file. Name a folder.")
     for name, content in files.items():
-        if (folder / name).exists() and (folder / name).read_bytes() != content:
-            raise InputError(f"{folder / name} exists and would be overwritten. Name another folder.")
+        path = folder / name
+        if path.exists() and not (path.is_file() and path.read_bytes() == content):
+            raise InputError(f"{path} exists and would be overwritten. Name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_bytes(content)
