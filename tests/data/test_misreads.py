@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tests.data.test_reading import A, U, rows_of, seeded
 from tests.support.data import read, tokenized
 from tests.support.projects import write_jsonl
+from tunelathe.data.readers.number_formats import shown_number
 from tunelathe.errors import InputError
 from tunelathe.site.access import Access
 
@@ -51,7 +52,7 @@ def test_a_row_cut_by_a_line_break_is_reported(tmp_path):
 
 def test_workbook_cells(tmp_path):
     book = openpyxl.Workbook()
-    shown = [(2.5, "0", "3"), (0.125, "0.00", "0.13"), (0.256, "0.0%;-0.0%", "25.6%"), (4.5, '"$"0.00', "4.5")]
+    shown = [(2.5, "0", "3"), (0.125, "0.00", "0.13"), (0.256, "0.0%;-0.0%", "25.6%"), (4.5, '"$"0.00', "$4.50")]
     book.active.append(["system", "prompt", "response", "input"])
     for line, (value, style, _) in enumerate(shown, 2):
         book.active.append(["s", "p", value])
@@ -64,7 +65,25 @@ def test_workbook_cells(tmp_path):
 
     assert found.texts == [["s", "p", text] for *_, text in shown]
     assert "the formula in D6 has no value" in found.rejected[6]
-    assert '"$"0.00, first C5' in found.notices
+
+
+@pytest.mark.parametrize(
+    ("value", "style", "shown"),
+    [
+        (1234.5, "#,##0.00\\ [$€-407]", "1,234.50 €"),
+        (-1234.5, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$(1,234.50)"),
+        (-3, "0.0;[Red]-0.0", "-3.0"),
+        (-7, "000", "-007"),
+        (2.5, '0.##" kg"', "2.5 kg"),
+        (12345, "#,###", "12,345"),
+        (123456789012, "0.00E+00", "123456789012"),
+        (0.1 + 0.2, "General", "0.3"),
+        (0.5, "# ?/?", None),
+        (5550100, "000\\-0000", None),
+    ],
+)
+def test_a_number_is_read_as_its_format_shows_it_or_not_at_all(value, style, shown):
+    assert shown_number(value, style) == shown
 
 
 def test_json_layouts_that_look_like_others():
@@ -141,6 +160,15 @@ def test_held_out_files_are_not_trained_on(tmp_path, names):
     assert "so every row of" in read({"source": str(paths[1]), "split": "other"}).notices
 
 
+@pytest.mark.parametrize("name", ["test", "tickets_test", "test_set/a", "validation-00000-of-00001"])
+def test_a_held_out_file_beside_unnamed_ones_is_not_trained_on(tmp_path, name):
+    for each in ("tickets", name):
+        write_jsonl(tmp_path / "rows" / f"{each}.jsonl", [{"text": each}])
+    with pytest.raises(InputError, match="split: train"):
+        read(tmp_path / "rows")
+    assert [e.text for e in read({"source": str(tmp_path / "rows"), "split": "train"}).examples] == ["tickets"]
+
+
 def test_words_in_a_name_that_are_no_split(tmp_path):
     for name in ("train/sales_training", "train/software_testing", "train/dev_ops", "test/chat"):
         write_jsonl(tmp_path / "rows" / f"{name}.jsonl", [{"text": name}])
@@ -196,8 +224,8 @@ def test_parquet_columns(tmp_path):
     pyarrow.parquet.write_table(pa.table(columns, ["prompt", "response", "seen"]), path)
     assert read(path).texts == [["p", "r"]]
     pyarrow.parquet.write_table(pa.table(columns, ["prompt", "response", "response"]), path)
-    with pytest.raises(InputError, match="two columns"):
-        read(path)
+    assert "any of 'response', 'response_2' could be the response" in read(path).rejected[1]
+    assert read({"source": str(path), "columns": {"response": 1}}).texts == [["p", "r"]]
 
 
 def test_a_sample_is_drawn_from_the_rows_that_fit(tmp_path, tiny_model):

@@ -48,7 +48,15 @@ def shown(rows, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "mask", [{"loss_scale": 0}, {"loss_scale": 0.0}, {"trainable": False}, {"masked": True}, {"lossMask": "false"}]
+    "mask",
+    [
+        {"loss_scale": 0},
+        {"loss_scale": 0.0},
+        {"trainable": False},
+        {"masked": True},
+        {"lossMask": "false"},
+        {"step_loss_mask": 0},
+    ],
 )
 def test_a_masked_turn_is_not_trained(mask, shown):
     text = shown("smollm2", ASK, said("Two.", **mask), ASK, said("Noon.", masked=False))
@@ -240,10 +248,9 @@ def test_messages_of_a_tree_are_not_pre_training_texts(rows):
         {"parent_id": None, "role": "prompter", "text": "Hi."},
         {"parent_id": "a", "role": "assistant", "text": "Yes?"},
     ]
-    for objective in (None, "sft"):
+    for objective in (None, "sft", "pt"):
         with pytest.raises(InputError, match="single messages of a tree"):
             rows(*tree, objective=objective)
-    assert "single messages" in rows(*tree, objective="pt").notices
     assert rows({"role": "engineer", "text": "Builds boats."}).report["objective"] == "pt"
 
 
@@ -258,13 +265,14 @@ def test_a_text_beside_its_class_is_offered_as_prompt_and_response(rows):
     assert rows(*({"id": n, "lang": "en", "text": "A page."} for n in range(6))).report["objective"] == "pt"
 
 
-def test_held_out_rows_under_another_system_prompt_are_named(tmp_path):
+def test_held_out_rows_take_the_shared_system_prompt_and_those_under_another_are_named(tmp_path):
     train = write_jsonl(
         tmp_path / "train.jsonl", [{"prompt": str(n), "response": "a", "system": "Sort."} for n in range(4)]
     )
     held_out = [{"prompt": "x", "response": "a", "system": system} for system in ("Sort.", "", "Rank.")]
-    notices = read(train, eval=str(write_jsonl(tmp_path / "eval.jsonl", held_out))).notices
-    assert re.search("2 held-out rows differ .* system prompt.* eval.jsonl, line 2", notices)
+    found = read(train, eval=str(write_jsonl(tmp_path / "eval.jsonl", held_out)))
+    assert [texts[0] for texts in found.texts[:3]] == ["Sort.", "Sort.", "Rank."]
+    assert re.search("1 held-out rows differ .* system prompt.* eval.jsonl, line 3", found.notices)
     assert "system prompt" not in read(train, eval=str(train)).notices
 
 

@@ -1,11 +1,12 @@
 """Decides from a row's column names what shape it has and which column holds what. A tie is never guessed."""
 
-import re
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from tunelathe.data.column_names import MadeUpName, column_key, listed, matches, nested_paths
 from tunelathe.data.example import RowError
-from tunelathe.recipe.data import Shape, Source
+from tunelathe.recipe.data import Column, Columns, Shape
 from tunelathe.recipe.train import Objective
 
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
@@ -42,6 +43,8 @@ _TOKEN_COLUMNS = {
 }
 KNOWN_COLUMNS = frozenset(name for names in _USUAL.values() for name in names) | {"input_ids"}
 
+_ANSWERS = ("response", "chosen", "rejected", "label")
+_MAY_BE_ABSENT = ("input", "system", "history", "tools", "weight", "split")  # rows of JSON may leave these out
 _CONTEXT = ("messages", "prompt", "input", "system", "history", "tools", "options")
 _READS: dict[Shape, tuple[str, ...]] = {
     "messages": ("messages", "system", "tools", "options"),
@@ -82,107 +85,134 @@ class ColumnMap:
     """A label column that was passed over only because this row's value is neither true nor false."""
     fields: dict[str, str]
     """Where several columns make the answer, the row's own name for each of its keys."""
-
-
-def column_key(name: Any) -> str:
-    """A column's name as it is compared: without case, spacing or stray quotes."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff\u200b\"' \t\r\n\xa0").casefold())
+    named: frozenset[str]
+    """The roles that were not found by a usual name."""
 
 
 def parse_label(value: Any) -> bool | None:
     return _LABELS.get(str(value).strip().lower())
 
 
-def map_columns(row: dict[str, Any], source: Source, objective: Objective | None) -> ColumnMap:
+def has_usual_column(row: dict[str, Any], *roles: str) -> bool:
+    return any(column_key(name) in _USUAL[role] for role in roles for name in row)
+
+
+def map_columns(row: dict[str, Any], given: Columns, asked: Shape | None, objective: Objective | None) -> ColumnMap:
     """Find which of a row's columns play which part. Without an objective, the most specific shape that fits wins."""
-    listed = source.columns.response if isinstance(source.columns.response, list) else []
-    fields = {key: _column(row, key) for key in listed}
-    found = _candidates(row, source, fields)
-    named = {role for role, name in source.columns if name}
+    fields = _fields(row, given)
+    found = _candidates(row, given, fields)
+    named = _named_roles(given)
     tokens = {_TOKEN_COLUMNS[column_key(name)]: name for name in row if column_key(name) in _TOKEN_COLUMNS}
-    is_asked, is_answered = "prompt" in found, "response" in found
-    fits: dict[Shape, bool] = {
-        "preference": "rejected" in found and ("chosen" in found or _is_chosen_implied(found)),
-        "labelled": "label" in found and ("messages" in found or (is_asked and is_answered)),
-        "messages": "messages" in found,
-        "prompt_response": is_asked and is_answered,
-        "text": "text" in found,
-        "tokens": "input_ids" in tokens or {"chosen_input_ids", "rejected_input_ids"} <= set(tokens),
-    }
-    shapes = [shape for shape in OBJECTIVES if fits[shape] and source.shape in (None, shape)]
+    shapes = [shape for shape in _fitting_shapes(found, tokens) if asked in (None, shape)]
     shapes = [shape for shape in shapes if named <= set(_READS[shape])] or shapes
     passed_label = None
-    if "labelled" in shapes and objective != "kto" and "label" not in named and not source.shape:
-        if named & {"response", "messages"} or parse_label(row[found["label"][0]]) is None:
+    if "labelled" in shapes and objective != "kto" and "label" not in named and not asked:
+        is_answer_named = bool(named & {"response", "messages"})
+        if is_answer_named or parse_label(row[found["label"][0]]) is None:
             shapes.remove("labelled")  # a column of some other kind of label
-            passed_label = None if named & {"response", "messages"} or "preference" in shapes else found["label"][0]
+            passed_label = None if is_answer_named or "preference" in shapes else found["label"][0]
         elif "preference" not in shapes:
             shapes = ["labelled"]  # sft would learn the undesirable answers
     if not shapes:
-        wanted = f"the shape '{source.shape}'" if source.shape else "any known shape"
-        raise ShapeError(f"the columns {_listed(row)} do not make {wanted}; say which holds what with `columns`")
+        wanted = f"the shape '{asked}'" if asked else "any known shape"
+        raise ShapeError(f"the columns {listed(row)} do not make {wanted}; say which holds what with {_how(row)}")
     shape = next((shape for shape in shapes if objective in (None, *OBJECTIVES[shape])), None)
     if shape is None:
         remedy = "set `shape` to ignore the labels" if shapes == ["labelled"] else "set `columns`"
         likely = OBJECTIVES[shapes[0]][0]
         raise RowError(f"this looks like {likely} data, not {objective}; set train.objective: {likely}, or {remedy}")
-    columns = tokens if shape == "tokens" else _settle(found, shape, named)
-    used = {*columns.values(), *fields.values()}
-    unused = tuple(str(name) for name in row if name not in used and str(name).strip())
+    columns = tokens if shape == "tokens" else _settle(row, found, shape, named)
+    unused = _unused(row, {*columns.values(), *fields.values(), *found.get("weight", ()), *found.get("split", ())})
     media = tuple(name for name in unused if column_key(name) in MEDIA_COLUMNS)
-    return ColumnMap(shape, columns, unused, media, passed_label, fields if "response" in columns else {})
+    return ColumnMap(shape, columns, unused, media, passed_label, fields if "response" in columns else {}, named)
 
 
-def map_question(row: dict[str, Any], source: Source) -> ColumnMap:
+def map_question(row: dict[str, Any], given: Columns) -> ColumnMap:
     """Find the columns of a row that need have no answer. Without a prompt's, its `text` or its only column is one."""
-    columns = source.columns.model_copy(update=dict.fromkeys(("response", "chosen", "rejected", "label")))
-    found = _candidates(row, source.model_copy(update={"columns": columns}), {})
+    given = given.model_copy(update=dict.fromkeys(_ANSWERS))
+    found = _candidates(row, given, {})
     if not found.keys() & {"messages", "prompt"}:
-        if not (names := found.get("text") or (list(row) if len(row) == 1 else None)):
-            raise ShapeError(f"none of the columns {_listed(row)} is a prompt; say which is with `columns`")
-        found["prompt"] = names
-    found.pop("response", None)
-    shape: Shape = "messages" if "messages" in found and not columns.prompt else "prompt_response"
+        only = _unused(row, set()) or tuple(row)
+        found["prompt"] = found.get("text") or list(only if len(only) == 1 else ())
+        if not found["prompt"]:
+            raise ShapeError(f"none of the columns {listed(row)} is a prompt; say which is with {_how(row)}")
+    answers = [name for role in _ANSWERS for name in found.pop(role, ())]
+    shape: Shape = "messages" if "messages" in found and not given.says("prompt") else "prompt_response"
+    columns = _settle(row, found, shape, frozenset())
     media = tuple(name for name in row if column_key(name) in MEDIA_COLUMNS)
-    return ColumnMap(shape, _settle(found, shape, set()), (), media, None, {})
+    return ColumnMap(shape, columns, _unused(row, {*columns.values(), *answers}), media, None, {}, _named_roles(given))
 
 
-def _matches(row: dict[str, Any], wanted: str) -> list[str]:
-    return [wanted] if wanted in row else [name for name in row if column_key(name) == column_key(wanted)]
+def _named_roles(given: Columns) -> frozenset[str]:
+    return frozenset(role for role, name in given.given.items() if name is not False) - {"weight", "split"}
 
 
-def _column(row: dict[str, Any], wanted: str) -> str:
-    if not (names := _matches(row, wanted)):
-        raise ShapeError(f"no column '{wanted}' among {_listed(row)}")
-    if len(names) > 1:
-        raise RowError(f"any of {_listed(names)} could be the column '{wanted}'; give its exact name")
-    return names[0]
+def _unused(row: dict[str, Any], used: set[str]) -> tuple[str, ...]:
+    return tuple(name for name in row if name not in used and column_key(name))
 
 
-def _candidates(row: dict[str, Any], source: Source, fields: dict[str, str]) -> dict[str, list[str]]:
+def _how(row: dict[str, Any]) -> str:
+    """The end of a message that asks for `columns`."""
+    paths = list(itertools.islice(nested_paths(row), 6))
+    if paths:
+        return f"`columns`, which takes paths such as {listed(paths)}"
+    return "`columns`, by name or by position from 0"
+
+
+def _fitting_shapes(found: dict[str, list[str]], tokens: dict[str, str]) -> list[Shape]:
+    is_answered = "prompt" in found and "response" in found
+    fits: dict[Shape, bool] = {
+        "preference": "rejected" in found and ("chosen" in found or _is_chosen_implied(found)),
+        "labelled": "label" in found and ("messages" in found or is_answered),
+        "messages": "messages" in found,
+        "prompt_response": is_answered,
+        "text": "text" in found,
+        "tokens": "input_ids" in tokens or {"chosen_input_ids", "rejected_input_ids"} <= set(tokens),
+    }
+    return [shape for shape in OBJECTIVES if fits[shape]]
+
+
+def _fields(row: dict[str, Any], given: Columns) -> dict[str, str]:
+    """Where several columns make the answer, the row's name for each of its keys."""
+    fields = {}
+    for wanted in given.response if isinstance(given.response, list) else ():
+        names = _required(row, wanted)
+        if len(names) > 1:
+            raise RowError(f"any of {listed(names)} could be the column '{wanted}'; give its exact name or position")
+        fields[wanted if isinstance(wanted, str) else names[0]] = names[0]
+    return fields
+
+
+def _required(row: dict[str, Any], wanted: Column) -> list[str]:
+    names = matches(row, wanted)
+    if not names:
+        raise ShapeError(f"no column {wanted!r} among {listed(itertools.chain(row, nested_paths(row)))}")
+    return names
+
+
+def _candidates(row: dict[str, Any], given: Columns, fields: dict[str, str]) -> dict[str, list[str]]:
+    """The columns that could play each role."""
     found: dict[str, list[str]] = {"response": [next(iter(fields.values()))]} if fields else {}
-    for role, wanted in source.columns:
-        if wanted and role not in found:
-            if names := _matches(row, wanted):
-                found[role] = names
-            elif role not in ("input", "system", "history", "tools"):  # rows of JSON may leave these out
-                raise ShapeError(f"no column '{wanted}' among {_listed(row)}")
+    for role, wanted in given.given.items():
+        if wanted is not False and role not in found:
+            found[role] = matches(row, wanted) if role in _MAY_BE_ABSENT else _required(row, wanted)
     taken = {name for names in (*found.values(), fields.values()) for name in names}
+    keys = {name: column_key(name) for name in row if name not in taken}
     for role, usual in _USUAL.items():
-        names = [name for name in row if column_key(name) in usual and name not in taken]
         # Someone who names the prompt's column has said what the prompt is.
-        if names and not getattr(source.columns, role, None) and not (role == "input" and source.columns.prompt):
-            found[role] = names
+        if not given.says(role) and not (role == "input" and given.says("prompt")):
+            found[role] = [name for name, key in keys.items() if key in usual]
     for role, (seldom, rivals) in _SELDOM.items():
-        if not any(map(found.get, rivals)):
-            found[role] = [name for name in row if column_key(name) in seldom and name not in taken]
-    found = {role: names for role, names in found.items() if names}
-    if "prompt" not in found and (inputs := [name for name in found.get("input", []) if column_key(name) == "input"]):
+        if not any(map(found.get, rivals)) and given.given.get(role) is not False:
+            found[role] = [name for name, key in keys.items() if key in seldom]
+    inputs = [name for name in found.get("input", []) if column_key(name) == "input"]
+    if inputs and not found["prompt"]:
         found["prompt"] = inputs
         found["input"] = [name for name in found["input"] if name not in inputs]
-    if "text" not in found and list(found) == ["prompt"] and source.columns.prompt:
+    found = {role: names for role, names in found.items() if names}
+    if list(found) == ["prompt"] and given.says("prompt"):
         found["text"] = found["prompt"]  # LLaMA-Factory names pre-training text so
-    return {role: names for role, names in found.items() if names}
+    return found
 
 
 def _is_chosen_implied(found: dict[str, list[str]]) -> bool:
@@ -191,7 +221,8 @@ def _is_chosen_implied(found: dict[str, list[str]]) -> bool:
     return is_answered and column_key(found["rejected"][0]) in _SELDOM["rejected"][0]
 
 
-def _settle(found: dict[str, list[str]], shape: Shape, named: set[str]) -> dict[str, str]:
+def _settle(row: dict[str, Any], found: dict[str, list[str]], shape: Shape, named: frozenset[str]) -> dict[str, str]:
+    """The one column of each role that the shape reads."""
     if shape == "preference" and "chosen" not in found:
         answer = "messages" if "messages" in found else "response"
         found = {role: names for role, names in found.items() if role != answer} | {"chosen": found[answer]}
@@ -206,9 +237,12 @@ def _settle(found: dict[str, list[str]], shape: Shape, named: set[str]) -> dict[
         roles = [role for role in roles if role not in ("input", "history")]
     for role in roles:
         if len(found[role]) > 1:
-            raise RowError(f"any of {_listed(found[role])} could be the {role}; choose with `columns: {{{role}: ...}}`")
+            raise RowError(f"any of {listed(found[role])} could be the {role}; {_choices(row, role, found[role])}")
     return {role: found[role][0] for role in roles}
 
 
-def _listed(names: Any) -> str:
-    return ", ".join(repr(str(name)[:40]) for name in list(names)[:12]) or "(none)"
+def _choices(row: dict[str, Any], role: str, names: list[str]) -> str:
+    if any(isinstance(name, MadeUpName) for name in names):  # they have one name in the file
+        position = list(row).index(names[0])
+        return f"choose by position, as in `columns: {{{role}: {position}}}` with `header: true`"
+    return f"choose with `columns: {{{role}: ...}}`"

@@ -11,6 +11,10 @@ UNTRAINED = "untrained"
 """The key of a turn that lists the [start, end) spans of its text that are given and not learned."""
 
 
+class LoggedRow(dict[str, Any]):
+    """A row that was made from the log that `serve` writes."""
+
+
 @dataclass(slots=True)
 class Example:
     source: str
@@ -27,12 +31,21 @@ class Example:
     chat_template_kwargs: dict[str, Any] | None = None
     is_taught: bool = False
     """Whether its answer is a teacher's."""
+    is_logged: bool = field(default=False, repr=False)
+    """Whether it comes from the log that `serve` writes."""
+    is_held_out: bool | None = field(default=None, repr=False)
+    """What its file says, if that has a split of its own."""
     columns: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """The row as the file has it."""
 
     @property
     def origin(self) -> str:
         return f"{self.source}, line {self.line}"
+
+    @property
+    def system(self) -> str | None:
+        has_one = self.messages and self.messages[0]["role"] == "system"
+        return self.messages[0]["content"] if has_one else None
 
     @property
     def characters(self) -> int:
@@ -53,5 +66,21 @@ class Rejection:
         return f"{self.source}, line {self.line}: {self.reason}"
 
 
+class PassedOver(Rejection):
+    """A row that its own file says not to use. It is counted, but is no fault of the file."""
+
+    __slots__ = ()
+
+
 class RowError(Exception):
     """One row cannot be used. The message is the reason given for it."""
+
+    def at(self, source: str, line: int) -> Rejection:
+        return Rejection(source, line, str(self))
+
+
+class PassedOverError(RowError):
+    """A row's file says not to use it."""
+
+    def at(self, source: str, line: int) -> Rejection:
+        return PassedOver(source, line, str(self))

@@ -1,16 +1,21 @@
 """Reads the folder that `serve --log` writes as training rows: the replies that were corrected or approved.
 
 Each line of feedback holds its request too, so the files of requests are read only for a teacher to answer. Both
-kinds only ever grow.
+kinds only ever grow, so they are read as streams. A conversation gives one row, however often it was asked.
 """
 
+import contextlib
+import hashlib
+import heapq
+import itertools
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tunelathe.data.example import RowError
-from tunelathe.data.readers.text import File
+from tunelathe.data.example import LoggedRow, RowError
+from tunelathe.data.readers import File, read_rows
 from tunelathe.recipe.data import Source
 
 REQUESTS, FEEDBACK = ".requests.jsonl", ".feedback.jsonl"
@@ -30,37 +35,108 @@ def _is_logged(name: str, suffix: str) -> bool:
     return re.search(rf"(^|/){SEGMENT}{re.escape(suffix)}(\.\w+)?$", name) is not None
 
 
-def logged_rows(paths: dict[str, Path], source: Source, notices: list[str]) -> Iterator[tuple[str, int, Any]]:
-    """The file, the line and the row of each request whose last feedback gave it an answer, or that a teacher will."""
-    from tunelathe.data.readers import read_rows
+class _Entry(NamedTuple):
+    """A line of the log. Entries sort by time, and no two have the same first three fields."""
 
-    last: dict[str, tuple[tuple[bool, str], str, int, Any]] = {}
+    time: str
+    name: str
+    line: int
+    record: Any
+
+
+def logged_rows(paths: dict[str, Path], source: Source) -> Iterator[tuple[str, int, Any]]:
+    """The file, the line and the row of each conversation that feedback gave an answer, or that a teacher will.
+
+    The source's `system`, if it has one, takes the place of each request's.
+    """
+    feedback = {name: path for name, path in paths.items() if is_feedback(name)}
+    last_words = _last_words(feedback, source.system)
+    seen = set(last_words)
+    for _, name, line, record in _in_order({name: path for name, path in paths.items() if name not in feedback}):
+        if isinstance(record, RowError):
+            yield name, line, record
+            continue
+        row = _row(record["request"], source.system)
+        conversation = _digest(row)
+        if conversation not in seen:
+            seen.add(conversation)
+            yield name, line, row
+    counting = set(last_words.values())
+    for _, name, line, record in _in_order(feedback):
+        if isinstance(record, RowError):
+            yield name, line, record
+        elif (name, line) in counting and (record["answer"] or source.teacher):
+            row = _row(record["request"], source.system)
+            row["messages"] += [record["answer"]] if record["answer"] else []
+            yield name, line, row
+
+
+def _last_words(feedback: dict[str, Path], system: str | None) -> dict[bytes, tuple[str, int]]:
+    """The file and line of the feedback that counts for each conversation: the last that gave an answer and stands."""
+    by_id: dict[str, tuple[bool, str, str, int, bytes]] = {}
+    for time, name, line, record in _in_order(feedback):
+        if not isinstance(record, RowError):
+            entry = bool(record["answer"]), time, name, line, _digest(_row(record["request"], system))
+            if record["id"] not in by_id or by_id[record["id"]][1] <= time:
+                by_id[record["id"]] = entry
+    return {conversation: (name, line) for *_, name, line, conversation in sorted(by_id.values())}
+
+
+def _in_order(paths: dict[str, Path]) -> Iterator[_Entry]:
+    """Merge the files' entries by time. A file is open only between its first and its last, as there may be many."""
+    waiting: list[tuple[_Entry, Generator[_Entry, None, None] | None]] = []
     for name, path in paths.items():
-        with path.open("rb") as stream:
-            has_feedback = is_feedback(name)
-            for line, record in read_rows(stream, File(name, source, notices)):
-                match record:
-                    case {"id": str(key), "time": str(time), "request": {"messages": [dict(), *_]}} if (
-                        "answer" in record or not has_feedback
-                    ):
-                        if key not in last or last[key][0] <= (has_feedback, time):
-                            last[key] = (has_feedback, time), name, line, record
-                    case {"request": {"prompt": _}} if not has_feedback:  # a text completion is no conversation
-                        pass
-                    case _:
-                        fault = RowError(f"not a line of {'feedback' if has_feedback else 'a request log'}")
-                        yield name, line, record if isinstance(record, RowError) else fault
-    for _, name, line, record in sorted(last.values(), key=lambda entry: entry[:3]):
-        if record.get("answer") or source.teacher:
-            yield name, line, _row(record["request"], record.get("answer"), source)
+        with contextlib.closing(_entries(name, path)) as entries:
+            first = next(entries, None)
+        if first:
+            waiting.append((_Entry(first.time, name, 0, None), None))
+    heapq.heapify(waiting)
+    while waiting:
+        entry, rest = heapq.heappop(waiting)
+        if rest is None:
+            rest = _entries(entry.name, paths[entry.name])
+        else:
+            yield entry
+        following = next(rest, None)
+        if following:
+            heapq.heappush(waiting, (following, rest))
 
 
-def _row(request: dict[str, Any], answer: Any, source: Source) -> dict[str, Any]:
-    # A system prompt that the server filled in gives way to the source's, so that a recipe can change it.
-    turns = request["messages"][bool(request.get("default_system") and source.system) :]
+def _entries(name: str, path: Path) -> Generator[_Entry, None, None]:
+    """A file's entries. A line that is none has a RowError for its record, and the time of the line before."""
+    has_feedback = is_feedback(name)
+    time = ""
+    with path.open("rb") as stream:
+        for line, record in read_rows(stream, File(name, Source(source=name))):
+            match record:
+                case {"id": str(), "time": str(written), "request": {"messages": [dict(), *_]}} if (
+                    "answer" in record or not has_feedback
+                ):
+                    time = written
+                    yield _Entry(time, name, line, record)
+                case {"request": {"prompt": _}} if not has_feedback:  # a text completion is no conversation
+                    pass
+                case _:
+                    fault = RowError(f"not a line of {'feedback' if has_feedback else 'a request log'}")
+                    yield _Entry(time, name, line, record if isinstance(record, RowError) else fault)
+
+
+def _row(request: dict[str, Any], system: str | None) -> LoggedRow:
+    """A request as a row with no answer."""
+    turns = request["messages"]
+    if system:
+        turns = [{"role": "system", "content": system}, *itertools.dropwhile(_is_system, turns)]
     # Nobody has vouched for the conversation's earlier replies.
     turns = [
         turn | {"weight": 0} if isinstance(turn, dict) and turn.get("role") == "assistant" else turn for turn in turns
     ]
     given = {key: request[key] for key in ("tools", "chat_template_kwargs") if request.get(key)}
-    return {"messages": [*turns, answer] if answer else turns} | given
+    return LoggedRow(messages=turns, **given)
+
+
+def _is_system(turn: Any) -> bool:
+    return isinstance(turn, dict) and turn.get("role") == "system"
+
+
+def _digest(row: LoggedRow) -> bytes:
+    return hashlib.sha256(json.dumps(row, sort_keys=True).encode()).digest()[:16]

@@ -1,66 +1,183 @@
-"""Tells pre-training text from the files that look like it because they have a `text` column."""
+"""Looks at a source's first rows, where its columns' names fit more than one reading. A tie is never guessed."""
 
+import functools
+import itertools
 import re
+import statistics
+from collections.abc import Iterator
 from typing import Any
 
-from tunelathe.data.columns import column_key, map_columns
+from tunelathe.data.cells import CellFinder
+from tunelathe.data.column_names import column_key
+from tunelathe.data.columns import ColumnMap
 from tunelathe.data.example import RowError
+from tunelathe.data.splits import is_split_name
 from tunelathe.data.turns import is_role
 from tunelathe.errors import InputError
-from tunelathe.recipe.data import Columns, Source
+from tunelathe.recipe.data import Source
 from tunelathe.recipe.train import Objective
 
-ROWS_LOOKED_AT = 2000
+_ROWS_LOOKED_AT = 2000
+_ROWS_TRIED = 20
+_CHARACTERS_KEPT = 1000
 _LONGEST_CLASS = 60
 _CLASS_NAME = re.compile("label|categor|intent|class|sentiment|topic|target")
+_TEXT_NAME = re.compile(r"(.*_)?(text|message|body|content|comment|description|utterance|sentence|tweet|post|review)")
+_MAIN_TEXTS = ("text", "message", "body", "content", "description")
+_NAME = re.compile(r"\s*[^\s?!:。]{1,40}(\s[^\s?!:。]{1,20})?(?<!\.)\s*")  # one or two words that are no sentence
+_LEAST_WORDS_OF_PROSE = 3
+_PRE_TRAINING = "To pre-train on the text instead, set train.objective: pt."
 
 
-def text_column(row: Any, source: Source) -> str | None:
-    """The column that a row would be pre-training text by, unless the source itself says that it is."""
-    if not isinstance(row, dict) or source.shape or source.columns != Columns():
-        return None
-    try:
-        return map_columns(row, source, None).columns.get("text")
-    except RowError:
-        return None
+class FirstRows:
+    """The top of a source, which is read further only for a question that its first row leaves open."""
+
+    def __init__(self, rows: Iterator[tuple[str, int, Any]], source: Source, *, with_answers: bool) -> None:
+        self.source = source
+        self.name = ""
+        self.mapping: ColumnMap | None = None
+        """Of the first row that has one."""
+        self._first: dict[str, Any] = {}
+        self._rest = itertools.islice(rows, min(_ROWS_LOOKED_AT, source.max_samples or _ROWS_LOOKED_AT))
+        finder = CellFinder(source.columns, source.shape, with_answers=with_answers, for_training=False)
+        for name, line, row in itertools.islice(self._rest, _ROWS_TRIED):
+            try:
+                self.mapping = finder.find(row, None, name, line)[0] if type(row) is dict else None
+            except RowError:
+                continue
+            if self.mapping:
+                self.name = name
+                self._first = row
+                break
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The columns, by their keys."""
+        return {column_key(name): name for name in self._first}
+
+    def values(self, column: str) -> list[Any]:
+        """A column's cells that are not empty."""
+        return [row[column] for row in self.rows if row.get(column) not in (None, "")]
+
+    def texts(self, column: str) -> list[str]:
+        return [value for value in self.values(column) if isinstance(value, str)]
+
+    def guessed(self, role: str) -> str | None:
+        """The column that has a role only by its usual name."""
+        return self.mapping.columns.get(role) if self.mapping and role not in self.mapping.named else None
+
+    @functools.cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """Without what would fill memory: texts are cut, and objects and lists are emptied."""
+        rows = itertools.chain([self._first], (row for _, _, row in self._rest if type(row) is dict))
+        return [{name: _shortened(value) for name, value in row.items()} for row in rows]
 
 
-def reconsidered(
-    source: Source, text: str, rows: list[dict[str, Any]], name: str, objective: Objective | None, notices: list[str]
-) -> Source:
-    """How to read a source whose first rows have that column. Only a look at the data, with no objective, guesses."""
-    keys = {column_key(key): key for key in rows[0]}
-    role = next((keys[key] for key in ("role", "from", "speaker") if key in keys), None)
-    if role and all(is_role(row.get(role)) for row in rows):
-        kind = "a tree" if "parent_id" in keys else "conversations"
-        fault = f"The rows of {name} are single messages of {kind}, not texts of their own."
-        if objective != "pt":
-            raise InputError(f"{fault} Join each conversation into one row of `messages`, or set `shape: text`.")
-        notices.append(f"{fault} Each is trained on alone.")
-    elif answer := _class_column(rows, text):
-        offer = f"`columns: {{prompt: {text}, response: {answer}}}`"
-        if objective is None:
-            notices.append(
-                f"{name} is shown with '{text}' as the prompt and '{answer}' as the response. To train it so, give the "
-                f"source {offer}. To pre-train on the text instead, set train.objective: pt."
-            )
-            return source.model_copy(update={"columns": Columns(prompt=text, response=answer)})
-        if objective == "sft":
-            raise InputError(
-                f"{name} has a text and a short, repeating '{answer}'. To learn that from the text, give the source "
-                f"{offer}. To pre-train on the text instead, set train.objective: pt."
-            )
-    return source
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return ()
+    return value[:_CHARACTERS_KEPT] if isinstance(value, str) else value
 
 
-def _class_column(rows: list[dict[str, Any]], text: str) -> str | None:
-    """Find a column of short values that repeat. One with a class's usual name need not, since files come sorted."""
-    found = []
-    for name in rows[0]:
-        values = [row.get(name) for row in rows if row.get(name) not in (None, "")]
-        is_short = all(isinstance(each, str | int | float) and len(str(each)) <= _LONGEST_CLASS for each in values)
-        if name != text and values and is_short:
-            is_named, distinct = bool(_CLASS_NAME.search(column_key(name))), len(set(values))
-            if is_named or 1 < distinct <= 2 * len(values) / 3:
-                found.append((not is_named, name))
-    return min(found, key=lambda each: each[0])[1] if found else None
+def check_prompt(top: FirstRows) -> None:
+    """Refuse a prompt that may be an author's name or a heading, where another column may hold the text."""
+    prompt = top.guessed("prompt")
+    if not (prompt and top.mapping) or column_key(prompt) in ("prompt", "text"):
+        return
+    may_be_author = column_key(prompt) == "user" and "assistant" not in top.names
+    given_input = top.guessed("input")
+    if may_be_author:
+        others = [name for name in (*top.mapping.unused, given_input) if name and "reply" not in column_key(name)]
+    else:
+        others = [] if given_input else [name for name in top.mapping.unused if column_key(name) in _MAIN_TEXTS]
+    rivals = [name for name in others if _may_be_the_text(top, name, prompt, may_be_author=may_be_author)]
+    if rivals:
+        readings = " or ".join(f"`columns: {{prompt: {name}}}`" for name in (*rivals[:4], prompt))
+        raise InputError(
+            f"In {top.name}, either '{rivals[0]}' or '{prompt}' could be the prompt. Give the source {readings}."
+        )
+
+
+def _may_be_the_text(top: FirstRows, rival: str, prompt: str, *, may_be_author: bool) -> bool:
+    texts = top.texts(rival)
+    prompts = top.texts(prompt)
+    holding = sum(str(row.get(prompt)).strip() in str(row.get(rival)) for row in top.rows)
+    if not (texts and prompts) or 2 * holding > len(top.rows):  # many sets keep the whole example as a `text` too
+        return False
+    is_called_text = _TEXT_NAME.fullmatch(column_key(rival)) is not None
+    if may_be_author and is_called_text:
+        return True
+    says_little = _are_names(prompts) or (len(set(prompts)) == 1 and len(set(texts)) > 1)
+    is_prose = statistics.median(len(text.split()) for text in texts) >= _LEAST_WORDS_OF_PROSE
+    return says_little and is_prose
+
+
+def check_system(top: FirstRows, *, has_default: bool, is_only_use: bool) -> None:
+    """Refuse a column that would replace a system prompt that was given, unless it plainly holds the rows' own.
+
+    `is_only_use` says that the source's `system` is for no other source, so that it must be meant for some row here.
+    """
+    column = top.guessed("system")
+    if not (column and (has_default or top.source.system)):
+        return
+    texts = [text for text in top.texts(column) if text != top.source.system]
+    if not texts:
+        return
+    is_in_every_row = bool(top.source.system) and is_only_use and len(texts) == len(top.rows)
+    if is_in_every_row or (column_key(column) == "system" and _are_names(texts)):
+        other = "`system`" if top.source.system else "the model's default"
+        raise InputError(
+            f"In {top.name}, both the column '{column}' and {other} could give the system prompt. Give the source "
+            f"`columns: {{system: false}}` to ignore the column, or `columns: {{system: {column}}}` to use it."
+        )
+
+
+def _are_names(texts: list[str]) -> bool:
+    return 2 * sum(_NAME.fullmatch(text) is not None for text in texts) > len(texts)
+
+
+def with_class(top: FirstRows, objective: Objective | None, notices: list[str]) -> Source:
+    """How to read a source that has a `text` and no prompt: as texts with their classes, or for pre-training."""
+    source = top.source
+    text = top.guessed("text")
+    if not (text and top.mapping) or source.shape or top.mapping.named:
+        return source
+    _refuse_single_messages(top)
+    if objective not in (None, "sft"):
+        return source
+    repeating = [name for name in top.mapping.unused if _may_be_class(top, name)]
+    named = [name for name in repeating if _CLASS_NAME.search(column_key(name))]
+    classes = named or repeating
+    if not classes:
+        return source
+    readings = " or ".join(f"`columns: {{prompt: {text}, response: {name}}}`" for name in classes[:6])
+    if len(classes) > 1 or (objective and not named):
+        raise InputError(
+            f"{top.name} has a text and a short, repeating {' and '.join(map(repr, classes[:6]))}. "
+            f"To learn an answer from the text, give the source {readings}. {_PRE_TRAINING}"
+        )
+    training = "" if named else f" To train it so, give the source {readings}."
+    notices.append(
+        f"{top.name} is read with '{text}' as the prompt and '{classes[0]}' as the response.{training} {_PRE_TRAINING}"
+    )
+    columns = source.columns.model_copy(update={"prompt": text, "response": classes[0]})
+    return source.model_copy(update={"columns": columns})
+
+
+def _refuse_single_messages(top: FirstRows) -> None:
+    role = next((top.names[key] for key in ("role", "from", "speaker") if key in top.names), None)
+    if role and all(is_role(row.get(role)) for row in top.rows):
+        kind = "a tree" if "parent_id" in top.names else "conversations"
+        raise InputError(
+            f"The rows of {top.name} are single messages of {kind}, not texts of their own. "
+            "Join each conversation into one row of `messages`, or set `shape: text`."
+        )
+
+
+def _may_be_class(top: FirstRows, column: str) -> bool:
+    """Whether a column has short values that repeat. One with a class's usual name need not: files come sorted."""
+    values = top.values(column)
+    is_short = all(isinstance(each, str | int | float) and len(str(each)) <= _LONGEST_CLASS for each in values)
+    if not (values and is_short) or is_split_name(column):
+        return False
+    return bool(_CLASS_NAME.search(column_key(column))) or 1 < len(set(values)) <= 2 * len(values) / 3

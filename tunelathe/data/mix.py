@@ -22,8 +22,10 @@ def prompt_hashes(example: Example) -> tuple[int, int]:
     return first, _hash("\0".join(prompts)) if len(prompts) > 1 else first
 
 
-def is_held_out(prompt_hash: int, data: Data) -> bool:
-    """Decide by hash whether a row is held out, so that equal prompts stay together and new rows move no old one."""
+def is_held_out(example: Example, prompt_hash: int, data: Data) -> bool:
+    """Unless its file says, a hash decides, so that equal prompts stay together and new rows move no old one."""
+    if example.is_held_out is not None:
+        return example.is_held_out
     return not data.eval and prompt_hash < data.holdout * 2**64
 
 

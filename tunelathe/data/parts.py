@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from tunelathe.data.example import RowError
+from tunelathe.data.masks import speaks_of_training
 from tunelathe.data.values import as_text, dump_json, plain_json, refuse_repeated, structure
 
 Note = Callable[[str], None]
 """Is told of each key that has no effect."""
 
-_TRAINED_KEYS = ("weight", "loss", "lossmask", "lossscale", "lossweight", "train", "training", "trainable")
+_LOSS_KEYS = ("loss", "lossmask", "steplossmask", "lossscale", "lossweight")
+_TRAINED_KEYS = ("weight", *_LOSS_KEYS, "train", "training", "trainable")
 _MASKED_KEYS = ("masked", "mask")
 
 _KINDS = {
@@ -54,9 +56,11 @@ class Fields(dict[str, Any]):
         for key, spelt in self._unread.items():
             if key not in harmless and self[key] not in ("", [], {}):
                 note(spelt)
+                for inner in filter(speaks_of_training, self[key] if isinstance(self[key], dict) else ()):
+                    note(f"{spelt}.{inner}")
 
     def is_trained(self) -> bool | None:
-        """Whether it is trained, in OpenAI's, ms-swift's, Axolotl's, torchtune's or Tinker's keys. None if unsaid."""
+        """Whether it is trained, in OpenAI's, ms-swift's, Axolotl's, torchtune's, Tinker's or slime's keys."""
         keys = {key: spelt for key, spelt in self._unread.items() if key in (*_TRAINED_KEYS, *_MASKED_KEYS)}
         said = [_flag(self.take(key), spelt) != (key in _MASKED_KEYS) for key, spelt in keys.items()]
         return all(said) if said else None

@@ -1,29 +1,25 @@
 """Reads, shapes, splits and tokenizes rows as a stream. `tunelathe data` and the tokenize step both go through here."""
 
-import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tunelathe.data.example import Example, Rejection, RowError
-from tunelathe.data.feedback import is_feedback, is_requests, logged_rows
-from tunelathe.data.fetch import fetched_source
-from tunelathe.data.lookalikes import ROWS_LOOKED_AT, reconsidered, text_column
+from tunelathe.data.feedback import is_feedback
 from tunelathe.data.mix import draw_rows, is_held_out, prompt_hashes, training_order
-from tunelathe.data.readers import File, read_rows
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
+from tunelathe.data.reading import Reading, Readings
 from tunelathe.data.report import Report
+from tunelathe.data.rows import shaped_rows, source_rows
 from tunelathe.data.sequences import Sequencer, Tokens
-from tunelathe.data.shapes import Shaper
-from tunelathe.data.taught import UNANSWERED, TaughtAnswers, TaughtShaper, read_answers
-from tunelathe.errors import InputError
+from tunelathe.data.taught import UNANSWERED
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.recipe.data import Data, Source, source_name
+from tunelathe.recipe.data import Data
 from tunelathe.recipe.train import Objective
 
-_MOST_UNUSABLE_IN_A_ROW = 100_000
+__all__ = ["Prepared", "prepare", "shaped_rows", "source_rows"]
+
 _ROWS_AT_ONCE = 512
 _CHARACTERS_AT_ONCE = 2**21
 
@@ -53,50 +49,59 @@ def prepare(
     sequencer = Sequencer(tokenizer, data, packs=objective == "pt") if tokenizer else None
     if tokenizer and tokenizer.has_plain_template and objective != "pt":
         report.notices.append("The model has no chat template, so it gets a plain one, which ships with it.")
-    sizes, sources = [], []
+    readings = Readings(files, data, objective, limit, taught)
+    sizes = []
+    sources = []
     for split in ("eval", "train"):
-        for number, written in enumerate(data.sources(split)):
-            source, paths = fetched_source(files, split, number, written)
-            if limit:
-                source = source.model_copy(update={"max_samples": min(limit, source.max_samples or limit)})
-            source, before = source if source.teacher else _reconsidered(paths, source, report), report.training_rows
-            answers = read_answers(taught[source_name(split, number)]) if source.teacher and taught else None
-            shaper = functools.partial(_shaper, source, report, answers)
-            for batch in _batches(_examples(paths, source, split, report, sequencer, shaper)):
-                results = sequencer.tokenize(batch) if sequencer else [None] * len(batch)
-                for example, tokens in zip(batch, results, strict=True):
-                    first, whole = prompt_hashes(example)
-                    is_eval = split == "eval" or is_held_out(first, data)
-                    if isinstance(tokens, RowError):
-                        report.eval_rows_left_out += is_eval
-                        report.reject(split, Rejection(example.source, example.line, str(tokens)))
-                        continue
-                    if sequencer and example.text and sequencer.renderer.spelt_control_token(example.text):
-                        report.flag("control_tokens", example)
-                    report.count(example, tokens, is_eval, whole)
-                    take(Prepared(split, number, example, tokens, is_eval), sequencer)
+        for number in range(len(data.sources(split))):
+            reading = readings.open(split, number, report.objective, report.notices)
+            examples = _examples(reading, report, sequencer)
+            if split == "eval":
+                examples = _as_served(examples, readings)
+            before = report.training_rows
+            for example, tokens, is_eval in _counted(examples, split, report, sequencer):
+                take(Prepared(split, number, example, tokens, is_eval), sequencer)
             if split == "train":
                 sizes.append(report.training_rows - before)
-                sources.append(source)
+                sources.append(reading.source)
     report.order = training_order(sizes, sources, data)
     return report
 
 
-def _shaper(source: Source, report: Report, answers: TaughtAnswers | None) -> Shaper:
-    return TaughtShaper(source, answers) if source.teacher else Shaper(source, report.objective)
+def _counted(
+    examples: Iterator[Example], split: str, report: Report, sequencer: Sequencer | None
+) -> Iterator[tuple[Example, Tokens | None, bool]]:
+    """Tokenize and count the examples. Each that is usable comes with its tokens, and whether it is held out."""
+    for batch in _batches(examples):
+        results = sequencer.tokenize(batch) if sequencer else [None] * len(batch)
+        for example, tokens in zip(batch, results, strict=True):
+            first, whole = prompt_hashes(example)
+            is_eval = split == "eval" or is_held_out(example, first, report.data)
+            if isinstance(tokens, RowError):
+                report.eval_rows_left_out += is_eval
+                report.reject(split, tokens.at(example.source, example.line))
+                continue
+            if sequencer and example.text and sequencer.renderer.spelt_control_token(example.text):
+                report.flag("control_tokens", example)
+            report.count(example, tokens, is_eval, whole)
+            yield example, tokens, is_eval
 
 
-def _examples(
-    paths: dict[str, Path],
-    source: Source,
-    split: str,
-    report: Report,
-    sequencer: Sequencer | None,
-    new_shaper: Callable[[], Shaper],
-) -> Iterator[Example]:
-    drawn = _draw(paths, source, split, report, sequencer, new_shaper) if source.samples else None
-    shaper, rows = new_shaper(), 0
-    for rows, example in enumerate(shaped_rows(paths, source, shaper, report.notices), 1):
+def _as_served(examples: Iterator[Example], readings: Readings) -> Iterator[Example]:
+    """Give a held-out row with no system prompt the one that all training rows share, as `serve` would."""
+    for example in examples:
+        if example.messages and example.system is None and readings.shared_system is not None:
+            example.messages.insert(0, {"role": "system", "content": readings.shared_system})
+        yield example
+
+
+def _examples(reading: Reading, report: Report, sequencer: Sequencer | None) -> Iterator[Example]:
+    """A source's usable rows. The report gets the others, and the account of the source."""
+    split = reading.split
+    drawn = _draw(reading, report.data, sequencer) if reading.source.samples else None
+    shaper = reading.new_shaper()
+    rows = 0
+    for rows, example in enumerate(reading.rows(shaper, report.notices), 1):
         if drawn is not None and rows - 1 not in drawn:
             continue
         if isinstance(example, Rejection) and example.reason == UNANSWERED:
@@ -107,31 +112,33 @@ def _examples(
         else:
             yield example
     report.objective = shaper.objective
-    if keys := [f"'{key}' ({name}, line {line})" for key, (name, line) in shaper.unread_keys.items()]:
+    keys = [f"'{key}' ({name}, line {line})" for key, (name, line) in shaper.unread_keys.items()]
+    if keys:
         report.notices.append(f"Inside turns, these are not understood and have no effect: {', '.join(keys)}.")
-    names = [name.removesuffix(SAVED_SUFFIX) for name in paths]
+    names = [name.removesuffix(SAVED_SUFFIX) for name in reading.paths]
     if not rows and all(map(is_feedback, names)):
         report.notices.append(f"A request log in data.{split} holds no corrected or approved reply yet.")
-    report.add_source(split, names, rows, list(shaper.shapes), list(shaper.unused_columns))
+    split_column = reading.own_split and reading.own_split.column
+    unused = [name for name in shaper.unused_columns if name != split_column]
+    report.add_source(split, names, rows, list(shaper.shapes), unused)
+    if rows and not (shaper.shapes or reading.source.teacher):
+        report.add_shapeless(split, names)
 
 
-def _draw(
-    paths: dict[str, Path],
-    source: Source,
-    split: str,
-    report: Report,
-    sequencer: Sequencer | None,
-    new_shaper: Callable[[], Shaper],
-) -> set[int]:
-    """Row numbers, drawn until `source.samples` are usable. Looking first costs less than tokenizing every row."""
+def _draw(reading: Reading, data: Data, sequencer: Sequencer | None) -> set[int]:
+    """Row numbers, drawn until `samples` are usable. Looking first costs less than tokenizing every row."""
 
     def rows() -> Iterator[Example | Rejection]:
-        return shaped_rows(paths, source, new_shaper(), [])
+        return reading.rows(reading.new_shaper(), [])
 
-    wanted, data, tested = source.samples or 0, report.data, set[int]()
-    passed_over = [
-        isinstance(row, Rejection) or (split == "train" and is_held_out(prompt_hashes(row)[0], data)) for row in rows()
-    ]
+    def is_passed_over(row: Example | Rejection) -> bool:
+        return isinstance(row, Rejection) or (
+            reading.split == "train" and is_held_out(row, prompt_hashes(row)[0], data)
+        )
+
+    wanted = reading.source.samples or 0
+    tested: set[int] = set()
+    passed_over = list(map(is_passed_over, rows()))
     for attempt in itertools.count():
         drawn = draw_rows(passed_over, wanted, data.seed)
         if sequencer is None or drawn <= tested or len(drawn) == len(passed_over):
@@ -144,46 +151,6 @@ def _draw(
         for number, tokens in zip(numbers, results, strict=True):
             passed_over[number] = isinstance(tokens, RowError)
     return drawn
-
-
-def shaped_rows(
-    paths: dict[str, Path], source: Source, shaper: Shaper, notices: list[str]
-) -> Iterator[Example | Rejection]:
-    rows = (shaper.examples(row, name, line) for name, line, row in source_rows(paths, source, notices))
-    unusable = 0
-    for row in itertools.islice(itertools.chain.from_iterable(rows), source.max_samples):
-        unusable = unusable + 1 if type(row) is Rejection else 0
-        if unusable > _MOST_UNUSABLE_IN_A_ROW:
-            raise InputError(f"Over {_MOST_UNUSABLE_IN_A_ROW:,} rows in a row cannot be used, such as {row}.")
-        yield row
-
-
-def source_rows(
-    paths: dict[str, Path], source: Source, notices: list[str]
-) -> Generator[tuple[str, int, Any], None, None]:
-    logged = {name: path for name, path in paths.items() if is_feedback(name) or (source.teacher and is_requests(name))}
-    yield from logged_rows(logged, source, notices)
-    for name, path in paths.items():
-        if name in logged:
-            continue
-        if is_requests(name):
-            raise InputError(f"{name} holds replies that nobody has approved. Name the log's folder instead.")
-        shown = name.removesuffix(SAVED_SUFFIX)
-        with path.open("rb") as stream:
-            for line, row in read_rows(stream, File(name, source, notices)):
-                yield shown, line, row
-
-
-def _reconsidered(paths: dict[str, Path], source: Source, report: Report) -> Source:
-    with contextlib.closing(source_rows(paths, source, [])) as rows:
-        name, _, first = next(rows, ("", 0, None))
-        if not (text := text_column(first, source)):
-            return source
-        more = (
-            row for _, _, row in itertools.islice(rows, min(ROWS_LOOKED_AT, source.max_samples or ROWS_LOOKED_AT) - 1)
-        )
-        top = [row | {text: ""} for row in itertools.chain([first], more) if isinstance(row, dict)]  # texts may be long
-    return reconsidered(source, text, top, name, report.objective, report.notices)
 
 
 def _batches(examples: Iterator[Example]) -> Iterator[list[Example]]:

@@ -1,6 +1,5 @@
 """The step that reads a source for `evaluate` and `predict`, a row at a time and with no model's tokenizer."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -8,12 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.columns import column_key
-from tunelathe.data.example import Example, Rejection, RowError
+from tunelathe.data.column_names import is_path, matches, with_paths
+from tunelathe.data.example import Example, PassedOver, Rejection, RowError
 from tunelathe.data.fetch import fetched_source
+from tunelathe.data.lookalikes import FirstRows, check_prompt, check_system, with_class
 from tunelathe.data.predictions import COLUMNS, line_of
-from tunelathe.data.prepare import shaped_rows, source_rows
+from tunelathe.data.rows import looking_at, shaped_rows, source_rows
 from tunelathe.data.shapes import Shaper
+from tunelathe.data.splits import own_split
 from tunelathe.data.tokens import CASES, Case
 from tunelathe.data.values import shown_json
 from tunelathe.errors import InputError
@@ -32,22 +33,28 @@ Row = tuple[dict[str, Any], Case | Rejection]
 
 def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
     """Rows that cannot be used are left out if they are to be scored. Otherwise they keep their place, with no case."""
-    source, paths = fetched_source(inputs["files"], "train", 0, work.source)
-    source = _with_trained_columns(source, paths, work)
+    source, paths = source_of(work, inputs["files"])
     outputs = {name: context.folder(name) for name in ("eval", "columns")}
-    faults, left_out, rows = list[Rejection](), 0, 0
+    read = _answered if work.with_answers else _asked
+    faults: list[Rejection] = []
+    rows = left_out = passed_over = 0
     with (outputs["eval"] / CASES).open("wb") as cases, (outputs["columns"] / COLUMNS).open("wb") as columns:
-        for rows, (row, case) in enumerate((_answered if work.with_answers else _asked)(paths, source, context), 1):
+        for rows, (row, case) in enumerate(read(paths, source, context), 1):
             if isinstance(case, Rejection):
-                faults, left_out = [*faults, case][:_SHOWN_FAULTS], left_out + 1
-            if isinstance(case, Case) or not work.with_answers:
-                cases.write(line_of(dataclasses.asdict(case) if isinstance(case, Case) else None))
+                faults = [*faults, case][:_SHOWN_FAULTS]
+                left_out += 1
+                passed_over += isinstance(case, PassedOver)
+                cases.write(b"" if work.with_answers else line_of(None))
+                columns.write(b"" if work.with_answers else line_of(shown_json(row)))
+            else:
+                cases.write(line_of(dataclasses.asdict(case)))
                 columns.write(line_of(shown_json(row)))
             if rows % 1000 == 0:
                 context.progress(Progress(done=rows, unit="row"))
     if not rows:
         raise InputError(f"{work.source.source} has no rows. Check that it is not empty.")
-    if left_out == rows or (work.with_answers and left_out > _MOST_LEFT_OUT * rows):
+    has_too_many_faults = left_out - passed_over > _MOST_LEFT_OUT * (rows - passed_over)
+    if left_out == rows or (work.with_answers and has_too_many_faults):
         raise InputError(
             f"{left_out:,} of {rows:,} rows cannot be used. Repair them, or name their columns, as in "
             f"--set data.columns.prompt=text{' --set data.columns.response=label' if work.with_answers else ''}."
@@ -59,14 +66,29 @@ def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
     return Result(outputs, {"rows": rows, "rejected_rows": left_out})
 
 
+def source_of(work: ReadRows, files: Path) -> tuple[Source, dict[str, Path]]:
+    """How the step reads its source, and that source's files."""
+    source, paths = fetched_source(files, "train", 0, work.source)
+    source = _with_trained_columns(source, paths, work)
+    with looking_at(paths, source) as rows:
+        top = FirstRows(rows, source, with_answers=work.with_answers)
+        check_prompt(top)
+        check_system(top, has_default=True, is_only_use=True)
+        return with_class(top, "sft", []), paths
+
+
 def _with_trained_columns(source: Source, paths: dict[str, Path], work: ReadRows) -> Source:
-    if source.columns.names or not (columns := work.trained_columns):
+    """The source with the model's own columns, if it has them. Nothing could show that their positions fit it."""
+    columns = work.trained_columns
+    if not columns or columns.positions or source.columns.says("messages", "prompt", "response"):
         return source
-    trained = source.model_copy(update={"columns": columns})
-    with contextlib.closing(source_rows(paths, trained, [])) as rows:
+    trained = source.model_copy(update={"columns": columns.model_copy(update=source.columns.given)})
+    with looking_at(paths, trained) as rows:
         first: dict[str, Any] = next((row for *_, row in itertools.islice(rows, 100) if isinstance(row, dict)), {})
-    needed = filter(None, [columns.messages, columns.prompt, *as_list(columns.response if work.with_answers else None)])
-    return trained if set(map(column_key, needed)) <= set(map(column_key, first)) else source
+    wanted = [columns.messages, columns.prompt, *as_list(columns.response if work.with_answers else None)]
+    needed = [str(name) for name in wanted if name]
+    first = with_paths(first, filter(is_path, needed))
+    return trained if all(matches(first, name) for name in needed) else source
 
 
 def _asked(paths: dict[str, Path], source: Source, context: Context) -> Iterator[Row]:
@@ -76,11 +98,14 @@ def _asked(paths: dict[str, Path], source: Source, context: Context) -> Iterator
             example = shaper.question(row, name, line)
             yield example.columns, _case(example, example.messages, {"content": ""})
         except RowError as error:
-            yield row if isinstance(row, dict) else {}, Rejection(name, line, str(error))
+            yield row if isinstance(row, dict) else {}, error.at(name, line)
 
 
 def _answered(paths: dict[str, Path], source: Source, context: Context) -> Iterator[Row]:
-    for example in shaped_rows(paths, source, Shaper(source, None), context.notices):
+    with looking_at(paths, source) as rows:
+        own = own_split(rows, source)
+    examples = shaped_rows(paths, source, Shaper(source, None), context.notices)
+    for example in own.apply(examples, takes_training=False, takes_held_out=True) if own else examples:
         if isinstance(example, Rejection):
             yield {}, example
         elif not example.messages:

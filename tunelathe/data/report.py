@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import operator
 from array import array
 from collections import Counter
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tunelathe.data.defaults import DefaultsFinder
-from tunelathe.data.example import Example, Rejection
+from tunelathe.data.defaults import Defaults, DefaultsFinder
+from tunelathe.data.example import Example, PassedOver, Rejection
 from tunelathe.data.feedback import is_feedback
 from tunelathe.data.sequences import Tokens, unpack_ids
 from tunelathe.files import write_json
@@ -20,6 +21,9 @@ from tunelathe.recipe.train import Objective
 _LISTED = 20
 _BINS = 10
 _FEW_SYSTEM_PROMPTS = 50
+_CONTENT = operator.attrgetter(
+    "messages", "tools", "chosen", "rejected", "label", "text", "tokens", "chat_template_kwargs"
+)
 _FLAGS = {
     "overlap": "training rows have a prompt that is also in the eval rows",
     "truncated": "rows were cut to data.max_length",
@@ -41,7 +45,9 @@ class Report:
         self.tried: Counter[str] = Counter()
         """Rows of each split that were wanted, which is fewer than were read where a sample is drawn."""
         self.first: tuple[Example, Tokens | None] | None = None
-        self.shared = DefaultsFinder()
+        self._shared: dict[bool, DefaultsFinder] = {}
+        """By whether the rows come from a request log."""
+        self._shapeless: list[tuple[str, list[str]]] = []
         self._sources: list[dict[str, Any]] = []
         self._rejected: dict[str, list[Rejection]] = {"train": [], "eval": []}
         self._flagged: dict[str, dict[str, Any]] = {name: {"count": 0, "rows": []} for name in _FLAGS}
@@ -56,6 +62,15 @@ class Report:
 
     def add_source(self, split: str, files: list[str], rows: int, shapes: list[str], unused: list[str]) -> None:
         self._sources.append({"split": split, "files": files, "rows": rows, "shapes": shapes, "unused_columns": unused})
+
+    def add_shapeless(self, split: str, files: list[str]) -> None:
+        """Note a source none of whose rows could be read."""
+        self._shapeless.append((split, files))
+
+    @property
+    def defaults(self) -> Defaults:
+        """What the training rows share. Callers send what they like, so a log has a say only if it is all there is."""
+        return (self._shared.get(False) or self._shared.get(True) or DefaultsFinder()).defaults
 
     def reject(self, split: str, rejection: Rejection) -> None:
         self._rejected[split].append(rejection)
@@ -72,7 +87,7 @@ class Report:
             self.flag("truncated", example)
         if tokens and tokens.last and tokens.last.options != example.chat_template_kwargs:
             self.flag("thinking", example)
-        system = hash("".join([turn["content"] for turn in example.messages[:1] if turn["role"] == "system"]))
+        system = hash(example.system or "")
         if self.first is None or not (is_eval or self.training_rows):  # a training row, if there is one
             self.first = example, tokens
         if example.is_taught:
@@ -82,7 +97,11 @@ class Report:
             self._eval_prompts.add(prompt_hash)
             self._eval_systems.setdefault(system, []).append(example.origin)
             return
-        self.shared.add(example, tokens.last.options if tokens and tokens.last else example.chat_template_kwargs)
+        if example.is_logged not in self._shared:
+            self._shared[example.is_logged] = DefaultsFinder()
+        self._shared[example.is_logged].add(
+            example, tokens.last.options if tokens and tokens.last else example.chat_template_kwargs
+        )
         if len(self._training_systems) <= _FEW_SYSTEM_PROMPTS:
             self._training_systems.add(system)
         if prompt_hash in self._eval_prompts:
@@ -96,7 +115,7 @@ class Report:
             self._hashes.append(hash(tuple(tokens.sequences)))
         else:
             self._lengths.append(len(example.tokens[0].input_ids) if example.tokens else example.characters)
-            self._hashes.append(hash(str(dataclasses.replace(example, source="", line=0))))
+            self._hashes.append(hash(repr(_CONTENT(example))))
 
     def problems(self) -> list[str]:
         """The findings that stop a run."""
@@ -105,20 +124,36 @@ class Report:
             for source in self._sources
             if not (source["rows"] or all(map(is_feedback, source["files"])))  # a new request log has none yet
         ]
-        for split, faults in self._rejected.items():
-            rows = self.tried[split]
+        for split, rejected in self._rejected.items():
+            faults = [fault for fault in rejected if not isinstance(fault, PassedOver)]
+            rows = self.tried[split] - (len(rejected) - len(faults))
             if len(faults) > self.data.max_rejected * rows:
                 problems.append(
                     f"{len(faults)} of {rows} rows in data.{split} cannot be used. Repair them, or raise "
                     f"data.max_rejected from {self.data.max_rejected:g}." + "".join(f"\n  {f}" for f in faults[:5])
                 )
+            elif self.data.max_rejected < 1:
+                problems += self._lost_sources(split, faults)
         if not (problems or self.training_rows):
             problems.append("No rows are left to train on. Add rows, or lower data.holdout.")
+        if len(self._labels) == 1:
+            label = str(next(iter(self._labels))).lower()
+            problems.append(f"Every label is {label}, and KTO needs both kinds. Add rows with the other label.")
         return problems
+
+    def _lost_sources(self, split: str, faults: list[Rejection]) -> list[str]:
+        """A problem for each source that is lost whole, however small its share of the rows."""
+        lost = [files for each, files in self._shapeless if each == split and not all(map(is_feedback, files))]
+        firsts = [next((fault for fault in faults if fault.source in files), None) for files in lost]
+        return [
+            f"No row of {fault.source} in data.{split} can be used. Repair it, or give it its own `columns`.\n  {fault}"
+            for fault in firsts
+            if fault
+        ]
 
     def as_json(self) -> dict[str, Any]:
         rejected = [fault for faults in self._rejected.values() for fault in _in_file_order(faults)]
-        notices = self.notices + self.shared.defaults.notices
+        notices = self.notices + self.defaults.notices
         if rejected:
             notices.append(f"{len(rejected)} rows were left out, the first at {rejected[0]}.")
         for name, flagged in self._flagged.items():
@@ -135,10 +170,8 @@ class Report:
             if odd:
                 notices.append(
                     f"{len(odd)} held-out rows differ from every training row in their system prompt, or in having "
-                    f"one, first {odd[0]}. Their score may be far lower for that; `system` gives a source's rows one."
+                    f"one, first {odd[0]}. They are scored under their own."
                 )
-        if len(self._labels) == 1:
-            notices.append(f"Every label is {str(next(iter(self._labels))).lower()}, and KTO needs both kinds.")
         example, tokens = self.first or (None, None)
         return {
             "objective": self.objective,
@@ -149,7 +182,7 @@ class Report:
             "labels": {"desirable": self._labels[True], "undesirable": self._labels[False]} if self._labels else None,
             "lengths": self._histogram("tokens" if tokens or (example and example.tokens) else "characters"),
             "longest": self.longest or None,
-            "defaults": self.shared.defaults.model_dump(),
+            "defaults": self.defaults.model_dump(),
             **(
                 {"model_labelled": {key: self._taught[key] for key in ("train_rows", "eval_rows")}}
                 if self._taught

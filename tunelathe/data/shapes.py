@@ -4,25 +4,19 @@ import contextlib
 from collections import Counter
 from typing import Any
 
-from tunelathe.data.columns import (
-    MASK_COLUMNS,
-    OBJECTIVES,
-    ColumnMap,
-    ShapeError,
-    map_columns,
-    map_question,
-    parse_label,
-)
-from tunelathe.data.example import Example, Message, Rejection, RowError
+from tunelathe.data.api_calls import is_failure, read_request, read_response
+from tunelathe.data.cells import CellFinder
+from tunelathe.data.columns import OBJECTIVES, ColumnMap, ShapeError, parse_label
+from tunelathe.data.example import Example, LoggedRow, Message, PassedOver, PassedOverError, Rejection, RowError
+from tunelathe.data.masks import speaks_of_training
 from tunelathe.data.parts import read_content
-from tunelathe.data.tokens import Sequence
-from tunelathe.data.turns import TurnReader, check_turns, read_tools, read_transcript, take_tools
-from tunelathe.data.values import as_text, dump_json, plain_json, refuse_repeated, structure
-from tunelathe.recipe.data import Source
+from tunelathe.data.pretokenized import read_sequences
+from tunelathe.data.turns import WEIGHT_IN, TurnReader, check_turns, read_tools, read_transcript, take_tools
+from tunelathe.data.values import as_text, plain_json, refuse_repeated, structure
+from tunelathe.errors import InputError
+from tunelathe.recipe.data import Columns, Source
 from tunelathe.recipe.train import Objective
 
-_UNTRAINED = -100
-_MOST_MAPPINGS = 1000
 _MOST_KEYS_NAMED = 20
 _NOT_OPTIONS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
@@ -33,13 +27,22 @@ class Shaper:
     def __init__(self, source: Source, objective: Objective | None) -> None:
         self.objective = objective
         self.shapes: Counter[str] = Counter()
-        self.unused_columns: dict[str, None] = {}
         self.unread_keys: dict[str, tuple[str, int]] = {}
         """Keys inside turns and parts that had no effect, each with the file and line where it was first met."""
         self._source = source
         self._origin = ("", 0)
         self._turns = TurnReader(source.tags, self._note)
-        self._mappings: dict[tuple[str, ...], ColumnMap] = {}
+        self._is_training = objective is not None
+        """Whether what a row says of training matters. A teacher's questions are trained on, and `predict`'s not."""
+        self._answered = CellFinder(source.columns, source.shape, with_answers=True)
+        self._asked = CellFinder(source.columns, None, with_answers=False, for_training=self._is_training)
+        # The log has a shape of its own, whatever the columns of the sources beside it.
+        self._logged = CellFinder(Columns(), None, with_answers=True)
+        self._logged_asked = CellFinder(Columns(), None, with_answers=False)
+
+    @property
+    def unused_columns(self) -> dict[str, None]:
+        return self._answered.unused_columns
 
     def examples(self, row: Any, name: str, line: int) -> list[Example | Rejection]:
         """A row's examples: one, unless it only holds other rows, as SQuAD's articles hold passages and questions."""
@@ -48,16 +51,15 @@ class Shaper:
         except RowError as error:
             inner = self._inner_rows(row) if isinstance(error, ShapeError) else []
             found = [example for each in inner for example in self.examples(each, name, line)]
-            has_answers = any(isinstance(each, Example) and not each.text for each in found)
-            return found if has_answers else [Rejection(name, line, str(error))]
+            has_answers = any(type(each) is PassedOver or (type(each) is Example and not each.text) for each in found)
+            return found if has_answers else [error.at(name, line)]
 
     def question(self, row: Any, name: str, line: int) -> Example:
         """What a row asks, without any answer that it has. Raises RowError."""
-        self._origin, row = (name, line), row if type(row) is dict else self._as_object(row)
-        mapping = self._mappings.get(tuple(row)) or map_question(row, self._source)
-        if len(self._mappings) < _MOST_MAPPINGS:
-            self._mappings[tuple(row)] = mapping
-        example, cells = Example(name, line, [], columns=row), self._cells(row, mapping)
+        example = self._begin(row, name, line)
+        finder = self._logged_asked if example.is_logged else self._asked
+        mapping, cells = finder.find(example.columns, None, name, line)
+        cells = _with_request(cells)
         messages = self._prompt(cells, mapping)
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
@@ -65,6 +67,12 @@ class Shaper:
         self._add_system(messages, cells)
         self._fill_context(example, messages, cells)
         return example
+
+    def _begin(self, row: Any, name: str, line: int) -> Example:
+        self._origin = name, line
+        if type(row) is dict:
+            return Example(name, line, [], columns=row)
+        return Example(name, line, [], columns=self._as_object(row), is_logged=type(row) is LoggedRow)
 
     def _inner_rows(self, row: dict[str, Any]) -> list[dict[str, Any]]:
         """The objects in the row's one list of them, each with the row's other columns."""
@@ -79,40 +87,32 @@ class Shaper:
         return [outer | item for item in row[lists[0]]]
 
     def _example(self, row: Any, name: str, line: int) -> Example:
-        self._origin = name, line
-        if type(row) is not dict:
-            row = self._as_object(row)
-        mapping = self._mappings.get(tuple(row)) or self._map_columns(row)
-        if mapping.passed_label and parse_label(row[mapping.passed_label]) is not None:
-            mapping = self._map_columns(row)
-        cells = self._cells(row, mapping)
-        example = Example(name, line, [], columns=row)
+        self._is_training = True
+        example = self._begin(row, name, line)
+        finder = self._logged if example.is_logged else self._answered
+        mapping, cells = finder.find(example.columns, self.objective, name, line)
         if mapping.shape == "text":
             example.text = as_text(cells["text"], "the text")
             if not example.text.strip():
                 raise RowError("the text is empty")
         elif mapping.shape == "tokens":
-            example.tokens = self._tokens(cells)
+            example.tokens = read_sequences(cells, self.objective)
         else:
             self._fill_chat(example, cells, mapping)
         if self.objective is None:
             self.objective = "dpo" if len(example.tokens or []) == 2 else OBJECTIVES[mapping.shape][0]
-            self._mappings.clear()
+            finder.forget()
         self.shapes[mapping.shape] += 1
         return example
 
-    def _cells(self, row: dict[str, Any], mapping: ColumnMap) -> dict[str, Any]:
-        for column in mapping.media:
-            if row[column]:
-                raise RowError(f"it has '{column}', and only text can be trained on")
-        cells = {role: row[column] for role, column in mapping.columns.items()}
-        fields = {key: row[column] for key, column in mapping.fields.items()}
-        for value in (*cells.values(), *fields.values()):
-            if type(value) is RowError:
-                raise value
-        return cells | {"response": dump_json(fields)} if fields else cells
-
     def _note(self, key: str) -> None:
+        """Remember a key that has no effect. One that may mask a turn must have one."""
+        if self._is_training and speaks_of_training(key) and not key.startswith(WEIGHT_IN):
+            name, line = self._origin
+            raise InputError(
+                f"{name}, line {line} has '{key:.40}' inside a turn, which speaks of training but is not understood. "
+                "Write `weight: 0` in each turn that is not to be trained, and remove that key."
+            )
         if len(self.unread_keys) < _MOST_KEYS_NAMED:
             self.unread_keys.setdefault(key[:40], self._origin)
 
@@ -126,26 +126,20 @@ class Shaper:
     def _as_object(self, row: Any) -> Any:
         if isinstance(row, RowError):
             raise row
+        if isinstance(row, LoggedRow):
+            return row
         refuse_repeated(row)
         if isinstance(row, list) and self._turns.are_turns(row):
             return {"messages": row}
         raise RowError("not a JSON object")
 
-    def _map_columns(self, row: dict[str, Any]) -> ColumnMap:
-        mapping = map_columns(row, self._source, self.objective)
-        if len(self._mappings) < _MOST_MAPPINGS:
-            self.unused_columns |= dict.fromkeys(mapping.unused)
-            self._mappings[tuple(row)] = mapping
-        return mapping
-
-    def _fill_chat(self, example: Example, cells: dict[str, Any], mapping: ColumnMap) -> None:
-        if isinstance(request := cells.get("prompt"), dict) and "messages" in request:  # OpenAI's preference format
-            cells = cells | {"messages": request["messages"], "tools": request.get("tools")}
+    def _fill_chat(self, example: Example, given: dict[str, Any], mapping: ColumnMap) -> None:
+        cells = _with_request(given)
         messages = self._prompt(cells, mapping)
         if mapping.shape == "preference":
             messages, example.chosen, example.rejected = self._pair(messages, cells, mapping)
         elif "response" in cells:
-            messages += self._answer(messages, cells, mapping)
+            messages += self._answer(messages, cells, mapping, is_request=cells is not given)
         self._add_system(messages, cells)
         if example.chosen and example.rejected:
             for side in (example.chosen, example.rejected):
@@ -173,12 +167,26 @@ class Shaper:
         if cells.get("options"):
             example.chat_template_kwargs = read_options(cells["options"])
 
-    def _answer(self, prompt: list[Message], cells: dict[str, Any], mapping: ColumnMap) -> list[Message]:
-        column, is_answered = mapping.columns["response"], prompt[-1]["role"] == "assistant"
-        is_stray = "messages" in cells and not self._source.columns.response
-        if is_stray and (is_answered if mapping.shape == "labelled" else any(t["role"] == "assistant" for t in prompt)):
+    def _answer(
+        self, prompt: list[Message], cells: dict[str, Any], mapping: ColumnMap, *, is_request: bool
+    ) -> list[Message]:
+        """The turns that the response's column adds. Beside a conversation that has its answer, it adds none."""
+        column = mapping.columns["response"]
+        is_answered = prompt[-1]["role"] == "assistant"
+        is_stray = "messages" in cells and not self._source.columns.says("response")
+        if is_stray and is_answered:
             return []
-        answer = self._said(_span_text(cells["response"]), "assistant", column)
+        value = cells["response"]
+        turn = None if mapping.fields else read_response(value)
+        if turn is None and (is_request or (value and "messages" in cells)) and is_failure(value):
+            raise PassedOverError("its request has no reply")
+        has_replies = mapping.shape != "labelled" and any(each["role"] == "assistant" for each in prompt)
+        answers_last_turn = prompt[-1]["role"] == "user" and value not in (None, "")
+        if (turn or is_request) and not is_answered:
+            _untrain(prompt)  # each earlier reply was the response of a request of its own
+        elif is_stray and has_replies and not answers_last_turn:
+            return []
+        answer = self._said(turn or _span_text(value), "assistant", column)
         if not (is_answered and answer[0]["role"] == "assistant"):
             return answer
         if "messages" in cells and answer[0]["content"] == prompt[-1]["content"]:
@@ -193,9 +201,7 @@ class Shaper:
         if isinstance(prompt := cells["prompt"], dict) and prompt and all(str(key).isdigit() for key in prompt):
             raise RowError("it is a whole table, as pandas writes one by default; use to_json(orient='records')")
         messages = self._said(prompt, "user", mapping.columns["prompt"])
-        for message in messages:
-            if message["role"] == "assistant":
-                message["weight"] = 0  # a prompt given as turns is context, as in TRL
+        _untrain(messages)  # a prompt given as turns is context, as in TRL
         if "input" in cells and (more := self._text(cells["input"], f"'{mapping.columns['input']}'")).strip():
             messages[-1]["content"] = "\n".join(filter(None, [messages[-1]["content"], more]))
         return self._history(cells["history"]) + messages if cells.get("history") else messages
@@ -243,12 +249,6 @@ class Shaper:
             raise RowError("the chosen and the rejected answer do not follow one shared prompt")
         return prompt, chosen, rejected
 
-    def _tokens(self, cells: dict[str, Any]) -> list[Sequence]:
-        is_pair = "chosen_input_ids" in cells
-        if self.objective and is_pair != (self.objective in ("dpo", "rm")):
-            raise RowError(f"these tokens are for {'dpo' if is_pair else 'sft'}, not {self.objective}")
-        return [_sequence(cells, side) for side in (("chosen_", "rejected_") if is_pair else ("",))]
-
 
 def read_options(value: Any) -> dict[str, Any] | None:
     """Read chat_template_kwargs."""
@@ -258,6 +258,18 @@ def read_options(value: Any) -> dict[str, Any] | None:
     if taken := _NOT_OPTIONS.intersection(options or ()):
         raise RowError(f"chat_template_kwargs cannot set '{min(taken)}'")
     return options or None
+
+
+def _with_request(cells: dict[str, Any]) -> dict[str, Any]:
+    """The cells with those of the request that stands for the prompt. They are the same object if none does."""
+    request = read_request(cells.get("prompt") or cells.get("messages"))
+    return cells | request if request else cells
+
+
+def _untrain(turns: list[Message]) -> None:
+    for turn in turns:
+        if turn["role"] == "assistant":
+            turn["weight"] = 0
 
 
 def _span_text(value: Any) -> Any:
@@ -279,41 +291,3 @@ def _merged(given: list[Message], shared: list[Message]) -> list[Message]:
         raise RowError("the prompt differs from the one that the chosen and the rejected answer start with")
     has_system = not shared or shared[0]["role"] == "system"
     return shared if has_system else [turn for turn in given[:1] if turn["role"] == "system"] + shared
-
-
-def _sequence(cells: dict[str, Any], side: str) -> Sequence:
-    def numbers(name: str, side: str = side) -> list[int] | None:
-        if cells.get(side + name) is None:
-            return None
-        values = structure(cells[side + name], f"'{side}{name}'")
-        try:
-            if isinstance(values, list):
-                return [value if isinstance(value, int) else int(str(value)) for value in values]
-        except ValueError:
-            pass
-        raise RowError(f"'{side}{name}' is not a list of whole numbers")
-
-    ids = numbers("input_ids") or []
-    masks = {name: numbers(name) for name in MASK_COLUMNS}
-    trained = [True] * len(ids)
-    for name, mask in masks.items():
-        if mask is None:
-            continue
-        if len(mask) != len(ids):
-            raise RowError(f"'{side}{name}' has {len(mask)} values for {len(ids)} tokens")
-        if name == "labels":
-            if any(label not in (_UNTRAINED, token) for label, token in zip(mask, ids, strict=True)):
-                raise RowError(f"'{side}labels' differ from the tokens; they must not be shifted")
-            mask = [label != _UNTRAINED for label in mask]
-        trained = [old and bool(new) for old, new in zip(trained, mask, strict=True)]
-    kept = [index for index, real in enumerate(masks["attention_mask"] or [1] * len(ids)) if real]
-    ids, trained = [ids[index] for index in kept], [trained[index] for index in kept]
-    prompt = numbers("input_ids", "prompt_") or []
-    if ids[: len(prompt)] == prompt:
-        ids, trained = ids[len(prompt) :], trained[len(prompt) :]
-    ids, trained = prompt + ids, [False, *([False] * len(prompt) + trained)[1:]]
-    if not any(trained):
-        raise RowError("no token is trained")
-    if not 0 <= min(ids) <= max(ids) < 2**31:
-        raise RowError("a token id is out of range")
-    return Sequence(ids, trained, side != "rejected_")

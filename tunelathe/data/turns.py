@@ -12,6 +12,8 @@ from tunelathe.models.template import REASONING_KEYS, TOOL_LIST_KEYS
 from tunelathe.recipe.data import Tags
 
 MOST_TURNS = 5000
+WEIGHT_IN = "a weight in"
+"""How the note begins for a turn that asks to be trained, and is not the assistant's."""
 
 _ROLES = {
     alias: role
@@ -118,7 +120,7 @@ class TurnReader:
         if role == "assistant":
             message |= _reasoning(content, given) | _masks(content, given, "tool_calls" in message)
         elif given.is_trained() or content.reasoning:  # only data.train_on can train a prompt
-            self._note(f"{'reasoning' if content.reasoning else 'a weight'} in a {role} turn")
+            self._note(f"{'reasoning in' if content.reasoning else WEIGHT_IN} a {role} turn")
         for key in TOOL_LIST_KEYS if role != "assistant" else ():
             message |= {key: tools} if (tools := given.take(key)) else {}
         given.note_rest(self._note)

@@ -26,6 +26,7 @@ class Repeated(dict[str, Any]):
     """An object that had the key `key` twice, of which JSON readers silently keep the second."""
 
     key: str
+    pairs: list[tuple[str, Any]]
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -34,6 +35,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return value
     seen: set[str] = set()
     repeated = Repeated(value)
+    repeated.pairs = pairs
     for key, _ in pairs:
         if key in seen:
             repeated.key = key

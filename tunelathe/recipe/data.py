@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
 
 from tunelathe.recipe.base import Count, Integer, Location, Number, Settings, as_list
 from tunelathe.recipe.teacher import Teacher
@@ -14,28 +14,63 @@ Shape = Literal["messages", "prompt_response", "preference", "labelled", "text",
 _SECRET_PARAMETER = re.compile(r"(^|[-_])(sig|signature|token|secret|password|credential|api_?key|auth)$|^key$", re.I)
 
 
-class Columns(Settings):
-    """Which column of a file holds what."""
+def _check_column(value: Any) -> Any:
+    if value is True or not isinstance(value, str | int | list | None) or (isinstance(value, int) and value < 0):
+        raise ValueError("must be a column's name, a path such as data.text, or a position counted from 0.")
+    return value
 
-    messages: str | None = None
-    prompt: str | None = None
-    input: str | None = None
+
+Column = str | StrictInt
+_Checked = BeforeValidator(_check_column)
+_Needed = Annotated[Column | None, _Checked]
+_Optional = Annotated[Column | Literal[False] | None, _Checked]
+
+
+class Columns(Settings):
+    """Which column holds what: by its name, by a path such as `data.text`, or by its position in a table, from 0.
+
+    `false` says that no column does, whatever the columns are called.
+    """
+
+    added = {"weight": None, "split": None}
+
+    messages: _Needed = None
+    prompt: _Needed = None
+    input: _Optional = None
     """Text that follows the prompt on a new line."""
-    response: str | Annotated[list[str], Field(min_length=1)] | None = None
+    response: Annotated[Column | Annotated[list[Column], Field(min_length=1)] | None, _Checked] = None
     """A list of columns makes one JSON answer, with their names as its keys."""
-    system: str | None = None
-    history: str | None = None
+    system: _Optional = None
+    history: _Optional = None
     """Earlier [prompt, response] pairs."""
-    tools: str | None = None
-    chosen: str | None = None
-    rejected: str | None = None
-    label: str | None = None
+    tools: _Optional = None
+    chosen: _Needed = None
+    rejected: _Needed = None
+    label: _Needed = None
     """Whether the answer is desirable, for KTO."""
-    text: str | None = None
+    text: _Needed = None
+    weight: _Optional = None
+    """Whether the row is trained on, as 0 or 1."""
+    split: _Optional = None
+    """Whether the row is for training or held out, as in `train` and `test`."""
 
     @property
-    def names(self) -> list[str]:
-        return [name for _, value in self if value for name in as_list(value)]
+    def given(self) -> dict[str, Any]:
+        """What is said of each role that is not left to be found."""
+        return {role: value for role, value in self if value not in (None, "")}
+
+    @property
+    def names(self) -> list[Column]:
+        """All that is said, as one list. It is empty when every role is left to be found."""
+        return [name for value in self.given.values() for name in as_list(value)]
+
+    @property
+    def positions(self) -> list[int]:
+        return [name for name in self.names if type(name) is int]  # False is an int too
+
+    def says(self, *roles: str) -> bool:
+        """Whether any of these roles is given a column, or `false`."""
+        return not self.given.keys().isdisjoint(roles)
 
 
 class Tags(Settings):
@@ -55,6 +90,7 @@ class Tags(Settings):
 
 class Source(Settings):
     placement = frozenset({"source", "force_download", "teacher"})  # a teacher enters keys through its answers
+    added = {"header": None}
 
     source: Location
     """A file, folder, glob or archive, here or on s3://; an http(s) URL; hf://OWNER/NAME; or ms://OWNER/NAME."""
@@ -63,7 +99,7 @@ class Source(Settings):
     subset: str | None = None
     """A configuration of a hub data set."""
     split: str | None = None
-    """A split of a hub data set or of a folder."""
+    """A split of a hub data set, of a folder, or of rows that have a column such as `split`."""
     folder: str | None = None
     """A folder inside a hub data set or an archive."""
     revision: str | None = None
@@ -78,6 +114,8 @@ class Source(Settings):
     """Of text files that are not Unicode, such as cp1252."""
     sheet: str | None = None
     """The worksheet of an xlsx file."""
+    header: bool | None = None
+    """Whether a table has a line of names. It has, unless `columns` gives only positions and no usual name is there."""
     sample_by: Literal["line", "paragraph", "document"] = "line"
     """What one row of a plain text file is."""
     shape: Shape | None = None
@@ -157,7 +195,7 @@ class Data(Settings):
     system: str | None = None
     """For every source that has no `system` of its own."""
     columns: Columns | None = None
-    """For every source that has no `columns` of its own, and is no entry of a dataset_info.json."""
+    """For every source that has no `columns` of its own, and is no request log or entry of a dataset_info.json."""
     holdout: Number = Field(0.05, ge=0, lt=1)
     """The share of prompts to hold out; 0 for none."""
     mix: Literal["concatenate", "interleave_shortest", "interleave_longest"] = "concatenate"

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import IO
+from typing import IO, Literal
 
+from tunelathe.data.readers.delimited import delimited_rows
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX, read_json_rows, saved_rows
-from tunelathe.data.readers.tables import delimited_rows
 from tunelathe.data.readers.text import File, Row, decoded, text_rows
 from tunelathe.errors import InputError
 
-__all__ = ["File", "read_rows"]
+__all__ = ["File", "Format", "file_format", "read_rows"]
+
+Format = Literal["saved", "columnar", "workbook", "json", "text", "delimited"]
 
 _NOT_DATA = {
     b"\xd0\xcf\x11\xe0": "is an old .xls workbook, or one with a password. Save it as plain .xlsx or CSV",
@@ -23,7 +25,30 @@ _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')
 
 
 def read_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
-    """Read a file's rows. The content decides the format, and the name only between tables and plain text."""
+    """Read a file's rows, whatever its format."""
+    found = file_format(stream, file)
+    if found == "saved":
+        yield from saved_rows(stream)
+    elif found == "columnar":
+        from tunelathe.data.readers.columnar import columnar_rows
+
+        yield from columnar_rows(stream, file)
+    elif found == "workbook":
+        from tunelathe.data.readers.workbook import workbook_rows
+
+        yield from workbook_rows(stream, file)
+    else:
+        with decoded(stream, file) as (text, head):
+            if found == "json":
+                yield from read_json_rows(text, head, file)
+            elif found == "text":
+                yield from text_rows(text, file)
+            else:
+                yield from delimited_rows(text, head, file)
+
+
+def file_format(stream: IO[bytes], file: File) -> Format:
+    """The content decides the format, and the name only between tables and plain text. The stream is rewound."""
     suffix = PurePosixPath(file.name).suffix.lower()
     magic = stream.read(32)
     stream.seek(0)
@@ -31,27 +56,24 @@ def read_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
         if magic.startswith(start):
             raise InputError(f"{file.name} {problem}.")
     if suffix == SAVED_SUFFIX:
-        yield from saved_rows(stream)
-    elif magic.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")) or suffix in (".parquet", ".arrow"):
-        from tunelathe.data.readers.columnar import columnar_rows
-
-        yield from columnar_rows(stream, file, magic)
-    elif magic.startswith(b"PK\x03\x04"):
-        from tunelathe.data.readers.workbook import workbook_rows
-
-        yield from workbook_rows(stream, file)
-    else:
-        with decoded(stream, file) as (text, head):
-            if suffix != ".txt" and _WEB_PAGE.match(head):
-                raise InputError(f"{file.name} is a web page, not data. Use the address of the raw file.")
-            if _JSON_START.match(head) or suffix in (".json", ".jsonl", ".ndjson"):
-                yield from read_json_rows(text, head, file)
-            elif suffix in (".txt", ".md", ".text") and not _has_header(head, file):
-                yield from text_rows(text, file)
-            else:
-                yield from delimited_rows(text, head, file)
+        return "saved"
+    if magic.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")) or suffix in (".parquet", ".arrow"):
+        return "columnar"
+    if magic.startswith(b"PK\x03\x04"):
+        return "workbook"
+    with decoded(stream, file) as (_, head):
+        if suffix != ".txt" and _WEB_PAGE.match(head):
+            raise InputError(f"{file.name} is a web page, not data. Use the address of the raw file.")
+    stream.seek(0)
+    if _JSON_START.match(head) or suffix in (".json", ".jsonl", ".ndjson"):
+        if file.source.columns.positions:
+            raise InputError(f"{file.name} is JSON, whose keys have no positions. Give its source `columns` by name.")
+        return "json"
+    return "text" if suffix in (".txt", ".md", ".text") and not _is_table(head, file) else "delimited"
 
 
-def _has_header(head: str, file: File) -> bool:
+def _is_table(head: str, file: File) -> bool:
+    if any(position > 0 for position in file.source.columns.positions):
+        return True
     first = head.partition("\n")[0]
     return any(file.names_columns(first.split(separator), 2) for separator in "\t,;|")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
+from tunelathe.data.column_names import unique_names
 from tunelathe.data.example import RowError
 from tunelathe.data.readers.text import File, Row
 from tunelathe.data.values import MOST_CHARACTERS, TOO_LONG, structure
@@ -21,17 +22,17 @@ _MOST_BYTES_PER_CHARACTER = 4
 Converter = Callable[[Any], Any]
 
 
-def columnar_rows(stream: IO[bytes], file: File, magic: bytes) -> Iterator[Row]:
-    number, budget = 0, Budget(file.name)
+def columnar_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
+    number = 0
+    budget = Budget(file.name)
     budget.take_in(stream.seek(0, io.SEEK_END))
     stream.seek(0)
     try:
-        for batch in _batches(stream, magic, budget):
-            names, converters = batch.schema.names, _converters(batch.schema)
-            if twice := next((name for name in names if names.count(name) > 1 and file.names_columns([name])), None):
-                raise InputError(f"{file.name} has two columns called '{twice}'. Rename one.")
+        for batch in _batches(stream, budget):
+            names = unique_names(batch.schema.names)
+            converters = _converters(batch.schema, names)
             budget.spend(_decoded_bytes(*batch.columns))
-            for row in (row for part in _parts(batch) for row in _as_dicts(part)):
+            for row in (row for part in _parts(batch) for row in _as_dicts(part, names)):
                 number += 1
                 try:
                     if isinstance(row, RowError):
@@ -73,7 +74,7 @@ def _parts(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         yield batch
 
 
-def _as_dicts(part: pa.RecordBatch) -> list[dict[str, Any] | RowError]:
+def _as_dicts(part: pa.RecordBatch, names: list[str]) -> list[dict[str, Any] | RowError]:
     """Turn a batch into rows. A date past Python's last spoils only the rows that read its column."""
     size = _decoded_bytes(*part.columns) if len(part) == 1 else 0
     if size > _MOST_BYTES_PER_CHARACTER * MOST_CHARACTERS:
@@ -85,12 +86,13 @@ def _as_dicts(part: pa.RecordBatch) -> list[dict[str, Any] | RowError]:
         except OverflowError:
             return [RowError(f"'{name}' holds a date that is out of range")] * len(column)
 
-    names = part.schema.names
     rows = [dict(zip(names, row, strict=True)) for row in zip(*map(values, names, part.columns), strict=True)]
     return [RowError(TOO_LONG) if size > MOST_CHARACTERS < len(str(row)) else row for row in rows]
 
 
-def _batches(stream: IO[bytes], magic: bytes, budget: Budget) -> Iterator[pa.RecordBatch]:
+def _batches(stream: IO[bytes], budget: Budget) -> Iterator[pa.RecordBatch]:
+    magic = stream.read(8)
+    stream.seek(0)
     if magic.startswith(b"PAR1"):
         metadata = pyarrow.parquet.read_metadata(stream)
         for number in range(metadata.num_row_groups):
@@ -109,8 +111,9 @@ def _batches(stream: IO[bytes], magic: bytes, budget: Budget) -> Iterator[pa.Rec
         yield from pa.ipc.open_stream(stream)
 
 
-def _converters(schema: pa.Schema) -> dict[str, Converter]:
-    converters = {column.name: convert for column in schema if (convert := _converter(column.type))}
+def _converters(schema: pa.Schema, names: list[str]) -> dict[str, Converter]:
+    found = zip(names, map(_converter, schema.types), strict=True)
+    converters = {name: convert for name, convert in found if convert}
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     for name, feature in described.get("info", {}).get("features", {}).items():
         if name in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel":

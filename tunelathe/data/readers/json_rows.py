@@ -14,6 +14,8 @@ from tunelathe.errors import InputError
 
 SAVED_SUFFIX = ".tunelathe-rows"
 """Of a file of rows that were taken from elsewhere, with the lines that they had there."""
+UNREADABLE = "unreadable"
+"""The column in which a line that is not JSON is carried."""
 
 CHUNK_CHARACTERS = 2**20
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
@@ -29,7 +31,7 @@ def read_json_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Ro
         return _Scanner(text, file.name).rows(skip=wrapper.end())
     if _OPEN_LINE.match(head) or (head.lstrip().startswith("[") and not _starts_with_turns(head)):
         return _Scanner(text, file.name).rows()
-    return _line_rows(text, file.name)
+    return _line_rows(text, file)
 
 
 def _has_second_value(head: str) -> bool:
@@ -50,10 +52,10 @@ def _starts_with_turns(head: str) -> bool:
     return bool(keys & {"role", "from"} and keys & {"content", "value", "text"})
 
 
-def _line_rows(text: io.TextIOWrapper, name: str) -> Iterator[Row]:
+def _line_rows(text: io.TextIOWrapper, file: File) -> Iterator[Row]:
     """Read one row from each line. A broken line costs only itself."""
     decode = DECODER.raw_decode
-    for number, line in enumerate(limited_lines(text, name), 1):
+    for number, line in enumerate(limited_lines(text, file.name), 1):
         if line is None:
             yield number, RowError(TOO_LONG)
             continue
@@ -68,7 +70,7 @@ def _line_rows(text: io.TextIOWrapper, name: str) -> Iterator[Row]:
         except RecursionError:
             rows = [RowError(TOO_DEEP)]
         for row in rows:
-            yield number, row
+            yield number, {UNREADABLE: line.rstrip("\n")} if file.is_carried and isinstance(row, RowError) else row
 
 
 def _skip(text: str, position: int) -> int:

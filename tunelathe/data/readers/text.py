@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from tunelathe.data.columns import KNOWN_COLUMNS, column_key
+from tunelathe.data.column_names import column_key
+from tunelathe.data.columns import KNOWN_COLUMNS
 from tunelathe.data.example import RowError
 from tunelathe.data.values import MOST_CHARACTERS, TOO_LONG
 from tunelathe.errors import InputError
@@ -29,10 +30,12 @@ class File:
     name: str
     source: Source
     notices: list[str] = field(default_factory=list)
+    is_carried: bool = False
+    """Whether its cells are to be written out again. The same rows come, but with every cell as the file has it."""
 
     def names_columns(self, cells: Iterable[Any], at_least: int = 1) -> int:
         """How many of `cells` are names of columns that could be read, or 0 when too few are."""
-        known = KNOWN_COLUMNS | {column_key(name) for name in self.source.columns.names}
+        known = KNOWN_COLUMNS | {column_key(name) for name in self.source.columns.names if isinstance(name, str)}
         count = len(known & {column_key(cell) for cell in cells if isinstance(cell, str)})
         return count if count >= at_least else 0
 

@@ -1,14 +1,13 @@
 """xlsx workbooks. A cell becomes the text that it shows, and a date or a time its ISO spelling."""
 
 import datetime
-import decimal
 import io
 import itertools
-import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from typing import IO, Any
+from contextlib import contextmanager
+from typing import IO, Any, Self
 from xml.etree import ElementTree
 
 import openpyxl
@@ -16,27 +15,48 @@ from openpyxl.utils.cell import coordinate_to_tuple
 from openpyxl.utils.escape import unescape
 
 from tunelathe.data.example import RowError
-from tunelathe.data.readers.tables import HEADER_WITHIN, Cells, filled_rows, find_header, table_rows
+from tunelathe.data.readers.number_formats import shown_number
+from tunelathe.data.readers.tables import HEADER_WITHIN, Cells, filled_rows, find_header, find_table, table_rows
 from tunelathe.data.readers.text import File, Row
 from tunelathe.download.archives import Budget
 from tunelathe.errors import InputError, suggestion
 
 _MOST_ROWS = 2**20
 _MOST_GROWTH = 200  # its shared texts are all held in memory
-_FIXED = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
-_CHANGES_LOOKS = re.compile("[0#?]")
+
+
+class TypedCell(str):
+    """The text of a carried cell that holds a number or a truth value."""
+
+    typed: Any
+
+    def __new__(cls, text: str, typed: Any) -> Self:
+        cell = super().__new__(cls, text)
+        cell.typed = typed
+        return cell
 
 
 def workbook_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
+    with open_sheet(stream, file) as (records, _):
+        yield from table_rows(find_table(records, file), file, has_separators=False)
+
+
+@contextmanager
+def open_sheet(stream: IO[bytes], file: File) -> Iterator[tuple[Iterator[Cells], str]]:
+    """Every record of the sheet that is read, and the name of that sheet's part in the archive."""
     try:
+        size = stream.seek(0, io.SEEK_END)
         budget = Budget(file.name, _MOST_GROWTH)
-        budget.take_in(size := stream.seek(0, io.SEEK_END))
+        budget.take_in(size)
         with zipfile.ZipFile(stream) as parts:
             budget.expect(sum(part.file_size for part in parts.infolist()))
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no rows
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-        yield from table_rows(_within_budget(_completed(_choose_sheet(book, file), file), size, file), file)
+        sheet = _choose_sheet(book, file)
+        yield _within_budget(_completed(sheet, file), size, file), sheet._worksheet_path
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise  # the disk
         raise InputError(
             f"{file.name} is not a sound xlsx workbook ({error}). Save it again; an archive's name must end in .zip."
         ) from None
@@ -58,7 +78,7 @@ def _choose_sheet(book: Any, file: File) -> Any:
             raise InputError(f"{file.name} has no sheet '{name}'. {suggestion(name, sheets)}")
         return sheets[name]
     visible = [name for name, sheet in sheets.items() if sheet.sheet_state == "visible"]
-    tops = {name: list(itertools.islice(filled_rows(_records(sheets[name], {})), HEADER_WITHIN)) for name in visible}
+    tops = {name: list(itertools.islice(filled_rows(_records(sheets[name], file)), HEADER_WITHIN)) for name in visible}
     filled = [name for name, top in tops.items() if top]
     fitting = [name for name in filled if find_header(tops[name], file)[1]] or filled
     if len(fitting) > 1:
@@ -74,11 +94,11 @@ def _completed(sheet: Any, file: File) -> Iterator[Cells]:
     A cell merged downwards counts in each of its rows, and a formula that was never computed spoils its row.
     """
     merged, uncomputed = _hidden_facts(sheet)
-    formats: dict[str, str] = {}
     spanning: list[tuple[int, int, Any]] = []
-    for line, cells in _records(sheet, formats):
-        for column, coordinate in uncomputed.get(line, ()):
-            cells[column - 1] = RowError(f"the formula in {coordinate} has no value; open the workbook and save it")
+    for line, cells in _records(sheet, file):
+        for column, coordinate, formula in uncomputed.get(line, ()):
+            fault = RowError(f"the formula in {coordinate} has no value; open the workbook and save it")
+            cells[column - 1] = f"={formula}" if file.is_carried else fault
         spanning = [span for span in spanning if span[1] >= line]
         if any(cells):  # else the whole row is merged with the one above
             for column, _, value in spanning:
@@ -86,17 +106,12 @@ def _completed(sheet: Any, file: File) -> Iterator[Cells]:
                 cells[column - 1] = value
         spanning += [(column, last, cells[column - 1]) for column, last in merged.get(line, ()) if column <= len(cells)]
         yield line, cells
-    for style, coordinate in list(formats.items())[:3]:
-        file.notices.append(
-            f"{file.name}: numbers in the format {style}, first {coordinate}, are read without it. "
-            "To keep how they look, save the sheet as CSV."
-        )
 
 
-def _hidden_facts(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], dict[int, list[tuple[int, str]]]]:
+def _hidden_facts(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], dict[int, list[tuple[int, str, str]]]]:
     """By row: the column and last row of merged cells, and formulas without a value. openpyxl's stream omits both."""
     merged: dict[int, list[tuple[int, int]]] = {}
-    uncomputed: dict[int, list[tuple[int, str]]] = {}
+    uncomputed: dict[int, list[tuple[int, str, str]]] = {}
     with sheet._get_source() as source:
         for _, element in ElementTree.iterparse(source):
             tag = element.tag.rpartition("}")[2]
@@ -107,22 +122,23 @@ def _hidden_facts(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], dict[in
             elif tag == "c" and len(element) and element[0].tag.endswith("}f") and (at := element.get("r")):
                 if element.get("t") != "str" and not element.findtext("{*}v"):
                     row, column = coordinate_to_tuple(at)
-                    uncomputed.setdefault(row, []).append((column, at))
+                    uncomputed.setdefault(row, []).append((column, at, element[0].text or ""))
             elif tag == "row":
                 element.clear()
     return merged, uncomputed
 
 
-def _records(sheet: Any, formats: dict[str, str]) -> Iterator[Cells]:
-    """Read a sheet's rows as text. `formats` gets those that were not applied, each with its first cell."""
+def _records(sheet: Any, file: File) -> Iterator[Cells]:
+    """Read a sheet's rows as text."""
+    read = _carried if file.is_carried else _shown
     sheet.reset_dimensions()  # some programs declare a size that leaves rows out
     for line, cells in enumerate(sheet.iter_rows(), 1):
         if line > _MOST_ROWS:
             raise ValueError(f"a row is numbered beyond {_MOST_ROWS:,}, the last that a sheet can have")
-        yield line, [_shown(cell, formats) for cell in cells]
+        yield line, [read(cell) for cell in cells]
 
 
-def _shown(cell: Any, formats: dict[str, str]) -> str | RowError:
+def _shown(cell: Any) -> str | RowError:
     value = cell.value
     if cell.data_type == "e":
         return RowError(f"the cell {cell.coordinate} holds the error {value}")
@@ -134,13 +150,20 @@ def _shown(cell: Any, formats: dict[str, str]) -> str | RowError:
         return value.date().isoformat()
     if not isinstance(value, int | float):
         return str(value)
-    style = cell.number_format.partition(";")[0] if value > 0 else cell.number_format
-    if fixed := _FIXED.fullmatch(style):
-        grouped, digits, decimals, percent = fixed.groups("")
-        width = len(digits) + (len(decimals) + 1 if decimals else 0)
-        with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):
-            number = decimal.Decimal(f"{value:.15g}") * (100 if percent else 1)
-            return f"{number:0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
-    if _CHANGES_LOOKS.search(style):
-        formats.setdefault(cell.number_format, cell.coordinate)
-    return str(value) if isinstance(value, int) else f"{value:.15g}"
+    shown = shown_number(value, cell.number_format)
+    if shown is None:
+        return RowError(f"the number format of {cell.coordinate} cannot be read as shown; save the sheet as CSV")
+    return shown
+
+
+def _carried(cell: Any) -> str:
+    """A cell for a file that has no number formats. A number is never rounded, and a code keeps its leading zeros."""
+    value = cell.value
+    shown = _shown(cell)
+    if isinstance(value, bool):
+        return TypedCell(str(shown), value)
+    if not isinstance(value, int | float):
+        return str(value) if isinstance(shown, RowError) else shown
+    is_padded = "00" in cell.number_format.partition(".")[0]
+    is_code = is_padded and isinstance(shown, str) and shown.isdecimal() and int(shown) == value
+    return str(shown) if is_code else TypedCell(repr(value), value)

@@ -4,6 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from tunelathe.data.feedback import is_requests
+from tunelathe.data.splits import SPLIT_WORDS
 from tunelathe.download.archives import inner_name, is_bundle
 from tunelathe.errors import InputError
 
@@ -14,9 +15,12 @@ _NOT_DATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state)\.json)$",
     re.I,
 )
-_SPLITS = (("train", "training"), ("validation", "valid", "val", "dev"), ("test", "testing"), ("eval", "evaluation"))
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.(?:arrow|parquet)")
-_SPLIT_WORDS = [word for words in _SPLITS for word in words]
+_WORDS = [word for words in SPLIT_WORDS for word in words]
+# `tickets_test.csv` and `test_set/a.csv`, but not `dev_ops.csv`.
+_PLAINLY_HELD_OUT = re.compile(
+    rf"(?<![a-z])({'|'.join(_WORDS[len(SPLIT_WORDS[0]) :])})([\W_\d]|set|data|split|rows|part|of)*(/|\.[^/]*$)", re.I
+)
 
 
 def choose_files(
@@ -53,26 +57,30 @@ def _refuse_stale_shards(names: list[str], where: str) -> None:
 def _in_split(names: list[str], where: str, split: str | None, notices: list[str]) -> list[str]:
     """The files of a split, by their names. As in `datasets`, files that name no split are the training split."""
     split = split and split.lower()
-    named = {name: _splits_named(name, [*_SPLIT_WORDS, *filter(None, [split])]) for name in names}
+    named = {name: _splits_named(name, [*_WORDS, *filter(None, [split])]) for name in names}
 
     def called(*words: str) -> list[str]:
         return [name for name in names if named[name] & set(words)]
 
     if not split:
-        held_out = called(*(word for words in _SPLITS[1:] for word in words))
-        if held_out and called(*_SPLITS[0]):
+        held_out = called(*(word for words in SPLIT_WORDS[1:] for word in words))
+        if held_out and called(*SPLIT_WORDS[0]):
             raise InputError(f"{where} holds training and test files. Say which to read, as in `split: train`.")
-        if held_out and len(held_out) < len(names):
-            notices.append(f"{held_out[0]} is read with the other files in {where}. If it should not be, set `split`.")
+        plainly = [name for name in held_out if _PLAINLY_HELD_OUT.search(name)]
+        if plainly and len(held_out) < len(names):
+            raise InputError(
+                f"{where} holds {plainly[0]} beside files that are named for no split. Say which to read, as in "
+                "`split: train` for those others, or name the files themselves."
+            )
         return names
-    if chosen := called(split) or called(*next((words for words in _SPLITS if split in words), ())):
+    if chosen := called(split) or called(*next((words for words in SPLIT_WORDS if split in words), ())):
         return chosen
     # A bundle's split is chosen later, among its own files.
     if chosen := [name for name in names if not named[name] and (split == "train" or is_bundle(name))]:
         if plain := [name for name in chosen if not is_bundle(name)]:
             notices.append(f"No file in {where} is named for the split 'train', so all of {plain[0]} counts as it.")
         return chosen
-    raise InputError(f"No file in {where} has the split '{split}' in its name. `split` chooses files, not rows.")
+    raise InputError(f"No file in {where} has the split '{split}' in its name. Check `split`, or name one file.")
 
 
 def _splits_named(name: str, words: list[str]) -> set[str]:

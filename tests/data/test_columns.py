@@ -1,0 +1,211 @@
+"""A column's role is taken only when one reading fits, and `columns` reaches whatever else a file holds."""
+
+import json
+
+import openpyxl
+import pytest
+
+from tests.support.data import read, settings
+from tests.support.projects import write_jsonl
+from tunelathe.errors import InputError
+
+ASK = {"role": "user", "content": "When is the ferry?"}
+SAID = {"role": "assistant", "content": "Noon."}
+TICKETS = [["The kettle leaks, badly.", "returns"], ["Where is my order?", "shipping"], ["It is late.", "shipping"]]
+
+
+@pytest.fixture
+def table(tmp_path):
+    def read_table(text, name="a.csv", objective=None, data=None, **keys):
+        (tmp_path / name).write_text(text)
+        return read({"source": str(tmp_path / name)} | keys, objective, **data or {})
+
+    return read_table
+
+
+@pytest.fixture
+def rows(tmp_path):
+    def read_rows(*values, objective=None, data=None, **keys):
+        return read({"source": str(write_jsonl(tmp_path / "a.jsonl", values))} | keys, objective, **data or {})
+
+    return read_rows
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "rival"),
+    [
+        ("user,text,answer", "Ann Marie van der Berg", "text"),
+        ("User,what they wrote,output", "ann@example.com", "what they wrote"),
+        ("user,input,output", "u17", "input"),
+        ("problem,description,solution", "Leak", "description"),
+    ],
+)
+def test_an_author_or_a_heading_is_not_taken_for_the_prompt(table, header, first, rival):
+    text = f"{header}\n{first},The kettle leaks.,returns\n{first},Where is my order?,shipping\n"
+    with pytest.raises(InputError, match=f"either '{rival}' or .*`columns: {{prompt: {rival}}}`"):
+        table(text)
+    assert table(text, columns={"prompt": rival}).texts[0] == ["The kettle leaks.", "returns"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "user,assistant,notes\nHello,Hi.,typed in by the night shift\n",
+        "user,response,text\nHello,Hi.,### User: Hello ### Bot: Hi.\n",
+        "prompt,response,description\nHello,Hi.,a greeting and its answer\n",
+    ],
+)
+def test_a_short_prompt_that_has_no_rival_is_read(table, text):
+    assert table(text).texts == [["Hello", "Hi."]]
+
+
+def test_a_column_does_not_replace_the_system_prompt_that_was_given(table):
+    text = "System,Question,Answer\nCRM,It is slow.,apps\n,It is down.,apps\nMail,It is full.,office\n"
+    with pytest.raises(InputError, match=r"both the column 'System' and `system`.*system: false.*system: System"):
+        table(text, system="Route it.")
+    assert {row[0] for row in table(text, system="Route it.", columns={"system": False}).texts} == {"Route it."}
+    chosen = table(text, system="Route it.", columns={"system": "System"})
+    assert [row[0] for row in chosen.texts] == ["CRM", "Route it.", "Mail"]
+
+
+def test_a_given_system_prompt_fills_gaps_but_is_never_left_without_effect(rows):
+    own = {"system": "You are brief.", "prompt": "p", "response": "r"}
+    assert [row[0] for row in rows(own, own | {"system": ""}, system="Sort.").texts] == ["You are brief.", "Sort."]
+    with pytest.raises(InputError, match="could give the system prompt"):
+        rows(own, own, data={"system": "Sort."})
+
+
+def test_a_text_is_trained_with_its_class_only_if_one_column_is_that(rows):
+    values = [{"text": text, "label": label, "split_of": "x"} for text, label in TICKETS]
+    assert rows(*values, objective="sft").texts == TICKETS
+    with pytest.raises(InputError, match=r"response: label}` or `columns: {prompt: text, response: label_text}"):
+        rows(*(row | {"label_text": "other"} for row in values))
+
+
+def test_repeated_names_are_chosen_between_by_position(table):
+    text = "Notes,Question,Notes,Answer,Answer\nold,Why?,new,first,second\n"
+    assert "`columns: {response: 3}` with `header: true`" in table(text).rejected[2]
+    assert "could be the prompt" in table(text, columns={"prompt": "Notes", "response": 3}).rejected[2]
+    assert table(text, columns={"response": 4}, header=True).texts == [["Why?", "second"]]
+    assert table(text, columns={"prompt": "Notes_2", "response": 3}).texts == [["new", "first"]]
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.txt", "\t"), ("a.csv", ";"), ("a.csv", "\t")])
+@pytest.mark.parametrize("header", [[], [["text", "queue"]], [["0", "1"]]])
+def test_columns_by_position_lose_no_row_and_train_on_no_header(table, name, separator, header):
+    text = "".join(separator.join(row) + "\n" for row in header + TICKETS)
+    assert table(text, name, columns={"prompt": 0, "response": 1}).texts == TICKETS
+
+
+def test_a_workbook_with_no_header(tmp_path):
+    book = openpyxl.Workbook()
+    for text, label in TICKETS:
+        book.active.append([label, None, text])
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx", columns={"prompt": 2, "response": 0}).texts == TICKETS
+
+
+def test_a_first_line_that_may_be_a_header_is_asked_about(table):
+    columns = {"prompt": 0, "response": 1}
+    with pytest.raises(InputError, match="line 1 could be a header or a row"):
+        table("Why?,question\nGo.,order\n", columns=columns)
+    assert len(table("Why?,question\nGo.,order\n", columns=columns, header=False).rows) == 2
+    assert len(table("Why?,question\nHow?,question\n", columns=columns).rows) == 2
+    assert table("Subject,Queue\nGo.,order\n", columns=columns, header=True).texts == [["Go.", "order"]]
+    assert "3 cells in a table of 2" in table("Go.,a\nStop, now,b\nWait.,c\n", columns=columns).rejected[2]
+
+
+def test_lines_of_facts_may_stand_above_a_header_with_one_usual_name(table):
+    text = "Exported,5 March\nBy,Ann\nid,text,queue\n1,Why?,a\n"
+    assert table(text, objective="pt").examples[0].text == "Why?"
+
+
+def test_a_note_beside_a_table_spoils_no_row(table):
+    assert table("prompt,response,,\np,r,,see me\nq,s,,\n").texts == [["p", "r"], ["q", "s"]]
+
+
+def test_columns_reach_nested_fields_and_json_text(rows):
+    row = {"in": {"Body Text": "Why?"}, "out": json.dumps({"a.b": [{"v": "no"}, {"v": "yes"}]})}
+    assert "paths such as 'in.Body Text'" in rows(row).rejected[1]
+    for path in ("out.a.b.1.v", "out.a.b[-1].v"):
+        assert rows(row, columns={"prompt": "in.body_text", "response": path}).texts == [["Why?", "yes"]]
+    assert "no column 'out.c'" in rows(row, columns={"prompt": "in.body_text", "response": "out.c"}).rejected[1]
+    with pytest.raises(InputError, match="keys have no positions"):
+        rows(row, columns={"prompt": 0})
+
+
+@pytest.mark.parametrize("wrong", [-1, True, 1.5])
+def test_what_is_no_column_is_refused(wrong):
+    with pytest.raises(InputError, match="a position counted from 0"):
+        settings("a.csv", columns={"prompt": wrong})
+
+
+def test_position_0_and_false_are_told_apart_in_keys():
+    zero, false = (settings("a.csv", columns={"system": value}).identity()["columns"] for value in (0, False))
+    assert (json.dumps(zero["system"]), json.dumps(false["system"]), "split" in zero) == ("0", "false", False)
+
+
+def test_a_source_that_is_lost_whole_stops_the_run_however_small(tmp_path):
+    many = write_jsonl(tmp_path / "many.jsonl", [{"ticket": f"t{n}", "queue": "q"} for n in range(50)])
+    few = write_jsonl(tmp_path / "few.jsonl", [{"messages": [ASK, SAID]}])
+    found = read([str(many), str(few)], columns={"prompt": "ticket", "response": "queue"})
+    assert found.report["problems"][0].startswith("No row of few.jsonl")
+
+
+def test_kto_stops_without_both_labels(rows):
+    assert "KTO needs both" in rows({"prompt": "p", "completion": "c", "label": True}).report["problems"][0]
+
+
+def split_rows(*parts, name="split"):
+    return [{"prompt": str(n), "response": "r", name: part} for n, part in enumerate(parts)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        split_rows("TRAIN", "TEST", "TRAIN", "VALIDATION"),
+        split_rows("training", "Held out", "training", "dev", name="Data Set"),
+        split_rows(*({"dataset_split": [part]} for part in ("train", "test", "train", "test")), name="metadata"),
+    ],
+)
+def test_a_files_own_split_is_the_holdout(rows, values):
+    found = rows(*values, data={"holdout": 0.99})
+    assert [row.is_eval for row in found.rows] == [False, True, False, True]
+
+
+def test_rows_marked_for_testing_are_never_trained_on(rows, tmp_path):
+    values = split_rows("train", "test", "validation")
+    both = rows(*values, data={"eval": str(tmp_path / "a.jsonl")})
+    assert [(row.is_eval, row.example.line) for row in both.rows] == [(True, 2), (True, 3), (False, 1)]
+    assert both.report["problems"] == []
+    assert [example.line for example in rows(*values, split="validation").examples] == [3]
+    assert not any(row.is_eval for row in rows(*values, columns={"split": False}).rows)
+
+
+@pytest.mark.parametrize("part", ["train", "test"])
+def test_a_file_that_is_one_whole_split_is_held_out_by_hash(rows, part):
+    marked, plain = (rows(*split_rows(*[part] * 40, name=name), data={"holdout": 0.3}) for name in ("split", "note"))
+    assert [row.is_eval for row in marked.rows] == [row.is_eval for row in plain.rows]
+    assert 0 < marked.report["eval_rows"] < 40
+
+
+@pytest.mark.parametrize(
+    "extra", [{"ignore_loss": True}, {"doNotTrain": 1}, {"turn_weight": 0}, {"meta": {"loss_mask": 0}}]
+)
+def test_an_unknown_key_that_speaks_of_training_stops_the_run(rows, extra):
+    with pytest.raises(InputError, match=r"a\.jsonl, line 100 has '.*' inside a turn"):
+        rows(*[{"messages": [ASK, SAID | {"constraints": 1}]}] * 99, {"messages": [ASK, SAID | extra]})
+
+
+@pytest.mark.parametrize(("name", "off"), [("weight", 0), ("sample_weight", "0.0"), ("skip_training", True)])
+def test_a_rows_own_mask_is_honoured_or_stops_the_run(rows, name, off):
+    row = {"messages": [ASK, SAID]}
+    found = rows(row | {name: None}, row | {name: off})
+    assert (len(found.rows), list(found.rejected), found.report["problems"]) == (1, [2], [])
+    with pytest.raises(InputError, match="weight: false"):
+        rows(row | {name: [0, 1]})
+    assert len(rows(row | {name: [0, 1]}, columns={"weight": False}).rows) == 1
+
+
+def test_a_parcels_weight_is_no_mask(table):
+    assert len(table("prompt,response,weight\np,r,0\nq,s,2.5\n").rows) == 2

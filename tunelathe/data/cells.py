@@ -1,0 +1,135 @@
+"""Takes from each row of a source the cell of each role, finding the columns once for all rows that have the same."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from tunelathe.data.annotations import may_be_annotated, read_annotated
+from tunelathe.data.api_calls import is_request, is_response
+from tunelathe.data.column_names import is_path, listed, with_paths
+from tunelathe.data.columns import ColumnMap, ShapeError, map_columns, map_question, parse_label
+from tunelathe.data.example import RowError
+from tunelathe.data.masks import Masks, check_masks, mask_columns
+from tunelathe.data.values import dump_json
+from tunelathe.recipe.data import Columns, Shape
+from tunelathe.recipe.train import Objective
+
+_MOST_MAPPINGS = 1000
+
+
+class _Found(NamedTuple):
+    mapping: ColumnMap
+    masks: Masks
+
+
+class CellFinder:
+    """Without `with_answers`, only the cells of a question are found. Masks apply only if rows are `for_training`."""
+
+    def __init__(self, columns: Columns, shape: Shape | None, *, with_answers: bool, for_training: bool = True) -> None:
+        self.unused_columns: dict[str, None] = {}
+        self._columns = columns
+        self._shape = shape
+        self._with_answers = with_answers
+        self._for_training = for_training
+        self._paths = [str(name) for name in columns.names if is_path(name)]
+        self._plain: dict[tuple[str, ...], _Found] = {}
+        """By the names of a row's columns, for rows that need no unpacking."""
+        self._unpacked: dict[tuple[Any, ...], _Found] = {}
+        self._shapeless: dict[tuple[str, ...], str] = {}
+
+    def find(
+        self, row: dict[str, Any], objective: Objective | None, name: str, line: int
+    ) -> tuple[ColumnMap, dict[str, Any]]:
+        """A row's mapping, and its cells by role. Raises RowError."""
+        found = self._plain.get(tuple(row))
+        if found is None or _has_label_after_all(row, found.mapping):
+            row, found = self._unpack_and_map(row, objective)
+        mapping, masks = found
+        if masks:
+            check_masks(row, masks, f"{name}, line {line}")
+        for column in mapping.media:
+            if row[column]:
+                raise RowError(f"it has '{column}', and only text can be trained on")
+        cells = {role: row[column] for role, column in mapping.columns.items()}
+        fields = {key: row[column] for key, column in mapping.fields.items()}
+        for value in (*cells.values(), *fields.values()):
+            if type(value) is RowError:
+                raise RowError(str(value))
+        return mapping, cells | {"response": dump_json(fields)} if fields else cells
+
+    def forget(self) -> None:
+        """Find the columns again, as another objective needs."""
+        self._plain.clear()
+        self._unpacked.clear()
+
+    def _unpack_and_map(self, row: dict[str, Any], objective: Objective | None) -> tuple[dict[str, Any], _Found]:
+        if tuple(row) in self._shapeless:
+            raise ShapeError(self._shapeless[tuple(row)])
+        if not (self._paths or may_be_annotated(row)):
+            return row, self._map_plain(row, objective)
+        row, roles = read_annotated(row, self._columns, with_answer=self._with_answers)
+        row = with_paths(row, self._paths)
+        key = (tuple(row), *roles.values())
+        found = self._unpacked.get(key)
+        if found is None or _has_label_after_all(row, found.mapping):
+            found = self._map(row, self._with_roles(roles), objective)
+            self._keep(self._unpacked, key, found)
+        return row, found
+
+    def _map_plain(self, row: dict[str, Any], objective: Objective | None) -> _Found:
+        try:
+            found = self._map(row, self._columns, objective)
+        except ShapeError as error:
+            is_flat = all(isinstance(value, str) and value[:1] not in ("", "{") for value in row.values())
+            if is_flat and len(self._shapeless) < _MOST_MAPPINGS:  # so no later row with these columns holds a request
+                self._shapeless[tuple(row)] = str(error)
+            raise
+        self._keep(self._plain, tuple(row), found)
+        return found
+
+    def _keep(self, kept: dict[Any, _Found], key: tuple[Any, ...], found: _Found) -> None:
+        if len(kept) < _MOST_MAPPINGS:
+            self.unused_columns |= dict.fromkeys(found.mapping.unused)
+            kept[key] = found
+
+    def _with_roles(self, roles: dict[str, str]) -> Columns:
+        """The source's columns, and these for the roles that it leaves open."""
+        if self._columns.says("messages", "text"):
+            roles = {role: name for role, name in roles.items() if role != "prompt"}
+        return self._columns.model_copy(update=roles | self._columns.given)
+
+    def _map(self, row: dict[str, Any], columns: Columns, objective: Objective | None) -> _Found:
+        """Map by the columns' names. What those leave open, a cell that holds a request or a response fills."""
+        try:
+            mapping = self._by_names(row, columns, objective)
+        except ShapeError:
+            roles = _calls_in(row, list(row), columns, with_answer=self._with_answers)
+            if not roles:
+                raise
+            mapping = self._by_names(row, self._with_roles(roles), objective)
+        if self._with_answers and mapping.shape == "messages" and "response" not in mapping.columns:
+            response = _calls_in(row, list(mapping.unused), columns, with_answer=True).get("response")
+            if response:
+                mapping = self._by_names(row, self._with_roles({"response": response}), objective)
+        masks = mask_columns(row, mapping, columns) if self._for_training else {}
+        read = {*masks, *(path.replace("[", ".").partition(".")[0] for path in self._paths)}
+        unused = tuple(name for name in mapping.unused if name not in read)
+        return _Found(dataclasses.replace(mapping, unused=unused), masks)
+
+    def _by_names(self, row: dict[str, Any], columns: Columns, objective: Objective | None) -> ColumnMap:
+        return map_columns(row, columns, self._shape, objective) if self._with_answers else map_question(row, columns)
+
+
+def _has_label_after_all(row: dict[str, Any], mapping: ColumnMap) -> bool:
+    return mapping.passed_label is not None and parse_label(row[mapping.passed_label]) is not None
+
+
+def _calls_in(row: dict[str, Any], names: list[str], given: Columns, *, with_answer: bool) -> dict[str, str]:
+    """The one column that holds a request, as the prompt, and the one that holds a response."""
+    found = {"prompt": [name for name in names if is_request(row[name])]}
+    if with_answer:
+        found["response"] = [name for name in names if row[name] and is_response(row[name])]
+    found = {role: columns for role, columns in found.items() if columns and not given.says(role)}
+    for role, columns in found.items():
+        if len(columns) > 1:
+            raise RowError(f"any of {listed(columns)} could be the {role}; choose with `columns: {{{role}: ...}}`")
+    return {role: columns[0] for role, columns in found.items()}
