@@ -31,9 +31,10 @@ def write(path, text, name="predict"):
 
 def test_only_a_commands_own_unedited_output_is_replaced(tmp_path):
     path = tmp_path / "out.csv"
-    path.touch()
+    path.touch(0o600)
     write(path, "first")
     write(path, "second")
+    assert path.stat().st_mode & 0o777 == 0o600
     with pytest.raises(InputError, match=r"out\.csv is in the way"):
         write(path, "a page", "report")
     archived = path.rename(tmp_path / "march.csv")

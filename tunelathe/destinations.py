@@ -7,6 +7,7 @@ their digests, which are kept under TUNELATHE_HOME, so that nothing is left besi
 import contextlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,6 +52,8 @@ def writing_output(path: Path, command: str) -> Iterator[Path]:
     with replacing(_followed(path)) as partial:
         yield partial
         replaced = _digest_to_replace(path, command)  # someone may have saved the file during the work
+        if path.exists():
+            shutil.copymode(path, partial)
         # Both digests are noted before the file is replaced, so that a kill leaves neither unknown.
         digests = filter(None, [replaced, file_sha256(partial)])
         with contextlib.suppress(OSError), replacing(_digests_file(path, command)) as noted:  # home may be read-only

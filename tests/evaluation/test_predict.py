@@ -1,6 +1,7 @@
 """`predict`: what it reads, what it writes, and how it continues."""
 
 import csv
+import dataclasses
 import json
 from pathlib import Path
 
@@ -11,9 +12,12 @@ import pytest
 import tunelathe
 from tests.support.endpoint import question
 from tests.support.projects import command, document, steps, write_jsonl
+from tunelathe.data.tokens import Case, write_cases
 from tunelathe.engines.chat import Chat
 from tunelathe.errors import InputError
 from tunelathe.evaluation import predict
+from tunelathe.work.base import Context
+from tunelathe.work.kinds import Predict
 
 pytestmark = pytest.mark.usefixtures("site")
 REPLIES = ["=1+1", "@SUM(A1)", "-5", 'é, "quoted"\nline', "007"]
@@ -52,6 +56,14 @@ def test_replies_stay_text_in_every_format(big):
         {"messages": [{"role": "user", "content": "A pear"}]},
         {"messages": [{"role": "user", "content": "A pear"}, {"role": "assistant", "content": "ignored"}]},
         {"conversations": [{"from": "human", "value": "A pear"}]},
+        {
+            "custom_id": "1",
+            "url": "/v1/chat/completions",
+            "body": {"messages": [{"role": "user", "content": "A pear"}]},
+        },
+        {"custom_id": "1", "params": {"model": "large", "messages": [{"role": "user", "content": "A pear"}]}},
+        {"id": 1, "data": {"body": "A pear"}, "annotations": []},
+        {"text": "A pear", "label": "animal", "answer": "reject", "sample_weight": 0.5},
         {"prompt": "A pear", "chosen": "ignored", "rejected": "too"},
     ],
 )
@@ -111,3 +123,48 @@ def test_it_continues_where_it_stopped_and_gives_the_same_file(tiny_model, monke
 
     assert (asked, steps(result)[f"{tiny_model}:replies"]["metrics"]["continued_at"]) == ([4, 4, 2, 2], 8)
     assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
+
+
+def test_a_reply_that_was_cut_off_is_marked_in_every_format(tiny_model, monkeypatch):
+    asking = Chat.answer
+
+    def answer(*arguments):
+        return [dataclasses.replace(each, stopped=bool(at)) for at, each in enumerate(asking(*arguments))]
+
+    monkeypatch.setattr(Chat, "answer", answer)
+    Path("in.csv").write_text("id,text\n1,A pear\n2,A plum\n3,\n")
+    for suffix in ("jsonl", "csv", "xlsx", "parquet"):
+        tunelathe.predict(str(tiny_model), "in.csv", f"out.{suffix}", overrides={"benchmark.max_new_tokens": 2})
+    marks = [True, False, None]
+    assert [row["cut_off"] for row in read_jsonl("out.jsonl")] == marks
+    assert pq.read_table("out.parquet")["cut_off"].to_pylist() == marks
+    assert [cell.value for cell in openpyxl.load_workbook("out.xlsx").active["D"]] == ["cut_off", *marks]
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [row["cut_off"] for row in csv.DictReader(file)] == ["true", "false", ""]
+
+
+def test_a_row_with_a_cell_too_many_keeps_its_text_and_gets_no_reply():
+    Path("in.csv").write_text("text,label,label\nA pear,a,b\nA plum, or a horse,c,d\n")
+    tunelathe.predict("endpoint:big", "in.csv", "out.csv")
+    assert Path("out.csv").read_text() == "text,label,label,,reply\nA pear,a,b,,fruit\nA plum, or a horse,c,d,\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "choice"),
+    [("user,text\nann_14,A pear\n", {"prompt": "text"}), ("System,text\nOrchard,A pear\n", {"system": False})],
+)
+def test_a_column_that_has_two_readings_is_asked_about(big, text, choice):
+    Path("in.csv").write_text(text)
+    with pytest.raises(InputError, match=r"could (be|give) the"):
+        tunelathe.predict("endpoint:big", "in.csv", "out.csv")
+    tunelathe.predict("endpoint:big", "in.csv", "out.csv", overrides={"data.columns": choice})
+    assert [body["messages"] for body in big.bodies] == [[{"role": "user", "content": "A pear"}]]
+
+
+def test_a_versions_replies_have_its_own_cap(big, tmp_path):
+    (tmp_path / "in").mkdir()
+    case = Case(0, "A pear", [], [], "", [{"role": "user", "content": "A pear"}])
+    write_cases(tmp_path / "in", [case])
+    work = Predict(engine=None, endpoint={"url": big.url, "model": "m"}, defaults={"max_new_tokens": 900})
+    predict.predict_replies(work, {"eval": tmp_path / "in"}, Context(tmp_path / "out"))
+    assert big.bodies[0]["max_tokens"] == 900

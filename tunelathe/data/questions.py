@@ -45,10 +45,9 @@ def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
                 left_out += 1
                 passed_over += isinstance(case, PassedOver)
                 cases.write(b"" if work.with_answers else line_of(None))
-                columns.write(b"" if work.with_answers else line_of(shown_json(row)))
             else:
                 cases.write(line_of(dataclasses.asdict(case)))
-                columns.write(line_of(shown_json(row)))
+                columns.write(line_of(shown_json(row)) if work.with_answers else b"")  # `predict` reads the file again
             if rows % 1000 == 0:
                 context.progress(Progress(done=rows, unit="row"))
     if not rows:
@@ -98,7 +97,7 @@ def _asked(paths: dict[str, Path], source: Source, context: Context) -> Iterator
             example = shaper.question(row, name, line)
             yield example.columns, _case(example, example.messages, {"content": ""})
         except RowError as error:
-            yield row if isinstance(row, dict) else {}, error.at(name, line)
+            yield {}, error.at(name, line)
 
 
 def _answered(paths: dict[str, Path], source: Source, context: Context) -> Iterator[Row]:

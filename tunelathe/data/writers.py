@@ -1,116 +1,171 @@
-"""Writes rows in the format that a file's suffix names, as a stream. In a spreadsheet, text stays text."""
+"""Writes a new file of rows in the format that a suffix names, as a stream. In a spreadsheet, text stays text."""
 
 import csv
+import datetime
 import itertools
 import json
-import re
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tunelathe.destinations import writing_output
+from tunelathe.data.sheet_text import SHEET_COLUMNS, SHEET_ROWS, guarded_cell, guarded_reply, sheet_text, too_large
+from tunelathe.data.values import JsonNumber, Repeated, shown_json
 from tunelathe.errors import InputError
 
-Rows = Callable[[], Iterator[dict[str, Any]]]
-"""Gives the rows again at each call, since a table's columns must be known before its first row is written."""
-
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?\d*\.?\d+")
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-_SHEET_ROWS, _CELL_CHARACTERS, _SHEET_DIGITS = 1_048_575, 32_767, 15
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+GRID_SUFFIXES = (*DELIMITERS, ".xlsx")
+_SUFFIXES = (".jsonl", ".json", *GRID_SUFFIXES, ".parquet")
+_SHEET_DIGITS = 15
 _ROWS_AT_ONCE = 1024
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def check_writable(path: Path) -> None:
-    if path.suffix.lower() not in _WRITERS:
-        raise InputError(f"The suffix of {path.name} names no format. Use one of {', '.join(_WRITERS)}.")
+class Line(NamedTuple):
+    """One row of a grid."""
+
+    carried: list[Any]
+    added: list[Any]
 
 
-def write_table(path: Path, rows: Rows) -> None:
-    with writing_output(path, "predict") as partial:
-        _WRITERS[path.suffix.lower()](partial, rows)
+# Each gives its rows again at every call, since a file's columns and encoding are settled before it is written.
+Rows = Callable[[], Iterator[dict[str, Any]]]
+Lines = Callable[[], Iterator[Line]]
 
 
-def _write_jsonl(path: Path, rows: Rows) -> None:
-    with path.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows())
+def check_suffix(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"The suffix of {path.name} names no format. Use one of {', '.join(_SUFFIXES)}.")
 
 
-def _write_json(path: Path, rows: Rows) -> None:
-    with path.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines((",\n" if at else "[\n") + json.dumps(row, ensure_ascii=False) for at, row in enumerate(rows()))
-        file.write("\n]\n")
+def write_objects(path: Path, suffix: str, rows: Rows, last: list[str]) -> None:
+    """Write rows whose cells go by name. In a table, the columns of `last` come last, and count as added."""
+    if suffix in (".jsonl", ".json"):
+        return _write_json(path, rows, as_array=suffix == ".json")
+    names = [name for name in dict.fromkeys(name for row in rows() for name in row) if name not in last]
+    if suffix == ".parquet":
+        return _write_parquet(path, rows, names + last)
+
+    def lines() -> Iterator[Line]:
+        yield Line(names, last)
+        for row in rows():
+            yield Line([row.get(name) for name in names], [row.get(name) for name in last])
+
+    return write_grid(path, suffix, lines)
 
 
-def _write_delimited(path: Path, rows: Rows, dialect: str) -> None:
-    def cell(value: Any) -> str:
-        text = _text(value) or ""
-        return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-    names = list(_types(rows))
-    is_ascii = all(json.dumps(row, ensure_ascii=False).isascii() for row in rows())
+def write_grid(path: Path, suffix: str, lines: Lines, *, was_text: bool = True) -> None:
+    """Write rows whose cells go by position. `was_text` is false for cells that come from a CSV or TSV file."""
+    if suffix == ".xlsx":
+        return _write_workbook(path, lines)
+    is_ascii = all(cell_text(cell).isascii() for line in lines() for cell in (*line.carried, *line.added))
     # Excel reads UTF-8 only after a byte order mark, which some scripts trip on.
-    with path.open("w", encoding="utf-8" if is_ascii else "utf-8-sig", newline="") as file:
-        lines = itertools.chain([names], (map(row.get, names) for row in rows()))
-        csv.writer(file, dialect).writerows(map(cell, line) for line in lines)
+    with path.open("w", encoding="utf-8" if is_ascii else "utf-8-sig", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file, delimiter=DELIMITERS[suffix])
+        for carried, added in lines():
+            cells = [guarded_cell(cell_text(cell), was_text=was_text) for cell in carried]
+            writer.writerow(cells + [guarded_reply(cell_text(cell)) for cell in added])
+    return None
 
 
-def _write_workbook(path: Path, rows: Rows) -> None:
+def cell_text(value: Any) -> str:
+    """A cell as text. A list or an object becomes its JSON."""
+    if isinstance(value, str):
+        return value
+    shown = value if isinstance(value, dict | list) else shown_json(value)
+    return "" if shown is None else shown if isinstance(shown, str) else _json(shown)
+
+
+def _json(value: Any) -> str:
+    """JSON with each number spelt as it was read, and each key of an object that had one twice."""
+    if isinstance(value, JsonNumber):
+        return value
+    if isinstance(value, dict):
+        pairs = value.pairs if isinstance(value, Repeated) else value.items()
+        return "{" + ", ".join(f"{_encode(str(key))}: {_json(item)}" for key, item in pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    return _encode(value if isinstance(value, str) else shown_json(value))
+
+
+def _write_json(path: Path, rows: Rows, *, as_array: bool) -> None:
+    # Half of a surrogate pair is written as the escape that it was read from.
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        if as_array:
+            file.writelines((",\n" if at else "[\n") + _json(row) for at, row in enumerate(rows()))
+            file.write("\n]\n")
+        else:
+            file.writelines(_json(row) + "\n" for row in rows())
+
+
+def _write_workbook(path: Path, lines: Lines) -> None:
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
 
-    def cell(value: Any) -> Any:
-        if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**_SHEET_DIGITS):
-            return value
-        text = WriteOnlyCell(sheet, _NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", _text(value) or ""))
-        text.data_type = "s"  # openpyxl takes text that starts with = for a formula
-        return text
+    def values() -> Iterator[list[Any]]:
+        for number, (carried, added) in enumerate(lines(), 1):
+            if number > SHEET_ROWS or len(carried) + len(added) > SHEET_COLUMNS:
+                raise too_large(number)
+            yield [_sheet_value(value, number) for value in (*carried, *added)]
 
-    for number, row in enumerate(rows(), 1):
-        if number > _SHEET_ROWS or any(len(_text(value) or "") > _CELL_CHARACTERS for value in row.values()):
-            raise InputError(
-                f"Row {number:,} does not fit in a worksheet, which holds {_SHEET_ROWS:,} rows and "
-                f"{_CELL_CHARACTERS:,} characters in a cell. The replies are stored: give another suffix."
-            )
-    book, names = openpyxl.Workbook(write_only=True), list(_types(rows))
+    def cell(value: Any) -> Any:
+        made = WriteOnlyCell(sheet, value)
+        if isinstance(value, str):
+            made.data_type = "s"  # openpyxl takes text that starts with = for a formula
+        return made
+
+    for _ in values():  # what does not fit is found before openpyxl has a file of its own to leave behind
+        pass
+    book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet()
-    for line in itertools.chain([names], (map(row.get, names) for row in rows())):
-        sheet.append([cell(value) for value in line])
+    for row in values():
+        sheet.append([cell(value) for value in row])
     book.save(path)
 
 
-def _write_parquet(path: Path, rows: Rows) -> None:
+def _sheet_value(value: Any, line: int) -> Any:
+    """A number or a date that a worksheet holds exactly, or else text."""
+    typed = shown_json(value) if isinstance(value, JsonNumber) else getattr(value, "typed", value)
+    is_whole = isinstance(typed, int) and abs(typed) < 10**_SHEET_DIGITS
+    is_date = isinstance(typed, datetime.date) and typed.year >= 1900 and not getattr(typed, "tzinfo", None)
+    if is_whole or is_date or (isinstance(typed, float) and math.isfinite(typed)):
+        return typed
+    return sheet_text(cell_text(value), line) or None
+
+
+def _write_parquet(path: Path, rows: Rows, names: list[str]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    kept: dict[tuple[type, ...], Any] = {(bool,): pa.bool_(), (int,): pa.int64(), (float,): pa.float64()}
-    types = {name: kept.get(tuple(found)) for name, found in _types(rows).items()}
-    schema, waiting = pa.schema({name: kind or pa.string() for name, kind in types.items()}), rows()
-    with pq.ParquetWriter(path, schema) as file:
+    types = column_types(rows(), names)
+    waiting = rows()
+    with pq.ParquetWriter(path, pa.schema(types)) as file:
         while batch := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
-            cells = {n: [row.get(n) if kind else _text(row.get(n)) for row in batch] for n, kind in types.items()}
-            file.write_table(pa.table(cells, schema))
+            file.write_table(pa.table({name: arrow_column(batch, name, kind) for name, kind in types.items()}))
 
 
-def _types(rows: Rows) -> dict[str, set[type]]:
-    """Every column, with the types of its values. A whole number that needs over 64 bits counts as text."""
-    found: dict[str, set[type]] = {}
-    for row in rows():
-        for name, value in row.items():
-            kind = str if isinstance(value, int) and abs(value) >= 2**63 else type(value)
-            found.setdefault(name, set()).update(() if value is None else [kind])
-    return found
+def column_types(rows: Iterator[dict[str, Any]], names: list[str]) -> dict[str, Any]:
+    """Each column's Arrow type. One whose values are not all truth values, or all numbers, is text."""
+    import pyarrow as pa
+
+    found: dict[str, set[str]] = {name: set() for name in names}
+    for row in rows:
+        for name, cell in row.items():
+            value = shown_json(cell) if isinstance(cell, JsonNumber) else cell
+            bits = abs(value).bit_length() if type(value) is int else 0
+            if value is not None:
+                found[name].add("text" if bits > 63 else "long" if bits > 53 else type(value).__name__)
+    fitting = [({"bool"}, pa.bool_()), ({"int", "long"}, pa.int64()), ({"int", "float"}, pa.float64())]
+    return {
+        name: next((kind for held, kind in fitting if kinds and kinds <= held), pa.string())
+        for name, kinds in found.items()
+    }
 
 
-def _text(value: Any) -> str | None:
-    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def arrow_column(rows: list[dict[str, Any]], name: str, kind: Any) -> Any:
+    import pyarrow as pa
 
-
-_WRITERS: dict[str, Callable[[Path, Rows], None]] = {
-    ".jsonl": _write_jsonl,
-    ".json": _write_json,
-    ".csv": lambda path, rows: _write_delimited(path, rows, "excel"),
-    ".tsv": lambda path, rows: _write_delimited(path, rows, "excel-tab"),
-    ".xlsx": _write_workbook,
-    ".parquet": _write_parquet,
-}
+    cells = [row.get(name) for row in rows]
+    if kind == pa.string():
+        cells = [None if cell is None else str(cell_text(cell)) for cell in cells]
+    return pa.array(shown_json(cells), kind)

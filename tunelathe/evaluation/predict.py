@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tunelathe.data.defaults import Defaults
 from tunelathe.data.predictions import REPLIES, line_of, stream_rows
 from tunelathe.data.tokens import CASES, Case
-from tunelathe.engines.asker import DEFAULT_NEW_TOKENS, Answered, Question, open_asker, refusal_notices
+from tunelathe.engines.asker import Answered, Question, open_asker, refusal_notices
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Predict
@@ -19,9 +20,13 @@ _LEAST_SECONDS_BETWEEN_SAVES, _MOST_TIME_SAVING = 2, 0.02
 
 
 def predict_replies(work: Predict, inputs: Inputs, context: Context) -> Result:
-    folder, limit, total, longest = context.folder("replies"), work.max_new_tokens or DEFAULT_NEW_TOKENS, 0, 0
+    """Write a line for each row: its reply, or null where it has no question or got no usable answer."""
+    folder = context.folder("replies")
+    limit = work.max_new_tokens or Defaults.model_validate(work.defaults or {}).reply_cap
+    total = longest = 0
     for question in _questions(inputs["eval"]):
-        total, longest = total + 1, max(longest, question.most_tokens if question else 0)
+        total += 1
+        longest = max(longest, question.most_tokens if question else 0)
     done = continued = _restore(folder, context)
     waiting = itertools.islice(_questions(inputs["eval"]), done, None)
     with open_asker(work, inputs, context, longest + limit) as asker, (folder / REPLIES).open("ab", 0) as file:
@@ -40,8 +45,9 @@ def predict_replies(work: Predict, inputs: Inputs, context: Context) -> Result:
     context.notices += refusal_notices(
         [row["refusal"] for row in stream_rows(folder / REPLIES) if "refusal" in row], "have no reply"
     )
-    if cut := sum("is_cut" in row for row in stream_rows(folder / REPLIES)):
-        context.notices.append(f"{cut:,} replies were cut off at {limit:,} tokens. Raise benchmark.max_new_tokens.")
+    cut = sum("is_cut" in row for row in stream_rows(folder / REPLIES))
+    if cut:
+        context.notices.append(f"{cut:,} replies were cut off, as `cut_off` marks. Raise benchmark.max_new_tokens.")
     return Result({"replies": folder}, {"rows": total, "continued_at": continued})
 
 

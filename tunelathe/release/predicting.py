@@ -5,20 +5,26 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.predictions import COLUMNS, REPLIES, stream_rows
-from tunelathe.data.writers import check_writable, write_table
-from tunelathe.destinations import local_path, output_file
+from tunelathe.data.carry import Added, carry
+from tunelathe.data.predictions import REPLIES, stream_rows
+from tunelathe.data.questions import source_of
+from tunelathe.data.writers import check_suffix
+from tunelathe.destinations import local_path, output_file, writing_output
 from tunelathe.errors import InputError
 from tunelathe.pipeline.run import Observer, Run
-from tunelathe.release.evaluation import ROW_COLUMNS, Evaluator, account
+from tunelathe.pipeline.step import DATA_FILES
+from tunelathe.release.evaluation import Evaluator, account
 from tunelathe.store.scratch import scratch_folder
-from tunelathe.work.kinds import Predict
+from tunelathe.work.kinds import Predict, ReadRows
+
+_COLUMNS = ("reply", "tool_calls", "cut_off")
+"""What is added, in this order. A column that no row needs is left out."""
 
 
 def checked_output(data: str | os.PathLike[str], output: str | os.PathLike[str]) -> Path:
     """The file to write, once it is known that it may be written."""
     target = local_path(output)
-    check_writable(target)
+    check_suffix(target)
     if target.resolve() == Path(data).expanduser().resolve():
         raise InputError(f"{output} is the file that is read. Give the output another name.")
     return output_file(target, "predict")
@@ -31,20 +37,31 @@ def begin_predicting(evaluator: Evaluator, observer: Observer) -> Run:
 
 
 def write_predictions(evaluator: Evaluator, run: Run, output: Path) -> dict[str, Any]:
+    """Write the table that was read, from the store's copy of it, with the replies."""
     replied = run.record.done[evaluator.models[0].respondent.step_id("replies")]
+    (reading,) = (step.work for step in run.steps.values() if isinstance(step.work, ReadRows))
     with scratch_folder() as scratch:
-        columns = run.store.blobs.get_folder(run.record.digest(ROW_COLUMNS), scratch / "columns") / COLUMNS
+        files = run.store.blobs.get_folder(run.record.digest(DATA_FILES), scratch / "files")
         replies = run.store.blobs.get_folder(replied.outputs["replies"], scratch / "replies") / REPLIES
-        write_table(output, lambda: _joined(columns, replies))
+        source, paths = source_of(reading, files)
+        with writing_output(output, "predict") as partial:
+            carry(paths, source, _added(replies, replied.metrics["rows"]), partial, output.suffix.lower())
     return {"rows": replied.metrics["rows"], "output": str(output)} | account(run)
 
 
-def _joined(columns: Path, replies: Path) -> Iterator[dict[str, Any]]:
-    """Each row with its reply. A column that is in the way gets `earlier_` before its name."""
-    for row, replied in zip(stream_rows(columns), stream_rows(replies), strict=True):
-        added = {name: replied[name] for name in ("reply", "tool_calls") if name in replied}
-        names = {name: name for name in row}
-        for name in added.keys() & row.keys():
-            while names[name] in row:
-                names[name] = f"earlier_{names[name]}"
-        yield {names[name]: value for name, value in row.items()} | added
+def _added(replies: Path, count: int) -> Added:
+    needed = {"reply"} | {name for row in stream_rows(replies) for name, cell in _cells(row).items() if cell}
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for row in stream_rows(replies):
+            yield {name: cell for name, cell in _cells(row).items() if name in needed}
+
+    names = [name for name in _COLUMNS if name in needed]
+    return Added(names, rows, count, absent=[name for name in _COLUMNS if name not in needed])
+
+
+def _cells(replied: dict[str, Any]) -> dict[str, Any]:
+    """The added cells of one row, from its line of the step's replies."""
+    calls = {"tool_calls": replied["tool_calls"]} if "tool_calls" in replied else {}
+    is_cut = None if replied["reply"] is None else "is_cut" in replied
+    return {"reply": replied["reply"], **calls, "cut_off": is_cut}

@@ -1,0 +1,100 @@
+"""Writes a user's table out again with columns added, and nothing else changed.
+
+A file that stays in its format is copied. Otherwise its cells keep their places in a table, or their names in JSON.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from tunelathe.data.carry.added import Added, Layout, lines_with, read_layout
+from tunelathe.data.carry.delimited import can_copy_delimited, copy_delimited
+from tunelathe.data.column_names import unique_names
+from tunelathe.data.example import RowError
+from tunelathe.data.readers import File, Format, file_format
+from tunelathe.data.readers.delimited import find_dialect, parse_records, read_lines
+from tunelathe.data.readers.tables import Cells
+from tunelathe.data.readers.text import decoded
+from tunelathe.data.rows import source_rows
+from tunelathe.data.values import Repeated
+from tunelathe.data.writers import GRID_SUFFIXES, Line, write_grid, write_objects
+from tunelathe.recipe.data import Source
+
+__all__ = ["Added", "carry"]
+
+
+def carry(paths: dict[str, Path], source: Source, added: Added, target: Path, suffix: str) -> None:
+    """Write the rows of a source's files to `target`, in the format that `suffix` names."""
+    name, path = next(iter(paths.items()), ("", None))
+    if path and len(paths) == 1:
+        file = File(name, source, is_carried=True)
+        with path.open("rb") as stream:
+            kind = file_format(stream, file)
+            if kind in ("delimited", "workbook") and suffix in GRID_SUFFIXES:
+                return _carry_table(stream, file, kind, added, target, suffix)
+            if kind == "columnar" and suffix == ".parquet":
+                from tunelathe.data.carry.columnar import copy_columnar
+
+                return copy_columnar(stream, added, target)
+    return _carry_objects(paths, source, added, target, suffix)
+
+
+def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, target: Path, suffix: str) -> None:
+    with _records(stream, file, kind) as records:
+        layout = read_layout(records, file, added)
+    if kind == "delimited" and can_copy_delimited(stream, file, added, suffix):
+        return copy_delimited(stream, file, layout, added, target)
+    if kind == "workbook" and suffix == PurePosixPath(file.name).suffix.lower():
+        from tunelathe.data.carry.workbook import copy_workbook
+
+        return copy_workbook(stream, file, layout, added, target)
+
+    def lines() -> Iterator[Line]:
+        with _records(stream, file, kind) as records:
+            for cells, more in lines_with(records, layout, added):
+                if not (cells and str(cells[0]).startswith("sep=") and not more):  # the separator may be another now
+                    yield Line(_padded(cells, layout) if more else cells, more)
+
+    return write_grid(target, suffix, lines, was_text=kind == "workbook")
+
+
+def _padded(cells: list[Any], layout: Layout) -> list[Any]:
+    return cells[: layout.filled_width] + [""] * (layout.filled_width - len(cells))
+
+
+@contextlib.contextmanager
+def _records(stream: IO[bytes], file: File, kind: Format) -> Iterator[Iterator[Cells]]:
+    stream.seek(0)
+    if kind == "workbook":
+        from tunelathe.data.readers.workbook import open_sheet
+
+        with open_sheet(stream, file) as (records, _):
+            yield records
+    else:
+        with decoded(stream, file) as (text, head):
+            yield parse_records(read_lines(text, file), find_dialect(head, file), file.name)
+
+
+def _carry_objects(paths: dict[str, Path], source: Source, added: Added, target: Path, suffix: str) -> None:
+    def given() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        with contextlib.closing(source_rows(paths, source, [], is_carried=True)) as rows:
+            for more, (_, _, row) in zip(added.rows(), rows, strict=False):  # `max_samples` leaves rows over
+                yield _as_object(row), more
+
+    renamed = added.renames({name for row, _ in given() for name in row})
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for row, more in given():
+            yield {renamed.get(name, name): getattr(cell, "typed", cell) for name, cell in row.items()} | more
+
+    write_objects(target, suffix, rows, added.names)
+
+
+def _as_object(row: Any) -> dict[str, Any]:
+    if isinstance(row, Repeated):
+        names = unique_names([name for name, _ in row.pairs])
+        return {name: value for name, (_, value) in zip(names, row.pairs, strict=True)}
+    if isinstance(row, dict):
+        return row
+    return {} if isinstance(row, RowError) else {"messages" if isinstance(row, list) else "value": row}
