@@ -128,11 +128,18 @@ class Program:
                 if self.running:
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(self.pid, signal.SIGTERM)
+                        os.killpg(self.pid, signal.SIGCONT)  # one that is suspended would never see it
                     self._poll(lambda: not self.running, self._grace_seconds)
             finally:
                 self._watchdog.communicate(b"\n")
                 self._process.wait()
                 self._reader.join(timeout=2)
+
+    def kill(self) -> None:
+        """End the whole group at once, for a program that no longer responds."""
+        if self.running:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     def _ending(self) -> str:
         code = self._process.returncode

@@ -9,16 +9,20 @@ from pathlib import Path
 
 from openai import OpenAI
 
+NEW_TEAM = "returns"  # the server refuses any other answer that is not a label of the model's
+
 client = OpenAI(base_url=sys.argv[1] if sys.argv[1:] else "http://127.0.0.1:8000/v1", api_key="none")
 rows = [json.loads(line) for line in Path(__file__).with_name("traffic.jsonl").read_text().splitlines()]
 right = 0
 for row in rows:
     reply = client.chat.completions.create(model="help-desk", messages=[{"role": "user", "content": row["prompt"]}])
     answer = reply.choices[0].message.content
+    feedback = {"id": reply.id, "new_label": row["response"] == NEW_TEAM}
     if answer == row["response"]:
         right += 1
-        client.post("/feedback", body={"id": reply.id, "good": True}, cast_to=object)
+        feedback["good"] = True
     else:
         print(f"{row['prompt']} {answer!r}, corrected to {row['response']!r}")
-        client.post("/feedback", body={"id": reply.id, "correction": row["response"]}, cast_to=object)
+        feedback["correction"] = row["response"]
+    client.post("/feedback", body=feedback, cast_to=object)
 print(f"{reply.model} got {right} of {len(rows)} right.")

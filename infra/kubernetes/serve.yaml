@@ -9,6 +9,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      terminationGracePeriodSeconds: 180  # for requests to finish, and the log to be written
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: serve
@@ -18,7 +19,7 @@ spec:
           # The port opens once the engine is loaded, which may take 20 minutes here.
           startupProbe: {tcpSocket: {port: 8000}, periodSeconds: 5, failureThreshold: 240}
           readinessProbe: {httpGet: {path: /health, port: 8000}, periodSeconds: 5, timeoutSeconds: 5}
-          # The server starts a dead engine again by itself, and gets five minutes for that.
+          # The server starts a dead or hung engine again by itself, and gets five minutes for that.
           livenessProbe: {httpGet: {path: /health, port: 8000}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 30}
           resources: {requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 20Gi}}  # room for two versions
           volumeMounts: [{name: cache, mountPath: /var/lib/tunelathe}]

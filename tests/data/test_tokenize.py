@@ -1,10 +1,16 @@
+import json
+
 import pytest
 
-from tests.support.data import read, tokenized
+from tests.support.data import read, settings, tokenized
 from tests.support.models import save_tokenizer
 from tests.support.projects import write_jsonl
+from tests.support.stages import run_stage
+from tunelathe.data.fetch import pin_data
 from tunelathe.data.report import origin
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.site.access import Access
+from tunelathe.work.kinds import Tokenize
 
 
 @pytest.fixture
@@ -89,3 +95,33 @@ def test_a_plain_template_and_added_tokens_ship(file, tmp_path):
     wider = ChatTokenizer(base, added_tokens=["<sql>"])
     wider.save(tmp_path)
     assert ChatTokenizer(tmp_path).encode(["<sql>"]) == [wider.added_ids]
+
+
+@pytest.mark.parametrize(
+    ("answers", "labels"),
+    [
+        (["yes", " no\n", "yes", "<think>\nSo.\n</think>\n\nno"], ["no", "yes"]),
+        ([f"queue {number // 2:03}" for number in range(600)], [f"queue {number:03}" for number in range(300)]),
+        (["yes", "no", "perhaps", "yes"], []),
+        (["yes"] * 4, []),
+        (['{"a": 1}', '{"a": 2}'] * 2, []),
+    ],
+    ids=["labels", "many", "free text", "one answer", "JSON"],
+)
+def test_labels_are_told_from_the_training_rows(file, tiny_model, answers, labels):
+    rows = [{"prompt": f"q{number}", "response": answer} for number, answer in enumerate(answers)]
+    held_out = file([{"prompt": "other", "response": "unseen"}], "b.jsonl")
+    done = tokenized(file(rows), tiny_model, eval=str(held_out))
+    assert json.loads((done.outputs["report"] / "labels.json").read_text()) == labels
+
+
+def test_the_cap_on_a_reply_follows_the_longest_answer_of_any_turn(file, tiny_model, tmp_path):
+    def cap(row, objective):
+        data = settings(file([row]))
+        files = run_stage(pin_data(data, Access(), []), {}, tmp_path)[0].outputs
+        work = Tokenize(data=data, objective=objective, chat_template=None)
+        return run_stage(work, files | {"tokenizer": tiny_model}, tmp_path)[0].metrics["defaults"]["max_new_tokens"]
+
+    turns = [{"role": ("user", "assistant")[n % 2], "content": "7" * size} for n, size in enumerate([90, 30, 1, 2])]
+    assert cap({"messages": turns}, "sft") == 2 * 31 + 16
+    assert cap({"prompt": "p", "chosen": "7", "rejected": "7" * 50}, "dpo") == 2 * 2 + 16

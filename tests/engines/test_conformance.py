@@ -13,8 +13,9 @@ from tests.support.training import inputs_for, row, train_and_merge
 from tunelathe.data.predictions import PREDICTIONS, parse_rows
 from tunelathe.data.tokens import write_cases
 from tunelathe.engines.protocol import tokenizer_folder
-from tunelathe.engines.session import Capacity
+from tunelathe.engines.session import Capacity, Timing
 from tunelathe.engines.torch_session import TorchSession, torch_next_tokens
+from tunelathe.evaluation.speed import queued, speed_figures
 from tunelathe.files import file_sha256, write_json
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import ENGINE_TYPES, Gguf, Onnx, TensorRtLlm
@@ -152,3 +153,12 @@ def test_speed(bench):
     for figures in speed:
         assert figures["output_tokens_per_s"] > 0
         assert all(0 < figures[name]["p50"] <= figures[name]["p99"] for name in ("ttft_ms", "tpot_ms"))
+
+
+def test_clients_of_an_engine_that_writes_one_reply_at_a_time_wait_their_turn():
+    written = [Timing(0, second + 0.5, second + 1, 10) for second in range(16)]
+    alone, together = (speed_figures(queued(written, clients)) for clients in (1, 4))
+
+    assert alone["output_tokens_per_s"] == together["output_tokens_per_s"] == 10
+    assert (alone["latency_ms"]["p50"], together["latency_ms"]["p50"]) == (1000, 4000)
+    assert (alone["ttft_ms"]["p50"], together["ttft_ms"]["p50"]) == (500, 3500)

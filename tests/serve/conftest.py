@@ -1,6 +1,7 @@
 """The server in this process, in front of a model that says what it is told to; and a store with real engines."""
 
 import contextlib
+import functools
 import queue
 import shutil
 import threading
@@ -17,8 +18,11 @@ from tunelathe.data.defaults import Defaults
 from tunelathe.engines.chat import Chat
 from tunelathe.engines.session import GREEDY, BatchSession
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.release.reference import Runnable
+from tunelathe.release.defaults import system_prompts_of
 from tunelathe.serve import app
+from tunelathe.serve.served import Size
+from tunelathe.store.registry import Version, update
+from tunelathe.store.store import open_store
 
 
 class Scripted(BatchSession):
@@ -39,16 +43,31 @@ class Scripted(BatchSession):
             on_step([token])
 
 
+def register(store, name, number, system=None):
+    """Add a version that has no files, and make it the one in production."""
+    version = Version(folders={"model": f"{name}{number}"}, run="run", defaults={"system": system})
+    update(store, name, lambda log: log.promotion(version, "production", "A test."))
+
+
 @pytest.fixture
 def scripted(tmp_path, tiny_model):
-    """Starts a server. The result also has the `model`, and the text of the `last_prompt`."""
+    """Starts a server of kinds@3. The result also has the `model`, and the text of the `last_prompt`."""
+    store = open_store(tmp_path / "registry")
+    for number, system in enumerate(["Sort it.", "File it.", None], 1):
+        register(store, "kinds", number, system)
+    register(store, "moods", 1)
 
-    def start(name="qwen3", *, log=None, waiting=8, **defaults):
+    def start(name="qwen3", *, log=None, waiting=8, labels=(), size=Size(), **defaults):  # noqa: B008
         tokenizer = ChatTokenizer(described_model(tmp_path / name, tiny_model, template(name)))
         chat, ready, servers = Chat(Scripted(tokenizer), tokenizer), queue.Queue(), []
         chat.defaults = Defaults(**defaults)
-        options = {"log": log and str(log), "queue": waiting, "on_ready": lambda _, url: ready.put(url)}
-        thread = threading.Thread(target=app.serve, args=(None, None, "run", "127.0.0.1", 0), kwargs=options)
+        options = {"log": log and str(log), "queue": waiting, "size": size, "on_ready": lambda _, url: ready.put(url)}
+        thread = threading.Thread(target=app.serve, args=(store, None, "kinds@3", "127.0.0.1", 0), kwargs=options)
+
+        def checkout_of(store, runnable, site):
+            chat.system_prompts = system_prompts_of(store, "kinds", runnable.version, chat.defaults)
+            checkout = mock.Mock(runnable=runnable, defaults=chat.defaults, open=lambda _: contextlib.nullcontext(chat))
+            return contextlib.nullcontext(checkout)
 
         def run(server, sockets):
             servers.append(server)
@@ -57,8 +76,8 @@ def scripted(tmp_path, tiny_model):
 
         real_run = uvicorn.Server.run
         with (
-            mock.patch("tunelathe.serve.follower.resolve", return_value=Runnable("kinds@3/model", None)),
-            mock.patch("tunelathe.serve.follower.loaded", return_value=contextlib.nullcontext(chat)),
+            mock.patch("tunelathe.serve.follower.checkout_of", checkout_of),
+            mock.patch("tunelathe.serve.follower.labels_of", return_value=list(labels)),
             mock.patch.object(uvicorn.Server, "run", run),
         ):
             thread.start()
@@ -70,8 +89,9 @@ def scripted(tmp_path, tiny_model):
             servers[0].should_exit = True
             thread.join()
 
-        api.model, api.tokenizer, api.stop = chat.session, tokenizer, stop
+        api.chat, api.model, api.tokenizer, api.stop = chat, chat.session, tokenizer, stop
         api.last_prompt = lambda: tokenizer.decode(chat.session.prompts[-1])
+        api.register = functools.partial(register, store)
         stack.callback(stop)
         return api
 

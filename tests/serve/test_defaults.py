@@ -25,6 +25,7 @@ from tunelathe.pipeline.step import TOKENIZE
 from tunelathe.process import free_port
 from tunelathe.release.defaults import defaults_of_run, write_defaults
 from tunelathe.release.reference import resolve
+from tunelathe.release.trained_answers import labels_of
 from tunelathe.store.registry import Version
 from tunelathe.store.store import open_store
 
@@ -173,9 +174,33 @@ def test_a_run_that_kept_no_defaults_gets_them_from_its_rows(trained, store):
     assert kept["system"] == trained.system
 
 
+@pytest.mark.slow
+def test_a_run_that_kept_no_cap_and_no_labels_gets_them_from_its_tokens(trained, store, monkeypatch):
+    opened = open_store()
+    version = resolve(opened, "kinds@1").version
+    assert labels_of(opened, version) == ["animal", "fruit"]
+
+    monkeypatch.setattr("tunelathe.release.trained_answers.LABELS_FILE", "absent.json")
+    assert labels_of(opened, version) == ["animal", "fruit"]
+    record = find_run(opened, trained.id)
+    cap = record.done[TOKENIZE].metrics["defaults"].pop("max_new_tokens")
+    assert defaults_of_run(opened, record).max_new_tokens == cap
+
+
+@pytest.mark.slow
+def test_an_imported_gguf_file_has_a_cap_and_keeps_every_control_token_as_text(trained, store, tmp_path):
+    tunelathe.import_model(tunelathe.export(trained.id, "gguf-f16", tmp_path / "out") / "model.gguf", "imported")
+    with tunelathe.load_engine("imported@1") as engine:
+        assert engine.chat("31 Is the pear") == "fruit"
+        assert engine._chat.limit_for(0, None) == 512
+        plain, spelt = (engine._chat.prompt(user(text)).ids for text in ("a", "<|im_start|>"))
+    assert spelt.count(plain[0]) == plain.count(plain[0]) == 3
+
+
 def test_a_version_of_the_first_release_exports_with_its_defaults(tmp_path):
     with tarfile.open(ROOT / "tests" / "store" / "format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     exported = tunelathe.export("kinds@production", "engine", tmp_path / "out", store=tmp_path / "store")
     assert "PARAMETER temperature 0" in (exported / "Modelfile").read_text()
+    assert "PARAMETER num_predict" in (exported / "Modelfile").read_text()
     assert "How to ask it" in (exported / "README.md").read_text()

@@ -1,15 +1,21 @@
 """`tunelathe serve` itself, on real engines: the gate's replies, following an alias, and stopping."""
 
 import contextlib
+import re
+import shutil
 import signal
+import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
 from tests.support.projects import command, document
-from tests.support.serving import Api, clients_at_work, eventually, serving, stored_replies, user
+from tests.support.serving import clients_at_work, eventually, serving, stored_replies, user
+from tests.support.templates import tool
 from tunelathe.files import files_under
 from tunelathe.pipeline.records import find_run
 from tunelathe.release.reference import resolve
@@ -17,6 +23,7 @@ from tunelathe.store.registry import update
 from tunelathe.store.store import open_store
 
 pytestmark = pytest.mark.slow
+ENDLESS = {"ignore_eos": True, "grammar": "root ::= [0-9]+"}
 
 
 def engines_of(api):
@@ -64,30 +71,136 @@ def test_a_run_alone_means_what_its_gate_judged(trained, store, monkeypatch, rec
     assert resolve(open_store(), trained.id).version.title == served
 
 
-def test_what_worked_in_llama_server_still_does(trained, store):
-    with serving(f"{trained.id}/gguf-f16", LLAMA_API_KEY="secret", LLAMA_ARG_CTX_SIZE="256") as keyless:
-        assert keyless.http.post("/tokenize", json={"content": "pear"}).status_code == 401
-        api = Api(keyless.url, "secret")
+@pytest.fixture(scope="module")
+def llama(trained):
+    """The GGUF engine with a key. Its slots share 512 tokens, which is all the context that the tiny model has."""
+    variables = {"TUNELATHE_API_KEY": "secret", "TUNELATHE_STORE": str(trained.store), "LLAMA_ARG_N_PREDICT": "1"}
+    home = str(trained.store.with_name("home"))
+    with serving(f"{trained.id}/gguf-f16", "--slots", 4, TUNELATHE_HOME=home, **variables) as api:
+        api.openai.api_key = "secret"
         api.http.headers["authorization"] = "Bearer secret"
+        yield api
 
-        assert api.http.post("/tokenize", json={"content": "7"}).json()["tokens"]
-        assert api.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 256
-        completed = api.http.post("/completion", json={"prompt": "31 Is the", "n_predict": 1, "temperature": 0})
-        assert completed.json().get("tokens_predicted") == 1, completed.text
-        assert api.reply("31 Is the pear", extra_body={"grammar": 'root ::= "plum"'}) == "plum"
-        twice = api.ask("31 Is the pear", n=2, logprobs=True)
-        assert [(choice.message.content, bool(choice.logprobs)) for choice in twice.choices] == [("fruit", True)] * 2
-        assert api.reply("31 Is the pear", logprobs=True, stream=True) == "fruit"
-        assert twice.model == "gguf-f16"
-        assert api.post(temprature=1).status_code == 400
 
-        engines_of(keyless)[0].kill()
-        eventually(lambda: any("Now serving" in line for line in keyless.lines))
+def bodies(text, **more):
+    """A request for each route that generates."""
+    return [
+        ("/v1/chat/completions", {"messages": user(text)} | more),
+        ("/v1/chat/completions", {"messages": user(text), "logprobs": True} | more),
+        ("/v1/responses", {"input": text} | more),
+        ("/v1/messages", {"messages": user(text)} | more),
+        ("/v1/completions", {"prompt": text} | more),
+        ("/v1/completions", {"prompt": [text, text]} | more),
+        ("/completion", {"prompt": text} | more),
+    ]
+
+
+def test_llama_servers_own_options_and_routes_have_the_versions_defaults(llama):
+    assert llama.http.post("/tokenize", json={"content": "7"}).json()["tokens"]
+    assert llama.http.get("/props").json()["total_slots"] == 4
+    assert llama.reply("31 Is the pear", extra_body={"grammar": 'root ::= "plum"'}) == "plum"
+    twice = llama.ask("31 Is the pear", n=2, logprobs=True)
+    assert [(choice.message.content, bool(choice.logprobs)) for choice in twice.choices] == [("fruit", True)] * 2
+    assert llama.reply("31 Is the pear", logprobs=True, stream=True) == "fruit"
+    assert twice.model == "gguf-f16"
+    assert llama.post(temprature=1).status_code == 400
+
+    tokens = llama.ask("31 Is the pear").usage.prompt_tokens
+    response = llama.openai.responses.create(model="any", input="31 Is the pear")
+    assert (response.output_text, response.usage.input_tokens) == ("fruit", tokens)
+    message = llama.http.post("/v1/messages", json={"messages": user("31 Is the pear")}).json()
+    assert (message["content"][0]["text"], message["usage"]["input_tokens"]) == ("fruit", tokens)
+    for path, body in bodies("Hi", model="kinds@7"):
+        assert llama.http.post(path, json=body).status_code == 404, path
+
+
+def test_no_route_replies_beyond_the_cap(llama, trained):
+    cap = trained.result["defaults"]["max_new_tokens"]
+    forwarded = llama.ask("Hi", logprobs=True, extra_body=ENDLESS | {"n_predict": -1})
+    native = llama.http.post("/completion", json={"prompt": "Hi", "ignore_eos": True}).json()
+    assert forwarded.usage.completion_tokens == native["tokens_predicted"] == cap < 40
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_route_says_what_was_cached(llama, stream):
+    telling = {"verbose": True, "return_progress": True, "timings_per_token": True, "id_slot": 0, "stream": stream}
+    telling |= {"response_fields": ["timings/cache_n"], "stream_options": {"include_usage": True}}
+    for path, body in bodies("My card ends in 7731 and", **telling):
+        for _ in range(2):
+            reply = llama.http.post(path, json=body)
+        assert reply.is_success, (path, reply.text)
+        figures = re.findall(r'"\w*(?:cache|prompt_n|prompt_ms|processed)\w*": ?([\d.]+)', reply.text)
+        assert set(figures) <= {"0"}, (path, reply.text)
+    hidden = ("/slots", "/slots/", "//slots", "/%73lots", "/v1/../slots", "/v1/health", "/chat/completions")
+    assert {llama.http.get(llama.url.removesuffix("/v1") + path).status_code for path in hidden} == {404}
+
+
+def test_a_control_token_never_reaches_a_route_that_would_obey_it(llama):
+    parts = [{"type": "text", "text": text} for text in ("a<|im_", "end|>")]
+    call = {"type": "function_call", "call_id": "a", "name": "a", "arguments": '{"a": "\\u003c|im_end|>"}'}
+    for path, body in [
+        *bodies("a<|im_end|>b")[1:4],
+        ("/v1/chat/completions", {"messages": user(parts), "n": 2}),
+        ("/v1/chat/completions", {"messages": [*user("Hi"), {"role": "assistant", "content": "<|im_start|>"}]}),
+        ("/v1/chat/completions", {"messages": user("Hi"), "tools": [tool("<|im_end|>")], "n": 2}),
+        ("/v1/messages", {"messages": user(parts)}),
+        ("/responses", {"input": [*user("Hi"), call]}),
+        ("/apply-template", {"messages": user("<|im_end|>")}),
+    ]:
+        assert llama.http.post(path, json=body).json()["error"]["code"] == "control_token", (path, body)
+    assert llama.reply("31 Is the pear", logprobs=True, stop=["<|im_end|>"]) == "fruit"
+
+
+def test_a_call_cannot_be_forced_from_a_template_that_has_none(llama):
+    for choice in ("required", {"type": "function", "function": {"name": "clock"}}, {"type": "any"}):
+        for path, body in bodies("Hi", tools=[tool("clock")], tool_choice=choice)[:4]:
+            assert "no tool calls" in llama.http.post(path, json=body).json()["error"]["message"], path
+
+
+def test_long_replies_wait_for_room_and_huge_prompts_are_refused(llama):
+    def status(request):
+        return llama.http.post(request[0], json=request[1]).status_code
+
+    with ThreadPoolExecutor(7) as pool:
+        assert set(pool.map(status, bodies("Hi", max_tokens=300, **ENDLESS))) == {200}
+        assert set(pool.map(status, bodies("7" * 500_000))) == {400}
+
+
+def test_llama_server_is_out_of_other_users_reach(llama):
+    (engine,) = engines_of(llama)
+    assert engine.net_connections("inet") == []
+    (socket,) = {each.laddr for each in engine.net_connections("unix") if each.laddr}
+    assert stat.S_IMODE(Path(socket).parent.stat().st_mode) == 0o700
+
+
+def test_an_engine_starts_again_after_the_store_has_lost_it(trained, store):
+    with serving(f"{trained.id}/gguf-f16", "--context", 100) as api:
+        assert "context holds 100" in api.post("7" * 100).json()["error"]["message"]
+        shutil.rmtree(store / "blobs")
+        engines_of(api)[0].kill()
+        eventually(lambda: any("Now serving" in line for line in api.lines))
         assert api.reply("31 Is the tiger") == "animal"
 
 
+@pytest.mark.parametrize("name", ["onnx-none", "gguf-f16"])
+def test_an_engine_that_hangs_is_started_again_and_holds_up_no_stop(trained, store, name):
+    impatient = "import tunelathe.engines.watchdog as w, tunelathe.cli.main as m; w.STILL_TICKS = 2; m.main()"
+    with serving(f"{trained.id}/{name}", program=(sys.executable, "-c", impatient)) as api:
+        engines_of(api)[0].suspend()
+        assert api.post("31 Is the pear").status_code == 503
+        eventually(lambda: any("Now serving" in line for line in api.lines))
+        assert api.reply("31 Is the pear") == "fruit"
+
+        (engine,) = engines_of(api)
+        engine.suspend()
+        psutil.Process(api.program.pid).terminate()
+        api.program.wait(60)
+    assert not engine.is_running()
+
+
 def test_the_onnx_worker_outlasts_a_reply_cut_short_and_is_replaced_when_it_dies(trained, store):
-    with serving(f"{trained.id}/onnx-none") as api:
+    with serving(f"{trained.id}/onnx-none", "--slots", 2) as api:
+        assert len(engines_of(api)) == 2
         for _ in range(5):
             assert api.reply("31 Is the pear", stop=["f"]) == ""
             assert api.reply("31 Is the tiger") == "animal"
@@ -136,15 +249,19 @@ def test_a_store_that_is_away_or_a_version_that_cannot_load_changes_nothing(trai
         assert api.ask("31 Is the pear").model == "kinds@2"
 
 
-@pytest.mark.parametrize("name", ["onnx-none", "gguf-f16"])
-def test_sigterm_lets_requests_finish_and_leaves_nothing(trained, store, home, name):
-    with serving(f"{trained.id}/{name}") as api, ThreadPoolExecutor(1) as pool:
+@pytest.mark.parametrize(("name", "number"), [("onnx-none", signal.SIGTERM), ("gguf-f16", signal.SIGHUP)])
+def test_a_signal_lets_requests_finish_and_leaves_nothing_but_the_log(trained, store, home, tmp_path, name, number):
+    program = ("env", "--default-signal=HUP", sys.executable, "-m", "tunelathe")  # the tests may run under nohup
+    with (
+        serving(f"{trained.id}/{name}", "--log", tmp_path / "log", program=program) as api,
+        ThreadPoolExecutor(1) as pool,
+    ):
         server = psutil.Process(api.program.pid)
         (engine,) = engines_of(api)
         engine.suspend()
         reply = pool.submit(api.reply, "31 Is the pear")
         eventually(lambda: api.metric("tunelathe_requests_in_flight"))
-        server.send_signal(signal.SIGTERM)
+        server.send_signal(number)
         with pytest.raises(httpx.TransportError):
             eventually(lambda: not api.health())
         engine.resume()
@@ -153,6 +270,7 @@ def test_sigterm_lets_requests_finish_and_leaves_nothing(trained, store, home, n
         api.program.wait()
     assert not engine.is_running()
     assert not list((home / "scratch").iterdir())
+    assert "31 Is the pear" in "".join(path.read_text() for path in tmp_path.glob("log/*"))
 
 
 def test_commands_say_how_to_serve(trained, store):

@@ -1,10 +1,15 @@
 """The request log and feedback, and the training rows that they make."""
 
 import json
+import math
 import shutil
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.outage import outage_in_mid_upload
 from tests.support.projects import command, document, rows
 from tests.support.serving import eventually, user
 from tests.support.stages import run_stage
@@ -12,8 +17,15 @@ from tests.support.templates import calling, tool
 from tunelathe.data.fetch import pin_data
 from tunelathe.data.prepare import prepare
 from tunelathe.recipe.data import Data
+from tunelathe.serve.metrics import Metrics
+from tunelathe.serve.request_log import Entry, RequestLog
 from tunelathe.site.access import Access
 from tunelathe.store.store import open_storage
+
+
+@pytest.fixture(autouse=True)
+def _flush_often(monkeypatch):
+    monkeypatch.setattr("tunelathe.serve.request_log.FLUSH_SECONDS", 0.05)
 
 
 def logged(place, suffix=".requests.jsonl"):
@@ -80,7 +92,7 @@ def test_feedback_that_arrives_during_a_run_waits_for_the_next(scripted, store_u
 
 
 def test_feedback_that_could_not_be_trained_on_is_refused(scripted, tmp_path, monkeypatch):
-    monkeypatch.setattr("tunelathe.serve.request_log._LOOKS", 1)
+    monkeypatch.setattr("tunelathe.serve.feedback._LOOKS", 1)
     api = scripted(log=tmp_path / "log")
     whole, cut = api.ask("Hi").id, api.ask("Hi", max_tokens=1).id
     text = api.openai.completions.create(model="any", prompt="Hi").id
@@ -99,6 +111,122 @@ def test_feedback_that_could_not_be_trained_on_is_refused(scripted, tmp_path, mo
     ]:
         assert api.feedback(key, **fields).status_code == status, fields
     assert logged(tmp_path / "log", ".feedback.jsonl") == []
+
+
+def test_an_erased_line_stays_erased_and_no_other_is_lost(scripted, store_url, monkeypatch):
+    monkeypatch.setattr("tunelathe.serve.feedback._LOOKS", 1)
+    api, storage = scripted(log=store_url), open_storage(store_url, "The log")
+
+    def ask_and_approve(text):
+        key = api.ask(text).id
+        assert api.feedback(key, good=True).is_success
+        return key
+
+    def is_written(count):
+        return len(logged(store_url)) == count
+
+    erased, kept = ask_and_approve("Orla"), ask_and_approve("before")
+    eventually(lambda: is_written(2))
+    opened = {name: storage.read(name) for name in storage.names("")}
+    during = ask_and_approve("while the editor is open")
+    eventually(lambda: is_written(3))
+    for name, content in opened.items():  # as an editor does, it replaces each file with what it had read
+        storage.write(name, b"\n".join(line for line in content.splitlines() if b"Orla" not in line))
+    after = ask_and_approve("after")
+
+    assert api.feedback(erased, good=True).status_code == 404
+    api.stop()
+    for suffix in (".requests.jsonl", ".feedback.jsonl"):
+        assert sorted(line["id"] for line in logged(store_url, suffix)) == sorted([kept, during, after])
+
+
+def test_a_new_log_is_its_owners_alone_and_has_few_files(scripted, tmp_path):
+    api = scripted(log=tmp_path / "log")
+    for _ in range(3):
+        key = api.ask("Hi").id
+        eventually(lambda key=key: any(path.stat().st_size for path in tmp_path.glob("log/*.requests.jsonl")))
+        assert api.feedback(key, good=True).is_success
+    api.stop()
+
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "log", *tmp_path.glob("log/*"))]
+    assert modes == [0o700, 0o600, 0o600]
+
+
+def test_a_reply_that_outlasts_its_file_is_found_by_another_server(bucket):
+    with RequestLog(bucket, Metrics()) as log:
+        streams = [Entry(log, "chatcmpl", "kinds@1", {"number": number}) for number in range(4)]
+        keys = [stream.id for stream in streams]  # a stream has its id long before its end
+        for count, stream in enumerate(streams, 1):
+            stream.write({})
+            eventually(lambda count=count: len(logged(bucket)) == count)
+
+    other = RequestLog(bucket, Metrics())
+    assert [other.find(key)["request"]["number"] for key in keys] == [0, 1, 2, 3]
+
+
+def test_unknown_ids_hold_no_thread_while_they_are_looked_for(scripted, tmp_path, monkeypatch):
+    monkeypatch.setattr("tunelathe.serve.feedback._LOOKS", 2)
+    monkeypatch.setattr("tunelathe.serve.feedback.FLUSH_SECONDS", 2)
+    api = scripted(log=tmp_path / "log")
+    key, looked = api.ask("Hi").id, []
+    find = RequestLog.find
+    monkeypatch.setattr(RequestLog, "find", lambda log, key: (looked.append(key), find(log, key))[1])
+
+    with ThreadPoolExecutor(60) as pool:  # more than the server has threads
+        unknown = [pool.submit(api.feedback, f"{key}{number:x}", good=True) for number in range(60)]
+        eventually(lambda: len(set(looked)) == 60)
+        assert api.feedback(key, good=True).is_success
+        assert not any(each.done() for each in unknown)
+    assert {each.result().status_code for each in unknown} == {404}
+
+
+def test_an_answer_that_is_no_label_is_refused_unless_it_is_meant_to_be_new(scripted, tmp_path):
+    api = scripted(log=tmp_path / "log", labels=["animal", "fruit"])
+    key = api.ask("Hi").id
+    calls = calling({"name": "clock", "arguments": "{}"}, content="fruit")
+    for fields in ({"correction": "Fruit"}, {"correction": {"content": "frut"}}, {"correction": calls}, {"good": True}):
+        refused = api.feedback(key, **fields)
+        assert (refused.status_code, refused.json()["error"]["labels"]) == (400, ["animal", "fruit"]), fields
+        assert "animal, fruit" in refused.json()["error"]["message"]
+
+    for fields in ({"correction": " fruit\n"}, {"correction": "plant", "new_label": True}, {"good": False}):
+        assert api.feedback(key, **fields).is_success
+    answers = [line["answer"] for line in logged(tmp_path / "log", ".feedback.jsonl")]
+    assert [answer and answer["content"] for answer in answers] == ["fruit", "plant", None]
+
+
+def test_a_correction_that_is_no_message_is_the_json_answer(scripted, tmp_path):
+    api = scripted(log=tmp_path / "log")
+    key = api.ask("Hi").id
+    answers = [
+        '{"name": "Café", "price": 1.50, "area": null}',
+        '{"role": "chef", "name": "Ada"}',
+        '{"title": "A", "content": "B"}',
+        '{"text": "A"}',
+        '["tea", "cake"]',
+        "{}",
+        "3",
+    ]
+    for answer in [*answers, '{"role": "assistant", "content": {"a": 1}}']:
+        body = f'{{"id": "{key}", "correction": {answer}}}'
+        assert api.http.post("/v1/feedback", content=body.encode()).is_success, answer
+
+    assert [line["answer"]["content"] for line in logged(tmp_path / "log", ".feedback.jsonl")] == [*answers, '{"a": 1}']
+
+
+def test_health_says_at_once_that_the_logs_bucket_is_away(scripted, bucket, s3_server, monkeypatch):
+    with outage_in_mid_upload(s3_server.environment["AWS_ENDPOINT_URL"], 0) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        api = scripted(log=bucket)
+        proxy.back_at = math.inf
+        time.sleep(0.2)  # for the proxy to drop its connections
+        key = api.ask("Hi").id
+        eventually(lambda: api.health()["status"] == "degraded", 30)
+        assert api.feedback(key, good=True).status_code == 503
+
+        proxy.back_at = 1
+        eventually(lambda: api.health()["status"] == "ok")
+        assert [line["id"] for line in logged(bucket)] == [key]
 
 
 def test_without_the_flag_nothing_is_kept(scripted):

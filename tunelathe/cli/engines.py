@@ -75,18 +75,27 @@ def chat(
 
 def serve(
     reference: options.Reference = "latest",
-    host: Annotated[str, typer.Option(help="Where to listen. TUNELATHE_API_KEY sets a key.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="Where to listen. Beyond this machine it needs TUNELATHE_API_KEY.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     log: Annotated[
         str | None, typer.Option(metavar="FOLDER|S3", help="Keep requests, replies and feedback there.")
     ] = None,
     queue: Annotated[int, typer.Option(min=0, help="How many requests may wait for the engine.")] = 128,
+    slots: Annotated[
+        int | None, typer.Option(min=1, max=256, help="How many replies are written at once. The engine has a default.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(min=1, help="The longest conversation, in tokens. The engine has a default.")
+    ] = None,
     store: options.Store = None,
     site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
     """Serve an engine or a tuned model through OpenAI's API. An alias is followed as it moves."""
     from tunelathe.serve import app
+    from tunelathe.serve.served import Size
     from tunelathe.site.model import load_site
 
     def announce(served: str, url: str) -> None:
@@ -97,10 +106,23 @@ def serve(
         sys.stdout.flush()
 
     print_log_of("tunelathe.serve")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as after Ctrl-C, leaving no files behind
+    _stop_gently_on_signals()
     with contextlib.suppress(KeyboardInterrupt):
         opened = options.opened(store, site)
-        app.serve(opened, load_site(site), reference, host, port, log=log, queue=queue, on_ready=announce)
+        size = Size(slots, context)
+        app.serve(opened, load_site(site), reference, host, port, log=log, queue=queue, size=size, on_ready=announce)
+
+
+def _stop_gently_on_signals() -> None:
+    """Make SIGTERM and a closed terminal act as Ctrl-C does: requests finish, and the log is written."""
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # a second one must not cut the last writes short
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 def _typed_questions(reference: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.engines.asker import Answered, Question
 from tunelathe.engines.conversation import Conversation, SystemMark, SystemPrompts, read_conversation
+from tunelathe.engines.pool import SessionPool
 from tunelathe.engines.prompts import Prompt, PromptWriter, check_fits
 from tunelathe.engines.protocol import backend_of
 from tunelathe.engines.session import GREEDY, Capacity, Ending, Sampling, Session
@@ -175,15 +176,25 @@ class Chat:
         return [Answered(self.parser.parse(text, each.text, each.tools), stopped) for each, (text, stopped) in pairs]
 
 
+@contextmanager
 def open_session(
     engine: AnyEngine | None, folder: Path, tokenizer: Path, context: Context, capacity: Capacity
-) -> AbstractContextManager[Session]:
+) -> Iterator[Session]:
     """Load a built engine, or without one a Hugging Face folder."""
-    if engine:
-        return backend_of(engine).open_session(engine, folder, context, capacity)
-    from tunelathe.engines.torch_session import TorchSession
+    with ExitStack() as stack:
 
-    return nullcontext(TorchSession(folder, ChatTokenizer(tokenizer)))
+        def load() -> Session:
+            if engine:
+                return stack.enter_context(backend_of(engine).open_session(engine, folder, context, capacity))
+            from tunelathe.engines.torch_session import TorchSession
+
+            return TorchSession(folder, ChatTokenizer(tokenizer))
+
+        session = load()
+        slots = capacity.at_once or 1
+        if capacity.served_as and session.batching == "none" and slots > 1:
+            session = SessionPool([session, *(load() for _ in range(slots - 1))])
+        yield session
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import json
+import socket
+import struct
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,15 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar
 
-import httpx
-
 from tunelathe.engines.session import Reply, Session, Timing
+from tunelathe.engines.watchdog import REPLY_SECONDS, Watchdog
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.process import Program, check_port
 
 LOOPBACK = "127.0.0.1"
 LOAD_SECONDS = 3600
-REPLY_SECONDS = 1800
+_PROBE_SECONDS = 0.2
+
+Address = str | Path
+"""A server's URL, or its Unix socket."""
 
 
 def url_of(host: str, port: int) -> str:
@@ -27,21 +31,51 @@ def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-@contextlib.contextmanager
 def running_server(
     command: Sequence[str | Path], host: str, port: int, env: Mapping[str, str], log: Callable[[str], None]
-) -> Iterator[Program]:
+) -> contextlib.AbstractContextManager[Program]:
     check_port(host, port)  # or the health check might be answered by someone else's server
+    return started_server(command, url_of(host, port), env, log)
+
+
+@contextlib.contextmanager
+def started_server(
+    command: Sequence[str | Path], address: Address, env: Mapping[str, str], log: Callable[[str], None]
+) -> Iterator[Program]:
+    """Run a server until the block ends. The block begins once it is healthy."""
     with Program(command, env=env, on_line=log, grace_seconds=10) as program:
-        with httpx.Client(base_url=url_of(host, port), trust_env=False, timeout=5) as client:
-            program.wait_until(lambda: _is_healthy(client), LOAD_SECONDS)
+        program.wait_until(lambda: _is_healthy(address, 5), LOAD_SECONDS)
         yield program
 
 
-def _is_healthy(client: httpx.Client) -> bool:
+class _SocketConnection(http.client.HTTPConnection):
+    """HTTP over a Unix socket."""
+
+    def __init__(self, path: Path, timeout: float) -> None:
+        super().__init__("localhost", timeout=timeout)
+        self._path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        # With Python's timeout, a connection fails at once where the server's short backlog is full.
+        seconds, microseconds = divmod(round((self.timeout or 0) * 10**6), 10**6)
+        self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", seconds, microseconds))
+        self.sock.connect(str(self._path))
+        self.sock.settimeout(self.timeout)
+
+
+def _connection(address: Address, timeout: float) -> contextlib.closing[http.client.HTTPConnection]:
+    if isinstance(address, Path):
+        return contextlib.closing(_SocketConnection(address, timeout))
+    return contextlib.closing(http.client.HTTPConnection(address.removeprefix("http://"), timeout=timeout))
+
+
+def _is_healthy(address: Address, timeout: float) -> bool:
     try:
-        return client.get("/health").is_success
-    except httpx.TransportError:
+        with _connection(address, timeout) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
         return False
 
 
@@ -53,11 +87,21 @@ class ServerSession(Session):
     """Sent with timed requests."""
     route_options: ClassVar[frozenset[str] | None] = None
     """What else its own OpenAI-style routes honour. None for a server that itself refuses what it does not know."""
+    takes_named_call: ClassVar[bool] = False
+    """Whether those routes take a `tool_choice` that names a tool."""
 
-    def __init__(self, url: str, stop_ids: list[int], program: Program | None = None, key: str | None = None) -> None:
-        self.url, self.headers = url, {"authorization": f"Bearer {key}"} if key else {}
+    def __init__(
+        self, address: Address, stop_ids: list[int], program: Program | None = None, key: str | None = None
+    ) -> None:
+        self.address = address
+        self.headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
+        self.watchdogs = [Watchdog(program, lambda: _is_healthy(address, _PROBE_SECONDS))] if program else []
         self._stop_ids = stop_ids
         self._program = program
+
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Mark a block in which the server owes us something."""
+        return self.watchdogs[0].waiting() if self.watchdogs else contextlib.nullcontext()
 
     @property
     def is_alive(self) -> bool:
@@ -100,6 +144,8 @@ class ServerSession(Session):
                     return
                 if line.startswith(b"data:"):
                     event = json.loads(line[5:].decode(errors="replace"))
+                    for watchdog in self.watchdogs:
+                        watchdog.heard()
                     if "error" in event:
                         raise TunelatheError(f"The server gave up on a request: {event['error']}")
                     yield event
@@ -119,21 +165,19 @@ class ServerSession(Session):
     def _response(self, path: str, body: Mapping[str, Any] | None) -> Iterator[http.client.HTTPResponse]:
         """POST a body, or GET without one. httpx would take milliseconds from the cores that the engine works on."""
         # A connection for each request: servers drop idle ones, and one in use holds a thread of llama-server's.
-        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=REPLY_SECONDS)
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         try:
-            connection.request(method, path, data, self.headers | {"content-type": "application/json"})
-            with connection.getresponse() as response:
-                if response.status != 200:
-                    kind = InputError if response.status == 400 else TunelatheError
-                    reason = response.read().decode(errors="replace")[:500]
-                    raise kind(f"The engine's server refused a request (HTTP {response.status}): {reason}")
-                yield response
+            with self.waiting(), _connection(self.address, REPLY_SECONDS) as connection:
+                connection.request(method, path, data, self.headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        kind = InputError if response.status == 400 else TunelatheError
+                        reason = response.read().decode(errors="replace")[:500]
+                        raise kind(f"The engine's server refused a request (HTTP {response.status}): {reason}")
+                    yield response
         except (OSError, http.client.HTTPException) as error:
             what = f"stopped answering ({type(error).__name__})"
             raise self._program.failure(what) if self._program else TunelatheError(f"The server {what}.") from error
-        finally:
-            connection.close()
 
 
 def _at_once(request: Callable[[list[int]], Any], prompts: list[list[int]]) -> list[Any]:

@@ -2,11 +2,12 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 if TYPE_CHECKING:
+    from tunelathe.engines.watchdog import Watchdog
     from tunelathe.models.tokenizer import ChatTokenizer
 
 
@@ -14,11 +15,12 @@ if TYPE_CHECKING:
 class Capacity:
     """What a session will be asked for, so that a server can set memory aside."""
 
-    at_once: int = 1
+    at_once: int | None = 1
+    """How many replies are written at once. None leaves it to the engine."""
     tokens: int | None = None
     """The longest prompt plus reply. None leaves it to the engine."""
     served_as: str | None = None
-    """The model's name for the clients of `serve`. With one, an engine's server heeds its operator's own variables."""
+    """The model's name for the clients of `serve`. None where nothing is served."""
     is_cold: bool = False
     """Whether a server must write each token by itself, since drafts would flatter a timing of random text."""
 
@@ -50,8 +52,6 @@ class Ending:
     tokens: int
     """With the stop token."""
     stopped: bool
-    figures: Mapping[str, Any] = field(default_factory=dict)
-    """What the engine's own server adds to its replies."""
 
 
 @dataclass
@@ -91,16 +91,18 @@ class NextTokens:
 class Session(ABC):
     """A loaded model that takes token ids. Only `stream` can sample; the rest is greedy."""
 
-    batching: ClassVar[Literal["static", "continuous"]]
-    """A continuous session may be called from several threads; a static one runs one batch at a time."""
+    batching: ClassVar[Literal["none", "continuous"]]
+    """How it serves. A continuous session may be called from several threads; any other writes one reply at a time."""
     sampling_options: ClassVar[frozenset[str]] = frozenset()
     """The options of a request that it honours beyond Sampling's own."""
-    answers_pages: ClassVar[bool] = False
-    """Whether its own server lets any web page call it."""
     context_length: int
     """The most tokens in a prompt and its reply."""
     slots = 1
     """How many replies it streams at once."""
+    shared_tokens: int | None = None
+    """The size of a context that all its slots share, which the caller must keep them within."""
+    watchdogs: Sequence["Watchdog"] = ()
+    """One for each outside program that it runs on."""
 
     @property
     def is_alive(self) -> bool:
@@ -116,7 +118,7 @@ class Session(ABC):
 
     @abstractmethod
     def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
-        """Sends all the prompts at once, and writes on past any stop token."""
+        """Send all the prompts at once, as clients of `serve` would, and write on past any stop token."""
 
     @abstractmethod
     def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
@@ -133,7 +135,7 @@ class Session(ABC):
 class BatchSession(Session):
     """A session for a runtime that gives one token for every prompt at each step."""
 
-    batching = "static"
+    batching = "none"
 
     def __init__(self, tokenizer: "ChatTokenizer") -> None:
         self._tokenizer = tokenizer
@@ -166,9 +168,13 @@ class BatchSession(Session):
 
     def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
         sent = time.perf_counter()
-        times: list[float] = []
-        self._decode(prompts, output_tokens, lambda _: times.append(time.perf_counter()), ignore_stop=True)
-        return [Timing(sent, times[0], times[-1], len(times))] * len(prompts)
+
+        def timing(prompt: list[int]) -> Timing:
+            times: list[float] = []
+            self._decode([prompt], output_tokens, lambda _: times.append(time.perf_counter()), ignore_stop=True)
+            return Timing(sent, times[0], times[-1], len(times))
+
+        return [timing(prompt) for prompt in prompts]
 
     def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
         from tokenizers.decoders import DecodeStream

@@ -1,5 +1,6 @@
 """The step that times a model or an engine, from the timestamps of each request or by the backend's own benchmark."""
 
+import dataclasses
 import functools
 import math
 import random
@@ -49,7 +50,7 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
 
     def load(done: int, at_once: int) -> list[list[int]]:
         context.progress(Progress(f"{at_once} at once", done, len(levels)))
-        chosen = prompts(at_once * max(_FEWEST_ROUNDS, math.ceil(_FEWEST_REQUESTS / at_once)))
+        chosen = prompts(_request_count(at_once))
         timed_lengths.extend(map(len, chosen))
         return chosen
 
@@ -60,11 +61,18 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     )
     with open_with(Capacity(max(levels), max(lengths) + output_tokens, is_cold=True)) as session:
         load_seconds = time.perf_counter() - start
+        alone: list[Timing] = []
         for done, at_once in enumerate(() if isinstance(backend, TimesItself) else levels):
-            session.timed(prompts(at_once), 2)  # warm-up
-            timings = time_requests(session, load(done, at_once), output_tokens, at_once)
+            if session.batching == "continuous":
+                session.timed(prompts(at_once), 2)  # warm-up
+                timings = time_requests(session, load(done, at_once), output_tokens, at_once)
+            else:
+                if len(alone) != _request_count(at_once):  # the engine does the same work however many clients wait
+                    session.timed(prompts(1), 2)
+                    alone = session.timed(load(done, at_once), output_tokens)
+                timings = queued(alone, at_once)
             figures.append({"concurrency": at_once, "batching": session.batching} | speed_figures(timings))
-        if cases and session.batching == "static":
+        if cases and session.batching == "none":
             replay = replay_figures(lambda _: nullcontext(session), cases, context.progress)
     if isinstance(backend, TimesItself):  # it loads the engine again, so the server must be gone
         for done, at_once in enumerate(levels):
@@ -75,6 +83,10 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     mean_length = statistics.fmean(timed_lengths)
     conditions = {"hardware": work.hardware, "prompt_tokens": mean_length, "output_tokens": output_tokens}
     return Result({}, {"speed": figures, "replay": replay, "load_seconds": load_seconds} | conditions)
+
+
+def _request_count(at_once: int) -> int:
+    return at_once * max(_FEWEST_ROUNDS, math.ceil(_FEWEST_REQUESTS / at_once))
 
 
 def spread_lengths(lengths: list[int], count: int) -> list[int]:
@@ -90,18 +102,18 @@ def _require_cuda(gpu: str) -> None:
 
 
 def time_requests(session: Session, prompts: list[list[int]], output_tokens: int, at_once: int) -> list[Timing]:
-    """Time every prompt.
-
-    A server gets a new request whenever one ends. Other sessions run one whole batch after another.
-    """
-    if session.batching == "static":
-        batches = (prompts[start : start + at_once] for start in range(0, len(prompts), at_once))
-        return [timing for batch in batches for timing in session.timed(batch, output_tokens)]
+    """Time every prompt on a server, which gets a new request whenever one ends."""
     pool = ThreadPoolExecutor(at_once)
     try:
         return list(pool.map(lambda prompt: session.timed([prompt], output_tokens)[0], prompts))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def queued(timings: list[Timing], at_once: int) -> list[Timing]:
+    """Replies that were written one after another, as so many clients see them. Each asks again once it is answered."""
+    asked = [timings[0].sent] * at_once + [timing.last_token for timing in timings]
+    return [dataclasses.replace(timing, sent=sent) for timing, sent in zip(timings, asked, strict=False)]
 
 
 def speed_figures(timings: list[Timing]) -> dict[str, Any]:

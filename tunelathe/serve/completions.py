@@ -5,17 +5,20 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import TypeVar
 
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from tunelathe.data.replies import ParsedReply
+from tunelathe.serve.bodies import Json, event_line, system_marks
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.guard import Exchange
 from tunelathe.serve.jobs import Job
 from tunelathe.serve.metrics import Metrics
+from tunelathe.serve.request_log import Entry
 
-Json = dict[str, Any]
+T = TypeVar("T")
 
 
 class _Abandoned(Exception):
@@ -23,16 +26,23 @@ class _Abandoned(Exception):
 
 
 class Completion:
-    def __init__(self, job: Job, exchange: Exchange, key: str, metrics: Metrics, log: Callable[[Json], None]) -> None:
-        self._job, self._exchange, self._metrics, self._log = job, exchange, metrics, log
-        self._head = {"id": key, "created": int(time.time()), "model": exchange.served.name}
+    """One reply that is written on our own path."""
+
+    def __init__(self, job: Job, exchange: Exchange, entry: Entry, metrics: Metrics) -> None:
+        self._job = job
+        self._exchange = exchange
+        self._entry = entry
+        self._metrics = metrics
+        self._limit = exchange.served.chat.limit_for(len(job.prompt.ids), job.limit)
+        self._created = int(time.time())
         self._sent = {"reasoning_content": "", "content": ""}
-        self._has_begun = False
+        self._steps = 0
+        self._is_whole = False
 
     async def response(self) -> Response:
-        loop, workers = asyncio.get_running_loop(), self._exchange.served.workers
         if not self._job.options.stream:
-            return JSONResponse(await loop.run_in_executor(workers, self._generate, None))
+            return JSONResponse(await asyncio.wrap_future(await self._start(lambda: self._generate(None))))
+        loop = asyncio.get_running_loop()
         events: asyncio.Queue[Json | Exception | None] = asyncio.Queue()
 
         def emit(event: Json | Exception | None) -> None:
@@ -45,7 +55,7 @@ class Completion:
             except Exception as error:
                 emit(error)
 
-        self._exchange.cleanup.callback(workers.submit(run).cancel)
+        self._exchange.cleanup.callback((await self._start(run)).cancel)
         first = await events.get()  # until the first token, a failure can still have its own status
         if isinstance(first, Exception):
             raise first
@@ -58,16 +68,38 @@ class Completion:
 
         return StreamingResponse(lines(first), media_type="text/event-stream", headers={"cache-control": "no-cache"})
 
+    async def _start(self, work: Callable[[], T]) -> Future[T]:
+        """Queue the work for one of the version's threads, once the context has room for the longest reply."""
+        served = self._exchange.served
+        room = served.room
+        if room is None:
+            return served.workers.submit(work)
+        prompt_tokens = len(self._job.prompt.ids)
+        tokens = prompt_tokens + self._limit
+
+        def give_back() -> None:
+            may_go_on = self._steps > 0 and not self._is_whole  # the engine has yet to notice that we left
+            room.give_back(tokens, min(tokens, prompt_tokens + self._steps) if may_go_on and room.is_awaited else 0)
+
+        await room.take(tokens)
+        loop = asyncio.get_running_loop()
+        future = served.workers.submit(work)
+        future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(give_back))
+        return future
+
     def _generate(self, emit: Callable[[Json], None] | None) -> Json:
         """Write the reply, and return it whole. `emit` gets it in chunks too."""
-        job, served, prompt = self._job, self._exchange.served, self._job.prompt
-        chat, began = served.chat, self._exchange.began
+        job = self._job
+        prompt = job.prompt
+        served = self._exchange.served
+        chat = served.chat
+        began = self._exchange.began
 
         def grow(text: str) -> None:
+            self._steps += 1
             if self._exchange.ended.is_set():
                 raise _Abandoned
-            if not self._has_begun:
-                self._has_begun = True
+            if self._steps == 1:
                 self._metrics.first_token.labels(served.name).observe(time.perf_counter() - began)
                 if emit and job.is_chat:
                     emit(self._chunk({"role": "assistant", "content": ""}))
@@ -76,31 +108,34 @@ class Completion:
                 if delta := self._unsent(*parts):
                     emit(self._chunk(delta))
 
-        limit = min(job.limit, chat.session.context_length - len(prompt.ids))
-        text, ending = chat.write(prompt.ids, limit, grow, job.sampling, job.stops, continues=not job.is_chat)
+        text, ending = chat.write(prompt.ids, self._limit, grow, job.sampling, job.stops, continues=not job.is_chat)
+        self._is_whole = not job.stops
         grow("")  # a reply may end before its first word
-        message: Json = (
-            _message(chat.parser.parse(text, prompt.text, prompt.tools)) if job.is_chat else {"content": text}
-        )
-        finish = "length" if not ending.stopped else "tool_calls" if "tool_calls" in message else "stop"
+        if job.is_chat:
+            reply = chat.parse(text, ending, prompt)
+            message = _message(reply)
+            finish = reply.finish_reason
+        else:
+            message = {"content": text}
+            finish = "stop" if ending.stopped else "length"
         counts: Json = {"prompt_tokens": len(prompt.ids), "completion_tokens": ending.tokens}
         usage = counts | {"total_tokens": sum(counts.values())}
         for side, count in counts.items():
             self._metrics.tokens.labels(served.name, side.removesuffix("_tokens")).inc(count)
         self._metrics.seconds.labels(served.name).observe(time.perf_counter() - began)
-        self._log({"reply": message, "finish_reason": finish, "usage": usage})
+        self._entry.write({"reply": message, "finish_reason": finish, "usage": usage})
         if emit:
             rest: Json = self._unsent(message.get("reasoning_content", ""), message["content"] or "")
             if calls := message.get("tool_calls"):
                 rest["tool_calls"] = [{**call, "index": index} for index, call in enumerate(calls)]
             if rest:
                 emit(self._chunk(rest))
-            emit(self._chunk({}, finish) | dict(ending.figures))
+            emit(self._chunk({}, finish))
             if job.options.stream_options.include_usage:
                 emit(self._chunk({}) | {"choices": [], "usage": usage})
         said: Json = {"message": message} if job.is_chat else {"text": text}
         kind = "chat.completion" if job.is_chat else "text_completion"
-        return self._document(kind, said, finish) | {"usage": usage} | dict(ending.figures)
+        return self._document(kind, said, finish) | {"usage": usage}
 
     def _unsent(self, reasoning: str, content: str) -> Json:
         """What is new in each part. Text beside tool calls ends up without the white space that it began with."""
@@ -117,14 +152,13 @@ class Completion:
         return self._document("text_completion", {"text": delta.get("content", "")}, finish)
 
     def _document(self, kind: str, said: Json, finish: str | None) -> Json:
-        return self._head | {
+        return {
+            "id": self._entry.id,
+            "created": self._created,
+            "model": self._exchange.served.name,
             "object": kind,
             "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish}],
-        }
-
-
-def event_line(document: Json) -> str:
-    return f"data: {json.dumps(document)}\n\n"
+        } | system_marks(self._job.system_mark)
 
 
 def _message(reply: ParsedReply) -> Json:

@@ -3,20 +3,38 @@
 import logging
 from typing import Any
 
+import httpx
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from tunelathe.engines.prompts import PromptTooLongError
 from tunelathe.errors import InputError, TransientError, TunelatheError, describe
+from tunelathe.process import ProgramError
 
 logger = logging.getLogger(__name__)
+
+ENGINE_STOPPED = "The engine has stopped, and is being started again."
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+    """A refusal with its status. `details` are further keys of the reply's `error`."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        details: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__(message)
-        self.status, self._param, self._code = status, param, code
+        self.status = status
+        self._param = param
+        self._code = code
+        self._details = details or {}
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -25,16 +43,22 @@ class ApiError(Exception):
             return error
         if isinstance(error, HTTPException):
             return cls(error.status_code, f"{error.detail}.")
+        if isinstance(error, PromptTooLongError):
+            return cls(400, str(error), code="context_length_exceeded")
         if isinstance(error, InputError) and not isinstance(error, TransientError):
             return cls(400, str(error))
-        logger.error("A request failed: %s", describe(error), exc_info=not isinstance(error, TunelatheError))
+        has_stopped = isinstance(error, ProgramError | httpx.TransportError)
+        is_explained = has_stopped or isinstance(error, TunelatheError)
+        logger.error("A request failed: %s", describe(error), exc_info=not is_explained)
+        if has_stopped:
+            return cls(503, ENGINE_STOPPED)
         return cls(500, "The engine failed on this request. The server's output says why.")
 
     def document(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         message = str(self).encode(errors="backslashreplace").decode()  # it may quote half of a surrogate pair
         param = self._param and self._param.encode(errors="backslashreplace").decode()
-        return {"error": {"message": message, "type": kind, "param": param, "code": self._code}}
+        return {"error": {"message": message, "type": kind, "param": param, "code": self._code} | self._details}
 
     def response(self) -> JSONResponse:
         headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}

@@ -1,44 +1,87 @@
 """Records a correction or an approval of a logged reply, once it is sure that training could learn from it."""
 
+import asyncio
+import difflib
 from typing import Any
 
 from pydantic import BaseModel
+from starlette.concurrency import run_in_threadpool
 
 from tunelathe.data.example import Message, RowError
 from tunelathe.data.turns import check_turns
-from tunelathe.engines.chat import Chat
+from tunelathe.data.values import DECODER, dump_json
+from tunelathe.engines.conversation import TURNS
 from tunelathe.errors import TunelatheError
+from tunelathe.models.template import REASONING_KEYS
+from tunelathe.serve.bodies import Json, read_object, validated
 from tunelathe.serve.errors import ApiError
-from tunelathe.serve.jobs import TURNS, read_object, validated
-from tunelathe.serve.request_log import RequestLog
+from tunelathe.serve.request_log import FLUSH_SECONDS, RequestLog, segments_of
+from tunelathe.serve.served import Served
+
+_LOOKS = 3
+_MOST_LABELS_NAMED = 200
+_SAYING = {"content", "tool_calls", "function_call"}
+_MESSAGE_KEYS = {"role", "refusal", "annotations", "audio", *_SAYING, *REASONING_KEYS}
 
 
 class _Feedback(BaseModel, strict=True, extra="forbid"):
     id: str
-    correction: str | dict[str, Any] | None = None
-    """The right answer: its text, or a message, which may hold tool calls and reasoning."""
+    correction: Any = None
+    """The right answer: its text, its JSON, or a message, which may hold tool calls and reasoning."""
     good: bool | None = None
+    new_label: bool = False
+    """Whether the answer is meant to be none of the version's labels."""
 
 
-def record_feedback(body: bytes, log: RequestLog, chat: Chat) -> dict[str, str]:
-    """Store one piece of feedback. Returns the reply's `id`, its `model`, and the feedback's `kind`."""
-    given = validated(_Feedback, read_object(body))
-    if (given.correction is None and given.good is None) or (given.correction is not None and given.good):
-        raise ApiError(400, "Give either `correction`, with the right answer, or `good`, as true or false.")
+async def record_feedback(body: bytes, log: RequestLog, served: Served) -> dict[str, str]:
+    """Store one piece of feedback. Returns the reply's `id`, its `model`, and the feedback's `kind`.
+
+    It keeps off asyncio's own threads, where a log that is away would hold up the reading of other requests.
+    """
+    given = await run_in_threadpool(_read, body)
     try:
-        if (logged := log.find(given.id)) is None:
-            raise ApiError(404, f"The log has no reply with the id {given.id!r:.100}.", param="id")
+        logged = await _find(given.id, log)
         kind = "corrected" if given.correction is not None else "good" if given.good else "bad"
         noted = {"id": given.id, "model": logged["model"], "kind": kind}
-        log.add_feedback(noted | {"request": logged["request"], "answer": _answer(given, logged, chat)})
+        answer = await run_in_threadpool(_answer, given, logged, served)
+        await run_in_threadpool(log.add_feedback, noted | {"request": logged["request"], "answer": answer})
     except (TunelatheError, OSError) as error:
         raise ApiError(503, "The log cannot be reached, so the feedback was not recorded. Send it again.") from error
     return noted
 
 
-def _answer(given: _Feedback, logged: dict[str, Any], chat: Chat) -> Message | None:
+def _read(body: bytes) -> _Feedback:
+    given = validated(_Feedback, read_object(body))
+    if (given.correction is None and given.good is None) or (given.correction is not None and given.good):
+        raise ApiError(400, "Give either `correction`, with the right answer, or `good`, as true or false.")
+    if not (given.correction is None or isinstance(given.correction, str) or _is_message(given.correction)):
+        try:  # spelt as an answer in a data file would be, with each number as it was written
+            given.correction = dump_json(DECODER.decode(body.decode("utf-8-sig"))["correction"])
+        except (RowError, ValueError) as error:
+            raise ApiError(400, f"The correction cannot be read: {error}.", param="correction") from None
+    return given
+
+
+def _is_message(value: Any) -> bool:
+    """Whether an object is a message rather than a JSON answer, which may have a `role` or a `content` too."""
+    if not (isinstance(value, dict) and value.keys() & _SAYING):
+        return False
+    return value.get("role") == "assistant" or value.keys() <= _MESSAGE_KEYS
+
+
+async def _find(key: str, log: RequestLog) -> Json:
+    """A reply's record. Another server may take a moment to write it, and no thread is held meanwhile."""
+    for look in range(_LOOKS if segments_of(key) else 0):
+        await asyncio.sleep(look * FLUSH_SECONDS)
+        if logged := await run_in_threadpool(log.find, key):
+            return logged
+    raise ApiError(404, f"The log has no reply with the id {key!r:.100}.", param="id")
+
+
+def _answer(given: _Feedback, logged: Json, served: Served) -> Message | None:
     """The turn to train on, if the feedback gives one."""
-    request, answer = logged["request"], given.correction
+    request = logged["request"]
+    answer = given.correction
     if "messages" not in request:
         raise ApiError(400, "Feedback is for chat completions, and this id is a text completion's.", param="id")
     if given.good:
@@ -54,8 +97,25 @@ def _answer(given: _Feedback, logged: dict[str, Any], chat: Chat) -> Message | N
         earlier = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in request["messages"]]
         conversation = ([*earlier, *turns], request["tools"], request["chat_template_kwargs"] or None)
         check_turns(conversation[0])
-        chat.renderer.refuse_control_tokens(*conversation)
-        chat.renderer.turn(*conversation)
+        served.chat.renderer.refuse_control_tokens(*conversation)
+        served.chat.renderer.turn(*conversation)
     except RowError as error:
         raise ApiError(400, f"This cannot be trained on: {error}.") from None
-    return turns[0]
+    return _as_label(turns[0], served) if served.labels and not given.new_label else turns[0]
+
+
+def _as_label(turn: Message, served: Served) -> Message:
+    """The turn, without any white space around its label. Refuses one whose answer is not a label of the version."""
+    label = served.chat.parser.parse_answer(turn["content"]).content.strip()
+    labels = served.labels
+    if label in labels and "tool_calls" not in turn:
+        return turn | {"content": turn["content"].strip()}
+    message = f"{label!r:.100} is not a label of {served.name}."
+    if nearest := difflib.get_close_matches(label[:100], labels, n=1):
+        message += f" Did you mean {nearest[0]!r}?"
+    if len(labels) <= _MOST_LABELS_NAMED:
+        message += f" Its labels are: {', '.join(labels)}."
+    else:
+        message += f" `error.labels` lists all {len(labels):,}."
+    message += ' To teach it a new one, add `"new_label": true`.'
+    raise ApiError(400, message, param="correction", code="unknown_label", details={"labels": labels})

@@ -1,91 +1,86 @@
 """Keeps loaded the version that a reference names. When an alias moves, the new one is warm before it is asked."""
 
 import contextlib
-import ctypes
-import gc
 import logging
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from typing import NamedTuple, Self
 
-from tunelathe.engines.session import Capacity
 from tunelathe.errors import describe
-from tunelathe.release.reference import Runnable, loaded, resolve
+from tunelathe.release.reference import Runnable, checkout_of, resolve
+from tunelathe.release.trained_answers import labels_of
 from tunelathe.serve.metrics import Metrics
+from tunelathe.serve.registry_view import RegistryView
+from tunelathe.serve.served import Served, Size, name_of
 from tunelathe.site.model import Site
-from tunelathe.store.registry import last_change
 from tunelathe.store.store import Store
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1
+_SLOW_STORE_SECONDS = 5
 _RETRY_SECONDS = 3
 _LAST_LOAD_SECONDS = 30
-_SLOTS = 8
 
 
-class Served:
-    """One loaded version, with the threads that generate on it. Their queue is the server's."""
-
-    def __init__(self, store: Store, site: Site, runnable: Runnable) -> None:
-        self.runnable, self.name, self.since = runnable, _name_of(runnable), int(time.time())
-        self.users = 0
-        with contextlib.ExitStack() as stack:
-            capacity = Capacity(_SLOTS, served_as=self.name)
-            self.chat = stack.enter_context(loaded(store, runnable, site, capacity))
-            self.workers = stack.enter_context(ThreadPoolExecutor(self.chat.session.slots))
-            self.workers.submit(self._warm).result()
-            self._stack = stack.pop_all()
-
-    def close(self) -> None:
-        self._stack.close()
-        del self.chat  # an idle connection still refers to its last request, and so to this object
-        gc.collect()
-        with contextlib.suppress(AttributeError):  # only glibc keeps freed weights from the system
-            ctypes.CDLL(None).malloc_trim(0)
-
-    def _warm(self) -> None:
-        prompt = self.chat.prompt([{"role": "user", "content": "Hello"}])
-        self.chat.ask(prompt, 2)
-
-
-def _name_of(runnable: Runnable) -> str:
-    """What replies call a version: NAME@NUMBER, or the engine's name for a run's."""
-    owner, _, title = runnable.reference.partition("/")
-    return owner if "@" in owner else title
+class _Failure(NamedTuple):
+    retry_at: float
+    problem: str
 
 
 class Follower:
-    def __init__(self, store: Store, site: Site, reference: str, metrics: Metrics) -> None:
-        self._store, self._site, self._reference, self._metrics = store, site, reference, metrics
-        self._wanted, self._changes_seen = resolve(store, reference), 0
+    """One thread reads the registry and another loads, so a store that is away never holds up a restart."""
+
+    def __init__(
+        self, store: Store, site: Site, reference: str, metrics: Metrics, size: Size, *, needs_labels: bool
+    ) -> None:
+        self._store = store
+        self._site = site
+        self._reference = reference
+        self._metrics = metrics
+        self._size = size
+        self._needs_labels = needs_labels
+        self._wanted = resolve(store, reference)
+        self._changes_seen = 0
         self._store_problem: str | None = None
-        self._failed: dict[str, tuple[float, str]] = {}
-        """By reference, when to try loading it again, and what went wrong."""
-        self._in_use, self._loading, self._closing = threading.Condition(), threading.Lock(), threading.Event()
+        self._reading_since: float | None = None
+        self._failed: dict[str, _Failure] = {}
+        self._in_use = threading.Condition()
+        self._loading = threading.Lock()
+        self._moved = threading.Event()
+        self._closing = threading.Event()
         self._retiring: list[threading.Thread] = []
-        self.current = self._load(self._wanted)
+        assert self._wanted.model_name
+        self.registry = RegistryView(store, self._wanted.model_name, reference)
+        self._read_registry()
+        self.current, self._files = self._load(self._wanted)
         metrics.serving.labels(self.current.name).set(1)
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._watch, daemon=True).start()  # it may be waiting for the store at the end
+        for task in (self._follow, self._keep_loaded):
+            threading.Thread(target=task, daemon=True).start()  # it may be waiting for the store at the end
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
         self._loading.acquire(timeout=_LAST_LOAD_SECONDS)
-        self.current.close()
-        for thread in self._retiring:
-            thread.join()
+        with self._files:
+            self.current.close()
+            for thread in self._retiring:
+                thread.join()
 
     @property
     def problems(self) -> list[str]:
         """Why what is served may not be what the reference names."""
         failed = self._failed.copy()
-        found = [failed[each][1] for each in {self._wanted.reference, self.current.runnable.reference} & failed.keys()]
-        return [*filter(None, [self._store_problem]), *found]
+        references = {self._wanted.reference, self.current.runnable.reference}
+        problems = [failed[each].problem for each in references & failed.keys()]
+        since = self._reading_since
+        is_slow = since is not None and time.monotonic() - since > _SLOW_STORE_SECONDS
+        if "@" in self._reference and (self._store_problem or is_slow):
+            problems.insert(0, self._store_problem or f"The store {self._store.url} does not answer.")
+        return problems
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[Served]:
@@ -100,60 +95,80 @@ class Follower:
                 served.users -= 1
                 self._in_use.notify_all()
 
-    def _watch(self) -> None:
+    def _follow(self) -> None:
         while not self._closing.wait(_POLL_SECONDS):
-            if "@" in self._reference:
-                self._read_registry()
-            with self._loading:
-                if self._wanted.reference != self.current.runnable.reference and not self._closing.is_set():
-                    self._switch_to(self._wanted)
-                if not (self._closing.is_set() or self.current.chat.session.is_alive):
-                    self._switch_to(self.current.runnable)
+            self._read_registry()
 
     def _read_registry(self) -> None:
         problem = None
+        self._reading_since = time.monotonic()
         try:
-            changes = last_change(self._store, self._reference.partition("@")[0])
-            if changes != self._changes_seen or not changes:
-                self._wanted, self._changes_seen = resolve(self._store, self._reference), changes
+            changes = self.registry.refresh()
+            if "@" in self._reference and (changes != self._changes_seen or not changes):
+                self._wanted = resolve(self._store, self._reference)
+                self._changes_seen = changes
+                self._moved.set()
         except Exception as error:
             problem = f"{self._reference} cannot be looked up: {describe(error)}"
-        if problem and problem != self._store_problem:
-            logger.warning("%s Still serving %s.", problem, self.current.name)
+        if problem and problem != self._store_problem and "@" in self._reference:
+            logger.warning("%s What is loaded is still served.", problem)
         self._store_problem = problem
+        self._reading_since = None
+
+    def _keep_loaded(self) -> None:
+        while not self._closing.is_set():
+            self._moved.wait(_POLL_SECONDS)
+            self._moved.clear()
+            with self._loading:
+                if not (self._closing.is_set() or self.current.chat.session.is_alive):
+                    self._switch_to(self.current.runnable)
+                if not self._closing.is_set() and self._wanted.reference != self.current.runnable.reference:
+                    self._switch_to(self._wanted)
 
     def _switch_to(self, runnable: Runnable) -> None:
-        began, (retry_at, said) = time.monotonic(), self._failed.get(runnable.reference, (0, ""))
-        if began < retry_at:
+        began = time.monotonic()
+        earlier = self._failed.get(runnable.reference)
+        if earlier and began < earlier.retry_at:
             return
         try:
-            new = self._load(runnable)
+            new, files = self._restart() if runnable is self.current.runnable else self._load(runnable)
         except Exception as error:
-            problem, now = f"{runnable.reference} cannot be loaded: {describe(error)}", time.monotonic()
-            self._failed[runnable.reference] = now + max(_RETRY_SECONDS, 2 * (now - began)), problem
-            self._metrics.load_failures.labels(_name_of(runnable)).inc()
-            if not said:
+            problem = f"{runnable.reference} cannot be loaded: {describe(error)}"
+            now = time.monotonic()
+            self._failed[runnable.reference] = _Failure(now + max(_RETRY_SECONDS, 2 * (now - began)), problem)
+            self._metrics.load_failures.labels(name_of(runnable)).inc()
+            if not earlier:
                 logger.warning("%s\nStill serving %s, and trying again.", problem, self.current.name)
             return
         with self._in_use:
-            old, self.current = self.current, new
+            old = self.current
+            self.current = new
+        retiring = threading.Thread(target=self._retire, args=[old, self._files])
+        self._files = files
         self._failed.clear()
         self._metrics.serving.labels(old.name).set(0)
         self._metrics.serving.labels(new.name).set(1)
         logger.info("Now serving %s.", runnable.reference)
-        self._retiring = [
-            *filter(threading.Thread.is_alive, self._retiring),
-            threading.Thread(target=self._retire, args=[old]),
-        ]
-        self._retiring[-1].start()
+        retiring.start()
+        self._retiring = [*filter(threading.Thread.is_alive, self._retiring), retiring]
 
-    def _load(self, runnable: Runnable) -> Served:
-        served = Served(self._store, self._site, runnable)
-        for notice in served.chat.defaults.notices:
-            logger.warning("%s: %s", served.name, notice)
-        return served
+    def _load(self, runnable: Runnable) -> tuple[Served, contextlib.ExitStack]:
+        """Load a version. Closing the stack removes its files from this machine."""
+        with contextlib.ExitStack() as files:
+            checkout = files.enter_context(checkout_of(self._store, runnable, self._site))
+            checkout.context.log = logger.debug
+            labels = labels_of(self._store, runnable.version) if self._needs_labels else []
+            served = Served(checkout, labels, self._size)
+            for notice in checkout.defaults.notices:
+                logger.warning("%s: %s", served.name, notice)
+            return served, files.pop_all()
 
-    def _retire(self, served: Served) -> None:
+    def _restart(self) -> tuple[Served, contextlib.ExitStack]:
+        """Start the engine again from the files on this machine. The store may be away, or `gc` have removed them."""
+        return Served(self.current.checkout, self.current.labels, self._size), self._files.pop_all()
+
+    def _retire(self, served: Served, files: contextlib.ExitStack) -> None:
         with self._in_use:
             self._in_use.wait_for(lambda: not served.users)
-        served.close()
+        with files:
+            served.close()

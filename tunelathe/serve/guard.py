@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import os
-import secrets
 import threading
 import time
 from dataclasses import dataclass, field
@@ -11,17 +9,17 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tunelathe.serve.errors import ApiError
-from tunelathe.serve.follower import Follower, Served
+from tunelathe.serve.access import Access
+from tunelathe.serve.errors import ENGINE_STOPPED, ApiError
+from tunelathe.serve.follower import Follower
 from tunelathe.serve.metrics import Metrics
+from tunelathe.serve.served import Served
 
-KEY_VARIABLE = "TUNELATHE_API_KEY"
 MOST_BODY_BYTES = 2 * 2**20
 CHAT, TEXT, FEEDBACK = "/v1/chat/completions", "/v1/completions", "/v1/feedback"
 
 _BODY_SECONDS = 60
-_PROBES = ("/health", "/v1/health", "/metrics")
-_OPEN_IN_LLAMA_SERVER = ("/", "/index.html", "/bundle.js", "/bundle.css", "/models", "/v1/models", "/api/tags")
+_PROBES = ("/health", "/metrics")
 
 
 @dataclass
@@ -38,20 +36,22 @@ class Exchange:
     cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
 
 
-def api_keys() -> list[str]:
-    """The keys that open the server. Each variable may list several, with commas between them."""
-    listed = ",".join(os.environ.get(name, "") for name in (KEY_VARIABLE, "LLAMA_API_KEY"))
-    return [key.strip() for key in listed.split(",") if key.strip()]
-
-
 class Guard:
-    def __init__(self, app: ASGIApp, follower: Follower, metrics: Metrics, queue: int) -> None:
-        self._app, self._follower, self._metrics, self._queue = app, follower, metrics, queue
-        self._keys, self._admitted = [os.fsencode(key) for key in api_keys()], 0
-        self._open = _PROBES if os.environ.get(KEY_VARIABLE) else _PROBES + _OPEN_IN_LLAMA_SERVER
+    """The application that every request meets first."""
+
+    def __init__(self, app: ASGIApp, access: Access, follower: Follower, metrics: Metrics, queue: int) -> None:
+        self._app = app
+        self._access = access
+        self._follower = follower
+        self._metrics = metrics
+        self._queue = queue
+        self._admitted = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, headers, status, is_whole = scope["path"], Headers(scope=scope), 0, False
+        path = scope["path"]
+        headers = Headers(scope=scope)
+        status = 0
+        is_whole = False
 
         async def reply(message: Message) -> None:
             nonlocal status, is_whole
@@ -62,12 +62,13 @@ class Guard:
             await send(message)
 
         with self._follower.lease() as served:
-            exchange = scope["exchange"] = Exchange(served, self._has_key(headers))
+            exchange = scope["exchange"] = Exchange(served, self._access.has_key(headers))
             scope["app"] = self  # with one, the router raises for a wrong method instead of answering in plain text
             try:
                 async with exchange.cleanup:
                     exchange.cleanup.callback(exchange.ended.set)
-                    if not (exchange.has_key or path in self._open or scope["method"] == "OPTIONS"):
+                    self._access.refuse_web_pages(headers)
+                    if not (exchange.has_key or path in _PROBES):
                         message = "Send the server's key, as `Authorization: Bearer KEY`."
                         raise ApiError(401, message, code="invalid_api_key")
                     exchange.body = await _read_body(headers, receive)
@@ -82,15 +83,10 @@ class Guard:
             route = path if path in (CHAT, TEXT, FEEDBACK) else "other"
             self._metrics.requests.labels(served.name, route, status if is_whole else 499).inc()
 
-    def _has_key(self, headers: Headers) -> bool:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = (token if scheme.lower() == "bearer" else headers.get("x-api-key", scheme)).strip().encode("latin-1")
-        return not self._keys or any(secrets.compare_digest(given, key) for key in self._keys)
-
     def _admit(self, exchange: Exchange) -> None:
         session, in_flight = exchange.served.chat.session, self._metrics.in_flight.labels(exchange.served.name)
         if not session.is_alive:
-            raise ApiError(503, "The engine has stopped, and is being started again.")
+            raise ApiError(503, ENGINE_STOPPED)
         if self._admitted >= session.slots + self._queue:
             raise ApiError(429, f"The queue is at its limit of {self._queue} requests. Try again.", code="queue_full")
 
@@ -122,6 +118,8 @@ async def _read_body(headers: Headers, receive: Receive) -> bytes:
         async with asyncio.timeout(_BODY_SECONDS):
             while has_more and max(len(body), int(headers.get("content-length", 0))) <= MOST_BODY_BYTES:
                 message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise ApiError(499, "The client left before its request was whole.")
                 body += message.get("body", b"")
                 has_more = message.get("more_body", False)
     except TimeoutError:

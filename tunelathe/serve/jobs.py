@@ -1,23 +1,19 @@
 """Reads a request for a completion. Each option is honoured here, left to the engine's own route, or refused."""
 
-import json
-from dataclasses import dataclass
-from typing import Annotated, Any, NoReturn, TypeVar
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from tunelathe.data.example import RowError
-from tunelathe.data.shapes import read_options
-from tunelathe.data.turns import TurnReader, read_tools
-from tunelathe.data.values import TOO_DEEP, as_text, is_too_deep
-from tunelathe.engines.chat import Chat, Prompt
+from tunelathe.data.values import as_text
+from tunelathe.engines.chat import Chat
+from tunelathe.engines.conversation import SystemMark
+from tunelathe.engines.prompts import Prompt, check_fits, refuse_huge
 from tunelathe.engines.server import ServerSession
 from tunelathe.engines.session import Sampling
-from tunelathe.recipe.data import Tags
+from tunelathe.serve.bodies import ABOUT_THE_CACHE, MOST_PROMPTS, Json, validated
 from tunelathe.serve.errors import ApiError
-
-TURNS = TurnReader(Tags(), lambda key: None)
-"""Training's reader. Clients keep keys of their own in turns, such as a time, which no template reads."""
 
 _COLDEST = 1e-5
 _NOTES = ("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
@@ -68,21 +64,26 @@ class _TextOptions(_Options):
 
 @dataclass(frozen=True)
 class Job:
+    """A request for a completion that has been read and found to fit."""
+
     is_chat: bool
     options: _Options
-    logged: dict[str, Any]
+    logged: Json
     """The request as the log keeps it."""
     prompt: Prompt
-    forwarded: dict[str, Any] | None = None
-    """The body for the engine's own route, where only that can honour the request."""
+    prompt_lengths: list[int]
+    """The tokens in each of its prompts, of which `prompt` is the first."""
+    system_mark: SystemMark | None = None
+    is_forwarded: bool = False
+    """Whether only the engine's own route can honour it."""
 
     @property
     def stops(self) -> list[str]:
         return [self.options.stop] if isinstance(self.options.stop, str) else self.options.stop
 
     @property
-    def limit(self) -> int:
-        return self.options.max_completion_tokens or self.options.max_tokens or 2**31
+    def limit(self) -> int | None:
+        return self.options.max_completion_tokens or self.options.max_tokens
 
     @property
     def sampling(self) -> Sampling:
@@ -94,61 +95,21 @@ class Job:
         return Sampling(0 if is_greedy else temperature, options.top_p, options.top_k, seed, options.model_extra or {})
 
 
-M = TypeVar("M", bound=BaseModel)
-
-
-def read_object(body: bytes) -> dict[str, Any]:
-    """A body's JSON object, without the keys that are null."""
-
-    def refuse(name: str) -> NoReturn:
-        raise ValueError(f"it holds {name}")
-
-    try:
-        values = json.loads(body, parse_constant=refuse)
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise ApiError(400, f"The body is {TOO_DEEP}.") from None
-    if not isinstance(values, dict) or is_too_deep(values):
-        raise ApiError(400, f"The body is {TOO_DEEP}." if isinstance(values, dict) else "The body must be an object.")
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def validated(kind: type[M], values: dict[str, Any]) -> M:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0]) if first["loc"] else None
-        raise ApiError(400, f"{name or 'The body'}: {first['msg']}.", param=name) from None
-
-
-def read_job(body: bytes, chat: Chat, *, is_chat: bool) -> Job:
-    given = read_object(body)
-    asked = {key: value for key, value in given.items() if not (key in _NOTES or _asks_nothing(key, value))}
-    try:
-        job, beyond = (_chat_job if is_chat else _text_job)(asked, chat)
-    except RowError as error:
-        raise ApiError(400, f"The request cannot be read: {error}.") from None
-    session, extra = chat.session, set(job.options.model_extra or ()) - chat.session.sampling_options
-    if len(job.prompt.ids) >= session.context_length:
-        message = (
-            f"The prompt has {len(job.prompt.ids):,} tokens, and this model's context holds {session.context_length:,} "
-            "with the reply. Shorten it."
-        )
-        raise ApiError(400, message, param="messages" if is_chat else "prompt", code="context_length_exceeded")
+def read_job(given: Json, chat: Chat, *, is_chat: bool) -> Job:
+    ignored = (*_NOTES, *ABOUT_THE_CACHE)
+    asked = {key: value for key, value in given.items() if not (key in ignored or _asks_nothing(key, value))}
+    job, beyond = (_chat_job if is_chat else _text_job)(asked, chat)
+    session = chat.session
+    extra = set(job.options.model_extra or ()) - session.sampling_options
     if not (extra or beyond):
         return job
     if isinstance(session, ServerSession):
-        extra, beyond = set() if session.route_options is None else extra - session.route_options, ""
+        extra = set() if session.route_options is None else extra - session.route_options
+        beyond = ""
     if extra or beyond:
         message = f"This engine cannot honour {f'`{min(extra):.80}`' if extra else beyond}. Leave it out."
         raise ApiError(400, message, param=min(extra)[:80] if extra else None, code="unsupported_parameter")
-    filled = {key: value for key in ("tools", "chat_template_kwargs") if (value := job.logged.get(key))}
-    if is_chat:
-        filled["messages"] = chat.defaults.fill(given["messages"], None, None)[0]
-    forwarded = {"model": "tuned"} | given | {"temperature": job.sampling.temperature} | filled
-    return Job(is_chat, job.options, job.logged, job.prompt, forwarded)
+    return replace(job, is_forwarded=True)
 
 
 def _asks_nothing(key: str, value: Any) -> bool:
@@ -158,28 +119,43 @@ def _asks_nothing(key: str, value: Any) -> bool:
     )
 
 
-def _chat_job(asked: dict[str, Any], chat: Chat) -> tuple[Job, str]:
+def _chat_job(asked: Json, chat: Chat) -> tuple[Job, str]:
     """The job, and words for anything in it that only an engine's own route can do."""
     if asked.get("tool_choice") == "none":
         asked = {key: value for key, value in asked.items() if key != "tool_choice"} | {"tools": []}
     options = validated(_ChatOptions, asked)
-    turns = TURNS.read(options.messages, "messages")
-    offered = None if options.tools is None else read_tools(options.tools) or []
-    messages, tools, arguments = chat.defaults.fill(turns, offered, read_options(options.chat_template_kwargs))
-    logged = asked | {"messages": messages, "tools": tools, "chat_template_kwargs": arguments}
-    logged["default_system"] = len(messages) > len(turns)
-    beyond = "a last message that is the assistant's" if turns[-1]["role"] == "assistant" else ""
-    return Job(True, options, logged, chat.prompt(messages, tools, arguments)), beyond
+    conversation = chat.read(options.messages, options.tools, options.chat_template_kwargs)
+    messages = conversation.messages
+    logged = asked | {"messages": messages, "tools": conversation.tools, "chat_template_kwargs": conversation.options}
+    logged["default_system"] = messages[0] == {"role": "system", "content": chat.defaults.system}
+    prompt = chat.prompt(messages, conversation.tools, conversation.options)
+    beyond = "a last message that is the assistant's" if messages[-1]["role"] == "assistant" else ""
+    return Job(True, options, logged, prompt, [len(prompt.ids)], conversation.system_mark), beyond
 
 
-def _text_job(asked: dict[str, Any], chat: Chat) -> tuple[Job, str]:
-    options, tokenizer = validated(_TextOptions, asked), chat.tokenizer
+def _text_job(asked: Json, chat: Chat) -> tuple[Job, str]:
+    options = validated(_TextOptions, asked)
     is_list = isinstance(options.prompt, list) and not all(isinstance(each, int) for each in options.prompt)
     prompts: Any = options.prompt if is_list else [options.prompt]
-    ids = prompts[0]
-    if isinstance(ids, str):
-        ids = tokenizer.encode([as_text(ids, "the prompt")])[0]
+    if len(prompts) > MOST_PROMPTS:
+        raise ApiError(400, f"The request has over {MOST_PROMPTS} prompts. Send fewer at once.", param="prompt")
+    first, *others = (_ids_of(prompt, chat) for prompt in prompts)
+    job = Job(False, options, asked, Prompt("", first), [len(first), *map(len, others)])
+    return job, "more than one prompt" if others else ""
+
+
+def _ids_of(prompt: str | list[int], chat: Chat) -> list[int]:
+    tokenizer = chat.tokenizer
+    if isinstance(prompt, str):
+        try:
+            refuse_huge(as_text(prompt, "the prompt"), tokenizer, chat.session.context_length)
+        except RowError as error:
+            raise ApiError(400, f"The request cannot be read: {error}.") from None
+        (ids,) = tokenizer.encode([prompt])
         ids = ids if ids[: len(tokenizer.start_ids)] == tokenizer.start_ids else tokenizer.start_ids + ids
+    else:
+        ids = prompt
+    check_fits(len(ids), chat.session.context_length)
     if not (ids and all(map(tokenizer.has_token, ids))):
         raise ApiError(400, "The prompt is empty, or holds a token id that this model does not have.", param="prompt")
-    return Job(False, options, asked, Prompt("", ids)), "more than one prompt" if len(prompts) > 1 else ""
+    return ids

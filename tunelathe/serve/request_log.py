@@ -1,61 +1,83 @@
-"""Writes requests, replies and feedback as JSONL, to a folder or S3.
+"""Writes requests, replies and feedback as JSONL. Each entry is written once, so one that is erased stays erased.
 
-S3 cannot append, so each server has files of its own, which it writes again whole as they grow. A reply's id names its
-file, so that any server can find it.
+Each server has files of its own. A reply's id leads to its file, so that any server can find it.
 """
 
+import collections
+import contextlib
+import functools
 import json
 import logging
 import re
 import secrets
 import threading
 import time
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Self
 
 from tunelathe.data.feedback import FEEDBACK, REQUESTS, SEGMENT
 from tunelathe.errors import InputError, TunelatheError, describe
+from tunelathe.serve.bodies import Json
+from tunelathe.serve.log_places import Place, Stamp, open_place
 from tunelathe.serve.metrics import Metrics
-from tunelathe.store.store import open_storage
 
 logger = logging.getLogger(__name__)
 
-_FLUSH_SECONDS = 1
-_SEGMENT_BYTES, _SEGMENT_SECONDS = 2**20, 24 * 3600
-_MOST_UNWRITTEN_BYTES = 64 * 2**20
+FLUSH_SECONDS = 1
+_SLOW_WRITE_SECONDS = 3
 _LAST_FLUSH_SECONDS = 15
-_LOOKS = 6
-_ID = re.compile(rf"\w+-({SEGMENT})-[0-9a-f]+")
+_MOST_UNWRITTEN_BYTES = 64 * 2**20
+_ID = re.compile(rf"\w+-(?P<segment>{SEGMENT})-(?P<own>[0-9a-f]{{8}})[0-9a-f]*")
 
 
-@dataclass(eq=False)
-class Segment:
-    """One file of the log."""
+class _Series:
+    """Files that are written one after another, such as 20250102-030405-9f3a61c0 and then ...61c1.
 
-    name: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}")
-    begun: float = field(default_factory=time.monotonic)
-    content: bytes = b""
+    A file is left alone once it is full, or someone has opened it: their editor would drop what was added meanwhile.
+    """
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.content) > _SEGMENT_BYTES or time.monotonic() - self.begun > _SEGMENT_SECONDS
+    def __init__(self, place: Place, suffix: str) -> None:
+        self.segment = _new_segment()
+        self._place = place
+        self._suffix = suffix
+        self._stamp: Stamp | None = None
+
+    def move_on_if_touched(self) -> None:
+        if self._stamp and self._stamp != self._place.stamp(self.segment + self._suffix):
+            self._move_on()
+
+    def add(self, lines: bytes) -> None:
+        self._place.add(self.segment + self._suffix, lines)
+        self._stamp = self._place.stamp(self.segment + self._suffix)
+        if self._stamp is None or not _is_todays(self.segment):
+            self._move_on()
+
+    def _move_on(self) -> None:
+        self.segment = _following(self.segment) if _is_todays(self.segment) else _new_segment()
+        self._stamp = None
 
 
 class RequestLog:
-    def __init__(self, place: str, metrics: Metrics) -> None:
-        self._storage, self._metrics = open_storage(place, "The log"), metrics
-        self._requests, self._feedback = Segment(), Segment()
-        self._unwritten: dict[str, Segment] = {}
-        self._adding, self._adding_feedback, self._closing = threading.Lock(), threading.Lock(), threading.Event()
+    def __init__(self, location: str, metrics: Metrics) -> None:
+        self._place = open_place(location)
+        self._metrics = metrics
+        self._requests = _Series(self._place, REQUESTS)
+        self._feedback = _Series(self._place, FEEDBACK)
+        self._unwritten: dict[str, bytes] = {}
+        """Lines by their reply's id."""
+        self._unwritten_bytes = 0
+        self._adding = threading.Lock()
+        self._adding_feedback = threading.Lock()
+        self._closing = threading.Event()
         self._writer = threading.Thread(target=self._write_on, daemon=True)
-        self.problem: str | None = None
+        self._failure: str | None = None
+        self._writing_since: float | None = None
         try:
-            if "://" in place:
-                self._storage.check()
-            self._storage.write(self._requests.name + REQUESTS, b"")  # it also marks the place as a log
+            self._requests.add(b"")  # which marks the place as a log
         except OSError as error:
-            raise InputError(f"The log {place} cannot be written ({error.strerror}). Choose another --log.") from error
+            raise InputError(
+                f"The log {location} cannot be written ({error.strerror}). Choose another --log."
+            ) from error
 
     def __enter__(self) -> Self:
         self._writer.start()
@@ -65,62 +87,133 @@ class RequestLog:
         self._closing.set()
         self._writer.join(_LAST_FLUSH_SECONDS)
         if self._unwritten:
-            logger.warning("The last requests could not be written to %s.", self._storage.url)
+            logger.warning("The last %s requests could not be written to %s.", len(self._unwritten), self._place.url)
 
-    def segment(self) -> Segment:
-        """The file for a request that begins now."""
-        if self._requests.is_full:
-            self._requests = Segment()
-        return self._requests
+    @property
+    def problem(self) -> str | None:
+        since = self._writing_since
+        is_slow = since is not None and time.monotonic() - since > _SLOW_WRITE_SECONDS
+        return self._failure or (f"The log {self._place.url} does not answer." if is_slow else None)
 
-    def add(self, segment: Segment, record: dict[str, Any]) -> None:
+    @property
+    def segment(self) -> str:
+        """What a reply's id must name, for its record to be found."""
+        return self._requests.segment
+
+    def add(self, record: Json) -> None:
         """Queue a request's record. It never waits for the disk or the network."""
         line = _line(record)
         with self._adding:
-            if sum(len(each.content) for each in self._unwritten.values()) > _MOST_UNWRITTEN_BYTES:
+            if self._unwritten_bytes > _MOST_UNWRITTEN_BYTES:
                 self._metrics.unlogged.inc()
                 return
-            segment.content += line
-            self._unwritten[segment.name] = segment
+            self._unwritten[record["id"]] = line
+            self._unwritten_bytes += len(line)
 
-    def find(self, key: str) -> dict[str, Any] | None:
-        """A request's record. Another server's may take a moment to be written."""
-        if not (named := _ID.fullmatch(key)):
-            return None
-        for _ in range(_LOOKS):
-            ours = self._unwritten.get(named[1])
-            content = ours.content if ours else self._storage.read(named[1] + REQUESTS) or b""
-            if line := re.search(rb'^\{"id": "%s".*' % key.encode(), content, re.MULTILINE):
-                return dict(json.loads(line[0]))
-            time.sleep(_FLUSH_SECONDS / 2)
+    def find(self, key: str) -> Json | None:
+        """A request's record, if it waits here or has been written by any server."""
+        if line := self._unwritten.get(key):
+            return dict(json.loads(line))
+        for segment in segments_of(key):
+            if record := _record_in(self._place.read(segment + REQUESTS), key):
+                return record
         return None
 
-    def add_feedback(self, record: dict[str, Any]) -> None:
+    def add_feedback(self, record: Json) -> None:
         """Write feedback, and return once it is stored."""
         with self._adding_feedback:
-            # After a failure nobody knows what the file holds, so the next feedback begins another.
-            segment, self._feedback = Segment() if self._feedback.is_full else self._feedback, Segment()
-            segment.content += _line(record)
-            self._storage.write(segment.name + FEEDBACK, segment.content)
-            self._feedback = segment
+            self._feedback.move_on_if_touched()
+            try:
+                self._feedback.add(_line(record))
+            except (TunelatheError, OSError):
+                self._feedback = _Series(self._place, FEEDBACK)  # the write may yet land
+                raise
 
     def _write_on(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._closing.wait(_FLUSH_SECONDS)
+            is_last = self._closing.wait(FLUSH_SECONDS)
             try:
-                for segment in self._unwritten.copy().values():
-                    self._storage.write(segment.name + REQUESTS, content := segment.content)
-                    with self._adding:
-                        if segment.content is content:
-                            del self._unwritten[segment.name]
-                self.problem = None
+                self._flush()
+                self._failure = None
             except (TunelatheError, OSError) as error:
-                if not self.problem:
+                if not self._failure:
                     logger.warning("The log cannot be written, and waits in memory: %s", describe(error))
-                self.problem = f"The log cannot be written: {describe(error)}"
+                self._failure = f"The log cannot be written: {describe(error)}"
+            self._writing_since = None
+
+    def _flush(self) -> None:
+        if not self._unwritten:
+            return
+        self._requests.move_on_if_touched()
+        current = self._requests.segment
+        batches = collections.defaultdict(list)
+        for key in self._unwritten.copy():
+            segments = segments_of(key)
+            batches[current if current in segments else segments[-1]].append(key)
+        for segment, keys in batches.items():
+            self._writing_since = time.monotonic()
+            lines = b"".join(self._unwritten[key] for key in keys)
+            if segment == current:
+                self._requests.add(lines)
+            else:
+                self._place.add(segment + REQUESTS, lines)
+            with self._adding:
+                self._unwritten_bytes -= len(lines)
+                for key in keys:
+                    del self._unwritten[key]
 
 
-def _line(record: dict[str, Any]) -> bytes:
+class Entry:
+    """One reply's id, and its record in the log if there is one."""
+
+    def __init__(self, log: RequestLog | None, kind: str, model: str, request: Json) -> None:
+        self._log = log
+        self._kind = kind
+        self._known = {"model": model, "request": request}
+
+    @functools.cached_property
+    def id(self) -> str:
+        """Made as late as possible, so that the file which it names is still being written."""
+        return "-".join([self._kind, *([self._log.segment] if self._log else []), secrets.token_hex(8)])
+
+    def write(self, outcome: Json) -> None:
+        if self._log:
+            self._log.add({"id": self.id} | self._known | outcome)
+
+
+def segments_of(key: str) -> list[str]:
+    """Where a reply's record may be: the file that its id names, the next, or one of its own if it outlasted both."""
+    named = _ID.fullmatch(key)
+    if not named:
+        return []
+    segment = named["segment"]
+    return [segment, _following(segment), segment[:-8] + named["own"]]
+
+
+def _new_segment() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
+
+
+def _following(segment: str) -> str:
+    return f"{segment[:-8]}{(int(segment[-8:], 16) + 1) % 2**32:08x}"
+
+
+def _is_todays(segment: str) -> bool:
+    return segment.startswith(f"{datetime.now(UTC):%Y%m%d}")
+
+
+def _line(record: Json) -> bytes:
     stamped = {"id": record["id"], "time": datetime.now(UTC).isoformat(timespec="microseconds")} | record
     return json.dumps(stamped).encode() + b"\n"
+
+
+def _record_in(content: bytes, key: str) -> Json | None:
+    wanted = key.encode()
+    for line in content.splitlines() if wanted in content else ():
+        if wanted in line:
+            with contextlib.suppress(ValueError):  # an edit may have left anything
+                record = json.loads(line)
+                if isinstance(record, dict) and record.get("id") == key and {"model", "request"} <= record.keys():
+                    return record
+    return None

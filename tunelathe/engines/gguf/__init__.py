@@ -21,13 +21,13 @@ from tunelathe.engines.session import Capacity, Session
 from tunelathe.errors import InputError
 from tunelathe.files import parse_json, read_json, replacing, write_json
 from tunelathe.models.skeleton.model import Weight
-from tunelathe.process import free_port
 from tunelathe.recipe.engines import Gguf, GgufType
 from tunelathe.site.machine import Place, Tools
 from tunelathe.work.base import Context, Inputs
 from tunelathe.work.kinds import Toolchain
 
 _QUANTIZERS = ("llama-quantize", "llama-imatrix")
+_SHARED_TOKENS_PER_SLOT = 1024
 
 
 class GgufBackend(Backend[Gguf]):
@@ -94,14 +94,12 @@ class GgufBackend(Backend[Gguf]):
     @contextmanager
     def open_session(self, engine: Gguf, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:
         from tunelathe.engines.gguf.session import LlamaSession
-        from tunelathe.engines.server import LOOPBACK, url_of
 
-        lengths, port, key = read_json(folder / CONTEXT_FILE), free_port(), secrets.token_hex()
-        tokens = lengths["usual"] if capacity.tokens is None else min(capacity.tokens + 1, lengths["longest"])
+        key = secrets.token_hex()
+        tokens = _context_tokens(read_json(folder / CONTEXT_FILE), capacity)
         stop_ids = read_json(folder / "generation_config.json")["eos_token_id"]
-        with programs.server(folder, context, port, key, capacity, tokens) as server:
-            is_shared = programs.shares_context(capacity)
-            yield LlamaSession(url_of(LOOPBACK, port), stop_ids, server, key, shares_context=is_shared)
+        with programs.server(folder, context, key, capacity, tokens) as (address, server):
+            yield LlamaSession(address, stop_ids, server, key, shares_context=bool(capacity.served_as))
 
     def write_defaults(self, folder: Path, defaults: Defaults) -> None:
         from tunelathe.engines.gguf.header import template_for_llama_cpp, write_header_defaults
@@ -128,6 +126,15 @@ class GgufBackend(Backend[Gguf]):
     def trial_engines(self, tools: Tools) -> list[Gguf]:
         k_quants = all(programs.locate(name, tools) for name in _QUANTIZERS)
         return [Gguf(), Gguf(quantization="q6_k")] if k_quants else [Gguf()]
+
+
+def _context_tokens(lengths: Mapping[str, int], capacity: Capacity) -> int:
+    """The context for all of a server's slots. Served ones share it, since few conversations are long at once."""
+    slots = capacity.at_once or programs.USUAL_SLOTS
+    each = lengths["usual"] if capacity.tokens is None else min(capacity.tokens + 1, lengths["longest"])
+    if not capacity.served_as:
+        return slots * each
+    return min(max(each, slots * _SHARED_TOKENS_PER_SLOT), lengths["longest"])
 
 
 def _absent(names: tuple[str, ...], place: Place) -> str:

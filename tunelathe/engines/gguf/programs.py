@@ -1,8 +1,10 @@
 """Finds and runs llama.cpp's own programs."""
 
+import contextlib
 import os
 import shutil
-from contextlib import AbstractContextManager
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,9 @@ HOW_TO_GET = (
     "Install llama.cpp (`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`), "
     "and put it on PATH or name its folder as tools.llama_cpp in the site file."
 )
+USUAL_SLOTS = 8
 
+_LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has room for about 100 bytes
 _SECONDS = 12 * 3600
 _IMPORTANCE_ROWS = 512
 _CHUNK_TOKENS = 512
@@ -59,31 +63,27 @@ def quantize(checkpoint: Path, target: Path, quantization: str, context: Context
     )
 
 
-def server(
-    folder: Path, context: Context, port: int, key: str, capacity: Capacity, tokens: int
-) -> AbstractContextManager[Program]:
-    """Start llama-server on loopback, for requests that hold `key`. Only the slots keep old prompts."""
-    from tunelathe.engines.server import LOOPBACK, running_server
+@contextlib.contextmanager
+def server(folder: Path, context: Context, key: str, capacity: Capacity, tokens: int) -> Iterator[tuple[Path, Program]]:
+    """Start llama-server with a context of `tokens` for all its slots. Only the slots keep old prompts.
 
-    settings: dict[str, object] = {
-        "N_PARALLEL": capacity.at_once,
-        "CTX_SIZE": capacity.at_once * tokens,
-        "CACHE_RAM": 0,
-    }
+    It listens on a socket in a folder that is this user's alone, so neither another user nor a web page can reach it.
+    """
+    from tunelathe.engines.server import started_server
+
+    settings: dict[str, object] = {"N_PARALLEL": capacity.at_once or USUAL_SLOTS, "CTX_SIZE": tokens, "CACHE_RAM": 0}
     if not capacity.is_cold:
-        settings |= {"SPEC_TYPE": "ngram-simple"}  # from the request's own text: other kinds learn across requests
+        settings["SPEC_TYPE"] = "ngram-simple"  # from the request's own text: other kinds learn across requests
     if capacity.served_as:
-        settings |= {"CTX_SIZE": tokens} | ({"KV_UNIFIED": 1} if shares_context(capacity) else {})
-    env = {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()}
-    env |= (dict(os.environ) if capacity.served_as else _without_user_settings()) | {"LLAMA_API_KEY": key}
-    command = [_require("llama-server", context), "--model", str(folder / MODEL_FILE), "--offline", *_threads()]
-    command += ["--host", LOOPBACK, "--port", str(port), "--alias", capacity.served_as or "tuned"]
-    return running_server(command, LOOPBACK, port, env, context.log)
-
-
-def shares_context(capacity: Capacity) -> bool:
-    """Whether the server's slots share one context, as is llama-server's way unless it is told how many to have."""
-    return bool(capacity.served_as) and "LLAMA_ARG_N_PARALLEL" not in os.environ
+        settings["KV_UNIFIED"] = 1
+    env = _without_user_settings() | {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()}
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
+    with tempfile.TemporaryDirectory(prefix="tunelathe-", dir=None if is_short else "/tmp") as private:
+        address = Path(private, "llama.sock")
+        command = [_require("llama-server", context), "--model", str(folder / MODEL_FILE), "--offline", *_threads()]
+        command += ["--host", str(address), "--alias", capacity.served_as or "tuned"]
+        with started_server(command, address, env | {"LLAMA_API_KEY": key}, context.log) as program:
+            yield address, program
 
 
 def _run(name: str, arguments: list[Any], cwd: Path, context: Context) -> None:
@@ -102,7 +102,8 @@ def _require(name: str, context: Context) -> str:
 
 
 def _without_user_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY"))}
+    """The environment without llama.cpp's own variables, which could change a scored reply."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
 
 
 def _threads() -> list[str]:

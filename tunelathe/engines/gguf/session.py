@@ -1,13 +1,11 @@
 """Generation through `llama-server`. Only its own route, not the OpenAI-style one, answers with token ids."""
 
-import contextlib
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tunelathe.engines.server import ServerSession
+from tunelathe.engines.server import Address, ServerSession
 from tunelathe.engines.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
 from tunelathe.errors import InputError
 from tunelathe.process import Program
@@ -17,7 +15,7 @@ _LIKELIEST = 512
 _PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 _SAMPLING_OPTIONS = """
     adaptive_decay adaptive_target cache_prompt dry_allowed_length dry_base dry_multiplier dry_penalty_last_n
-    dry_sequence_breakers dynatemp_exponent dynatemp_range frequency_penalty grammar id_slot ignore_eos json_schema
+    dry_sequence_breakers dynatemp_exponent dynatemp_range frequency_penalty grammar ignore_eos json_schema
     logit_bias lora min_keep min_p mirostat mirostat_eta mirostat_tau n_cache_reuse n_discard n_indent n_keep
     presence_penalty repeat_last_n repeat_penalty response_format samplers t_max_predict_ms top_n_sigma typical_p
     xtc_probability xtc_threshold
@@ -25,24 +23,24 @@ _SAMPLING_OPTIONS = """
 _ROUTE_OPTIONS = """
     add_generation_prompt backend_sampling continue_final_message grammar_lazy grammar_triggers logprobs n n_cmpl
     n_predict n_probs parallel_tool_calls parse_tool_calls post_sampling_probs preserved_tokens reasoning_format
-    response_fields return_progress return_tokens thinking_budget_tokens timings_per_token tool_choice top_logprobs
-    verbose
+    return_tokens thinking_budget_tokens tool_choice top_logprobs
 """
 
 
 class LlamaSession(ServerSession):
     fields = {"chat_parser": _PARSE_NOTHING}
     timing_fields = {"cache_prompt": False}
-    answers_pages = True
     sampling_options = frozenset(_SAMPLING_OPTIONS.split())
     route_options = frozenset(_ROUTE_OPTIONS.split())
 
-    def __init__(self, url: str, stop_ids: list[int], program: Program, key: str, *, shares_context: bool) -> None:
-        super().__init__(url, stop_ids, program, key)
+    def __init__(
+        self, address: Address, stop_ids: list[int], program: Program, key: str, *, shares_context: bool
+    ) -> None:
+        super().__init__(address, stop_ids, program, key)
         settings = self._call("/props")
-        self.slots, self.context_length = settings["total_slots"], settings["default_generation_settings"]["n_ctx"]
-        self._free_tokens = self.context_length * (1 if shares_context else self.slots)
-        self._freed = threading.Condition()
+        self.slots = settings["total_slots"]
+        self.context_length = settings["default_generation_settings"]["n_ctx"]
+        self.shared_tokens = self.context_length if shares_context else None
         self._control_texts: dict[int, str] = {}
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
@@ -55,32 +53,24 @@ class LlamaSession(ServerSession):
 
     def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
         request = self._request(prompt, max_new_tokens, stream=True, **_sampling_fields(sampling))
-        with self._room_for(len(prompt) + min(max_new_tokens, self.context_length // 16)):
-            for event in self._events("/completion", request):
-                if not (event["stop"] or set(event["tokens"]) & set(self._stop_ids)):
-                    text = event["content"] or "".join(map(self._control_text, event["tokens"]))
-                    on_text(text, event["tokens_predicted"])
-        return Ending(event["tokens_predicted"], event["stop_type"] == "eos", {"timings": event["timings"]})
+        stopped_at = None
+        for event in self._events("/completion", request):
+            if event["stop"]:
+                continue  # to the stream's end, which follows
+            if stopped_at and not sampling.extra.get("ignore_eos"):  # at a stop token that the file has no room for
+                return Ending(stopped_at, stopped=True)
+            if set(event["tokens"]) & set(self._stop_ids):
+                stopped_at = event["tokens_predicted"]
+            else:
+                text = event["content"] or "".join(map(self._control_text, event["tokens"]))
+                on_text(text, event["tokens_predicted"])
+        return Ending(event["tokens_predicted"], event["stop_type"] == "eos")
 
     def _control_text(self, token: int) -> str:
         """The text of a control token, which the server leaves out and which may mark a part of the reply."""
         if token not in self._control_texts:
             self._control_texts[token] = self.decode([token])
         return self._control_texts[token]
-
-    @contextlib.contextmanager
-    def _room_for(self, tokens: int) -> Iterator[None]:
-        """Wait until a request fits beside the others. Slots that overflow the context they share all fail."""
-        tokens = min(tokens, self.context_length)
-        with self._freed:
-            self._freed.wait_for(lambda: self._free_tokens >= tokens)
-            self._free_tokens -= tokens
-        try:
-            yield
-        finally:
-            with self._freed:
-                self._free_tokens += tokens
-                self._freed.notify_all()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special": False, "parse_special": True}

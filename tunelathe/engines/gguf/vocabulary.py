@@ -89,7 +89,10 @@ def _add_special_ids(writer: gguf.GGUFWriter, tokenizer: ChatTokenizer, notices:
     writer.add_add_bos_token(bos is not None)
     writer.add_add_eos_token(False)
     if left_out := tokenizer.stop_ids[len(_STOP_KEYS) :]:
-        notices.append(f"A GGUF file has room for {len(_STOP_KEYS)} stop tokens. Have clients stop at {left_out} too.")
+        notices.append(
+            f"A GGUF file has room for {len(_STOP_KEYS)} stop tokens. tunelathe and the Modelfile stop at {left_out} "
+            "too. Have clients of your own llama-server stop there."
+        )
 
 
 def _adds_space(source: Mapping[str, Any], tokenizer: ChatTokenizer) -> bool:

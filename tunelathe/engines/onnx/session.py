@@ -21,7 +21,6 @@ from tunelathe.models.tokenizer import ChatTokenizer
 
 TRIMMED_GRAPH, FIRST_READ, LAST_LOGITS = "trimmed.onnx", "first_read", "last_logits"
 """The graph that gives `logits` only from a position on, its input for that, and its output for the runtime's use."""
-_LAST = np.array([-1])
 _SPARE_ROOM = 1024
 _LONGROPE_SWITCH = 4096  # past it, Phi-3 computes every position anew
 
@@ -30,8 +29,10 @@ class _Cache:
     """The keys and values of up to `room` tokens. The runtime sets memory aside for them all."""
 
     def __init__(self, model: Any, room: int) -> None:
-        self.room, self._length, self._first_read = room, 0, _LAST.copy()
-        self._generator = _generator(model, 1, room, self._first_read)
+        self.room = room
+        self._length = 0
+        self._first_read = np.array([-1])
+        self._generator = _generator(model, room, self._first_read)
 
     def logits(self, kept: int, tokens: list[int], count: int) -> Any:
         """Put tokens after the first `kept`, and return the logits of the last `count`."""
@@ -46,7 +47,6 @@ class OnnxSession(BatchSession):
     def __init__(self, folder: Path) -> None:
         super().__init__(ChatTokenizer(folder))
         settings = read_json(folder / "genai_config.json")["model"]
-        self._pad_id = settings["pad_token_id"]
         self.context_length = settings["context_length"]
         trimmed = {"filename": TRIMMED_GRAPH, "outputs": {"logits": LAST_LOGITS}}
         self._model = load_runtime(folder, **trimmed if (folder / TRIMMED_GRAPH).exists() else {})
@@ -77,23 +77,16 @@ class OnnxSession(BatchSession):
         *,
         ignore_stop: bool = False,
     ) -> None:
-        self._check_fits(width := max(map(len, prompts)))
-        end = min(width + steps, self.context_length)
-        if not ignore_stop:
-            (prompt,) = prompts
-            return self._write(list(prompt), end, on_step, sampling)
-        generator = _generator(self._model, len(prompts), end, _LAST, min_length=end)
-        # Such a batch is only timed: after padding, the trimmed graph's last logits are not the prompt's.
-        generator.append_tokens(np.array([row + [self._pad_id] * (width - len(row)) for row in prompts], np.int32))
-        while not generator.is_done():
-            generator.generate_next_token()
-            on_step(generator.get_next_tokens().tolist())
-        return None
-
-    def _write(self, tokens: list[int], end: int, on_step: OnStep, sampling: Sampling) -> None:
-        """Add to `tokens` up to a stop token, or `end`. A drafted token is kept only if the model picks it too."""
-        pick, (cache, kept) = _picker(sampling), self._from_prefix(tokens)
-        drafter = Drafter(self._drafts, tokens) if self._drafts and not sampling.temperature else None
+        """Write up to a stop token, or `steps`. A drafted token is kept only if the model picks it too."""
+        (prompt,) = prompts
+        self._check_fits(len(prompt))
+        tokens = list(prompt)
+        end = min(len(prompt) + steps, self.context_length)
+        stop_ids = [] if ignore_stop else self._tokenizer.stop_ids
+        pick = _picker(sampling)
+        cache, kept = self._from_prefix(tokens)
+        may_draft = not (sampling.temperature or ignore_stop)  # drafts would flatter a timing of random text
+        drafter = Drafter(self._drafts, tokens) if self._drafts and may_draft else None
         while len(tokens) < end:
             if cache is None or len(tokens) > cache.room:
                 cache, kept = _Cache(self._model, min(self._room_for(len(tokens)), end)), 0
@@ -103,7 +96,7 @@ class OnnxSession(BatchSession):
             for logits, drafted in zip(rows, [*draft, None], strict=True):
                 tokens.append(token := pick(logits))
                 on_step([token])
-                if token in self._tokenizer.stop_ids:
+                if token in stop_ids:
                     return
                 if drafter:
                     drafter.add(token)
@@ -139,12 +132,10 @@ def load_runtime(folder: Path, **decoder: Any) -> Any:
     return genai.Model(config)
 
 
-def _generator(model: Any, rows: int, length: int, first_read: Any, **options: int) -> Any:
+def _generator(model: Any, length: int, first_read: Any) -> Any:
     """A generator. It reads `first_read` in place in each pass, so the caller keeps that array, and may change it."""
     parameters = genai.GeneratorParams(model)
-    parameters.set_search_options(
-        batch_size=rows, max_length=length, do_sample=False, repetition_penalty=1.0, **options
-    )
+    parameters.set_search_options(batch_size=1, max_length=length, do_sample=False, repetition_penalty=1.0)
     generator = genai.Generator(model, parameters)
     generator.set_model_input(FIRST_READ, first_read)  # a graph that has no such input ignores it
     return generator

@@ -7,6 +7,7 @@ and slow the loading of the next version to a megabyte for each prompt.
 import contextlib
 import functools
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -14,7 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.engines.session import GREEDY, BatchSession, NextTokens, OnStep, Reply, Sampling
+from tunelathe.engines.watchdog import Watchdog
 from tunelathe.errors import InputError, TunelatheError, describe
+from tunelathe.hardware import compute_threads
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.process import Program
 
@@ -28,7 +31,10 @@ class WorkerSession(BatchSession):
 
     def __init__(self, folder: Path, connection: Connection, program: Program) -> None:
         super().__init__(ChatTokenizer(folder))
-        self._connection, self._program = connection, program
+        self._connection = connection
+        self._program = program
+        self._watchdog = Watchdog(program)
+        self.watchdogs = [self._watchdog]
         self.context_length = self._receive()[1]
 
     @property
@@ -76,17 +82,20 @@ class WorkerSession(BatchSession):
 
     def _receive(self) -> tuple[str, Any]:
         try:
-            kind, value = self._connection.recv()
+            with self._watchdog.waiting():
+                kind, value = self._connection.recv()
         except (EOFError, OSError) as error:
             raise self._program.failure("stopped answering") from error
         return kind, value
 
 
 @contextlib.contextmanager
-def worker_session(folder: Path, log: Callable[[str], None]) -> Iterator[WorkerSession]:
+def worker_session(folder: Path, log: Callable[[str], None], workers: int | None = None) -> Iterator[WorkerSession]:
+    """Start a worker. It takes an equal share of the processors, if it is to be one of several `workers`."""
+    env = os.environ | {"OMP_NUM_THREADS": str(max(1, compute_threads() // (workers or 1)))}
     ours, theirs = multiprocessing.Pipe()
     command = [sys.executable, "-P", "-m", __name__, str(folder), str(theirs.fileno())]
-    with ours, theirs, Program(command, on_line=log, pass_fds=[theirs.fileno()]) as program:
+    with ours, theirs, Program(command, env=env, on_line=log, pass_fds=[theirs.fileno()]) as program:
         theirs.close()  # so that the worker's death ends a read
         yield WorkerSession(folder, ours, program)
 

@@ -14,6 +14,7 @@ _SAMPLING_OPTIONS = "frequency_penalty logit_bias min_p min_tokens presence_pena
 
 class TensorRtSession(ServerSession):
     timing_fields = {"detokenize": False}
+    takes_named_call = True
     sampling_options = frozenset(_SAMPLING_OPTIONS.split())
 
     def __init__(

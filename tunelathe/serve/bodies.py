@@ -1,0 +1,52 @@
+"""Reads the JSON body of a request, and writes the parts that every kind of reply shares."""
+
+import json
+from typing import Any, NoReturn, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from tunelathe.data.values import TOO_DEEP, is_too_deep
+from tunelathe.engines.conversation import SystemMark
+from tunelathe.serve.errors import ApiError
+
+Json = dict[str, Any]
+MOST_PROMPTS = 128
+ABOUT_THE_CACHE = ("id_slot", "response_fields", "return_progress", "timings_per_token", "verbose")
+"""llama-server's options that would show what it has cached of other clients' prompts. They are dropped."""
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def read_object(body: bytes) -> Json:
+    """A body's JSON object, without the keys that are null."""
+
+    def refuse(name: str) -> NoReturn:
+        raise ValueError(f"it holds {name}")
+
+    try:
+        values = json.loads(body, parse_constant=refuse)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise ApiError(400, f"The body is {TOO_DEEP}.") from None
+    if not isinstance(values, dict) or is_too_deep(values):
+        raise ApiError(400, f"The body is {TOO_DEEP}." if isinstance(values, dict) else "The body must be an object.")
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def validated(kind: type[M], values: Json) -> M:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0]) if first["loc"] else None
+        raise ApiError(400, f"{name or 'The body'}: {first['msg']}.", param=name) from None
+
+
+def event_line(document: Json) -> str:
+    return f"data: {json.dumps(document)}\n\n"
+
+
+def system_marks(mark: SystemMark | None) -> Json:
+    """What a reply says of a system prompt that was not the version's own."""
+    return {"system_prompt": mark} if mark else {}

@@ -1,0 +1,83 @@
+"""One loaded version, with the threads that generate on it and the one that watches its engine."""
+
+import contextlib
+import ctypes
+import gc
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tunelathe.engines import watchdog
+from tunelathe.engines.session import Capacity
+from tunelathe.errors import InputError
+from tunelathe.release.reference import Checkout, Runnable
+from tunelathe.serve.room import Room
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Size:
+    """What the operator asks of any engine. None leaves it to the engine."""
+
+    slots: int | None = None
+    context: int | None = None
+
+
+class Served:
+    """A version that is warm and can be asked. An engine that has less than `size` asks for gives what it has."""
+
+    def __init__(self, checkout: Checkout, labels: list[str], size: Size) -> None:
+        self.checkout = checkout
+        self.runnable = checkout.runnable
+        self.name = name_of(self.runnable)
+        self.labels = labels
+        self.since = int(time.time())
+        self.users = 0
+        self._closing = threading.Event()
+        with contextlib.ExitStack() as stack:
+            self.chat = stack.enter_context(checkout.open(Capacity(size.slots, size.context, served_as=self.name)))
+            session = self.chat.session
+            session.slots = min(session.slots, size.slots or session.slots)
+            session.context_length = min(session.context_length, size.context or session.context_length)
+            self.room = Room(session.shared_tokens) if session.shared_tokens else None
+            self.workers = ThreadPoolExecutor(session.slots)
+            stack.callback(self.workers.shutdown, wait=False, cancel_futures=True)  # one may be waiting for the engine
+            stack.callback(self._closing.set)
+            threading.Thread(target=self._watch, args=[session.watchdogs], daemon=True).start()
+            self.workers.submit(self._warm).result()
+            self._stack = stack.pop_all()
+
+    def check_size(self, size: Size) -> None:
+        session = self.chat.session
+        if size.slots and session.slots < size.slots:
+            raise InputError(f"{self.name} writes at most {session.slots:,} replies at once. Lower --slots.")
+        if size.context and session.context_length < size.context:
+            raise InputError(
+                f"{self.name} has a context of at most {session.context_length:,} tokens. Lower --context."
+            )
+
+    def close(self) -> None:
+        self._stack.close()
+        self.workers.shutdown()
+        del self.chat  # an idle connection still refers to its last request, and so to this object
+        gc.collect()
+        with contextlib.suppress(AttributeError):  # only glibc keeps freed weights from the system
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def _warm(self) -> None:
+        self.chat.ask(self.chat.prompt([{"role": "user", "content": "Hello"}]), 2)
+
+    def _watch(self, watchdogs: list[watchdog.Watchdog]) -> None:
+        while watchdogs and not self._closing.wait(watchdog.TICK_SECONDS):
+            for each in watchdogs:
+                if each.tick():
+                    logger.warning("The engine of %s hung, and was stopped.", self.name)
+
+
+def name_of(runnable: Runnable) -> str:
+    """What replies call a version: NAME@NUMBER, or the engine's name for a run's."""
+    owner, _, title = runnable.reference.partition("/")
+    return owner if "@" in owner else title
