@@ -227,6 +227,16 @@ def test_a_workbook_gains_a_column_and_loses_nothing(workbook, change):
     assert sorted(changed) == ["sheet2.xml", "table1.xml"]
 
 
+@pytest.mark.parametrize(("before", "after"), [("A1:B2", "A1:C2"), ("A:B", "A:C"), ("A1:A2", "A1:A2")])
+def test_a_filter_takes_in_the_replies_so_that_sorting_keeps_them_in_their_rows(tmp_path, before, after):
+    book = openpyxl.Workbook()
+    book.active.append(["id", "text"])
+    book.active.append([1, "A"])
+    book.active.auto_filter.ref = before
+    book.save(tmp_path / "a.xlsx")
+    assert openpyxl.load_workbook(carried(tmp_path / "a.xlsx")).active.auto_filter.ref == after
+
+
 def test_a_workbooks_values_are_not_rounded_in_other_formats(workbook):
     first = json.loads(carried(workbook, ".json").read_text())[0]
     assert list(first.values()) == ["A", "2024-03-05", 0.04, "007", 0.08, True, "re 3"]

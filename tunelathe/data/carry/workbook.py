@@ -14,7 +14,7 @@ from xml.dom import minidom
 from xml.sax.saxutils import escape, quoteattr
 
 from openpyxl.packaging.relationship import get_dependents
-from openpyxl.utils.cell import get_column_letter
+from openpyxl.utils.cell import get_column_letter, range_boundaries
 from openpyxl.worksheet.cell_range import CellRange
 
 from tunelathe.data.carry.added import Added, Layout, added_cells
@@ -105,15 +105,16 @@ class _Editor:
 
     def _range(self, found: SheetRange) -> str:
         if found.element == "dimension":  # some readers stop where it does
-            last_column = max(self._last_column, CellRange(found.reference).max_col)
+            last_column = max(self._last_column, range_boundaries(found.reference)[2] or 0)
             return f"A1:{get_column_letter(last_column)}{self._last_line}"
         return self._widened(found.reference) if found.element == "autoFilter" else found.reference
 
     def _widened(self, reference: str) -> str:
-        cells = CellRange(reference)
-        if cells.min_row == self._layout.header_line and cells.max_col == self._width:
-            cells.expand(right=len(self._added.names))
-        return str(cells.coord)
+        """A range that ends at the table's last column, with the added ones. It may be of whole columns, as A:D is."""
+        left, top, right, bottom = range_boundaries(reference)
+        if not left or right != self._width or top not in (None, self._layout.header_line):
+            return reference
+        return f"{get_column_letter(left)}{top or ''}:{get_column_letter(self._last_column)}{bottom or ''}"
 
     def _row_edits(self, row: SheetRow, values: list[Any]) -> Iterator[Edit]:
         style = None
