@@ -14,8 +14,7 @@ from typing import Self
 
 import httpx
 
-from tunelathe.environment import home
-from tunelathe.permissions import private_folder
+from tunelathe.environment import home, make_folder
 from tunelathe.process import GRACE_SECONDS, Program, free_port
 from tunelathe.store.scratch import scratch_folder
 
@@ -31,7 +30,7 @@ class Server(Program):
         port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.api_url = f"{self.url}/api"
-        private_folder(folder)
+        make_folder(folder)
         # The user's own Prefect settings could point this server at another database.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
         environment |= {

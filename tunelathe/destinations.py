@@ -14,6 +14,8 @@ from pathlib import Path
 from tunelathe.environment import home
 from tunelathe.errors import InputError
 from tunelathe.files import file_sha256, replacing, sha256
+from tunelathe.permissions import withhold
+from tunelathe.working_folders import staged_in
 
 # `Path` and shells' completion reduce `s3://bucket` to `s3:/bucket`. One letter before the colon is a drive.
 _ADDRESS = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+):+/+")
@@ -47,17 +49,23 @@ def output_file(place: str | os.PathLike[str], command: str) -> Path:
 
 
 @contextlib.contextmanager
-def writing_output(path: Path, command: str) -> Iterator[Path]:
-    """Write a command's output under the yielded name. It becomes `path` if the block succeeds."""
-    with replacing(_followed(path)) as partial:
+def writing_output(path: Path, command: str, *, holds_rows: bool = True) -> Iterator[Path]:
+    """Write a command's output under the yielded name. It becomes `path` if the block succeeds.
+
+    A new file that holds rows is its owner's alone.
+    """
+    with staged_in(_followed(path).parent) as partial:
         yield partial
         replaced = _digest_to_replace(path, command)  # someone may have saved the file during the work
         if path.exists():
             shutil.copymode(path, partial)
+        elif holds_rows:
+            withhold(partial)
         # Both digests are noted before the file is replaced, so that a kill leaves neither unknown.
         digests = filter(None, [replaced, file_sha256(partial)])
         with contextlib.suppress(OSError), replacing(_digests_file(path, command)) as noted:  # home may be read-only
             noted.write_text("\n".join(digests))
+        partial.replace(_followed(path))
 
 
 def _digest_to_replace(path: Path, command: str) -> str | None:

@@ -1,7 +1,6 @@
 """Where local state lives, and the variables that keep libraries from reporting home or writing to the terminal."""
 
 import atexit
-import contextlib
 import gc
 import logging
 import os
@@ -34,10 +33,16 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def home() -> Path:
-    """The folder for the cache, the default store and the database of `tunelathe up`. It is made on first use."""
-    folder = Path(os.environ.get("TUNELATHE_HOME") or "~/.tunelathe").expanduser().absolute()
-    with contextlib.suppress(OSError):  # whoever writes there says what is wrong
-        private_folder(folder)
+    """The folder for the cache, the default store and the database of `tunelathe up`."""
+    return Path(os.environ.get("TUNELATHE_HOME") or "~/.tunelathe").expanduser().absolute()
+
+
+def make_folder(folder: Path) -> Path:
+    """Make a folder and its parents. The home and the folders directly in it are made for their owner alone."""
+    if not folder.is_dir() and folder.is_relative_to(home()):
+        private_folder(home())
+        private_folder(home().joinpath(*folder.relative_to(home()).parts[:1]))
+    folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 

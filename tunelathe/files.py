@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tunelathe.environment import make_folder
 from tunelathe.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
@@ -98,7 +99,7 @@ def temporary_folder() -> Iterator[Path]:
 @contextmanager
 def partial_beside(path: Path) -> Iterator[Path]:
     """An unused name next to `path`. The file or folder left under it is removed afterwards."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         yield partial

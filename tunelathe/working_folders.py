@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from tunelathe.environment import make_folder
 from tunelathe.files import PARTIAL_SUFFIX
 
 _STAGING = f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"
@@ -16,7 +17,7 @@ _STAGING = f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"
 @contextlib.contextmanager
 def working_folder(path: Path) -> Iterator[Path]:
     """Make a folder of the owner's alone, hold it, and remove it afterwards."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with _locked(path.parent, fcntl.LOCK_SH):
         path.mkdir(mode=0o700)
         held = _lock(path, fcntl.LOCK_SH)

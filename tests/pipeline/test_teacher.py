@@ -113,6 +113,19 @@ def test_a_score_against_the_teacher_is_called_agreement(project, prefect, tmp_p
     assert "model-labelled" in page
 
 
+def test_held_out_rows_that_the_teacher_lost_stand_beside_the_score(project, prefect):
+    write_jsonl(project.folder / "prompts.jsonl", prompts([10, 11]))
+    write_jsonl(project.folder / "asked.jsonl", prompts([31, 42]))
+    with endpoint(lambda body: " " if "plum" in question(body) else knows(body)) as served:
+        site = teach(project, served)
+        held_out = {"source": "asked.jsonl", "teacher": {"endpoint": "big"}}
+        result = project.run({"data.eval": held_out, "train.epochs": 1, "gate": {}}, site=site)
+
+    assert result["model_labelled"] == {"train_rows": 8, "eval_rows": 8, "eval_rows_lost": 2}
+    assert "They leave out 2 rows to which it gave no usable answer" in result["gate"]["rules"][-1]["text"]
+    assert "2 of 10" in command("show", "latest").stdout
+
+
 def test_killed_twice_only_requests_under_way_are_asked_again_and_ten_more_ask_ten(project, prefect):
     write_jsonl(project.folder / "prompts.jsonl", prompts(range(10, 22)))
     answered, under_way, faulted, lock = Counter(), [], set(), threading.Lock()

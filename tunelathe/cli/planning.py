@@ -82,7 +82,7 @@ def inspect(
     notices: list[str] = []
     skeleton = read_skeleton(named_files(model, revision, lambda: options.opened(store, site), notices))
     if target:
-        with writing_output(target, "inspect") as partial:
+        with writing_output(target, "inspect", holds_rows=False) as partial:
             partial.write_text(skeleton.to_json(), encoding="utf-8")
     facts = {name: getattr(skeleton, name) for name in ("format", "architecture", "parameters", "quantization")}
     if as_json:

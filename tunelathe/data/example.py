@@ -31,6 +31,8 @@ class Example:
     chat_template_kwargs: dict[str, Any] | None = None
     is_taught: bool = False
     """Whether its answer is a teacher's."""
+    is_unanswered: bool = field(default=False, repr=False)
+    """Whether its teacher gave no usable answer, which the teacher's step has counted already."""
     is_logged: bool = field(default=False, repr=False)
     """Whether it comes from the log that `serve` writes."""
     is_held_out: bool | None = field(default=None, repr=False)

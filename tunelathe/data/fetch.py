@@ -30,7 +30,7 @@ from tunelathe.work.kinds import FetchData, PinnedSource
 
 _WEB = ("http://", "https://")
 _OPTIONS = {"subset", "split", "folder", "revision", "streaming"}
-_STREAMING_OPTIONS = {"max_samples", "encoding", "sheet", "sample_by", "columns"}
+_STREAMING_OPTIONS = {"max_samples", "encoding", "sheet", "header", "sample_by", "columns"}
 
 
 def pin_data(data: Data, access: Access, notices: list[str], progress: OnProgress = lambda *_: None) -> FetchData:
@@ -139,7 +139,7 @@ def _pin_source(
         files |= {name: pin_growing(file) for name, file in files.items() if name.endswith((FEEDBACK, REQUESTS))}
     lone = next(iter(files)) if len(files) == 1 and not is_bundle(*files) else None
     if lone and source.split and source.split.lower() not in f"{location}/{lone}".lower():
-        notices.append(f"`split` chooses among files, so every row of {lone} is read.")
+        notices.append(f"No file is named for `split`, so every row of {lone} is read, unless a column names splits.")
     for file in files.values():
         check(file.location)  # a link may lead elsewhere
     if location.endswith(".py") and files:

@@ -11,14 +11,10 @@ from tunelathe.data.mix import draw_rows, is_held_out, prompt_hashes, training_o
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.reading import Reading, Readings
 from tunelathe.data.report import Report
-from tunelathe.data.rows import shaped_rows, source_rows
 from tunelathe.data.sequences import Sequencer, Tokens
-from tunelathe.data.taught import UNANSWERED
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.data import Data
 from tunelathe.recipe.train import Objective
-
-__all__ = ["Prepared", "prepare", "shaped_rows", "source_rows"]
 
 _ROWS_AT_ONCE = 512
 _CHARACTERS_AT_ONCE = 2**21
@@ -104,7 +100,8 @@ def _examples(reading: Reading, report: Report, sequencer: Sequencer | None) -> 
     for rows, example in enumerate(reading.rows(shaper, report.notices), 1):
         if drawn is not None and rows - 1 not in drawn:
             continue
-        if isinstance(example, Rejection) and example.reason == UNANSWERED:
+        if isinstance(example, Example) and example.is_unanswered:
+            report.eval_rows_lost += split == "eval" or is_held_out(example, prompt_hashes(example)[0], report.data)
             continue
         report.tried[split] += 1
         if isinstance(example, Rejection):
@@ -132,9 +129,9 @@ def _draw(reading: Reading, data: Data, sequencer: Sequencer | None) -> set[int]
         return reading.rows(reading.new_shaper(), [])
 
     def is_passed_over(row: Example | Rejection) -> bool:
-        return isinstance(row, Rejection) or (
-            reading.split == "train" and is_held_out(row, prompt_hashes(row)[0], data)
-        )
+        if isinstance(row, Rejection) or row.is_unanswered:
+            return True
+        return reading.split == "train" and is_held_out(row, prompt_hashes(row)[0], data)
 
     wanted = reading.source.samples or 0
     tested: set[int] = set()

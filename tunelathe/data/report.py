@@ -42,6 +42,8 @@ class Report:
         self.order: np.ndarray | None = None
         """The training rows' numbers as mixed, unless that is simply each once."""
         self.training_rows = self.eval_rows = self.eval_rows_left_out = self.longest = 0
+        self.eval_rows_lost = 0
+        """Held-out prompts to which a teacher gave no usable answer."""
         self.tried: Counter[str] = Counter()
         """Rows of each split that were wanted, which is fewer than were read where a sample is drawn."""
         self.first: tuple[Example, Tokens | None] | None = None
@@ -153,6 +155,7 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         rejected = [fault for faults in self._rejected.values() for fault in _in_file_order(faults)]
+        lost = {"eval_rows_lost": self.eval_rows_lost} if self.eval_rows_lost else {}
         notices = self.notices + self.defaults.notices
         if rejected:
             notices.append(f"{len(rejected)} rows were left out, the first at {rejected[0]}.")
@@ -184,7 +187,7 @@ class Report:
             "longest": self.longest or None,
             "defaults": self.defaults.model_dump(),
             **(
-                {"model_labelled": {key: self._taught[key] for key in ("train_rows", "eval_rows")}}
+                {"model_labelled": {key: self._taught[key] for key in ("train_rows", "eval_rows")} | lost}
                 if self._taught
                 else {}
             ),

@@ -10,9 +10,8 @@ from tunelathe.files import canonical_json, sha256
 from tunelathe.recipe.data import Source
 
 TAUGHT_ROWS, LEFT_OUT_ROWS = "rows.jsonl", "left_out.jsonl"
-UNANSWERED = "its teacher gave no usable answer"
-"""The reason for a rejection that the teacher's step has counted already."""
 PLACEHOLDER = "(the teacher's answer)"
+_PENDING = {"role": "assistant", "content": PLACEHOLDER}
 
 TaughtAnswers = dict[str, Message]
 """By `question_key`."""
@@ -50,11 +49,10 @@ class TaughtShaper(Shaper):
             example = self.question(row, name, line)
         except RowError as error:
             return [Rejection(name, line, str(error))]
-        answer: Message | None = {"role": "assistant", "content": PLACEHOLDER}
+        answer: Message | None = _PENDING
         if self._answers is not None:
             answer = self._answers.get(question_key(example.messages, example.tools, example.chat_template_kwargs))
-        if answer is None:
-            return [Rejection(name, line, UNANSWERED)]
-        example.messages.append(dict(answer))
+        example.is_unanswered = answer is None
+        example.messages.append(dict(answer or _PENDING))
         example.is_taught = True
         return [example]

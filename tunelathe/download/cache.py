@@ -14,10 +14,9 @@ from pydantic import BaseModel, ValidationError
 from tunelathe.download.credentials import redact
 from tunelathe.download.pins import is_offline
 from tunelathe.download.transfer import Transfer
-from tunelathe.environment import home
+from tunelathe.environment import home, make_folder
 from tunelathe.errors import InputError, TransientError, UnreachableError
 from tunelathe.files import file_sha256, sha256, write_json
-from tunelathe.permissions import private_folder
 from tunelathe.progress import OnProgress
 
 _SUFFIX_OF_TYPE = {"text/csv": ".csv", "text/tab-separated-values": ".tsv"}
@@ -79,7 +78,7 @@ class CachedUrl:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        private_folder(self._folder)
+        make_folder(self._folder)
         with FileLock(self._folder / "lock"):
             yield
 

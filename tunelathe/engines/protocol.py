@@ -56,8 +56,6 @@ class Capability:
 
 
 class Backend(ABC, Generic[E]):
-    most_at_once: ClassVar[int] = 4096
-    """The most requests that it can be timed with."""
     queues: ClassVar[bool] = False
     """Whether requests that its memory cannot hold wait their turn."""
     builds_from_rows: ClassVar[bool] = False

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tunelathe.data.example import Example
 from tunelathe.data.fetch import fetched_source
 from tunelathe.data.predictions import line_of
-from tunelathe.data.prepare import shaped_rows
+from tunelathe.data.rows import shaped_rows
 from tunelathe.data.taught import LEFT_OUT_ROWS, TAUGHT_ROWS, TaughtShaper, question_key, taught_row
 from tunelathe.engines.asker import DEFAULT_NEW_TOKENS, Answered, Question, open_asker
 from tunelathe.errors import InputError

@@ -11,6 +11,7 @@ from tunelathe.recipe.benchmark import Benchmark
 
 _LEAST_CACHE_BYTES = 2  # for each number, as float16
 _FEWEST_OUTPUT_TOKENS = 8
+_MOST_AT_ONCE = 4096
 
 
 def load_problems(benchmark: Benchmark, placed: PlacedEngine, config: Mapping[str, Any], longest: int) -> list[str]:
@@ -27,9 +28,9 @@ def load_problems(benchmark: Benchmark, placed: PlacedEngine, config: Mapping[st
             f"A timed prompt and its reply would take at least {asked:,} tokens, and {engine.title} has a context of "
             f"{limit:,}. Lower benchmark.prompt_tokens or benchmark.output_tokens."
         )
-    if at_once > backend.most_at_once:
+    if at_once > _MOST_AT_ONCE:
         problems.append(
-            f"{engine.title} takes at most {backend.most_at_once:,} requests at once, not {at_once:,}. "
+            f"{engine.title} takes at most {_MOST_AT_ONCE:,} requests at once, not {at_once:,}. "
             "Lower benchmark.concurrency."
         )
     tokens = min(asked if benchmark.prompt_tokens else max(asked, longest), limit or 2**63)

@@ -70,8 +70,11 @@ def decide(run: Run) -> None:
         findings.insert(0, Finding(rule="rolled_back", passed=False, text=text))
     if clash := name_clash(run.store, log, run.record, gate.promote):  # another recipe promoted while this one ran
         findings.insert(0, Finding(rule="name", passed=False, text=clash))
-    if run.record.metrics(TOKENIZE).get("model_labelled", {}).get("eval_rows"):
+    taught = run.record.metrics(TOKENIZE).get("model_labelled", {})
+    if taught.get("eval_rows"):
         text = "Held-out answers are a teacher's, so these scores are agreement with it."
+        if lost := taught.get("eval_rows_lost"):
+            text += f" They leave out {lost:,} rows to which it gave no usable answer."
         findings.append(Finding(rule="model_labelled", passed=True, text=text))
     passed, change = all(finding.passed for finding in findings), None
     if passed and gate.promote:

@@ -107,6 +107,8 @@ def _teaching(record: RunRecord, notices: list[str]) -> Figures:
             f"{taught['eval_rows']:,} of the {rows['eval_rows']:,} held-out answers are a teacher's, so scores on them "
             "are agreement with it, and not accuracy. Put rows with true answers in data.eval."
         )
+    if lost := taught.get("eval_rows_lost"):
+        notices.append(f"The teacher gave no usable answer to {lost:,} more held-out rows, so no score counts those.")
     return {"model_labelled": taught, "teacher": scores_of(record, TEACHER)}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from tunelathe.environment import make_folder
 from tunelathe.errors import InputError
 from tunelathe.files import PARTIAL_SUFFIX, link_or_copy, partial_beside, replacing
 from tunelathe.permissions import private_folder, withhold
@@ -148,7 +149,7 @@ class LocalStorage:
     def _place_for(self, name: str) -> Path:
         """The path of a file that is about to be written, with its folders made."""
         if not (self.root / name).parent.is_dir() or "/" not in name:
-            folder = private_folder(self.root)
+            folder = private_folder(make_folder(self.root))
             for part in Path(name).parent.parts:
                 folder /= part
                 with contextlib.suppress(FileExistsError):

@@ -39,7 +39,7 @@ class FetchData(Work):
     stage = "fetch"
     function = "tunelathe.data.fetch:fetch_data"
     handles_text = False
-    version = 3
+    version = 4
 
     files: PinnedFiles
     """Named SPLIT/SOURCE_NUMBER/FILE."""
@@ -67,6 +67,7 @@ class Tokenize(Work):
 class ReadRows(Work):
     stage = "tokenize"
     function = "tunelathe.data.questions:read_questions"
+    version = 2
 
     source: Source
     with_answers: bool

@@ -89,7 +89,7 @@ def _write_shortcuts(engine: Onnx, rows: list["Sequence"], defaults: Defaults, t
 
 class OnnxBackend(Backend[Onnx]):
     builds_from_rows = True
-    most_at_once = 32  # the runtime's largest batch
+    queues = True
 
     def check(self, engine: Onnx, model: ModelFacts, place: Place) -> Checked[Onnx]:
         if model.architecture.removesuffix("ForCausalLM") not in (*ARCHITECTURES, *WRAPPERS):
@@ -168,7 +168,7 @@ class OnnxBackend(Backend[Onnx]):
         if capacity.served_as:
             from tunelathe.engines.onnx.worker import worker_session
 
-            with worker_session(folder, context.log) as session:
+            with worker_session(folder, context.log, capacity.at_once) as session:
                 yield session
         else:
             from tunelathe.engines.onnx.session import OnnxSession
