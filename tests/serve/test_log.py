@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import socket
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,9 @@ from tests.support.stages import run_stage
 from tests.support.templates import calling, tool
 from tunelathe.data.fetch import pin_data
 from tunelathe.data.prepare import prepare
+from tunelathe.errors import TransientError
 from tunelathe.recipe.data import Data
+from tunelathe.serve.log_places import open_place
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.request_log import Entry, RequestLog
 from tunelathe.site.access import Access
@@ -227,6 +230,15 @@ def test_health_says_at_once_that_the_logs_bucket_is_away(scripted, bucket, s3_s
         proxy.back_at = 1
         eventually(lambda: api.health()["status"] == "ok")
         assert [line["id"] for line in logged(bucket)] == [key]
+
+
+def test_a_write_to_a_bucket_that_has_frozen_is_given_up(monkeypatch, bucket):
+    monkeypatch.setattr("tunelathe.serve.log_places._WRITE_SECONDS", 0.1)
+    monkeypatch.setattr("tunelathe.store.s3.S3Storage.check", lambda _: None)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{frozen.getsockname()[1]}")
+        with pytest.raises(TransientError, match="Cannot reach"):
+            open_place(bucket).add("name", b"line")
 
 
 def test_without_the_flag_nothing_is_kept(scripted):

@@ -10,6 +10,8 @@ from tunelathe.destinations import local_path
 from tunelathe.errors import InputError, TransientError
 
 _FULL_BYTES = 2**20
+_WRITE_SECONDS = 5
+_LEAST_BYTES_PER_SECOND = 2**17
 _UNNOTICED = getattr(os, "O_NOATIME", 0)
 
 Stamp = tuple[int, ...]
@@ -98,7 +100,9 @@ class _Bucket:
             return b""
 
     def add(self, name: str, lines: bytes) -> None:
-        self._call(name, lambda s3, path: s3.pipe_file(path, lines))
+        # The client's own limits do not cover sending, so a server that has frozen would be waited for without end.
+        seconds = _WRITE_SECONDS + len(lines) / _LEAST_BYTES_PER_SECOND
+        self._call(name, lambda s3, path: s3.pipe_file(path, lines, timeout=seconds))
 
     def stamp(self, name: str) -> Stamp | None:
         return None
