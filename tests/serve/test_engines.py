@@ -166,6 +166,28 @@ def test_long_replies_wait_for_room_and_huge_prompts_are_refused(llama):
         assert set(pool.map(status, bodies("7" * 500_000))) == {400}
 
 
+def test_no_old_conversation_is_in_the_way_of_several_replies(llama):
+    for digit in "1234":
+        assert llama.post(digit * 400, max_tokens=1).is_success
+        assert len(llama.ask("7" * 150, n=3, max_tokens=1, extra_body=ENDLESS).choices) == 3
+
+
+def test_a_request_whose_client_left_keeps_its_room_until_the_engine_has_let_go(llama):
+    (engine,) = engines_of(llama)
+    requests = bodies("Hi", max_tokens=400, **ENDLESS)
+    engine.suspend()
+    try:
+        with pytest.raises(httpx.TimeoutException):
+            llama.http.post(requests[1][0], json=requests[1][1], timeout=0.3)
+        with ThreadPoolExecutor(1) as pool:
+            following = pool.submit(llama.http.post, requests[0][0], json=requests[0][1])
+            eventually(lambda: llama.metric("tunelathe_requests_total", status="499"))
+            engine.resume()
+    finally:
+        engine.resume()
+    assert following.result().json()["usage"]["completion_tokens"] == 400
+
+
 def test_llama_server_is_out_of_other_users_reach(llama):
     (engine,) = engines_of(llama)
     assert engine.net_connections("inet") == []

@@ -3,8 +3,6 @@
 import contextlib
 import http.client
 import json
-import socket
-import struct
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tunelathe.engines.connection import AbandonedError, Address, Connection, has_hung_up, is_healthy
 from tunelathe.engines.session import Reply, Session, Timing
 from tunelathe.engines.watchdog import REPLY_SECONDS, Watchdog
 from tunelathe.errors import InputError, TunelatheError
@@ -20,9 +19,6 @@ from tunelathe.process import Program, check_port
 LOOPBACK = "127.0.0.1"
 LOAD_SECONDS = 3600
 _PROBE_SECONDS = 0.2
-
-Address = str | Path
-"""A server's URL, or its Unix socket."""
 
 
 def url_of(host: str, port: int) -> str:
@@ -44,39 +40,8 @@ def started_server(
 ) -> Iterator[Program]:
     """Run a server until the block ends. The block begins once it is healthy."""
     with Program(command, env=env, on_line=log, grace_seconds=10) as program:
-        program.wait_until(lambda: _is_healthy(address, 5), LOAD_SECONDS)
+        program.wait_until(lambda: is_healthy(address, 5), LOAD_SECONDS)
         yield program
-
-
-class _SocketConnection(http.client.HTTPConnection):
-    """HTTP over a Unix socket."""
-
-    def __init__(self, path: Path, timeout: float) -> None:
-        super().__init__("localhost", timeout=timeout)
-        self._path = path
-
-    def connect(self) -> None:
-        self.sock = socket.socket(socket.AF_UNIX)
-        # With Python's timeout, a connection fails at once where the server's short backlog is full.
-        seconds, microseconds = divmod(round((self.timeout or 0) * 10**6), 10**6)
-        self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", seconds, microseconds))
-        self.sock.connect(str(self._path))
-        self.sock.settimeout(self.timeout)
-
-
-def _connection(address: Address, timeout: float) -> contextlib.closing[http.client.HTTPConnection]:
-    if isinstance(address, Path):
-        return contextlib.closing(_SocketConnection(address, timeout))
-    return contextlib.closing(http.client.HTTPConnection(address.removeprefix("http://"), timeout=timeout))
-
-
-def _is_healthy(address: Address, timeout: float) -> bool:
-    try:
-        with _connection(address, timeout) as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-    except (OSError, http.client.HTTPException):
-        return False
 
 
 class ServerSession(Session):
@@ -93,14 +58,13 @@ class ServerSession(Session):
     def __init__(
         self, address: Address, stop_ids: list[int], program: Program | None = None, key: str | None = None
     ) -> None:
-        self.address = address
-        self.headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
-        self.watchdogs = [Watchdog(program, lambda: _is_healthy(address, _PROBE_SECONDS))] if program else []
+        self._address = address
+        self._headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
+        self.watchdogs = [Watchdog(program, lambda: is_healthy(address, _PROBE_SECONDS))] if program else []
         self._stop_ids = stop_ids
         self._program = program
 
     def waiting(self) -> contextlib.AbstractContextManager[None]:
-        """Mark a block in which the server owes us something."""
         return self.watchdogs[0].waiting() if self.watchdogs else contextlib.nullcontext()
 
     @property
@@ -163,19 +127,27 @@ class ServerSession(Session):
 
     @contextlib.contextmanager
     def _response(self, path: str, body: Mapping[str, Any] | None) -> Iterator[http.client.HTTPResponse]:
-        """POST a body, or GET without one. httpx would take milliseconds from the cores that the engine works on."""
-        # A connection for each request: servers drop idle ones, and one in use holds a thread of llama-server's.
+        """POST a body, or GET without one, and refuse any answer but success."""
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        with self.request(method, path, data) as response:
+            if response.status != 200:
+                kind = InputError if response.status == 400 else TunelatheError
+                reason = response.read().decode(errors="replace")[:500]
+                raise kind(f"The engine's server refused a request (HTTP {response.status}): {reason}")
+            yield response
+
+    @contextlib.contextmanager
+    def request(self, method: str, path: str, data: bytes | None) -> Iterator[http.client.HTTPResponse]:
+        """The server's answer to one request. A server that gives none is stopped."""
+        # A connection for each request: servers drop idle ones, and one in use holds a thread of llama-server's.
         try:
-            with self.waiting(), _connection(self.address, REPLY_SECONDS) as connection:
-                connection.request(method, path, data, self.headers)
+            with self.waiting(), Connection(self._address, REPLY_SECONDS) as connection:
+                connection.request(method, path, data, self._headers)
                 with connection.getresponse() as response:
-                    if response.status != 200:
-                        kind = InputError if response.status == 400 else TunelatheError
-                        reason = response.read().decode(errors="replace")[:500]
-                        raise kind(f"The engine's server refused a request (HTTP {response.status}): {reason}")
                     yield response
         except (OSError, http.client.HTTPException) as error:
+            if has_hung_up():
+                raise AbandonedError from error
             what = f"stopped answering ({type(error).__name__})"
             raise self._program.failure(what) if self._program else TunelatheError(f"The server {what}.") from error
 

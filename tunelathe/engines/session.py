@@ -1,5 +1,6 @@
 """A loaded model or engine, as benchmarks and `chat` see it. It takes token ids: exactly what training saw."""
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -107,6 +108,10 @@ class Session(ABC):
     @property
     def is_alive(self) -> bool:
         return True
+
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Mark a block in which its server, if it has one, owes us something."""
+        return contextlib.nullcontext()
 
     def batch_size(self, tokens: int) -> int:
         """How many prompts to give `generate` at once, if a prompt and its reply take at most so many tokens."""

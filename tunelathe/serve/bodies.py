@@ -43,8 +43,8 @@ def validated(kind: type[M], values: Json) -> M:
         raise ApiError(400, f"{name or 'The body'}: {first['msg']}.", param=name) from None
 
 
-def event_line(document: Json) -> str:
-    return f"data: {json.dumps(document)}\n\n"
+def event_line(document: Json) -> bytes:
+    return f"data: {json.dumps(document)}\n\n".encode()
 
 
 def system_marks(mark: SystemMark | None) -> Json:

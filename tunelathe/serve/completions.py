@@ -1,28 +1,20 @@
 """Generates a job's reply on a version's worker thread, and sends it in OpenAI's shapes, whole or as a stream."""
 
-import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from collections.abc import Callable
 
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response
 
 from tunelathe.data.replies import ParsedReply
+from tunelathe.engines.connection import AbandonedError
 from tunelathe.serve.bodies import Json, event_line, system_marks
-from tunelathe.serve.errors import ApiError
+from tunelathe.serve.generation import Send, respond
 from tunelathe.serve.guard import Exchange
 from tunelathe.serve.jobs import Job
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.request_log import Entry
-
-T = TypeVar("T")
-
-
-class _Abandoned(Exception):
-    """Nobody waits for this reply any more."""
 
 
 class Completion:
@@ -36,56 +28,18 @@ class Completion:
         self._limit = exchange.served.chat.limit_for(len(job.prompt.ids), job.limit)
         self._created = int(time.time())
         self._sent = {"reasoning_content": "", "content": ""}
-        self._steps = 0
-        self._is_whole = False
+        self._has_begun = False
 
     async def response(self) -> Response:
-        if not self._job.options.stream:
-            return JSONResponse(await asyncio.wrap_future(await self._start(lambda: self._generate(None))))
-        loop = asyncio.get_running_loop()
-        events: asyncio.Queue[Json | Exception | None] = asyncio.Queue()
+        tokens = len(self._job.prompt.ids) + self._limit
+        return await respond(self._exchange, tokens, self._write, is_stream=self._job.options.stream)
 
-        def emit(event: Json | Exception | None) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
-
-        def run() -> None:
-            try:
-                self._generate(emit)
-                emit(None)
-            except Exception as error:
-                emit(error)
-
-        self._exchange.cleanup.callback((await self._start(run)).cancel)
-        first = await events.get()  # until the first token, a failure can still have its own status
-        if isinstance(first, Exception):
-            raise first
-
-        async def lines(event: Json | Exception | None) -> AsyncIterator[str]:
-            while isinstance(event, dict):
-                yield event_line(event)
-                event = await events.get()
-            yield event_line(ApiError.of(event).document()) if event else "data: [DONE]\n\n"
-
-        return StreamingResponse(lines(first), media_type="text/event-stream", headers={"cache-control": "no-cache"})
-
-    async def _start(self, work: Callable[[], T]) -> Future[T]:
-        """Queue the work for one of the version's threads, once the context has room for the longest reply."""
-        served = self._exchange.served
-        room = served.room
-        if room is None:
-            return served.workers.submit(work)
-        prompt_tokens = len(self._job.prompt.ids)
-        tokens = prompt_tokens + self._limit
-
-        def give_back() -> None:
-            may_go_on = self._steps > 0 and not self._is_whole  # the engine has yet to notice that we left
-            room.give_back(tokens, min(tokens, prompt_tokens + self._steps) if may_go_on and room.is_awaited else 0)
-
-        await room.take(tokens)
-        loop = asyncio.get_running_loop()
-        future = served.workers.submit(work)
-        future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(give_back))
-        return future
+    def _write(self, send: Send) -> None:
+        if self._job.options.stream:
+            self._generate(lambda chunk: send(event_line(chunk)))
+            send(b"data: [DONE]\n\n")
+        else:
+            send(json.dumps(self._generate(None), ensure_ascii=False).encode())
 
     def _generate(self, emit: Callable[[Json], None] | None) -> Json:
         """Write the reply, and return it whole. `emit` gets it in chunks too."""
@@ -96,10 +50,10 @@ class Completion:
         began = self._exchange.began
 
         def grow(text: str) -> None:
-            self._steps += 1
-            if self._exchange.ended.is_set():
-                raise _Abandoned
-            if self._steps == 1:
+            if self._exchange.hangup.has_happened:
+                raise AbandonedError
+            if not self._has_begun:
+                self._has_begun = True
                 self._metrics.first_token.labels(served.name).observe(time.perf_counter() - began)
                 if emit and job.is_chat:
                     emit(self._chunk({"role": "assistant", "content": ""}))
@@ -109,7 +63,6 @@ class Completion:
                     emit(self._chunk(delta))
 
         text, ending = chat.write(prompt.ids, self._limit, grow, job.sampling, job.stops, continues=not job.is_chat)
-        self._is_whole = not job.stops
         grow("")  # a reply may end before its first word
         if job.is_chat:
             reply = chat.parse(text, ending, prompt)

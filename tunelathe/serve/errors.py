@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import httpx
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
@@ -47,10 +46,8 @@ class ApiError(Exception):
             return cls(400, str(error), code="context_length_exceeded")
         if isinstance(error, InputError) and not isinstance(error, TransientError):
             return cls(400, str(error))
-        has_stopped = isinstance(error, ProgramError | httpx.TransportError)
-        is_explained = has_stopped or isinstance(error, TunelatheError)
-        logger.error("A request failed: %s", describe(error), exc_info=not is_explained)
-        if has_stopped:
+        logger.error("A request failed: %s", describe(error), exc_info=not isinstance(error, TunelatheError))
+        if isinstance(error, ProgramError):
             return cls(503, ENGINE_STOPPED)
         return cls(500, "The engine failed on this request. The server's output says why.")
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from tunelathe.engines.chat import Chat
 from tunelathe.engines.conversation import SystemMark
-from tunelathe.engines.prompts import check_fits
 from tunelathe.engines.server import ServerSession
 from tunelathe.serve.bodies import Json
 from tunelathe.serve.errors import ApiError
@@ -140,13 +139,18 @@ def limit_reply(body: Json, key: str, prompt_lengths: list[int], chat: Chat) -> 
     limits = [_count(body.pop(name), name) for name in _LIMITS if name in body]
     asked = next((tokens for tokens in limits if tokens > 0), None)
     replies = max(1, *(_count(body.get(name, 1), name) for name in ("n", "n_cmpl")))
-    at_once = sorted(prompt_lengths * min(replies, session.slots), reverse=True)[: session.slots]
-    room = session.shared_tokens or session.context_length * len(at_once)
-    check_fits(sum(at_once) + len(at_once) - 1, room)
-    limit = min(chat.limit_for(at_once[0], asked), (room - sum(at_once)) // len(at_once))
+    prompt_tokens = sum(sorted(prompt_lengths)[-session.slots :])  # the replies to one prompt share its tokens
+    at_once = min(len(prompt_lengths) * replies, session.slots)
+    room = session.shared_tokens or session.context_length * at_once
+    limit = min(chat.limit_for(max(prompt_lengths), asked), (room - prompt_tokens) // at_once)
+    if limit < 1:
+        message = f"Together, the prompts and their replies overflow the engine's {room:,} tokens. Send fewer at once."
+        raise ApiError(400, message, code="context_length_exceeded")
     body[key] = limit
+    if replies > 1:  # llama-server's further slots keep their last conversations while the first reads the prompt
+        return room
     margin = _RENDERING_MARGIN + (_TOOLS_MARGIN if body.get("tools") else 0)
-    return min(room, sum(at_once) + len(at_once) * (limit + margin))
+    return min(room, prompt_tokens + at_once * (limit + margin))
 
 
 def _count(value: Any, name: str) -> int:

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import threading
 import time
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tunelathe.engines.connection import Hangup
 from tunelathe.serve.access import Access
 from tunelathe.serve.errors import ENGINE_STOPPED, ApiError
 from tunelathe.serve.follower import Follower
@@ -31,8 +31,8 @@ class Exchange:
     """Whether it brought a right key, or none is needed."""
     body: bytes = b""
     began: float = field(default_factory=time.perf_counter)
-    ended: threading.Event = field(default_factory=threading.Event)
-    """Set when nobody waits for the reply any more, which stops its generation."""
+    hangup: Hangup = field(default_factory=Hangup)
+    """Happens when nobody waits for the reply any more, which stops its generation."""
     cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
 
 
@@ -66,7 +66,7 @@ class Guard:
             scope["app"] = self  # with one, the router raises for a wrong method instead of answering in plain text
             try:
                 async with exchange.cleanup:
-                    exchange.cleanup.callback(exchange.ended.set)
+                    exchange.cleanup.callback(exchange.hangup.hang_up)
                     self._access.refuse_web_pages(headers)
                     if not (exchange.has_key or path in _PROBES):
                         message = "Send the server's key, as `Authorization: Bearer KEY`."

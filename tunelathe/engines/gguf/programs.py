@@ -26,6 +26,7 @@ HOW_TO_GET = (
 USUAL_SLOTS = 8
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has room for about 100 bytes
+_USUAL_BATCH = 2048
 _SECONDS = 12 * 3600
 _IMPORTANCE_ROWS = 512
 _CHUNK_TOKENS = 512
@@ -75,7 +76,8 @@ def server(folder: Path, context: Context, key: str, capacity: Capacity, tokens:
     if not capacity.is_cold:
         settings["SPEC_TYPE"] = "ngram-simple"  # from the request's own text: other kinds learn across requests
     if capacity.served_as:
-        settings["KV_UNIFIED"] = 1
+        # A slot whose prompt has to wait for the next batch would keep its last conversation in the shared context.
+        settings |= {"KV_UNIFIED": 1, "BATCH": max(tokens, _USUAL_BATCH)}
     env = _without_user_settings() | {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()}
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
     with tempfile.TemporaryDirectory(prefix="tunelathe-", dir=None if is_short else "/tmp") as private:

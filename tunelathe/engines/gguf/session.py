@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tunelathe.engines.server import Address, ServerSession
+from tunelathe.engines.connection import Address
+from tunelathe.engines.server import ServerSession
 from tunelathe.engines.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
 from tunelathe.errors import InputError
 from tunelathe.process import Program
