@@ -15,24 +15,24 @@ from tunelathe.site.machine import Place
 from tunelathe.work.kinds import Finetune
 
 GOLDEN = {
-    "data": "50d4c1897851",
+    "data": "948638423a14",
     "base": "9c8fcb0f866a",
-    "tokens": "db636e0895f6",
+    "tokens": "967ffabac854",
     "adapter": "0cee23c11565",
     "model": "b52dbf730692",
-    "base:replies": "121fd4258b36",
-    "base:quality": "59011257bb94",
+    "base:replies": "f8c217fa6b99",
+    "base:quality": "488522a63cb3",
     "base:likelihood": "0203c3152157",
-    "tuned:replies": "e315427d2e65",
-    "tuned:quality": "800d7d28a2e6",
+    "tuned:replies": "ae55e9d063e0",
+    "tuned:quality": "ce02aae622ac",
     "tuned:likelihood": "82561663011f",
     "small:checkpoint": "7ca648360977",
     "small": "ccfcda0f57ac",
-    "small:replies": "4fb56762b6ba",
-    "small:quality": "32854db207b7",
+    "small:replies": "54ea81677e6a",
+    "small:quality": "4e94036d5213",
     "small:fidelity": "6de504c0fba3",
-    "small:speed": "48972f24c6d1",
-    "tuned:speed": "72300f4d1564",
+    "small:speed": "3612e727d043",
+    "tuned:speed": "19299fe7f798",
 }
 
 

@@ -34,13 +34,15 @@ def load_problems(benchmark: Benchmark, placed: PlacedEngine, config: Mapping[st
             "Lower benchmark.concurrency."
         )
     tokens = min(asked if benchmark.prompt_tokens else max(asked, longest), limit or 2**63)
-    needed, machine = at_once * tokens * _cache_bytes_per_token(config), placed.benchmark.machine
+    cached = tokens if backend.queues else at_once * tokens
+    needed = cached * _cache_bytes_per_token(config)
+    machine = placed.benchmark.machine
     room = machine.memory_gb and machine.memory_gb * 2**30 * (machine.gpus or 1)
     room = room if placed.benchmark.pool else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if room and needed > room and not backend.queues:
+    if room and needed > room:
         problems.append(
-            f"{at_once:,} requests of {tokens:,} tokens need at least {needed / 2**30:,.1f} GiB of cache in "
-            f"{engine.title}, and its machine has {room / 2**30:,.1f}. Lower benchmark.concurrency."
+            f"Timing {engine.title} on {cached:,} tokens at once needs at least {needed / 2**30:,.1f} GiB of cache, "
+            f"and its machine has {room / 2**30:,.1f}. Lower benchmark.concurrency or benchmark.prompt_tokens."
         )
     return problems
 
