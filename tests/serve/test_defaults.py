@@ -203,4 +203,6 @@ def test_a_version_of_the_first_release_exports_with_its_defaults(tmp_path):
     exported = tunelathe.export("kinds@production", "engine", tmp_path / "out", store=tmp_path / "store")
     assert "PARAMETER temperature 0" in (exported / "Modelfile").read_text()
     assert "PARAMETER num_predict" in (exported / "Modelfile").read_text()
+    opened = open_store(tmp_path / "store")
+    assert labels_of(opened, resolve(opened, "kinds@production").version) == ["animal", "fruit"]
     assert "How to ask it" in (exported / "README.md").read_text()

@@ -1,15 +1,19 @@
 """Forced calls and probabilities from the engine's own server, and the room in a context that slots share."""
 
 import asyncio
+import http.client
+import io
 from unittest import mock
 
 import pytest
 
 from tests.support.templates import tool
 from tunelathe.engines.gguf.session import LlamaSession
+from tunelathe.errors import TunelatheError
 from tunelathe.serve.engine_replies import correct, lacks_call
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.forwarding import force_call
+from tunelathe.serve.proxy import _lines_of
 from tunelathe.serve.room import Room
 
 
@@ -70,3 +74,16 @@ def test_room_goes_to_requests_in_their_order_and_none_to_one_that_left():
         return order
 
     assert asyncio.run(admitted()) == ["long", "short"]
+
+
+def test_a_stream_that_broke_off_is_not_taken_for_whole():
+    sent = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\na\nb\r\n1\r\n\n\r\n"
+
+    def lines(content):
+        reply = http.client.HTTPResponse(mock.Mock(makefile=lambda _: io.BufferedReader(io.BytesIO(content))))
+        reply.begin()
+        return list(_lines_of(reply))
+
+    assert lines(sent + b"0\r\n\r\n") == [b"a\n", b"b\n"]
+    with pytest.raises(TunelatheError, match="broke off"):
+        lines(sent)

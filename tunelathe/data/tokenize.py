@@ -1,5 +1,6 @@
 """The step that turns fetched files into training tokens, held-out cases, and an account of every row left out."""
 
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from tunelathe.data.tokens import (
     write_cases,
     write_sequences,
 )
-from tunelathe.data.trained_answers import LABELS_FILE, LabelFinder, longest_answer, reply_cap
+from tunelathe.data.trained_answers import LABELS_FILE, MOST_LABELS, LabelFinder, longest_answer, reply_cap
 from tunelathe.data.validation import ValidationSplit
 from tunelathe.data.values import shown_json
 from tunelathe.errors import InputError
@@ -63,14 +64,14 @@ class _Answers:
     def __init__(self, tokenizer: ChatTokenizer) -> None:
         self.longest = 0
         self.finder = LabelFinder()
-        self._parser = ReplyParser.of(tokenizer)
+        self._parse = functools.lru_cache(MOST_LABELS)(ReplyParser.of(tokenizer).parse_answer)
 
     def add(self, tokens: Tokens, *, is_eval: bool) -> None:
         for sequence in tokens.sequences:
             if sequence.desirable:
                 self.longest = max(self.longest, longest_answer(sequence.trained))
         if tokens.last and not (is_eval or self.finder.is_ruled_out):
-            self.finder.add(self._parser.parse_answer(tokens.last.messages[-1]["content"]).content)
+            self.finder.add(self._parse(tokens.last.messages[-1]["content"]).content)
 
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from tunelathe.engines.server import url_of
 from tunelathe.process import check_port, listen
-from tunelathe.serve.access import Access
 from tunelathe.serve.connections import HttpServer
 from tunelathe.serve.follower import Follower
 from tunelathe.serve.guard import Guard
+from tunelathe.serve.keys import Keys
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.request_log import RequestLog
 from tunelathe.serve.routes import Routes
@@ -31,8 +31,8 @@ def serve(
     on_ready: Callable[[str, str], None],
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish the requests under way. `on_ready` gets what is served, and where."""
-    access = Access()
-    access.check_host(host)  # both before the wait for a model
+    keys = Keys()
+    keys.check_host(host)  # both before the wait for a model
     check_port(host, port)
     metrics = Metrics()
     with contextlib.ExitStack() as stack:
@@ -41,7 +41,7 @@ def serve(
         follower.current.check_size(size)
         listener = stack.enter_context(listen(host, port))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on its own sockets
-        app = Guard(Routes(follower, requests, metrics).router(), access, follower, metrics, queue)
+        app = Guard(Routes(follower, requests, metrics).router(), keys, follower, metrics, queue)
         server = HttpServer(app, queue)
         on_ready(follower.current.runnable.reference, f"{url_of(*listener.getsockname()[:2])}/v1")
         server.run([listener])

@@ -9,9 +9,9 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunelathe.engines.connection import Hangup
-from tunelathe.serve.access import Access
 from tunelathe.serve.errors import ENGINE_STOPPED, ApiError
 from tunelathe.serve.follower import Follower
+from tunelathe.serve.keys import Keys
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.served import Served
 
@@ -39,9 +39,9 @@ class Exchange:
 class Guard:
     """The application that every request meets first."""
 
-    def __init__(self, app: ASGIApp, access: Access, follower: Follower, metrics: Metrics, queue: int) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, follower: Follower, metrics: Metrics, queue: int) -> None:
         self._app = app
-        self._access = access
+        self._keys = keys
         self._follower = follower
         self._metrics = metrics
         self._queue = queue
@@ -62,12 +62,12 @@ class Guard:
             await send(message)
 
         with self._follower.lease() as served:
-            exchange = scope["exchange"] = Exchange(served, self._access.has_key(headers))
+            exchange = scope["exchange"] = Exchange(served, self._keys.has_key(headers))
             scope["app"] = self  # with one, the router raises for a wrong method instead of answering in plain text
             try:
                 async with exchange.cleanup:
                     exchange.cleanup.callback(exchange.hangup.hang_up)
-                    self._access.refuse_web_pages(headers)
+                    self._keys.refuse_web_pages(headers)
                     if not (exchange.has_key or path in _PROBES):
                         message = "Send the server's key, as `Authorization: Bearer KEY`."
                         raise ApiError(401, message, code="invalid_api_key")

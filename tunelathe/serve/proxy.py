@@ -1,14 +1,16 @@
 """Sends requests on to llama-server or trtllm-serve, for the routes and the options that only they have."""
 
 import asyncio
+import http.client
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from starlette.responses import Response
 
 from tunelathe.engines.connection import AbandonedError
 from tunelathe.engines.server import ServerSession
+from tunelathe.errors import TunelatheError
 from tunelathe.serve.bodies import Json, system_marks
 from tunelathe.serve.engine_replies import correct, lacks_call
 from tunelathe.serve.errors import ApiError
@@ -71,7 +73,7 @@ class _Relay:
             if reply.status != 200:
                 reason = reply.read().decode(errors="replace")[:500]
                 raise ApiError(reply.status, f"The engine's server refused the request: {reason}")
-            return self._stream(reply, send) if body.get("stream") else self._corrected(reply.read())
+            return self._stream(_lines_of(reply), send) if body.get("stream") else self._corrected(reply.read())
 
     def _stream(self, lines: Iterable[bytes], send: Send) -> bytes:
         """Send each event, and return those that must wait: the last, or all while a forced call is unchecked."""
@@ -95,6 +97,17 @@ class _Relay:
             document |= ours | system_marks(self._forwarded.system_mark)
         self._said.append(value)
         return json.dumps(value).encode()
+
+
+def _lines_of(reply: http.client.HTTPResponse) -> Iterator[bytes]:
+    """A stream's lines as they come. Iterating over the response would take one that broke off for whole."""
+    rest = b""
+    try:
+        while piece := reply.read1():
+            *lines, rest = (rest + piece).split(b"\n")
+            yield from (line + b"\n" for line in lines)
+    except http.client.IncompleteRead as error:
+        raise TunelatheError("The server broke off a reply.") from error
 
 
 def _session(exchange: Exchange) -> ServerSession:

@@ -14,7 +14,7 @@ from tunelathe.web_pages import is_from_foreign_page
 KEY_VARIABLE = "TUNELATHE_API_KEY"
 
 
-class Access:
+class Keys:
     """The keys that open the server. The variable may list several, with commas between them."""
 
     def __init__(self) -> None:
