@@ -9,6 +9,7 @@ from tunelathe.data.example import Example
 
 Turns = Sequence[Mapping[str, Any]]
 Several = Literal["system prompts", "lists of tools"]
+DEFAULTS_FILE = "defaults.json"
 USUAL_REPLY_TOKENS = 512
 """The cap on a reply where the training answers are unknown, as an imported model's are."""
 

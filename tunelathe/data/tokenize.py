@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tunelathe.data.defaults import DEFAULTS_FILE
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.predictions import COLUMNS, write_rows
 from tunelathe.data.prepare import Prepared, prepare
@@ -76,7 +77,7 @@ class _Answers:
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     tokenizer = ChatTokenizer(inputs["tokenizer"], work.chat_template, added_tokens=work.added_tokens)
-    outputs = {name: context.folder(name) for name in ("train", "eval", "columns", "report", "tokenizer")}
+    outputs = {name: context.folder(name) for name in ("train", "eval", "columns", "report", "tokenizer", "defaults")}
     tokenizer.save(outputs["tokenizer"])
     block, validation = work.data.max_length if work.objective == "pt" else None, ValidationSplit()
     answers = _Answers(tokenizer)
@@ -113,6 +114,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
         _rewrite(outputs["eval"], None, block, context.folder("unpacked"))
     report.save_origins(outputs["report"], rows)
     write_json(outputs["report"] / "report.json", document)
+    write_json(outputs["defaults"] / DEFAULTS_FILE, document["defaults"])
     write_json(outputs["report"] / LABELS_FILE, answers.finder.labels)
     context.notices += document["notices"]
     metrics = {name: document[name] for name in _FIGURES if name in document}

@@ -12,7 +12,6 @@ from tunelathe.data.tokenize import CASE_ORIGINS, tokenize
 from tunelathe.data.tokens import Case, read_cases
 from tunelathe.errors import InputError
 from tunelathe.evaluation.metrics import METRICS, Answer, answers_of
-from tunelathe.files import write_json
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Tokenize
@@ -32,9 +31,6 @@ def tokenize_and_check(work: Tokenize, inputs: Inputs, context: Context) -> Resu
     tokenizer = ChatTokenizer(result.outputs["tokenizer"])
     if problems := scoring_problems(cases, json.loads(origins), tokenizer, work.metrics):
         raise InputError("\n".join(problems))
-    result.outputs["defaults"] = context.folder("defaults")
-    asked_with = {key: result.metrics["defaults"][key] for key in ("system", "tools", "chat_template_kwargs")}
-    write_json(result.outputs["defaults"] / "defaults.json", asked_with)
     return result
 
 

@@ -16,6 +16,8 @@ def result_rows(summary: dict[str, Any]) -> list[list[str]]:
     for model in models_in(summary):
         first = {"model": model["name"]}
         first |= {heading(metric): percent(value) for metric, value in (model["quality"] or {}).items()}
+        if (lost := summary.get("model_labelled", {}).get("eval_rows_lost")) and model.get("rows"):
+            first["rows the teacher lost"] = f"{lost:,} of {lost + model['rows']:,}"
         if "loss" in model:
             first["loss"] = f"{model['loss']:.3f}"
         if model.get("bytes"):

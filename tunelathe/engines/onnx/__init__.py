@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunelathe.data.defaults import Defaults
+from tunelathe.data.defaults import DEFAULTS_FILE, Defaults
 from tunelathe.engines.onnx.drafts import DRAFTS_FILE, Drafts
 from tunelathe.engines.onnx.prefix import PREFIX_FILE, shared_prefix
 from tunelathe.engines.onnx.shareable import SHAREABLE
@@ -155,7 +155,7 @@ class OnnxBackend(Backend[Onnx]):
             )
         write_json(target / "genai_config.json", config)
         if not config["model"]["type"].startswith("qwen3_5"):  # a recurrent state cannot be taken back
-            _write_shortcuts(engine, rows, Defaults(**read_json(inputs["defaults"] / "defaults.json")), target)
+            _write_shortcuts(engine, rows, Defaults(**read_json(inputs["defaults"] / DEFAULTS_FILE)), target)
 
     def write_defaults(self, folder: Path, defaults: Defaults) -> None:
         """Leave out the shortcuts of an engine that was built with pieces of its rows. It works without them."""
