@@ -106,10 +106,11 @@ def test_an_event_starts_a_run_and_bad_input_is_not_retried(cluster):
     assert {task["run_count"] for task in tasks} == {1}
     for reference in (run["name"], run["id"]):
         shown = json.loads(cluster.cli("show", reference, "--store", cluster.store, "--json").stdout)
-        assert (shown["name"], shown["status"], shown["error"]) == ("kinds", "failed", state["message"])
+        assert (shown["name"], shown["status"]) == ("kinds", "failed")
+        assert shown["error"].endswith("empty-answers.jsonl, line 1: an answer is empty")
     eventually(lambda: not cluster.runs_of("general"))
     logs = json.dumps(cluster.post("/logs/filter", {"logs": {"flow_run_id": {"any_": [run["id"]]}}}))
-    assert ("empty-answers.jsonl, line 1" in logs, "Traceback" in logs) == (True, False)
+    assert ("empty-answers.jsonl, line 1: an answer is empty" in logs, "Traceback" in logs) == (True, False)
     message = cluster.message(run["id"])
     assert (message["title"], f"BadInput: {state['message']}" in message["text"]) == ("tunelathe: kinds failed", True)
 

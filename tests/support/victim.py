@@ -62,7 +62,7 @@ def _run(environment, recipe, store, report, moment, fault):
     for owner in (storage.LocalStorage, s3.S3Storage):
         for name in ("write", "create", "upload"):
             around(owner, name, tick, tick)
-    around(storage, "_flush", functools.partial(tick, writes=True))
+    around(storage.LocalStorage, "_finish", functools.partial(tick, writes=True))
     around(gate, "version_of", lambda: state.update(stage="gate"))
     Observer.step_progress = tick
     Observer.step_started = lambda self, stage, name: state.update(stage=stage)
