@@ -30,9 +30,9 @@ from benchmarks.snips import write_recipe
 from tests.support.needs import ROOT
 from tests.support.services import llama_server
 from tests.support.serving import serving, stored_replies
-from tunelathe.engines.onnx.drafts import DRAFTS_FILE
-from tunelathe.engines.onnx.prefix import PREFIX_FILE
-from tunelathe.engines.onnx.session import OnnxSession
+from tunelathe.backends.onnx.drafts import DRAFTS_FILE
+from tunelathe.backends.onnx.prefix import PREFIX_FILE
+from tunelathe.backends.onnx.session import OnnxSession
 from tunelathe.files import read_json, write_json
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.starter import write_starter

@@ -14,7 +14,7 @@ from pathlib import Path
 import tunelathe
 from benchmarks.snips import write_recipe
 from tests.support.engines import awkward_texts
-from tunelathe.release.reference import loaded, resolve
+from tunelathe.registry.reference import loaded, resolve
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
 

@@ -79,7 +79,7 @@ def transfers(folder: Path):
 def history(folder: Path):
     """One real, short run of the demo. Its record is then copied under other ids, and the registry filled."""
     from tunelathe.pipeline.records import find_run, run_file
-    from tunelathe.release.versions import register, version_of
+    from tunelathe.registry.versions import register, version_of
     from tunelathe.store.store import open_store
 
     tunelathe("init", folder / "demo")

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import tunelathe
 from benchmarks.measuring import DATA, MODEL, PAUSE, RUNS, report, spread
-from tunelathe.engines.chat import open_chat
-from tunelathe.engines.session import Capacity
+from tunelathe.backends.opening import open_chat
 from tunelathe.files import write_json
+from tunelathe.inference.session import Capacity
 from tunelathe.work.base import Context
 
 TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

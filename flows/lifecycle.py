@@ -15,11 +15,11 @@ from tunelathe.environment import configure_libraries
 from tunelathe.errors import TunelatheError
 from tunelathe.flows.events import emit_verdict
 from tunelathe.pipeline.run import Run
-from tunelathe.release.driver import add_notices, store_report
 from tunelathe.report.message import verdict_message
 from tunelathe.report.sendable import sendable_summary
 from tunelathe.report.table import step_count, verdict
 from tunelathe.report.tracking import track
+from tunelathe.runs.driver import add_notices, store_report
 from tunelathe.tasks.failures import failed
 from tunelathe.tasks.names import REFUSED_STATE
 from tunelathe.tasks.page import Page, PageObserver

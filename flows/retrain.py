@@ -13,7 +13,7 @@ from prefect import flow
 from prefect.client.schemas import State
 
 from tunelathe.flows.lifecycle import final_state, open_run
-from tunelathe.release.driver import drive
+from tunelathe.runs.driver import drive
 from tunelathe.tasks.failures import failed_state
 from tunelathe.tasks.names import RETRAIN_FLOW
 from tunelathe.tasks.stages import TaskRunner, benchmark, build, convert, fetch, finetune, gate, tokenize

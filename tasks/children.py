@@ -16,12 +16,12 @@ from prefect.states import Cancelled, Cancelling
 
 from tunelathe.errors import TransientError, TunelatheError
 from tunelathe.pipeline.run import Run
-from tunelathe.pipeline.step import Step
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.site.model import describe_pools
 from tunelathe.tasks.cloud import poll_seconds
 from tunelathe.tasks.failures import error_of
 from tunelathe.tasks.page import PROGRESS, progress_in, read_artifacts
+from tunelathe.work.step import Step
 
 
 def is_lost(child: FlowRun, rank: int) -> bool:

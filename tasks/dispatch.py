@@ -23,13 +23,13 @@ from tunelathe.files import sha256
 from tunelathe.pipeline.execute import Request
 from tunelathe.pipeline.handover import hand_over
 from tunelathe.pipeline.run import Run
-from tunelathe.pipeline.step import Step
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.store.gang import gathering, turn_to_gather
 from tunelathe.store.store import Manifest
 from tunelathe.tasks.children import Children, is_lost
 from tunelathe.tasks.names import STEP_FLOW, deployed_store
 from tunelathe.work.base import Node
+from tunelathe.work.step import Step
 
 
 def dispatch(run: Run, step: Step, request: Request, progress: OnProgress) -> Manifest:

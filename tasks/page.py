@@ -14,10 +14,10 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRun
 from prefect.client.schemas.objects import Artifact
 
 from tunelathe.pipeline.records import StepRecord
+from tunelathe.pipeline.result import summarize
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.progress import Progress
 from tunelathe.report.markdown import escape, run_page
-from tunelathe.report.summary import summarize
 from tunelathe.tasks.cloud import largest_artifact_bytes, poll_seconds
 
 PROGRESS, TRAINING, RESULT, SUMMARY = "progress", "training", "result", "summary-json"

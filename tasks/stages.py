@@ -13,19 +13,19 @@ from prefect.runtime import flow_run
 from prefect.utilities.annotations import quote
 
 from tunelathe.errors import InputError, TransientError
+from tunelathe.gate.decision import decide, evidence
 from tunelathe.pipeline.deployed import read_deployed, requested_recipe
 from tunelathe.pipeline.execute import execute
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer, Run
-from tunelathe.pipeline.step import Step, StepId
 from tunelathe.progress import Progress, as_lines
 from tunelathe.recipe.model import UNNAMED
-from tunelathe.release import driver
-from tunelathe.release.gate import decide, evidence
+from tunelathe.runs import driver
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
 from tunelathe.tasks.dispatch import dispatch
 from tunelathe.tasks.names import DEPLOYED_VARIABLE, STORE_VARIABLE
+from tunelathe.work.step import Step, StepId
 
 BACKOFF_SECONDS = [2.0, 10.0, 30.0, 60.0]
 

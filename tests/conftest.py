@@ -78,7 +78,7 @@ def builder_in_this_process():
             runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
         return mock.MagicMock()
 
-    with mock.patch("tunelathe.engines.onnx.Program", run):
+    with mock.patch("tunelathe.backends.onnx.Program", run):
         yield
 
 

@@ -82,7 +82,7 @@ def test_someones_file_is_refused_before_anything_else_is_looked_at(arguments, b
 
 
 def test_a_report_replaces_only_a_report(tmp_path, monkeypatch):
-    monkeypatch.setattr("tunelathe.release.driver.store_report", lambda *_: (b"<html>", None))
+    monkeypatch.setattr("tunelathe.runs.driver.store_report", lambda *_: (b"<html>", None))
     monkeypatch.setattr("tunelathe.pipeline.records.find_run", lambda *_: SimpleNamespace(run="r1"))
     page = tmp_path / "report-r1.html"
     assert [command("report", "-o", place).returncode for place in (tmp_path, page)] == [0, 0]

@@ -18,18 +18,18 @@ from tunelathe.pipeline.scheduler import LocalRunner, Scheduler
 from tunelathe.privacy import outline
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.load import apply_overrides, load_recipe
-from tunelathe.release import driver
-from tunelathe.release.comparison import comparison
-from tunelathe.release.defaults import defaults_of, write_defaults
-from tunelathe.release.evaluation import Evaluation, Evaluator
-from tunelathe.release.export import export_files, located_summary
-from tunelathe.release.predicting import begin_predicting, checked_output, write_predictions
-from tunelathe.release.reference import checked_out, loaded, resolve
+from tunelathe.registry.defaults import defaults_of, write_defaults
+from tunelathe.registry.reference import checked_out, loaded, resolve
 from tunelathe.report.html import report_file
 from tunelathe.report.message import failure_message, verdict_message
 from tunelathe.report.notify import send
 from tunelathe.report.sendable import sendable_summary
 from tunelathe.report.tracking import track
+from tunelathe.runs import driver
+from tunelathe.runs.comparison import comparison
+from tunelathe.runs.evaluation import Evaluation, Evaluator
+from tunelathe.runs.export import export_files, located_summary
+from tunelathe.runs.predicting import begin_predicting, checked_output, write_predictions
 from tunelathe.site.model import load_site
 from tunelathe.store.scratch import full_disk_explained
 from tunelathe.store.store import Store, open_store
@@ -38,7 +38,7 @@ from tunelathe.work.base import STAGES
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from tunelathe.engines.chat import Chat, ChatReply
+    from tunelathe.inference.chat import ChatReply, LocalChatModel
 
 _Path = str | os.PathLike[str]
 
@@ -46,7 +46,7 @@ _Path = str | os.PathLike[str]
 class Engine:
     """What `load_engine` gives. It decodes greedily, from the token ids that training would have seen."""
 
-    def __init__(self, chat: "Chat") -> None:
+    def __init__(self, chat: "LocalChatModel") -> None:
         self._chat = chat
 
     def chat(
@@ -103,10 +103,10 @@ def load_model(
 
     settings = load_site(site)
     opened = open_store(store, settings)
-    runnable = resolve(opened, f"{reference.partition('/')[0]}/model")
-    with checked_out(opened, runnable, settings) as (folder, _):
-        if runnable.version.run:
-            write_defaults(folder, runnable.version, defaults_of(opened, runnable.version))
+    resolved = resolve(opened, f"{reference.partition('/')[0]}/model")
+    with checked_out(opened, resolved, settings) as (folder, _):
+        if resolved.version.run:
+            write_defaults(folder, resolved.version, defaults_of(opened, resolved.version))
         scores = "SequenceClassification" in str(read_json(folder / "config.json").get("architectures"))
         return load.load_model(folder, classifier=scores), PreTrainedTokenizerFast.from_pretrained(folder)
 
@@ -132,7 +132,7 @@ def import_model(
 ) -> dict[str, Any]:
     """Add a Hugging Face model or a GGUF file to the registry, and return what `tunelathe import --json` prints."""
     configure_libraries()
-    from tunelathe.release import importing
+    from tunelathe.registry import importing
 
     opened = open_store(store, load_site(site))
     return _announce_move(opened, importing.import_model(opened, os.fspath(source), name, alias, why))

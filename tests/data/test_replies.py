@@ -13,7 +13,7 @@ from tunelathe.data.example import RowError
 from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ReplyParser
 from tunelathe.data.sample import take_sample
-from tunelathe.evaluation.metrics import METRICS, answers_of
+from tunelathe.metrics.built_in import METRICS, answers_of
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.planning import preflight
 from tunelathe.planning.plan import make_plan

@@ -12,10 +12,10 @@ from sacrebleu.metrics.chrf import CHRF
 from sklearn.metrics import confusion_matrix, f1_score, precision_recall_fscore_support
 
 from tunelathe.data.predictions import PREDICTIONS, REPLIES, parse_rows, write_rows
-from tunelathe.evaluation.gate import label_drop, no_regression
-from tunelathe.evaluation.labels import are_labels, label_figures
-from tunelathe.evaluation.metrics import Answer, json_fields
 from tunelathe.evaluation.quality import score_replies
+from tunelathe.gate.rules import label_drop, no_regression
+from tunelathe.metrics.built_in import Answer, json_fields
+from tunelathe.metrics.labels import are_labels, label_figures
 from tunelathe.report.mistakes import mistakes_in
 from tunelathe.work.base import Context
 from tunelathe.work.kinds import Quality

@@ -12,9 +12,9 @@ import pytest
 import tunelathe
 from tests.support.endpoint import completion, question
 from tests.support.projects import KINDS, rows, write_jsonl
-from tunelathe.engines.asker import Question
-from tunelathe.engines.endpoint import open_endpoint
 from tunelathe.errors import InputError, TransientError, TunelatheError
+from tunelathe.inference.chat_model import Question
+from tunelathe.inference.endpoint import open_endpoint
 from tunelathe.site.endpoint import Endpoint
 from tunelathe.work.kinds import Generate
 
@@ -25,7 +25,7 @@ TIGER = "42 Is the tiger"
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr("tunelathe.engines.endpoint.connection._FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("tunelathe.inference.endpoint.connection._FIRST_WAIT_SECONDS", 0)
 
 
 def kind(body):
@@ -45,12 +45,12 @@ def score(**options):
 
 
 def ask(served, prompts, answers, max_new_tokens=None, **settings):
-    """The asker by itself, which spares a run's steps."""
+    """The chat model by itself, which spares a run's steps."""
     endpoint = Endpoint(url=served.url, model="some-model", **settings)
     work = Generate(engine=None, endpoint=endpoint, max_new_tokens=max_new_tokens)
     questions = [Question([{"role": "user", "content": prompt}]) for prompt in prompts]
-    with open_endpoint(endpoint, work, answers) as asker:
-        return asker.answer(questions, max_new_tokens or 512, lambda _: None)
+    with open_endpoint(endpoint, work, answers) as chat_model:
+        return chat_model.answer(questions, max_new_tokens or 512, lambda _: None)
 
 
 def texts(answered):

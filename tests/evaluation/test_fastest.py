@@ -1,7 +1,7 @@
 """Choosing among engines."""
 
-from tunelathe.evaluation.fastest import Contender, choose_fastest
-from tunelathe.evaluation.gate import Finding
+from tunelathe.gate.fastest import Contender, choose_fastest
+from tunelathe.gate.rules import Finding
 
 FAULT = [Finding(rule="at_least", passed=False, text="It scores too little.")]
 

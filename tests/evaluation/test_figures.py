@@ -10,11 +10,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from tunelathe.engines.agreement import agreement
-from tunelathe.engines.gguf.session import LlamaSession
-from tunelathe.engines.session import NextTokens, Timing
+from tunelathe.backends.gguf.session import LlamaSession
 from tunelathe.errors import TunelatheError
 from tunelathe.evaluation.speed import speed_figures, spread_lengths, time_requests
+from tunelathe.inference.agreement import agreement
+from tunelathe.inference.session import NextTokens, Timing
 
 DONE = "[DONE]"
 

@@ -6,10 +6,10 @@ import sacrebleu
 
 from tunelathe.data.replies import ReplyParser
 from tunelathe.data.tokens import Case
-from tunelathe.engines.torch_session import TorchSession
-from tunelathe.evaluation.gate import comparisons, limits, no_regression
-from tunelathe.evaluation.metrics import METRICS, answers_of
+from tunelathe.gate.rules import comparisons, limits, no_regression
+from tunelathe.inference.torch_session import TorchSession
 from tunelathe.intervals import Difference, mean_interval
+from tunelathe.metrics.built_in import METRICS, answers_of
 from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.gate import Gate

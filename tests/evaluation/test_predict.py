@@ -13,9 +13,9 @@ import tunelathe
 from tests.support.endpoint import question
 from tests.support.projects import command, document, steps, write_jsonl
 from tunelathe.data.tokens import Case, write_cases
-from tunelathe.engines.chat import Chat
 from tunelathe.errors import InputError
 from tunelathe.evaluation import predict
+from tunelathe.inference.chat import LocalChatModel
 from tunelathe.work.base import Context
 from tunelathe.work.kinds import Predict
 
@@ -105,7 +105,7 @@ def test_it_continues_where_it_stopped_and_gives_the_same_file(tiny_model, monke
     monkeypatch.setattr(predict, "_ROWS_AT_ONCE", 4)
     monkeypatch.setattr(predict, "_LEAST_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(predict, "_MOST_TIME_SAVING", 1e9)
-    asking, asked = Chat.answer, []
+    asking, asked = LocalChatModel.answer, []
     arguments, options = (str(tiny_model), "rows.jsonl"), {"overrides": {"benchmark.max_new_tokens": 4}}
     tunelathe.predict(*arguments, "whole.csv", store=tmp_path / "other", **options)
 
@@ -115,7 +115,7 @@ def test_it_continues_where_it_stopped_and_gives_the_same_file(tiny_model, monke
             raise KeyboardInterrupt
         return asking(chat, questions, *rest)
 
-    monkeypatch.setattr(Chat, "answer", answer)
+    monkeypatch.setattr(LocalChatModel, "answer", answer)
     with pytest.raises(KeyboardInterrupt):
         tunelathe.predict(*arguments, "out.csv", **options)
     assert not Path("out.csv").exists()
@@ -126,12 +126,12 @@ def test_it_continues_where_it_stopped_and_gives_the_same_file(tiny_model, monke
 
 
 def test_a_reply_that_was_cut_off_is_marked_in_every_format(tiny_model, monkeypatch):
-    asking = Chat.answer
+    asking = LocalChatModel.answer
 
     def answer(*arguments):
         return [dataclasses.replace(each, stopped=bool(at)) for at, each in enumerate(asking(*arguments))]
 
-    monkeypatch.setattr(Chat, "answer", answer)
+    monkeypatch.setattr(LocalChatModel, "answer", answer)
     Path("in.csv").write_text("id,text\n1,A pear\n2,A plum\n3,\n")
     for suffix in ("jsonl", "csv", "xlsx", "parquet"):
         tunelathe.predict(str(tiny_model), "in.csv", f"out.{suffix}", overrides={"benchmark.max_new_tokens": 2})

@@ -14,7 +14,7 @@ from tests.support.architectures import ARCHITECTURES, tiny_architecture
 from tests.support.models import save_tokenizer
 from tests.support.projects import Project
 from tests.support.training import examples_for, inputs_for, relative_error, row, tensors_in, train_and_merge
-from tunelathe.engines.torch_session import TorchSession
+from tunelathe.inference.torch_session import TorchSession
 from tunelathe.models.load import load_model
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.planning.plan import make_plan

@@ -16,7 +16,7 @@ from tests.support.models import random_model
 from tests.support.projects import cli, command, document
 from tests.support.stages import run_stage
 from tests.support.web import web_server
-from tunelathe.engines.gguf.writer import write_gguf
+from tunelathe.backends.gguf.writer import write_gguf
 from tunelathe.errors import InputError
 from tunelathe.models.fetch import pin_model
 from tunelathe.models.load import load_model

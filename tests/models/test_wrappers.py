@@ -15,9 +15,9 @@ from tests.support.models import VOCABULARY, random_model, save_tiny_model, save
 from tests.support.projects import Project, document
 from tests.support.stages import run_stage
 from tests.support.training import examples_for, inputs_for, relative_error, row, tensors_in, train_and_merge
-from tunelathe.engines.agreement import agreement
-from tunelathe.engines.session import Capacity
-from tunelathe.engines.torch_session import torch_next_tokens
+from tunelathe.inference.agreement import agreement
+from tunelathe.inference.session import Capacity
+from tunelathe.inference.torch_session import torch_next_tokens
 from tunelathe.models.fetch import pin_model
 from tunelathe.models.load import load_model
 from tunelathe.models.text_model import WRAPPERS, text_model_folder

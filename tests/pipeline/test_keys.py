@@ -7,12 +7,12 @@ from pydantic import create_model
 from tunelathe.pipeline.execute import Request
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins, PlacedEngine
-from tunelathe.pipeline.step import StepId
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.train import _USUAL_RATES, Train
 from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
 from tunelathe.work.kinds import Finetune
+from tunelathe.work.step import StepId
 
 GOLDEN = {
     "data": "948638423a14",

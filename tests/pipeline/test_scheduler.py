@@ -11,7 +11,7 @@ from tunelathe.errors import DamagedStoreError, InputError, TransientError, Tune
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer
 from tunelathe.recipe.load import load_recipe
-from tunelathe.release.driver import begin, drive
+from tunelathe.runs.driver import begin, drive
 from tunelathe.site.model import Site
 from tunelathe.store.store import Manifest, open_store
 

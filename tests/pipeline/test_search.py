@@ -13,12 +13,12 @@ from tunelathe.files import write_json
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import find_run
-from tunelathe.pipeline.step import CHOICE
 from tunelathe.recipe.load import load_recipe
 from tunelathe.recipe.search import automatic, with_settings
 from tunelathe.recipe.train import Train
 from tunelathe.store.store import open_store
 from tunelathe.work.kinds import Select
+from tunelathe.work.step import CHOICE
 
 QUICK = {"benchmark.score_base": False, "train.epochs": 4}
 

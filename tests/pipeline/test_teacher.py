@@ -14,8 +14,8 @@ import tunelathe
 from tests.support.cluster import eventually
 from tests.support.endpoint import endpoint, question
 from tests.support.projects import KINDS, command, document, rows, steps, write_jsonl
-from tunelathe.engines.chat import Chat
 from tunelathe.errors import InputError
+from tunelathe.inference.chat import LocalChatModel
 
 AT_ONCE = 4
 LONG = "Say whether it is a fruit or an animal."
@@ -166,8 +166,10 @@ def test_killed_twice_only_requests_under_way_are_asked_again_and_ten_more_ask_t
 def test_a_registry_version_teaches_and_answers_each_prompt_once(project, prefect, monkeypatch, tmp_path):
     project.run({"gate": {}, "data.system": LONG, "benchmark.score_base": False})
     teach(project, model="kinds@production", max_new_tokens=8)
-    asked, answer = [], Chat.answer
-    monkeypatch.setattr(Chat, "answer", lambda chat, some, *rest: asked.extend(some) or answer(chat, some, *rest))
+    asked, answer = [], LocalChatModel.answer
+    monkeypatch.setattr(
+        LocalChatModel, "answer", lambda chat, some, *rest: asked.extend(some) or answer(chat, some, *rest)
+    )
 
     for numbers in ([11, 12], [13, 11, 12]):
         write_jsonl(project.folder / "prompts.jsonl", prompts(numbers))

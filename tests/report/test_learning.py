@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from tunelathe.pipeline.learning import learning_notices
 from tunelathe.recipe.train import Train
-from tunelathe.report.learning import learning_notices
 
 TRAIN = {"learning_rate": 2e-4, "max_steps": None}
 

@@ -15,10 +15,10 @@ from tests.support.projects import Project
 from tests.support.serving import Api
 from tests.support.templates import described_model, template
 from tunelathe.data.defaults import Defaults
-from tunelathe.engines.chat import Chat
-from tunelathe.engines.session import GREEDY, BatchSession
+from tunelathe.inference.chat import LocalChatModel
+from tunelathe.inference.session import GREEDY, BatchSession
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.release.defaults import system_prompts_of
+from tunelathe.registry.defaults import system_prompts_of
 from tunelathe.serve import app
 from tunelathe.serve.served import Size
 from tunelathe.store.registry import Version, update
@@ -59,14 +59,14 @@ def scripted(tmp_path, tiny_model):
 
     def start(name="qwen3", *, log=None, waiting=8, labels=(), size=Size(), **defaults):  # noqa: B008
         tokenizer = ChatTokenizer(described_model(tmp_path / name, tiny_model, template(name)))
-        chat, ready, servers = Chat(Scripted(tokenizer), tokenizer), queue.Queue(), []
+        chat, ready, servers = LocalChatModel(Scripted(tokenizer), tokenizer), queue.Queue(), []
         chat.defaults = Defaults(**defaults)
         options = {"log": log and str(log), "queue": waiting, "size": size, "on_ready": lambda _, url: ready.put(url)}
         thread = threading.Thread(target=app.serve, args=(store, None, "kinds@3", "127.0.0.1", 0), kwargs=options)
 
-        def checkout_of(store, runnable, site):
-            chat.system_prompts = system_prompts_of(store, "kinds", runnable.version, chat.defaults)
-            checkout = mock.Mock(runnable=runnable, defaults=chat.defaults, open=lambda _: contextlib.nullcontext(chat))
+        def checkout_of(store, resolved, site):
+            chat.system_prompts = system_prompts_of(store, "kinds", resolved.version, chat.defaults)
+            checkout = mock.Mock(resolved=resolved, defaults=chat.defaults, open=lambda _: contextlib.nullcontext(chat))
             return contextlib.nullcontext(checkout)
 
         def run(server, sockets):

@@ -13,7 +13,7 @@ import pytest
 from tests.support.serving import eventually, user
 from tests.support.templates import calling, tool
 from tunelathe import Engine, InputError
-from tunelathe.engines.session import GREEDY, Sampling
+from tunelathe.inference.session import GREEDY, Sampling
 from tunelathe.serve.guard import MOST_BODY_BYTES
 from tunelathe.serve.served import Size
 

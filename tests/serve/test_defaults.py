@@ -14,20 +14,20 @@ from tests.support.needs import ROOT
 from tests.support.projects import document, write_jsonl
 from tests.support.serving import Api, ollama, stored_replies, user
 from tests.support.templates import MODEL_TEMPLATES, described_model, template, tool
+from tunelathe.backends.gguf.header import template_for_llama_cpp
+from tunelathe.backends.server import LOOPBACK, running_server
 from tunelathe.data.defaults import Defaults
-from tunelathe.engines.gguf.header import template_for_llama_cpp
-from tunelathe.engines.server import LOOPBACK, running_server
 from tunelathe.files import read_json, write_json
 from tunelathe.models.template import ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.records import find_run
-from tunelathe.pipeline.step import TOKENIZE
 from tunelathe.process import free_port
-from tunelathe.release.defaults import defaults_of_run, write_defaults
-from tunelathe.release.reference import resolve
-from tunelathe.release.trained_answers import labels_of
+from tunelathe.registry.defaults import defaults_of_run, write_defaults
+from tunelathe.registry.reference import resolve
+from tunelathe.registry.trained_answers import labels_of
 from tunelathe.store.registry import Version
 from tunelathe.store.store import open_store
+from tunelathe.work.step import TOKENIZE
 
 
 def chat(system, **more):
@@ -180,7 +180,7 @@ def test_a_run_that_kept_no_cap_and_no_labels_gets_them_from_its_tokens(trained,
     version = resolve(opened, "kinds@1").version
     assert labels_of(opened, version) == ["animal", "fruit"]
 
-    monkeypatch.setattr("tunelathe.release.trained_answers.LABELS_FILE", "absent.json")
+    monkeypatch.setattr("tunelathe.registry.trained_answers.LABELS_FILE", "absent.json")
     assert labels_of(opened, version) == ["animal", "fruit"]
     record = find_run(opened, trained.id)
     cap = record.done[TOKENIZE].metrics["defaults"].pop("max_new_tokens")

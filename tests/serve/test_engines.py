@@ -18,7 +18,7 @@ from tests.support.serving import clients_at_work, eventually, serving, stored_r
 from tests.support.templates import tool
 from tunelathe.files import files_under
 from tunelathe.pipeline.records import find_run
-from tunelathe.release.reference import resolve
+from tunelathe.registry.reference import resolve
 from tunelathe.store.registry import update
 from tunelathe.store.store import open_store
 
@@ -67,7 +67,7 @@ def test_only_the_users_message_gets_the_gates_reply(trained, store, tmp_path, n
 def test_a_run_alone_means_what_its_gate_judged(trained, store, monkeypatch, recipe, verdict, served):
     record = find_run(open_store(), trained.id)
     record = record.model_copy(update={"recipe": record.recipe | recipe, "gate": verdict})
-    monkeypatch.setattr("tunelathe.release.reference.find_run", lambda *_: record)
+    monkeypatch.setattr("tunelathe.registry.reference.find_run", lambda *_: record)
     assert resolve(open_store(), trained.id).version.title == served
 
 
@@ -206,7 +206,7 @@ def test_an_engine_starts_again_after_the_store_has_lost_it(trained, store):
 
 @pytest.mark.parametrize("name", ["onnx-none", "gguf-f16"])
 def test_an_engine_that_hangs_is_started_again_and_holds_up_no_stop(trained, store, name):
-    impatient = "import tunelathe.engines.watchdog as w, tunelathe.cli.main as m; w.STILL_TICKS = 2; m.main()"
+    impatient = "import tunelathe.inference.watchdog as w, tunelathe.cli.main as m; w.STILL_TICKS = 2; m.main()"
     with serving(f"{trained.id}/{name}", program=(sys.executable, "-c", impatient)) as api:
         engines_of(api)[0].suspend()
         assert api.post("31 Is the pear").status_code == 503

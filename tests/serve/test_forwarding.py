@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from tests.support.templates import tool
-from tunelathe.engines.gguf.session import LlamaSession
+from tunelathe.backends.gguf.session import LlamaSession
 from tunelathe.errors import TunelatheError
 from tunelathe.serve.engine_replies import correct, lacks_call
 from tunelathe.serve.errors import ApiError

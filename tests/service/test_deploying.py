@@ -14,9 +14,9 @@ from tests.support.web import web_server
 from tunelathe.flows.client import connect, run_url
 from tunelathe.pipeline.records import RunRecord, StepRecord
 from tunelathe.pipeline.run import Observer
-from tunelathe.pipeline.step import FINETUNE
 from tunelathe.tasks.cloud import poll_seconds
 from tunelathe.tasks.page import SUMMARY, PageObserver, summary_in
+from tunelathe.work.step import FINETUNE
 
 CLOUD = "https://api.prefect.cloud/api/accounts/a/workspaces/w"
 

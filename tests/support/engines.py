@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tests.support import needs
 from tests.support.models import random_model, save_tokenizer
+from tunelathe.backends.protocol import Converts, ModelFacts, backend_of
 from tunelathe.data.tokens import Case, Sequence, write_cases, write_sequences
-from tunelathe.engines.protocol import Converts, ModelFacts, backend_of
 from tunelathe.files import read_json
 from tunelathe.models.text_model import engine_config
 from tunelathe.models.tokenizer import ChatTokenizer

@@ -6,9 +6,9 @@ import torch
 
 from tests.support.engines import Workbench, save_merged
 from tests.support.models import random_model
-from tunelathe.engines.agreement import agreement
-from tunelathe.engines.session import Capacity
-from tunelathe.engines.torch_session import torch_next_tokens
+from tunelathe.inference.agreement import agreement
+from tunelathe.inference.session import Capacity
+from tunelathe.inference.torch_session import torch_next_tokens
 
 
 def rope(kind, **settings):

@@ -13,7 +13,7 @@ import signal
 from collections import Counter
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["tunelathe.train.finetune", "tunelathe.engines.gguf.writer"])
+_PROCESSES.set_forkserver_preload(["tunelathe.train.finetune", "tunelathe.backends.gguf.writer"])
 
 
 def start(recipe, store, report, moment=None, fault="kill"):
@@ -33,8 +33,8 @@ def _run(environment, recipe, store, report, moment, fault):
     os.environ.clear()
     os.environ.update(environment)
     import tunelathe
+    from tunelathe.gate import decision as gate
     from tunelathe.pipeline.run import Observer
-    from tunelathe.release import gate
     from tunelathe.store import s3, storage
 
     counts, state = Counter(), {"stage": "fetch", "full": False}

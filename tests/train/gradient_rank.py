@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from tests.support.training import training_for
 from tunelathe.train.distributed.parallel import whole
-from tunelathe.train.distributed.rank import join_world
+from tunelathe.train.rank import join_world
 
 
 def gradient_after_one_step(training, numbers):

@@ -27,7 +27,7 @@ from tests.train.gradient_rank import gradient_after_one_step
 from tests.train.test_resume import EIGHT_STEPS, Died, die, with_checkpoints
 from tunelathe.models.folder import shards_in
 from tunelathe.process import run_program
-from tunelathe.train.distributed.launch import torchrun_command, torchrun_environment
+from tunelathe.train.launch import torchrun_command, torchrun_environment
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +70,7 @@ def test_fsdp_saves_and_resumes(tiny_model, tmp_path):
     def note_ranks_and_die():
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):  # another test's, which has ended
-                started.extend([child] if "tunelathe.train.distributed.rank" in child.cmdline() else [])
+                started.extend([child] if "tunelathe.train.rank" in child.cmdline() else [])
         raise Died
 
     with pytest.raises(Died):

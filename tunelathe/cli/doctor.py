@@ -45,7 +45,7 @@ def doctor(
 def _list(site: str | None, *, as_json: bool) -> None:
     from rich.table import Table
 
-    from tunelathe.engines.protocol import backend_named
+    from tunelathe.backends.protocol import backend_named
     from tunelathe.recipe.engines import ENGINE_TYPES
     from tunelathe.site.machine import this_machine
     from tunelathe.site.model import load_site
@@ -94,11 +94,11 @@ def _check_gpu(*, as_json: bool) -> None:
 
 def _check(name: str, recipe: Path | None, store: str | None, site: str | None, *, as_json: bool) -> None:
     from tunelathe import api
+    from tunelathe.backends.protocol import backend_named
     from tunelathe.cli.history import report_run
     from tunelathe.cli.progress import TerminalProgress
-    from tunelathe.engines.protocol import backend_named
+    from tunelathe.pipeline.result import engine_fault, summarize
     from tunelathe.recipe.engines import ENGINE_TYPES
-    from tunelathe.report.summary import engine_fault, summarize
     from tunelathe.site.model import load_site
     from tunelathe.starter import write_starter
 

@@ -37,13 +37,13 @@ def chat(
 ) -> None:
     """Talk to a built engine or a tuned model. Piped text is one question."""
     from tunelathe.models.template import THINKING_SWITCHES
-    from tunelathe.release.reference import loaded, resolve
+    from tunelathe.registry.reference import loaded, resolve
     from tunelathe.site.model import load_site
     from tunelathe.store.store import open_store
 
     settings = load_site(site)
     opened = open_store(store, settings)
-    runnable = resolve(opened, reference)
+    resolved = resolve(opened, reference)
     if not prompts and not sys.stdin.isatty():
         prompts = [sys.stdin.read().removesuffix("\n")]
     if prompts and not all(prompt.strip() for prompt in prompts):
@@ -52,8 +52,8 @@ def chat(
     switches = None if think is None else dict.fromkeys(THINKING_SWITCHES, think)
     history = list(messages)  # calls go back to the model only as the text that it wrote
     finish_reasons = []
-    with loaded(opened, runnable, settings) as model:
-        for question in prompts or _typed_questions(runnable.reference):
+    with loaded(opened, resolved, settings) as model:
+        for question in prompts or _typed_questions(resolved.reference):
             asked = {"role": "user", "content": question}
             printer = None if as_json else _Printer()
             reply = model.reply_to([*history, asked], None, switches, max_new_tokens, printer)
@@ -70,7 +70,7 @@ def chat(
             messages += [asked, answer | calls]
             finish_reasons.append(reply.finish_reason)
     if as_json:
-        print_json({"reference": runnable.reference, "messages": messages, "finish_reasons": finish_reasons})
+        print_json({"reference": resolved.reference, "messages": messages, "finish_reasons": finish_reasons})
 
 
 def serve(

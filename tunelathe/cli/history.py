@@ -23,7 +23,7 @@ def runs(
 ) -> None:
     """List runs, newest first."""
     from tunelathe.pipeline.records import recent_runs
-    from tunelathe.report.summary import summarize
+    from tunelathe.pipeline.result import summarize
     from tunelathe.report.table import headline, step_count
 
     opened = options.opened(store, site)
@@ -55,7 +55,7 @@ def show(
     from tunelathe.cli.output import console
     from tunelathe.cli.progress import step_line
     from tunelathe.pipeline.records import find_run, step_log
-    from tunelathe.release.lineage import lineage, lineage_facts
+    from tunelathe.registry.lineage import lineage, lineage_facts
     from tunelathe.store.registry import find_version
 
     opened = options.opened(store, site)
@@ -95,7 +95,7 @@ def report(
     """Write a run's report: one HTML file that needs nothing else."""
     from tunelathe.destinations import local_path, output_file, writing_output
     from tunelathe.pipeline.records import find_run
-    from tunelathe.release.driver import store_report
+    from tunelathe.runs.driver import store_report
 
     place = local_path(output or Path())
     opened = options.opened(store, site)
@@ -143,7 +143,7 @@ def export(
 
 def report_run(store: "Store", record: "RunRecord", *, as_json: bool, extra: dict[str, Any] | None = None) -> None:
     from tunelathe.cli.result import print_result
-    from tunelathe.release.export import located_summary
+    from tunelathe.runs.export import located_summary
 
     summary = located_summary(store, record) | (extra or {})
     if as_json:

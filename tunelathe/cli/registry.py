@@ -58,7 +58,7 @@ def promote(
 ) -> None:
     """Move an alias to what a run built, or to another version, without asking the gate."""
     from tunelathe import api
-    from tunelathe.release.reference import promote as move
+    from tunelathe.runs.promotion import promote as move
 
     opened = options.opened(store, site)
     change = move(opened, reference, alias, why or "Promoted by hand.")

@@ -9,9 +9,9 @@ from rich.text import Text
 
 from tunelathe.cli.output import console, plain, print_hint, print_notices
 from tunelathe.pipeline.records import StepRecord
-from tunelathe.pipeline.step import MERGE
-from tunelathe.report.summary import shipped_model
+from tunelathe.pipeline.result import shipped_model
 from tunelathe.report.table import candidate_rows, result_rows, verdict, weak_spots
+from tunelathe.work.step import MERGE
 
 
 def print_result(summary: dict[str, Any]) -> None:

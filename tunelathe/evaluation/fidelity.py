@@ -1,11 +1,11 @@
 """The step that measures how closely an engine follows the tuned model, token by token, on held-out answers."""
 
+from tunelathe.backends.build import model_folder
+from tunelathe.backends.opening import open_session
 from tunelathe.data.tokens import read_cases
-from tunelathe.engines.agreement import agreement
-from tunelathe.engines.build import model_folder
-from tunelathe.engines.chat import open_session
-from tunelathe.engines.session import Capacity, NextTokens
-from tunelathe.engines.torch_session import TorchSession
+from tunelathe.inference.agreement import agreement
+from tunelathe.inference.session import Capacity, NextTokens
+from tunelathe.inference.torch_session import TorchSession
 from tunelathe.models.load import release_memory
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress

@@ -2,12 +2,14 @@
 
 import json
 
+from tunelathe.backends.opening import open_chat_model
 from tunelathe.data.predictions import REPLIES, write_rows
 from tunelathe.data.tokens import Case, read_cases
-from tunelathe.engines.asker import DEFAULT_NEW_TOKENS, Answered, Asker, Question, open_asker, refusal_notices
-from tunelathe.engines.chat import Chat, Prompt
-from tunelathe.evaluation.metrics import answers_of
 from tunelathe.evaluation.self_check import cut_off_notices
+from tunelathe.inference.chat import LocalChatModel
+from tunelathe.inference.chat_model import DEFAULT_NEW_TOKENS, ChatAnswer, ChatModel, Question, refusal_notices
+from tunelathe.inference.prompts import Prompt
+from tunelathe.metrics.built_in import answers_of
 from tunelathe.progress import OnProgress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Generate
@@ -21,12 +23,12 @@ def generate_replies(work: Generate, inputs: Inputs, context: Context) -> Result
     if not cases:
         return Result({"replies": write_rows(folder, REPLIES, [])})
     context.notices += cut_off_notices(cases, work.max_new_tokens)
-    with open_asker(work, inputs, context, _most_tokens(work, cases)) as asker:
-        replies = _ask(work, cases, asker, context.progress)
+    with open_chat_model(work, inputs, context, _most_tokens(work, cases)) as chat_model:
+        replies = _ask(work, cases, chat_model, context.progress)
     context.notices += refusal_notices([each.refusal for each in replies], "count as wrong")
     rows = []
     for case, answered in zip(cases, replies, strict=True):
-        made, answer = answers_of(case, reply := answered.reply, asker.parser)
+        made, answer = answers_of(case, reply := answered.reply, chat_model.parser)
         rows.append(
             {"source": case.source, "prompt": case.prompt_text, "question": case.question, "reference": case.reference}
             | {"tool_calls": case.tool_calls, "reply": reply.raw, "stopped": answered.stopped}
@@ -36,15 +38,17 @@ def generate_replies(work: Generate, inputs: Inputs, context: Context) -> Result
     return Result({"replies": write_rows(folder, REPLIES, rows)})
 
 
-def _ask(work: Generate, cases: list[Case], asker: Asker, progress: OnProgress) -> list[Answered]:
-    if not isinstance(asker, Chat):  # a limit that followed the rows would have stored answers asked again
-        return asker.answer(list(map(Question.of, cases)), work.max_new_tokens or DEFAULT_NEW_TOKENS, progress)
+def _ask(work: Generate, cases: list[Case], chat_model: ChatModel, progress: OnProgress) -> list[ChatAnswer]:
+    if not isinstance(
+        chat_model, LocalChatModel
+    ):  # a limit that followed the rows would have stored answers asked again
+        return chat_model.answer(list(map(Question.of, cases)), work.max_new_tokens or DEFAULT_NEW_TOKENS, progress)
     answers = [case.answer_ids for case in cases]
     if work.retokenize:
-        limit = work.max_new_tokens or room_for(answers + asker.tokenizer.encode(list(map(_written, cases))))
-        return asker.answer(list(map(Question.of, cases)), limit, progress)
+        limit = work.max_new_tokens or room_for(answers + chat_model.tokenizer.encode(list(map(_written, cases))))
+        return chat_model.answer(list(map(Question.of, cases)), limit, progress)
     prompts = [Prompt(case.prompt_text, case.prompt_ids, case.tools) for case in cases]
-    return asker.ask_all(prompts, work.max_new_tokens or room_for(answers), progress)
+    return chat_model.ask_all(prompts, work.max_new_tokens or room_for(answers), progress)
 
 
 def _most_tokens(work: Generate, cases: list[Case]) -> int:

@@ -17,8 +17,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tunelathe import hardware
 from tunelathe.data.tokens import Sequence, write_cases, write_sequences
-from tunelathe.engines.torch_session import TorchSession
 from tunelathe.files import write_json
+from tunelathe.inference.torch_session import TorchSession
 from tunelathe.models.load import best_device, best_dtype, load_model, release_memory
 from tunelathe.models.merge import merge
 from tunelathe.models.tokenizer import ChatTokenizer

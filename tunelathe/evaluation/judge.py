@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
+from tunelathe.backends.opening import open_chat_model
 from tunelathe.data.fences import unfenced
 from tunelathe.data.predictions import GRADES, REPLIES, stream_rows, write_rows
-from tunelathe.engines.asker import Question, open_asker, refusal_notices
-from tunelathe.evaluation.fields import strict_json
+from tunelathe.inference.chat_model import Question, refusal_notices
+from tunelathe.metrics.fields import strict_json
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Grade
 
@@ -27,8 +28,10 @@ _MOST_UNREAD = 0.2
 def grade_replies(work: Grade, inputs: Inputs, context: Context) -> Result:
     questions = [_question(row, work.rubric) for row in stream_rows(inputs["replies"] / REPLIES)]
     limit = work.max_new_tokens or _VERDICT_TOKENS
-    with open_asker(work, inputs, context, max((each.most_tokens for each in questions), default=0) + limit) as asker:
-        answers = asker.answer(questions, limit, context.progress)
+    with open_chat_model(
+        work, inputs, context, max((each.most_tokens for each in questions), default=0) + limit
+    ) as chat_model:
+        answers = chat_model.answer(questions, limit, context.progress)
     grades = [{"score": score_in(each.reply), "verdict": each.reply.raw} for each in answers]
     unread = [each.refusal or each.reply.raw for each in answers if score_in(each.reply) is None]
     context.notices += ["The scores under `judge` are a model's opinion, which no person has checked."]

@@ -4,13 +4,14 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
+from tunelathe.backends.opening import open_chat_model
 from tunelathe.data.example import Example
 from tunelathe.data.fetch import fetched_source
 from tunelathe.data.predictions import line_of
 from tunelathe.data.rows import shaped_rows
 from tunelathe.data.taught import LEFT_OUT_ROWS, TAUGHT_ROWS, TaughtShaper, question_key, taught_row
-from tunelathe.engines.asker import DEFAULT_NEW_TOKENS, Answered, Question, open_asker
 from tunelathe.errors import InputError
+from tunelathe.inference.chat_model import DEFAULT_NEW_TOKENS, ChatAnswer, Question
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Label
@@ -41,12 +42,12 @@ def label_prompts(work: Label, inputs: Inputs, context: Context) -> Result:
         context.progress(Progress(done=done + event.done, total=len(sizes), unit="prompt"))
 
     with (
-        open_asker(work, inputs, context, max(sizes, default=0) + limit) as asker,
+        open_chat_model(work, inputs, context, max(sizes, default=0) + limit) as chat_model,
         (folder / TAUGHT_ROWS).open("wb") as kept,
         (folder / LEFT_OUT_ROWS).open("wb") as left_out,
     ):
         while examples := list(itertools.islice(waiting, _PROMPTS_AT_ONCE)):
-            answers = asker.answer(list(map(_question, examples)), limit, progress)
+            answers = chat_model.answer(list(map(_question, examples)), limit, progress)
             for example, answered in zip(examples, answers, strict=True):
                 text, calls = answered.reply.content.strip(), answered.reply.tool_calls
                 if fault := _fault(answered, allowed):
@@ -89,7 +90,7 @@ def _question(example: Example) -> Question:
     return Question(example.messages[:-1], example.tools, example.chat_template_kwargs)
 
 
-def _fault(answered: Answered, allowed: list[str]) -> str | None:
+def _fault(answered: ChatAnswer, allowed: list[str]) -> str | None:
     found = {
         "refused": answered.refusal,
         "cut_off": not answered.stopped,

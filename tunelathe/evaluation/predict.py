@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tunelathe.backends.opening import open_chat_model
 from tunelathe.data.defaults import Defaults
 from tunelathe.data.predictions import REPLIES, line_of, stream_rows
 from tunelathe.data.tokens import CASES, Case
-from tunelathe.engines.asker import Answered, Question, open_asker, refusal_notices
+from tunelathe.inference.chat_model import ChatAnswer, Question, refusal_notices
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Predict
@@ -29,14 +30,17 @@ def predict_replies(work: Predict, inputs: Inputs, context: Context) -> Result:
         longest = max(longest, question.most_tokens if question else 0)
     done = continued = _restore(folder, context)
     waiting = itertools.islice(_questions(inputs["eval"]), done, None)
-    with open_asker(work, inputs, context, longest + limit) as asker, (folder / REPLIES).open("ab", 0) as file:
+    with (
+        open_chat_model(work, inputs, context, longest + limit) as chat_model,
+        (folder / REPLIES).open("ab", 0) as file,
+    ):
         due = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
 
         def progress(event: Progress) -> None:
             context.progress(Progress(done=done + event.done, total=total, unit="row"))
 
         while chunk := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
-            answers = iter(asker.answer([question for question in chunk if question], limit, progress))
+            answers = iter(chat_model.answer([question for question in chunk if question], limit, progress))
             file.write(b"".join(line_of(_row(next(answers)) if question else {"reply": None}) for question in chunk))
             done += len(chunk)
             if (start := time.monotonic()) > due:
@@ -55,7 +59,7 @@ def _questions(folder: Path) -> Iterator[Question | None]:
     return (row and Question.of(Case(**row)) for row in stream_rows(folder / CASES))
 
 
-def _row(answered: Answered) -> dict[str, Any]:
+def _row(answered: ChatAnswer) -> dict[str, Any]:
     if answered.refusal:
         return {"reply": None, "refusal": answered.refusal}
     row: dict[str, Any] = {"reply": str(answered.reply)} | ({} if answered.stopped else {"is_cut": True})

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tunelathe.data.predictions import COLUMNS, GRADES, PREDICTIONS, REPLIES, parse_rows, stream_rows, write_rows
-from tunelathe.evaluation.fields import field_figures, leaves_of, reply_leaves, wrong_fields
-from tunelathe.evaluation.labels import are_labels, label_figures, label_pair
-from tunelathe.evaluation.metrics import METRICS, Answer
-from tunelathe.evaluation.own_metrics import load_own_metrics, own_score
 from tunelathe.intervals import mean_interval
+from tunelathe.metrics.built_in import METRICS, Answer
+from tunelathe.metrics.fields import field_figures, leaves_of, reply_leaves, wrong_fields
+from tunelathe.metrics.labels import are_labels, label_figures, label_pair
+from tunelathe.metrics.own import load_own_metrics, own_score
 from tunelathe.recipe.benchmark import JUDGE
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Quality

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tunelathe.data.tokens import Case
-from tunelathe.engines.session import Capacity, Session
 from tunelathe.evaluation.generate import room_for
+from tunelathe.inference.session import Capacity, Session
 from tunelathe.progress import OnProgress, Progress
 
 _REQUESTS, _WARM_UP = 16, 2

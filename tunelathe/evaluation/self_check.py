@@ -11,7 +11,7 @@ from tunelathe.data.replies import ReplyParser
 from tunelathe.data.tokenize import CASE_ORIGINS, tokenize
 from tunelathe.data.tokens import Case, read_cases
 from tunelathe.errors import InputError
-from tunelathe.evaluation.metrics import METRICS, Answer, answers_of
+from tunelathe.metrics.built_in import METRICS, Answer, answers_of
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Tokenize

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from tunelathe.backends.build import model_folder
+from tunelathe.backends.opening import open_session
+from tunelathe.backends.protocol import TimesItself, backend_of
 from tunelathe.data.tokens import read_cases
-from tunelathe.engines.build import model_folder
-from tunelathe.engines.chat import open_session
-from tunelathe.engines.protocol import TimesItself, backend_of
-from tunelathe.engines.session import Capacity, Session, Timing
 from tunelathe.errors import TunelatheError
 from tunelathe.evaluation.replay import replay_figures
+from tunelathe.inference.session import Capacity, Session, Timing
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result

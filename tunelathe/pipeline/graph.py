@@ -3,9 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tunelathe.engines.protocol import Converts, backend_of
+from tunelathe.backends.protocol import Converts, backend_of
 from tunelathe.pipeline.pins import Pins, PlacedEngine
-from tunelathe.pipeline.step import (
+from tunelathe.pipeline.teachers import labelling_steps, teacher_replies
+from tunelathe.pipeline.trainings import Chosen, as_chosen, search_steps, training_steps
+from tunelathe.recipe.engines import AUTO
+from tunelathe.recipe.model import Recipe
+from tunelathe.site.machine import Place
+from tunelathe.work.base import is_reached
+from tunelathe.work.kinds import (
+    Build,
+    Convert,
+    Fidelity,
+    Generate,
+    Likelihood,
+    Load,
+    Merge,
+    Speed,
+)
+from tunelathe.work.step import (
     BASE,
     BASE_WEIGHTS,
     CHOICE,
@@ -26,22 +42,6 @@ from tunelathe.pipeline.step import (
     StepId,
     Subject,
     built_engine,
-)
-from tunelathe.pipeline.teachers import labelling_steps, teacher_replies
-from tunelathe.pipeline.trainings import Chosen, as_chosen, search_steps, training_steps
-from tunelathe.recipe.engines import AUTO
-from tunelathe.recipe.model import Recipe
-from tunelathe.site.machine import Place
-from tunelathe.work.base import is_reached
-from tunelathe.work.kinds import (
-    Build,
-    Convert,
-    Fidelity,
-    Generate,
-    Likelihood,
-    Load,
-    Merge,
-    Speed,
 )
 
 

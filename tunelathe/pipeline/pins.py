@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from tunelathe import hardware
+from tunelathe.backends.protocol import ModelFacts, backend_of
 from tunelathe.data.fetch import pin_data
-from tunelathe.engines.protocol import ModelFacts, backend_of
 from tunelathe.errors import InputError, Problems
 from tunelathe.models.fetch import address_of, pin_model
 from tunelathe.models.portable import text_config

@@ -14,13 +14,13 @@ from tunelathe.environment import now
 from tunelathe.errors import DamagedStoreError, InputError, describe, suggestion
 from tunelathe.files import canonical_json, sha256
 from tunelathe.pipeline.execute import log_file
-from tunelathe.pipeline.step import GATE, Output, Role, StepId, Subject
 from tunelathe.privacy import outline
 from tunelathe.recipe.load import recipe_names_in
 from tunelathe.recipe.model import Recipe
 from tunelathe.store.leases import live_holder
 from tunelathe.store.registry import Version, find_version, read_log
 from tunelathe.store.store import Record, Store
+from tunelathe.work.step import GATE, Output, Role, StepId, Subject
 
 RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "interrupted"]
 EVALUATIONS = "evaluations"

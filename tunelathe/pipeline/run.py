@@ -23,7 +23,6 @@ from tunelathe.pipeline.records import (
     run_file,
     settle_promotion,
 )
-from tunelathe.pipeline.step import Step, StepId
 from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.progress import Progress
 from tunelathe.recipe.model import Recipe
@@ -31,6 +30,7 @@ from tunelathe.site.model import Site
 from tunelathe.store.leases import Lease, apart_from_gc
 from tunelathe.store.store import Manifest, Store
 from tunelathe.work.base import is_reached
+from tunelathe.work.step import Step, StepId
 
 _MOST_REPAIRS = 4
 

@@ -10,8 +10,8 @@ from typing import Protocol
 from tunelathe.errors import DamagedStoreError
 from tunelathe.pipeline.execute import execute
 from tunelathe.pipeline.run import Run
-from tunelathe.pipeline.step import Step, StepId
 from tunelathe.work.base import STAGES
+from tunelathe.work.step import Step, StepId
 
 
 class Runner(Protocol):

@@ -7,12 +7,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from tunelathe.errors import InputError
-from tunelathe.evaluation.metrics import METRICS
-from tunelathe.evaluation.own_metrics import load_own_metrics, plugin_version
+from tunelathe.metrics.built_in import METRICS
+from tunelathe.metrics.own import load_own_metrics, plugin_version
 from tunelathe.models.fetch import address_of, pin_model
 from tunelathe.models.folder import missing_parts
 from tunelathe.models.source import pinned_files
-from tunelathe.pipeline.step import Output, Role, Step, StepId, Subject
 from tunelathe.recipe.benchmark import JUDGE, Judge, metric_file, metric_name
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Model
@@ -24,9 +23,10 @@ from tunelathe.store.sources import pin_files
 from tunelathe.store.store import Store
 from tunelathe.work.base import PinnedFiles
 from tunelathe.work.kinds import Asking, FetchModel, Grade, Quality, Toolchain
+from tunelathe.work.step import Output, Role, Step, StepId, Subject
 
 
-class Respondent(BaseModel):
+class PinnedModel(BaseModel):
     """What can be asked: an endpoint, a model that is still to be fetched, or folders in the store."""
 
     name: str
@@ -41,7 +41,7 @@ class Respondent(BaseModel):
     def step_id(self, role: Role) -> StepId:
         return StepId(Subject("respondent", self.name), role)
 
-    def is_same_model(self, other: "Respondent") -> bool:
+    def is_same_model(self, other: "PinnedModel") -> bool:
         """Whether both are one server's model, or have the same weights."""
         if self.endpoint and other.endpoint:
             return (self.endpoint.url, self.endpoint.model) == (other.endpoint.url, other.endpoint.model)
@@ -66,7 +66,7 @@ class Scoring(BaseModel):
     """The metrics of a run, with the code and the judge that they need."""
 
     quality: Quality = Quality(metrics=[])
-    judge: Respondent | None = None
+    judge: PinnedModel | None = None
     settings: Judge | None = None
 
     @property
@@ -101,21 +101,21 @@ class Scoring(BaseModel):
         return [replace(step, optional=replies.optional) for step in steps]
 
 
-def pin_endpoint(name: str, shown_as: str, site: Site, access: Access) -> Respondent:
+def pin_endpoint(name: str, shown_as: str, site: Site, access: Access) -> PinnedModel:
     access.check(f"endpoint://{name}")
     endpoint = site.endpoint(name)
     endpoint.key()
-    return Respondent(name=shown_as, endpoint=endpoint)
+    return PinnedModel(name=shown_as, endpoint=endpoint)
 
 
 def pin_base_model(
     source: str, shown_as: str, place: Place, store: Store | None, access: Access, notices: list[str]
-) -> Respondent:
+) -> PinnedModel:
     access.check(source, address_of(source))
     model = pin_model(Model(source=source), notices, store, access)
     if problems := missing_parts(pinned_files(model, store), source):
         raise InputError("\n".join(problems))
-    return Respondent(name=shown_as, model=model, place=place)
+    return PinnedModel(name=shown_as, model=model, place=place)
 
 
 def pin_scoring(

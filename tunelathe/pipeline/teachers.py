@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from tunelathe.files import canonical_json, sha256
-from tunelathe.pipeline.scoring import Respondent, pin_base_model, pin_endpoint
-from tunelathe.pipeline.step import DATA_FILES, EVAL_ROWS, TEACHER, Output, Step, StepId, Subject
+from tunelathe.pipeline.scoring import PinnedModel, pin_base_model, pin_endpoint
 from tunelathe.recipe.data import Data, source_name
 from tunelathe.recipe.teacher import Teacher
 from tunelathe.site.access import Access
@@ -15,10 +14,11 @@ from tunelathe.site.model import Site
 from tunelathe.store.registry import find_version
 from tunelathe.store.store import Store
 from tunelathe.work.kinds import Generate, Label, Teaching
+from tunelathe.work.step import DATA_FILES, EVAL_ROWS, TEACHER, Output, Step, StepId, Subject
 
 
 class PinnedTeacher(BaseModel):
-    respondent: Respondent
+    respondent: PinnedModel
     teaching: Teaching
     settings: Teacher
 
@@ -31,7 +31,7 @@ def pin_teachers(
     data: Data, place: Place, site: Site, store: Store | None, access: Access, notices: list[str]
 ) -> dict[str, PinnedTeacher]:
     """By the name of each source that has one. Sources with the same model share its fetch."""
-    models: dict[tuple[str | None, str | None], Respondent] = {}
+    models: dict[tuple[str | None, str | None], PinnedModel] = {}
     pinned = {}
     for source, teacher in ((name, each.teacher) for name, each in data.teachers.items() if each.teacher):
         if (key := (teacher.endpoint, teacher.model)) not in models:

@@ -5,7 +5,11 @@ from dataclasses import replace
 
 from tunelathe.files import canonical_json, sha256
 from tunelathe.pipeline.pins import Candidate, Pins
-from tunelathe.pipeline.step import (
+from tunelathe.pipeline.teachers import taught_rows
+from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.search import MODEL, marked, trial_name
+from tunelathe.work.kinds import Finetune, Select, Tokenize, Validate
+from tunelathe.work.step import (
     CHOICE,
     DATA_FILES,
     FETCH_BASE,
@@ -16,10 +20,6 @@ from tunelathe.pipeline.step import (
     StepId,
     Subject,
 )
-from tunelathe.pipeline.teachers import taught_rows
-from tunelathe.recipe.model import Recipe
-from tunelathe.recipe.search import MODEL, marked, trial_name
-from tunelathe.work.kinds import Finetune, Select, Tokenize, Validate
 
 Chosen = Mapping[StepId, str]
 """The candidate that each choice so far has fallen on. Until one is made, the first is presumed."""

@@ -7,10 +7,10 @@ from tunelathe.pipeline.explain import why_it_runs
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import latest_keys
-from tunelathe.pipeline.step import Step, StepId
 from tunelathe.pipeline.trainings import Chosen
 from tunelathe.recipe.model import Recipe
 from tunelathe.store.store import Manifest, Store
+from tunelathe.work.step import Step, StepId
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tunelathe.engines.protocol import backend_of
+from tunelathe.backends.protocol import backend_of
 from tunelathe.models.portable import context_of
 from tunelathe.pipeline.pins import PlacedEngine
 from tunelathe.recipe.benchmark import Benchmark

@@ -3,12 +3,11 @@
 import os
 from typing import Any
 
-from tunelathe.engines.protocol import backend_of
+from tunelathe.backends.protocol import backend_of
 from tunelathe.errors import InputError, Problems
 from tunelathe.models.folder import TOKENIZER, TOKENIZER_SOURCES, missing_parts
 from tunelathe.pipeline.names import name_problems
 from tunelathe.pipeline.pins import pin
-from tunelathe.pipeline.step import FINETUNE, GATE, Step
 from tunelathe.planning.forecast import Forecast, forecast
 from tunelathe.planning.preflight import Preflight, is_checked_alike, preflights
 from tunelathe.recipe.engines import AnyEngine
@@ -33,6 +32,7 @@ from tunelathe.work.kinds import (
     Speed,
     Tokenize,
 )
+from tunelathe.work.step import FINETUNE, GATE, Step
 
 _TOKEN_BYTES = 4.2
 _MANY_ROWS = 10**6

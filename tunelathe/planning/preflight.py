@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tunelathe.engines.protocol import backend_of
+from tunelathe.backends.protocol import backend_of
 from tunelathe.errors import DamagedStoreError, Problems
 from tunelathe.files import temporary_folder
 from tunelathe.models.folder import TOKENIZER, has_weights, missing_parts
@@ -19,7 +19,6 @@ from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.names import name_problems
 from tunelathe.pipeline.pins import Candidate, Pins, pin
-from tunelathe.pipeline.step import CHOICE, FETCH_BASE, FINETUNE, MERGE, TOKENIZE, Step, StepId
 from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.planning.forecast import Forecast, choices_in, forecast, forecast_steps
 from tunelathe.planning.loads import load_problems
@@ -30,6 +29,7 @@ from tunelathe.site.model import Site
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context, is_reached
 from tunelathe.work.kinds import Fidelity, Likelihood, Tokenize
+from tunelathe.work.step import CHOICE, FETCH_BASE, FINETUNE, MERGE, TOKENIZE, Step, StepId
 
 if TYPE_CHECKING:
     from tunelathe.data.sample import Sample

@@ -98,7 +98,7 @@ Location = Annotated[str, Field(min_length=1), AfterValidator(resolve_location)]
 ModelSource = Annotated[str, Field(min_length=1), AfterValidator(_resolve_model)]
 
 
-class AskedModel(Settings):
+class ModelOrEndpoint(Settings):
     """A model that is asked for answers or grades, and not trained."""
 
     model: ModelSource | None = None

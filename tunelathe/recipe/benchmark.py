@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from tunelathe.recipe.base import AskedModel, Count, Labels, Settings, as_list, resolve_location
+from tunelathe.recipe.base import Count, Labels, ModelOrEndpoint, Settings, as_list, resolve_location
 
 JUDGE = "judge"
 
@@ -30,7 +30,7 @@ def _resolve_file(metric: str, info: ValidationInfo) -> str:
 Metric = Annotated[str, Field(min_length=1), AfterValidator(_resolve_file)]
 
 
-class Judge(AskedModel):
+class Judge(ModelOrEndpoint):
     """The model that grades replies for the metric `judge`."""
 
     rubric: str = Field("Does the reply agree with the reference answer?", min_length=1)

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tunelathe.recipe.base import AskedModel, Count, Number
+from tunelathe.recipe.base import Count, ModelOrEndpoint, Number
 
 
-class Teacher(AskedModel):
+class Teacher(ModelOrEndpoint):
     """The model that answers a source's prompts where they have no answer."""
 
     system: str | None = None

@@ -11,14 +11,14 @@ import jinja2
 from tunelathe.errors import DamagedStoreError
 from tunelathe.escapes import visible
 from tunelathe.pipeline.records import RunRecord, predictions_of
-from tunelathe.pipeline.step import BASE, DATA_REPORT, FINETUNE, TOKENIZE, TUNED, StepId, Subject
+from tunelathe.pipeline.result import measures_agreement, models_in, shipped_model, summarize
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.report import charts
 from tunelathe.report.mistakes import mistakes_in
-from tunelathe.report.summary import measures_agreement, models_in, shipped_model, summarize
 from tunelathe.report.table import candidate_rows, metric_heading, percent, size_text, verdict
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
+from tunelathe.work.step import BASE, DATA_REPORT, FINETUNE, TOKENIZE, TUNED, StepId, Subject
 
 _MOST_ROWS, _MOST_VERSIONS = 30, 20
 

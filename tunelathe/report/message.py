@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunelathe.escapes import visible
-from tunelathe.report.summary import models_in
+from tunelathe.pipeline.result import models_in
 from tunelathe.report.table import percent, verdict
 from tunelathe.site.model import Outcome
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunelathe.evaluation.labels import label_pair
+from tunelathe.metrics.labels import label_pair
 
 _LARGEST_MATRIX = 40
 _FULL_MARKS = 1 - 1e-9

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.result import summarize
 from tunelathe.report.html import report_file
-from tunelathe.report.summary import summarize
 
 _RUN_KEYS = ("run", "name", "status", "started", "finished", "flow_run", "store", "model_labelled", "search")
 _MODEL_KEYS = (

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
+from tunelathe.pipeline.result import measures_agreement, models_in, replay_ms
 from tunelathe.recipe.benchmark import JUDGE
-from tunelathe.report.summary import measures_agreement, models_in, replay_ms
 
 _WEAKEST = 3
 

@@ -12,12 +12,12 @@ from typing import Any
 
 from tunelathe.errors import describe
 from tunelathe.pipeline.records import RunRecord
-from tunelathe.pipeline.step import FINETUNE
+from tunelathe.pipeline.result import models_in
 from tunelathe.report.sendable import sendable_summary
-from tunelathe.report.summary import models_in
 from tunelathe.report.table import verdict
 from tunelathe.site.model import Mlflow
 from tunelathe.store.store import Store
+from tunelathe.work.step import FINETUNE
 
 _RUN_TAG = "tunelathe.run"
 _LONGEST_VALUE = 6000

@@ -4,7 +4,7 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from tunelathe.engines.server import url_of
+from tunelathe.backends.server import url_of
 from tunelathe.process import check_port, listen
 from tunelathe.serve.connections import HttpServer
 from tunelathe.serve.follower import Follower
@@ -43,5 +43,5 @@ def serve(
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on its own sockets
         app = Guard(Routes(follower, requests, metrics).router(), keys, follower, metrics, queue)
         server = HttpServer(app, queue)
-        on_ready(follower.current.runnable.reference, f"{url_of(*listener.getsockname()[:2])}/v1")
+        on_ready(follower.current.resolved.reference, f"{url_of(*listener.getsockname()[:2])}/v1")
         server.run([listener])

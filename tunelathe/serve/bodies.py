@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from tunelathe.data.values import TOO_DEEP, is_too_deep
-from tunelathe.engines.conversation import SystemMark
+from tunelathe.inference.conversation import SystemMark
 from tunelathe.serve.errors import ApiError
 
 Json = dict[str, Any]

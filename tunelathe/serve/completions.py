@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from starlette.responses import Response
 
+from tunelathe.backends.connection import AbandonedError
 from tunelathe.data.replies import ParsedReply
-from tunelathe.engines.connection import AbandonedError
 from tunelathe.serve.bodies import Json, event_line, system_marks
 from tunelathe.serve.generation import Send, respond
 from tunelathe.serve.guard import Exchange

@@ -8,9 +8,9 @@ from typing import Any
 
 from tunelathe.data.example import RowError
 from tunelathe.data.values import plain_json
-from tunelathe.engines.chat import Chat
-from tunelathe.engines.conversation import SystemMark
-from tunelathe.engines.prompts import check_fits, refuse_huge
+from tunelathe.inference.chat import LocalChatModel
+from tunelathe.inference.conversation import SystemMark
+from tunelathe.inference.prompts import check_fits, refuse_huge
 from tunelathe.serve.bodies import ABOUT_THE_CACHE, MOST_PROMPTS, Json, read_object
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.forwarding import (
@@ -36,12 +36,12 @@ PLAIN = {
 """By path, the method of each route that generates nothing."""
 
 
-def check_plain(path: str, body: bytes, chat: Chat) -> None:
+def check_plain(path: str, body: bytes, chat: LocalChatModel) -> None:
     if path in _RENDERING:
         refuse_control_tokens(read_object(body), chat)
 
 
-def read_engine_request(path: str, given: Json, chat: Chat) -> Forwarded:
+def read_engine_request(path: str, given: Json, chat: LocalChatModel) -> Forwarded:
     """Give a request for a route that generates the version's defaults, its cap and its place in the context."""
     try:
         body: Json = plain_json({key: value for key, value in given.items() if key not in ABOUT_THE_CACHE})
@@ -63,7 +63,7 @@ def read_engine_request(path: str, given: Json, chat: Chat) -> Forwarded:
     return Forwarded(path, body, tokens, must_call, mark)
 
 
-def _settle_system(body: Json, system_key: str, turns_key: str, chat: Chat) -> SystemMark | None:
+def _settle_system(body: Json, system_key: str, turns_key: str, chat: LocalChatModel) -> SystemMark | None:
     """Give the request the version's system prompt, unless it has one that stays."""
     turns = body.get(turns_key)
     system_turns = [turn for turn in turns if _is_system(turn)] if isinstance(turns, list) else []
@@ -83,7 +83,7 @@ def _is_system(turn: Any) -> bool:
     return isinstance(turn, dict) and turn.get("role") in ("system", "developer")
 
 
-def _fill_defaults(body: Json, path: str, chat: Chat) -> None:
+def _fill_defaults(body: Json, path: str, chat: LocalChatModel) -> None:
     """Fill in greedy decoding, the template's arguments and the tools, in the route's own spelling."""
     body.setdefault("temperature", 1 if "top_p" in body or "top_k" in body else 0)
     given = body.get("chat_template_kwargs", {})
@@ -96,7 +96,7 @@ def _fill_defaults(body: Json, path: str, chat: Chat) -> None:
         body.setdefault("tools", [{"type": "function"} | each for each in functions])
 
 
-def _rendered_length(body: Json, chat: Chat) -> int:
+def _rendered_length(body: Json, chat: LocalChatModel) -> int:
     """About the tokens of the prompt that the server will render. The JSON's own marks stand for the template's."""
     text = json.dumps({key: value for key, value in body.items() if key not in NOT_IN_PROMPTS}, ensure_ascii=False)
     context_length = chat.session.context_length
@@ -106,7 +106,7 @@ def _rendered_length(body: Json, chat: Chat) -> int:
     return tokens
 
 
-def _raw_lengths(prompt: Any, chat: Chat) -> list[int]:
+def _raw_lengths(prompt: Any, chat: LocalChatModel) -> list[int]:
     """The tokens in each of a request's prompts. A list that holds a token id is one prompt, as the server reads it."""
     is_several = isinstance(prompt, list) and prompt and not any(isinstance(each, int) for each in prompt)
     prompts = prompt if is_several else [prompt]

@@ -6,8 +6,8 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from tunelathe.engines.prompts import PromptTooLongError
 from tunelathe.errors import InputError, TransientError, TunelatheError, describe
+from tunelathe.inference.prompts import PromptTooLongError
 from tunelathe.process import ProgramError
 
 logger = logging.getLogger(__name__)

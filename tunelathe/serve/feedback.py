@@ -10,13 +10,13 @@ from starlette.concurrency import run_in_threadpool
 from tunelathe.data.example import Message, RowError
 from tunelathe.data.turns import check_turns
 from tunelathe.data.values import DECODER, dump_json
-from tunelathe.engines.conversation import TURNS
 from tunelathe.errors import TunelatheError
+from tunelathe.inference.conversation import TURNS
 from tunelathe.models.template import REASONING_KEYS
 from tunelathe.serve.bodies import Json, read_object, validated
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.request_log import FLUSH_SECONDS, RequestLog, segments_of
-from tunelathe.serve.served import Served
+from tunelathe.serve.served import LoadedVersion
 
 _LOOKS = 3
 _MOST_LABELS_NAMED = 200
@@ -33,7 +33,7 @@ class _Feedback(BaseModel, strict=True, extra="forbid"):
     """Whether the answer is meant to be none of the version's labels."""
 
 
-async def record_feedback(body: bytes, log: RequestLog, served: Served) -> dict[str, str]:
+async def record_feedback(body: bytes, log: RequestLog, served: LoadedVersion) -> dict[str, str]:
     """Store one piece of feedback. Returns the reply's `id`, its `model`, and the feedback's `kind`.
 
     It keeps off asyncio's own threads, where a log that is away would hold up the reading of other requests.
@@ -78,7 +78,7 @@ async def _find(key: str, log: RequestLog) -> Json:
     raise ApiError(404, f"The log has no reply with the id {key!r:.100}.", param="id")
 
 
-def _answer(given: _Feedback, logged: Json, served: Served) -> Message | None:
+def _answer(given: _Feedback, logged: Json, served: LoadedVersion) -> Message | None:
     """The turn to train on, if the feedback gives one."""
     request = logged["request"]
     answer = given.correction
@@ -104,7 +104,7 @@ def _answer(given: _Feedback, logged: Json, served: Served) -> Message | None:
     return _as_label(turns[0], served) if served.labels and not given.new_label else turns[0]
 
 
-def _as_label(turn: Message, served: Served) -> Message:
+def _as_label(turn: Message, served: LoadedVersion) -> Message:
     """The turn, without any white space around its label. Refuses one whose answer is not a label of the version."""
     label = served.chat.parser.parse_answer(turn["content"]).content.strip()
     labels = served.labels

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from tunelathe.errors import describe
-from tunelathe.release.reference import Runnable, checkout_of, resolve
-from tunelathe.release.trained_answers import labels_of
+from tunelathe.registry.reference import ResolvedReference, checkout_of, resolve
+from tunelathe.registry.trained_answers import labels_of
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.registry_view import RegistryView
-from tunelathe.serve.served import Served, Size, name_of
+from tunelathe.serve.served import LoadedVersion, Size, name_of
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
 
@@ -74,7 +74,7 @@ class Follower:
     def problems(self) -> list[str]:
         """Why what is served may not be what the reference names."""
         failed = self._failed.copy()
-        references = {self._wanted.reference, self.current.runnable.reference}
+        references = {self._wanted.reference, self.current.resolved.reference}
         problems = [failed[each].problem for each in references & failed.keys()]
         since = self._reading_since
         is_slow = since is not None and time.monotonic() - since > _SLOW_STORE_SECONDS
@@ -83,7 +83,7 @@ class Follower:
         return problems
 
     @contextlib.contextmanager
-    def lease(self) -> Iterator[Served]:
+    def lease(self) -> Iterator[LoadedVersion]:
         """The current version, which stays loaded until the block ends."""
         with self._in_use:
             served = self.current
@@ -121,22 +121,22 @@ class Follower:
             self._moved.clear()
             with self._loading:
                 if not (self._closing.is_set() or self.current.chat.session.is_alive):
-                    self._switch_to(self.current.runnable)
-                if not self._closing.is_set() and self._wanted.reference != self.current.runnable.reference:
+                    self._switch_to(self.current.resolved)
+                if not self._closing.is_set() and self._wanted.reference != self.current.resolved.reference:
                     self._switch_to(self._wanted)
 
-    def _switch_to(self, runnable: Runnable) -> None:
+    def _switch_to(self, resolved: ResolvedReference) -> None:
         began = time.monotonic()
-        earlier = self._failed.get(runnable.reference)
+        earlier = self._failed.get(resolved.reference)
         if earlier and began < earlier.retry_at:
             return
         try:
-            new, files = self._restart() if runnable is self.current.runnable else self._load(runnable)
+            new, files = self._restart() if resolved is self.current.resolved else self._load(resolved)
         except Exception as error:
-            problem = f"{runnable.reference} cannot be loaded: {describe(error)}"
+            problem = f"{resolved.reference} cannot be loaded: {describe(error)}"
             now = time.monotonic()
-            self._failed[runnable.reference] = _Failure(now + max(_RETRY_SECONDS, 2 * (now - began)), problem)
-            self._metrics.load_failures.labels(name_of(runnable)).inc()
+            self._failed[resolved.reference] = _Failure(now + max(_RETRY_SECONDS, 2 * (now - began)), problem)
+            self._metrics.load_failures.labels(name_of(resolved)).inc()
             if not earlier:
                 logger.warning("%s\nStill serving %s, and trying again.", problem, self.current.name)
             return
@@ -148,26 +148,26 @@ class Follower:
         self._failed.clear()
         self._metrics.serving.labels(old.name).set(0)
         self._metrics.serving.labels(new.name).set(1)
-        logger.info("Now serving %s.", runnable.reference)
+        logger.info("Now serving %s.", resolved.reference)
         retiring.start()
         self._retiring = [*filter(threading.Thread.is_alive, self._retiring), retiring]
 
-    def _load(self, runnable: Runnable) -> tuple[Served, contextlib.ExitStack]:
+    def _load(self, resolved: ResolvedReference) -> tuple[LoadedVersion, contextlib.ExitStack]:
         """Load a version. Closing the stack removes its files from this machine."""
         with contextlib.ExitStack() as files:
-            checkout = files.enter_context(checkout_of(self._store, runnable, self._site))
+            checkout = files.enter_context(checkout_of(self._store, resolved, self._site))
             checkout.context.log = logger.debug
-            labels = labels_of(self._store, runnable.version) if self._needs_labels else []
-            served = Served(checkout, labels, self._size)
+            labels = labels_of(self._store, resolved.version) if self._needs_labels else []
+            served = LoadedVersion(checkout, labels, self._size)
             for notice in checkout.defaults.notices:
                 logger.warning("%s: %s", served.name, notice)
             return served, files.pop_all()
 
-    def _restart(self) -> tuple[Served, contextlib.ExitStack]:
+    def _restart(self) -> tuple[LoadedVersion, contextlib.ExitStack]:
         """Start the engine again from the files on this machine. The store may be away, or `gc` have removed them."""
-        return Served(self.current.checkout, self.current.labels, self._size), self._files.pop_all()
+        return LoadedVersion(self.current.checkout, self.current.labels, self._size), self._files.pop_all()
 
-    def _retire(self, served: Served, files: contextlib.ExitStack) -> None:
+    def _retire(self, served: LoadedVersion, files: contextlib.ExitStack) -> None:
         with self._in_use:
             self._in_use.wait_for(lambda: not served.users)
         with files:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tunelathe.engines.chat import Chat
-from tunelathe.engines.conversation import SystemMark
-from tunelathe.engines.server import ServerSession
+from tunelathe.backends.server import ServerSession
+from tunelathe.inference.chat import LocalChatModel
+from tunelathe.inference.conversation import SystemMark
 from tunelathe.serve.bodies import Json
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.guard import CHAT, TEXT
@@ -37,7 +37,7 @@ class Forwarded:
     system_mark: SystemMark | None = None
 
 
-def forwarded_job(job: Job, chat: Chat) -> Forwarded:
+def forwarded_job(job: Job, chat: LocalChatModel) -> Forwarded:
     """A completion with options that only the engine's own route has. It gets the messages as we read them."""
     body: Json = {"model": "tuned"} | job.logged | {"temperature": job.sampling.temperature}
     body.pop("default_system", None)
@@ -89,7 +89,7 @@ def joined_parts(content: Any) -> str:
     return "".join(text for text in texts if isinstance(text, str))
 
 
-def refuse_control_tokens(body: Json, chat: Chat) -> None:
+def refuse_control_tokens(body: Json, chat: LocalChatModel) -> None:
     for key, value in body.items():
         for text in () if key in NOT_IN_PROMPTS else texts_in(value):
             if spelt := chat.renderer.spelt_control_token(text):
@@ -100,7 +100,7 @@ def refuse_control_tokens(body: Json, chat: Chat) -> None:
                 raise ApiError(400, message, param=key[:80], code="control_token")
 
 
-def force_call(body: Json, chat: Chat) -> bool:
+def force_call(body: Json, chat: LocalChatModel) -> bool:
     """Whether a request forces a tool call. One that names a tool is changed to offer that tool alone."""
     choice = body.get("tool_choice", "auto")
     kind = choice.get("type") if isinstance(choice, dict) else choice
@@ -133,7 +133,7 @@ def _no_call(message: str) -> ApiError:
     return ApiError(400, message, param="tool_choice", code="unsupported_parameter")
 
 
-def limit_reply(body: Json, key: str, prompt_lengths: list[int], chat: Chat) -> int:
+def limit_reply(body: Json, key: str, prompt_lengths: list[int], chat: LocalChatModel) -> int:
     """Put the limit on each reply under `key`, and return the most tokens that the request can take at once."""
     session = chat.session
     limits = [_count(body.pop(name), name) for name in _LIMITS if name in body]

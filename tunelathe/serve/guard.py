@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tunelathe.engines.connection import Hangup
+from tunelathe.backends.connection import Hangup
 from tunelathe.serve.errors import ENGINE_STOPPED, ApiError
 from tunelathe.serve.follower import Follower
 from tunelathe.serve.keys import Keys
 from tunelathe.serve.metrics import Metrics
-from tunelathe.serve.served import Served
+from tunelathe.serve.served import LoadedVersion
 
 MOST_BODY_BYTES = 2 * 2**20
 CHAT, TEXT, FEEDBACK = "/v1/chat/completions", "/v1/completions", "/v1/feedback"
@@ -26,7 +26,7 @@ _PROBES = ("/health", "/metrics")
 class Exchange:
     """One request, as its route sees it."""
 
-    served: Served
+    served: LoadedVersion
     has_key: bool
     """Whether it brought a right key, or none is needed."""
     body: bytes = b""
@@ -57,7 +57,7 @@ class Guard:
             nonlocal status, is_whole
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message)["tunelathe-version"] = served.runnable.reference
+                MutableHeaders(scope=message)["tunelathe-version"] = served.resolved.reference
             is_whole = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 

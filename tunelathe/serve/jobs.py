@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tunelathe.backends.server import ServerSession
 from tunelathe.data.example import RowError
 from tunelathe.data.values import as_text
-from tunelathe.engines.chat import Chat
-from tunelathe.engines.conversation import SystemMark
-from tunelathe.engines.prompts import Prompt, check_fits, refuse_huge
-from tunelathe.engines.server import ServerSession
-from tunelathe.engines.session import Sampling
+from tunelathe.inference.chat import LocalChatModel
+from tunelathe.inference.conversation import SystemMark
+from tunelathe.inference.prompts import Prompt, check_fits, refuse_huge
+from tunelathe.inference.session import Sampling
 from tunelathe.serve.bodies import ABOUT_THE_CACHE, MOST_PROMPTS, Json, validated
 from tunelathe.serve.errors import ApiError
 
@@ -95,7 +95,7 @@ class Job:
         return Sampling(0 if is_greedy else temperature, options.top_p, options.top_k, seed, options.model_extra or {})
 
 
-def read_job(given: Json, chat: Chat, *, is_chat: bool) -> Job:
+def read_job(given: Json, chat: LocalChatModel, *, is_chat: bool) -> Job:
     ignored = (*_NOTES, *ABOUT_THE_CACHE)
     asked = {key: value for key, value in given.items() if not (key in ignored or _asks_nothing(key, value))}
     job, beyond = (_chat_job if is_chat else _text_job)(asked, chat)
@@ -119,7 +119,7 @@ def _asks_nothing(key: str, value: Any) -> bool:
     )
 
 
-def _chat_job(asked: Json, chat: Chat) -> tuple[Job, str]:
+def _chat_job(asked: Json, chat: LocalChatModel) -> tuple[Job, str]:
     """The job, and words for anything in it that only an engine's own route can do."""
     if asked.get("tool_choice") == "none":
         asked = {key: value for key, value in asked.items() if key != "tool_choice"} | {"tools": []}
@@ -133,7 +133,7 @@ def _chat_job(asked: Json, chat: Chat) -> tuple[Job, str]:
     return Job(True, options, logged, prompt, [len(prompt.ids)], conversation.system_mark), beyond
 
 
-def _text_job(asked: Json, chat: Chat) -> tuple[Job, str]:
+def _text_job(asked: Json, chat: LocalChatModel) -> tuple[Job, str]:
     options = validated(_TextOptions, asked)
     is_list = isinstance(options.prompt, list) and not all(isinstance(each, int) for each in options.prompt)
     prompts: Any = options.prompt if is_list else [options.prompt]
@@ -144,7 +144,7 @@ def _text_job(asked: Json, chat: Chat) -> tuple[Job, str]:
     return job, "more than one prompt" if others else ""
 
 
-def _ids_of(prompt: str | list[int], chat: Chat) -> list[int]:
+def _ids_of(prompt: str | list[int], chat: LocalChatModel) -> list[int]:
     tokenizer = chat.tokenizer
     if isinstance(prompt, str):
         try:

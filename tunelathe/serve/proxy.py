@@ -8,8 +8,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from tunelathe.engines.connection import AbandonedError
-from tunelathe.engines.server import ServerSession
+from tunelathe.backends.connection import AbandonedError
+from tunelathe.backends.server import ServerSession
 from tunelathe.errors import TunelatheError
 from tunelathe.serve.bodies import Json, system_marks
 from tunelathe.serve.engine_replies import correct, lacks_call

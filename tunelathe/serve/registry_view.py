@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from tunelathe.release.reference import Runnable
+from tunelathe.registry.reference import ResolvedReference
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.served import name_of
 from tunelathe.store.registry import Log, last_change, model_names, read_log
@@ -34,7 +34,7 @@ class RegistryView:
             self._listing_due = began + min(60, (time.monotonic() - began) / _MOST_TIME_LISTING)
         return changes
 
-    def check(self, model: Any, served: Runnable) -> None:
+    def check(self, model: Any, served: ResolvedReference) -> None:
         """Refuse a request whose `model` is a name or a version of the registry that is not served."""
         if not isinstance(model, str) or model in (name_of(served), self._followed, self._log.name):
             return
@@ -45,7 +45,7 @@ class RegistryView:
             message = f"This server answers as {name_of(served)}, and not as {model:.200}. Check the URL and `model`."
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    def _means(self, written: str, served: Runnable) -> bool:
+    def _means(self, written: str, served: ResolvedReference) -> bool:
         """Whether what follows the @ of a reference names the served version."""
         label, _, part = written.partition("/")
         versions = self._log.versions

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from tunelathe.engines.server import ServerSession
+from tunelathe.backends.server import ServerSession
 from tunelathe.serve import proxy
 from tunelathe.serve.bodies import Json, read_object
 from tunelathe.serve.completions import Completion
@@ -59,7 +59,7 @@ class Routes:
     def _body_of(self, exchange: Exchange) -> Json:
         """The body of a request for a reply, unless it asks another model."""
         body = read_object(exchange.body)
-        self._follower.registry.check(body.get("model"), exchange.served.runnable)
+        self._follower.registry.check(body.get("model"), exchange.served.resolved)
         return body
 
     async def _models(self, request: Request) -> Response:
@@ -67,7 +67,7 @@ class Routes:
         model = {"id": served.name, "object": "model", "created": served.since, "owned_by": "tunelathe"}
         if not request.path_params:
             return JSONResponse({"object": "list", "data": [model]})
-        self._follower.registry.check(request.path_params["name"], served.runnable)
+        self._follower.registry.check(request.path_params["name"], served.resolved)
         return JSONResponse(model)
 
     async def _health(self, request: Request) -> Response:
@@ -78,7 +78,7 @@ class Routes:
         status = "down" if not is_alive else "degraded" if problems else "ok"
         state: dict[str, Any] = {"status": status, "model": served.name}
         if exchange.has_key:  # they name places and commands
-            state |= {"reference": served.runnable.reference} | ({"problems": problems} if problems else {})
+            state |= {"reference": served.resolved.reference} | ({"problems": problems} if problems else {})
         return JSONResponse(state, 200 if is_alive else 503)
 
     async def _show_metrics(self, request: Request) -> Response:

@@ -9,10 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tunelathe.engines import watchdog
-from tunelathe.engines.session import Capacity
 from tunelathe.errors import InputError
-from tunelathe.release.reference import Checkout, Runnable
+from tunelathe.inference import watchdog
+from tunelathe.inference.session import Capacity
+from tunelathe.registry.reference import Checkout, ResolvedReference
 from tunelathe.serve.room import Room
 
 logger = logging.getLogger(__name__)
@@ -26,13 +26,13 @@ class Size:
     context: int | None = None
 
 
-class Served:
+class LoadedVersion:
     """A version that is warm and can be asked. An engine that has less than `size` asks for gives what it has."""
 
     def __init__(self, checkout: Checkout, labels: list[str], size: Size) -> None:
         self.checkout = checkout
-        self.runnable = checkout.runnable
-        self.name = name_of(self.runnable)
+        self.resolved = checkout.resolved
+        self.name = name_of(self.resolved)
         self.labels = labels
         self.since = int(time.time())
         self.users = 0
@@ -77,7 +77,7 @@ class Served:
                     logger.warning("The engine of %s hung, and was stopped.", self.name)
 
 
-def name_of(runnable: Runnable) -> str:
+def name_of(resolved: ResolvedReference) -> str:
     """What replies call a version: NAME@NUMBER, or the engine's name for a run's."""
-    owner, _, title = runnable.reference.partition("/")
+    owner, _, title = resolved.reference.partition("/")
     return owner if "@" in owner else title

@@ -15,10 +15,10 @@ from tunelathe.errors import InputError, TransientError, TunelatheError
 from tunelathe.files import file_sha256
 from tunelathe.models.load import best_device
 from tunelathe.progress import Progress
-from tunelathe.train.distributed.launch import Outcome, train_in_processes
 from tunelathe.train.distributed.nodes import Rendezvous
 from tunelathe.train.distributed.parallel import World
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
+from tunelathe.train.launch import Outcome, train_in_processes
 from tunelathe.train.loop import Training
 from tunelathe.train.state import HISTORY
 from tunelathe.work.base import Context, Inputs, Peers, Result

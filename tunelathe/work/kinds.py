@@ -149,7 +149,7 @@ class EngineWork(Work):
 
 class Convert(EngineWork):
     stage = "convert"
-    function = "tunelathe.engines.build:convert"
+    function = "tunelathe.backends.build:convert"
     handles_text = False
 
     engine: AnyEngine
@@ -162,7 +162,7 @@ class Convert(EngineWork):
 
 class Build(EngineWork):
     stage = "build"
-    function = "tunelathe.engines.build:build"
+    function = "tunelathe.backends.build:build"
     handles_text = False
     version = 6
 

@@ -1,0 +1,1 @@
+"""Builds engines and opens them: ONNX Runtime, GGUF and TensorRT-LLM."""

@@ -1,0 +1,123 @@
+"""Generation through `llama-server`. Only its own route, not the OpenAI-style one, answers with token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tunelathe.backends.connection import Address
+from tunelathe.backends.server import ServerSession
+from tunelathe.errors import InputError
+from tunelathe.inference.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
+from tunelathe.process import Program
+
+_LIKELIEST = 512
+# The server parses even a plain completion as a chat message, and fails the request if that is not valid UTF-8.
+_PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
+_SAMPLING_OPTIONS = """
+    adaptive_decay adaptive_target cache_prompt dry_allowed_length dry_base dry_multiplier dry_penalty_last_n
+    dry_sequence_breakers dynatemp_exponent dynatemp_range frequency_penalty grammar ignore_eos json_schema
+    logit_bias lora min_keep min_p mirostat mirostat_eta mirostat_tau n_cache_reuse n_discard n_indent n_keep
+    presence_penalty repeat_last_n repeat_penalty response_format samplers t_max_predict_ms top_n_sigma typical_p
+    xtc_probability xtc_threshold
+"""
+_ROUTE_OPTIONS = """
+    add_generation_prompt backend_sampling continue_final_message grammar_lazy grammar_triggers logprobs n n_cmpl
+    n_predict n_probs parallel_tool_calls parse_tool_calls post_sampling_probs preserved_tokens reasoning_format
+    return_tokens thinking_budget_tokens tool_choice top_logprobs
+"""
+
+
+class LlamaSession(ServerSession):
+    fields = {"chat_parser": _PARSE_NOTHING}
+    timing_fields = {"cache_prompt": False}
+    sampling_options = frozenset(_SAMPLING_OPTIONS.split())
+    route_options = frozenset(_ROUTE_OPTIONS.split())
+
+    def __init__(
+        self, address: Address, stop_ids: list[int], program: Program, key: str, *, shares_context: bool
+    ) -> None:
+        super().__init__(address, stop_ids, program, key)
+        settings = self._call("/props")
+        self.slots = settings["total_slots"]
+        self.context_length = settings["default_generation_settings"]["n_ctx"]
+        self.shared_tokens = self.context_length if shares_context else None
+        self._control_texts: dict[int, str] = {}
+
+    def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
+        """Predict with a request for each token. The server keeps the prompt, so each computes only one more."""
+        rows = [self._likeliest(prompt + answer[:length]) for length in range(len(answer))]
+        table = np.full((len(rows), 1 + max(max(row) for row in rows)), np.nan)
+        for place, row in enumerate(rows):
+            table[place, list(row)] = list(row.values())
+        return NextTokens(np.nanargmax(table, -1).tolist(), table)
+
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+        request = self._request(prompt, max_new_tokens, stream=True, **_sampling_fields(sampling))
+        stopped_at = None
+        for event in self._events("/completion", request):
+            if event["stop"]:
+                continue  # to the stream's end, which follows
+            if stopped_at and not sampling.extra.get("ignore_eos"):  # at a stop token that the file has no room for
+                return Ending(stopped_at, stopped=True)
+            if set(event["tokens"]) & set(self._stop_ids):
+                stopped_at = event["tokens_predicted"]
+            else:
+                text = event["content"] or "".join(map(self._control_text, event["tokens"]))
+                on_text(text, event["tokens_predicted"])
+        return Ending(event["tokens_predicted"], event["stop_type"] == "eos")
+
+    def _control_text(self, token: int) -> str:
+        """The text of a control token, which the server leaves out and which may mark a part of the reply."""
+        if token not in self._control_texts:
+            self._control_texts[token] = self.decode([token])
+        return self._control_texts[token]
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special": False, "parse_special": True}
+        return [self._call("/tokenize", {"content": text} | options)["tokens"] for text in texts]
+
+    def start_ids(self) -> list[int]:
+        """The BOS that the server puts before text that no template wraps, if it does."""
+        return list(self._call("/tokenize", {"content": "", "add_special": True})["tokens"][:1])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._call("/detokenize", {"tokens": list(ids)})["content"])
+
+    def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply:
+        answer = self._complete(prompt, max_new_tokens)  # streamed, it leaves out tokens that end inside a character
+        stopped = answer["stop_type"] == "eos"
+        return self._without_stop(answer["tokens"][:-1] if stopped else answer["tokens"], stopped=stopped)
+
+    def _likeliest(self, prompt: list[int]) -> dict[int, float]:
+        # The server gives no probabilities with a token that ends inside a character. So it is made to pick a stop
+        # token, which changes nothing in them: they are taken before any bias.
+        answer = self._complete(prompt, 1, n_probs=_LIKELIEST, logit_bias=[[self._stop_ids[0], 1e6]])
+        entries = answer["completion_probabilities"][0]["top_logprobs"]
+        return {entry["id"]: max(entry["logprob"], -104.0) for entry in entries}  # below that, float32 has only 0
+
+    def _complete(self, prompt: list[int], max_new_tokens: int, **fields: Any) -> Any:
+        return self._call("/completion", self._request(prompt, max_new_tokens, **fields))
+
+    def _request(self, prompt: list[int], max_new_tokens: int, **fields: Any) -> dict[str, Any]:
+        body = {"prompt": prompt, "n_predict": max_new_tokens, "temperature": 0, "return_tokens": True}
+        return body | self.fields | fields
+
+
+def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
+    fields = dict(sampling.extra)
+    if sampling.temperature:  # the server's own defaults would narrow the choice further than was asked
+        asked = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": 0}
+        fields = asked | {"seed": -1 if sampling.seed is None else sampling.seed} | fields
+    if wanted := fields.pop("response_format", None):
+        fields["json_schema"] = _schema_of(wanted)
+    return fields
+
+
+def _schema_of(wanted: Any) -> Mapping[str, Any]:
+    match wanted:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
+            return schema
+        case {"type": "json_object" | "json_schema"}:
+            return {"type": "object"}
+    raise InputError("The type of response_format must be text, json_object or json_schema.")

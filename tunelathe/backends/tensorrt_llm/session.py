@@ -1,0 +1,68 @@
+"""Generation through `trtllm-serve`, which rejects unknown fields and gives no probabilities by token id."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tunelathe.backends.server import ServerSession
+from tunelathe.errors import InputError
+from tunelathe.inference.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
+from tunelathe.process import Program
+from tunelathe.recipe.engines import TensorRtLlm
+
+_SAMPLING_OPTIONS = "frequency_penalty logit_bias min_p min_tokens presence_penalty repetition_penalty response_format"
+
+
+class TensorRtSession(ServerSession):
+    timing_fields = {"detokenize": False}
+    takes_named_call = True
+    sampling_options = frozenset(_SAMPLING_OPTIONS.split())
+
+    def __init__(
+        self, url: str, stop_ids: list[int], server: Program, engine: TensorRtLlm, encode: Callable[[list[str]], Any]
+    ) -> None:
+        super().__init__(url, stop_ids, server)
+        assert engine.max_seq_len is not None
+        self.context_length, self.slots = engine.max_seq_len, engine.max_batch_size
+        self._encode = encode
+
+    def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
+        prompts = (prompt + answer[:length] for length in range(len(answer)))
+        return NextTokens([self._tokens(each, 1, ignore_eos=True)[0][0] for each in prompts])
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """Tokenize in the server's own environment, since it has no route for this."""
+        ids: list[list[int]] = self._encode(texts)
+        return ids
+
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+        fields: dict[str, Any] = {
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }  # they mark its parts
+        if sampling.temperature:
+            fields |= {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
+        tokens, ending = 0, None
+        for chunk in self._chunks(prompt, max_new_tokens, stop_token_ids=self._stop_ids, **fields, **sampling.extra):
+            tokens = (chunk.get("usage") or {}).get("completion_tokens") or tokens + len(chunk["choices"])
+            for choice in chunk["choices"]:
+                on_text(choice.get("text") or "", tokens)
+                ending = choice.get("finish_reason") or ending
+        return Ending(tokens, ending == "stop")
+
+    def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply:
+        tokens, ending = self._tokens(prompt, max_new_tokens, stop_token_ids=self._stop_ids)
+        return self._without_stop(tokens, stopped=ending == "stop")
+
+    def _tokens(self, prompt: list[int], max_tokens: int, **fields: Any) -> tuple[list[int], str | None]:
+        tokens: list[int] = []
+        ending = None
+        for chunk in self._chunks(prompt, max_tokens, detokenize=False, **fields):
+            for choice in chunk["choices"]:
+                tokens += choice.get("token_ids") or []
+                ending = choice.get("finish_reason") or ending
+        return tokens, ending
+
+    def _chunks(self, prompt: list[int], max_tokens: int, **fields: Any) -> Iterator[dict[str, Any]]:
+        if len(prompt) >= self.context_length:
+            raise InputError(f"A prompt of {len(prompt)} tokens fills the engine's max_seq_len. Raise that.")
+        return super()._chunks(prompt, min(max_tokens, self.context_length - len(prompt)), **fields)

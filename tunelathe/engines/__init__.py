@@ -1,1 +1,0 @@
-"""Inference engines: one module for each backend, behind the protocols in `protocol`."""

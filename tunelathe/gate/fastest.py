@@ -1,0 +1,46 @@
+"""Chooses the fastest engine that passes every rule of the gate, and says why each other one lost."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tunelathe.gate.rules import Finding
+
+_NEAR_TIE = 1.1  # timings differ by about this much from run to run
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    milliseconds: float | None
+    """Its median held-out request."""
+    findings: list[Finding]
+    is_like_production: bool = False
+
+    @property
+    def faults(self) -> list[str]:
+        failed = [finding.text for finding in self.findings if not finding.passed]
+        return failed + ([] if self.milliseconds else ["It was not timed."])
+
+
+def choose_fastest(contenders: Sequence[Contender]) -> tuple[Contender, Finding]:
+    """If none passes, the one with the fewest faults is returned, with a finding that fails."""
+    ranked = sorted(contenders, key=lambda each: (len(each.faults), each.milliseconds or math.inf))
+    chosen = fastest = ranked[0]
+    if fastest.faults:
+        text = "No engine passes every rule." + ("" if fastest.milliseconds else f" {fastest.name} was not timed.")
+    else:
+        slowest = _NEAR_TIE * (fastest.milliseconds or 0)
+        near = [each for each in ranked if not each.faults and (each.milliseconds or 0) <= slowest]
+        chosen = next((each for each in near if each.is_like_production), fastest)
+        how = "the fastest" if chosen is fastest else "production's kind, and nearly the fastest"
+        text = (
+            f"{chosen.name} is {how} of the engines that pass every rule, at {chosen.milliseconds:,.1f} ms a request."
+        )
+    lost = {
+        each.name: " ".join(each.faults) or f"It takes {each.milliseconds:,.1f} ms."
+        for each in ranked
+        if each is not chosen
+    }
+    text += "".join(f" {name} lost: {why}" for name, why in lost.items())
+    return chosen, Finding(rule="fastest", passed=not chosen.faults, text=text, figures={"lost": lost})

@@ -1,0 +1,1 @@
+"""Asks a model, whether it is loaded here or answers at an endpoint."""

@@ -1,0 +1,167 @@
+"""The one way to ask a model, for scoring, `chat`, `serve` and Python: render as training did, generate, and parse."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from tunelathe.data.defaults import Defaults, Turns
+from tunelathe.data.render import Renderer
+from tunelathe.data.replies import ParsedReply, ReplyParser
+from tunelathe.errors import InputError
+from tunelathe.inference.chat_model import ChatAnswer, Question
+from tunelathe.inference.conversation import Conversation, SystemMark, SystemPrompts, read_conversation
+from tunelathe.inference.prompts import Prompt, PromptWriter, check_fits
+from tunelathe.inference.session import GREEDY, Ending, Sampling, Session
+from tunelathe.models.tokenizer import Tokenizer
+from tunelathe.progress import OnProgress, Progress
+
+FinishReason = Literal["stop", "tool_calls", "length"]
+OnGrowth = Callable[[str, str], None]
+"""Gets a reply's reasoning and its text as far as they are written, and then whole."""
+
+
+class ChatReply(ParsedReply):
+    """A parsed reply that also says why it ended, and whether it had the version's own system prompt."""
+
+    finish_reason: FinishReason = "stop"
+    system_prompt: SystemMark | None = None
+
+
+class _StopText(Exception):
+    """A reply has reached one of the caller's stop strings."""
+
+
+class LocalChatModel:
+    """A loaded model or engine, with its chat template."""
+
+    def __init__(self, session: Session, tokenizer: Tokenizer) -> None:
+        self.session = session
+        self.tokenizer = tokenizer
+        self.parser = ReplyParser.of(tokenizer)
+        self.renderer = Renderer(tokenizer.template, tokenizer.stops, tokenizer.control_tokens.values())
+        self.defaults = Defaults()
+        self.system_prompts: SystemPrompts | None = None
+        self._writer = PromptWriter(tokenizer, self.renderer)
+
+    def read(self, messages: Turns, tools: Turns | None, options: Mapping[str, Any] | None) -> Conversation:
+        """Read a caller's messages, in any spelling that training reads, and fill in the defaults."""
+        return read_conversation(messages, tools, options, self.defaults, self.system_prompts)
+
+    def prompt(self, messages: Turns, tools: Turns | None = None, options: Mapping[str, Any] | None = None) -> Prompt:
+        """Render and tokenize turns that have been read, with the defaults. `options` are chat_template_kwargs."""
+        return self._writer.write(*self.defaults.fill(messages, tools, options), self.session.context_length)
+
+    def limit_for(self, prompt_tokens: int, asked: int | None) -> int:
+        """The most tokens in a reply: what was asked for or else the version's cap, as far as the context has room."""
+        return min(asked or self.defaults.reply_cap, self.session.context_length - prompt_tokens)
+
+    def reply_to(
+        self,
+        messages: Turns,
+        tools: Turns | None = None,
+        options: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+        on_growth: OnGrowth | None = None,
+    ) -> ChatReply:
+        """Answer a caller's messages, as `serve` would."""
+        if limit is not None and limit < 1:
+            raise InputError(f"max_new_tokens is {limit}, and must be at least 1.")
+        conversation = self.read(messages, tools, options)
+        prompt = self.prompt(conversation.messages, conversation.tools, conversation.options)
+        reply = self.ask(prompt, limit, on_growth)
+        reply.system_prompt = conversation.system_mark
+        return reply
+
+    def ask(self, prompt: Prompt, limit: int | None = None, on_growth: OnGrowth | None = None) -> ChatReply:
+        """Stream one greedy reply."""
+
+        def show(text: str) -> None:
+            if on_growth:
+                on_growth(*self.parser.so_far(text, prompt.text))
+
+        text, ending = self.write(prompt.ids, self.limit_for(len(prompt.ids), limit), show)
+        reply = self.parse(text, ending, prompt)
+        if on_growth:
+            on_growth(reply.reasoning, reply)
+        return reply
+
+    def parse(self, text: str, ending: Ending, prompt: Prompt) -> ChatReply:
+        parsed = self.parser.parse(text, prompt.text, prompt.tools)
+        reply = ChatReply(parsed)
+        vars(reply).update(vars(parsed))
+        if not ending.stopped:
+            reply.finish_reason = "length"
+        elif parsed.tool_calls:
+            reply.finish_reason = "tool_calls"
+        return reply
+
+    def write(
+        self,
+        prompt: list[int],
+        limit: int,
+        on_growth: Callable[[str], None],
+        sampling: Sampling = GREEDY,
+        stops: Sequence[str] = (),
+        *,
+        continues: bool = False,
+    ) -> tuple[str, Ending]:
+        """Generate text, up to the first of `stops`. It is a turn of its own, unless it `continues` the prompt's text.
+
+        At each step `on_growth` gets the text so far, less any end that may become a stop.
+        """
+        written, count, lead = "", 0, "" if continues else self._dropped_lead
+        any_stop, longest = re.compile("|".join(map(re.escape, stops))), max(map(len, stops), default=0)
+
+        def keep(piece: str, tokens: int) -> None:
+            nonlocal written, count, lead
+            if piece:
+                piece, lead = piece.removeprefix(lead), ""
+            start, written, count = max(0, len(written) - longest), written + piece, tokens
+            if stops and (found := any_stop.search(written, start)):
+                written = written[: found.start()]
+                raise _StopText
+            ends = range(max(0, len(written) - longest), len(written))
+            on_growth(written[: next((at for at in ends if any(s.startswith(written[at:]) for s in stops)), None)])
+
+        try:
+            ending = self.session.stream(prompt, limit, keep, sampling)
+        except _StopText:
+            ending = Ending(count, stopped=True)
+        return written, ending
+
+    @functools.cached_property
+    def _dropped_lead(self) -> str:
+        """The space that this tokenizer drops before a text's first word, as it did in the scored replies."""
+        ids, decode = self.tokenizer.encode(["a b"])[0], self.tokenizer.decode
+        return "" if decode(ids + ids[-1:]) == decode(ids) + decode(ids[-1:]) else " "
+
+    def answer(self, questions: Sequence[Question], limit: int, progress: OnProgress) -> list[ChatAnswer]:
+        prompts, refusals = [], dict[int, ChatAnswer]()
+        for at, question in enumerate(questions):
+            try:
+                prompts.append(self._fitting_prompt(question))
+            except InputError as error:
+                prompts.append(Prompt("", []))
+                refusals[at] = ChatAnswer(ParsedReply(), refusal=str(error))
+        return [refusals.get(at, each) for at, each in enumerate(self.ask_all(prompts, limit, progress))]
+
+    def _fitting_prompt(self, question: Question) -> Prompt:
+        if question.messages:
+            return self.prompt(question.messages, question.tools, question.options)
+        (ids,) = self.tokenizer.encode([question.text])
+        check_fits(len(ids), self.session.context_length)
+        return Prompt(question.text, ids, question.tools)
+
+    def ask_all(self, prompts: Sequence[Prompt], limit: int, progress: OnProgress) -> list[ChatAnswer]:
+        """Each prompt's reply. Prompts of like length share a batch."""
+        order = sorted((at for at, prompt in enumerate(prompts) if prompt.ids), key=lambda at: len(prompts[at].ids))
+        written = [("", False)] * len(prompts)
+        size = self.session.batch_size(max((len(prompt.ids) for prompt in prompts), default=0) + limit)
+        for start in range(0, len(order), size):
+            progress(Progress(done=start, total=len(order), unit="row"))
+            batch = order[start : start + size]
+            for at, reply in zip(batch, self.session.generate([prompts[at].ids for at in batch], limit), strict=True):
+                written[at] = self.tokenizer.decode(reply.token_ids), reply.stopped
+        pairs = zip(prompts, written, strict=True)
+        return [ChatAnswer(self.parser.parse(text, each.text, each.tools), stopped) for each, (text, stopped) in pairs]

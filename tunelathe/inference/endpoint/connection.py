@@ -1,0 +1,118 @@
+"""Sends requests to an endpoint, each within a time and a size, and again while its fault may pass."""
+
+import contextlib
+import email.utils
+import random
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import anyio
+import anyio.from_thread
+import httpx2
+
+from tunelathe.errors import TransientError, UnreachableError
+from tunelathe.inference.endpoint.message import Completion
+from tunelathe.inference.endpoint.outcome import AskAgain, EndOfRun, Outcome, RowFault, outcome_of
+from tunelathe.site.endpoint import Endpoint
+
+MOST_REPLY_BYTES = 8 * 2**20
+_TOO_LARGE = EndOfRun(f"gave a reply over the limit of {MOST_REPLY_BYTES >> 20} MiB. Check its server.")
+_FIRST_WAIT_SECONDS = 0.5
+_LONGEST_WAIT_SECONDS = 8
+_LONGEST_TOLD_WAIT_SECONDS = 120
+_SHORTEST_SECRET = 12
+
+_Exchanged = tuple[Outcome, Mapping[str, str] | None]
+"""What came of one try, and the response's headers if it was read to its end."""
+
+
+@contextlib.contextmanager
+def connect(endpoint: Endpoint) -> Iterator["Connection"]:
+    """Requests run on an event loop of their own, since only there can a limit cover the whole of one."""
+    key = endpoint.key()
+    client = httpx2.AsyncClient(
+        headers={"Authorization": f"Bearer {key or 'none'}"},
+        timeout=None,
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=endpoint.concurrency),
+        follow_redirects=True,
+    )
+    with anyio.from_thread.start_blocking_portal() as portal, portal.wrap_async_context_manager(client):
+        yield Connection(endpoint, client, portal)
+
+
+class Connection:
+    """The way to one endpoint, which several threads may use at once."""
+
+    def __init__(self, endpoint: Endpoint, client: httpx2.AsyncClient, portal: anyio.from_thread.BlockingPortal):
+        self._endpoint = endpoint
+        self._client = client
+        self._portal = portal
+        self._key = (endpoint.key() or "").encode()
+        self._closing = threading.Event()
+
+    def give_up(self) -> None:
+        """Let the requests under way end, and send none again."""
+        self._closing.set()
+
+    def send(self, request: dict[str, Any]) -> Completion | RowFault | EndOfRun:
+        """The outcome of a request. A fault that outlasts the endpoint's `retries` is raised."""
+        earlier = None
+        for attempt in range(self._endpoint.retries + 1):
+            exchanged: _Exchanged = self._portal.call(self._exchange, request)
+            outcome, headers = exchanged
+            if not isinstance(outcome, AskAgain):
+                return outcome
+            if outcome.unconfirmed and outcome == earlier:
+                return outcome.unconfirmed
+            earlier = outcome
+            seconds = 0 if outcome.unconfirmed else _wait_seconds(attempt, headers or {})
+            if attempt == self._endpoint.retries or self._closing.wait(seconds):
+                break
+        assert earlier is not None
+        said = f"{self._endpoint.url} {earlier.reason}"
+        if headers is None:
+            raise UnreachableError(said)
+        raise TransientError(f"{said} Its answers so far are stored. Try again, or lower its `concurrency`.")
+
+    async def _exchange(self, request: dict[str, Any]) -> _Exchanged:
+        url = f"{self._endpoint.url}/chat/completions"
+        seconds = self._endpoint.timeout_seconds
+        body = bytearray()
+        try:
+            with anyio.fail_after(seconds):
+                async with self._client.stream("POST", url, json=request) as response:
+                    async for chunk in response.aiter_bytes():
+                        body += chunk
+                        if len(body) > MOST_REPLY_BYTES:
+                            return _TOO_LARGE, None
+        except TimeoutError:
+            return AskAgain(f"gave no whole reply within the {seconds:g} s of its `timeout_seconds`."), None
+        except httpx2.RequestError as error:
+            cause = str(error).rstrip(".") or type(error).__name__
+            return AskAgain(f"does not answer ({cause}). Check the endpoint's `url`, and its server."), None
+        return outcome_of(response.status_code, self._redacted(bytes(body))), response.headers
+
+    def _redacted(self, body: bytes) -> bytes:
+        """A server may quote the key. One that is short enough to be a word is no secret."""
+        return body.replace(self._key, b"[key]") if len(self._key) >= _SHORTEST_SECRET else body
+
+
+def _wait_seconds(attempt: int, headers: Mapping[str, str]) -> float:
+    """As long as the server says, or else twice as long each time."""
+    told = _told_seconds(headers)
+    if told > 0:
+        return min(told, _LONGEST_TOLD_WAIT_SECONDS)
+    seconds: float = min(_FIRST_WAIT_SECONDS * 2**attempt, _LONGEST_WAIT_SECONDS)
+    return seconds * random.uniform(0.75, 1)
+
+
+def _told_seconds(headers: Mapping[str, str]) -> float:
+    with contextlib.suppress(KeyError, ValueError):
+        return float(headers["retry-after-ms"]) / 1000
+    with contextlib.suppress(KeyError, ValueError):
+        return float(headers["retry-after"])
+    with contextlib.suppress(KeyError, ValueError):
+        return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    return 0

@@ -1,0 +1,54 @@
+"""Writes several replies at once with an engine that writes one at a time, by keeping a copy of it for each."""
+
+import contextlib
+import queue
+from collections.abc import Iterator
+
+from tunelathe.inference.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling, Session, Timing
+
+
+class SessionPool(Session):
+    """Hands each call to a session that is free."""
+
+    batching = "continuous"
+
+    def __init__(self, sessions: list[Session]) -> None:
+        self.slots = len(sessions)
+        self.context_length = sessions[0].context_length
+        self.watchdogs = [watchdog for session in sessions for watchdog in session.watchdogs]
+        self._sessions = sessions
+        self._free: queue.SimpleQueue[Session] = queue.SimpleQueue()
+        for session in sessions:
+            self._free.put(session)
+
+    @property
+    def is_alive(self) -> bool:
+        return all(session.is_alive for session in self._sessions)
+
+    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+        with self._session() as session:
+            return session.generate(prompts, max_new_tokens)
+
+    def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
+        with self._session() as session:
+            return session.timed(prompts, output_tokens)
+
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+        with self._session() as session:
+            return session.stream(prompt, max_new_tokens, on_text, sampling)
+
+    def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
+        with self._session() as session:
+            return session.next_tokens(prompt, answer)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        with self._session() as session:
+            return session.encode(texts)
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[Session]:
+        session = self._free.get()
+        try:
+            yield session
+        finally:
+            self._free.put(session)

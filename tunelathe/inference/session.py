@@ -1,0 +1,201 @@
+"""A loaded model or engine, as benchmarks and `chat` see it. It takes token ids: exactly what training saw."""
+
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+if TYPE_CHECKING:
+    from tunelathe.inference.watchdog import Watchdog
+    from tunelathe.models.tokenizer import ChatTokenizer
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a session will be asked for, so that a server can set memory aside."""
+
+    at_once: int | None = 1
+    """How many replies are written at once. None leaves it to the engine."""
+    tokens: int | None = None
+    """The longest prompt plus reply. None leaves it to the engine."""
+    served_as: str | None = None
+    """The model's name for the clients of `serve`. None where nothing is served."""
+    is_cold: bool = False
+    """Whether a server must write each token by itself, since drafts would flatter a timing of random text."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How each token is picked. At temperature 0 it is the likeliest."""
+
+    temperature: float = 0
+    top_p: float = 1
+    top_k: int = 0
+    """0 for no limit."""
+    seed: int | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Any of the session's `sampling_options`."""
+
+
+GREEDY = Sampling()
+BATCH_SIZE = 8
+OnStep = Callable[[list[int]], None]
+OnText = Callable[[str, int], None]
+"""Gets the text that a step adds, which may be none, and the count of tokens so far. Raising ends the generation."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a streamed reply ended."""
+
+    tokens: int
+    """With the stop token."""
+    stopped: bool
+
+
+@dataclass
+class Reply:
+    token_ids: list[int]
+    """Without the stop token."""
+    stopped: bool = False
+    """Whether the model ended the reply itself."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One request. Times are by `time.perf_counter`."""
+
+    sent: float
+    first_token: float
+    last_token: float
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class NextTokens:
+    """What a model would write at each place of an answer, having been given the answer up to there."""
+
+    best: list[int]
+    log_probabilities: Any = None
+    """A NumPy array with a row for each place. NaN or no column for tokens that a server leaves out; None for all."""
+
+    @classmethod
+    def from_logits(cls, logits: Any) -> "NextTokens":
+        import numpy as np
+
+        shifted = np.asarray(logits, np.float64) - logits.max(-1, keepdims=True)
+        return cls(shifted.argmax(-1).tolist(), shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+
+class Session(ABC):
+    """A loaded model that takes token ids. Only `stream` can sample; the rest is greedy."""
+
+    batching: ClassVar[Literal["none", "continuous"]]
+    """How it serves. A continuous session may be called from several threads; any other writes one reply at a time."""
+    sampling_options: ClassVar[frozenset[str]] = frozenset()
+    """The options of a request that it honours beyond Sampling's own."""
+    context_length: int
+    """The most tokens in a prompt and its reply."""
+    slots = 1
+    """How many replies it streams at once."""
+    shared_tokens: int | None = None
+    """The size of a context that all its slots share, which the caller must keep them within."""
+    watchdogs: Sequence["Watchdog"] = ()
+    """One for each outside program that it runs on."""
+
+    @property
+    def is_alive(self) -> bool:
+        return True
+
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Mark a block in which its server, if it has one, owes us something."""
+        return contextlib.nullcontext()
+
+    def batch_size(self, tokens: int) -> int:
+        """How many prompts to give `generate` at once, if a prompt and its reply take at most so many tokens."""
+        return BATCH_SIZE
+
+    @abstractmethod
+    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+        """Replies to all the prompts at once."""
+
+    @abstractmethod
+    def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
+        """Send all the prompts at once, as clients of `serve` would, and write on past any stop token."""
+
+    @abstractmethod
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+        """Write one reply as text that continues the prompt, so its first word keeps any space before it."""
+
+    @abstractmethod
+    def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens: ...
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """What the engine's own tokenizer makes of rendered prompts."""
+
+
+class BatchSession(Session):
+    """A session for a runtime that gives one token for every prompt at each step."""
+
+    batching = "none"
+
+    def __init__(self, tokenizer: "ChatTokenizer") -> None:
+        self._tokenizer = tokenizer
+
+    @abstractmethod
+    def _decode(
+        self,
+        prompts: list[list[int]],
+        steps: int,
+        on_step: OnStep,
+        sampling: Sampling = GREEDY,
+        *,
+        ignore_stop: bool = False,
+    ) -> None: ...
+
+    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+        if len(prompts) > 1 and max(map(len, prompts)) + max_new_tokens > self.context_length:
+            # A batch ends when its longest row fills the context, which would cut the others short.
+            return [self.generate([prompt], max_new_tokens)[0] for prompt in prompts]
+        replies = [Reply([]) for _ in prompts]
+
+        def collect(tokens: list[int]) -> None:
+            for reply, token in zip(replies, tokens, strict=True):
+                reply.stopped = reply.stopped or token in self._tokenizer.stop_ids
+                if not reply.stopped:
+                    reply.token_ids.append(token)
+
+        self._decode(prompts, max_new_tokens, collect)
+        return replies
+
+    def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
+        sent = time.perf_counter()
+
+        def timing(prompt: list[int]) -> Timing:
+            times: list[float] = []
+            self._decode([prompt], output_tokens, lambda _: times.append(time.perf_counter()), ignore_stop=True)
+            return Timing(sent, times[0], times[-1], len(times))
+
+        return [timing(prompt) for prompt in prompts]
+
+    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+        from tokenizers.decoders import DecodeStream
+
+        tokenizer, written, pieces = self._tokenizer, list[int](), list[str]()
+        lead = tokenizer.encode(["a"])[0]  # a decoder drops the space before its first word
+        decoder = DecodeStream(lead, skip_special_tokens=False)  # it holds back the bytes of an unfinished character
+
+        def show(tokens: list[int]) -> None:
+            written.extend(tokens)
+            if tokens[0] not in tokenizer.stop_ids:
+                pieces.append(decoder.step(tokenizer.backend, tokens[0]) or "")
+                on_text(pieces[-1], len(written))
+
+        self._decode([prompt], max_new_tokens, show, sampling)
+        whole = tokenizer.decode(lead + written[: len(pieces)]).removeprefix(tokenizer.decode(lead))
+        if rest := whole[sum(map(len, pieces)) :]:
+            on_text(rest, len(written))
+        return Ending(len(written), len(written) > len(pieces))

@@ -1,0 +1,1 @@
+"""Scores one reply against its answer."""

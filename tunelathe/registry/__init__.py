@@ -1,0 +1,1 @@
+"""Turns results into versions, and finds and opens the version that a name means."""

@@ -1,0 +1,111 @@
+"""Finds what a REF names, and opens it on this machine."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import TypeAdapter
+
+from tunelathe.backends.protocol import tokenizer_folder
+from tunelathe.data.defaults import Defaults
+from tunelathe.errors import InputError, suggestion
+from tunelathe.inference.conversation import SystemPrompts
+from tunelathe.inference.session import Capacity
+from tunelathe.pipeline.records import find_run
+from tunelathe.recipe.engines import AnyEngine
+from tunelathe.registry.defaults import defaults_of, system_prompts_of
+from tunelathe.registry.versions import version_of
+from tunelathe.site.machine import this_machine
+from tunelathe.site.model import Site
+from tunelathe.store.registry import Version, find_version
+from tunelathe.store.scratch import scratch_folder
+from tunelathe.store.store import Store
+from tunelathe.work.base import Context
+
+if TYPE_CHECKING:
+    from tunelathe.inference.chat import LocalChatModel
+
+
+@dataclass(frozen=True)
+class ResolvedReference:
+    reference: str
+    """In full, as RUN/NAME or MODEL@NUMBER/NAME."""
+    version: Version
+    model_name: str | None = None
+    """The name in the registry that it has, or that its run would give it."""
+
+    @property
+    def engine(self) -> AnyEngine | None:
+        """None for a Hugging Face folder."""
+        return TypeAdapter(AnyEngine).validate_python(self.version.engine) if self.version.engine else None
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """A version's files on this machine, and how it is asked. Opening it needs the store no more."""
+
+    resolved: ResolvedReference
+    folder: Path
+    context: Context
+    defaults: Defaults
+    system_prompts: SystemPrompts | None
+
+    @contextlib.contextmanager
+    def open(self, capacity: Capacity) -> Iterator["LocalChatModel"]:
+        from tunelathe.backends.opening import open_chat
+
+        tokenizer = tokenizer_folder(self.folder)
+        with open_chat(self.resolved.engine, self.folder, tokenizer, self.context, capacity) as chat:
+            chat.defaults = self.defaults
+            chat.system_prompts = self.system_prompts
+            yield chat
+
+
+def resolve(store: Store, reference: str) -> ResolvedReference:
+    """Find what a REF names: a run or NAME@ALIAS, alone for what would ship, or followed by /ENGINE or /model."""
+    owner, _, name = reference.partition("/")
+    if "@" in owner:
+        log, version = find_version(store, owner)
+        version = _part_of(version, name, owner)
+        return ResolvedReference(f"{log.name}@{version.number}/{version.title}", version, log.name)
+    record = find_run(store, owner)
+    version = version_of(record, name)
+    return ResolvedReference(f"{record.run}/{version.title}", version, record.name)
+
+
+def _part_of(version: Version, name: str, owner: str) -> Version:
+    if name in ("", version.title) or (name == "engine" and version.engine):
+        return version
+    if name == "model" and "model" in version.folders:
+        folders = {key: digest for key, digest in version.folders.items() if key != "engine"}
+        return version.model_copy(update={"title": "model", "engine": None, "folders": folders, "quality": None})
+    parts = {version.title, *version.folders.keys() & {"model"}}
+    raise InputError(f"{owner} has nothing called '{name}'. {suggestion(name, parts)}")
+
+
+@contextlib.contextmanager
+def checked_out(store: Store, resolved: ResolvedReference, site: Site) -> Iterator[tuple[Path, Context]]:
+    with scratch_folder() as scratch:
+        folder = store.blobs.get_folder(resolved.version.digest, scratch / "files")
+        yield folder, Context(scratch, machine=this_machine(site.tools))
+
+
+@contextlib.contextmanager
+def checkout_of(store: Store, resolved: ResolvedReference, site: Site) -> Iterator[Checkout]:
+    """Bring a version to this machine, with its defaults, until the block ends."""
+    defaults = defaults_of(store, resolved.version)
+    name = resolved.model_name
+    system_prompts = system_prompts_of(store, name, resolved.version, defaults) if name else None
+    with checked_out(store, resolved, site) as (folder, context):
+        yield Checkout(resolved, folder, context, defaults, system_prompts)
+
+
+@contextlib.contextmanager
+def loaded(
+    store: Store, resolved: ResolvedReference, site: Site, capacity: Capacity | None = None
+) -> Iterator["LocalChatModel"]:
+    """Load a version with its defaults."""
+    with checkout_of(store, resolved, site) as checkout, checkout.open(capacity or Capacity()) as chat:
+        yield chat

@@ -1,0 +1,217 @@
+"""`evaluate` and `compare`: pins the models and the data that they name, and makes their steps and their results."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tunelathe.data.fetch import pin_data
+from tunelathe.errors import InputError
+from tunelathe.metrics.built_in import METRICS
+from tunelathe.pipeline.pins import Pins
+from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by
+from tunelathe.pipeline.result import scores_of
+from tunelathe.pipeline.run import Observer, Run
+from tunelathe.pipeline.scoring import PinnedModel, pin_base_model, pin_endpoint, pin_scoring
+from tunelathe.recipe.base import Settings
+from tunelathe.recipe.benchmark import Benchmark
+from tunelathe.recipe.data import Data, Source
+from tunelathe.recipe.model import Recipe
+from tunelathe.registry.defaults import defaults_of, defaults_of_run
+from tunelathe.registry.reference import resolve
+from tunelathe.runs.driver import new_run_id
+from tunelathe.site.machine import Place
+from tunelathe.site.model import Site, place, training_labels
+from tunelathe.store.store import Store
+from tunelathe.work.kinds import Generate, Predict, ReadRows
+from tunelathe.work.step import (
+    BASE_WEIGHTS,
+    DATA,
+    DATA_FILES,
+    EVAL_ROWS,
+    FETCH_DATA,
+    TOKENIZE,
+    TOKENIZER,
+    Output,
+    Step,
+    StepId,
+    Subject,
+)
+
+_ENDPOINT = "endpoint:"
+_ROWS = StepId(DATA, "rows")
+_CASES, ROW_COLUMNS = Output(_ROWS, "eval"), Output(_ROWS, "columns")
+
+
+class Evaluation(Settings):
+    """What `--set` can reach: the keys of one source, and those of a recipe's `benchmark`."""
+
+    data: Source | None = None
+    benchmark: Benchmark = Benchmark()
+
+
+@dataclass(frozen=True)
+class EvaluatedModel:
+    """What a REF names."""
+
+    respondent: PinnedModel
+    reference: str
+    """In full."""
+    record: RunRecord | None = None
+    """Of the run that made it."""
+    defaults: dict[str, Any] | None = None
+
+
+class Evaluator:
+    def __init__(self, references: Sequence[str], settings: Evaluation, site: Site, store: Store) -> None:
+        self._settings, self._site, self._store, self._notices = settings, site, store, list[str]()
+        self.models = [self._find(reference) for reference in dict.fromkeys(references)]
+        if not self.models:
+            raise InputError("Name at least one model.")
+
+    def begin_scoring(self, observer: Observer, held_out_of: EvaluatedModel | None = None) -> Run:
+        """Open the run that scores every model: on the data, or else on the held-out rows of a model's own run."""
+        benchmark, record = self._settings.benchmark, (held_out_of or self._first_trained).record
+        metrics = benchmark.metrics
+        if record and "metrics" not in benchmark.model_fields_set:
+            metrics = [name for name in Recipe.model_validate(record.recipe).metrics if name in METRICS] or metrics
+        site, metrics = self._site, list(dict.fromkeys(metrics))
+        scoring = pin_scoring(metrics, benchmark.judge, self._place(), site, self._store, site.access(), self._notices)
+        steps = scoring.fetching() + (self.reading(with_answers=True) if self._settings.data else [])
+        for model in self.models:
+            if self._settings.data:
+                scored = scoring.steps(self.asking(model, Generate, retokenize=True), ROW_COLUMNS)
+            else:
+                scored = scoring.steps(*self._asking_held_out(model, record))
+            steps += model.respondent.fetching() + scored
+        return self.begin("evaluate", steps, observer)
+
+    def scores(self, run: Run) -> dict[str, Any]:
+        results = [
+            {"reference": model.reference, "name": model.respondent.name, "labels": None, "confusions": None}
+            | scores_of(run.record, Subject("respondent", model.respondent.name))
+            for model in self.models
+        ]
+        return {"results": results} | account(run)
+
+    @property
+    def _first_trained(self) -> EvaluatedModel:
+        return next((model for model in self.models if model.record), self.models[0])
+
+    def _find(self, reference: str) -> EvaluatedModel:
+        site, store, (owner, _, part) = self._site, self._store, reference.partition("/")
+        if reference.startswith(_ENDPOINT):
+            return EvaluatedModel(
+                pin_endpoint(reference.removeprefix(_ENDPOINT), reference, site, site.access()), reference
+            )
+        if self._is_base_model(reference):
+            source = str(folder.absolute()) if (folder := Path(reference).expanduser()).exists() else reference
+            return EvaluatedModel(
+                pin_base_model(source, reference, self._place(), store, site.access(), self._notices), source
+            )
+        if part == "base":
+            record = find_run(store, owner)
+            if TOKENIZE not in record.done or record.recipe["train"]["added_tokens"]:
+                raise InputError(f"Run {record.run} has no tokenizer for its base model. Name that model itself.")
+            folders = {"weights": record.digest(BASE_WEIGHTS), "tokenizer": record.digest(TOKENIZER)}
+            base = PinnedModel(name=reference, folders=folders, place=self._place())
+            return EvaluatedModel(base, f"{record.run}/base", record, defaults_of_run(store, record).model_dump())
+        resolved = resolve(store, reference)
+        version, engine, maker = resolved.version, resolved.engine, made_by(store, resolved.version)
+        if maker and maker.recipe["train"]["objective"] == "rm":
+            raise InputError(f"{reference} is a reward model, which writes no replies. Use `tunelathe.load_model`.")
+        respondent = PinnedModel(
+            name=reference,
+            folders={"engine" if engine else "weights": version.digest, "tokenizer": version.folders["tokenizer"]},
+            engine=engine,
+            toolchain=version.toolchain,
+            place=self._place(engine.needed_labels if engine else None),
+        )
+        return EvaluatedModel(respondent, resolved.reference, maker, defaults_of(store, version).model_dump())
+
+    def _is_base_model(self, reference: str) -> bool:
+        """Whether a REF is a folder or a Hub id. RUN/ENGINE looks like OWNER/NAME, and comes first."""
+        if "://" in reference or reference.startswith(("/", ".", "~")):
+            return True
+        owner = reference.partition("/")[0]
+        with contextlib.suppress(InputError):
+            if "@" in owner or find_run(self._store, owner):
+                return False
+        return Path(reference).is_dir() or (
+            owner != reference and owner.partition(":")[0] != LATEST and not owner[:8].isdigit()
+        )
+
+    def _place(self, engine_labels: Sequence[str] | None = None) -> Place:
+        """Where a run would ask an engine that needs those labels, or else a model in torch."""
+        given = self._settings.benchmark.labels
+        if engine_labels is None:
+            return place(self._site, training_labels(self._site) if given is None else given, "Scoring")
+        return place(self._site, [*engine_labels, *(given or ())], "Asking the engine")
+
+    def reading(self, *, with_answers: bool) -> list[Step]:
+        source, trained = self._settings.data, None
+        assert source is not None
+        if source.samples or source.weight:
+            raise InputError("`samples` and `weight` are for training. Use data.max_samples to take the first rows.")
+        if source.teacher:
+            raise InputError("`teacher` is for a recipe's sources. To have a model answer a file, use `predict`.")
+        if record := self._first_trained.record:
+            data = Recipe.model_validate(record.recipe).data
+            trained = (data.sources("eval") or data.sources("train"))[0].columns
+        read = ReadRows(
+            source=source, with_answers=with_answers, trained_columns=trained if trained and trained.names else None
+        )
+        fetch = pin_data(Data(train=[source]), self._site.access(), self._notices)
+        return [Step(FETCH_DATA, fetch), Step(_ROWS, read, {"files": DATA_FILES})]
+
+    def asking(self, model: EvaluatedModel, kind: type[Generate | Predict], **settings: Any) -> Step:
+        """The step that asks a model as an application would. One that was not trained here is asked like the first."""
+        defaults = (model.defaults if model.record else None) or self._first_trained.defaults or {}
+        settings["defaults"] = {key: value for key, value in defaults.items() if value and key != "several"} or None
+        settings["max_new_tokens"] = self._settings.benchmark.max_new_tokens
+        settings |= self._as_teacher(model, self._first_trained.record)
+        return model.respondent.asking(model.respondent.step_id("replies"), kind, {"eval": _CASES}, **settings)
+
+    def _asking_held_out(self, model: EvaluatedModel, record: RunRecord | None) -> tuple[Step, str | None]:
+        """The step that a run and its gate use for those rows, so that their replies serve. And the rows' columns."""
+        if record is None or not record.metrics(TOKENIZE).get("eval_rows"):
+            raise InputError("There are no held-out rows of a run to score on. Give a file with --data.")
+        who, limit = model.respondent, self._settings.benchmark.max_new_tokens
+        settings = {
+            "max_new_tokens": limit or record.recipe["benchmark"]["max_new_tokens"],
+            "retokenize": who.folders.get("tokenizer") != record.digest(TOKENIZER),
+        }
+        step = who.asking(who.step_id("replies"), Generate, {}, **settings | self._as_teacher(model, record))
+        return replace(step, given=step.given | {"eval": record.digest(EVAL_ROWS)}), record.done[TOKENIZE].outputs.get(
+            "columns"
+        )
+
+    def _as_teacher(self, model: EvaluatedModel, student: RunRecord | None) -> dict[str, Any]:
+        """The settings under which a model taught that run, if it did."""
+        teachers = Pins.model_validate(student.pins).teachers.values() if student else []
+        for teacher in teachers:
+            taught_by = teacher.respondent
+            is_its_version = taught_by.model and taught_by.model.registered == model.reference.partition("/")[0]
+            if is_its_version or taught_by.is_same_model(model.respondent):
+                # A version's engine is not the weights under which the teacher's answers are stored.
+                teaching = teacher.teaching.model_copy(update={"weights": None} if is_its_version else {})
+                limit = self._settings.benchmark.max_new_tokens or teacher.settings.max_new_tokens
+                return {"teaching": teaching, "max_new_tokens": limit}
+        return {}
+
+    def begin(self, command: str, steps: list[Step], observer: Observer) -> Run:
+        self._store.storage.check_writable()
+        pins = Pins(access=self._site.access()).model_dump(mode="json")
+        name = f"_{command}"  # which no recipe can have
+        record = RunRecord(run=new_run_id(), name=name, is_evaluation=True, pins=pins, notices=self._notices)
+        return Run(self._site, self._store, record, observer, steps)
+
+
+def account(run: Run) -> dict[str, Any]:
+    """The `steps` and `notices` that every evaluation's JSON ends with."""
+    notices = list(run.record.notices)
+    for step in run.record.steps:
+        owner = f"{step.subject.name}: " if step.role == "replies" else ""
+        notices += [owner + notice for notice in step.notices]
+    return {"steps": [step.model_dump() for step in run.record.steps], "notices": list(dict.fromkeys(notices))}

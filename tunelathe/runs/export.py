@@ -1,0 +1,145 @@
+"""Brings a step's files out of the store. A model, an adapter or an engine gets its defaults and a model card."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tunelathe.environment import home
+from tunelathe.errors import DamagedStoreError, InputError
+from tunelathe.files import partial_beside
+from tunelathe.models.folder import ADAPTER_CONFIG
+from tunelathe.permissions import withhold
+from tunelathe.pipeline.records import RunRecord, find_run
+from tunelathe.pipeline.result import summarize
+from tunelathe.recipe.train import Train
+from tunelathe.registry.defaults import defaults_facts, defaults_of, write_defaults
+from tunelathe.registry.lineage import lineage, lineage_facts
+from tunelathe.registry.reference import ResolvedReference, resolve
+from tunelathe.registry.versions import version_of
+from tunelathe.report.markdown import escape, table
+from tunelathe.report.table import result_rows
+from tunelathe.store.registry import Version, find_version
+from tunelathe.store.store import Store
+from tunelathe.work.step import MERGE, built_engine
+from tunelathe.working_folders import remove_leftovers, staged_in
+
+CARD = "README.md"
+_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
+
+
+def export_files(store: Store, reference: str, name: str, target: Path) -> None:
+    """Copy one output into `target`, or several into a subfolder each. Nothing that is there is overwritten."""
+    registered = find_version(store, reference)[1] if "@" in reference else None
+    record = None if registered and registered.run is None else find_run(store, reference)
+    resolved = None
+    if record is None or (registered and name in ("engine", "model", registered.title)):
+        resolved = resolve(store, f"{reference}/{name}")
+    else:
+        step = record.named(name)
+        outputs = step.outputs
+        if step.id == MERGE or step.role == "engine":
+            resolved = resolve(store, f"{record.run}/{name}")
+        if not outputs:
+            raise InputError(
+                f"The step '{name}' has figures but no files. See them with `tunelathe show {record.run}`."
+            )
+    if resolved:
+        outputs = {name: resolved.version.digest}
+    with _written(target) as partial:
+        for output, digest in outputs.items():
+            store.blobs.get_folder(digest, partial / output if len(outputs) > 1 else partial, editable=True)
+        if record and (partial / ADAPTER_CONFIG).exists():
+            from tunelathe.runs.adapter import complete_adapter
+
+            complete_adapter(store, record, partial, target)
+            resolved = ResolvedReference(
+                f"{record.run}/{name}", Version(folders={"model": outputs["adapter"]}, run=record.run)
+            )
+        if resolved:
+            version = resolved.version
+            has_defaults = bool(record) and write_defaults(partial, version, defaults_of(store, version))
+            card = _model_card(store, resolved.reference, version, record, has_defaults)
+            (partial / CARD).write_text(card, encoding="utf-8")
+        else:
+            for path in (partial, *partial.rglob("*")):  # they hold rows
+                withhold(path)
+
+
+@contextlib.contextmanager
+def _written(target: Path) -> Iterator[Path]:
+    """A folder to fill, whose files are `target`'s once the block has succeeded."""
+    if target.name.lower().endswith(_ARCHIVES):
+        raise InputError(f"An export is a folder, and {target.name} names an archive. Name a folder, and pack that.")
+    if target.is_dir():
+        remove_leftovers(target)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} is in the way. Name a new or empty folder.")
+    with staged_in(target if target.exists() else target.parent) as partial:
+        yield partial
+        if target.exists():  # the folder itself stays: it may be a mount or the working directory
+            for path in partial.iterdir():
+                path.rename(target / path.name)
+        else:
+            partial.rename(target)
+
+
+def located_summary(store: Store, record: RunRecord) -> dict[str, Any]:
+    """The run's summary, with the `path` of each engine on this machine."""
+    summary = summarize(record, store.url)
+    for engine in summary["engines"]:
+        engine["path"] = None
+        try:
+            if record.status in ("completed", "refused") and (folder := _engine_folder(store, record, engine["name"])):
+                engine["path"] = str(folder)
+        except DamagedStoreError as error:
+            summary["notices"].append(str(error))
+    return summary
+
+
+def _engine_folder(store: Store, record: RunRecord, name: str) -> Path | None:
+    """A folder on this machine from which the engine can be loaded, unless that would take a download."""
+    digest = record.digest(built_engine(name))
+    folder = home() / "engines" / f"{record.name}-{name}-{digest[:8]}"
+    if not folder.exists():
+        if not store.blobs.is_local(digest):
+            return None
+        with partial_beside(folder) as partial:
+            version = version_of(record, name)
+            write_defaults(store.blobs.get_folder(digest, partial), version, defaults_of(store, version))
+            try:
+                partial.rename(folder)
+            except OSError:
+                if not folder.exists():  # otherwise a run beside this one was quicker
+                    raise
+    return folder
+
+
+def _model_card(store: Store, reference: str, version: Version, record: RunRecord | None, has_defaults: bool) -> str:
+    header: dict[str, object] = {"tags": ["tunelathe"]}
+    parts = [f"# {escape(reference)}", f"The digest of this version in its store is `{version.digest}`."]
+    if record is None:
+        parts.append("They were imported, so their training is not recorded.")
+    else:
+        origins, train = lineage(store, record), Train.model_validate(record.recipe["train"]).resolved().model_dump()
+        if origins["model"]["commit"]:
+            header["base_model"] = origins["model"]["source"]
+        facts = [("recipe", record.name), ("run", f"{record.run}, started {record.started}")]
+        facts += lineage_facts(origins, whole_paths=False)
+        parts += ["## How to ask it", table([["what", "default"], *map(list, defaults_facts(store, record))])]
+        parts.append(
+            "The chat template beside this card fills these in where a request gives none."
+            if has_defaults
+            else "The chat template beside this card cannot hold these, so send them with each request."
+        )
+        parts += ["## Made from", table([["what", "which"], *map(list, facts)])]
+        parts += ["The base model's licence and those of the data apply to these weights."]
+        if rows := result_rows(summarize(record, "")):
+            parts += ["## Measured on held-out rows", table(rows)]
+        asked = defaults_of(store, version).model_dump(exclude={"several"})
+        # Indented JSON cannot close the fence: each of its lines begins with a brace, a quote or a value.
+        settings = json.dumps({"defaults": asked, "train": train, "engine": version.engine}, indent=2)
+        parts += ["## Settings", f"```json\n{settings}\n```"]
+    front = "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items())
+    return f"---\n{front}---\n\n" + "\n\n".join(parts) + "\n"

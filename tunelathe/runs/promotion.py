@@ -1,0 +1,25 @@
+"""Moves an alias by hand."""
+
+from typing import Any
+
+from tunelathe.errors import InputError
+from tunelathe.pipeline.names import name_clash
+from tunelathe.pipeline.records import find_run
+from tunelathe.registry.reference import resolve
+from tunelathe.registry.versions import register
+from tunelathe.store.leases import apart_from_gc
+from tunelathe.store.registry import check_names, read_log
+from tunelathe.store.store import Store
+
+
+def promote(store: Store, reference: str, alias: str, why: str) -> dict[str, Any]:
+    """Move an alias to what a reference names, without asking the gate."""
+    version = resolve(store, reference).version
+    record = None if "@" in reference else find_run(store, version.run or "")
+    name = record.name if record else reference.partition("@")[0]
+    check_names(name, alias)
+    clash = name_clash(store, read_log(store, name), record, alias) if record else None
+    if clash:
+        raise InputError(clash)
+    with apart_from_gc(store):
+        return register(store, name, version, alias, why)
