@@ -16,7 +16,6 @@ from tunelathe.errors import TunelatheError
 from tunelathe.flows.client import connect
 from tunelathe.pipeline.run import Run
 from tunelathe.report.message import Message
-from tunelathe.report.sendable import sendable_summary
 from tunelathe.store.registry import Change, read_log
 from tunelathe.store.store import Store
 from tunelathe.tasks.names import MODEL_EVENTS, RUN_LABEL
@@ -39,12 +38,14 @@ def emit_move(store: Store, name: str, alias: str, version: int) -> list[str]:
 def emit_verdict(run: Run, message: Message, deployment: str | None = None, connect: Connect = connect) -> list[str]:
     """Emit the event for a run that the gate promoted or refused. Returns a notice if Prefect did not get it."""
     record = run.record
-    gate = sendable_summary(record, run.store.url)["gate"]
+    assert record.gate is not None
+    gate = record.gate.sendable()
 
     def event() -> Event:
-        payload = {"name": record.name, "store": run.store.url, "by": "gate", "run": record.run, "gate": gate}
-        if gate["promoted"]:
-            payload |= _facts(_last_move(run.store, record.name, gate["alias"], gate["version"]))
+        payload: dict[str, Any] = {"name": record.name, "store": run.store.url, "by": "gate", "run": record.run}
+        payload["gate"] = gate.model_dump()
+        if gate.promoted and gate.alias and gate.version:
+            payload |= _facts(_last_move(run.store, record.name, gate.alias, gate.version))
         related = {"flow-run": record.flow_run, "deployment": deployment}
         return Event(
             id=uuid.uuid5(uuid.NAMESPACE_URL, f"{run.store.url}/{run.id}"),  # a retried run repeats it

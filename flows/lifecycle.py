@@ -16,7 +16,7 @@ from tunelathe.errors import TunelatheError
 from tunelathe.flows.events import emit_verdict
 from tunelathe.pipeline.run import Run
 from tunelathe.report.message import verdict_message
-from tunelathe.report.sendable import sendable_summary
+from tunelathe.report.sendable import sendable_result
 from tunelathe.report.table import step_count, verdict
 from tunelathe.report.tracking import track
 from tunelathe.runs.driver import add_notices, store_report
@@ -51,7 +51,7 @@ def open_run(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> I
 def _announce(run: Run, report: str | None) -> None:
     """Tell Prefect and MLflow how a deployed run ended. `tunelathe run` does that for its own."""
     notices = []
-    if message := verdict_message(sendable_summary(run.record, run.store.url), report):
+    if message := verdict_message(sendable_result(run.record, run.store.url), report):
         # The run's own client waits for a server that is restarting.
         notices += emit_verdict(run, message, deployment.id, lambda: get_client(sync_client=True))
     notices += track(run.site.mlflow, run.store, run.record)
@@ -62,12 +62,12 @@ def _announce(run: Run, report: str | None) -> None:
 
 def final_state(run: Run) -> State[Any]:
     """The state of a run that came to its end. A refusal is shown as a failure, and the flow has no retries."""
-    summary = sendable_summary(run.record, run.store.url)
+    result = sendable_result(run.record, run.store.url)
     stages = {step.stage for step in run.record.steps if step.status == "ran"} - {"gate"}
-    message = f"Ran {step_count(summary)} steps{'' if 'finetune' in stages else ', and nothing was trained'}."
+    message = f"Ran {step_count(result)} steps{'' if 'finetune' in stages else ', and nothing was trained'}."
     if not stages:
         message += " The data, the model and the recipe are unchanged."
-    if gate := summary["gate"]:
-        message = " ".join([message, verdict(summary) or "", *gate["reasons"]])
+    if gate := result.gate:
+        message = " ".join([message, verdict(result) or "", *gate.reasons])
     get_run_logger().info("%s", message)
     return failed(REFUSED_STATE, message) if run.record.status == "refused" else Completed(message=message)

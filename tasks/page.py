@@ -14,7 +14,7 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRun
 from prefect.client.schemas.objects import Artifact
 
 from tunelathe.pipeline.records import StepRecord
-from tunelathe.pipeline.result import summarize
+from tunelathe.pipeline.result import RunResult
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.progress import Progress
 from tunelathe.report.markdown import escape, run_page
@@ -55,9 +55,7 @@ class Page:
     def put_progress(self, key: str, title: str, event: Progress) -> None:
         if event.total:
             percent = round(100 * event.done / event.total, 1)
-            self.put(
-                key, "progress", percent, escape(f"{title}: {event}"), note=str(event), event=json.dumps(vars(event))
-            )
+            self.put(key, "progress", percent, escape(f"{title}: {event}"), event=json.dumps(vars(event)))
 
     def _send_all(self) -> None:
         sent: dict[str, ArtifactCreate] = {}
@@ -85,9 +83,9 @@ class Page:
 
 
 def progress_in(artifact: Artifact) -> Progress:
-    """The event that a progress artifact shows. Release 0.1 sent only a note."""
+    """The event that a progress artifact shows."""
     metadata: Any = artifact.metadata_
-    return Progress(**json.loads(metadata["event"])) if "event" in metadata else Progress(metadata["note"])
+    return Progress(**json.loads(metadata["event"]))
 
 
 def summary_in(markdown: str) -> dict[str, Any]:
@@ -125,9 +123,9 @@ class PageObserver(Observer):
         self.refresh()
 
     def refresh(self, report: str | None = None) -> None:
-        summary = summarize(self._run.record, self._run.store.url)
-        summary = _fitted(summary | {"running": self._running.copy()})
-        self._page.put(RESULT, "markdown", run_page(summary, report), "Results and steps")
+        result = RunResult.of(self._run.record, self._run.store.url)
+        summary = _fitted(result.to_json() | {"running": self._running.copy()})
+        self._page.put(RESULT, "markdown", run_page(result, report), "Results and steps")
         # One line of JSON cannot close the fence, whatever text is in it.
         self._page.put(SUMMARY, "markdown", json.dumps(summary).join(_FENCE), "The same as JSON")
 

@@ -13,7 +13,7 @@ from prefect.runtime import flow_run
 from prefect.utilities.annotations import quote
 
 from tunelathe.errors import InputError, TransientError
-from tunelathe.gate.decision import decide, evidence
+from tunelathe.gate.decision import decide, evidence_of, steps_read
 from tunelathe.pipeline.deployed import read_deployed, requested_recipe
 from tunelathe.pipeline.execute import execute
 from tunelathe.pipeline.records import RunRecord
@@ -101,8 +101,8 @@ benchmark = _stage("benchmark", "Generate or score replies, or measure the fidel
 def gate(run: Run) -> None:
     """Judge the result by the recipe's rules and against production, and promote it if it passes."""
     decide(run)
-    for rule in run.record.gate["rules"] if run.record.gate else ():
-        get_run_logger().info("%s: %s", "Passed" if rule["passed"] else "Failed", rule["text"])
+    for rule in run.record.gate.rules if run.record.gate else ():
+        get_run_logger().info("%s: %s", "Passed" if rule.passed else "Failed", rule.text)
 
 
 class TaskRunner:
@@ -116,7 +116,7 @@ class TaskRunner:
         self._states[step.id] = self._call(self._stages[step.stage], step.sources, quote(step), step.name)
 
     def judge(self) -> None:
-        self._call(self._judge, evidence(self._run))
+        self._call(self._judge, steps_read(evidence_of(self._run)))
 
     def is_being_cancelled(self) -> bool:
         with get_client(sync_client=True) as client:

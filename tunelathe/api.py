@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from tunelathe.destinations import local_path
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, TunelatheError, suggestion
-from tunelathe.files import read_json
 from tunelathe.flows.server import EmbeddedServer
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer, Run
@@ -20,15 +19,16 @@ from tunelathe.recipe.base import validate
 from tunelathe.recipe.load import apply_overrides, load_recipe
 from tunelathe.registry.defaults import defaults_of, write_defaults
 from tunelathe.registry.reference import checked_out, loaded, resolve
+from tunelathe.registry.versions import kind_of_version
 from tunelathe.report.html import report_file
 from tunelathe.report.message import failure_message, verdict_message
 from tunelathe.report.notify import send
-from tunelathe.report.sendable import sendable_summary
+from tunelathe.report.sendable import sendable_result
 from tunelathe.report.tracking import track
 from tunelathe.runs import driver
 from tunelathe.runs.comparison import comparison
 from tunelathe.runs.evaluation import Evaluation, Evaluator
-from tunelathe.runs.export import export_files, located_summary
+from tunelathe.runs.export import export_files, located_result
 from tunelathe.runs.predicting import begin_predicting, checked_output, write_predictions
 from tunelathe.site.model import load_site
 from tunelathe.store.scratch import full_disk_explained
@@ -82,7 +82,7 @@ def run(
     raises nothing: `status` is then "refused".
     """
     ended = _run(recipe, overrides, store, site, until, rerun, Observer())
-    return located_summary(ended.store, ended.record)
+    return located_result(ended.store, ended.record).to_json()
 
 
 def export(run: str, step: str, folder: _Path, *, store: _Path | None = None, site: _Path | None = None) -> Path:
@@ -99,16 +99,13 @@ def load_model(
     configure_libraries()
     from transformers import PreTrainedTokenizerFast
 
-    from tunelathe.models import load
-
     settings = load_site(site)
     opened = open_store(store, settings)
     resolved = resolve(opened, f"{reference.partition('/')[0]}/model")
     with checked_out(opened, resolved, settings) as (folder, _):
         if resolved.version.run:
             write_defaults(folder, resolved.version, defaults_of(opened, resolved.version))
-        scores = "SequenceClassification" in str(read_json(folder / "config.json").get("architectures"))
-        return load.load_model(folder, classifier=scores), PreTrainedTokenizerFast.from_pretrained(folder)
+        return kind_of_version(opened, resolved.version).load(folder), PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 @contextmanager
@@ -314,7 +311,7 @@ def _announce(run: Run, error: Exception | None) -> list[str]:
     """Tell Prefect, the notifiers and MLflow how a run ended. Returns a notice for each that could not be told."""
     record, notices, link = run.record, [], None
     report = None if error else f"{run.store.url}/{report_file(run.id)}"
-    verdict = verdict_message(sendable_summary(record, run.store.url), report)
+    verdict = verdict_message(sendable_result(record, run.store.url), report)
     failure = failure_message(record.name, run.id, outline(error)) if error else None
     if _has_server() and record.flow_run:
         from tunelathe.flows.client import run_url

@@ -5,13 +5,18 @@ import dataclasses
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.output import console, plain, print_json
 from tunelathe.errors import InputError, TunelatheError, suggestion
+
+if TYPE_CHECKING:
+    from tunelathe.pipeline.figures import ModelResult
+
+_LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
 
 
 def doctor(
@@ -97,7 +102,7 @@ def _check(name: str, recipe: Path | None, store: str | None, site: str | None, 
     from tunelathe.backends.protocol import backend_named
     from tunelathe.cli.history import report_run
     from tunelathe.cli.progress import TerminalProgress
-    from tunelathe.pipeline.result import engine_fault, summarize
+    from tunelathe.pipeline.result import RunResult
     from tunelathe.recipe.engines import ENGINE_TYPES
     from tunelathe.site.model import load_site
     from tunelathe.starter import write_starter
@@ -114,8 +119,17 @@ def _check(name: str, recipe: Path | None, store: str | None, site: str | None, 
         run = api._run(
             recipe or write_starter(Path(folder)), overrides, store, site, None, None, progress, is_trial=True
         )
-    faults = [fault for engine in summarize(run.record, run.store.url)["engines"] if (fault := engine_fault(engine))]
+    faults = list(filter(None, map(_fault_of, RunResult.of(run.record).engines)))
     report_run(run.store, run.record, as_json=as_json, extra={"check": {"passed": not faults, "faults": faults}})
     if faults:
         raise TunelatheError("\n".join(faults))
     console(stderr=True).print(plain(f"{name} works here: every engine was built, and follows the tuned model."))
+
+
+def _fault_of(engine: "ModelResult") -> str | None:
+    """Why an engine's figures do not show that its backend works."""
+    if not engine.fidelity:
+        return f"{engine.name} was not compared with the tuned model. Use a recipe with held-out rows."
+    if engine.fidelity.top1 < _LEAST_AGREEMENT:
+        return f"{engine.name} picks the tuned model's next token only {engine.fidelity.top1:.0%} of the time."
+    return None

@@ -42,6 +42,7 @@ def evaluate(
 ) -> None:
     """Score models on the same rows, in one table. Stored replies are not generated again."""
     from tunelathe import api
+    from tunelathe.pipeline.figures import ModelResult
     from tunelathe.report.table import evaluation_rows, weak_spots
 
     with _working(assignments) as (overrides, progress):
@@ -50,8 +51,9 @@ def evaluate(
         return print_json(result)
     print_notices(result["notices"])
     console().print()
-    print_table(evaluation_rows(result["results"]))
-    if lines := [" ".join(spots) for spots in map(weak_spots, result["results"]) if spots]:
+    models = list(map(ModelResult.model_validate, result["results"]))
+    print_table(evaluation_rows(models))
+    if lines := [" ".join(spots) for spots in map(weak_spots, models) if spots]:
         print_lines("", *lines)
     return None
 
@@ -108,6 +110,7 @@ def _working(assignments: list[str] | None) -> Iterator[tuple[dict[str, Any], "O
 
 
 def _print_comparison(result: dict[str, Any]) -> None:
+    from tunelathe.pipeline.figures import ScoreChange
     from tunelathe.report.table import difference_rows
 
     print_notices(result["notices"])
@@ -118,7 +121,7 @@ def _print_comparison(result: dict[str, Any]) -> None:
     else:
         print_lines("Their data and settings are the same.")
     console().print()
-    print_table(difference_rows(result["quality"]))
+    print_table(difference_rows({metric: ScoreChange(**each) for metric, each in result["quality"].items()}))
     rows = result["rows"]
     rest = f" These are the first {_SHOWN_ROWS}, and --json has them all." if len(rows) > _SHOWN_ROWS else ""
     print_lines("", f"Rows whose scores changed: {len(rows):,}.{rest}")

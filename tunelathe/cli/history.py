@@ -23,22 +23,20 @@ def runs(
 ) -> None:
     """List runs, newest first."""
     from tunelathe.pipeline.records import recent_runs
-    from tunelathe.pipeline.result import summarize
+    from tunelathe.pipeline.result import RunResult
     from tunelathe.report.table import headline, step_count
 
     opened = options.opened(store, site)
-    summaries = [summarize(record, opened.url) for record in recent_runs(opened, limit)]
+    results = [RunResult.of(record, opened.url) for record in recent_runs(opened, limit)]
     if as_json:
-        print_json({"runs": summaries})
-    elif not summaries:
+        print_json({"runs": [result.to_json() for result in results]})
+    elif not results:
         print_lines(f"There are no runs in {opened.url} yet.")
     else:
         rows = [["run", "recipe", "status", "steps run", "quality"]]
-        for summary in summaries:
-            quality = next(
-                (each["quality"] for each in [*summary["engines"], summary["tuned"]] if each["quality"]), None
-            )
-            rows.append([summary["run"], summary["name"], summary["status"], step_count(summary), headline(quality)])
+        for result in results:
+            quality = (result.shipped() or result.tuned).quality or result.tuned.quality
+            rows.append([result.run, result.name, result.status, step_count(result), headline(quality)])
         print_table(rows)
 
 
@@ -55,7 +53,7 @@ def show(
     from tunelathe.cli.output import console
     from tunelathe.cli.progress import step_line
     from tunelathe.pipeline.records import find_run, step_log
-    from tunelathe.registry.lineage import lineage, lineage_facts
+    from tunelathe.registry.lineage import lineage_of
     from tunelathe.store.registry import find_version
 
     opened = options.opened(store, site)
@@ -74,9 +72,10 @@ def show(
             lines = [f"{label:<8} {text}" for label, text in [*facts, ("source", version.source)]]
             return print_json(extra) if as_json else print_lines(*lines)
     record = find_run(opened, run)
-    extra["lineage"] = lineage(opened, record)
+    lineage = lineage_of(opened, record)
+    extra["lineage"] = lineage.model_dump()
     if not as_json:
-        facts += [("started", local_time(record.started)), *lineage_facts(extra["lineage"])]
+        facts += [("started", local_time(record.started)), *lineage.facts()]
         facts += [("error", line) for line in (record.error or "").splitlines()]
         print_lines(*(f"{label:<8} {text}" for label, text in facts if text), "")
         console().print(*map(step_line, record.steps), sep="\n", soft_wrap=True)
@@ -143,13 +142,13 @@ def export(
 
 def report_run(store: "Store", record: "RunRecord", *, as_json: bool, extra: dict[str, Any] | None = None) -> None:
     from tunelathe.cli.result import print_result
-    from tunelathe.runs.export import located_summary
+    from tunelathe.runs.export import located_result
 
-    summary = located_summary(store, record) | (extra or {})
+    result = located_result(store, record)
     if as_json:
-        print_json(summary)
+        print_json(result.to_json() | (extra or {}))
     else:
-        print_result(summary)
+        print_result(result)
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (runs, show, report, export)

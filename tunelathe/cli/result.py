@@ -1,25 +1,23 @@
-"""Prints a run's result for people, from the same document that `--json` prints."""
+"""Prints a run's result for people."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from tunelathe.cli.output import console, plain, print_hint, print_notices
-from tunelathe.pipeline.records import StepRecord
-from tunelathe.pipeline.result import shipped_model
+from tunelathe.pipeline.result import RunResult
 from tunelathe.report.table import candidate_rows, result_rows, verdict, weak_spots
 from tunelathe.work.step import MERGE
 
 
-def print_result(summary: dict[str, Any]) -> None:
+def print_result(result: RunResult) -> None:
     out = console()
-    print_notices(summary["notices"])
+    print_notices(result.notices)
     out.print()
-    out.print(plain(f"{summary['name']}: run {summary['run']} {summary['status']}", "bold"))
-    for rows in (*_fitted(candidate_rows(summary), out.width), *_fitted(result_rows(summary), out.width)):
+    out.print(plain(f"{result.name}: run {result.run} {result.status}", "bold"))
+    for rows in (*_fitted(candidate_rows(result), out.width), *_fitted(result_rows(result), out.width)):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         columns = list(zip(*rows, strict=True))
         wraps = sum(max(map(len, column)) + 2 for column in columns) - 2 > out.width
@@ -29,25 +27,23 @@ def print_result(summary: dict[str, Any]) -> None:
             table.add_row(*map(plain, row))
         out.print(table, crop=False)
         out.print()
-    if lines := weak_spots(shipped_model(summary)):
+    shipped = result.shipped() or result.tuned
+    if lines := weak_spots(shipped):
         out.print(plain(" ".join(lines)), end="\n\n", soft_wrap=True)
-    if gate := summary["gate"]:
-        out.print(plain(verdict(summary), "bold green" if gate["passed"] else "bold red"), soft_wrap=True)
-        for rule in gate["rules"]:
-            mark = Text("✓ ", "green") if rule["passed"] else Text("✗ ", "red")
-            out.print(mark + plain(rule["text"]), soft_wrap=True)
+    if gate := result.gate:
+        out.print(plain(verdict(result), "bold green" if gate.passed else "bold red"), soft_wrap=True)
+        for rule in gate.rules:
+            mark = Text("✓ ", "green") if rule.passed else Text("✗ ", "red")
+            out.print(mark + plain(rule.text), soft_wrap=True)
         out.print()
-    done = [step for step in map(StepRecord.model_validate, summary["steps"]) if step.status != "failed"]
-    for engine in summary["engines"]:
-        out.print(plain(f"Engine {engine['name']} is in {engine.get('path') or summary['store']}"), soft_wrap=True)
-    engines = [engine["name"] for engine in summary["engines"]]
-    judged = [name for name in engines if gate and name == gate["engine"]]
-    for name in (judged or engines)[:1] or [step.name for step in done if step.id == MERGE]:
-        print_hint("Copy it out", ["export", summary["run"], name, "DIR"], summary["store"])
-        if summary["status"] == "completed" and "pair_accuracy" not in (summary["tuned"]["quality"] or {}):
-            is_released = gate and gate["alias"] and gate["passed"]
-            served = f"{summary['name']}@{gate['alias']}" if is_released else f"{summary['run']}/{name}"
-            print_hint("Serve it", ["serve", served], summary["store"])
+    for engine in result.engines:
+        out.print(plain(f"Engine {engine.name} is in {engine.path or result.store}"), soft_wrap=True)
+    if any(step.id == MERGE and step.status != "failed" for step in result.steps):
+        title = result.title_of(shipped)
+        print_hint("Copy it out", ["export", result.run, title, "DIR"], result.store)
+        if result.status == "completed" and not result.kind.refusal:
+            served = f"{result.name}@{gate.alias}" if gate and gate.alias else f"{result.run}/{title}"
+            print_hint("Serve it", ["serve", served], result.store)
 
 
 def _width(column: Sequence[str]) -> int:

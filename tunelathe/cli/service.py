@@ -87,6 +87,7 @@ def trigger(
     from tunelathe.cli.result import print_result
     from tunelathe.flows.client import connect, run_url
     from tunelathe.flows.service.trigger import follow, start, store_of
+    from tunelathe.pipeline.result import RunResult
     from tunelathe.recipe.load import parse_assignments
     from tunelathe.site.model import load_site
 
@@ -110,7 +111,7 @@ def trigger(
     if summary and as_json:
         print_json(summary)
     elif summary:
-        print_result(summary)
+        print_result(RunResult.model_validate(summary))
     if error:
         raise error
     if summary and summary["status"] == "refused":

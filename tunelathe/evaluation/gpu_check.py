@@ -26,10 +26,10 @@ from tunelathe.progress import Progress
 from tunelathe.recipe.train import Lora, Train
 from tunelathe.train.adapter import add_adapter
 from tunelathe.train.finetune import finetune, require_cuda
-from tunelathe.train.likelihood import measure_likelihood
+from tunelathe.train.likelihood import score_sequences
 from tunelathe.train.scorer import Scorer
 from tunelathe.work.base import Context
-from tunelathe.work.kinds import Finetune, Likelihood, Merge
+from tunelathe.work.kinds import Finetune
 
 _STEPS, _WARM_UP_STEPS, _CHECKPOINT_STEP = 24, 4, 20
 _ROW_TOKENS, _ANSWER = 384, [*range(10, 17)] * 16
@@ -139,8 +139,8 @@ class GpuCheck:
         return result.metrics, result.outputs["adapter"], tokens / seconds
 
     def _merge_and_score(self, adapter: Path, metrics: dict[str, Any]) -> None:
-        merged = merge(Merge(), self._inputs | {"adapter": adapter}, self._context()).outputs["model"]
-        scored = measure_likelihood(Likelihood(objective="sft"), self._inputs | {"weights": merged}, self._context())
+        merged = merge(self._inputs | {"adapter": adapter}, self._context()).outputs["model"]
+        scored = score_sequences(load_model, "sft", "accuracy", self._inputs | {"weights": merged}, self._context())
         loss, trained = scored.metrics["loss"], metrics["evaluations"][-1]["loss"]
         figures = f"the held-out loss is {loss:.3f} merged, and was {trained:.3f} in training."
         self._note("merging and scoring", abs(loss - trained) < 0.1 * (metrics["losses"][0] - trained), figures)

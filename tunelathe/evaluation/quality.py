@@ -8,8 +8,9 @@ from tunelathe.data.predictions import COLUMNS, GRADES, PREDICTIONS, REPLIES, pa
 from tunelathe.intervals import mean_interval
 from tunelathe.metrics.built_in import METRICS, Answer
 from tunelathe.metrics.fields import field_figures, leaves_of, reply_leaves, wrong_fields
-from tunelathe.metrics.labels import are_labels, label_figures, label_pair
+from tunelathe.metrics.labels import are_labels, label_figures
 from tunelathe.metrics.own import load_own_metrics, own_score
+from tunelathe.metrics.prediction import Prediction
 from tunelathe.recipe.benchmark import JUDGE
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Quality
@@ -25,7 +26,8 @@ def score_replies(work: Quality, inputs: Inputs, context: Context) -> Result:
         return Result({}, {"quality": None, "rows": 0})
     scorers = _scorers(work, rows, inputs, context)
     rows = [_scored(case, rows, scorers) for case in _cases(rows)]
-    figures, pairs = _figures(rows, work.metrics), list(map(label_pair, rows))
+    figures = _figures(rows, work.metrics)
+    pairs = [Prediction.model_validate(row).label_pair for row in rows]
     if are_labels([answer for answer, _ in pairs]):
         figures |= label_figures(pairs)
     if "json_fields" in work.metrics:

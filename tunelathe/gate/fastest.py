@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunelathe.gate.rules import Finding
+from tunelathe.pipeline.verdict import Finding, FindingFigures
 
 _NEAR_TIE = 1.1  # timings differ by about this much from run to run
 
@@ -43,4 +43,4 @@ def choose_fastest(contenders: Sequence[Contender]) -> tuple[Contender, Finding]
         if each is not chosen
     }
     text += "".join(f" {name} lost: {why}" for name, why in lost.items())
-    return chosen, Finding(rule="fastest", passed=not chosen.faults, text=text, figures={"lost": lost})
+    return chosen, Finding(rule="fastest", passed=not chosen.faults, text=text, figures=FindingFigures(lost=lost))

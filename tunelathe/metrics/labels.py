@@ -2,18 +2,13 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tunelathe.metrics.fields import f1, leaves_of
 
 _MOST_LABELS, _LONGEST_LABEL = 200, 80
 _MOST_CONFUSIONS = 20
-
-
-def label_pair(prediction: Mapping[str, Any]) -> tuple[str, str]:
-    """A scored row's answer and reply, as labels."""
-    return prediction["compared"]["answer"].strip(), prediction["compared"]["reply"].strip()
 
 
 def are_labels(answers: Sequence[str]) -> bool:

@@ -20,9 +20,7 @@ from tunelathe.models.folder import (
     ADAPTER_WEIGHTS,
     CONFIG,
     FACTS,
-    GENERATION_CONFIG,
     NAMED_WEIGHTS,
-    REWARD_HEAD,
     WEIGHT_INDEX,
     WEIGHTS,
     TunedFacts,
@@ -33,7 +31,6 @@ from tunelathe.models.skeleton.meta import meta_model
 from tunelathe.models.tensor_files import Slot, read_slots, read_tensor, write_tensors
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.kinds import Merge
 
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
@@ -41,10 +38,14 @@ TensorSources = dict[str, tuple[Path, Slot]]
 """Each tensor's file and form, by its name in the checkpoint."""
 
 
-def merge(work: Merge, inputs: Inputs, context: Context) -> Result:
-    tuned, merged = inputs["adapter"], context.folder("model")
-    config, facts = read_json(inputs["weights"] / CONFIG), TunedFacts.model_validate(read_json(tuned / FACTS))
-    model, dtype, rewards = meta_model(config), getattr(torch, facts.dtype), (tuned / REWARD_HEAD).exists()
+def merge(inputs: Inputs, context: Context, new_head: Path | None = None) -> Result:
+    """`new_head` is a file of tensors that take the place of the output layer."""
+    tuned = inputs["adapter"]
+    merged = context.folder("model")
+    config = read_json(inputs["weights"] / CONFIG)
+    facts = TunedFacts.model_validate(read_json(tuned / FACTS))
+    model = meta_model(config)
+    dtype = getattr(torch, facts.dtype)
     sources, added = _tensors_in(shards_in(inputs["weights"])), TensorSources()
     if not (tuned / ADAPTER_CONFIG).exists():
         trained = _tensors_in(shards_in(tuned))
@@ -52,9 +53,9 @@ def merge(work: Merge, inputs: Inputs, context: Context) -> Result:
     head = f"{name_of(model, model.get_output_embeddings())}."
     files = list(dict.fromkeys(path for path, _ in sources.values()))
     sources |= added
-    if rewards:
+    if new_head:
         dropped = {key for key, loaded in loaded_names(model, sources).items() if loaded.name.startswith(head)}
-        sources = {key: sources[key] for key in sources if key not in dropped} | _tensors_in([tuned / REWARD_HEAD])
+        sources = {key: sources[key] for key in sources if key not in dropped} | _tensors_in([new_head])
     changes = _Changes(tuned, stored_names(model, sources), head, facts.vocab_size)
     shards: dict[str, dict[str, Slot]] = {}
     for name, (path, slot) in sources.items():
@@ -75,8 +76,6 @@ def merge(work: Merge, inputs: Inputs, context: Context) -> Result:
         write_json(merged / WEIGHT_INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
     copy_files(inputs["tokenizer"], merged)
     write_json(merged / CONFIG, _config(config, facts))
-    if rewards:
-        _make_classifier(merged, facts)
     make_portable(merged)
     return Result({"model": merged}, {"bytes": size, "dtype": facts.dtype})
 
@@ -102,20 +101,6 @@ def _config(config: dict[str, Any], facts: TunedFacts) -> dict[str, Any]:
         part |= {key: facts.dtype for key in ("dtype", "torch_dtype") if part.get(key)}
     text_config(config)["vocab_size"] = facts.vocab_size
     return config
-
-
-def _make_classifier(folder: Path, facts: TunedFacts) -> None:
-    from tokenizers import Tokenizer
-    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
-
-    config = read_json(folder / CONFIG)
-    config |= {"architectures": [CLASSIFIERS[config["model_type"]]], "pad_token_id": facts.pad_token_id}
-    write_json(folder / CONFIG, config | {"id2label": {"0": "reward"}, "label2id": {"reward": 0}})
-    (folder / GENERATION_CONFIG).unlink(missing_ok=True)
-    (folder / "special_tokens_map.json").unlink(missing_ok=True)  # it would bring the old pad token back
-    pad = facts.pad_token_id
-    pad_token = None if pad is None else Tokenizer.from_file(str(folder / "tokenizer.json")).id_to_token(pad)
-    write_json(folder / "tokenizer_config.json", read_json(folder / "tokenizer_config.json") | {"pad_token": pad_token})
 
 
 class _Changes:

@@ -12,8 +12,9 @@ from typing import Any
 
 from tunelathe.data.feedback import is_feedback, is_requests
 from tunelathe.data.fetch import files_of
-from tunelathe.errors import InputError, suggestion
+from tunelathe.errors import InputError, Problems, suggestion
 from tunelathe.files import canonical_json, sha256
+from tunelathe.model_kinds import kind_of
 from tunelathe.models.fetch import pin_model
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.benchmark import metric_file
@@ -57,6 +58,8 @@ def publish(site: Site, store: Store, *, reads_in_place: bool = False) -> str:
     With `reads_in_place` the runs start on this machine, so they read those files where they are, as they then are.
     """
     recipes = {name: load_recipe(Path(deployment.recipe)) for name, deployment in site.deployments.items()}
+    for recipe in recipes.values():
+        Problems(kind_of(recipe.train.objective).check(recipe)).raise_any()
     scheduled = {name: recipe for name, recipe in recipes.items() if site.deployments[name].cron}
     _refuse_circles(scheduled)
     if not reads_in_place:
@@ -64,9 +67,6 @@ def publish(site: Site, store: Store, *, reads_in_place: bool = False) -> str:
     # Job settings stay with Prefect: they are where operators put credentials.
     settings = site.model_dump(mode="json", exclude={"pools": {"__all__": {"job", "template"}}})
     del settings["notify"]  # the server sends the messages
-    for key in ("mlflow", "endpoints", "max_candidates"):
-        if getattr(site, key) == Site.model_fields[key].default:
-            del settings[key]  # workers of release 0.1 refuse it
     store.mark_format()
     with apart_from_gc(store):
         uploaded = {

@@ -11,7 +11,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tunelathe.environment import configure_libraries, now
@@ -62,8 +62,7 @@ class Request:
         return sha256(canonical_json(self.identity))
 
     def stored(self, store: Store) -> Manifest | None:
-        keys = (replace(self, work=work).key for work in (self.work, *self.work.earlier_forms()))
-        return None if self.rerun else next(filter(None, map(store.finished, keys)), None)
+        return None if self.rerun else store.finished(self.key)
 
 
 def execute(request: Request, store: Store, progress: OnProgress) -> Manifest:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tunelathe.backends.protocol import Converts, backend_of
+from tunelathe.model_kinds import kind_of
+from tunelathe.model_kinds.base import ModelToScore
 from tunelathe.pipeline.pins import Pins, PlacedEngine
 from tunelathe.pipeline.teachers import labelling_steps, teacher_replies
 from tunelathe.pipeline.trainings import Chosen, as_chosen, search_steps, training_steps
@@ -15,8 +17,6 @@ from tunelathe.work.kinds import (
     Build,
     Convert,
     Fidelity,
-    Generate,
-    Likelihood,
     Load,
     Merge,
     Speed,
@@ -51,13 +51,14 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chose
     A search's candidates come first, and then the steps of a plain run of the winner, whose training is stored by then.
     """
     recipe, pins = as_chosen(recipe, pins, chosen or {})
-    scores_replies = recipe.holds_out and recipe.train.generates and is_reached("benchmark", until)
-    scoring = pins.scoring_of(recipe)
-    checked = scoring.built_in if scores_replies else []
+    writes_replies = kind_of(recipe.train.objective).writes_replies(recipe.train.objective)
+    scores_replies = writes_replies and recipe.holds_out and is_reached("benchmark", until)
+    checked = pins.metrics.built_in if scores_replies else []
     steps = [Step(FETCH_DATA, pins.data), *labelling_steps(recipe.data, pins.teachers)]
-    steps += scoring.fetching() if scores_replies or (pins.candidates and recipe.train.generates) else ()
+    steps += pins.metrics.fetching() if scores_replies or (pins.candidates and writes_replies) else ()
     searching = list(search_steps(recipe, pins, chosen or {}, checked))
-    after, taken = frozenset([CHOICE] if searching else []), {step.id for step in searching}
+    after = frozenset([CHOICE] if searching else [])
+    taken = {step.id for step in searching}
     own = training_steps(recipe, pins, TUNED, FETCH_BASE, TOKENIZE, checked)
     if searching and not is_reached("finetune", until):
         own = []
@@ -72,25 +73,17 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chose
     return [step for step in steps if is_reached(step.stage, until)]
 
 
+def scoring_steps(model: ModelToScore, recipe: Recipe, pins: Pins) -> list[Step]:
+    """The steps that score a model on the held-out rows, as its kind is scored."""
+    return kind_of(recipe.train.objective).scoring(recipe, model, lambda step: pins.metrics.steps(step, EVAL_COLUMNS))
+
+
 def _held_out_steps(recipe: Recipe, pins: Pins) -> Iterator[Step]:
-    # A base model gives no rewards, and cannot read tokens that were added after it.
-    if recipe.benchmark.score_base and recipe.train.objective != "rm" and not recipe.train.added_tokens:
-        yield from model_scoring_steps(BASE, BASE_WEIGHTS, recipe, pins)
-    yield from model_scoring_steps(TUNED, TUNED_WEIGHTS, recipe, pins)
+    if recipe.benchmark.score_base and not recipe.train.added_tokens:  # it cannot read tokens that came after it
+        yield from scoring_steps(ModelToScore(BASE, HELD_OUT | {"weights": BASE_WEIGHTS}, pins.scoring), recipe, pins)
+    yield from scoring_steps(ModelToScore(TUNED, HELD_OUT | {"weights": TUNED_WEIGHTS}, pins.scoring), recipe, pins)
     if replies := teacher_replies(recipe.data, pins.teachers):
-        yield from scoring_steps(replace(replies, optional=True), recipe, pins)
-
-
-def scoring_steps(replies: Step, recipe: Recipe, pins: Pins) -> list[Step]:
-    return pins.scoring_of(recipe).steps(replies, EVAL_COLUMNS)
-
-
-def model_scoring_steps(subject: Subject, weights: Output, recipe: Recipe, pins: Pins) -> Iterator[Step]:
-    reads = HELD_OUT | {"weights": weights}
-    if recipe.train.generates:
-        work = Generate(engine=None, max_new_tokens=recipe.benchmark.max_new_tokens)
-        yield from scoring_steps(Step(StepId(subject, "replies"), work, reads, pins.scoring), recipe, pins)
-    yield Step(StepId(subject, "likelihood"), Likelihood(objective=recipe.train.objective), reads, pins.scoring)
+        yield from pins.metrics.steps(replace(replies, optional=True), EVAL_COLUMNS)
 
 
 def _engine_steps(placed: PlacedEngine, recipe: Recipe, pins: Pins) -> Iterator[Step]:
@@ -104,8 +97,7 @@ def _engine_steps(placed: PlacedEngine, recipe: Recipe, pins: Pins) -> Iterator[
     yield Step(StepId(subject, "engine"), Build(engine=engine, toolchain=toolchain), sources, placed.build)
     built = HELD_OUT | {"engine": built_engine(engine.title)}
     if recipe.holds_out:
-        generate = Generate(engine=engine, toolchain=toolchain, max_new_tokens=recipe.benchmark.max_new_tokens)
-        yield from scoring_steps(Step(StepId(subject, "replies"), generate, built, bench), recipe, pins)
+        yield from scoring_steps(ModelToScore(subject, built, bench, engine, toolchain), recipe, pins)
         fidelity = Fidelity(engine=engine, toolchain=toolchain)
         yield Step(StepId(subject, "fidelity"), fidelity, built | {"weights": TUNED_WEIGHTS}, bench)
     if recipe.benchmark.concurrency:

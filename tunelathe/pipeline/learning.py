@@ -5,18 +5,22 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from tunelathe.pipeline.figures import Training
+
 _LEAST_STEPS = 12
 _LEAST_CHANGE, _LEAST_SHARE, _STANDARD_ERRORS = 0.1, 0.2, 3
 
 
-def learning_notices(losses: Sequence[float], train: dict[str, Any]) -> list[str]:
+def learning_notices(training: Training, train: dict[str, Any]) -> list[str]:
     """`train` is the recipe's block, with the rate written out."""
-    if len(losses) < _LEAST_STEPS:
+    losses = training.losses
+    is_cut_back = training.kept_step is not None and training.kept_step < len(losses)  # the held-out loss had risen
+    if len(losses) < _LEAST_STEPS or is_cut_back:
         return []
-    size, rate = len(losses) // 3, train["learning_rate"]
-    parts = [losses[start : start + size] for start in (0, len(losses) - 2 * size, len(losses) - size)]
-    (_, middle, last), lowest = parts, min(parts, key=statistics.fmean)
-    said = f" from {rate:g}" if rate else ""
+    size = len(losses) // 3
+    middle, last = losses[-2 * size : -size], losses[-size:]
+    lowest = min(losses[:size], middle, last, key=statistics.fmean)
+    said = f" from {train['learning_rate']:g}"
     # The first step's loss is the base model's. One row may be hard by chance, so it counts only if far exceeded.
     if _exceeds(last, lowest) or statistics.median(last) > 1.5 * losses[0] + 1:
         start = min(losses[0], statistics.fmean(lowest))

@@ -11,6 +11,7 @@ from tunelathe import hardware
 from tunelathe.backends.protocol import ModelFacts, backend_of
 from tunelathe.data.fetch import pin_data
 from tunelathe.errors import InputError, Problems
+from tunelathe.model_kinds import kind_of
 from tunelathe.models.fetch import address_of, pin_model
 from tunelathe.models.portable import text_config
 from tunelathe.models.skeleton.read import read_config
@@ -27,7 +28,7 @@ from tunelathe.site.machine import Place
 from tunelathe.site.model import Site, place, training_labels
 from tunelathe.store.store import Store
 from tunelathe.work.base import is_reached
-from tunelathe.work.kinds import FetchData, FetchModel, Quality, Toolchain
+from tunelathe.work.kinds import FetchData, FetchModel, Toolchain
 
 # What `engines: auto` tries. Each list has an engine that loses next to nothing, in case the fastest loses too much.
 _GPU_CANDIDATES = (TensorRtLlm(quantization="fp8"), TensorRtLlm(quantization="w8a16"), TensorRtLlm())
@@ -46,7 +47,7 @@ class ModelPins(BaseModel):
 
     model: FetchModel = FetchModel()
     width: int | None = None
-    """None in records of release 0.1, whose default rate did not depend on it."""
+    """The model's hidden size, which the default rate follows."""
     engines: list[PlacedEngine] = []
 
 
@@ -77,11 +78,7 @@ class Pins(ModelPins):
     scoring: Place = Place()
     teachers: dict[str, PinnedTeacher] = {}
     candidates: list[Candidate] = []
-    metrics: Scoring | None = None
-    """None in records of release 0.1, which had only built-in ones."""
-
-    def scoring_of(self, recipe: Recipe) -> Scoring:
-        return self.metrics or Scoring(quality=Quality(metrics=recipe.metrics))
+    metrics: Scoring = Scoring()
 
     @property
     def has_data(self) -> bool:
@@ -101,7 +98,10 @@ def pin(
     problems: Problems,
     until: str | None = None,
 ) -> Pins:
-    pins, training = Pins(access=access), training_labels(site) if recipe.train.labels is None else recipe.train.labels
+    kind = kind_of(recipe.train.objective)
+    problems += kind.check(recipe)
+    pins = Pins(access=access)
+    training = training_labels(site) if recipe.train.labels is None else recipe.train.labels
     with problems.noted():
         pins.merge = place(site, recipe.convert.labels, "Converting")
     with problems.noted():
@@ -111,7 +111,9 @@ def pin(
         if recipe.benchmark.labels is not None:
             pins.scoring = place(site, recipe.benchmark.labels, "Scoring")
     with problems.noted():
-        pins.metrics = pin_scoring(recipe.metrics, recipe.benchmark.judge, pins.scoring, site, store, access, notices)
+        pins.metrics = pin_scoring(
+            kind.metrics(recipe), recipe.benchmark.judge, pins.scoring, site, store, access, notices
+        )
     with problems.noted():
         pins.data = pin_data(recipe.data, access, notices)
     with problems.noted():
@@ -125,8 +127,8 @@ def pin(
         read_file = functools.cache(lambda name: files[name].read() if name in files else None)
         config = read_config(files)
         facts = ModelFacts(engine_config(config), recipe.data.max_length, read_file)
-        engines, found = _place_engines(recipe, facts, site, notices, until)
-        problems.extend(found)
+        engines, found = _place_engines(recipe, facts, site, notices, until) if kind.has_engines else ([], [])
+        problems.extend([*kind.check_model(config), *found])
         return ModelPins(model=model, width=_width(config), engines=engines)
 
     with problems.noted():

@@ -3,24 +3,29 @@
 import contextlib
 import functools
 import itertools
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from tunelathe.data.predictions import PREDICTIONS, parse_rows
+from tunelathe.data.predictions import PREDICTIONS
 from tunelathe.environment import now
 from tunelathe.errors import DamagedStoreError, InputError, describe, suggestion
 from tunelathe.files import canonical_json, sha256
+from tunelathe.metrics.prediction import Prediction
+from tunelathe.model_kinds import ModelKind, kind_of
 from tunelathe.pipeline.execute import log_file
+from tunelathe.pipeline.format_1 import StoredRows, upgraded_record
+from tunelathe.pipeline.verdict import Verdict
 from tunelathe.privacy import outline
 from tunelathe.recipe.load import recipe_names_in
 from tunelathe.recipe.model import Recipe
 from tunelathe.store.leases import live_holder
 from tunelathe.store.registry import Version, find_version, read_log
 from tunelathe.store.store import Record, Store
-from tunelathe.work.step import GATE, Output, Role, StepId, Subject
+from tunelathe.work.step import DATA_FILES, GATE, TOKENIZE, Output, Role, StepId, Subject
 
 RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "interrupted"]
 EVALUATIONS = "evaluations"
@@ -55,17 +60,12 @@ class StepRecord(BaseModel):
     def of(cls, step: StepId, **facts: Any) -> "StepRecord":
         return cls(name=step.name, **vars(step), **facts)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _identify(cls, values: Any) -> Any:
-        return values if "role" in values else values | vars(StepId.from_name(values["name"]))
-
 
 class Promotion(BaseModel):
     """A verdict that holds if the registry has the change with this id."""
 
     change: str
-    gate: dict[str, Any]
+    gate: Verdict
 
 
 class RunRecord(Record):
@@ -93,13 +93,29 @@ class RunRecord(Record):
     steps: list[StepRecord] = []
     begun: dict[str, str] = {}
     """The key of each step that has started, so that `gc` keeps its checkpoints and its result."""
-    gate: dict[str, Any] | None = None
+    gate: Verdict | None = None
     promotion: Promotion | None = None
     """Written just before promoting, since the run may be killed before it can say that it did."""
     notices: list[str] = []
     error: str | None = None
     outline: str | None = None
     """What may be sent of the error."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, values: Any) -> Any:
+        return upgraded_record(values) if isinstance(values, dict) else values
+
+    @property
+    def kind(self) -> ModelKind:
+        return kind_of(self.recipe.get("train", {}).get("objective", "sft"))
+
+    @property
+    def share_left_out(self) -> float | None:
+        """The share of the held-out rows that tokenizing left out, if that is known."""
+        rows = self.metrics(TOKENIZE)
+        lost: int | None = rows.get("eval_rows_left_out")
+        return lost and lost / (lost + rows["eval_rows"])
 
     def note_recipe(self, recipe: Recipe) -> None:
         self.name = recipe.name
@@ -231,10 +247,16 @@ def made_by(store: Store, version: Version) -> RunRecord | None:
     return _if_whole(store, version.run) if version.run else None
 
 
-def predictions_of(store: Store, step: StepRecord | None) -> list[dict[str, Any]]:
+def predictions_of(store: Store, step: StepRecord | None) -> list[Prediction]:
     if step is None or "predictions" not in step.outputs:
         return []
-    return parse_rows(store.blobs.read_file(step.outputs["predictions"], PREDICTIONS))
+    lines = store.blobs.read_file(step.outputs["predictions"], PREDICTIONS).splitlines()
+    return [Prediction.model_validate(json.loads(line)) for line in lines]
+
+
+def stored_rows(store: Store, record: RunRecord) -> StoredRows:
+    folders = record.done[TOKENIZE].outputs | {"files": record.digest(DATA_FILES)}
+    return StoredRows(store, record.recipe, record.done[TOKENIZE].key, folders, record.metrics(TOKENIZE))
 
 
 def step_log(store: Store, record: RunRecord, name: str) -> list[str]:
@@ -242,8 +264,8 @@ def step_log(store: Store, record: RunRecord, name: str) -> list[str]:
     return (store.storage.read(log_file(record.begun.get(name) or record.named(name).key)) or b"").decode().splitlines()
 
 
-def gate_step(verdict: dict[str, Any], seconds: float) -> StepRecord:
-    key = sha256(canonical_json(verdict))
+def gate_step(verdict: Verdict, seconds: float) -> StepRecord:
+    key = sha256(canonical_json(verdict.model_dump()))
     return StepRecord.of(GATE, stage="gate", key=key, status="ran", seconds=seconds, why="decided on every run")
 
 

@@ -1,187 +1,194 @@
-"""A run's result as the JSON document that `run` and `show` print. Every other view of a result is made from it."""
+"""A run's outcome as one typed object. The gate, the registry and every view of a run read it."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
+from pydantic import Field, model_validator
+
+from tunelathe.data.defaults import Defaults
+from tunelathe.model_kinds import ModelKind, kind_named
+from tunelathe.pipeline.figures import Figures, ModelResult, TaughtRows, Training
 from tunelathe.pipeline.learning import learning_notices
-from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.measured import engine_result, scores_of, tuned_result
+from tunelathe.pipeline.records import RunRecord, RunStatus, StepRecord
+from tunelathe.pipeline.verdict import Verdict
 from tunelathe.recipe.engines import AUTO
-from tunelathe.recipe.gate import USUAL_QUANTIZATION_LOSS
-from tunelathe.work.step import (
-    BASE,
-    CHOICE,
-    FINETUNE,
-    FIRST_CHOICE,
-    MERGE,
-    TEACHER,
-    TOKENIZE,
-    TUNED,
-    StepId,
-    Subject,
-)
+from tunelathe.recipe.gate import FASTEST, USUAL_QUANTIZATION_LOSS
+from tunelathe.work.step import BASE, CHOICE, FINETUNE, FIRST_CHOICE, TEACHER, TOKENIZE, TUNED, Subject
 
-Figures = dict[str, Any]
-_LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
-_BREAKDOWN = ("labels", "macro_f1", "confusions", "no_label_rows", "fields")
-_CONDITIONS = ("hardware", "load_seconds", "prompt_tokens", "output_tokens")
+MERGED = "model"
+"""The title of the tuned model, wherever an engine's name could stand."""
+_NAMED_BY_KEY = (TEACHER.name, BASE.name, TUNED.name)
 
 
-def summarize(record: RunRecord, store_url: str) -> dict[str, Any]:
-    done = record.done
-    torch_speeds = [step.metrics for step in done.values() if (step.subject, step.role) == (TUNED, "speed")]
-    tuned = scores_of(record, TUNED)
-    if torch_speeds:
-        tuned |= _picked(torch_speeds[0], "speed", "replay", *_CONDITIONS) | _picked(record.metrics(MERGE), "bytes")
-    engines = [
-        {"name": engine.name, "bytes": built.metrics.get("bytes"), "labels": None, "confusions": None}
-        | scores_of(record, engine)
-        | {"fidelity": record.metrics(StepId(engine, "fidelity")).get("fidelity")}
-        | _speed(record.metrics(StepId(engine, "speed")), torch_speeds)
-        for engine in (Subject("engine", name) for name in record.engines)
-        if (built := done.get(StepId(engine, "engine")))
-    ]
-    notices = record.notices + [text for step in record.steps for text in step.notices]
-    if record.recipe.get("engines") == AUTO:
-        engines.sort(key=lambda engine: (not _keeps_quality(engine, tuned), replay_ms(engine) or math.inf))
-        failed = [step for step in record.steps if step.error and step.subject.kind == "engine"]
-        notices += [f"{step.subject.name} was tried, and failed. {step.error}" for step in failed]
-    notices += [
-        f"The tuned model was not timed, so no speed-up is given. {step.error}"
-        for step in record.steps
-        if step.error and (step.subject, step.role) == (TUNED, "speed")
-    ]
-    notices += [
-        f"The teacher could not be scored. {step.error}"
-        for step in record.steps
-        if step.error and step.subject == TEACHER and step.stage == "benchmark"
-    ]
-    notices += [
-        f"Version {step.subject.name} could not be scored by its {step.variant}. {step.error}"
-        for step in record.steps
-        if step.error and step.subject.kind == "version"
-    ]
-    if losses := (training := record.metrics(FINETUNE)).get("losses"):
-        is_cut_back = training.get("kept_step", len(losses)) < len(losses)  # the held-out loss had stopped falling
-        notices += [] if is_cut_back else learning_notices(losses, record.recipe["train"])
-    further = _search(record) | _teaching(record, notices)
-    notices += [
-        f"{each['name']} was tried, and failed. {each['error']}"
-        for each in further.get("candidates", ())
-        if each["error"]
-    ]
-    return record.model_dump(include={"run", "name", "status", "started", "finished", "error", "flow_run"}) | {
-        "store": store_url,
-        "base": scores_of(record, BASE),
-        "tuned": tuned,
-        "engines": engines,
-        "defaults": record.metrics(TOKENIZE).get("defaults"),
-        "gate": record.gate,
-        "steps": [step.model_dump() for step in record.steps],
-        "notices": list(dict.fromkeys(notices)),
-        **further,
-    }
+class CandidateResult(Figures):
+    """One training of a search, with its figures on the validation rows."""
+
+    name: str
+    settings: dict[str, Any]
+    chosen: bool
+    score: float | None
+    loss: float | None
+    error: str | None = None
 
 
-def _search(record: RunRecord) -> Figures:
-    """The candidates that have been tried, with their figures on the validation rows."""
-    choice, candidates = record.metrics(CHOICE) or record.metrics(FIRST_CHOICE), []
-    for each in record.pins.get("candidates", []):
-        name, subject = each["name"], Subject("candidate", each["name"])
-        if steps := [step for step in record.steps if step.subject == subject]:
-            candidates.append(
-                {"name": name, "settings": each["settings"], "chosen": record.chosen.get(CHOICE) == name}
-                | {"score": choice.get("scores", {}).get(name), "loss": choice.get("losses", {}).get(name)}
-                | {"error": next((step.error for step in steps if step.error), None)}
-            )
+class SearchResult(Figures):
+    metric: str | None
+    rows: int | None
+
+
+class RunResult(Figures):
+    run: str
+    name: str
+    kind_name: str = "generator"
+    status: RunStatus
+    started: str
+    finished: str | None = None
+    flow_run: str | None = None
+    error: str | None = None
+    store: str
+    base: ModelResult
+    tuned: ModelResult
+    engines: list[ModelResult]
+    """In the recipe's order. Under `auto` they are fastest first, and those that lose quality come last."""
+    defaults: Defaults | None = None
+    gate: Verdict | None = None
+    steps: list[StepRecord]
+    notices: list[str] = []
+    candidates: list[CandidateResult] = []
+    search: SearchResult | None = None
+    model_labelled: TaughtRows | None = None
+    teacher: ModelResult | None = None
+    named_engine: str | None = Field(None, exclude=True)
+    """The recipe's `gate.engine`."""
+
+    @classmethod
+    def of(cls, record: RunRecord, store_url: str = "") -> Self:
+        tuned = tuned_result(record)
+        engines = [engine for name in record.engines if (engine := engine_result(record, name))]
+        if record.recipe.get("engines") == AUTO:
+            engines.sort(key=lambda engine: (not _keeps_quality(engine, tuned), engine.request_ms or math.inf))
+        rows = record.metrics(TOKENIZE)
+        result = cls(
+            **record.model_dump(include={"run", "name", "status", "started", "finished", "error", "flow_run"}),
+            kind_name=record.kind.name,
+            store=store_url,
+            base=ModelResult(**scores_of(record, BASE)),
+            tuned=tuned,
+            engines=engines,
+            defaults=rows.get("defaults"),
+            gate=record.gate,
+            steps=list(record.steps),
+            named_engine=(record.recipe.get("gate") or {}).get("engine"),
+            **_search(record),
+        )
+        if rows.get("model_labelled"):
+            result.model_labelled = TaughtRows(**rows["model_labelled"])
+            result.teacher = ModelResult(name=TEACHER.name, **scores_of(record, TEACHER))
+        result.notices = list(dict.fromkeys(_notices(record, result)))
+        return result
+
+    def to_json(self) -> dict[str, Any]:
+        """The document that `run --json` prints. `model_validate` reads it back."""
+        return self.model_dump(exclude={key: {"name"} for key in _NAMED_BY_KEY})
+
+    def shipped(self) -> ModelResult | None:
+        """What the gate judged, else what gate.engine names, else the first engine, else the tuned model.
+
+        None if the one that is named was not built.
+        """
+        title = self.gate.engine if self.gate else self.named_engine
+        if title is None or (title == FASTEST and title not in self.choices):
+            return next(iter(self.choices.values()))
+        return self.choices.get(title)
+
+    @property
+    def choices(self) -> dict[str, ModelResult]:
+        """What it could ship, by title: each engine that was built, and then the tuned model."""
+        return {engine.name: engine for engine in self.engines} | {MERGED: self.tuned}
+
+    def title_of(self, model: ModelResult) -> str:
+        return MERGED if model is self.tuned else model.name
+
+    def subject_of(self, model: ModelResult) -> Subject:
+        return TUNED if model is self.tuned else Subject("engine", model.name)
+
+    @property
+    def kind(self) -> ModelKind:
+        return kind_named(self.kind_name)
+
+    @property
+    def models(self) -> list[ModelResult]:
+        """The teacher, the base and tuned models and the engines, as far as they have figures."""
+        return [each for each in (self.teacher, self.base, self.tuned) if each and each.has_figures] + self.engines
+
+    @property
+    def training(self) -> Training:
+        return Training(**next((step.metrics for step in self.steps if step.id == FINETUNE), {}))
+
+    @property
+    def measures_agreement(self) -> bool:
+        """Whether held-out answers are a teacher's."""
+        return bool(self.model_labelled and self.model_labelled.eval_rows)
+
+    @model_validator(mode="after")
+    def _name_models(self) -> Self:
+        for key in _NAMED_BY_KEY:
+            if model := getattr(self, key):
+                model.name = key
+        return self
+
+
+def _keeps_quality(engine: ModelResult, tuned: ModelResult) -> bool:
+    """Whether it is within a point of the tuned model, by the first metric."""
+    metric = next(iter(tuned.quality or {}), "")
+    return round((tuned.score(metric) or 0) - (engine.score(metric) or 0), 9) <= USUAL_QUANTIZATION_LOSS
+
+
+def _search(record: RunRecord) -> dict[str, Any]:
+    """The fields of a search: the candidates that have been tried, and what they were chosen by."""
     if not record.pins.get("candidates"):
         return {}
-    return {"candidates": candidates, "search": {"metric": choice.get("metric"), "rows": choice.get("rows")}}
+    choice = record.metrics(CHOICE) or record.metrics(FIRST_CHOICE)
+    candidates = []
+    for pinned in record.pins["candidates"]:
+        name = pinned["name"]
+        steps = [step for step in record.steps if step.subject == Subject("candidate", name)]
+        if steps:
+            candidate = CandidateResult(
+                name=name,
+                settings=pinned["settings"],
+                chosen=record.chosen.get(CHOICE) == name,
+                score=choice.get("scores", {}).get(name),
+                loss=choice.get("losses", {}).get(name),
+                error=next((step.error for step in steps if step.error), None),
+            )
+            candidates.append(candidate)
+    return {"candidates": candidates, "search": SearchResult(metric=choice.get("metric"), rows=choice.get("rows"))}
 
 
-def _teaching(record: RunRecord, notices: list[str]) -> Figures:
-    rows = record.metrics(TOKENIZE)
-    if not (taught := rows.get("model_labelled")):
-        return {}
-    if taught["eval_rows"]:
+def _notices(record: RunRecord, result: RunResult) -> list[str]:
+    """The run's and its steps' notices, and those that follow from its figures."""
+    notices = record.notices + [text for step in record.steps for text in step.notices]
+    for step in record.steps:
+        if step.error and (consequence := _consequence(record, step)):
+            notices.append(f"{consequence} {step.error}")
+    notices += learning_notices(result.training, record.recipe.get("train", {}))
+    if (taught := result.model_labelled) and taught.eval_rows:
         notices.append(
-            f"{taught['eval_rows']:,} of the {rows['eval_rows']:,} held-out answers are a teacher's, so scores on them "
-            "are agreement with it, and not accuracy. Put rows with true answers in data.eval."
+            f"{taught.eval_rows:,} of the {record.metrics(TOKENIZE)['eval_rows']:,} held-out answers are a teacher's, "
+            "so scores on them are agreement with it, and not accuracy. Put rows with true answers in data.eval."
         )
-    if lost := taught.get("eval_rows_lost"):
-        notices.append(f"The teacher gave no usable answer to {lost:,} more held-out rows, so no score counts those.")
-    return {"model_labelled": taught, "teacher": scores_of(record, TEACHER)}
+    return notices
 
 
-def measures_agreement(summary: dict[str, Any]) -> bool:
-    """Whether held-out answers are a teacher's."""
-    return bool(summary.get("model_labelled", {}).get("eval_rows"))
-
-
-def replay_ms(model: Figures) -> float | None:
-    """The median time of a held-out request."""
-    return float(model["replay"]["latency_ms"]["p50"]) if model.get("replay") else None
-
-
-def _keeps_quality(engine: Figures, tuned: Figures) -> bool:
-    """Whether it is within a point of the tuned model, by the first metric."""
-    ours, theirs = (next(iter((model["quality"] or {}).values()), None) or 0 for model in (engine, tuned))
-    return round(theirs - ours, 9) <= USUAL_QUANTIZATION_LOSS
-
-
-def models_in(summary: dict[str, Any]) -> list[Figures]:
-    """The teacher, the base and tuned models and the engines, as far as they have figures, each with its `name`."""
-    names = ("teacher", "base", "tuned")
-    models = [{"name": name} | summary[name] for name in names if any(summary.get(name, {}).values())]
-    return [*models, *summary["engines"]]
-
-
-def shipped_model(summary: dict[str, Any]) -> Figures:
-    """What the gate judged, or else the first engine, or else the tuned model."""
-    models: list[Figures] = [*summary["engines"], {"name": "tuned"} | summary["tuned"]]
-    judged = (summary["gate"] or {}).get("engine")
-    return next((model for model in models if judged in (None, model["name"])), models[-1])
-
-
-def scores_of(record: RunRecord, subject: Subject) -> Figures:
-    generated, likelihood = record.metrics(StepId(subject, "scores")), record.metrics(StepId(subject, "likelihood"))
-    name = "pair_accuracy" if likelihood and record.recipe["train"]["objective"] == "rm" else "preference_accuracy"
-
-    def joined(replies: Figures, scored: Figures) -> Figures:
-        details = _picked(replies, "intervals", "stopped", "rows", *_BREAKDOWN) if replies.get("rows") else {}
-        figures: Figures = {"quality": replies.get("quality")} | details | _picked(scored, "loss")
-        if scored.get("accuracy") is not None:
-            figures["quality"] = (figures["quality"] or {}) | {name: scored["accuracy"]}
-        if scored.get("interval"):
-            figures |= {"intervals": figures.get("intervals", {}) | {name: scored["interval"]}, "rows": scored["rows"]}
-        return figures
-
-    replies, scored = ({each["source"]: each for each in step.get("sources", [])} for step in (generated, likelihood))
-    sources = [{"source": n} | joined(replies.get(n, {}), scored.get(n, {})) for n in sorted({*replies, *scored})]
-    figures = joined(generated, likelihood) | ({"sources": sources} if sources else {})
-    if grades := record.metrics(StepId(subject, "grades")):
-        figures["judge"] = {"graded_by": "a model"} | grades
-    return figures
-
-
-def _speed(own: Figures, torch_speeds: list[Figures]) -> Figures:
-    """An engine's speed figures. `speedup` is over the tuned model in torch, where both had the same hardware."""
-    peer: list[Figures] = next((each["speed"] for each in torch_speeds if each["hardware"] == own.get("hardware")), [])
-    rates = {load["concurrency"]: load["output_tokens_per_s"] for load in peer}
-    loads = [
-        load | {"speedup": load["output_tokens_per_s"] / rate if (rate := rates.get(load["concurrency"])) else None}
-        for load in own.get("speed", [])
-    ]
-    return {"speed": loads} | {name: own.get(name) for name in ("replay", *_CONDITIONS)}
-
-
-def _picked(figures: Figures, *names: str) -> Figures:
-    return {name: figures[name] for name in names if figures.get(name) is not None}
-
-
-def engine_fault(engine: Figures) -> str | None:
-    """Why an engine's figures do not show that its backend works, for `doctor --check`."""
-    if not engine["fidelity"]:
-        return f"{engine['name']} was not compared with the tuned model. Use a recipe with held-out rows."
-    if (top1 := engine["fidelity"]["top1"]) < _LEAST_AGREEMENT:
-        return f"{engine['name']} picks the tuned model's next token only {top1:.0%} of the time."
-    return None
+def _consequence(record: RunRecord, failed: StepRecord) -> str | None:
+    """What follows from a failed step that the run could do without."""
+    subject = failed.subject
+    if subject == TUNED:
+        return "The tuned model was not timed, so no speed-up is given." if failed.role == "speed" else None
+    if subject.kind == "candidate" or (subject.kind == "engine" and record.recipe["engines"] == AUTO):
+        return f"{subject.name} was tried, and failed."
+    if subject.kind == "version":
+        return f"Version {subject.name} could not be scored by its {failed.variant}."
+    return "The teacher could not be scored." if subject == TEACHER and failed.stage == "benchmark" else None

@@ -242,7 +242,7 @@ class Run:
         with contextlib.suppress(TunelatheError, OSError):  # whoever reads the record settles it then
             settle_promotion(self.store, self.record)
         if error is None:
-            self.record.status = "refused" if self.record.gate and not self.record.gate["passed"] else "completed"
+            self.record.status = "refused" if self.record.gate and not self.record.gate.passed else "completed"
         elif isinstance(error, Exception):
             self.record.note_failure(error)
         else:

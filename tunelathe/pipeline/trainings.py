@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tunelathe.files import canonical_json, sha256
+from tunelathe.model_kinds import kind_of
 from tunelathe.pipeline.pins import Candidate, Pins
 from tunelathe.pipeline.teachers import taught_rows
 from tunelathe.recipe.model import Recipe
@@ -67,7 +68,7 @@ def search_steps(recipe: Recipe, pins: Pins, chosen: Chosen, checked: list[str])
     """Nothing here reads the held-out rows, so those that the gate judges take no part in a choice."""
     made: set[StepId] = set()
     evidence: dict[str, dict[str, Output]] = {}
-    metric = None if recipe.train.objective == "pt" else recipe.gate_metric
+    metric = None if recipe.train.objective == "pt" else kind_of(recipe.train.objective).gate_metric(recipe)
     for candidate in tried_candidates(pins, chosen):
         if candidate.follows and FIRST_CHOICE not in made:
             made.add(FIRST_CHOICE)
@@ -101,8 +102,9 @@ def _validation_steps(recipe: Recipe, pins: Pins, training: Step, tokens: StepId
     reads = {name: training.reads[name] for name in ("weights", "tokenizer")}
     reads |= {"adapter": Output(training.id, "adapter"), "eval": Output(tokens, "validation")}
     steps = [Step(replace(training.id, role="replies"), work, reads, pins.scoring, optional=True)]
-    if recipe.train.generates:
-        steps = pins.scoring_of(recipe).only(recipe.gate_metric).steps(steps[0], Output(tokens, "validation_columns"))
+    kind = kind_of(recipe.train.objective)
+    if kind.writes_replies(recipe.train.objective):
+        steps = pins.metrics.only(kind.gate_metric(recipe)).steps(steps[0], Output(tokens, "validation_columns"))
     return [replace(step, in_stage="finetune") for step in steps]
 
 

@@ -38,8 +38,6 @@ class EngineSettings(Settings):
 
 
 class Onnx(EngineSettings):
-    added = {"drafts": True}  # they change no reply, so the engine is the same one to a rollback
-
     backend: Literal["onnx"] = "onnx"
     quantization: Annotated[Literal["int8", "w8a8", "int4", "none"], _AnyCase, _NullIsNone] = "int8"
     """`w8a8` computes in 8 bits too, and is often the fastest. `none` keeps the weights in float32."""

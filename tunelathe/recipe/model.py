@@ -8,7 +8,7 @@ from pydantic import PrivateAttr, TypeAdapter, ValidationInfo, WrapValidator, mo
 from tunelathe.errors import InputError, suggestion
 from tunelathe.files import canonical_json
 from tunelathe.recipe.base import Labels, ModelSource, Name, Settings, as_list, validate
-from tunelathe.recipe.benchmark import Benchmark, metric_name
+from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.data import Data
 from tunelathe.recipe.engines import AUTO, AnyEngine, Onnx
 from tunelathe.recipe.gate import FASTEST, Gate
@@ -105,13 +105,8 @@ class Recipe(Settings):
     @property
     def metrics(self) -> list[str]:
         """The metrics that replies are scored by: the benchmark's, and the gate's."""
-        judged = [self.gate.metric] if self.gate and self.gate.metric and self.gate.metric != "pair_accuracy" else []
+        judged = [self.gate.metric] if self.gate and self.gate.metric else []
         return list(dict.fromkeys([*self.benchmark.metrics, *judged]))
-
-    @property
-    def gate_metric(self) -> str:
-        default = "pair_accuracy" if self.train.objective == "rm" else self.benchmark.metrics[0]
-        return metric_name((self.gate and self.gate.metric) or default)
 
     @property
     def listed_engines(self) -> list[AnyEngine]:
@@ -125,10 +120,6 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:
-        if self.train.objective == "rm":
-            if self.engines:
-                raise ValueError("engines: a reward model scores text and cannot generate it. Leave `engines` out.")
-            object.__setattr__(self, "engines", [])
         if self.train.objective != "sft" and self.data.teachers:
             raise ValueError(f"data: a `teacher` gives answers for sft, and train.objective is {self.train.objective}.")
         if self.train.evaluates and not (self.holds_out or self.search):
@@ -158,10 +149,6 @@ class Recipe(Settings):
             return "it needs held-out rows to judge by. Set data.eval, or raise data.holdout above 0."
         if self.train.objective == "pt":
             return "pre-training text has no answers to score. Remove `gate`, and use `tunelathe promote`."
-        if (self.gate_metric == "pair_accuracy") != (self.train.objective == "rm"):
-            return "a reward model is judged by pair_accuracy, and only a reward model. Change or remove `metric`."
-        if gate.max_label_drop is not None and self.train.objective == "rm":
-            return "a reward model gives no labels. Remove `max_label_drop`."
         has_engine = bool(titles) or self.engines == AUTO
         if gate.engine and gate.engine not in (known := (*titles, "model", *([FASTEST] if has_engine else []))):
             return f"there is no engine '{gate.engine}'. {suggestion(gate.engine, known)}"

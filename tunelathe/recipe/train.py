@@ -94,7 +94,7 @@ class Train(Settings):
     def resolved(self, width: int | None = None) -> Self:
         """These settings with the default rate written out, as keys and records need it.
 
-        Without the model's width it is release 0.1's, whose records left it out.
+        Without the model's width, the rate is one that suits any.
         """
         return self.model_copy(update={"learning_rate": self.learning_rate or self._usual_rate(width)})
 
@@ -127,11 +127,6 @@ class Train(Settings):
                 f"Training ends at step {steps}, too soon to learn much. Raise train.epochs, or lower train.batch_size."
             )
         return notices
-
-    @property
-    def generates(self) -> bool:
-        """Whether the tuned model is scored by the replies that it writes."""
-        return self.objective not in ("pt", "rm")
 
     @property
     def evaluates(self) -> bool:

@@ -6,9 +6,10 @@ from typing import Any
 from tunelathe.backends.gguf.adopt import adopt
 from tunelathe.backends.gguf.programs import MODEL_FILE
 from tunelathe.errors import InputError
-from tunelathe.files import copy_files
+from tunelathe.files import copy_files, read_json
+from tunelathe.model_kinds import kind_of_config
 from tunelathe.models.fetch import fetch_model, pin_model
-from tunelathe.models.folder import missing_parts
+from tunelathe.models.folder import CONFIG, missing_parts
 from tunelathe.models.skeleton.read import read_skeleton
 from tunelathe.models.source import pinned_files
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -48,9 +49,10 @@ def _hugging_face(model: Model, store: Store, context: Context) -> tuple[dict[st
     tokenizer = context.folder("as-served")
     ChatTokenizer(fetched["tokenizer"]).save(tokenizer)
     copy_files(tokenizer, fetched["weights"])
+    kind = kind_of_config(read_json(fetched["weights"] / CONFIG))
     hub = (pin.adapter or pin).hub
     origin = {"source": f"{model.source} at {hub.commit}"} if hub else {}
-    return {"model": fetched["weights"], "tokenizer": tokenizer}, origin
+    return {"model": fetched["weights"], "tokenizer": tokenizer}, origin | {"kind": kind.name}
 
 
 def _gguf(model: Model, store: Store, context: Context) -> tuple[dict[str, Path], dict[str, Any]]:

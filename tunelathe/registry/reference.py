@@ -6,17 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pydantic import TypeAdapter
-
 from tunelathe.backends.protocol import tokenizer_folder
 from tunelathe.data.defaults import Defaults
 from tunelathe.errors import InputError, suggestion
 from tunelathe.inference.conversation import SystemPrompts
 from tunelathe.inference.session import Capacity
 from tunelathe.pipeline.records import find_run
-from tunelathe.recipe.engines import AnyEngine
 from tunelathe.registry.defaults import defaults_of, system_prompts_of
-from tunelathe.registry.versions import version_of
+from tunelathe.registry.versions import kind_of_version, version_of
 from tunelathe.site.machine import this_machine
 from tunelathe.site.model import Site
 from tunelathe.store.registry import Version, find_version
@@ -36,11 +33,6 @@ class ResolvedReference:
     model_name: str | None = None
     """The name in the registry that it has, or that its run would give it."""
 
-    @property
-    def engine(self) -> AnyEngine | None:
-        """None for a Hugging Face folder."""
-        return TypeAdapter(AnyEngine).validate_python(self.version.engine) if self.version.engine else None
-
 
 @dataclass(frozen=True)
 class Checkout:
@@ -57,7 +49,7 @@ class Checkout:
         from tunelathe.backends.opening import open_chat
 
         tokenizer = tokenizer_folder(self.folder)
-        with open_chat(self.resolved.engine, self.folder, tokenizer, self.context, capacity) as chat:
+        with open_chat(self.resolved.version.engine_settings, self.folder, tokenizer, self.context, capacity) as chat:
             chat.defaults = self.defaults
             chat.system_prompts = self.system_prompts
             yield chat
@@ -73,6 +65,12 @@ def resolve(store: Store, reference: str) -> ResolvedReference:
     record = find_run(store, owner)
     version = version_of(record, name)
     return ResolvedReference(f"{record.run}/{version.title}", version, record.name)
+
+
+def require_replies(store: Store, resolved: ResolvedReference) -> None:
+    """Refuse a version whose kind of model cannot be asked for a reply."""
+    if refusal := kind_of_version(store, resolved.version).refusal:
+        raise InputError(f"{resolved.reference} {refusal}")
 
 
 def _part_of(version: Version, name: str, owner: str) -> Version:
@@ -95,6 +93,7 @@ def checked_out(store: Store, resolved: ResolvedReference, site: Site) -> Iterat
 @contextlib.contextmanager
 def checkout_of(store: Store, resolved: ResolvedReference, site: Site) -> Iterator[Checkout]:
     """Bring a version to this machine, with its defaults, until the block ends."""
+    require_replies(store, resolved)
     defaults = defaults_of(store, resolved.version)
     name = resolved.model_name
     system_prompts = system_prompts_of(store, name, resolved.version, defaults) if name else None

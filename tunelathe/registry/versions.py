@@ -1,14 +1,14 @@
 """Turns what a run built into a version for the registry, registers versions, and tells whether two are alike."""
 
+import json
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from tunelathe.errors import InputError, suggestion
+from tunelathe.model_kinds import ModelKind, kind_named, kind_of_config
+from tunelathe.models.folder import CONFIG
+from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import RunRecord, made_by
-from tunelathe.pipeline.result import summarize
-from tunelathe.recipe.engines import AnyEngine
-from tunelathe.recipe.gate import FASTEST
+from tunelathe.pipeline.result import RunResult
 from tunelathe.recipe.model import Recipe
 from tunelathe.store.registry import Change, Log, Version, update
 from tunelathe.store.store import Store
@@ -26,39 +26,37 @@ from tunelathe.work.step import (
 )
 
 
-def versions_of(record: RunRecord) -> dict[str, Version]:
-    """What a run could ship, by title: each engine that was built, then the tuned model."""
+def version_of(record: RunRecord, title: str | None = None) -> Version:
+    """One of a run's results, by an engine's name or `model`. Without a title, it is the one that ships."""
     if MERGE not in record.done:
         raise InputError(f"Run {record.run} ended before it had a tuned model. `tunelathe runs` lists the others.")
-    summary, training = summarize(record, ""), record.done[FINETUNE].key
-    folders = {"model": record.digest(TUNED_WEIGHTS), "tokenizer": record.digest(TOKENIZER)}
-    shared = {"run": record.run, "training": training, "defaults": summary["defaults"]}
-    placed = dict(zip(record.engines, record.pins["engines"], strict=True))
-    versions = [
-        Version(
-            title=(name := engine["name"]),
-            engine=placed[name]["engine"],
-            toolchain=placed[name]["toolchain"],
-            folders=folders | {"engine": record.digest(built_engine(name))},
-            quality=engine["quality"],
-            **shared,
-        )
-        for engine in summary["engines"]
-    ]
-    versions.append(Version(folders=folders, quality=summary["tuned"]["quality"], **shared))
-    return {version.title: version for version in versions}
+    result = RunResult.of(record)
+    model = result.choices.get(title) if title else result.shipped()
+    if model is None:
+        title = title or str(result.named_engine)
+        raise InputError(f"Run {record.run} has built nothing called '{title}'. {suggestion(title, result.choices)}")
+    version = Version(
+        run=record.run,
+        title=result.title_of(model),
+        kind=result.kind.name,
+        folders={"model": record.digest(TUNED_WEIGHTS), "tokenizer": record.digest(TOKENIZER)},
+        quality=model.quality,
+        training=record.done[FINETUNE].key,
+        defaults=result.defaults.model_dump() if result.defaults else None,
+    )
+    if model is not result.tuned:
+        placed = Pins.model_validate(record.pins).engines[record.engines.index(model.name)]
+        version.engine = placed.engine.model_dump(mode="json")
+        version.toolchain = placed.toolchain.model_dump() if placed.toolchain else None
+        version.folders["engine"] = record.digest(built_engine(model.name))
+    return version
 
 
-def version_of(record: RunRecord, name: str | None) -> Version:
-    """One of a run's results. The default is what its gate judges, else its first engine, else the tuned model."""
-    choices = versions_of(record)
-    if not name:
-        judged = (record.gate or record.recipe.get("gate") or {}).get("engine")
-        is_open = not judged or (judged == FASTEST and judged not in choices)
-        name = next(iter(choices)) if is_open else str(judged)
-    if name not in choices:
-        raise InputError(f"Run {record.run} has built nothing called '{name}'. {suggestion(name, choices)}")
-    return choices[name]
+def kind_of_version(store: Store, version: Version) -> ModelKind:
+    if version.kind:
+        return kind_named(version.kind)
+    has_config = "model" in version.folders
+    return kind_of_config(json.loads(store.blobs.read_file(version.folders["model"], CONFIG)) if has_config else {})
 
 
 def register(store: Store, name: str, version: Version, alias: str | None, why: str) -> dict[str, Any]:
@@ -76,14 +74,18 @@ def rollback_of(store: Store, log: Log, candidate: Version, record: RunRecord) -
     for change in reversed(log.changes):
         if change.action == "rollback" and change.replaced:
             other = log.versions[change.replaced]
-            same_model = (
-                candidate.folders.get("model", candidate.digest) == other.folders.get("model", other.digest)
-                or candidate.training == other.training
-                or ((theirs := made_by(store, other)) is not None and _trained_alike(record, theirs))
-            )
-            if candidate.digest == other.digest or (same_model and _engine_of(candidate) == _engine_of(other)):
+            if candidate.digest == other.digest:
+                return change
+            if _engine_of(candidate) == _engine_of(other) and _is_same_model(store, candidate, other, record):
                 return change
     return None
+
+
+def _is_same_model(store: Store, candidate: Version, other: Version, record: RunRecord) -> bool:
+    if candidate.folders["model"] == other.folders.get("model") or candidate.training == other.training:
+        return True
+    theirs = made_by(store, other)
+    return theirs is not None and _trained_alike(record, theirs)
 
 
 def _trained_alike(one: RunRecord, other: RunRecord) -> bool:
@@ -96,11 +98,13 @@ def _trained_alike(one: RunRecord, other: RunRecord) -> bool:
     same_tokens = same(TRAINING_ROWS) and (same(EVAL_ROWS) or not ours.train.evaluates)
     same_rows = same(DATA_FILES) and ours.data.identity() == theirs.data.identity()
     return (
-        ours.train.resolved().identity() == theirs.train.resolved().identity()
+        ours.train.identity() == theirs.train.identity()
         and same(BASE_WEIGHTS)
         and (same_tokens or (same_rows and ours.model.chat_template == theirs.model.chat_template))
     )
 
 
-def _engine_of(version: Version) -> dict[str, Any] | None:
-    return TypeAdapter[AnyEngine](AnyEngine).validate_python(version.engine).identity() if version.engine else None
+def _engine_of(version: Version) -> object:
+    """An engine's settings, less those that change no reply."""
+    engine = version.engine_settings
+    return engine and engine.identity() | {"drafts": None}

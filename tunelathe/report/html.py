@@ -2,25 +2,38 @@
 
 import contextlib
 import functools
-import json
 from importlib import resources
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 
 from tunelathe.errors import DamagedStoreError
 from tunelathe.escapes import visible
+from tunelathe.metrics.prediction import Prediction
 from tunelathe.pipeline.records import RunRecord, predictions_of
-from tunelathe.pipeline.result import measures_agreement, models_in, shipped_model, summarize
+from tunelathe.pipeline.result import RunResult
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.report import charts
+from tunelathe.report.data import DataReport
 from tunelathe.report.mistakes import mistakes_in
-from tunelathe.report.table import candidate_rows, metric_heading, percent, size_text, verdict
+from tunelathe.report.table import candidate_rows, metric_heading, metrics_of, percent, size_text, verdict
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
-from tunelathe.work.step import BASE, DATA_REPORT, FINETUNE, TOKENIZE, TUNED, StepId, Subject
+from tunelathe.work.step import BASE, DATA_REPORT, TOKENIZE, TUNED, StepId
 
-_MOST_ROWS, _MOST_VERSIONS = 30, 20
+_MOST_VERSIONS = 20
+
+
+class ChangedRow(NamedTuple):
+    number: int
+    now: Prediction
+    before: Prediction
+    gain: float
+
+
+class Changes(NamedTuple):
+    baseline: str
+    groups: dict[str, list[ChangedRow]]
 
 
 def report_file(run_id: str) -> str:
@@ -29,34 +42,31 @@ def report_file(run_id: str) -> str:
 
 def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]], asked: list[tuple[str, str]]) -> bytes:
     """Render the page. `facts` say what the run was made from, and `asked` how its model is to be asked."""
-    summary = summarize(record, store.url)
-    models = models_in(summary)
-    metrics = list(dict.fromkeys(name for model in models for name in model["quality"] or {}))
-    metric = record.gate["metric"] if record.gate else next(iter(metrics), "")
-    shipped = shipped_model(summary)
+    result = RunResult.of(record, store.url)
+    metrics = metrics_of(result.models)
+    metric = result.gate.metric if result.gate else next(iter(metrics), "")
+    shipped = result.shipped() or result.tuned
     data = changes = mistakes = history = None
     with contextlib.suppress(DamagedStoreError):
         if TOKENIZE in record.done:
-            data = json.loads(store.blobs.read_file(record.digest(DATA_REPORT), "report.json"))
-        changes = _changes(store, record, metric)
-        subject = TUNED if shipped["name"] == TUNED.name else Subject("engine", shipped["name"])
-        if predictions := predictions_of(store, record.done.get(StepId(subject, "scores"))):
-            mistakes = mistakes_in(predictions, metric, list(shipped.get("labels") or ()))
+            data = DataReport.model_validate_json(store.blobs.read_file(record.digest(DATA_REPORT), "report.json"))
+        changes = _changes(store, result, metric)
+        if predictions := predictions_of(store, record.done.get(StepId(result.subject_of(shipped), "scores"))):
+            mistakes = mistakes_in(predictions, metric, list(shipped.labels or ()))
         history = _history(store, record)
-    training = record.metrics(FINETUNE)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    heading = functools.partial(metric_heading, is_agreement=measures_agreement(summary))
+    heading = functools.partial(metric_heading, is_agreement=result.measures_agreement)
     environment.filters |= {"percent": percent, "size": size_text, "label": heading}
     page = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8")).render(
-        run=summary,
-        verdict=verdict(summary),
-        models=models,
-        candidates=candidate_rows(summary),
+        run=result,
+        verdict=verdict(result),
+        models=result.models,
+        candidates=candidate_rows(result),
         metrics=metrics,
         metric=metric,
-        scatters=charts.quality_against_speed(models, metric),
-        curve=charts.loss_curve(training),
-        training=training,
+        scatters=charts.quality_against_speed(result.models, metric),
+        curve=charts.loss_curve(result.training),
+        training=result.training,
         data=data,
         changes=changes,
         shipped=shipped,
@@ -75,23 +85,26 @@ def _history(store: Store, record: RunRecord) -> list[Version]:
     return [log.versions[number] for number in sorted(known, reverse=True)[:_MOST_VERSIONS]]
 
 
-def _changes(store: Store, record: RunRecord, metric: str) -> dict[str, Any] | None:
+def _changes(store: Store, result: RunResult, metric: str) -> Changes | None:
     """The rows whose score changed against the version that it fell behind, else production, else the base model."""
-    steps = {step.name: step for step in record.steps}
-    compared = [rule for rule in (record.gate or {}).get("rules", []) if all(rule["figures"].get("steps", [None]))]
+    rules = result.gate.rules if result.gate else []
+    compared = [rule for rule in rules if rule.figures.steps and all(rule.figures.steps)]
     if compared:
-        figures = min(compared, key=lambda rule: (rule["passed"], rule["figures"]["alias"] != PRODUCTION))["figures"]
-        names, baseline = figures["steps"], f"{figures['alias']} (version {figures['version']})"
+        figures = min(compared, key=lambda rule: (rule.passed, rule.figures.alias != PRODUCTION)).figures
+        names = figures.steps
+        baseline = f"{figures.alias} (version {figures.version})"
     else:
-        names, baseline = [StepId(subject, "scores").name for subject in (TUNED, BASE)], "the base model"
-    ours, theirs = (predictions_of(store, steps.get(name)) for name in names)
+        names = [StepId(subject, "scores").name for subject in (TUNED, BASE)]
+        baseline = "the base model"
+    steps = {step.name: step for step in result.steps}
+    ours, theirs = (predictions_of(store, steps.get(str(name))) for name in names)
     if not (ours and theirs):
         return None
-    rows = [
-        new | {"number": number, "before": old.get("reply", ""), "gain": new["scores"][metric] - old["scores"][metric]}
-        for number, (new, old) in enumerate(zip(ours, theirs, strict=True), 1)
-        if None not in (new["scores"].get(metric), old["scores"].get(metric))
-    ]
-    rows.sort(key=lambda row: -abs(row["gain"]))
-    groups = {"worse": [row for row in rows if row["gain"] < 0], "better": [row for row in rows if row["gain"] > 0]}
-    return {"baseline": baseline, "groups": [(word, len(each), each[:_MOST_ROWS]) for word, each in groups.items()]}
+    rows = []
+    for number, (now, before) in enumerate(zip(ours, theirs, strict=True), 1):
+        new, old = now.scores.get(metric), before.scores.get(metric)
+        if new is not None and old is not None:
+            rows.append(ChangedRow(number, now, before, new - old))
+    rows.sort(key=lambda row: -abs(row.gain))
+    worse = [row for row in rows if row.gain < 0]
+    return Changes(baseline, {"worse": worse, "better": [row for row in rows if row.gain > 0]})

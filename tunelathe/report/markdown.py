@@ -1,10 +1,10 @@
-"""A run's summary as Markdown, for Prefect's UI and model cards. Whatever came from a user stays text."""
+"""A run's result as Markdown, for Prefect's UI and model cards. Whatever came from a user stays text."""
 
 import re
 import shlex
-from typing import Any
 
 from tunelathe.escapes import visible
+from tunelathe.pipeline.result import RunResult
 from tunelathe.report.table import candidate_rows, result_rows, verdict
 
 _WIDEST_PADDING = 40
@@ -20,21 +20,22 @@ def escape(text: object) -> str:
     return re.sub(r"^(\d+)([.)](?: |$))", r"\1\\\2", escaped)
 
 
-def run_page(summary: dict[str, Any], report: str | None) -> str:
-    steps = [["stage", "step", "outcome", "seconds", "pool", "why it ran"]]
-    for step in summary["steps"]:
-        seconds = f"{step['seconds']:.1f}" if step["status"] != "cached" else ""
-        steps.append([step["stage"], step["name"], step["status"], seconds, step["pool"] or "", step["why"] or ""])
-    parts = [f"**{escape(summary['name'])}**: run {escape(summary['run'])} {summary['status']}"]
-    rules = [rule["text"] for rule in summary["gate"]["rules"]] if summary["gate"] else []
-    parts += [escape(text) for text in (verdict(summary), *rules, summary["error"], *summary["notices"]) if text]
+def run_page(result: RunResult, report: str | None) -> str:
+    gate = result.gate
+    rules = [rule.text for rule in gate.rules] if gate else []
+    parts = [f"**{escape(result.name)}**: run {escape(result.run)} {result.status}"]
+    parts += [escape(text) for text in (verdict(result), *rules, result.error, *result.notices) if text]
     if report:
-        command = shlex.join(["tunelathe", "report", summary["run"], "--store", summary["store"]])
+        command = shlex.join(["tunelathe", "report", result.run, "--store", result.store])
         parts.append(f"**The report** is at {escape(report)}. To get a copy, run: {escape(command)}")
-    if (gate := summary["gate"]) and gate["passed"] and gate["alias"]:
-        command = shlex.join(["tunelathe", "serve", f"{summary['name']}@{gate['alias']}", "--store", summary["store"]])
+    if gate and gate.passed and gate.alias:
+        command = shlex.join(["tunelathe", "serve", f"{result.name}@{gate.alias}", "--store", result.store])
         parts.append(f"To serve it, run: {escape(command)}")
-    parts += [table(rows) for rows in (candidate_rows(summary), result_rows(summary), steps) if len(rows) > 1]
+    steps = [["stage", "step", "outcome", "seconds", "pool", "why it ran"]]
+    for step in result.steps:
+        seconds = "" if step.status == "cached" else f"{step.seconds:.1f}"
+        steps.append([step.stage, step.name, step.status, seconds, step.pool or "", step.why or ""])
+    parts += [table(rows) for rows in (candidate_rows(result), result_rows(result), steps) if len(rows) > 1]
     return "\n\n".join(parts)
 
 

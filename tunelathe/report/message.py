@@ -1,10 +1,9 @@
 """The short messages that say how a run ended, for a chat room or an e-mail. Whatever came from a user stays text."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tunelathe.escapes import visible
-from tunelathe.pipeline.result import models_in
+from tunelathe.pipeline.result import RunResult
 from tunelathe.report.table import percent, verdict
 from tunelathe.site.model import Outcome
 
@@ -30,22 +29,18 @@ def subject_of(name: str, outcome: Outcome) -> str:
     return f"tunelathe: {name} {'failed' if outcome == 'failed' else f'was {outcome}'}"
 
 
-def verdict_message(summary: dict[str, Any], report: str | None) -> Message | None:
+def verdict_message(result: RunResult, report: str | None) -> Message | None:
     """The message about a run that the gate promoted or refused. Any other verdict is no news."""
-    gate = summary["gate"]
-    if not gate or (gate["passed"] and not gate["promoted"]):
+    gate = result.gate
+    if not gate or (gate.passed and not gate.promoted):
         return None
-    outcome: Outcome = "promoted" if gate["promoted"] else "refused"
-    scores = (
-        f"{model['name']} {percent(score)}"
-        for model in models_in(summary)
-        if (score := (model["quality"] or {}).get(gate["metric"])) is not None
-    )
-    lines = [f"{summary['name']}, run {summary['run']}", verdict(summary)]
-    lines += [f"{gate['metric']}: {', '.join(scores) or 'no scores'}."]
-    lines += [f"{'Passed' if rule['passed'] else 'Failed'}: {rule['text']}" for rule in gate["rules"]]
-    body = "\n".join(map(_as_text, [*lines, *([f"Report: {report}"] if report else [])]))
-    return Message(outcome, subject_of(summary["name"], outcome), body)
+    outcome: Outcome = "promoted" if gate.promoted else "refused"
+    scored = [model for model in result.models if model.score(gate.metric) is not None]
+    scores = ", ".join(f"{model.name} {percent(model.score(gate.metric))}" for model in scored)
+    lines = [f"{result.name}, run {result.run}", verdict(result), f"{gate.metric}: {scores or 'no scores'}."]
+    lines += [f"{'Passed' if rule.passed else 'Failed'}: {rule.text}" for rule in gate.rules]
+    lines += [f"Report: {report}"] if report else []
+    return Message(outcome, subject_of(result.name, outcome), "\n".join(map(_as_text, lines)))
 
 
 def failure_message(name: str, run: str | None, error: str) -> Message:

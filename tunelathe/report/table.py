@@ -1,74 +1,68 @@
-"""Lays a run's summary out as rows of text, for the terminal and for Prefect's UI alike."""
+"""Lays results out as rows of text, for the terminal and for Prefect's UI alike."""
 
-import functools
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from tunelathe.pipeline.result import measures_agreement, models_in, replay_ms
+from tunelathe.pipeline.figures import ClassFigures, LoadFigures, ModelResult, Percentiles, ScoreChange
+from tunelathe.pipeline.result import RunResult
 from tunelathe.recipe.benchmark import JUDGE
 
 _WEAKEST = 3
 
+Table = list[list[str]]
+"""A heading row, and then the others."""
 
-def result_rows(summary: dict[str, Any]) -> list[list[str]]:
-    """A heading row, then one for each model and each of its loads. Empty columns are left out."""
+
+def result_rows(result: RunResult) -> Table:
+    """A row for each model and each of its loads. Empty columns are left out."""
     rows: list[dict[str, str]] = []
-    heading = functools.partial(metric_heading, is_agreement=measures_agreement(summary))
-    for model in models_in(summary):
-        first = {"model": model["name"]}
-        first |= {heading(metric): percent(value) for metric, value in (model["quality"] or {}).items()}
-        if (lost := summary.get("model_labelled", {}).get("eval_rows_lost")) and model.get("rows"):
-            first["rows the teacher lost"] = f"{lost:,} of {lost + model['rows']:,}"
-        if "loss" in model:
-            first["loss"] = f"{model['loss']:.3f}"
-        if model.get("bytes"):
-            first["size"] = size_text(model["bytes"])
-        if request := replay_ms(model):
-            first["request"] = f"{request:,.1f} ms"
-        loads = [_speed_cells(figures) for figures in model.get("speed", [])] or [{}]
-        rows += [first | loads[0], *loads[1:]]
+    for model in result.models:
+        first, *others = [_speed_cells(load) for load in model.speed] or [{}]
+        rows += [_model_cells(result, model) | first, *others]
     headings = list(dict.fromkeys(heading for row in rows for heading in row))
     return [headings, *([row.get(heading, "") for heading in headings] for row in rows)] if rows else []
 
 
-def evaluation_rows(results: list[dict[str, Any]]) -> list[list[str]]:
-    """A heading row, then each model's scores with their 95% intervals."""
-    metrics = list(dict.fromkeys(metric for model in results for metric in model["quality"] or ()))
+def evaluation_rows(models: Sequence[ModelResult]) -> Table:
+    """Each model's scores, with their 95% intervals."""
+    metrics = metrics_of(models)
 
-    def score(model: dict[str, Any], metric: str) -> str:
-        interval = model.get("intervals", {}).get(metric)
+    def score(model: ModelResult, metric: str) -> str:
+        interval = model.intervals.get(metric)
         spread = f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else ""
-        return percent((model["quality"] or {}).get(metric)) + spread
+        return percent(model.score(metric)) + spread
 
-    rows = [["model", *map(metric_heading, metrics), "rows"]]
-    return rows + [[m["name"], *(score(m, metric) for metric in metrics), f"{m.get('rows', 0):,}"] for m in results]
+    rows = [[model.name, *(score(model, metric) for metric in metrics), f"{model.rows:,}"] for model in models]
+    return [["model", *map(metric_heading, metrics), "rows"], *rows]
 
 
-def difference_rows(quality: dict[str, dict[str, Any]]) -> list[list[str]]:
-    """A heading row, then each metric of a comparison."""
+def difference_rows(changes: Mapping[str, ScoreChange]) -> Table:
+    """Each metric of a comparison."""
     rows = [["metric", "before", "after", "points (95% interval)", "rows"]]
-    for metric, each in quality.items():
+    for metric, each in changes.items():
         change = ""
-        if each["rows"]:
-            low, high = each["interval"]
-            change = f"{100 * (each['after'] - each['before']):+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
-        rows.append(
-            [metric_heading(metric), percent(each["before"]), percent(each["after"]), change, f"{each['rows']:,}"]
-        )
+        if each.interval and each.before is not None and each.after is not None:
+            low, high = each.interval
+            change = f"{100 * (each.after - each.before):+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+        rows.append([metric_heading(metric), percent(each.before), percent(each.after), change, f"{each.rows:,}"])
     return rows
 
 
-def candidate_rows(summary: dict[str, Any]) -> list[list[str]]:
-    """A heading row, then each candidate of a search. Nothing without one."""
-    if not summary.get("candidates"):
+def candidate_rows(result: RunResult) -> Table:
+    """Each candidate of a search. Nothing without one."""
+    if not (result.candidates and result.search):
         return []
-    metric = summary["search"]["metric"]
-    rows = [["candidate", f"validation {metric_heading(metric or 'score')}", "validation loss", "outcome"]]
-    for each in summary["candidates"]:
-        loss = "n/a" if each["loss"] is None else f"{each['loss']:.3f}"
-        rows.append(
-            [each["name"], percent(each["score"]), loss, "failed" if each["error"] else "chosen" * each["chosen"]]
-        )
+    rows = [
+        ["candidate", f"validation {metric_heading(result.search.metric or 'score')}", "validation loss", "outcome"]
+    ]
+    for each in result.candidates:
+        loss = "n/a" if each.loss is None else f"{each.loss:.3f}"
+        outcome = "failed" if each.error else "chosen" if each.chosen else ""
+        rows.append([each.name, percent(each.score), loss, outcome])
     return rows
+
+
+def metrics_of(models: Sequence[ModelResult]) -> list[str]:
+    return list(dict.fromkeys(metric for model in models for metric in model.quality or ()))
 
 
 def metric_heading(metric: str, *, is_agreement: bool = False) -> str:
@@ -76,18 +70,16 @@ def metric_heading(metric: str, *, is_agreement: bool = False) -> str:
     return f"agreement by {heading}" if is_agreement else heading
 
 
-def weak_spots(model: dict[str, Any]) -> list[str]:
+def weak_spots(model: ModelResult) -> list[str]:
     """A sentence each on the labels, confusions and fields that an average would hide."""
     lines = []
-    for kind, measure, word in (("labels", "recall", "recall"), ("fields", "f1", "F1")):
-        weak = sorted((each[measure], -each["rows"], name) for name, each in (model.get(kind) or {}).items())
-        if shown := [f"{name} {share:.0%} ({-rows})" for share, rows, name in weak[:_WEAKEST] if share < 1]:
-            lines.append(f"The weakest {kind} of {model['name']}, by {word} (and rows): {', '.join(shown)}.")
-    if confusions := model.get("confusions"):
-        worst = confusions[0]
-        lines.append(
-            f"Its commonest mistake is {worst['reply']!r} for {worst['answer']}, on {worst['rows']} of the rows."
-        )
+    if labels := _weakest(model.labels or {}, "recall"):
+        lines.append(f"The weakest labels of {model.name}, by recall (and rows): {labels}.")
+    if fields := _weakest(model.fields or {}, "f1"):
+        lines.append(f"The weakest fields of {model.name}, by F1 (and rows): {fields}.")
+    if model.confusions:
+        worst = model.confusions[0]
+        lines.append(f"Its commonest mistake is {worst.reply!r} for {worst.answer}, on {worst.rows} of the rows.")
     return lines
 
 
@@ -107,32 +99,53 @@ def headline(quality: dict[str, float | None] | None) -> str:
     return next((f"{percent(value)} {metric}" for metric, value in (quality or {}).items()), "")
 
 
-def step_count(summary: dict[str, Any]) -> str:
+def step_count(result: RunResult) -> str:
     """How many steps ran, of all that the run has a record of."""
-    return f"{sum(step['status'] == 'ran' for step in summary['steps'])} of {len(summary['steps'])}"
+    return f"{sum(step.status == 'ran' for step in result.steps)} of {len(result.steps)}"
 
 
-def verdict(summary: dict[str, Any]) -> str | None:
+def verdict(result: RunResult) -> str | None:
     """The gate's decision in one sentence. Its `rules` give the figures."""
-    gate, name = summary["gate"], summary["name"]
+    gate, name = result.gate, result.name
     if gate is None:
         return None
-    if not gate["passed"]:
-        return f"Refused: {gate['engine']} was not promoted, and the registry is unchanged."
-    if gate["promoted"]:
-        return f"Promoted: {gate['engine']} is version {gate['version']} of {name}, and now {name}@{gate['alias']}."
-    if gate["alias"]:
-        return f"Passed: {gate['engine']} is already {name}@{gate['alias']}, as version {gate['version']}."
-    return f"Passed: {gate['engine']} meets every rule. The recipe promotes nothing."
+    if not gate.passed:
+        return f"Refused: {gate.engine} was not promoted, and the registry is unchanged."
+    if gate.promoted:
+        return f"Promoted: {gate.engine} is version {gate.version} of {name}, and now {name}@{gate.alias}."
+    if gate.alias:
+        return f"Passed: {gate.engine} is already {name}@{gate.alias}, as version {gate.version}."
+    return f"Passed: {gate.engine} meets every rule. The recipe promotes nothing."
 
 
-def _speed_cells(figures: dict[str, Any]) -> dict[str, str]:
-    def median(name: str) -> str:
-        return "" if figures[name]["p50"] is None else f"{figures[name]['p50']:,.1f} ms"
+def _weakest(figures: Mapping[str, ClassFigures], measure: str) -> str:
+    ranked = sorted((getattr(each, measure), -each.rows, name) for name, each in figures.items())
+    return ", ".join(f"{name} {share:.0%} ({-rows})" for share, rows, name in ranked[:_WEAKEST] if share < 1)
+
+
+def _model_cells(result: RunResult, model: ModelResult) -> dict[str, str]:
+    cells = {"model": model.name}
+    for metric, score in (model.quality or {}).items():
+        cells[metric_heading(metric, is_agreement=result.measures_agreement)] = percent(score)
+    lost = result.model_labelled.eval_rows_lost if result.model_labelled else 0
+    if lost and model.rows:
+        cells["rows the teacher lost"] = f"{lost:,} of {lost + model.rows:,}"
+    if model.loss is not None:
+        cells["loss"] = f"{model.loss:.3f}"
+    if model.bytes:
+        cells["size"] = size_text(model.bytes)
+    if model.request_ms:
+        cells["request"] = f"{model.request_ms:,.1f} ms"
+    return cells
+
+
+def _speed_cells(load: LoadFigures) -> dict[str, str]:
+    def median(times: Percentiles) -> str:
+        return "" if times.p50 is None else f"{times.p50:,.1f} ms"
 
     return {
-        "at once": str(figures["concurrency"]),
-        "tokens/s": f"{figures['output_tokens_per_s']:,.0f}",
-        "first token": median("ttft_ms"),
-        "per token": median("tpot_ms"),
-    } | ({"speed-up": f"{figures['speedup']:.1f}x"} if figures.get("speedup") else {})
+        "at once": str(load.concurrency),
+        "tokens/s": f"{load.output_tokens_per_s:,.0f}",
+        "first token": median(load.ttft_ms),
+        "per token": median(load.tpot_ms),
+    } | ({"speed-up": f"{load.speedup:.1f}x"} if load.speedup else {})

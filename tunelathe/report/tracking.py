@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.errors import describe
+from tunelathe.pipeline.figures import Training
 from tunelathe.pipeline.records import RunRecord
-from tunelathe.pipeline.result import models_in
-from tunelathe.report.sendable import sendable_summary
+from tunelathe.pipeline.result import RunResult
+from tunelathe.report.html import report_file
+from tunelathe.report.sendable import sendable_result
 from tunelathe.report.table import verdict
 from tunelathe.site.model import Mlflow
 from tunelathe.store.store import Store
-from tunelathe.work.step import FINETUNE
 
 _RUN_TAG = "tunelathe.run"
 _LONGEST_VALUE = 6000
@@ -69,7 +70,8 @@ def _copy(settings: Mlflow, store: Store, record: RunRecord) -> None:
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param, RunTag
 
-    client, summary = MlflowClient(settings.uri), sendable_summary(record, store.url)
+    client = MlflowClient(settings.uri)
+    result = sendable_result(record, store.url)
     started, finished = _milliseconds(record.started), _milliseconds(record.finished or record.started)
     name = settings.experiment or record.name
     found = client.get_experiment_by_name(name)
@@ -79,35 +81,35 @@ def _copy(settings: Mlflow, store: Store, record: RunRecord) -> None:
     copy = earlier[0] if earlier else client.create_run(experiment, started, {_RUN_TAG: record.run}, record.run)
     client.log_batch(
         copy.info.run_id,
-        [Metric(_key(key), value, started, step) for key, value, step in _points(record, summary)],
+        [
+            Metric(_key(key), value, started, step)
+            for key, value, step in _points(RunResult.of(record).training, result)
+        ],
         [Param(_key(key), _value(value)) for key, value in _flattened(record.recipe)],
-        [RunTag(f"tunelathe.{key}", _value(value)) for key, value in _tags(summary).items() if value],
+        [RunTag(f"tunelathe.{key}", _value(value)) for key, value in _tags(result).items() if value],
     )
     client.set_terminated(copy.info.run_id, "FAILED" if record.status == "failed" else "FINISHED", finished)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "summary.json").write_text(json.dumps(summary, indent=2))
+        Path(folder, "summary.json").write_text(json.dumps(result.to_json(), indent=2))
         client.log_artifacts(copy.info.run_id, folder)
 
 
-def _points(record: RunRecord, summary: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
+def _points(training: Training, result: RunResult) -> Iterator[tuple[str, float, int]]:
     """Every figure of a run, as its name, its value and its step of training."""
-    training = record.metrics(FINETUNE)
-    yield from (("train/loss", loss, step) for step, loss in enumerate(training.get("losses", []), 1))
-    yield from (("train/held_out_loss", point["loss"], point["step"]) for point in training.get("evaluations", []))
-    for model in models_in(summary):
-        figures = (model["quality"] or {}) | {name: model.get(name) for name in ("loss", "bytes")}
-        figures |= {
-            f"tokens_per_s_at_{load['concurrency']}": load["output_tokens_per_s"] for load in model.get("speed", [])
-        }
-        yield from ((f"{model['name']}/{name}", value, 0) for name, value in figures.items() if value is not None)
+    yield from (("train/loss", loss, step) for step, loss in enumerate(training.losses, 1))
+    yield from (("train/held_out_loss", point.loss, point.step) for point in training.evaluations)
+    for model in result.models:
+        figures = (model.quality or {}) | {"loss": model.loss, "bytes": model.bytes}
+        figures |= {f"tokens_per_s_at_{load.concurrency}": load.output_tokens_per_s for load in model.speed}
+        yield from ((f"{model.name}/{name}", value, 0) for name, value in figures.items() if value is not None)
 
 
-def _tags(summary: dict[str, Any]) -> dict[str, Any]:
-    gate = summary["gate"] or {}
-    return {name: summary[name] for name in ("name", "status", "error", "store", "report", "flow_run")} | {
-        "verdict": verdict(summary),
-        "rules": " ".join(rule["text"] for rule in gate.get("rules", [])),
-        "version": gate.get("version"),
+def _tags(result: RunResult) -> dict[str, object]:
+    return result.model_dump(include={"name", "status", "error", "store", "flow_run"}) | {
+        "report": None if result.status == "failed" else f"{result.store}/{report_file(result.run)}",
+        "verdict": verdict(result),
+        "rules": result.gate and " ".join(rule.text for rule in result.gate.rules),
+        "version": result.gate and result.gate.version,
     }
 
 

@@ -16,7 +16,7 @@ from tunelathe.planning.preflight import checked_pins
 from tunelathe.privacy import handling_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.registry.defaults import defaults_facts
-from tunelathe.registry.lineage import lineage, lineage_facts
+from tunelathe.registry.lineage import lineage_of
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
@@ -93,7 +93,7 @@ def drive(run: Run, runner: JudgingRunner | None, *, may_judge: bool = True) -> 
         _require_an_engine(run)
         if not gate.is_due(run):
             return True
-        if gate.add_incumbent_steps(run):
+        if gate.add_incumbent_steps(gate.evidence_of(run)):
             continue
         if runner:
             runner.judge()
@@ -127,7 +127,7 @@ def store_report(store: Store, record: RunRecord) -> tuple[bytes, str | None]:
     asked: list[tuple[str, str]] = []
     with contextlib.suppress(DamagedStoreError):
         asked = defaults_facts(store, record) if MERGE in record.done else []
-    page = render_report(store, record, lineage_facts(lineage(store, record)), asked)
+    page = render_report(store, record, lineage_of(store, record).facts(), asked)
     with contextlib.suppress(TunelatheError, OSError):  # the store may be read-only, or full
         store.storage.write(report_file(record.run), page)
         return page, f"{store.url}/{report_file(record.run)}"

@@ -9,17 +9,17 @@ from typing import Any
 from tunelathe.data.fetch import pin_data
 from tunelathe.errors import InputError
 from tunelathe.metrics.built_in import METRICS
+from tunelathe.pipeline.measured import scores_of
 from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by
-from tunelathe.pipeline.result import scores_of
+from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, stored_rows
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scoring import PinnedModel, pin_base_model, pin_endpoint, pin_scoring
 from tunelathe.recipe.base import Settings
 from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.data import Data, Source
 from tunelathe.recipe.model import Recipe
-from tunelathe.registry.defaults import defaults_of, defaults_of_run
-from tunelathe.registry.reference import resolve
+from tunelathe.registry.defaults import defaults_of
+from tunelathe.registry.reference import require_replies, resolve
 from tunelathe.runs.driver import new_run_id
 from tunelathe.site.machine import Place
 from tunelathe.site.model import Site, place, training_labels
@@ -116,11 +116,13 @@ class Evaluator:
                 raise InputError(f"Run {record.run} has no tokenizer for its base model. Name that model itself.")
             folders = {"weights": record.digest(BASE_WEIGHTS), "tokenizer": record.digest(TOKENIZER)}
             base = PinnedModel(name=reference, folders=folders, place=self._place())
-            return EvaluatedModel(base, f"{record.run}/base", record, defaults_of_run(store, record).model_dump())
+            return EvaluatedModel(
+                base, f"{record.run}/base", record, stored_rows(store, record).defaults().model_dump()
+            )
         resolved = resolve(store, reference)
-        version, engine, maker = resolved.version, resolved.engine, made_by(store, resolved.version)
-        if maker and maker.recipe["train"]["objective"] == "rm":
-            raise InputError(f"{reference} is a reward model, which writes no replies. Use `tunelathe.load_model`.")
+        require_replies(store, resolved)
+        version = resolved.version
+        engine = version.engine_settings
         respondent = PinnedModel(
             name=reference,
             folders={"engine" if engine else "weights": version.digest, "tokenizer": version.folders["tokenizer"]},
@@ -128,7 +130,9 @@ class Evaluator:
             toolchain=version.toolchain,
             place=self._place(engine.needed_labels if engine else None),
         )
-        return EvaluatedModel(respondent, resolved.reference, maker, defaults_of(store, version).model_dump())
+        return EvaluatedModel(
+            respondent, resolved.reference, made_by(store, version), defaults_of(store, version).model_dump()
+        )
 
     def _is_base_model(self, reference: str) -> bool:
         """Whether a REF is a folder or a Hub id. RUN/ENGINE looks like OWNER/NAME, and comes first."""

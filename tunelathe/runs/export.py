@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tunelathe.environment import home
 from tunelathe.errors import DamagedStoreError, InputError
@@ -12,14 +11,15 @@ from tunelathe.files import partial_beside
 from tunelathe.models.folder import ADAPTER_CONFIG
 from tunelathe.permissions import withhold
 from tunelathe.pipeline.records import RunRecord, find_run
-from tunelathe.pipeline.result import summarize
+from tunelathe.pipeline.result import RunResult
 from tunelathe.recipe.train import Train
 from tunelathe.registry.defaults import defaults_facts, defaults_of, write_defaults
-from tunelathe.registry.lineage import lineage, lineage_facts
+from tunelathe.registry.lineage import lineage_of
 from tunelathe.registry.reference import ResolvedReference, resolve
 from tunelathe.registry.versions import version_of
 from tunelathe.report.markdown import escape, table
 from tunelathe.report.table import result_rows
+from tunelathe.runs.adapter import complete_adapter
 from tunelathe.store.registry import Version, find_version
 from tunelathe.store.store import Store
 from tunelathe.work.step import MERGE, built_engine
@@ -51,8 +51,6 @@ def export_files(store: Store, reference: str, name: str, target: Path) -> None:
         for output, digest in outputs.items():
             store.blobs.get_folder(digest, partial / output if len(outputs) > 1 else partial, editable=True)
         if record and (partial / ADAPTER_CONFIG).exists():
-            from tunelathe.runs.adapter import complete_adapter
-
             complete_adapter(store, record, partial, target)
             resolved = ResolvedReference(
                 f"{record.run}/{name}", Version(folders={"model": outputs["adapter"]}, run=record.run)
@@ -85,17 +83,17 @@ def _written(target: Path) -> Iterator[Path]:
             partial.rename(target)
 
 
-def located_summary(store: Store, record: RunRecord) -> dict[str, Any]:
-    """The run's summary, with the `path` of each engine on this machine."""
-    summary = summarize(record, store.url)
-    for engine in summary["engines"]:
-        engine["path"] = None
+def located_result(store: Store, record: RunRecord) -> RunResult:
+    """The run's result, with the `path` of each engine on this machine."""
+    result = RunResult.of(record, store.url)
+    for engine in result.engines:
+        engine.path = None
         try:
-            if record.status in ("completed", "refused") and (folder := _engine_folder(store, record, engine["name"])):
-                engine["path"] = str(folder)
+            if record.status in ("completed", "refused") and (folder := _engine_folder(store, record, engine.name)):
+                engine.path = str(folder)
         except DamagedStoreError as error:
-            summary["notices"].append(str(error))
-    return summary
+            result.notices.append(str(error))
+    return result
 
 
 def _engine_folder(store: Store, record: RunRecord, name: str) -> Path | None:
@@ -122,11 +120,12 @@ def _model_card(store: Store, reference: str, version: Version, record: RunRecor
     if record is None:
         parts.append("They were imported, so their training is not recorded.")
     else:
-        origins, train = lineage(store, record), Train.model_validate(record.recipe["train"]).resolved().model_dump()
-        if origins["model"]["commit"]:
-            header["base_model"] = origins["model"]["source"]
+        lineage = lineage_of(store, record)
+        train = Train.model_validate(record.recipe["train"]).model_dump()
+        if lineage.model.commit:
+            header["base_model"] = lineage.model.source
         facts = [("recipe", record.name), ("run", f"{record.run}, started {record.started}")]
-        facts += lineage_facts(origins, whole_paths=False)
+        facts += lineage.facts(whole_paths=False)
         parts += ["## How to ask it", table([["what", "default"], *map(list, defaults_facts(store, record))])]
         parts.append(
             "The chat template beside this card fills these in where a request gives none."
@@ -135,7 +134,7 @@ def _model_card(store: Store, reference: str, version: Version, record: RunRecor
         )
         parts += ["## Made from", table([["what", "which"], *map(list, facts)])]
         parts += ["The base model's licence and those of the data apply to these weights."]
-        if rows := result_rows(summarize(record, "")):
+        if rows := result_rows(RunResult.of(record)):
             parts += ["## Measured on held-out rows", table(rows)]
         asked = defaults_of(store, version).model_dump(exclude={"several"})
         # Indented JSON cannot close the fence: each of its lines begins with a brace, a quote or a value.

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from tunelathe.errors import describe
+from tunelathe.registry.defaults import labels_of
 from tunelathe.registry.reference import ResolvedReference, checkout_of, resolve
-from tunelathe.registry.trained_answers import labels_of
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.registry_view import RegistryView
 from tunelathe.serve.served import LoadedVersion, Size, name_of

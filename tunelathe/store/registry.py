@@ -12,10 +12,11 @@ import uuid
 from collections.abc import Callable
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from tunelathe.environment import now
 from tunelathe.errors import DamagedStoreError, InputError, suggestion
+from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.gate import NOT_AN_ALIAS
 from tunelathe.store.store import Record, Store
 
@@ -30,6 +31,8 @@ class Version(BaseModel):
     source: str | None = None
     """Where that came from."""
     title: str = "model"
+    kind: str | None = None
+    """The name of its kind of model. Where none was recorded, its config says."""
     engine: dict[str, Any] | None = None
     toolchain: dict[str, Any] | None = None
     folders: dict[str, str]
@@ -38,7 +41,12 @@ class Version(BaseModel):
     training: str | None = None
     """The key of the step that trained it, which stands for its base model, its tokens and its settings."""
     defaults: dict[str, Any] | None = None
-    """How it is to be asked. None for one that was imported, or stored by release 0.1."""
+    """How it is to be asked. None where that was not recorded."""
+
+    @property
+    def engine_settings(self) -> AnyEngine | None:
+        """None for a Hugging Face folder. They are stored as JSON, so that a log opens whatever they hold."""
+        return TypeAdapter(AnyEngine).validate_python(self.engine) if self.engine else None
 
     @property
     def digest(self) -> str:

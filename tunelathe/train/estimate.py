@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from tunelathe.errors import InputError
 from tunelathe.models.architecture import loaded_names, why_unfit
@@ -61,8 +60,6 @@ def footprint_of(
         except InputError as error:
             problems += [str(error)] if train.method != "full" else []
             model.requires_grad_(False)
-    if train.objective == "rm" and config["model_type"] not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
-        problems.append(f"transformers has no reward model of the type {config['model_type']}. Choose another model.")
     adapter = sum(value.numel() for value in model.parameters() if value.requires_grad)
     text = model.config.get_text_config()
     return Footprint(weights, adapter, text.num_hidden_layers, text.hidden_size, kept_per_block(text), longest)

@@ -13,6 +13,7 @@ from tunelathe.recipe.train import Train
 from tunelathe.site.machine import Place
 from tunelathe.train import memory
 from tunelathe.train.estimate import Footprint
+from tunelathe.train.objectives import RULES
 
 PROCESS_BYTES = 0.55e9
 """Python with torch and transformers loaded, or a CUDA context."""
@@ -53,7 +54,7 @@ def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = 
         state /= device.count * train.nodes
     largest = max(weight.elements for weight in model.weights)
     fixed = PROCESS_BYTES + state + (8 * largest if train.method == "full" else 0)
-    sequence = model.longest * (2 if train.objective in ("dpo", "rm") else 1)
+    sequence = model.longest * (2 if RULES[train.objective].paired else 1)
     smallest = fixed + sequence * (model.layers * model.width + 2 * model.kept_per_block) * width
     tokens = max(sequence, min(memory.MOST_TOKENS["cuda" if device.is_gpu else "cpu"], sequence * train.batch_size))
     usual = fixed + tokens * (model.layers + 1) * model.kept_per_block * width

@@ -22,7 +22,7 @@ from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, Stopped
 from tunelathe.train.model import prepare
 from tunelathe.train.objectives import RULES
 from tunelathe.train.passes import Passes
-from tunelathe.train.rows import Rows, reward_ending
+from tunelathe.train.rows import Rows
 from tunelathe.train.state import State
 
 _CHECKPOINT_SECONDS = 300
@@ -49,9 +49,8 @@ class Training:
         self._job, self._world, self._hooks = job, world, hooks
         self._settings = settings = job.settings
         tokenizer = ChatTokenizer(job.inputs["tokenizer"])
-        ending = reward_ending(tokenizer) if settings.objective == "rm" else []
         names = ("train", "eval") if settings.evaluates else ("train",)
-        self.splits = {name: Rows(job.inputs[name], settings.objective, ending, settings.seed) for name in names}
+        self.splits = {name: Rows(job.inputs[name], settings.objective, tokenizer, settings.seed) for name in names}
         if not all(self.splits.values()):
             raise InputError("There are no held-out rows to evaluate on. Set data.eval, or raise data.holdout.")
         self._steps = settings.total_steps(len(self.splits["train"]))

@@ -25,6 +25,7 @@ from tunelathe.recipe.train import Train
 from tunelathe.train.adapter import add_adapter, can_train_tokens, save_adapter
 from tunelathe.train.distributed.loading import Unread, load_unread
 from tunelathe.train.distributed.parallel import World, whole
+from tunelathe.train.objectives import RULES
 from tunelathe.train.scorer import Scorer
 from tunelathe.train.state import State
 
@@ -112,7 +113,7 @@ def prepare(
             config["fan_in_fan_out"] = any(
                 isinstance(m, Conv1D) for m in meta_model(read_json(base / CONFIG)).modules()
             )
-    score = _reward_head(model) if settings.objective == "rm" else None
+    score = _reward_head(model) if RULES[settings.objective].has_head else None
     scorer = Scorer(model, device, score)
     scorer.autocast = full and best_dtype(device) == torch.bfloat16
     rows = model.config.get_text_config().vocab_size

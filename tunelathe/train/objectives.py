@@ -49,12 +49,14 @@ class Rule:
     paired: bool = False
     needs_reference: bool = False
     needs_kl: bool = False
+    has_head: bool = False
+    """Whether it reads one score from a head after each whole sequence, in place of log-probabilities."""
 
 
 RULES: dict[Objective, Rule] = {
     "pt": Rule(likelihood, per_token=True),
     "sft": Rule(likelihood, per_token=True),
-    "rm": Rule(reward, paired=True),
+    "rm": Rule(reward, paired=True, has_head=True),
     "dpo": Rule(dpo, paired=True, needs_reference=True),
     "kto": Rule(kto, needs_reference=True, needs_kl=True),
 }

@@ -15,9 +15,9 @@ from tunelathe.train.objectives import RULES, as_rewarded, mismatched
 
 
 class Rows:
-    def __init__(self, folder: Path, objective: Objective, reward_ending: list[int], seed: int = 0) -> None:
+    def __init__(self, folder: Path, objective: Objective, tokenizer: ChatTokenizer, seed: int = 0) -> None:
         self._examples = TokenizedExamples(folder)
-        self._ending = reward_ending if objective == "rm" else None
+        self._ending = _ending(tokenizer) if RULES[objective].has_head else None
         self.reference = torch.full((len(self) if RULES[objective].needs_reference else 0, 3), torch.nan)
         """Log-probabilities of each example's good side, its bad side, and its mismatched pair."""
         # One seeded cycle: neighbours in a file often share their prompt, and would not be mismatched at all.
@@ -43,7 +43,7 @@ class Rows:
         return [mismatched(self._examples[n], self._examples[int(self._partners[n])], most_tokens) for n in numbers]
 
 
-def reward_ending(tokenizer: ChatTokenizer) -> list[int]:
+def _ending(tokenizer: ChatTokenizer) -> list[int]:
     """What the template writes after a turn's stop token, such as a newline.
 
     Whoever uses the reward model renders whole conversations, so its score has to be read after these tokens too.

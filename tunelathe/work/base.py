@@ -120,10 +120,6 @@ class Work(Settings):
         """How many machines do it together."""
         return 1
 
-    def earlier_forms(self) -> list["Work"]:
-        """The same work as earlier releases keyed it, so that what they stored still serves."""
-        return []
-
 
 class PinnedFile(Settings):
     placement = frozenset({"location", "size"})

@@ -9,13 +9,6 @@ from tunelathe.recipe.train import Objective, Train
 from tunelathe.site.endpoint import Endpoint
 from tunelathe.work.base import PinnedFiles, Stage, Work
 
-# With LoRA, and with every weight trained. They describe stored results, so they stay when the defaults change.
-_FIRST_DEFAULT_RATES = {
-    **dict.fromkeys(("pt", "sft"), (2e-4, 1e-5)),
-    **dict.fromkeys(("kto", "dpo"), (2e-5, 1e-6)),
-    "rm": (1e-4, 1e-5),
-}
-
 
 class PinnedSource(Settings):
     """What fetching must know of one source, besides its files."""
@@ -52,7 +45,6 @@ class Tokenize(Work):
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
     version = 7
     placement = frozenset({"metrics"})
-    added = {"validation": False}
 
     data: Data
     objective: Objective
@@ -110,23 +102,17 @@ class Finetune(Work):
     def nodes(self) -> int:
         return self.train.nodes
 
-    def earlier_forms(self) -> list[Work]:
-        """The same training with no learning rate, which is how release 0.1 keyed a default one."""
-        if self.train.learning_rate != _FIRST_DEFAULT_RATES[self.train.objective][self.train.method == "full"]:
-            return []
-        return [Finetune(train=self.train.model_copy(update={"learning_rate": None}))]
-
 
 class Merge(Work):
     stage = "convert"
-    function = "tunelathe.models.merge:merge"
+    function = "tunelathe.model_kinds.steps:merge"
     handles_text = False
     version = 2
 
 
 class Likelihood(Work):
     stage = "benchmark"
-    function = "tunelathe.train.likelihood:measure_likelihood"
+    function = "tunelathe.model_kinds.steps:measure_likelihood"
     handles_text = False
     version = 4
 
@@ -181,7 +167,6 @@ class Asking(EngineWork):
     """Work that asks a model: an endpoint, or else an engine, or else a Hugging Face folder, with torch."""
 
     stage: ClassVar[Stage] = "benchmark"
-    added = EngineWork.added | {"endpoint": None, "defaults": None, "teaching": None}
     needs_one_model: ClassVar[bool] = False
     """Whether its replies make a score, which must not mix two models that an endpoint has had."""
 
@@ -216,7 +201,7 @@ class Generate(Asking):
 
 class Validate(Work):
     stage = "finetune"
-    function = "tunelathe.evaluation.validate:validate_candidate"
+    function = "tunelathe.model_kinds.steps:validate_candidate"
 
     objective: Objective
     max_new_tokens: int | None
@@ -240,7 +225,6 @@ class Quality(Work):
     function = "tunelathe.evaluation.quality:score_replies"
     version = 7
     opens = frozenset({"replies", "grades", "columns"})
-    added = {"files": {}, "plugins": {}}
 
     metrics: list[str]
     files: PinnedFiles = {}
@@ -251,7 +235,7 @@ class Quality(Work):
 
 class Select(Work):
     stage = "finetune"
-    function = "tunelathe.evaluation.validate:select_best"
+    function = "tunelathe.evaluation.selection:select_best"
 
     metric: str | None
     """None where there is only a loss."""

@@ -1,10 +1,10 @@
 """A node of the graph: what it is about, its work, the outputs that it reads, and where it runs.
 
-Code finds a step by its subject and its role. Its name is a label for people, made and read only here.
+Code finds a step by its subject and its role. Its name is a label for people, made only here.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 from tunelathe.site.machine import Place
 from tunelathe.work.base import Stage, Work
@@ -36,22 +36,11 @@ class StepId:
     @property
     def name(self) -> str:
         subject, role = self.subject, "quality" if self.role == "scores" else self.role
-        if self in _SHORT_NAMES or role == "engine":
-            return _SHORT_NAMES.get(self, subject.name)
+        if self in SHORT_NAMES or role == "engine":
+            return SHORT_NAMES.get(self, subject.name)
         if subject.kind == "version":
             return f"v{subject.name}:{self.variant}:{role}"
         return f"{subject.name}:{role}" + (self.variant and f"-{self.variant}")
-
-    @classmethod
-    def from_name(cls, name: str) -> "StepId":
-        """The id of a step in a record of release 0.1, which kept only names."""
-        if short := next((step for step, label in _SHORT_NAMES.items() if label == name), None):
-            return short
-        owner, *parts = name.split(":")
-        role, _, variant = (parts[-1] if parts else "engine").replace("quality", "scores").partition("-")
-        if len(parts) == 2:
-            return cls(Subject("version", owner.removeprefix("v")), cast(Role, role), parts[0])
-        return cls({BASE.name: BASE, TUNED.name: TUNED}.get(owner, Subject("engine", owner)), cast(Role, role), variant)
 
 
 class Output(NamedTuple):
@@ -62,7 +51,7 @@ class Output(NamedTuple):
 FETCH_DATA, TOKENIZE, FETCH_BASE = StepId(DATA, "files"), StepId(DATA, "tokens"), StepId(BASE, "weights")
 FINETUNE, MERGE, GATE = StepId(TUNED, "adapter"), StepId(TUNED, "weights"), StepId(RUN, "verdict")
 CHOICE, FIRST_CHOICE = StepId(SEARCH, "choice"), StepId(SEARCH, "choice", "of-rate")
-_SHORT_NAMES = {
+SHORT_NAMES = {
     FETCH_DATA: "data", FETCH_BASE: "base", TOKENIZE: "tokens", FINETUNE: "adapter", MERGE: "model", GATE: "gate",
 }  # fmt: skip
 

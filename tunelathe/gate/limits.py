@@ -1,0 +1,46 @@
+"""Compares a candidate's figures with the numbers in the recipe."""
+
+from tunelathe.pipeline.figures import LoadFigures
+from tunelathe.pipeline.verdict import Finding, FindingFigures
+from tunelathe.recipe.gate import Gate
+
+ROUNDING = 1e-9
+
+
+def limits(
+    gate: Gate, metric: str, score: float | None, tuned_score: float | None, load: LoadFigures | None
+) -> list[Finding]:
+    """A finding for each limit that the recipe sets. There must be a score even if it sets none."""
+    loss = None if score is None or tuned_score is None else tuned_score - score
+    at_once = f" with {load.concurrency} at once" if load else ""
+    timed = f" of {load.requests} requests" if load and load.requests else ""
+    rate = load.output_tokens_per_s if load else None
+    measured = [
+        ("at_least", metric, score, "{:.1%}"),
+        ("max_quantization_loss", f"The {metric} lost to quantization", loss, "{:.1%}"),
+        ("max_latency_ms", f"The p99 latency{timed}{at_once}", load.latency_ms.p99 if load else None, "{:,.1f} ms"),
+        ("min_tokens_per_s", f"The throughput{at_once}", rate, "{:,.1f} tokens/s"),
+    ]
+    findings = [
+        _limit(key, what, value, form, getattr(gate, key))
+        for key, what, value, form in measured
+        if getattr(gate, key) is not None
+    ]
+    if score is None and gate.at_least is None:
+        text = f"No held-out row has a {metric} score. Add held-out rows, or choose another gate.metric."
+        findings.append(Finding(rule="metric", passed=False, text=text))
+    return findings
+
+
+def _limit(key: str, what: str, value: float | None, form: str, limit: float) -> Finding:
+    figures = FindingFigures(value=value, limit=limit)
+    if value is None:
+        return Finding(rule=key, passed=False, text=f"{what} was not measured, so gate.{key} fails.", figures=figures)
+    if key.startswith("max_"):
+        passed = value <= limit + ROUNDING
+        relation = "within" if passed else "above"
+    else:
+        passed = value >= limit - ROUNDING
+        relation = "at or above" if passed else "below"
+    text = f"{what} is {form.format(value)}, {relation} the {form.format(limit)} of gate.{key}."
+    return Finding(rule=key, passed=passed, text=text, figures=figures)

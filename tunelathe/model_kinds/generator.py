@@ -1,0 +1,67 @@
+"""A model that writes text."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunelathe.model_kinds.base import ModelKind, ModelToScore, ScoreReplies
+from tunelathe.model_kinds.reward import PAIR_ACCURACY, WRONG_METRIC
+from tunelathe.recipe.benchmark import metric_name
+from tunelathe.recipe.model import Recipe
+from tunelathe.work.base import Context, Inputs, Result
+from tunelathe.work.kinds import Generate, Likelihood
+from tunelathe.work.step import Step
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class Generator(ModelKind):
+    name = "generator"
+    judged_role = "scores"
+    accuracy_metric = "preference_accuracy"
+    has_engines = True
+
+    def is_trained_by(self, objective: str) -> bool:
+        return True
+
+    def has_config(self, config: Mapping[str, Any]) -> bool:
+        return True
+
+    def check(self, recipe: Recipe) -> list[str]:
+        return [WRONG_METRIC] if self.gate_metric(recipe) == PAIR_ACCURACY else []
+
+    def metrics(self, recipe: Recipe) -> list[str]:
+        return [metric for metric in recipe.metrics if metric != PAIR_ACCURACY]
+
+    def gate_metric(self, recipe: Recipe) -> str:
+        return metric_name((recipe.gate and recipe.gate.metric) or recipe.benchmark.metrics[0])
+
+    def writes_replies(self, objective: str) -> bool:
+        return objective != "pt"
+
+    def scoring(self, recipe: Recipe, model: ModelToScore, score: ScoreReplies) -> list[Step]:
+        steps = []
+        if model.engine or self.writes_replies(recipe.train.objective):
+            limit = recipe.benchmark.max_new_tokens
+            generate = Generate(
+                engine=model.engine, toolchain=model.toolchain, max_new_tokens=limit, retokenize=model.retokenize
+            )
+            steps += score(model.step("replies", generate))
+        if not (model.engine or model.given):
+            steps.append(model.step("likelihood", Likelihood(objective=recipe.train.objective)))
+        return steps
+
+    def merge(self, inputs: Inputs, context: Context) -> Result:
+        from tunelathe.models.merge import merge
+
+        return merge(inputs, context)
+
+    def load(self, folder: Path) -> "PreTrainedModel":
+        from tunelathe.models.load import load_model
+
+        return load_model(folder)
+
+    def validation_loss(self, measured: Result) -> float | None:
+        loss: float | None = measured.metrics["loss"]
+        return loss

@@ -1,0 +1,136 @@
+"""Reads what earlier releases stored in format 1, so that all other code sees only today's records."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from tunelathe.data.defaults import Defaults, DefaultsFinder
+from tunelathe.environment import home
+from tunelathe.errors import DamagedStoreError, InputError
+from tunelathe.files import read_json, write_json
+from tunelathe.metrics.built_in import METRICS
+from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.train import Train
+from tunelathe.store.scratch import scratch_folder
+from tunelathe.store.store import Store
+from tunelathe.work.step import BASE, SHORT_NAMES, TUNED, Role, StepId, Subject
+
+logger = logging.getLogger(__name__)
+
+
+def upgraded_record(values: dict[str, Any]) -> dict[str, Any]:
+    """A run's record, with what the first release left out: its steps' ids, its default rate and its metrics."""
+    if not values.get("pins") or "metrics" in values["pins"]:
+        return values
+    recipe = values["recipe"]
+    train = recipe["train"]
+    rate = train["learning_rate"] or Train(objective=train["objective"], method=train["method"]).peak_learning_rate
+    named = [*recipe["benchmark"]["metrics"], (recipe["gate"] or {}).get("metric")]
+    metrics = [name for name in dict.fromkeys(named) if name in METRICS]
+    return values | {
+        "steps": [step | vars(step_named(step["name"])) for step in values["steps"]],
+        "recipe": recipe | {"train": train | {"learning_rate": rate}},
+        "pins": values["pins"] | {"metrics": {"quality": {"metrics": metrics}}},
+    }
+
+
+def step_named(name: str) -> StepId:
+    for step, short_name in SHORT_NAMES.items():
+        if short_name == name:
+            return step
+    owner, *parts = name.split(":")
+    role, _, variant = (parts[-1] if parts else "engine").replace("quality", "scores").partition("-")
+    if len(parts) == 2:
+        return StepId(Subject("version", owner.removeprefix("v")), cast(Role, role), parts[0])
+    subject = {BASE.name: BASE, TUNED.name: TUNED}.get(owner, Subject("engine", owner))
+    return StepId(subject, cast(Role, role), variant)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """What a run found in its rows. Whatever an earlier release did not record is found again in its stored files."""
+
+    store: Store
+    recipe: dict[str, Any]
+    key: str
+    folders: Mapping[str, str]
+    """The digests of the tokenize step's outputs, and of the data's `files`."""
+    metrics: Mapping[str, Any]
+
+    def defaults(self) -> Defaults:
+        defaults = Defaults(**self.metrics.get("defaults") or self._remembered("defaults", self._shared_by_rows))
+        if defaults.max_new_tokens is None:
+            with contextlib.suppress(DamagedStoreError):  # the version must still open
+                defaults.max_new_tokens = self._remembered("reply-caps", self._reply_cap)["tokens"]
+        return defaults
+
+    def stop_tokens(self) -> list[str]:
+        from tunelathe.models.tokenizer import ChatTokenizer
+
+        if "stop_tokens" in self.metrics:
+            return list(self.metrics["stop_tokens"])
+        with scratch_folder() as scratch:
+            return ChatTokenizer(self._fetched("tokenizer", scratch)).stops
+
+    def labels(self) -> list[str]:
+        """The training answers' labels. Empty if the answers are not labels."""
+        from tunelathe.data.replies import ReplyParser
+        from tunelathe.data.sequences import unpack_ids
+        from tunelathe.data.trained_answers import LABELS_FILE, LabelFinder, stored_answers
+        from tunelathe.models.tokenizer import ChatTokenizer
+
+        if LABELS_FILE in self.store.blobs.listing(self.folders["report"]):
+            return list(json.loads(self.store.blobs.read_file(self.folders["report"], LABELS_FILE)))
+        finder = LabelFinder()
+        texts: dict[bytes, str] = {}
+        with scratch_folder() as scratch:
+            tokenizer = ChatTokenizer(self._fetched("tokenizer", scratch))
+            parser = ReplyParser.of(tokenizer)
+            for ids in stored_answers(self._fetched("train", scratch)):
+                if ids not in texts:
+                    texts[ids] = parser.parse_answer(parser.without_stop(tokenizer.decode(unpack_ids(ids)))).content
+                finder.add(texts[ids])
+                if finder.is_ruled_out:
+                    break
+        return finder.labels
+
+    def _fetched(self, name: str, scratch: Path) -> Path:
+        return self.store.blobs.get_folder(self.folders[name], scratch / name)
+
+    def _remembered(self, what: str, find: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+        """Something that takes a pass over the rows, which is made once on each machine."""
+        file = home() / "cache" / what / self.key
+        if not file.exists():
+            with scratch_folder() as scratch:
+                write_json(file, find(scratch))
+        return read_json(file)
+
+    def _reply_cap(self, scratch: Path) -> dict[str, Any]:
+        from tunelathe.data.sequences import ID_BYTES
+        from tunelathe.data.trained_answers import reply_cap, stored_answers
+
+        answers = (ids for name in ("train", "eval") for ids in stored_answers(self._fetched(name, scratch)))
+        return {"tokens": reply_cap(max(map(len, answers), default=0) // ID_BYTES)}
+
+    def _shared_by_rows(self, scratch: Path) -> dict[str, Any]:
+        from tunelathe.data.prepare import Prepared, prepare
+
+        recipe = Recipe.model_validate(self.recipe)
+        rejected = json.loads(self.store.blobs.read_file(self.folders["report"], "report.json"))["rejected"]
+        left_out = {(row["source"], row["line"]) for row in rejected}
+        finder = DefaultsFinder()
+
+        def take(row: Prepared, _: object) -> None:
+            if not row.is_eval and (row.example.source, row.example.line) not in left_out:
+                finder.add(row.example, None)  # that release read no template arguments
+
+        try:
+            prepare(self._fetched("files", scratch), recipe.data, recipe.train.objective, None, take)
+        except InputError as error:
+            # The version must still open, so it gets what the rows before that one share.
+            logger.warning("Not all training rows of %s could be read for its defaults: %s", recipe.name, error)
+        return finder.defaults.model_dump()
