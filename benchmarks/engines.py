@@ -1,4 +1,4 @@
-"""Times the engine that `engines: auto` chooses, beside release 0.1's onnx-int8 and llama-server, on the same weights.
+"""Times the engine that `engines: auto` chooses, beside llama-server, on the same weights.
 
     python -m benchmarks.engines [demo] [snips] [slots] [--model ID] [--folder FOLDER] [--only w8a8] [--prompts N]
 
@@ -9,11 +9,11 @@ The data is Snips' NLU benchmark (CC0; Coucke et al. 2018), labelled by crowd wo
 
 import argparse
 import contextlib
+import functools
 import http.client
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -23,9 +23,8 @@ from pathlib import Path
 import httpx
 
 import tunelathe
-from benchmarks import extraction, measuring
+from benchmarks import extraction
 from benchmarks.measuring import DATA, MODEL, PAUSE, RUNS, report, spread
-from benchmarks.release import unpack_release
 from benchmarks.snips import write_recipe
 from tests.support.needs import ROOT
 from tests.support.services import llama_server
@@ -37,8 +36,10 @@ from tunelathe.files import read_json, write_json
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.starter import write_starter
 
-TARGETS = {"demo": (3.5, 2), "snips": (10, 1.5), "slots": (2.5, 1.5)}
-PROMPTS, CLIENTS = 70, 8
+TARGETS = {"demo": 2, "snips": 1.5, "slots": 1.5}
+PROMPTS = 70
+CLIENTS = 8
+WARM_UP = 2
 PRODUCTS = {"w8a8": "MatMulIntegerToFloat", "int8": "MatMulNBits"}
 
 
@@ -72,8 +73,6 @@ class Bench:
         system = {"role": "system", "content": self.result["defaults"]["system"]}
         self.scored = stored_replies(self.run, self.engine, scratch)
         self.asked = [[system, {"role": "user", "content": question}] for question in self.scored]
-        self.release, self.their_store = unpack_release(scratch / "release"), kept / "released"
-        self.their_run = self._build_as_released()
 
     def quality(self):
         metric, rows = self.result["gate"]["metric"], self.result["tuned"]["rows"]
@@ -86,43 +85,42 @@ class Bench:
         text = f"{self.name}: {self.engine} was chosen, with {metric} {scores[self.engine]:.1%} against {tuned:.1%}"
         yield report(text, self.result["gate"]["passed"] and tuned - scores[self.engine] <= max(0.01, 1 / rows))
 
+    def peer(self, *options):
+        """llama-server with Q8_0, on every core and with its prompt cache."""
+        folder = self.scratch / "gguf"
+        if not folder.exists():
+            tunelathe.export(self.gguf_run, "gguf-q8_0", folder)
+        threads = str(len(os.sched_getaffinity(0)))
+        return llama_server(folder / "model.gguf", "--threads", threads, "--cache-prompt", *options)
+
     def latency(self, prompts):
-        """Each prompt goes once to every side in turn. A round is a fifth of them."""
-        gguf = tunelathe.export(self.gguf_run, "gguf-q8_0", self.scratch / "gguf") / "model.gguf"
-        asked = self.asked[:: max(1, len(self.asked) // prompts)][: prompts + 2]
-        with (
-            worker(self.run, self.store, {}) as ours,
-            worker(self.their_run, self.their_store, self.release) as released,
-            llama_server(gguf, "--threads", str(len(os.sched_getaffinity(0))), "--cache-prompt") as url,
-        ):
-            sides = (ours, released, lambda each: post(url, each[0]))
-            times = [[(time.sleep(PAUSE), side([each]))[1] for side in sides] for each in asked][2:]
-        rounds = [list(map(statistics.median, zip(*times[start::RUNS], strict=True))) for start in range(RUNS)]
-        medians = [1000 * statistics.median(side) for side in zip(*times, strict=True)]
-        for side, title in enumerate(("release 0.1's onnx-int8", "llama-server"), 1):
-            ratios, target = [each[side] / each[0] for each in rounds], TARGETS[self.name][side - 1]
-            text = (
-                f"{medians[0]:.0f} ms against {medians[side]:.0f} for {title}: {spread(ratios)} times (target {target})"
-            )
-            yield report(text, statistics.median(ratios) >= target)
+        """Each prompt goes once to each side in turn. A round is a fifth of them."""
+        asked = self.asked[:: max(1, len(self.asked) // prompts)][: prompts + WARM_UP]
+        with tunelathe.load_engine(self.run) as engine, self.peer() as url:
+            times = [(timed(engine.chat, each), timed(post, url, each)) for each in asked][WARM_UP:]
+        rounds = [map(statistics.median, zip(*times[start::RUNS], strict=True)) for start in range(RUNS)]
+        ratios = [theirs / ours for ours, theirs in rounds]
+        ours, theirs = (1000 * statistics.median(side) for side in zip(*times, strict=True))
+        text = f"{ours:.0f} ms against {theirs:.0f} for llama-server: {spread(ratios)} times as fast"
+        yield report(text, statistics.median(ratios) >= TARGETS[self.name])
 
     def throughput(self):
-        batches = [self.asked[start : start + CLIENTS] for start in range(0, 12 * CLIENTS, CLIENTS)]
-        batches = [batch for batch in batches if len(batch) == CLIENTS]
-        with worker(self.their_run, self.their_store, self.release) as released, serving(self.run) as api:
+        """A round gives both servers the same new prompts, two for each client. The first only warms them up."""
+
+        def ask_at_once(url, conversations):
+            with ThreadPoolExecutor(CLIENTS) as pool:
+                list(pool.map(functools.partial(post, url), conversations))
+
+        size = 2 * CLIENTS
+        starts = range(CLIENTS, len(self.asked) - size + 1, size)
+        parts = [self.asked[:CLIENTS], *(self.asked[start : start + size] for start in starts[:RUNS])]
+        with serving(self.run) as api, self.peer("--parallel", str(CLIENTS)) as url:
             assert api.ask("Hello", max_tokens=1).model == self.engine
-
-            def served(some):
-                began = time.perf_counter()
-                with ThreadPoolExecutor(CLIENTS) as pool:
-                    list(pool.map(lambda own: [post(api.url, each) for each in own], zip(*some, strict=True)))
-                return time.perf_counter() - began
-
-            parts = [batches[:1], *(batches[start : start + 2] for start in range(1, RUNS + 1))]
-            rounds = [(served(some), sum(map(released, some))) for some in parts][1:]
-        ratios, rate = [theirs / ours for ours, theirs in rounds], statistics.median(2 * CLIENTS / s for s, _ in rounds)
-        text = f"{rate:.1f} requests/s with {CLIENTS} clients: {spread(ratios)} times release 0.1's batches (target 2)"
-        yield report(text, statistics.median(ratios) >= 2)
+            rounds = [(timed(ask_at_once, api.url, part), timed(ask_at_once, url, part)) for part in parts][1:]
+        ratios = [theirs / ours for ours, theirs in rounds]
+        rate = statistics.median(size / ours for ours, _ in rounds)
+        text = f"{rate:.1f} requests/s with {CLIENTS} clients: {spread(ratios)} times llama-server's"
+        yield report(text, statistics.median(ratios) >= TARGETS[self.name])
 
     def profile(self, kind):
         """Where a request's time goes, and how many replies the prefix and the drafts change."""
@@ -148,40 +146,20 @@ class Bench:
             f"       {kind}: {differing} of {len(prompts)} replies differ without the prefix and the drafts", flush=True
         )
 
-    def _build_as_released(self):
-        """Release 0.1 builds only what it has trained, so it gets one step that is too small to change a weight."""
-        tunelathe.export(self.run, "model", self.scratch / "merged")
-        (self.scratch / "rows.jsonl").write_text(json.dumps({"prompt": "Hello", "response": "Hello"}))
-        recipe = {"model": "./merged", "data": {"train": "rows.jsonl", "holdout": 0}}
-        write_json(
-            path := self.scratch / "released.yaml", recipe | {"train": {"max_steps": 1, "learning_rate": "1e-30"}}
-        )
-        done = measuring.tunelathe(
-            "run", path, "--until", "build", "--store", self.their_store, "--json", **self.release
-        )
-        return json.loads(done.output)["run"]
 
-
-@contextlib.contextmanager
-def worker(reference, store, variables):
-    command = [sys.executable, "-P", Path(__file__).with_name("engine_worker.py"), reference, store]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
-
-        def ask(conversations):
-            print(json.dumps(conversations), file=process.stdin, flush=True)
-            return float(process.stdout.readline())
-
-        yield ask
+def timed(function, *arguments):
+    time.sleep(PAUSE)
+    began = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - began
 
 
 def post(url, messages):
-    """The seconds that one request takes, from a lean client, since it shares the cores."""
-    began, body = time.perf_counter(), json.dumps({"messages": messages, "temperature": 0, "max_tokens": 512})
+    """One request from a lean client, since it shares the cores."""
+    body = json.dumps({"messages": messages, "temperature": 0, "max_tokens": 512})
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", httpx.URL(url).port)) as connection:
         connection.request("POST", "/v1/chat/completions", body.encode(), {"content-type": "application/json"})
         assert json.loads(connection.getresponse().read())["choices"]
-    return time.perf_counter() - began
 
 
 def main():

@@ -1,19 +1,17 @@
 """Times large transfers beside boto3, commands on a long history, and the demo's overhead beside an empty flow.
 
-python -m benchmarks.scale [transfers] [history] [overhead] [against_release]      # the first two need `minio` on PATH
+python -m benchmarks.scale [transfers] [history] [overhead]      # the first two need `minio` on PATH
 """
 
 import json
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.measuring import measure, report, spread, tunelathe
-from benchmarks.release import unpack_release
+from benchmarks.measuring import measure, report, tunelathe
 from tunelathe.environment import configure_libraries
 
 RUNS, VERSIONS, GIGABYTES, ROUNDS = 2000, 200, 2, 3
@@ -122,24 +120,10 @@ def overhead(folder: Path):
     yield report(text, beyond <= 1.5 * empty.seconds)
 
 
-def against_release(folder: Path):
-    """Release 0.1's own starter, from nothing but the Hub's cache, in turn under that release and this one."""
-    released, seconds = unpack_release(folder / "release"), []
-    tunelathe("init", folder / "demo", **released)
-    for number in range(ROUNDS):
-        sides = [{"TUNELATHE_HOME": folder / f"{n}-{number}"} | side for n, side in enumerate((released, {}))]
-        seconds.append([tunelathe("run", folder / "demo", **side).seconds for side in sides])
-    shares = [ours / theirs for theirs, ours in seconds]
-    times = ", ".join(f"{ours:.0f} s against {theirs:.0f}" for theirs, ours in seconds)
-    yield report(
-        f"the demo takes {spread(shares)} of its time in release 0.1: {times}", statistics.median(shares) <= 0.7
-    )
-
-
 if __name__ == "__main__":
     configure_libraries()
     os.environ["AWS_EC2_METADATA_DISABLED"], held = "true", []
-    for part in (overhead, against_release, transfers, history):
+    for part in (overhead, transfers, history):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             with tempfile.TemporaryDirectory() as scratch:
                 held += part(Path(scratch))

@@ -15,6 +15,7 @@ import yaml
 from tests.support.projects import cli, command, holds_no_work, ran
 from tests.support.status_server import status_server
 from tunelathe.cli.result import print_result
+from tunelathe.pipeline.result import RunResult
 from tunelathe.process import free_port
 from tunelathe.recipe.load import load_recipe
 from tunelathe.report.table import result_rows
@@ -50,14 +51,16 @@ def test_the_starter_repeats_no_row(tmp_path):
         assert len(set((tmp_path / f"{name}.jsonl").read_text().splitlines())) == count
 
 
+def result_with(**fields):
+    plain = {"name": "n", "run": "r", "status": "completed", "started": "", "store": "s", "steps": []}
+    return RunResult(**plain | {"base": {}, "tuned": {}} | fields)
+
+
 @pytest.mark.parametrize(("judged", "offered"), [("gguf-q8_0", "gguf-q8_0"), (None, "onnx-int8")])
-def test_the_engine_offered_for_export_is_the_one_that_the_gate_judged(judged, offered, capsys, monkeypatch):
-    monkeypatch.setattr("tunelathe.cli.result.result_rows", lambda _: [])
-    monkeypatch.setattr("tunelathe.cli.result.verdict", lambda _: "")
-    summary = {"name": "n", "run": "r", "status": "completed", "store": "s", "notices": [], "steps": []}
-    summary["tuned"] = {"quality": None}
-    gate = judged and {"engine": judged, "passed": True, "rules": [], "alias": None}
-    print_result(summary | {"gate": gate, "engines": [{"name": "onnx-int8"}, {"name": "gguf-q8_0"}]})
+def test_the_engine_offered_for_export_is_the_one_that_the_gate_judged(judged, offered, capsys):
+    passed = {"passed": True, "promoted": False, "reasons": [], "rules": [], "alias": None, "version": None}
+    gate = judged and passed | {"engine": judged, "metric": "exact_match"}
+    print_result(result_with(gate=gate, engines=[{"name": "onnx-int8"}, {"name": "gguf-q8_0"}]))
     assert f"tunelathe export r {offered} DIR" in capsys.readouterr().out
 
 
@@ -67,8 +70,7 @@ def test_no_name_or_figure_of_the_summary_is_broken_across_lines(width, capsys, 
     quality = {"exact_match": 0.917, "chrf": 0.958, "valid_json": 1, "final_number": 0.5}
     load = {"concurrency": 8, "output_tokens_per_s": 1234, "ttft_ms": {"p50": 1289.4}, "tpot_ms": {"p50": 21.5}}
     engine = {"name": "tensorrt-llm-w4a16_awq", "quality": quality, "bytes": 2.6e8, "speed": [load | {"speedup": 12}]}
-    summary = {"name": "n", "run": "r", "status": "completed", "store": "s", "notices": [], "steps": [], "gate": None}
-    summary |= {"base": {}, "tuned": {"quality": quality, "loss": 0.25}, "engines": [engine]}
+    summary = result_with(tuned={"quality": quality, "loss": 0.25}, engines=[engine])
 
     print_result(summary)
 

@@ -1,4 +1,4 @@
-"""What worked in release 0.1 (commit 286d625) works today: its commands, Python calls, JSON and deployments."""
+"""What worked in 0.1.0 (commit 1ccd1e4) works today: its commands, Python calls, JSON, deployments and store."""
 
 import json
 import tarfile
@@ -6,34 +6,70 @@ from pathlib import Path
 
 import pytest
 
-from tests.compatibility.usage import use
+from tests.compatibility.usage import RECORDED_IN, RECORDING, STORE, use
 from tests.support import needs
 from tests.support.projects import document, steps
 from tunelathe.pipeline.deployed import Deployed, InUse, read_deployed
 from tunelathe.store.store import open_store
 
-pytestmark = pytest.mark.slow
-RELEASED = json.loads(Path(__file__).with_name("release-0.1.json").read_bytes())
+RELEASED = json.loads(RECORDING.read_bytes())
+GIVEN_UP = {}
+"""What no longer holds, by the words of its row in the changelog."""
 
 
+@pytest.fixture
+def released_store(tmp_path):
+    needs.program("llama-server")
+    with tarfile.open(STORE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return open_store(tmp_path / "store")
+
+
+@pytest.mark.slow
 def test_its_documented_use_gives_all_that_it_gave(tiny_model, prefect, tmp_path, monkeypatch):
     needs.program("llama-server")
     monkeypatch.chdir(tmp_path)
 
     today = use(tiny_model, prefect.api_url)["facts"]
 
-    lost = {subject: set(facts) - set(today.get(subject, ())) for subject, facts in RELEASED["facts"].items()}
-    assert {subject: facts for subject, facts in lost.items() if facts} == {}
+    lost = {
+        (subject, fact) for subject, facts in RELEASED["facts"].items() for fact in set(facts) - set(today[subject])
+    }
+    assert lost == {each for row in GIVEN_UP.values() for each in row}
 
 
+@pytest.mark.parametrize("words", GIVEN_UP)
+def test_each_difference_is_in_the_changelog(words):
+    assert words in (needs.ROOT / "CHANGELOG.md").read_text()
+
+
+def test_its_store_opens_whole(released_store, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNELATHE_STORE", released_store.url)
+
+    assert document("verify")["damaged"] == []
+    runs = document("runs")["runs"]
+    assert {run["name"] for run in runs} == {"router", "student"}
+    for run in runs:
+        assert document("show", run["run"])["status"] == run["status"]
+        assert (
+            run["run"]
+            in Path(document("report", run["run"], "-o", tmp_path / f"{run['run']}.html")["path"]).read_text()
+        )
+    models = {model["name"]: model for model in document("models")["models"]}
+    assert models.keys() == {"base", "router", "student"}
+    for reference in ("router@1", "router@1/model", "router@production"):  # ONNX, torch, and an imported GGUF file
+        assert document("chat", reference, "-p", "31 Is the pear")["messages"][-1]["content"] == "fruit"
+    student = document("show", "student@production")
+    assert [each["chosen"] for each in student["candidates"]].count(True) == 1
+    assert "model.gguf" in document("export", "student@production", tmp_path / "out")["files"]
+
+
+@pytest.mark.slow
 @pytest.mark.xdist_group("cluster")
-def test_its_deployment_runs_on_its_store_and_trains_nothing(cluster, tmp_path):
-    needs.program("llama-server")
-    with tarfile.open(needs.ROOT / "tests" / "store" / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    store = open_store(tmp_path / "store")
-    (digest,) = store.read(InUse, "deployments/kinds.json").digests
-    moved = read_deployed(store, digest).model_dump_json().replace("/tmp/kinds/store", store.url)  # where it was made
+def test_its_deployment_runs_on_its_store_and_trains_nothing(cluster, released_store):
+    store = released_store
+    (digest,) = store.read(InUse, "deployments/nightly.json").digests
+    moved = read_deployed(store, digest).model_dump_json().replace(str(RECORDED_IN / "store"), store.url)
     store.write(f"deployed/{digest}.json", Deployed.model_validate_json(moved))
     settings = dict(RELEASED["deployment"])
     variables = settings.pop("variables") | {"TUNELATHE_STORE": store.url, "TUNELATHE_DEPLOYED": digest}
@@ -42,7 +78,8 @@ def test_its_deployment_runs_on_its_store_and_trains_nothing(cluster, tmp_path):
         "/deployments/", settings | {"flow_id": cluster.get("/flows/name/tunelathe-retrain")["id"]}
     )
 
-    parameters = {"recipe": "kinds", "data": "", "model": "", "overrides": {"benchmark": {"concurrency": []}}}
+    overrides = {"engines": [], "gate": {"engine": "model", "promote": None}, "benchmark": {"concurrency": []}}
+    parameters = {"recipe": "nightly", "data": "", "model": "", "overrides": overrides}
     flow_run = cluster.post(f"/deployments/{deployment['id']}/create_flow_run", {"parameters": parameters})["id"]
 
     state = cluster.ended(flow_run)

@@ -13,9 +13,10 @@ from sklearn.metrics import confusion_matrix, f1_score, precision_recall_fscore_
 
 from tunelathe.data.predictions import PREDICTIONS, REPLIES, parse_rows, write_rows
 from tunelathe.evaluation.quality import score_replies
-from tunelathe.gate.rules import label_drop, no_regression
+from tunelathe.gate.comparing import label_drop, within_margin
 from tunelathe.metrics.built_in import Answer, json_fields
 from tunelathe.metrics.labels import are_labels, label_figures
+from tunelathe.metrics.prediction import Prediction
 from tunelathe.report.mistakes import mistakes_in
 from tunelathe.work.base import Context
 from tunelathe.work.kinds import Quality
@@ -51,7 +52,7 @@ def test_the_labels_figures_are_scikit_learn_s(pairs):
     assert all(matrix[every.index(c["answer"]), every.index(c["reply"])] == c["rows"] for c in figures["confusions"])
     assert sum(each["rows"] for each in figures["confusions"]) == matrix.sum() - matrix.trace()
     assert figures["no_label_rows"] == matrix[:, len(labels) :].sum()
-    rows = [{"compared": {"answer": answer, "reply": reply}, "scores": {}} for answer, reply in pairs]
+    rows = [Prediction(compared={"answer": answer, "reply": reply}, scores={}) for answer, reply in pairs]
     shown = np.array(list(mistakes_in(rows, "exact_match", labels).matrix.values()))
     assert (shown[:, :-1] == matrix[: len(labels), : len(labels)]).all()
 
@@ -122,24 +123,26 @@ def test_a_label_is_lost_only_beyond_the_limit_and_beyond_chance(rows, wrong, lo
     answers = ["rare"] * rows + ["usual"] * 100
 
     def predictions(replies):
-        return scored(zip(map(str, range(len(answers))), answers, replies, strict=True), "exact_match")[1]
+        _, stored = scored(zip(map(str, range(len(answers))), answers, replies, strict=True), "exact_match")
+        return [Prediction(**row) for row in stored]
 
     finding = label_drop(0.2, "production", predictions(["usual"] * wrong + answers[wrong:]), predictions(answers))
-    assert (finding.passed, finding.figures["lost"], finding.figures["unsure"]) == (not lost, lost, unsure)
+    assert (finding.passed, finding.figures.lost, finding.figures.unsure) == (not lost, lost, unsure)
 
 
 def test_the_rule_on_labels_fails_where_there_are_none():
-    _, rows = scored([(str(n), f"Answer {n}", "") for n in range(9)], "exact_match")
+    _, stored = scored([(str(n), f"Answer {n}", "") for n in range(9)], "exact_match")
+    rows = [Prediction(**row) for row in stored]
     assert [label_drop(0.2, "production", rows, theirs).passed for theirs in (rows, [])] == [False, False]
 
 
 def test_a_refusal_claims_no_more_than_its_interval():
     def refusal(times):
-        return no_regression("exact_match", 0.02, "production", *([*side] * times for side in (ours, theirs)))
+        return within_margin("exact_match", 0.02, "production", *([*side] * times for side in (ours, theirs)))
 
     ours, theirs = [0] * 14 + [1] * 126, [1] * 14 + [0] * 7 + [1] * 119
     unsure = refusal(1)
-    needed = unsure.figures["rows_needed"]
+    needed = unsure.figures.rows_needed
     assert "-5.0 points" in unsure.text
     assert unsure.text.endswith(f"cannot be ruled out; about {needed:,} rows like these would settle it.")
     assert "cannot be ruled out" in refusal((needed - 1) // 140).text

@@ -6,12 +6,15 @@ import sacrebleu
 
 from tunelathe.data.replies import ReplyParser
 from tunelathe.data.tokens import Case
-from tunelathe.gate.rules import comparisons, limits, no_regression
+from tunelathe.gate.comparing import comparisons, within_margin
+from tunelathe.gate.limits import limits
 from tunelathe.inference.torch_session import TorchSession
 from tunelathe.intervals import Difference, mean_interval
 from tunelathe.metrics.built_in import METRICS, answers_of
+from tunelathe.metrics.prediction import Prediction
 from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.pipeline.figures import LoadFigures
 from tunelathe.recipe.gate import Gate
 
 CALL = {"name": "fly", "arguments": {"to": "Oslo", "height": 30}}
@@ -124,9 +127,9 @@ def test_a_prompt_that_nearly_fills_the_context_cuts_no_other_reply_short(tiny_m
     assert (len(alone.token_ids), session.generate([short, [9] * 505], 30)[0]) == (30, alone)
 
 
-def predictions(reply, prompts):
+def predictions(reply, prompts, score=0.0):
     row = {"reference": "A fine day.", "compared": {"reply": reply, "answer": "A fine day."}}
-    return [row | {"prompt": prompt, "scores": {"exact_match": 0.0}} for prompt in prompts]
+    return [Prediction(**row, prompt=str(prompt), scores={"exact_match": score}) for prompt in prompts]
 
 
 def test_models_that_both_score_nothing_are_told_apart_by_chrf():
@@ -136,7 +139,7 @@ def test_models_that_both_score_nothing_are_told_apart_by_chrf():
 
 
 def test_a_few_easy_rows_do_not_hide_that_the_metric_is_blind():
-    easy = [row | {"scores": {"exact_match": 1.0}} for row in predictions("A fine day.", range(-15, 0))]
+    easy = predictions("A fine day.", range(-15, 0), score=1.0)
     good, bad = (easy + predictions(reply, range(485)) for reply in ("A fine day", "Yes."))
     assert not comparisons("exact_match", 0.02, "v1", bad, good)[1].passed
 
@@ -144,7 +147,7 @@ def test_a_few_easy_rows_do_not_hide_that_the_metric_is_blind():
 def test_repeated_rows_are_no_evidence():
     rows = predictions("", [1, 2] * 100)
     (finding,) = comparisons("exact_match", 0.02, "v1", rows, rows)
-    assert (finding.passed, finding.figures["rows"]) == (False, 2)
+    assert (finding.passed, finding.figures.rows) == (False, 2)
 
 
 @pytest.mark.parametrize("key", ["margin", "at_least", "max_quantization_loss"])
@@ -176,22 +179,22 @@ def test_the_paired_interval_covers_the_truth_about_95_times_in_100():
 
 
 def test_too_few_rows_are_said_to_be_and_the_number_given_would_do():
-    few = no_regression("exact_match", 0.02, "production", [1] * 10, [1] * 10)
-    needed = few.figures["rows_needed"]
+    few = within_margin("exact_match", 0.02, "production", [1] * 10, [1] * 10)
+    needed = few.figures.rows_needed
     assert (few.passed, f"about {needed} would do" in few.text) == (False, True)
-    assert no_regression("exact_match", 0.02, "production", [1] * needed, [1] * needed).passed
-    assert not no_regression("exact_match", 0.02, "production", [1] * (needed - 1), [1] * (needed - 1)).passed
+    assert within_margin("exact_match", 0.02, "production", [1] * needed, [1] * needed).passed
+    assert not within_margin("exact_match", 0.02, "production", [1] * (needed - 1), [1] * (needed - 1)).passed
 
 
 def test_equal_means_do_not_hide_rows_that_differ():
-    assert not no_regression("exact_match", 0.02, "production", [1, 0] * 100, [0, 1] * 100).passed
+    assert not within_margin("exact_match", 0.02, "production", [1, 0] * 100, [0, 1] * 100).passed
 
 
 def test_each_limit_holds_fails_and_fails_when_unmeasured():
     gate = Gate(at_least=0.9, max_quantization_loss=0.05, max_latency_ms=100, min_tokens_per_s=50)
 
     def passed(score, tuned, latency, rate):
-        speed = latency and {"concurrency": 1, "latency_ms": {"p99": latency}, "output_tokens_per_s": rate}
+        speed = latency and LoadFigures(concurrency=1, latency_ms={"p99": latency}, output_tokens_per_s=rate)
         return [finding.passed for finding in limits(gate, "exact_match", score, tuned, speed)]
 
     assert passed(0.9, 0.95, 100, 50) == [True] * 4

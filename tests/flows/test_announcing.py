@@ -164,7 +164,7 @@ def test_mlflow_that_is_down_or_missing_gives_a_notice_quickly(monkeypatch):
     assert (settings.uri in notice and "Connection refused" in notice, time.monotonic() - start < 10) == (True, True)
 
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    assert "Install tunelathe[mlflow]" in track(settings, open_store(), record)[0]
+    assert "pip install mlflow-skinny" in track(settings, open_store(), record)[0]
 
 
 def test_moving_an_alias_by_hand_emits_an_event(prefect, tiny_model, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from tests.support.projects import command, document, ran, rows, steps, write_js
 from tunelathe.data.predictions import PREDICTIONS, write_rows
 from tunelathe.data.tokens import CASES, parse_cases
 from tunelathe.errors import InputError, TunelatheError
-from tunelathe.evaluation.validate import select_best
+from tunelathe.evaluation.selection import select_best
 from tunelathe.files import write_json
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins

@@ -43,7 +43,8 @@ def test_peft_gives_the_merged_models_logits(train, project, prefect, tiny_model
 def test_it_names_a_hub_models_commit(project, prefect, tmp_path, monkeypatch):
     run = project.run({"train": {"epochs": 1}}, until="finetune")["run"]
     record = find_run(open_store(), run)
-    record.recipe["model"]["source"], record.pins["model"]["hub"] = "org/model", {"commit": "a" * 40}
+    record.recipe["model"]["source"] = "org/model"
+    record.pins["model"]["hub"] = {"repository": "org/model", "commit": "a" * 40, "files": []}
     monkeypatch.setattr(export, "find_run", lambda *_: record)
 
     config = read_json(tunelathe.export(record.run, "adapter", tmp_path / "out") / "adapter_config.json")

@@ -20,11 +20,10 @@ from tunelathe.data.defaults import Defaults
 from tunelathe.files import read_json, write_json
 from tunelathe.models.template import ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.pipeline.records import find_run
+from tunelathe.pipeline.records import find_run, stored_rows
 from tunelathe.process import free_port
-from tunelathe.registry.defaults import defaults_of_run, write_defaults
+from tunelathe.registry.defaults import labels_of, write_defaults
 from tunelathe.registry.reference import resolve
-from tunelathe.registry.trained_answers import labels_of
 from tunelathe.store.registry import Version
 from tunelathe.store.store import open_store
 from tunelathe.work.step import TOKENIZE
@@ -170,7 +169,7 @@ def test_ollama_gives_the_gates_replies(trained, store, tmp_path):
 def test_a_run_that_kept_no_defaults_gets_them_from_its_rows(trained, store):
     record = find_run(open_store(), trained.id)
     kept = record.done[TOKENIZE].metrics.pop("defaults")
-    assert defaults_of_run(open_store(), record) == Defaults(**kept)
+    assert stored_rows(open_store(), record).defaults() == Defaults(**kept)
     assert kept["system"] == trained.system
 
 
@@ -180,11 +179,11 @@ def test_a_run_that_kept_no_cap_and_no_labels_gets_them_from_its_tokens(trained,
     version = resolve(opened, "kinds@1").version
     assert labels_of(opened, version) == ["animal", "fruit"]
 
-    monkeypatch.setattr("tunelathe.registry.trained_answers.LABELS_FILE", "absent.json")
+    monkeypatch.setattr("tunelathe.pipeline.format_1.LABELS_FILE", "absent.json")
     assert labels_of(opened, version) == ["animal", "fruit"]
     record = find_run(opened, trained.id)
     cap = record.done[TOKENIZE].metrics["defaults"].pop("max_new_tokens")
-    assert defaults_of_run(opened, record).max_new_tokens == cap
+    assert stored_rows(opened, record).defaults().max_new_tokens == cap
 
 
 @pytest.mark.slow

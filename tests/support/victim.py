@@ -63,7 +63,7 @@ def _run(environment, recipe, store, report, moment, fault):
         for name in ("write", "create", "upload"):
             around(owner, name, tick, tick)
     around(storage.LocalStorage, "_finish", functools.partial(tick, writes=True))
-    around(gate, "version_of", lambda: state.update(stage="gate"))
+    around(gate, "evidence_of", lambda: state.update(stage="gate"))
     Observer.step_progress = tick
     Observer.step_started = lambda self, stage, name: state.update(stage=stage)
     try:

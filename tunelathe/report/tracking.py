@@ -40,7 +40,7 @@ def track(settings: Mlflow | None, store: Store, record: RunRecord) -> list[str]
         with _client_settings():
             _copy(settings, store, record)
     except ModuleNotFoundError as error:
-        return [f"The run was not sent to MLflow, since {error.name} is missing. Install tunelathe[mlflow]."]
+        return [f"The run was not sent to MLflow, since {error.name} is missing: pip install mlflow-skinny."]
     except Exception as error:  # it raises those of requests, boto3 and others besides its own
         return [f"The run was not sent to MLflow. Check the server at {settings.uri}, and its login. {_cause(error)}"]
     return []

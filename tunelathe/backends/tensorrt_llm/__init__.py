@@ -37,7 +37,7 @@ from tunelathe.work.kinds import Toolchain
 
 _BUILT_WITH = "toolchain.json"
 _BUILD_SECONDS = 12 * 3600
-_HOW_TO_GET_MODELOPT = "Install it with `pip install 'tunelathe[modelopt]'`."
+_HOW_TO_GET_MODELOPT = "Install it with `pip install nvidia-modelopt`."
 
 
 class TensorRtBackend(Backend[TensorRtLlm]):

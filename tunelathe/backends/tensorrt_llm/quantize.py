@@ -33,7 +33,7 @@ def export_quantized(
     try:
         from modelopt.torch import export, quantization
     except ModuleNotFoundError as error:
-        raise InputError("This machine lacks ModelOpt. Install it with `pip install 'tunelathe[modelopt]'`.") from error
+        raise InputError("This machine lacks ModelOpt. Install it with `pip install nvidia-modelopt`.") from error
 
     device = best_device()
     model: Any = AutoModelForCausalLM.from_pretrained(

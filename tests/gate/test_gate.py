@@ -205,16 +205,16 @@ def test_the_stored_report_of_a_refusal_shows_the_version_that_caused_it(gated, 
 
 
 def test_a_version_promoted_meanwhile_is_compared_too(gated, monkeypatch):
-    from tunelathe.store import registry
+    from tunelathe.gate import decision
 
-    good, real = gated.run(until="benchmark"), registry.append
+    good, real = gated.run(until="benchmark"), decision.append
 
     def overtaken(*arguments):
-        monkeypatch.setattr(registry, "append", real)
+        monkeypatch.setattr(decision, "append", real)
         assert command("promote", good["run"]).returncode == 0
         return real(*arguments)
 
-    monkeypatch.setattr(registry, "append", overtaken)
+    monkeypatch.setattr(decision, "append", overtaken)
     result = gated.run({"data.train": "wrong.jsonl"})
 
     assert (result["status"], "v1:weights:quality" in steps(result)) == ("refused", True)

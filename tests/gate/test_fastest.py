@@ -1,7 +1,7 @@
 """Choosing among engines."""
 
 from tunelathe.gate.fastest import Contender, choose_fastest
-from tunelathe.gate.rules import Finding
+from tunelathe.pipeline.verdict import Finding
 
 FAULT = [Finding(rule="at_least", passed=False, text="It scores too little.")]
 
@@ -10,7 +10,7 @@ def test_the_fastest_that_passes_wins_and_the_others_are_explained():
     others = [Contender("quick", 10, FAULT), Contender("slow", 90, []), Contender("untimed", None, [])]
     chosen, finding = choose_fastest([*others, Contender("good", 40, [])])
     assert (chosen.name, finding.passed) == ("good", True)
-    assert finding.figures["lost"] == {
+    assert finding.figures.lost == {
         "slow": "It takes 90.0 ms.",
         "quick": "It scores too little.",
         "untimed": "It was not timed.",

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tunelathe.pipeline.figures import Training
 from tunelathe.pipeline.learning import learning_notices
 from tunelathe.recipe.train import Train
 
@@ -31,7 +32,7 @@ def test_the_default_rate(settings, width, rate):
 
 def noisy(curve, noise, seed=0):
     draw = random.Random(seed)
-    return [curve(step / 60) * draw.lognormvariate(0, noise) for step in range(60)]
+    return Training(losses=[curve(step / 60) * draw.lognormvariate(0, noise) for step in range(60)])
 
 
 @pytest.mark.parametrize(
