@@ -18,12 +18,13 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from tunelathe.data.fetch import gather, pin_data
+from tunelathe.data.split import split_rows
 from tunelathe.data.tokenize import tokenize
 from tunelathe.environment import configure_libraries
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.data import Data
 from tunelathe.work.base import Context
-from tunelathe.work.kinds import Tokenize
+from tunelathe.work.kinds import Split, Tokenize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -52,9 +53,8 @@ def ours(path, model):
     with tempfile.TemporaryDirectory() as scratch:
         data, context = Data(train=str(path), holdout=0), Context(Path(scratch))
         files = gather(pin_data(data, context.access, []), context)
-        tokenize(
-            Tokenize(data=data, objective="sft", chat_template=None), {"files": files, "tokenizer": model}, context
-        )
+        rows = split_rows(Split(data=data, objective="sft"), {"files": files}, context).outputs
+        tokenize(Tokenize(data=data, objective="sft", chat_template=None), rows | {"tokenizer": model}, context)
 
 
 def speed(seeds, model, folder):

@@ -170,22 +170,22 @@ def split_rows(*parts, name="split"):
 )
 def test_a_files_own_split_is_the_holdout(rows, values):
     found = rows(*values, data={"holdout": 0.99})
-    assert [row.is_eval for row in found.rows] == [False, True, False, True]
+    assert [row.is_held_out for row in found.rows] == [False, True, False, True]
 
 
 def test_rows_marked_for_testing_are_never_trained_on(rows, tmp_path):
     values = split_rows("train", "test", "validation")
     both = rows(*values, data={"eval": str(tmp_path / "a.jsonl")})
-    assert [(row.is_eval, row.example.line) for row in both.rows] == [(True, 2), (True, 3), (False, 1)]
+    assert [(row.is_held_out, row.example.line) for row in both.rows] == [(True, 2), (True, 3), (False, 1)]
     assert both.report["problems"] == []
     assert [example.line for example in rows(*values, split="validation").examples] == [3]
-    assert not any(row.is_eval for row in rows(*values, columns={"split": False}).rows)
+    assert not any(row.is_held_out for row in rows(*values, columns={"split": False}).rows)
 
 
 @pytest.mark.parametrize("part", ["train", "test"])
 def test_a_file_that_is_one_whole_split_is_held_out_by_hash(rows, part):
     marked, plain = (rows(*split_rows(*[part] * 40, name=name), data={"holdout": 0.3}) for name in ("split", "note"))
-    assert [row.is_eval for row in marked.rows] == [row.is_eval for row in plain.rows]
+    assert [row.is_held_out for row in marked.rows] == [row.is_held_out for row in plain.rows]
     assert 0 < marked.report["eval_rows"] < 40
 
 

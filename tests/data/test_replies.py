@@ -72,7 +72,7 @@ def test_every_template_scores_a_perfect_model_1_or_is_refused(tiny_model, tmp_p
                 assert "tool_call cannot be scored" in " ".join(plan["problems"]), name
                 counts[metric, "refused"] += 1
                 continue
-            (case,) = samples[-1].cases
+            (case,) = samples[-1].held_out.cases
             reply = parser.parse(tokenizer.decode(case.answer_ids[:-1]), case.prompt_text, case.tools)
             assert (reply.content, reply.calls) == (answer["content"], [FIND] * (metric == "tool_call")), name
             counts[metric, METRICS[metric](*answers_of(case, reply, parser))] += 1

@@ -9,7 +9,6 @@ from transformers import AutoTokenizer
 from tests.support.data import read
 from tests.support.projects import command, write_jsonl
 from tests.support.templates import calling, described_model, template, tool
-from tunelathe.data.sequences import unpack_ids
 from tunelathe.errors import InputError
 from tunelathe.models.tokenizer import ChatTokenizer
 
@@ -38,9 +37,10 @@ def shown(rows, tiny_model, tmp_path):
         found = rows({"messages": list(turns)} | columns, tokenizer=tokenizer, train_on=train_on)
         if found.rejected:
             return found.rejected[1]
-        ids, trained, _ = found.rows[0].tokens.sequences[-1]
+        sequence = found.rows[0].tokens.sequences[-1]
         runs = [
-            (tokenizer.decode(unpack_ids(ids)[slice(*m.span())]), m[0][0]) for m in re.finditer(b"\0+|\1+", trained)
+            (tokenizer.decode(sequence.input_ids[slice(*run.span())]), run[0][0])
+            for run in re.finditer(b"\0+|\1+", bytes(sequence.trained))
         ]
         return "".join(f"[[{text}]]" if is_trained else text for text, is_trained in runs)
 

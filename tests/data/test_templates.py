@@ -15,8 +15,6 @@ from tests.support import needs
 from tests.support.data import read
 from tests.support.projects import write_jsonl
 from tests.support.templates import template
-from tunelathe.data.encode import _KNOWN_SPLITS, Encoder
-from tunelathe.data.sequences import unpack_ids
 from tunelathe.models.tokenizer import ChatTokenizer
 
 STOPS = {
@@ -73,9 +71,7 @@ def test_each_trained_turn_follows_the_serving_prompt_and_is_the_reply(name, tin
     found = read(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat} for chat in chats]), tokenizer=tokenizer)
     assert not found.rejected
     for chat, row in zip(chats, found.rows, strict=True):
-        spans = [
-            (unpack_ids(s.ids), *run.span()) for s in row.tokens.sequences for run in re.finditer(b"\1+", s.trained)
-        ]
+        spans = [(s.input_ids, *span) for s in row.tokens.sequences for span in s.trained_spans]
         replies = [index for index, turn in enumerate(chat) if turn["role"] == "assistant"]
         for index, (ids, start, end) in zip(replies, spans, strict=True):
             served, _ = render_jinja_template(
@@ -98,7 +94,7 @@ def test_tool_calls_survive_or_are_refused(name, tiny_model, tmp_path):
         assert ["drops tool calls" in reason for reason in found.rejected.values()] == [True] * 103
     else:
         assert len(found.rows) == 103
-        assert '{"altitude": 100}' in tokenizer.decode(unpack_ids(found.rows[0].tokens.answer))
+        assert '{"altitude": 100}' in tokenizer.decode(found.rows[0].tokens.answer)
 
 
 def calling(*cities, **more):
@@ -113,7 +109,7 @@ def trained_texts(name, messages, tiny_model, folder, stop):
     chat = [{"role": "user", "content": "Well?"}, *messages]
     found = read(write_jsonl(folder / "a.jsonl", [{"messages": chat}]), tokenizer=tokenizer, max_length=5000)
     sequences = [sequence for row in found.rows for sequence in row.tokens.sequences]
-    spans = [unpack_ids(s.ids)[slice(*run.span())] for s in sequences for run in re.finditer(b"\1+", s.trained)]
+    spans = [s.input_ids[start:end] for s in sequences for start, end in s.trained_spans]
     return found.rejected.get(1) or list(map(tokenizer.decode, spans))
 
 
@@ -138,31 +134,15 @@ def test_a_call_ends_as_the_template_would_go_on(tiny_model, tmp_path):
     assert text.endswith("</tool_call><|observation|>")
 
 
-@pytest.mark.parametrize("single_word", [False, True])
-@pytest.mark.parametrize("rule", ["own", "metaspace", "gpt2", *sorted(_KNOWN_SPLITS)])
-def test_encoding_in_pieces_changes_no_id(rule, single_word, tmp_path):
+def test_stored_rows_get_the_ids_that_the_tokenizer_gives_their_text(tmp_path):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(needs.hub_file(name), tmp_path / name)
-    tokenizer, pre = ChatTokenizer(tmp_path), tokenizers.pre_tokenizers
-    if rule == "own":
-        assert tokenizer.encode(["Steps:\n\n1. Mix  20 eggs"]) == [[21831, 42, 1116, 33, 30, 18212, 256, 34, 32, 5246]]
-    elif rule == "metaspace":
-        tokenizer.backend.pre_tokenizer = pre.Metaspace("Ġ", prepend_scheme="first", split=False)
-    elif rule == "gpt2":
-        tokenizer.backend.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
-    else:
-        steps = [pre.Split(tokenizers.Regex(rule), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
-        tokenizer.backend.pre_tokenizer = pre.Sequence(steps)
-        tokenizer.backend.normalizer = tokenizers.normalizers.NFC()
-    generator, added = random.Random(0), ["<|spare_1|>", "2\u2260"]
-    sums = ["1", "2", "345", "=", "=\u0338", "\xb2", ".", "st", "'s", " ", "  ", "\n", "[x]", *added]
+    tokenizer = ChatTokenizer(tmp_path)
+    assert tokenizer.encode(["Steps:\n\n1. Mix  20 eggs"]) == [[21831, 42, 1116, 33, 30, 18212, 256, 34, 32, 5246]]
+    generator = random.Random(0)
     texts = needs.shared_data("tokenizer-texts/texts.inp").read_text().split("__ggml_vocab_test__")
-    texts += [text(generator, [*PIECES, " ", "\u0301", "<|im_end|>", "<|im_start|>"]) for _ in range(5000)]
-    texts += [text(generator, sums) for _ in range(5000)]
-    if rule not in ("own", "metaspace"):  # a vocabulary with every merge that the rule allows, digits' too
-        trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=pre.ByteLevel.alphabet(), show_progress=False)
-        tokenizer.backend.train_from_iterator(texts, trainer)
-    tokenizer.backend.add_tokens([*added, tokenizers.AddedToken("[x]", single_word=single_word)])
-    encoder = Encoder(tokenizer)
-    assert encoder.by_word == (rule != "metaspace")
-    assert list(map(unpack_ids, encoder.encode(texts))) == tokenizer.encode(texts)
+    texts += [text(generator, [*PIECES, " ", "\u0301", "<|im_start|>"]) for _ in range(5000)]
+    texts = [each for each in texts if each.strip()]
+    found = read(write_jsonl(tmp_path / "a.jsonl", [{"text": each} for each in texts]), "pt", tokenizer)
+    end = tokenizer.backend.token_to_id("<|im_end|>")
+    assert [row.tokens.sequences[0].input_ids for row in found.rows] == [[*ids, end] for ids in tokenizer.encode(texts)]

@@ -2,15 +2,11 @@ import json
 
 import pytest
 
-from tests.support.data import read, settings, tokenized
+from tests.support.data import read, tokenized
 from tests.support.models import save_tokenizer
 from tests.support.projects import write_jsonl
-from tests.support.stages import run_stage
-from tunelathe.data.fetch import pin_data
 from tunelathe.data.report import origin
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.site.access import Access
-from tunelathe.work.kinds import Tokenize
 
 
 @pytest.fixture
@@ -115,12 +111,9 @@ def test_labels_are_told_from_the_training_rows(file, tiny_model, answers, label
     assert json.loads((done.outputs["report"] / "labels.json").read_text()) == labels
 
 
-def test_the_cap_on_a_reply_follows_the_longest_answer_of_any_turn(file, tiny_model, tmp_path):
+def test_the_cap_on_a_reply_follows_the_longest_answer_of_any_turn(file, tiny_model):
     def cap(row, objective):
-        data = settings(file([row]))
-        files = run_stage(pin_data(data, Access(), []), {}, tmp_path)[0].outputs
-        work = Tokenize(data=data, objective=objective, chat_template=None)
-        return run_stage(work, files | {"tokenizer": tiny_model}, tmp_path)[0].metrics["defaults"]["max_new_tokens"]
+        return tokenized(file([row]), tiny_model, objective).metrics["defaults"]["max_new_tokens"]
 
     turns = [{"role": ("user", "assistant")[n % 2], "content": "7" * size} for n, size in enumerate([90, 30, 1, 2])]
     assert cap({"messages": turns}, "sft") == 2 * 31 + 16

@@ -1,7 +1,7 @@
 """The one type that every file's rows become, and the account of a row that did not."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tunelathe.data.tokens import Sequence
 
@@ -9,6 +9,7 @@ Message = dict[str, Any]
 """OpenAI-style, with string `content` and decoded tool `arguments`. `weight: 0` marks an untrained turn."""
 UNTRAINED = "untrained"
 """The key of a turn that lists the [start, end) spans of its text that are given and not learned."""
+Job = Literal["training", "held_out"]
 
 
 class LoggedRow(dict[str, Any]):
@@ -17,9 +18,11 @@ class LoggedRow(dict[str, Any]):
 
 @dataclass(slots=True)
 class Example:
-    source: str
-    line: int
-    messages: list[Message]
+    """One usable row. Its `repr` is its content alone, which tells duplicates."""
+
+    source: str = field(repr=False)
+    line: int = field(repr=False)
+    messages: list[Message] = field(default_factory=list)
     """A conversation; the prompt alone where there is a `chosen` answer; empty for text and tokens."""
     tools: list[dict[str, Any]] | None = None
     chosen: list[Message] | None = None
@@ -29,16 +32,18 @@ class Example:
     tokens: list[Sequence] | None = None
     """Of a data set that came tokenized."""
     chat_template_kwargs: dict[str, Any] | None = None
-    is_taught: bool = False
+    is_taught: bool = field(default=False, repr=False)
     """Whether its answer is a teacher's."""
     is_unanswered: bool = field(default=False, repr=False)
     """Whether its teacher gave no usable answer, which the teacher's step has counted already."""
     is_logged: bool = field(default=False, repr=False)
     """Whether it comes from the log that `serve` writes."""
-    is_held_out: bool | None = field(default=None, repr=False)
-    """What its file says, if that has a split of its own."""
+    job: Job | None = field(default=None, repr=False)
+    """Every stored row has one. Before that, a row has one only if its file has a split of its own."""
+    prompt_hash: int = field(default=0, repr=False)
+    """Of a stored row's first prompt, below 2**64."""
     columns: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """The row as the file has it."""
+    """The row as the file has it. It is stored only for rows that may be scored."""
 
     @property
     def origin(self) -> str:
@@ -53,9 +58,16 @@ class Example:
     def characters(self) -> int:
         return len(self.text or "") + sum([len(turn["content"]) for turn in self.messages + (self.chosen or [])])
 
-    def as_json(self) -> dict[str, Any]:
+    @property
+    def prompts(self) -> list[str]:
+        return [turn["content"].strip() for turn in self.messages if turn["role"] == "user"]
+
+    def as_json(self, sequences: list[Sequence] | None) -> dict[str, Any]:
+        """Its origin and its text, with these tokens."""
         names = ("source", "line", "messages", "text", "tools", "chosen", "rejected", "label", "chat_template_kwargs")
-        return {name: value for name in names if (value := getattr(self, name)) not in (None, [])}
+        values = {name: getattr(self, name) for name in names}
+        values["sequences"] = [sequence.as_json() for sequence in sequences or ()]
+        return {name: value for name, value in values.items() if value not in (None, [])}
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,26 +75,19 @@ class Rejection:
     source: str
     line: int
     reason: str
+    is_passed_over: bool = False
+    """Whether its own file says not to use it. It is then counted, but is no fault of the file."""
 
     def __str__(self) -> str:
         return f"{self.source}, line {self.line}: {self.reason}"
-
-
-class PassedOver(Rejection):
-    """A row that its own file says not to use. It is counted, but is no fault of the file."""
-
-    __slots__ = ()
 
 
 class RowError(Exception):
     """One row cannot be used. The message is the reason given for it."""
 
     def at(self, source: str, line: int) -> Rejection:
-        return Rejection(source, line, str(self))
+        return Rejection(source, line, str(self), isinstance(self, PassedOverError))
 
 
 class PassedOverError(RowError):
     """A row's file says not to use it."""
-
-    def at(self, source: str, line: int) -> Rejection:
-        return PassedOver(source, line, str(self))

@@ -31,6 +31,10 @@ def is_requests(name: str) -> bool:
     return _is_logged(name, REQUESTS)
 
 
+def is_log(name: str) -> bool:
+    return is_feedback(name) or is_requests(name)
+
+
 def _is_logged(name: str, suffix: str) -> bool:
     return re.search(rf"(^|/){SEGMENT}{re.escape(suffix)}(\.\w+)?$", name) is not None
 

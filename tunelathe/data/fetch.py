@@ -54,7 +54,7 @@ def fetch_data(work: FetchData, inputs: Inputs, context: Context) -> Result:
 
 
 def gather(work: FetchData, context: Context, *, copy: bool = False) -> Path:
-    """The folder that `prepare` reads. Without `copy`, files that are on this machine are only linked to."""
+    """The folder that the split step reads. Without `copy`, files that are on this machine are only linked to."""
     folder = context.folder("files")
     for place, pin in work.sources.items():
         files = {name.removeprefix(f"{place}/"): f for name, f in work.files.items() if name.startswith(f"{place}/")}

@@ -5,13 +5,15 @@ import itertools
 import re
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tunelathe.data.cells import CellFinder
 from tunelathe.data.column_names import column_key
 from tunelathe.data.columns import ColumnMap
 from tunelathe.data.example import RowError
-from tunelathe.data.splits import is_split_name
+from tunelathe.data.own_split import is_split_name
+from tunelathe.data.rows import looking_at
 from tunelathe.data.turns import is_role
 from tunelathe.errors import InputError
 from tunelathe.recipe.data import Source
@@ -27,6 +29,28 @@ _MAIN_TEXTS = ("text", "message", "body", "content", "description")
 _NAME = re.compile(r"\s*[^\s?!:。]{1,40}(\s[^\s?!:。]{1,20})?(?<!\.)\s*")  # one or two words that are no sentence
 _LEAST_WORDS_OF_PROSE = 3
 _PRE_TRAINING = "To pre-train on the text instead, set train.objective: pt."
+
+
+def settle_columns(
+    paths: dict[str, Path],
+    source: Source,
+    objective: Objective | None,
+    notices: list[str],
+    *,
+    with_answers: bool,
+    has_default: bool = False,
+    is_only_use: bool = True,
+) -> Source:
+    """The source as it is to be read, or an error that shows the readings.
+
+    `has_default` says that the model has a system prompt of its own. `is_only_use` says that the source's `system` is
+    for no other source, so that it must be meant for some row here.
+    """
+    with looking_at(paths, source) as rows:
+        top = FirstRows(rows, source, with_answers=with_answers)
+        _check_prompt(top)
+        _check_system(top, has_default=has_default, is_only_use=is_only_use)
+        return _with_class(top, objective, notices)
 
 
 class FirstRows:
@@ -79,7 +103,7 @@ def _shortened(value: Any) -> Any:
     return value[:_CHARACTERS_KEPT] if isinstance(value, str) else value
 
 
-def check_prompt(top: FirstRows) -> None:
+def _check_prompt(top: FirstRows) -> None:
     """Refuse a prompt that may be an author's name or a heading, where another column may hold the text."""
     prompt = top.guessed("prompt")
     if not (prompt and top.mapping) or column_key(prompt) in ("prompt", "text"):
@@ -112,11 +136,8 @@ def _may_be_the_text(top: FirstRows, rival: str, prompt: str, *, may_be_author: 
     return says_little and is_prose
 
 
-def check_system(top: FirstRows, *, has_default: bool, is_only_use: bool) -> None:
-    """Refuse a column that would replace a system prompt that was given, unless it plainly holds the rows' own.
-
-    `is_only_use` says that the source's `system` is for no other source, so that it must be meant for some row here.
-    """
+def _check_system(top: FirstRows, *, has_default: bool, is_only_use: bool) -> None:
+    """Refuse a column that would replace a system prompt that was given, unless it plainly holds the rows' own."""
     column = top.guessed("system")
     if not (column and (has_default or top.source.system)):
         return
@@ -136,7 +157,7 @@ def _are_names(texts: list[str]) -> bool:
     return 2 * sum(_NAME.fullmatch(text) is not None for text in texts) > len(texts)
 
 
-def with_class(top: FirstRows, objective: Objective | None, notices: list[str]) -> Source:
+def _with_class(top: FirstRows, objective: Objective | None, notices: list[str]) -> Source:
     """How to read a source that has a `text` and no prompt: as texts with their classes, or for pre-training."""
     source = top.source
     text = top.guessed("text")

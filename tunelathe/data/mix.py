@@ -1,32 +1,28 @@
-"""Decides which rows are held out, and how often and in what order the others are trained on."""
+"""Hashes prompts, and decides how often and in what order the training rows are used."""
 
 import hashlib
 
 import numpy as np
 
 from tunelathe.data.example import Example
+from tunelathe.data.stored_rows import StoredSource
 from tunelathe.errors import InputError
-from tunelathe.recipe.data import Data, Source
+from tunelathe.recipe.data import Data
 
-_MOST_REPEATED_ROWS, _MOST_REPEATS = 10_000_000, 10
+_MOST_REPEATED_ROWS = 10_000_000
+_MOST_REPEATS = 10
 """A mix may have that many rows, or that many times the rows that were read."""
 
 
-def prompt_hashes(example: Example) -> tuple[int, int]:
-    """Hash a row's first prompt, which decides the holdout, and all its prompts, to find an overlap with eval rows."""
-    prompts = [turn["content"].strip() for turn in example.messages if turn["role"] == "user"]
-    if not prompts and example.tokens:
-        ids, first = example.tokens[0].input_ids, example.tokens[0].trained.index(True)
-        prompts = [str(ids[:first] if first > 1 else ids)]
-    first = _hash(prompts[0] if prompts else example.text or "")
-    return first, _hash("\0".join(prompts)) if len(prompts) > 1 else first
-
-
-def is_held_out(example: Example, prompt_hash: int, data: Data) -> bool:
-    """Unless its file says, a hash decides, so that equal prompts stay together and new rows move no old one."""
-    if example.is_held_out is not None:
-        return example.is_held_out
-    return not data.eval and prompt_hash < data.holdout * 2**64
+def hash_prompt(example: Example) -> int:
+    """Hash a row's first prompt. A text stands for its own, and a tokenized row's is what precedes its answer."""
+    if example.tokens:
+        ids = example.tokens[0].input_ids
+        first = example.tokens[0].trained.index(True)
+        prompt = str(ids[:first] if first > 1 else ids)
+    else:
+        prompt = example.text or example.prompts[0]
+    return int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:8])
 
 
 def draw_rows(passed_over: list[bool], wanted: int, seed: int) -> set[int]:
@@ -36,7 +32,7 @@ def draw_rows(passed_over: list[bool], wanted: int, seed: int) -> set[int]:
     return set(order[:end].tolist())
 
 
-def training_order(sizes: list[int], sources: list[Source], data: Data) -> np.ndarray | None:
+def training_order(sizes: list[int], sources: list[StoredSource], data: Data) -> np.ndarray | None:
     """Numbers of the training rows, counted across sources. None when each is used once, as it was read."""
     if data.mix == "concatenate" and not any(source.samples for source in sources):
         return None
@@ -74,7 +70,3 @@ def _resized(size: int, wanted: int, seed: int) -> np.ndarray:
 
 def _shuffled(size: int, seed: int) -> np.ndarray:
     return np.random.RandomState(seed).permutation(size)  # the one generator whose stream NumPy promises to keep
-
-
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])

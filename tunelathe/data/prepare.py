@@ -1,162 +1,130 @@
-"""Reads, shapes, splits and tokenizes rows as a stream. `tunelathe data` and the tokenize step both go through here."""
+"""Draws, tokenizes and counts the stored rows as a stream, for the tokenize step, `plan` and `tunelathe data` alike."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from tunelathe.data.example import Example, Rejection, RowError
-from tunelathe.data.feedback import is_feedback
-from tunelathe.data.mix import draw_rows, is_held_out, prompt_hashes, training_order
-from tunelathe.data.readers.json_rows import SAVED_SUFFIX
-from tunelathe.data.reading import Reading, Readings
+from tunelathe.data.mix import draw_rows, training_order
 from tunelathe.data.report import Report
 from tunelathe.data.sequences import Sequencer, Tokens
+from tunelathe.data.stored_rows import StoredRows, StoredSource
+from tunelathe.data.tokens import Case
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.data import Data
-from tunelathe.recipe.train import Objective
-
-_ROWS_AT_ONCE = 512
-_CHARACTERS_AT_ONCE = 2**21
 
 
 class Prepared(NamedTuple):
-    split: str
-    source: int
+    """A row that is used. Without a tokenizer, it has only the tokens that its file gave it."""
+
+    source: StoredSource
     example: Example
-    tokens: Tokens | None
-    is_eval: bool
+    tokens: Tokens
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.example.job == "held_out"
 
 
-def prepare(
-    files: Path,
-    data: Data,
-    objective: Objective | None,
-    tokenizer: ChatTokenizer | None,
-    take: Callable[[Prepared, Sequencer | None], None],
-    limit: int | None = None,
-    taught: Mapping[str, Path] | None = None,
-) -> Report:
-    """Hand each usable row to `take`, eval sources first.
+class Preparation:
+    """Iterating over it gives each row that is used, eval sources first. After that, `report` accounts for all."""
 
-    `files` comes from `gather`, `limit` caps each source, and `taught` has the teachers' answers by `source_name`.
-    """
-    report = Report(data, objective)
-    sequencer = Sequencer(tokenizer, data, packs=objective == "pt") if tokenizer else None
-    if tokenizer and tokenizer.has_plain_template and objective != "pt":
-        report.notices.append("The model has no chat template, so it gets a plain one, which ships with it.")
-    readings = Readings(files, data, objective, limit, taught)
-    sizes = []
-    sources = []
-    for split in ("eval", "train"):
-        for number in range(len(data.sources(split))):
-            reading = readings.open(split, number, report.objective, report.notices)
-            examples = _examples(reading, report, sequencer)
-            if split == "eval":
-                examples = _as_served(examples, readings)
-            before = report.training_rows
-            for example, tokens, is_eval in _counted(examples, split, report, sequencer):
-                take(Prepared(split, number, example, tokens, is_eval), sequencer)
-            if split == "train":
-                sizes.append(report.training_rows - before)
-                sources.append(reading.source)
-    report.order = training_order(sizes, sources, data)
-    return report
+    def __init__(self, rows: StoredRows, data: Data, tokenizer: ChatTokenizer | None) -> None:
+        self.report = Report(rows.sources, data)
+        self._rows = rows
+        self._data = data
+        packs = self.report.objective == "pt"
+        self._sequencer = Sequencer(tokenizer, data, packs=packs) if tokenizer else None
+        if tokenizer and tokenizer.has_plain_template and not packs:
+            self.report.notices.insert(
+                0, "The model has no chat template, so it gets a plain one, which ships with it."
+            )
 
+    def __iter__(self) -> Iterator[Prepared]:
+        sizes = []
+        for source in self._rows.sources:
+            before = self.report.training_rows
+            yield from self._counted(source)
+            if source.split == "train":
+                sizes.append(self.report.training_rows - before)
+        training = [source for source in self._rows.sources if source.split == "train"]
+        self.report.order = training_order(sizes, training, self._data)
 
-def _counted(
-    examples: Iterator[Example], split: str, report: Report, sequencer: Sequencer | None
-) -> Iterator[tuple[Example, Tokens | None, bool]]:
-    """Tokenize and count the examples. Each that is usable comes with its tokens, and whether it is held out."""
-    for batch in _batches(examples):
-        results = sequencer.tokenize(batch) if sequencer else [None] * len(batch)
-        for example, tokens in zip(batch, results, strict=True):
-            first, whole = prompt_hashes(example)
-            is_eval = split == "eval" or is_held_out(example, first, report.data)
+    def _counted(self, source: StoredSource) -> Iterator[Prepared]:
+        sequencer = self._sequencer
+        examples = self._examples(source)
+        tokenized = sequencer.tokenize(examples) if sequencer else ((row, Tokens(row.tokens or [])) for row in examples)
+        for example, tokens in tokenized:
             if isinstance(tokens, RowError):
-                report.eval_rows_left_out += is_eval
-                report.reject(split, tokens.at(example.source, example.line))
+                self.report.eval_rows_left_out += example.job == "held_out"
+                self.report.reject(source, tokens.at(example.source, example.line))
                 continue
             if sequencer and example.text and sequencer.renderer.spelt_control_token(example.text):
-                report.flag("control_tokens", example)
-            report.count(example, tokens, is_eval, whole)
-            yield example, tokens, is_eval
+                self.report.flag("control_tokens", example)
+            self.report.count(source, example, tokens)
+            yield Prepared(source, example, tokens)
+
+    def _examples(self, source: StoredSource) -> Iterator[Example]:
+        """A source's usable rows, of those that are drawn. The report gets the others."""
+        drawn = self._draw(source, source.samples) if source.samples else None
+        for number, row in enumerate(self._rows.read(source)):
+            if drawn is not None and number not in drawn:
+                continue
+            if isinstance(row, Rejection):
+                self.report.reject(source, row)
+            elif row.is_unanswered:
+                self.report.eval_rows_lost += row.job == "held_out"
+            else:
+                if source.system is not None and row.messages and row.system is None:  # as `serve` would ask it
+                    row.messages.insert(0, {"role": "system", "content": source.system})
+                yield row
+
+    def _draw(self, source: StoredSource, wanted: int) -> set[int]:
+        """Row numbers, drawn until `wanted` are usable. Looking first costs less than tokenizing every row."""
+        job = "training" if source.split == "train" else "held_out"
+        passed_over = [
+            isinstance(row, Rejection) or row.is_unanswered or row.job != job for row in self._rows.read(source)
+        ]
+        drawn = draw_rows(passed_over, wanted, self._data.seed)
+        tested: set[int] = set()
+        ahead = wanted
+        while self._sequencer and not drawn <= tested and len(drawn) < len(passed_over):
+            untested = draw_rows(passed_over, ahead, self._data.seed) - tested
+            tested |= untested
+            numbers = {number for number in untested if not passed_over[number]}
+            rows = enumerate(self._rows.read(source))
+            examples = (row for number, row in rows if number in numbers and isinstance(row, Example))
+            for number, (_, tokens) in zip(sorted(numbers), self._sequencer.tokenize(examples), strict=True):
+                passed_over[number] = isinstance(tokens, RowError)
+            drawn = draw_rows(passed_over, wanted, self._data.seed)
+            ahead *= 2
+        return drawn
 
 
-def _as_served(examples: Iterator[Example], readings: Readings) -> Iterator[Example]:
-    """Give a held-out row with no system prompt the one that all training rows share, as `serve` would."""
-    for example in examples:
-        if example.messages and example.system is None and readings.shared_system is not None:
-            example.messages.insert(0, {"role": "system", "content": readings.shared_system})
-        yield example
+class ScoredRows:
+    """Collects the case of each row that has an answer to score a reply by. Without a tokenizer there are none."""
+
+    def __init__(self, tokenizer: ChatTokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self.cases: list[Case] = []
+        self.origins: list[str] = []
+        self.columns: list[dict[str, Any]] = []
+
+    def add(self, row: Prepared) -> None:
+        case = self._tokenizer and _case(row, self._tokenizer)
+        if case:
+            self.cases.append(case)
+            self.origins.append(row.example.origin)
+            self.columns.append(row.example.columns)
 
 
-def _examples(reading: Reading, report: Report, sequencer: Sequencer | None) -> Iterator[Example]:
-    """A source's usable rows. The report gets the others, and the account of the source."""
-    split = reading.split
-    drawn = _draw(reading, report.data, sequencer) if reading.source.samples else None
-    shaper = reading.new_shaper()
-    rows = 0
-    for rows, example in enumerate(reading.rows(shaper, report.notices), 1):
-        if drawn is not None and rows - 1 not in drawn:
-            continue
-        if isinstance(example, Example) and example.is_unanswered:
-            report.eval_rows_lost += split == "eval" or is_held_out(example, prompt_hashes(example)[0], report.data)
-            continue
-        report.tried[split] += 1
-        if isinstance(example, Rejection):
-            report.reject(split, example)
-        else:
-            yield example
-    report.objective = shaper.objective
-    keys = [f"'{key}' ({name}, line {line})" for key, (name, line) in shaper.unread_keys.items()]
-    if keys:
-        report.notices.append(f"Inside turns, these are not understood and have no effect: {', '.join(keys)}.")
-    names = [name.removesuffix(SAVED_SUFFIX) for name in reading.paths]
-    if not rows and all(map(is_feedback, names)):
-        report.notices.append(f"A request log in data.{split} holds no corrected or approved reply yet.")
-    split_column = reading.own_split and reading.own_split.column
-    unused = [name for name in shaper.unused_columns if name != split_column]
-    report.add_source(split, names, rows, list(shaper.shapes), unused)
-    if rows and not (shaper.shapes or reading.source.teacher):
-        report.add_shapeless(split, names)
-
-
-def _draw(reading: Reading, data: Data, sequencer: Sequencer | None) -> set[int]:
-    """Row numbers, drawn until `samples` are usable. Looking first costs less than tokenizing every row."""
-
-    def rows() -> Iterator[Example | Rejection]:
-        return reading.rows(reading.new_shaper(), [])
-
-    def is_passed_over(row: Example | Rejection) -> bool:
-        if isinstance(row, Rejection) or row.is_unanswered:
-            return True
-        return reading.split == "train" and is_held_out(row, prompt_hashes(row)[0], data)
-
-    wanted = reading.source.samples or 0
-    tested: set[int] = set()
-    passed_over = list(map(is_passed_over, rows()))
-    for attempt in itertools.count():
-        drawn = draw_rows(passed_over, wanted, data.seed)
-        if sequencer is None or drawn <= tested or len(drawn) == len(passed_over):
-            break
-        ahead = {n for n in draw_rows(passed_over, wanted * 2**attempt, data.seed) if n not in tested}
-        tested |= ahead
-        numbers = sorted(number for number in ahead if not passed_over[number])
-        examples = (row for n, row in enumerate(rows()) if n in ahead and not passed_over[n] and type(row) is Example)
-        results = (tokens for batch in _batches(examples) for tokens in sequencer.tokenize(batch))
-        for number, tokens in zip(numbers, results, strict=True):
-            passed_over[number] = isinstance(tokens, RowError)
-    return drawn
-
-
-def _batches(examples: Iterator[Example]) -> Iterator[list[Example]]:
-    batch: list[Example] = []
-    size = 0
-    for example in examples:
-        batch.append(example)
-        size += example.characters * (len(example.messages) // 2 + 1)  # each turn renders those before it
-        if len(batch) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
-            yield batch
-            batch, size = [], 0
-    yield batch
+def _case(row: Prepared, tokenizer: ChatTokenizer) -> Case | None:
+    _, _, last, prompt, answer = row.tokens
+    if last:
+        *messages, reply = last.messages
+        calls = [call["function"] for call in reply.get("tool_calls", ())]
+        asked = (messages, row.example.tools, calls, last.options)
+        return Case(row.source.number, last.prompt, prompt, answer, reply["content"], *asked)
+    if len(prompt) < 2:
+        return None
+    reference = tokenizer.decode([token for token in answer if token not in tokenizer.stop_ids])
+    return Case(row.source.number, tokenizer.decode(prompt), prompt, answer, reference)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.data.column_names import is_path, matches, with_paths
-from tunelathe.data.example import Example, PassedOver, Rejection, RowError
+from tunelathe.data.example import Example, Rejection, RowError
 from tunelathe.data.fetch import fetched_source
-from tunelathe.data.lookalikes import FirstRows, check_prompt, check_system, with_class
+from tunelathe.data.lookalikes import settle_columns
+from tunelathe.data.own_split import find_own_split
 from tunelathe.data.predictions import COLUMNS, line_of
 from tunelathe.data.rows import looking_at, shaped_rows, source_rows
 from tunelathe.data.shapes import Shaper
-from tunelathe.data.splits import own_split
 from tunelathe.data.tokens import CASES, Case
 from tunelathe.data.values import shown_json
 from tunelathe.errors import InputError
@@ -43,7 +43,7 @@ def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
             if isinstance(case, Rejection):
                 faults = [*faults, case][:_SHOWN_FAULTS]
                 left_out += 1
-                passed_over += isinstance(case, PassedOver)
+                passed_over += case.is_passed_over
                 cases.write(b"" if work.with_answers else line_of(None))
             else:
                 cases.write(line_of(dataclasses.asdict(case)))
@@ -69,11 +69,7 @@ def source_of(work: ReadRows, files: Path) -> tuple[Source, dict[str, Path]]:
     """How the step reads its source, and that source's files."""
     source, paths = fetched_source(files, "train", 0, work.source)
     source = _with_trained_columns(source, paths, work)
-    with looking_at(paths, source) as rows:
-        top = FirstRows(rows, source, with_answers=work.with_answers)
-        check_prompt(top)
-        check_system(top, has_default=True, is_only_use=True)
-        return with_class(top, "sft", []), paths
+    return settle_columns(paths, source, "sft", [], with_answers=work.with_answers, has_default=True), paths
 
 
 def _with_trained_columns(source: Source, paths: dict[str, Path], work: ReadRows) -> Source:
@@ -101,8 +97,7 @@ def _asked(paths: dict[str, Path], source: Source, context: Context) -> Iterator
 
 
 def _answered(paths: dict[str, Path], source: Source, context: Context) -> Iterator[Row]:
-    with looking_at(paths, source) as rows:
-        own = own_split(rows, source)
+    own = find_own_split(paths, source)
     examples = shaped_rows(paths, source, Shaper(source, None), context.notices)
     for example in own.apply(examples, takes_training=False, takes_held_out=True) if own else examples:
         if isinstance(example, Rejection):

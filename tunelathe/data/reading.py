@@ -1,101 +1,87 @@
-"""Settles how each source of a recipe is read, which can depend on its first rows and on the other sources."""
+"""Reads one source of a recipe into examples that have their jobs, and keeps its account."""
 
-import functools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
-from tunelathe.data.example import Example, Rejection
+from tunelathe.data.example import Example, Job, Rejection
+from tunelathe.data.feedback import is_feedback
 from tunelathe.data.fetch import fetched_source
-from tunelathe.data.lookalikes import FirstRows, check_prompt, check_system, with_class
-from tunelathe.data.mix import is_held_out, prompt_hashes
-from tunelathe.data.rows import is_log, looking_at, shaped_rows
+from tunelathe.data.lookalikes import settle_columns
+from tunelathe.data.mix import hash_prompt
+from tunelathe.data.own_split import find_own_split
+from tunelathe.data.readers.json_rows import SAVED_SUFFIX
+from tunelathe.data.rows import shaped_rows
 from tunelathe.data.shapes import Shaper
-from tunelathe.data.splits import OwnSplit, own_split
-from tunelathe.data.taught import TaughtAnswers, TaughtShaper, read_answers
-from tunelathe.recipe.data import Data, Source, source_name
+from tunelathe.data.stored_rows import StoredSource
+from tunelathe.data.taught import TaughtAnswers, TaughtShaper
+from tunelathe.recipe.data import DataSources, SplitName
 from tunelathe.recipe.train import Objective
 
-Split = Literal["train", "eval"]
 
-
-@dataclass
 class Reading:
-    """One source, ready to be read any number of times."""
-
-    split: Split
-    source: Source
-    paths: dict[str, Path]
-    objective: Objective | None
-    own_split: OwnSplit | None
-    takes_held_out: bool
-    log_system: str | None
-    """The system prompt that takes the place of each logged request's."""
-    answers: TaughtAnswers | None = None
-
-    def new_shaper(self) -> Shaper:
-        return TaughtShaper(self.source, self.answers) if self.source.teacher else Shaper(self.source, self.objective)
-
-    def rows(self, shaper: Shaper, notices: list[str]) -> Iterator[Example | Rejection]:
-        rows = shaped_rows(self.paths, self.source.model_copy(update={"system": self.log_system}), shaper, notices)
-        if self.own_split is None:
-            return rows
-        return self.own_split.apply(rows, takes_training=self.split == "train", takes_held_out=self.takes_held_out)
-
-
-class Readings:
-    """`files` comes from `gather`, `limit` caps each source, and `taught` has the teachers' answers."""
+    """One source, with its columns and its own split settled. `files` comes from `gather`, and `limit` caps it."""
 
     def __init__(
-        self, files: Path, data: Data, objective: Objective | None, limit: int | None, taught: Mapping[str, Path] | None
+        self,
+        files: Path,
+        data: DataSources,
+        limit: int | None,
+        split: SplitName,
+        number: int,
+        objective: Objective | None,
     ) -> None:
-        self._files = files
         self._data = data
-        self._objective = objective
-        self._limit = limit
-        self._taught = taught
+        self._is_eval = split == "eval"
+        source, self.paths = fetched_source(files, split, number, data.sources(split)[number])
+        if limit:
+            source = source.model_copy(update={"max_samples": min(limit, source.max_samples or limit)})
+        names = [name.removesuffix(SAVED_SUFFIX) for name in self.paths]
+        self.account = StoredSource(
+            split, number, names, source.samples, source.weight, bool(source.teacher), objective
+        )
+        """It is complete once the rows have been read."""
+        self.has_own_system = getattr(data, split)[number].system is not None
+        is_only_use = self.has_own_system or (split == "train" and len(data.train) == 1)
+        self.source = settle_columns(
+            self.paths,
+            source,
+            objective,
+            self.account.notices,
+            with_answers=not source.teacher,
+            is_only_use=is_only_use,
+        )
+        self._own_split = find_own_split(self.paths, self.source)
 
-    def open(self, split: Split, number: int, objective: Objective | None, notices: list[str]) -> Reading:
-        reading = self._settled(split, number, objective, notices)
-        if reading.source.teacher:  # who was asked with the source as it is written
-            reading.answers = read_answers(self._taught[source_name(split, number)]) if self._taught else None
-        elif any(map(is_log, reading.paths)) and getattr(self._data, split)[number].system is None:
-            reading.log_system = self.shared_system if self._training_systems else reading.log_system
-        return reading
+    def rows(self, answers: TaughtAnswers | None, log_system: str | None) -> Iterator[Example | Rejection]:
+        """`answers` are its teacher's, and `log_system` takes the place of each logged request's system prompt."""
+        account = self.account
+        shaper = TaughtShaper(self.source, answers) if account.has_teacher else Shaper(self.source, account.objective)
+        rows = shaped_rows(self.paths, self.source.model_copy(update={"system": log_system}), shaper, account.notices)
+        if self._own_split:
+            takes_held_out = self._is_eval or not self._data.eval
+            rows = self._own_split.apply(rows, takes_training=not self._is_eval, takes_held_out=takes_held_out)
+        for row in rows:
+            account.rows += 1
+            if isinstance(row, Example):
+                row.prompt_hash = hash_prompt(row)
+                row.job = row.job or self._job(row.prompt_hash)
+            yield row
+        self._complete_account(shaper)
 
-    @property
-    def shared_system(self) -> str | None:
-        """The system prompt that every training row has, request logs aside."""
-        return self._training_systems[0] if len(self._training_systems) == 1 else None
+    def _job(self, prompt_hash: int) -> Job:
+        """A hash decides, so that equal prompts stay together and new rows move no old one."""
+        if self._data.eval:
+            return "held_out" if self._is_eval else "training"
+        return "held_out" if prompt_hash < self._data.holdout * 2**64 else "training"
 
-    @functools.cached_property
-    def _training_systems(self) -> list[str | None]:
-        """As many of the training rows' system prompts as show whether they share one."""
-        found: list[str | None] = []
-        for number in range(len(self._data.train)):
-            reading = self._settled("train", number, self._objective, [])
-            reading.paths = {name: path for name, path in reading.paths.items() if not is_log(name)}
-            for row in reading.rows(reading.new_shaper(), []):
-                if isinstance(row, Rejection) or row.system in found:
-                    continue
-                if not is_held_out(row, prompt_hashes(row)[0], self._data):
-                    found.append(row.system)
-                if len(found) > 1 or None in found:
-                    return found
-        return found
-
-    def _settled(self, split: Split, number: int, objective: Objective | None, notices: list[str]) -> Reading:
-        data = self._data
-        source, paths = fetched_source(self._files, split, number, data.sources(split)[number])
-        if self._limit:
-            source = source.model_copy(update={"max_samples": min(self._limit, source.max_samples or self._limit)})
-        is_only_use = getattr(data, split)[number].system is not None or (split == "train" and len(data.train) == 1)
-        with looking_at(paths, source) as rows:
-            top = FirstRows(rows, source, with_answers=not source.teacher)
-            check_prompt(top)
-            check_system(top, has_default=False, is_only_use=is_only_use)
-            source = with_class(top, objective, notices)
-        with looking_at(paths, source) as rows:
-            own = own_split(rows, source)
-        return Reading(split, source, paths, objective, own, split == "eval" or not data.eval, source.system)
+    def _complete_account(self, shaper: Shaper) -> None:
+        account = self.account
+        account.objective = shaper.objective
+        account.shapes = list(shaper.shapes)
+        split_column = self._own_split and self._own_split.column
+        account.unused_columns = [name for name in shaper.unused_columns if name != split_column]
+        keys = [f"'{key}' ({name}, line {line})" for key, (name, line) in shaper.unread_keys.items()]
+        if keys:
+            account.notices.append(f"Inside turns, these are not understood and have no effect: {', '.join(keys)}.")
+        if not account.rows and all(map(is_feedback, account.files)):
+            account.notices.append(f"A request log in data.{account.split} holds no corrected or approved reply yet.")

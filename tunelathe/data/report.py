@@ -1,29 +1,25 @@
 """The account of a data set: what was read, what was left out and why, and where each training example came from."""
 
-import dataclasses
 import json
-import operator
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tunelathe.data.defaults import Defaults, DefaultsFinder
-from tunelathe.data.example import Example, PassedOver, Rejection
+from tunelathe.data.example import Example, Rejection
 from tunelathe.data.feedback import is_feedback
-from tunelathe.data.sequences import Tokens, unpack_ids
+from tunelathe.data.sequences import Tokens
+from tunelathe.data.stored_rows import StoredSource
 from tunelathe.files import write_json
 from tunelathe.recipe.data import Data
-from tunelathe.recipe.train import Objective
 
 _LISTED = 20
 _BINS = 10
 _FEW_SYSTEM_PROMPTS = 50
-_CONTENT = operator.attrgetter(
-    "messages", "tools", "chosen", "rejected", "label", "text", "tokens", "chat_template_kwargs"
-)
+_SOURCE_KEYS = ("split", "files", "rows", "shapes", "unused_columns")
 _FLAGS = {
     "overlap": "training rows have a prompt that is also in the eval rows",
     "truncated": "rows were cut to data.max_length",
@@ -36,106 +32,110 @@ _FLAGS = {
 
 
 class Report:
-    def __init__(self, data: Data, objective: Objective | None) -> None:
-        self.data, self.objective = data, objective
-        self.notices: list[str] = []
+    """Is told of each row that is used or left out, the held-out ones of `data.eval` first."""
+
+    def __init__(self, sources: list[StoredSource], data: Data) -> None:
+        self._sources = sources
+        self._data = data
+        self.objective = sources[-1].objective if sources else None
+        self.notices = [notice for source in sources for notice in source.notices]
         self.order: np.ndarray | None = None
         """The training rows' numbers as mixed, unless that is simply each once."""
-        self.training_rows = self.eval_rows = self.eval_rows_left_out = self.longest = 0
+        self.training_rows = self.training_tokens = self.eval_rows = self.eval_rows_left_out = 0
         self.eval_rows_lost = 0
         """Held-out prompts to which a teacher gave no usable answer."""
-        self.tried: Counter[str] = Counter()
-        """Rows of each split that were wanted, which is fewer than were read where a sample is drawn."""
-        self.first: tuple[Example, Tokens | None] | None = None
-        self._shared: dict[bool, DefaultsFinder] = {}
-        """By whether the rows come from a request log."""
-        self._shapeless: list[tuple[str, list[str]]] = []
-        self._sources: list[dict[str, Any]] = []
+        self.largest_id = self._longest = 0
+        self._first: dict[str, Any] | None = None
+        self._used: Counter[str] = Counter()
         self._rejected: dict[str, list[Rejection]] = {"train": [], "eval": []}
+        self._shared: dict[bool, DefaultsFinder] = defaultdict(DefaultsFinder)
+        """By whether the rows come from a request log."""
         self._flagged: dict[str, dict[str, Any]] = {name: {"count": 0, "rows": []} for name in _FLAGS}
         self._eval_prompts: set[int] = set()
         self._training_systems: set[int] = set()
-        self._eval_systems: dict[int, list[str]] = {}
+        self._eval_systems: dict[int, list[str]] = defaultdict(list)
         """The held-out rows under each system prompt, by its hash."""
         self._labels: Counter[bool] = Counter()
-        self._taught: Counter[str] = Counter()
+        self._taught = {"train_rows": 0, "eval_rows": 0}
         self._files: dict[str, int] = {}
-        self._origins, self._lengths, self._hashes = array("q"), array("q"), array("q")
-
-    def add_source(self, split: str, files: list[str], rows: int, shapes: list[str], unused: list[str]) -> None:
-        self._sources.append({"split": split, "files": files, "rows": rows, "shapes": shapes, "unused_columns": unused})
-
-    def add_shapeless(self, split: str, files: list[str]) -> None:
-        """Note a source none of whose rows could be read."""
-        self._shapeless.append((split, files))
+        self._origins = array("q")
+        """Each training row's file, by its number in `_files`, and then its line."""
+        self._lengths = array("q")
+        self._hashes = array("q")
 
     @property
     def defaults(self) -> Defaults:
         """What the training rows share. Callers send what they like, so a log has a say only if it is all there is."""
         return (self._shared.get(False) or self._shared.get(True) or DefaultsFinder()).defaults
 
-    def reject(self, split: str, rejection: Rejection) -> None:
-        self._rejected[split].append(rejection)
+    def reject(self, source: StoredSource, rejection: Rejection) -> None:
+        self._rejected[source.split].append(rejection)
 
     def flag(self, name: str, example: Example) -> None:
         self._flagged[name]["count"] += 1
         if self._flagged[name]["count"] <= _LISTED:
             self._flagged[name]["rows"].append({"source": example.source, "line": example.line})
 
-    def count(self, example: Example, tokens: Tokens | None, is_eval: bool, prompt_hash: int) -> None:
-        length = max([len(sequence.trained) for sequence in tokens.sequences]) if tokens else 0
-        self.longest = max(self.longest, length)
-        if tokens and tokens.is_cut:
+    def count(self, source: StoredSource, example: Example, tokens: Tokens) -> None:
+        """Account for a row that is used."""
+        is_held_out = example.job == "held_out"
+        self._used[source.split] += 1
+        for sequence in tokens.sequences:
+            self._longest = max(self._longest, len(sequence.input_ids))
+            self.largest_id = max(self.largest_id, *sequence.input_ids)
+        if tokens.is_cut:
             self.flag("truncated", example)
-        if tokens and tokens.last and tokens.last.options != example.chat_template_kwargs:
+        if tokens.last and tokens.last.options != example.chat_template_kwargs:
             self.flag("thinking", example)
+        if self._first is None or not (is_held_out or self.training_rows):  # a training row, if there is one
+            self._first = example.as_json(tokens.sequences)
+        self._taught["eval_rows" if is_held_out else "train_rows"] += example.is_taught
         system = hash(example.system or "")
-        if self.first is None or not (is_eval or self.training_rows):  # a training row, if there is one
-            self.first = example, tokens
-        if example.is_taught:
-            self._taught["eval_rows" if is_eval else "train_rows"] += 1
-        if is_eval:
+        prompts = hash((example.prompt_hash, *example.prompts[1:]))
+        if is_held_out:
             self.eval_rows += 1
-            self._eval_prompts.add(prompt_hash)
-            self._eval_systems.setdefault(system, []).append(example.origin)
+            self._eval_prompts.add(prompts)
+            self._eval_systems[system].append(example.origin)
             return
-        if example.is_logged not in self._shared:
-            self._shared[example.is_logged] = DefaultsFinder()
-        self._shared[example.is_logged].add(
-            example, tokens.last.options if tokens and tokens.last else example.chat_template_kwargs
-        )
         if len(self._training_systems) <= _FEW_SYSTEM_PROMPTS:
             self._training_systems.add(system)
-        if prompt_hash in self._eval_prompts:
+        if prompts in self._eval_prompts:
             self.flag("overlap", example)
+        self._count_training(example, tokens)
+
+    def _count_training(self, example: Example, tokens: Tokens) -> None:
+        self.training_rows += 1
+        self._shared[example.is_logged].add(
+            example, tokens.last.options if tokens.last else example.chat_template_kwargs
+        )
         if example.label is not None:
             self._labels[example.label] += 1
-        self.training_rows += 1
         self._origins.extend((self._files.setdefault(example.source, len(self._files)), example.line))
-        if tokens:
-            self._lengths.append(length)
-            self._hashes.append(hash(tuple(tokens.sequences)))
-        else:
-            self._lengths.append(len(example.tokens[0].input_ids) if example.tokens else example.characters)
-            self._hashes.append(hash(repr(_CONTENT(example))))
+        lengths = [len(sequence.input_ids) for sequence in tokens.sequences]
+        self.training_tokens += sum(lengths)
+        self._lengths.append(max(lengths) if lengths else example.characters)
+        content = [(tuple(each.input_ids), bytes(each.trained), each.desirable) for each in tokens.sequences]
+        self._hashes.append(hash(tuple(content) or repr(example)))
 
     def problems(self) -> list[str]:
         """The findings that stop a run."""
+        # A new request log has no rows yet, and a caller's unusable request is no fault of the recipe.
+        sources = [source for source in self._sources if not all(map(is_feedback, source.files))]
         problems = [
-            f"{', '.join(source['files'][:3])} in data.{source['split']} has no rows. Check that it is not empty."
-            for source in self._sources
-            if not (source["rows"] or all(map(is_feedback, source["files"])))  # a new request log has none yet
+            f"{', '.join(source.files[:3])} in data.{source.split} has no rows. Check that it is not empty."
+            for source in sources
+            if not source.rows
         ]
         for split, rejected in self._rejected.items():
-            faults = [fault for fault in rejected if not isinstance(fault, PassedOver)]
-            rows = self.tried[split] - (len(rejected) - len(faults))
-            if len(faults) > self.data.max_rejected * rows:
+            faults = [fault for fault in rejected if not fault.is_passed_over]
+            rows = self._used[split] + len(faults)
+            if len(faults) > self._data.max_rejected * rows:
                 problems.append(
                     f"{len(faults)} of {rows} rows in data.{split} cannot be used. Repair them, or raise "
-                    f"data.max_rejected from {self.data.max_rejected:g}." + "".join(f"\n  {f}" for f in faults[:5])
+                    f"data.max_rejected from {self._data.max_rejected:g}." + "".join(f"\n  {f}" for f in faults[:5])
                 )
-            elif self.data.max_rejected < 1:
-                problems += self._lost_sources(split, faults)
+            elif self._data.max_rejected < 1:
+                problems += _lost_sources([source for source in sources if source.split == split], faults)
         if not (problems or self.training_rows):
             problems.append("No rows are left to train on. Add rows, or lower data.holdout.")
         if len(self._labels) == 1:
@@ -143,26 +143,38 @@ class Report:
             problems.append(f"Every label is {label}, and KTO needs both kinds. Add rows with the other label.")
         return problems
 
-    def _lost_sources(self, split: str, faults: list[Rejection]) -> list[str]:
-        """A problem for each source that is lost whole, however small its share of the rows."""
-        lost = [files for each, files in self._shapeless if each == split and not all(map(is_feedback, files))]
-        firsts = [next((fault for fault in faults if fault.source in files), None) for files in lost]
-        return [
-            f"No row of {fault.source} in data.{split} can be used. Repair it, or give it its own `columns`.\n  {fault}"
-            for fault in firsts
-            if fault
-        ]
-
     def as_json(self) -> dict[str, Any]:
+        """The document that the tokenize step stores, and `tunelathe data` prints."""
         rejected = [fault for faults in self._rejected.values() for fault in _in_file_order(faults)]
+        sources = sorted(self._sources, key=lambda source: source.split == "eval")
         lost = {"eval_rows_lost": self.eval_rows_lost} if self.eval_rows_lost else {}
+        return {
+            "objective": self.objective,
+            "sources": [{key: getattr(source, key) for key in _SOURCE_KEYS} for source in sources],
+            "train_rows": self.training_rows if self.order is None else len(self.order),
+            "eval_rows": self.eval_rows,
+            "rejected_rows": len(rejected),
+            "labels": {"desirable": self._labels[True], "undesirable": self._labels[False]} if self._labels else None,
+            "lengths": self._histogram(),
+            "longest": self._longest or None,
+            "defaults": self.defaults.model_dump(),
+            **({"model_labelled": self._taught | lost} if any(self._taught.values()) else {}),
+            "duplicates": self._duplicates(),
+            **self._flagged,
+            "example": self._first,
+            "rejected": [{"source": each.source, "line": each.line, "reason": each.reason} for each in rejected],
+            "notices": list(dict.fromkeys(self._all_notices(rejected))),
+            "problems": self.problems(),
+        }
+
+    def _all_notices(self, rejected: list[Rejection]) -> list[str]:
         notices = self.notices + self.defaults.notices
         if rejected:
             notices.append(f"{len(rejected)} rows were left out, the first at {rejected[0]}.")
         for name, flagged in self._flagged.items():
-            if rows := flagged["rows"]:
-                notices.append(f"{flagged['count']} {_FLAGS[name]}, first {rows[0]['source']}, line {rows[0]['line']}.")
-        if self.training_rows and not self.eval_rows and self.data.holdout:
+            for row in flagged["rows"][:1]:
+                notices.append(f"{flagged['count']} {_FLAGS[name]}, first {row['source']}, line {row['line']}.")
+        if self.training_rows and not self.eval_rows and self._data.holdout:
             notices.append(
                 "No row was held out, so quality is not scored: too few rows start with different prompts. "
                 "Raise data.holdout, or set data.eval."
@@ -175,29 +187,7 @@ class Report:
                     f"{len(odd)} held-out rows differ from every training row in their system prompt, or in having "
                     f"one, first {odd[0]}. They are scored under their own."
                 )
-        example, tokens = self.first or (None, None)
-        return {
-            "objective": self.objective,
-            "sources": sorted(self._sources, key=lambda source: source["split"] == "eval"),
-            "train_rows": self.training_rows if self.order is None else len(self.order),
-            "eval_rows": self.eval_rows,
-            "rejected_rows": len(rejected),
-            "labels": {"desirable": self._labels[True], "undesirable": self._labels[False]} if self._labels else None,
-            "lengths": self._histogram("tokens" if tokens or (example and example.tokens) else "characters"),
-            "longest": self.longest or None,
-            "defaults": self.defaults.model_dump(),
-            **(
-                {"model_labelled": {key: self._taught[key] for key in ("train_rows", "eval_rows")} | lost}
-                if self._taught
-                else {}
-            ),
-            "duplicates": self._duplicates(),
-            **self._flagged,
-            "example": row_json(example, tokens) if example else None,
-            "rejected": [dataclasses.asdict(fault) for fault in rejected],
-            "notices": list(dict.fromkeys(notices)),
-            "problems": self.problems(),
-        }
+        return notices
 
     def save_origins(self, folder: Path, rows: np.ndarray | None) -> None:
         """Write each example's file and line. `rows` gives each example's training row, when the two differ."""
@@ -205,9 +195,10 @@ class Report:
         np.save(folder / "origins.npy", origins if rows is None else origins[rows])
         write_json(folder / "origins.json", list(self._files))
 
-    def _histogram(self, unit: str) -> dict[str, Any] | None:
+    def _histogram(self) -> dict[str, Any] | None:
         if not self._lengths:
             return None
+        unit = "tokens" if self._first and "sequences" in self._first else "characters"
         lengths = np.array(self._lengths)
         least, most = int(lengths.min()), int(lengths.max())
         width = (most - least) // _BINS + 1
@@ -223,11 +214,17 @@ class Report:
         return {"count": len(rows), "rows": listed}
 
 
-def row_json(example: Example, tokens: Tokens | None) -> dict[str, Any]:
-    sequences = [(unpack_ids(s.ids), list(s.trained), s.desirable) for s in tokens.sequences] if tokens else []
-    sequences = sequences or [(s.input_ids, list(map(int, s.trained)), s.desirable) for s in example.tokens or []]
-    listed = [dict(zip(("input_ids", "trained", "desirable"), values, strict=True)) for values in sequences]
-    return example.as_json() | ({"sequences": listed} if listed else {})
+def _lost_sources(sources: list[StoredSource], faults: list[Rejection]) -> list[str]:
+    """A problem for each source of which no row could be read, however small its share of the rows."""
+    problems = []
+    for source in sources:
+        first = next((fault for fault in faults if fault.source in source.files), None)
+        if first and source.rows and not (source.shapes or source.has_teacher):
+            problems.append(
+                f"No row of {first.source} in data.{source.split} can be used. "
+                f"Repair it, or give it its own `columns`.\n  {first}"
+            )
+    return problems
 
 
 def origin(report_folder: Path, example_number: int) -> str:

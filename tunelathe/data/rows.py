@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.data.example import Example, Rejection
-from tunelathe.data.feedback import is_feedback, is_requests, logged_rows
+from tunelathe.data.feedback import is_feedback, is_log, is_requests, logged_rows
 from tunelathe.data.readers import File, read_rows
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.shapes import Shaper
@@ -27,7 +27,7 @@ def shaped_rows(
     rows = (shaper.examples(row, name, line) for name, line, row in source_rows(paths, source, notices))
     unusable = 0
     for row in itertools.islice(itertools.chain.from_iterable(rows), source.max_samples):
-        unusable = unusable + 1 if type(row) is Rejection else 0
+        unusable = unusable + 1 if isinstance(row, Rejection) and not row.is_passed_over else 0
         if unusable > _MOST_UNUSABLE_IN_A_ROW:
             raise InputError(f"Over {_MOST_UNUSABLE_IN_A_ROW:,} rows in a row cannot be used, such as {row}.")
         yield row
@@ -46,10 +46,6 @@ def source_rows(paths: dict[str, Path], source: Source, notices: list[str], *, i
         with path.open("rb") as stream:
             for line, row in read_rows(stream, File(name, source, notices, is_carried)):
                 yield shown, line, row
-
-
-def is_log(name: str) -> bool:
-    return is_feedback(name) or is_requests(name)
 
 
 def looking_at(paths: dict[str, Path], source: Source) -> contextlib.closing[SourceRows]:

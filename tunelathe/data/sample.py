@@ -1,54 +1,47 @@
-"""Tokenizes the first rows of each source, to find before a run what its tokenize step would refuse."""
+"""Tokenizes the first rows of each source, to find before a run what its split and tokenize steps would refuse."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from tunelathe.data.prepare import Prepared, prepare
-from tunelathe.data.sequences import Sequencer
-from tunelathe.data.tokens import Case
+from tunelathe.data.prepare import Preparation, ScoredRows
+from tunelathe.data.report import Report
+from tunelathe.data.split import split_rows
+from tunelathe.data.stored_rows import StoredRows
 from tunelathe.errors import InputError
+from tunelathe.files import temporary_folder
 from tunelathe.models.folder import CONFIG, TOKENIZER, TOKENIZER_SOURCES
 from tunelathe.models.source import ModelFiles
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.model import Recipe
+from tunelathe.work.base import Context
+from tunelathe.work.kinds import Split
 
 SAMPLE_ROWS = 2000
 
 
-@dataclass
-class Sample:
-    report: dict[str, Any]
-    largest_id: int = 0
-    tokens: int = 0
-    is_whole: bool = True
-    cases: list[Case] = field(default_factory=list)
-    origins: list[str] = field(default_factory=list)
-    """The file and line of each case."""
+class Sample(NamedTuple):
+    report: Report
+    held_out: ScoredRows
+    is_whole: bool
 
 
 def take_sample(
     files: Path, recipe: Recipe, tokenizer: ChatTokenizer | None, limit: int | None = SAMPLE_ROWS
 ) -> Sample:
-    sample = Sample({})
-
-    def take(row: Prepared, sequencer: Sequencer | None) -> None:
-        is_scored = row.is_eval and not row.example.is_taught  # whose answer is only a placeholder yet
-        if is_scored and row.tokens and sequencer and (case := sequencer.case(row.source, row.example, row.tokens)):
-            sample.cases.append(case)
-            sample.origins.append(row.example.origin)
-        for sequence in row.tokens.sequences if row.tokens else ():
-            sample.largest_id = int(np.frombuffer(sequence.ids, np.int32).max(initial=sample.largest_id))
-            sample.tokens += 0 if row.is_eval else len(sequence.trained)
-
-    sample.report = prepare(files, recipe.data, recipe.train.objective, tokenizer, take, limit).as_json()
-    sample.is_whole = all(source["rows"] != limit for source in sample.report["sources"])
-    if sample.report["problems"] and not sample.is_whole:  # the first rows may be the only bad ones
+    """`files` comes from `gather`. No teacher is asked."""
+    held_out = ScoredRows(tokenizer)
+    with temporary_folder() as scratch:
+        work = Split(data=recipe.data, objective=recipe.train.objective)
+        stored = StoredRows(split_rows(work, {"files": files}, Context(scratch), limit).outputs["rows"])
+        rows = Preparation(stored, recipe.data, tokenizer)
+        for row in rows:
+            if row.is_held_out and not row.example.is_taught:  # whose answer is only a placeholder yet
+                held_out.add(row)
+    is_whole = all(source.rows != limit for source in stored.sources)
+    if rows.report.problems() and not is_whole:  # the first rows may be the only bad ones
         return take_sample(files, recipe, tokenizer, None)
-    return sample
+    return Sample(rows.report, held_out, is_whole)
 
 
 def fetch_tokenizer(files: ModelFiles, folder: Path, template: str | None, added: Sequence[str]) -> ChatTokenizer:

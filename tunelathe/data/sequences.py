@@ -2,90 +2,86 @@
 
 import bisect
 import itertools
+import os
 import re
-from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tunelathe.data.encode import Encoder
 from tunelathe.data.example import Example, Message, RowError
 from tunelathe.data.render import Renderer, Turn
-from tunelathe.data.tokens import Case, Packed
+from tunelathe.data.tokens import Sequence
 from tunelathe.errors import InputError
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.data import Data
 
-ID_BYTES = 4
 LONGEST_WORD = 1_000_000
 """In characters. A tokenizer takes about 150 bytes for each character of a word."""
 _LONG_WORD = re.compile(rf"(?<!\S)\S{{{LONGEST_WORD + 1}}}|(?<!\s)\s{{{LONGEST_WORD + 1}}}")
 _FEW_TURNS = 16
+_ROWS_AT_ONCE = 512
+_CHARACTERS_AT_ONCE = 2**21
+_SAME_ANSWERS = "the chosen and the rejected answer have the same tokens within data.max_length"
 
 
 class Tokens(NamedTuple):
-    sequences: list[Packed]
+    """One example's."""
+
+    sequences: list[Sequence]
+    is_cut: bool = False
     last: Turn | None = None
     """The last desirable turn, which is the one that is scored."""
-    prompt: bytes = b""
-    answer: bytes = b""
-    is_cut: bool = False
+    prompt: list[int] = []
+    answer: list[int] = []
 
 
 class _Encoded(NamedTuple):
     """One trained turn."""
 
-    prompt: bytes
-    answer: bytes
-    trained: bytes
+    prompt: list[int]
+    answer: list[int]
+    trained: list[bool]
     """A flag for each token of the answer."""
 
 
-def unpack_ids(ids: bytes) -> list[int]:
-    return array("i", ids).tolist()
-
-
 class Sequencer:
+    """Tokenizes examples. With `packs` they will be packed into blocks, so none is too long."""
+
     def __init__(self, tokenizer: ChatTokenizer, data: Data, *, packs: bool) -> None:
-        self._tokenizer, self._data, self._packs = tokenizer, data, packs
+        self._tokenizer = tokenizer
+        self._data = data
+        self._packs = packs
         self.renderer = Renderer(tokenizer.template, tokenizer.stops, tokenizer.control_tokens.values())
-        self._encoder = Encoder(tokenizer)
         vocabulary = tokenizer.backend.get_vocab()
         self._vocabulary = max(vocabulary.values()) + 1
         self._most_characters = max(data.max_length * max(map(len, vocabulary)), LONGEST_WORD)
         """More than any row within data.max_length can have."""
         end = tokenizer.backend.token_to_id(tokenizer.named_tokens.get("eos_token", ""))
-        self._end = array("i", [tokenizer.stop_ids[0] if end is None else end]).tobytes()
-        self._start = array("i", tokenizer.start_ids).tobytes()
+        self._end = tokenizer.stop_ids[0] if end is None else end
 
-    def tokenize(self, examples: list[Example]) -> Iterator[Tokens | RowError]:
+    def tokenize(self, examples: Iterable[Example]) -> Iterator[tuple[Example, Tokens | RowError]]:
+        """Each example with its tokens, or with why it has none."""
+        for batch in _batches(examples):
+            yield from zip(batch, self._tokenize_batch(batch), strict=True)
+
+    def _tokenize_batch(self, examples: list[Example]) -> Iterator[Tokens | RowError]:
         rendered: list[list[list[Turn]] | RowError] = []
         texts: list[str] = []
         for example in examples:
             try:
-                rendered.append(sides := self._render(example))
+                sides = self._render(example)
             except RowError as error:
                 rendered.append(error)
                 continue
-            texts += [text for side in sides for turn in side for text in (turn.prompt, turn.prompt + turn.answer)]
+            rendered.append(sides)
             texts += [example.text] if example.text else []
-        encoded = iter(self._encoder.encode(texts))
+            for turn in itertools.chain(*sides):
+                texts += [turn.prompt, turn.prompt + turn.answer]
+        encoded = iter(self._tokenizer.encode(texts))
         for example, turns in zip(examples, rendered, strict=True):
             try:
                 yield turns if isinstance(turns, RowError) else self._tokens(example, turns, encoded)
             except RowError as error:
                 yield error
-
-    def case(self, source: int, example: Example, tokens: Tokens) -> Case | None:
-        prompt, answer = unpack_ids(tokens.prompt), unpack_ids(tokens.answer)
-        if tokens.last:
-            *messages, reply = tokens.last.messages
-            calls = [call["function"] for call in reply.get("tool_calls", ())]
-            asked = (messages, example.tools, calls, tokens.last.options)
-            return Case(source, tokens.last.prompt, prompt, answer, reply["content"], *asked)
-        if len(prompt) < 2:
-            return None
-        reference = self._tokenizer.decode([token for token in answer if token not in self._tokenizer.stop_ids])
-        return Case(source, self._tokenizer.decode(prompt), prompt, answer, reference)
 
     def _render(self, example: Example) -> list[list[Turn]]:
         """The trained turns of each answer: two for a preference, and none for text."""
@@ -110,7 +106,8 @@ class Sequencer:
         def turn(end: int) -> Turn:
             rendered = self.renderer.turn(messages[:end], example.tools, example.chat_template_kwargs)
             _refuse_long_word(rendered.prompt, rendered.answer)
-            if (characters := len(rendered.prompt) + len(rendered.answer)) <= self._most_characters:
+            characters = len(rendered.prompt) + len(rendered.answer)
+            if characters <= self._most_characters:
                 return rendered
             self._refuse_long_row(example, f"{characters:,} characters", can_be_cut=True)
             return rendered._replace(
@@ -118,11 +115,12 @@ class Sequencer:
             )
 
         def length(text: str) -> int:
-            return len(self._encoder.encode([text])[0]) // ID_BYTES
+            return len(self._tokenizer.encode([text])[0])
 
         if len(ends) > _FEW_TURNS:
             last = turn(ends[-1])
-            if (tokens := length(last.prompt + last.answer)) > self._data.max_length:
+            tokens = length(last.prompt + last.answer)
+            if tokens > self._data.max_length:
                 self._refuse_long_row(example, f"{tokens} tokens", can_be_cut=True)
                 fitting = bisect.bisect_left(ends, self._data.max_length, key=lambda end: length(turn(end).prompt))
                 ends = ends[: fitting + 1]
@@ -135,36 +133,42 @@ class Sequencer:
         if self._data.too_long == "drop" or not can_be_cut:
             raise RowError(problem)
 
-    def _tokens(self, example: Example, sides: list[list[Turn]], encoded: Iterator[bytes]) -> Tokens:
+    def _tokens(self, example: Example, sides: list[list[Turn]], encoded: Iterator[list[int]]) -> Tokens:
         if example.text:
-            ids = self._start + next(encoded).removeprefix(self._start).removesuffix(self._end) + self._end
-            return Tokens([Packed(ids, b"\0" + b"\1" * (len(ids) // ID_BYTES - 1))])
+            return self._text(next(encoded))
         if example.tokens:
-            return self._given(example)
+            return self._given(example.tokens, example)
         everything = self._data.train_on == "all" and example.label is None and len(sides) == 1
+        # All of the row's texts are taken before any can fail, so that the next row starts at its own.
         pairs = [[(turn, next(encoded), next(encoded)) for turn in side] for side in sides]
         split = [[self._split(turn, prompt, whole, everything) for turn, prompt, whole in side] for side in pairs]
         fitted = [self._fit(side, example) for side in split]
         if len(fitted) == 2 and fitted[0] == fitted[1]:
-            raise RowError("the chosen and the rejected answer have the same tokens within data.max_length")
-        if not all(any(1 in turn.trained for turn in side) for side in fitted):
+            raise RowError(_SAME_ANSWERS)
+        if not all(any(True in turn.trained for turn in side) for side in fitted):
             raise RowError("no token within data.max_length is trained")
         sequences = _join(fitted[0], example.label is not False, everything)
         if len(fitted) == 2:
             sequences += _join(fitted[1], False, False)
         if example.label is False:
-            return Tokens(sequences, is_cut=fitted != split)
+            return Tokens(sequences, fitted != split)
         last = fitted[0][-1]
-        return Tokens(sequences, sides[0][len(fitted[0]) - 1], last.prompt, last.answer, fitted != split)
+        return Tokens(sequences, fitted != split, sides[0][len(fitted[0]) - 1], last.prompt, last.answer)
 
-    def _split(self, turn: Turn, prompt: bytes, whole: bytes, everything: bool) -> _Encoded:
+    def _text(self, ids: list[int]) -> Tokens:
+        """A pre-training text, with one start token and one end token whether or not it spells them."""
+        text = _without_prefix(ids, self._tokenizer.start_ids)
+        ending = [] if text[-1:] == [self._end] else [self._end]
+        ids = self._tokenizer.start_ids + text + ending
+        return Tokens([Sequence(ids, [False] + [True] * (len(ids) - 1))])
+
+    def _split(self, turn: Turn, prompt: list[int], whole: list[int], everything: bool) -> _Encoded:
         answer = self._answer(turn, prompt, whole)
-        count = len(answer) // ID_BYTES
         if everything or not turn.untrained:
-            return _Encoded(prompt, answer, b"\1" * count)
+            return _Encoded(prompt, answer, [True] * len(answer))
         # A token that lies across a span's edge is left out, unless only its white space lies inside.
-        text, before = turn.prompt + turn.answer, len(turn.prompt)
-        spans = [(before + start, before + end) for start, end in turn.untrained]
+        text = turn.prompt + turn.answer
+        spans = [(len(turn.prompt) + start, len(turn.prompt) + end) for start, end in turn.untrained]
 
         def is_trained(start: int, end: int) -> bool:
             return not any(
@@ -173,49 +177,62 @@ class Sequencer:
                 if start < last
             )
 
-        offsets = self._tokenizer.backend.encode(text, add_special_tokens=False).offsets[-count:]
-        return _Encoded(prompt, answer, bytes(is_trained(*offset) for offset in offsets).rjust(count, b"\0"))
+        offsets = self._tokenizer.backend.encode(text, add_special_tokens=False).offsets[-len(answer) :]
+        trained = [is_trained(*offset) for offset in offsets]
+        return _Encoded(prompt, answer, [False] * (len(answer) - len(trained)) + trained)
 
-    def _answer(self, turn: Turn, prompt: bytes, whole: bytes) -> bytes:
-        if prompt and whole.startswith(prompt):
+    def _answer(self, turn: Turn, prompt: list[int], whole: list[int]) -> list[int]:
+        if prompt and whole[: len(prompt)] == prompt:
             return whole[len(prompt) :]
         # A token spans the boundary, but a served prompt is tokenized alone. A lead stops a space being put in front.
-        wanted = self._tokenizer.decode(unpack_ids(whole))
-        for lead in ("", self._tokenizer.decode(unpack_ids(self._end)), "\n", "0"):
-            before, both = self._encoder.encode([lead, lead + turn.answer])
-            answer = both.removeprefix(before)
-            if prompt and self._tokenizer.decode(unpack_ids(prompt + answer)) == wanted:
+        wanted = self._tokenizer.decode(whole)
+        for lead in ("", self._tokenizer.decode([self._end]), "\n", "0"):
+            before, both = self._tokenizer.encode([lead, lead + turn.answer])
+            answer = _without_prefix(both, before)
+            if prompt and self._tokenizer.decode(prompt + answer) == wanted:
                 return answer
         raise RowError("the answer cannot be tokenized apart from its prompt")
 
     def _fit(self, turns: list[_Encoded], example: Example) -> list[_Encoded]:
-        most = self._data.max_length * ID_BYTES
+        most = self._data.max_length
         length = max([len(prompt) + len(answer) for prompt, answer, _ in turns])
         if length <= most:
             return turns
-        self._refuse_long_row(example, f"{length // ID_BYTES} tokens", can_be_cut=len(turns[0].prompt) < most)
+        self._refuse_long_row(example, f"{length} tokens", can_be_cut=len(turns[0].prompt) < most)
         return [
-            _Encoded(prompt, answer[: most - len(prompt)], trained[: (most - len(prompt)) // ID_BYTES])
+            _Encoded(prompt, answer[: most - len(prompt)], trained[: most - len(prompt)])
             for prompt, answer, trained in itertools.takewhile(lambda turn: len(turn.prompt) < most, turns)
         ]
 
-    def _given(self, example: Example) -> Tokens:
-        sequences, is_cut = [], False
-        for sequence in example.tokens or []:
-            if (highest := max(sequence.input_ids)) >= self._vocabulary:
-                raise RowError(f"the token id {highest} is not in this model's vocabulary")
-            ids, trained, desirable = Packed.of(sequence)
-            first = trained.index(1) * ID_BYTES
-            turn = _Encoded(ids[:first], ids[first:], b"")
-            kept = ids if self._packs else b"".join(self._fit([turn], example)[0])
-            is_cut |= kept != ids
-            sequences.append(Packed(kept, trained[: len(kept) // ID_BYTES], desirable))
-        if len(sequences) == 2 and sequences[0].ids == sequences[1].ids:
-            raise RowError("the chosen and the rejected answer have the same tokens within data.max_length")
-        ids, trained, _ = sequences[0]
-        end = trained.rindex(1) + 1
-        start = trained.rindex(0, 0, end) + 1
-        return Tokens(sequences, None, ids[: start * ID_BYTES], ids[start * ID_BYTES : end * ID_BYTES], is_cut)
+    def _given(self, given: list[Sequence], example: Example) -> Tokens:
+        """The sequences of a row that came tokenized, cut to fit."""
+        sequences = []
+        for sequence in given:
+            ids = sequence.input_ids
+            if max(ids) >= self._vocabulary:
+                raise RowError(f"the token id {max(ids)} is not in this model's vocabulary")
+            most = len(ids) if self._packs else self._data.max_length
+            if len(ids) > most:
+                self._refuse_long_row(example, f"{len(ids)} tokens", can_be_cut=any(sequence.trained[:most]))
+            sequences.append(Sequence(ids[:most], sequence.trained[:most], sequence.desirable))
+        ids = sequences[0].input_ids
+        if len(sequences) == 2 and ids == sequences[1].input_ids:
+            raise RowError(_SAME_ANSWERS)
+        start, end = sequences[0].trained_spans[-1]
+        return Tokens(sequences, sequences != given, None, ids[:start], ids[start:end])
+
+
+def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    batch: list[Example] = []
+    size = 0
+    for example in examples:
+        batch.append(example)
+        size += example.characters * (len(example.messages) // 2 + 1)  # each turn renders those before it
+        if len(batch) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
+            yield batch
+            batch = []
+            size = 0
+    yield batch
 
 
 def _refuse_long_word(*texts: str) -> None:
@@ -224,16 +241,20 @@ def _refuse_long_word(*texts: str) -> None:
             raise RowError(f"one word, or one run of white space, is over the limit of {LONGEST_WORD:,} characters")
 
 
-def _join(turns: list[_Encoded], desirable: bool, everything: bool) -> list[Packed]:
+def _without_prefix(ids: list[int], prefix: list[int]) -> list[int]:
+    return ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
+
+
+def _join(turns: list[_Encoded], desirable: bool, everything: bool) -> list[Sequence]:
     """Join turns into one sequence while each extends the last, and begin another where the template rewrote one."""
-    sequences: list[Packed] = []
+    sequences: list[Sequence] = []
     for prompt, answer, flags in turns:
-        seen = b"\0"
-        if sequences and prompt.startswith(sequences[-1].ids):
+        before = sequences[-1].input_ids if sequences else []
+        seen = [False]
+        if before and prompt[: len(before)] == before:
             seen = sequences.pop().trained
-        elif sequences and everything:  # what both share is trained once
-            pairs = enumerate(zip(sequences[-1].ids, prompt, strict=False))
-            seen = bytes(max(1, next((at for at, (old, new) in pairs if old != new), len(prompt)) // ID_BYTES))
-        trained = seen.ljust(len(prompt) // ID_BYTES, b"\1" if everything else b"\0")
-        sequences.append(Packed(prompt + answer, trained + flags, desirable))
+        elif before and everything:  # what both share is trained once
+            seen = [False] * max(1, len(os.path.commonprefix([before, prompt])))  # noqa: RUF071 - not paths
+        rest = [everything] * (len(prompt) - len(seen))
+        sequences.append(Sequence(prompt + answer, seen + rest + flags, desirable))
     return sequences

@@ -7,7 +7,7 @@ from typing import Any
 from tunelathe.data.api_calls import is_failure, read_request, read_response
 from tunelathe.data.cells import CellFinder
 from tunelathe.data.columns import OBJECTIVES, ColumnMap, ShapeError, parse_label
-from tunelathe.data.example import Example, LoggedRow, Message, PassedOver, PassedOverError, Rejection, RowError
+from tunelathe.data.example import Example, LoggedRow, Message, PassedOverError, Rejection, RowError
 from tunelathe.data.masks import speaks_of_training
 from tunelathe.data.parts import read_content
 from tunelathe.data.pretokenized import read_sequences
@@ -51,7 +51,7 @@ class Shaper:
         except RowError as error:
             inner = self._inner_rows(row) if isinstance(error, ShapeError) else []
             found = [example for each in inner for example in self.examples(each, name, line)]
-            has_answers = any(type(each) is PassedOver or (type(each) is Example and not each.text) for each in found)
+            has_answers = any(each.is_passed_over if isinstance(each, Rejection) else not each.text for each in found)
             return found if has_answers else [error.at(name, line)]
 
     def question(self, row: Any, name: str, line: int) -> Example:
@@ -71,8 +71,8 @@ class Shaper:
     def _begin(self, row: Any, name: str, line: int) -> Example:
         self._origin = name, line
         if type(row) is dict:
-            return Example(name, line, [], columns=row)
-        return Example(name, line, [], columns=self._as_object(row), is_logged=type(row) is LoggedRow)
+            return Example(name, line, columns=row)
+        return Example(name, line, columns=self._as_object(row), is_logged=type(row) is LoggedRow)
 
     def _inner_rows(self, row: dict[str, Any]) -> list[dict[str, Any]]:
         """The objects in the row's one list of them, each with the row's other columns."""

@@ -1,7 +1,9 @@
-"""The step that turns fetched files into training tokens, held-out cases, and an account of every row left out."""
+"""The step that turns the split rows into training tokens, held-out cases, and an account of every row left out."""
 
 import functools
-from collections.abc import Iterable
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,12 @@ import numpy as np
 from tunelathe.data.defaults import DEFAULTS_FILE
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.predictions import COLUMNS, write_rows
-from tunelathe.data.prepare import Prepared, prepare
+from tunelathe.data.prepare import Preparation, Prepared, ScoredRows
 from tunelathe.data.replies import ReplyParser
-from tunelathe.data.sequences import ID_BYTES, Sequencer, Tokens
-from tunelathe.data.tokens import (
-    SEQUENCES,
-    Case,
-    Packed,
-    SequenceWriter,
-    TokenizedExamples,
-    write_cases,
-    write_sequences,
-)
-from tunelathe.data.trained_answers import LABELS_FILE, MOST_LABELS, LabelFinder, longest_answer, reply_cap
+from tunelathe.data.stored_rows import StoredRows
+from tunelathe.data.tokens import SEQUENCES, Sequence, SequenceWriter, TokenizedExamples, write_cases, write_sequences
+from tunelathe.data.trained_answers import LABELS_FILE, MOST_LABELS, LabelFinder, reply_cap
 from tunelathe.data.validation import ValidationSplit
-from tunelathe.data.values import shown_json
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
 from tunelathe.models.folder import CONFIG
@@ -37,28 +30,6 @@ CASE_ORIGINS = "cases.json"
 _FIGURES = ("train_rows", "eval_rows", "validation_rows", "rejected_rows", "model_labelled")
 
 
-class _Scored:
-    """Rows that are scored: the sequences for a loss, and the cases for replies."""
-
-    def __init__(self, writer: SequenceWriter, *, has_cases: bool) -> None:
-        self.writer, self._has_cases = writer, has_cases
-        self.origins: list[str] = []
-        self._cases: list[Case] = []
-        self._columns: list[dict[str, Any]] = []
-
-    def add(self, row: Prepared, sequencer: Sequencer) -> None:
-        assert row.tokens
-        self.writer.add(row.tokens.sequences)
-        if self._has_cases and (case := sequencer.case(row.source, row.example, row.tokens)):
-            self._cases.append(case)
-            self.origins.append(row.example.origin)
-            self._columns.append(shown_json(row.example.columns))
-
-    def save(self, cases: Path, columns: Path) -> None:
-        write_cases(cases, self._cases)
-        write_rows(columns, COLUMNS, self._columns)
-
-
 class _Answers:
     """The longest answer of any row, and the labels of the training rows."""
 
@@ -67,55 +38,58 @@ class _Answers:
         self.finder = LabelFinder()
         self._parse = functools.lru_cache(MOST_LABELS)(ReplyParser.of(tokenizer).parse_answer)
 
-    def add(self, tokens: Tokens, *, is_eval: bool) -> None:
-        for sequence in tokens.sequences:
-            if sequence.desirable:
-                self.longest = max(self.longest, longest_answer(sequence.trained))
-        if tokens.last and not (is_eval or self.finder.is_ruled_out):
-            self.finder.add(self._parse(tokens.last.messages[-1]["content"]).content)
+    def add(self, row: Prepared) -> None:
+        for sequence in row.tokens.sequences:
+            for start, end in sequence.trained_spans if sequence.desirable else ():
+                self.longest = max(self.longest, end - start)
+        if row.tokens.last and not (row.is_held_out or self.finder.is_ruled_out):
+            self.finder.add(self._parse(row.tokens.last.messages[-1]["content"]).content)
 
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
+    """Tokenize the input `rows` with the input `tokenizer`."""
     tokenizer = ChatTokenizer(inputs["tokenizer"], work.chat_template, added_tokens=work.added_tokens)
     outputs = {name: context.folder(name) for name in ("train", "eval", "columns", "report", "tokenizer", "defaults")}
     tokenizer.save(outputs["tokenizer"])
-    block, validation = work.data.max_length if work.objective == "pt" else None, ValidationSplit()
+    rows = Preparation(StoredRows(inputs["rows"]), work.data, tokenizer)
+    report = rows.report
+    block = work.data.max_length if work.objective == "pt" else None
+    held_out = ScoredRows(None if block else tokenizer)
+    validation = ValidationSplit()
     answers = _Answers(tokenizer)
-    with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as writer:
-        held_out = _Scored(writer, has_cases=not block)
-
-        def take(row: Prepared, sequencer: Sequencer | None) -> None:
-            assert row.tokens and sequencer
-            if row.is_eval:
-                held_out.add(row, sequencer)
-            else:
-                train.add(row.tokens.sequences)
-            answers.add(row.tokens, is_eval=row.is_eval)
+    with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as scored:
+        for done, row in enumerate(rows, 1):
+            (scored if row.is_held_out else train).add(row.tokens.sequences)
+            answers.add(row)
+            if row.is_held_out:
+                held_out.add(row)
             if work.validation:
                 validation.add(row)
-            if (rows := train.examples + writer.examples) % 1000 == 0:
-                context.progress(Progress(done=rows, unit="row"))
+            if done % 1000 == 0:
+                context.progress(Progress(done=done, unit="row"))
+    _finish_scored(held_out, outputs["eval"], outputs["columns"], block)
 
-        report = prepare(inputs["files"], work.data, work.objective, tokenizer, take, taught=inputs)
-    config, counts = read_json(inputs["tokenizer"] / CONFIG), {}
+    counts = {}
     if work.validation and not report.problems():
         taken, report.order = validation.split(report.order)
-        outputs |= _write_validation(taken, Sequencer(tokenizer, work.data, packs=bool(block)), block, context)
-        counts = {"validation_rows": len(taken)}
+        outputs |= _write_validation(taken, tokenizer, block, context)
+        counts["validation_rows"] = len(taken)
     document: dict[str, Any] = report.as_json() | counts
-    problems = report.problems() + model_length_problems(longest_sequence(document, work.data, work.objective), config)
-    if problems := problems + vocabulary_problems(tokenizer, config, max(train.largest_id, writer.largest_id)):
+    config = read_json(inputs["tokenizer"] / CONFIG)
+    problems = report.problems()
+    problems += model_length_problems(longest_sequence(document, work.data, work.objective), config)
+    problems += vocabulary_problems(tokenizer, config, report.largest_id)
+    if problems:
         raise InputError("\n".join(problems))
-    held_out.save(outputs["eval"], outputs["columns"])
+
+    order = report.order
+    if order is not None or block:
+        train, order = _rewrite(outputs["train"], order, block)
+    report.save_origins(outputs["report"], order)
     write_json(outputs["report"] / CASE_ORIGINS, held_out.origins)
-    if (rows := report.order) is not None or block:
-        train, rows = _rewrite(outputs["train"], rows, block, context.folder("unmixed"))
-    if block:
-        _rewrite(outputs["eval"], None, block, context.folder("unpacked"))
-    report.save_origins(outputs["report"], rows)
     write_json(outputs["report"] / "report.json", document)
-    write_json(outputs["defaults"] / DEFAULTS_FILE, document["defaults"])
     write_json(outputs["report"] / LABELS_FILE, answers.finder.labels)
+    write_json(outputs["defaults"] / DEFAULTS_FILE, document["defaults"])
     context.notices += document["notices"]
     metrics = {name: document[name] for name in _FIGURES if name in document}
     cap = reply_cap(min(answers.longest, work.data.max_length))
@@ -125,53 +99,50 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
 
 
 def _write_validation(
-    rows: list[Prepared], sequencer: Sequencer, block: int | None, context: Context
+    rows: list[Prepared], tokenizer: ChatTokenizer, block: int | None, context: Context
 ) -> dict[str, Path]:
     outputs = {name: context.folder(name) for name in ("validation", "validation_columns")}
+    scored = ScoredRows(None if block else tokenizer)
     with write_sequences(outputs["validation"]) as writer:
-        scored = _Scored(writer, has_cases=not block)
         for row in rows:
-            scored.add(row, sequencer)
-    scored.save(*outputs.values())
-    if block:
-        _rewrite(outputs["validation"], None, block, context.folder("unpacked-validation"))
+            writer.add(row.tokens.sequences)
+            scored.add(row)
+    _finish_scored(scored, outputs["validation"], outputs["validation_columns"], block)
     return outputs
 
 
-def _rewrite(folder: Path, order: np.ndarray | None, block: int | None, old: Path) -> tuple[SequenceWriter, np.ndarray]:
+def _finish_scored(rows: ScoredRows, folder: Path, columns_folder: Path, block: int | None) -> None:
+    """Put the cases beside the sequences in `folder`, and pack those if they are text."""
+    write_cases(folder, rows.cases)
+    write_rows(columns_folder, COLUMNS, rows.columns)
+    if block:
+        _rewrite(folder, None, block)
+
+
+def _rewrite(folder: Path, order: np.ndarray | None, block: int | None) -> tuple[SequenceWriter, np.ndarray]:
     """Put the examples in their order, or pack them into blocks. Also returns the row that each new one starts in."""
+    old = Path(tempfile.mkdtemp(dir=folder.parent))
     (folder / SEQUENCES).rename(old / SEQUENCES)
     examples = TokenizedExamples(old)
-    order = np.arange(len(examples)) if order is None else order
+    rows = range(len(examples)) if order is None else order.tolist()
+    numbered: Iterable[tuple[int, list[Sequence]]] = ((row, examples[row]) for row in rows)
+    starts = []
     with write_sequences(folder) as writer:
-        if block:
-            order = order[_pack((Packed.of(examples[number][0]) for number in order.tolist()), block, writer)]
-        else:
-            for number in order.tolist():
-                writer.add(examples[number])
-    return writer, order
+        for row, example in _blocks(numbered, block) if block else numbered:
+            writer.add(example)
+            starts.append(row)
+    return writer, np.array(starts, np.int64)
 
 
-def _pack(texts: Iterable[Packed], block: int, writer: SequenceWriter) -> list[int]:
-    """Pack sequences into full blocks, and a last shorter one so that no text is lost."""
-    starts: list[int] = []
-    waiting, flags, start, size = bytearray(), bytearray(), 0, block * ID_BYTES
+def _blocks(texts: Iterable[tuple[int, list[Sequence]]], size: int) -> Iterator[tuple[int, list[Sequence]]]:
+    """Pack numbered texts into full blocks, and a last shorter one so that no text is lost."""
+    tokens = itertools.chain.from_iterable(_tokens(row, example[0]) for row, example in texts)
+    while block := list(itertools.islice(tokens, size)):
+        rows, ids, trained = zip(*block, strict=True)
+        if any(trained[1:]):
+            yield rows[0], [Sequence(list(ids), [False, *trained[1:]])]
 
-    def write() -> None:
-        ids, trained = bytes(waiting[:size]), b"\0" + flags[1:block]
-        del waiting[:size], flags[:block]
-        if 1 in trained:
-            writer.add([Packed(ids, trained)])
-            starts.append(start)
 
-    for index, text in enumerate(texts):
-        start = start if waiting else index
-        waiting += text.ids
-        flags += (
-            text.trained[1:2] + text.trained[1:] or b"\1"
-        )  # once something precedes it, a first token can be learnt
-        while len(waiting) >= size:
-            write()
-            start = index
-    write()
-    return starts
+def _tokens(row: int, text: Sequence) -> Iterator[tuple[int, int, bool]]:
+    first = text.trained[1:2] or [True]  # once something precedes it, a first token can be learnt
+    return zip(itertools.repeat(row), text.input_ids, first + text.trained[1:])

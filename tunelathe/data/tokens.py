@@ -1,16 +1,18 @@
 """The files that tokenizing hands to training and scoring. They name no source file, so a rename changes no digest."""
 
 import dataclasses
-import json
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+
+from tunelathe.data.predictions import parse_rows, write_rows
 
 SEQUENCES = "sequences.arrow"
 CASES = "cases.jsonl"
@@ -19,6 +21,7 @@ _SCHEMA = pa.schema(
     {"example": pa.int64(), "input_ids": pa.list_(pa.int32()), "trained": pa.list_(pa.bool_()), "desirable": pa.bool_()}
 )
 _ROWS_PER_BATCH = 1024
+_TRAINED_SPAN = re.compile(b"\1+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,17 +32,17 @@ class Sequence:
     desirable: bool = True
     """False for an answer that the model should move away from."""
 
+    @property
+    def trained_spans(self) -> list[tuple[int, int]]:
+        """The start and the end of each run of trained tokens."""
+        return [run.span() for run in _TRAINED_SPAN.finditer(bytes(self.trained))]
 
-class Packed(NamedTuple):
-    """A Sequence as bytes, which is how tokenizing stays fast: four to an id, and one to a flag."""
-
-    ids: bytes
-    trained: bytes
-    desirable: bool = True
+    def as_json(self) -> dict[str, Any]:
+        return {"input_ids": self.input_ids, "trained": list(bytes(self.trained)), "desirable": self.desirable}
 
     @classmethod
-    def of(cls, sequence: Sequence) -> "Packed":
-        return cls(array("i", sequence.input_ids).tobytes(), bytes(sequence.trained), sequence.desirable)
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return cls(values["input_ids"], list(map(bool, values["trained"])), values["desirable"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,41 +69,40 @@ class Case:
 
 
 class SequenceWriter:
+    """Writes examples, each a list of sequences, and counts their tokens."""
+
     def __init__(self, file: pa.ipc.RecordBatchFileWriter) -> None:
         self._file = file
-        self._rows: list[Packed] = []
-        self._numbers: list[int] = []
-        self.examples = 0
+        self._waiting: list[tuple[int, bytes, bytes, bool]] = []
+        self._examples = 0
         self.tokens = 0
         self.trained_tokens = 0
-        self.largest_id = 0
 
-    def add(self, example: Iterable[Sequence | Packed]) -> None:
+    def add(self, example: Iterable[Sequence]) -> None:
         for sequence in example:
-            packed = sequence if isinstance(sequence, Packed) else Packed.of(sequence)
-            self._rows.append(packed)
-            self._numbers.append(self.examples)
-            self.tokens += len(packed.trained)
-            self.trained_tokens += packed.trained.count(1)
-        self.examples += 1
-        if len(self._rows) >= _ROWS_PER_BATCH:
+            trained = bytes(sequence.trained)
+            self._waiting.append(
+                (self._examples, array("i", sequence.input_ids).tobytes(), trained, sequence.desirable)
+            )
+            self.tokens += len(trained)
+            self.trained_tokens += trained.count(1)
+        self._examples += 1
+        if len(self._waiting) >= _ROWS_PER_BATCH:
             self.flush()
 
     def flush(self) -> None:
-        if not self._rows:
+        if not self._waiting:
             return
-        ids, trained, desirable = zip(*self._rows, strict=True)
+        numbers, ids, trained, desirable = zip(*self._waiting, strict=True)
         offsets = _column(np.cumsum([0, *map(len, trained)], dtype=np.int32))
-        values = np.frombuffer(b"".join(ids), np.int32)
-        self.largest_id = int(values.max(initial=self.largest_id))
         columns = [
-            _column(np.array(self._numbers, np.int64)),
-            pa.ListArray.from_arrays(offsets, _column(values)),
+            _column(np.array(numbers, np.int64)),
+            pa.ListArray.from_arrays(offsets, _column(np.frombuffer(b"".join(ids), np.int32))),
             pa.ListArray.from_arrays(offsets, _column(np.frombuffer(b"".join(trained), np.bool_))),
             _column(np.array(desirable)),
         ]
         self._file.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
-        self._rows, self._numbers = [], []
+        self._waiting = []
 
 
 def _column(values: np.ndarray) -> pa.Array:
@@ -129,18 +131,28 @@ class TokenizedExamples:
         return len(self._starts) - 1
 
     def __getitem__(self, number: int) -> list[Sequence]:
-        start, end = self._starts[number], self._starts[number + 1]
-        rows = self._table.slice(start, end - start).to_pylist()
-        return [Sequence(row["input_ids"], row["trained"], row["desirable"]) for row in rows]
+        start, end = self._starts[number : number + 2]
+        return _sequences(self._table.slice(start, end - start))
+
+    def sequences(self) -> Iterator[Sequence]:
+        """Those of all examples, in order."""
+        for batch in self._table.to_batches():
+            yield from _sequences(batch)
+
+
+def _sequences(rows: pa.Table | pa.RecordBatch) -> list[Sequence]:
+    return [Sequence(row["input_ids"], row["trained"], row["desirable"]) for row in rows.to_pylist()]
 
 
 def write_cases(folder: Path, cases: Iterable[Case]) -> None:
-    with (folder / CASES).open("w", encoding="utf-8", newline="\n") as file:
-        for case in cases:
-            values = {name: getattr(case, name) for name in Case.__slots__}
-            if not case.chat_template_kwargs:  # so that other rows keep their digest, and nothing is trained again
-                del values["chat_template_kwargs"]
-            file.write(json.dumps(values) + "\n")
+    write_rows(folder, CASES, map(_case_json, cases))
+
+
+def _case_json(case: Case) -> dict[str, Any]:
+    values = {name: getattr(case, name) for name in Case.__slots__}
+    if not case.chat_template_kwargs:  # so that other rows keep their digest, and nothing is trained again
+        del values["chat_template_kwargs"]
+    return values
 
 
 def read_cases(folder: Path) -> list[Case]:
@@ -148,4 +160,4 @@ def read_cases(folder: Path) -> list[Case]:
 
 
 def parse_cases(content: bytes) -> list[Case]:
-    return [Case(**json.loads(line)) for line in content.splitlines()]
+    return [Case(**values) for values in parse_rows(content)]

@@ -1,21 +1,15 @@
 """What a version's answers are like: how long one can be, and which labels there are, if they are labels."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import pyarrow as pa
-
-from tunelathe.data.sequences import ID_BYTES
-from tunelathe.data.tokens import SEQUENCES
+from tunelathe.data.tokens import TokenizedExamples
 
 LABELS_FILE = "labels.json"
 """In the tokenize step's report, which stays in the store."""
 MOST_LABELS = 10_000
 LONGEST_LABEL = 80
-
-_TRAINED_SPAN = re.compile(b"\1+")
 
 
 def reply_cap(longest_answer: int) -> int:
@@ -23,22 +17,11 @@ def reply_cap(longest_answer: int) -> int:
     return 2 * longest_answer + 16
 
 
-def longest_answer(trained: bytes) -> int:
-    """The most tokens that are trained in a row, given a flag for each token."""
-    return max(map(len, _TRAINED_SPAN.findall(trained)), default=0)
-
-
-def stored_answers(folder: Path) -> Iterator[bytes]:
-    """The packed token ids of each desirable answer in a folder of tokenized rows."""
-    with pa.memory_map(str(folder / SEQUENCES)) as file:
-        batches = pa.ipc.open_file(file)
-        for number in range(batches.num_record_batches):
-            batch = batches.get_batch(number)
-            batch = batch.filter(batch["desirable"])
-            ids = batch["input_ids"].flatten().to_numpy().tobytes()
-            trained = batch["trained"].flatten().to_numpy(zero_copy_only=False).tobytes()
-            for span in _TRAINED_SPAN.finditer(trained):  # a row's first token is never trained, so none joins two
-                yield ids[span.start() * ID_BYTES : span.end() * ID_BYTES]
+def stored_answers(folder: Path) -> Iterator[tuple[int, ...]]:
+    """The token ids of each desirable answer in a folder of tokenized rows."""
+    for sequence in TokenizedExamples(folder).sequences():
+        for start, end in sequence.trained_spans if sequence.desirable else ():
+            yield tuple(sequence.input_ids[start:end])
 
 
 class LabelFinder:

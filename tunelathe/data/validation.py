@@ -5,11 +5,11 @@ from array import array
 
 import numpy as np
 
-from tunelathe.data.mix import prompt_hashes
 from tunelathe.data.prepare import Prepared
 from tunelathe.errors import InputError
 
-_SHARE, _MOST_ROWS = 0.1, 500
+_SHARE = 0.1
+_MOST_ROWS = 500
 
 
 class ValidationSplit:
@@ -22,8 +22,8 @@ class ValidationSplit:
 
     def add(self, row: Prepared) -> None:
         """Eval sources must come first: a prompt that the gate judges is never chosen by."""
-        prompt = prompt_hashes(row.example)[0]
-        if row.is_eval:
+        prompt = row.example.prompt_hash
+        if row.is_held_out:
             self._judged.add(prompt)
         elif prompt in self._judged:
             self._hashes.append(0)

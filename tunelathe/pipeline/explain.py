@@ -18,6 +18,7 @@ _INPUTS = {
     "grades": "the judge's grades",
     "model": "the tuned model",
     "replies": "the replies",
+    "rows": "the rows",
     "tokenizer": "the tokenizer",
     "train": "the training rows",
     "weights": "the weights",

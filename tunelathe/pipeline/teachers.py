@@ -53,7 +53,7 @@ def pin_teachers(
 
 
 def taught_rows(teachers: dict[str, PinnedTeacher]) -> dict[str, Output]:
-    """What tokenizing reads of the teachers."""
+    """What the split step reads of the teachers."""
     return {name: Output(StepId(Subject("data", name), "labels"), "rows") for name in teachers}
 
 

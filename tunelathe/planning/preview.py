@@ -1,14 +1,15 @@
 """Reads a recipe's or a source's rows as a run would, for the `data` command."""
 
-import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunelathe.data.fetch import gather, pin_data
-from tunelathe.data.prepare import Prepared, prepare
-from tunelathe.data.report import row_json
+from tunelathe.data.predictions import line_of
+from tunelathe.data.prepare import Preparation
 from tunelathe.data.sample import fetch_tokenizer
+from tunelathe.data.split import split_rows
+from tunelathe.data.stored_rows import StoredRows
 from tunelathe.models.fetch import pin_model
 from tunelathe.models.source import pinned_files
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -20,6 +21,7 @@ from tunelathe.recipe.train import Objective, Train
 from tunelathe.store.registry import is_reference
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context
+from tunelathe.work.kinds import Split
 
 
 class Target(NamedTuple):
@@ -41,20 +43,19 @@ def preview(
 ) -> Preview:
     """Read every row, and tokenize it too if the target has a model."""
     data, model, train = target
-    files, spool = (
-        gather(pin_data(data, context.access, context.notices, context.progress), context),
-        context.scratch / "rows",
-    )
+    files = gather(pin_data(data, context.access, context.notices, context.progress), context)
     tokenizer = _tokenizer(model, train, context, store) if model else None
+    work = Split(data=data, objective=objective or (train.objective if train else None))
+    stored = StoredRows(split_rows(work, {"files": files}, context).outputs["rows"])
+    prepared = Preparation(stored, data, tokenizer)
+    report = prepared.report
+    spool = context.scratch / "spool"
     starts: dict[bool, list[int]] = {False: [], True: []}  # by whether the row is held out
     with spool.open("wb") as file:
-
-        def take(row: Prepared, _: object) -> None:
-            if keep_rows and row.split == "train":
-                starts[row.is_eval].append(file.tell())
-                file.write(json.dumps(row_json(row.example, row.tokens) | {"held_out": row.is_eval}).encode() + b"\n")
-
-        report = prepare(files, data, objective or (train.objective if train else None), tokenizer, take)
+        for row in prepared:
+            if keep_rows and row.source.split == "train":
+                starts[row.is_held_out].append(file.tell())
+                file.write(line_of(row.example.as_json(row.tokens.sequences) | {"held_out": row.is_held_out}))
 
     def rows() -> Iterator[str]:
         order = starts[False] if report.order is None else [starts[False][number] for number in report.order]

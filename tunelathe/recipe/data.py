@@ -10,6 +10,7 @@ from tunelathe.recipe.base import Count, Integer, Location, Number, Settings, as
 from tunelathe.recipe.teacher import Teacher
 
 Shape = Literal["messages", "prompt_response", "preference", "labelled", "text", "tokens"]
+SplitName = Literal["train", "eval"]
 
 _SECRET_PARAMETER = re.compile(r"(^|[-_])(sig|signature|token|secret|password|credential|api_?key|auth)$|^key$", re.I)
 
@@ -185,8 +186,8 @@ def source_name(split: str, number: int) -> str:
     return f"{split}-{number + 1}"
 
 
-class Data(Settings):
-    added = {"system": None, "columns": None}
+class DataSources(Settings):
+    """The keys of `data` that decide which rows there are, and which are held out."""
 
     train: Sources = Field(min_length=1)
     """The rows to learn from: one source or a list."""
@@ -198,20 +199,8 @@ class Data(Settings):
     """For every source that has no `columns` of its own, and is no request log or entry of a dataset_info.json."""
     holdout: Number = Field(0.05, ge=0, lt=1)
     """The share of prompts to hold out; 0 for none."""
-    mix: Literal["concatenate", "interleave_shortest", "interleave_longest"] = "concatenate"
-    """Interleaving follows the sources' weights until the shortest or the longest has been used up."""
-    seed: Integer = Field(0, ge=0, lt=2**32)
-    """For `samples` and interleaving."""
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    """What sft learns: every assistant turn, the last one only, or the prompt too."""
-    max_length: Count = 2048
-    """The most tokens in one example, and the size of a pre-training block."""
-    too_long: Literal["drop", "truncate", "fail"] = "drop"
-    """What happens to a longer example. Only answers are ever cut."""
-    max_rejected: Number = Field(0.05, ge=0, le=1)
-    """The share of rows that may be left out before the run stops."""
 
-    def sources(self, split: Literal["train", "eval"]) -> list[Source]:
+    def sources(self, split: SplitName) -> list[Source]:
         """A split's sources, with what they take from this block."""
 
         def filled(source: Source) -> Source:
@@ -231,6 +220,21 @@ class Data(Settings):
             for number, source in enumerate(self.sources(split))
             if source.teacher
         }
+
+
+class Data(DataSources):
+    mix: Literal["concatenate", "interleave_shortest", "interleave_longest"] = "concatenate"
+    """Interleaving follows the sources' weights until the shortest or the longest has been used up."""
+    seed: Integer = Field(0, ge=0, lt=2**32)
+    """For `samples` and interleaving."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """What sft learns: every assistant turn, the last one only, or the prompt too."""
+    max_length: Count = 2048
+    """The most tokens in one example, and the size of a pre-training block."""
+    too_long: Literal["drop", "truncate", "fail"] = "drop"
+    """What happens to a longer example. Only answers are ever cut."""
+    max_rejected: Number = Field(0.05, ge=0, le=1)
+    """The share of rows that may be left out before the run stops."""
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from tunelathe.data.feedback import is_requests
-from tunelathe.data.splits import SPLIT_WORDS
+from tunelathe.data.own_split import SPLIT_WORDS
 from tunelathe.download.archives import inner_name, is_bundle
 from tunelathe.errors import InputError
 

@@ -4,10 +4,12 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tunelathe.data.column_names import column_key, is_path, matches, with_paths
-from tunelathe.data.example import Example, PassedOver, Rejection
+from tunelathe.data.example import Example, Rejection
+from tunelathe.data.rows import looking_at
 from tunelathe.recipe.data import Column, Source
 
 TRAIN = "train"
@@ -34,9 +36,6 @@ class OwnSplit:
     chosen: str | None
     """The one part that the source's `split` asks for."""
 
-    def part(self, row: dict[str, Any]) -> str | None:
-        return _part(_cell(row, self.column))
-
     def apply(
         self, rows: Iterator[Example | Rejection], *, takes_training: bool, takes_held_out: bool
     ) -> Iterator[Example | Rejection]:
@@ -45,20 +44,21 @@ class OwnSplit:
             if isinstance(row, Rejection):
                 yield row
                 continue
-            part = self.part(row.columns)
+            part = _part(row.columns, self.column)
             if self.chosen:
                 is_taken = (part or TRAIN) == self.chosen
             else:
                 is_taken = part is None or (takes_training if part == TRAIN else takes_held_out)
-                row.is_held_out = None if part is None else part != TRAIN
-            yield row if is_taken else PassedOver(row.source, row.line, f"it is of the split '{part or TRAIN}'")
+                row.job = None if part is None else "training" if part == TRAIN else "held_out"
+            reason = f"it is of the split '{part or TRAIN}'"
+            yield row if is_taken else Rejection(row.source, row.line, reason, is_passed_over=True)
 
 
 def is_split_name(name: str) -> bool:
     return _NAME.fullmatch(column_key(name)) is not None
 
 
-def own_split(rows: Iterator[tuple[str, int, Any]], source: Source) -> OwnSplit | None:
+def find_own_split(paths: dict[str, Path], source: Source) -> OwnSplit | None:
     """A source's own split. A column that is not named counts only if it has rows of both kinds.
 
     So a file that is one whole split, and says so in each row, is read like any other.
@@ -66,10 +66,15 @@ def own_split(rows: Iterator[tuple[str, int, Any]], source: Source) -> OwnSplit 
     named = source.columns.split
     if named is False:
         return None
-    chosen = _part(source.split)
+    chosen = _split_named(source.split)
     if named is not None and source.columns.says("split"):
         return OwnSplit(named, chosen)
-    objects = (row for _, _, row in itertools.islice(rows, source.max_samples) if isinstance(row, dict))
+    with looking_at(paths, source) as rows:
+        objects = (row for _, _, row in itertools.islice(rows, source.max_samples) if isinstance(row, dict))
+        return _unnamed_split(objects, source, chosen)
+
+
+def _unnamed_split(objects: Iterator[dict[str, Any]], source: Source, chosen: str | None) -> OwnSplit | None:
     top = list(itertools.islice(objects, _ROWS_TRIED))
     taken = set(map(column_key, source.columns.names))
     seen: dict[str, set[str]] = {
@@ -77,7 +82,7 @@ def own_split(rows: Iterator[tuple[str, int, Any]], source: Source) -> OwnSplit 
     }
     for row in itertools.chain(top, objects) if seen else ():
         for name, parts in seen.items():
-            part = _part(_cell(row, name))
+            part = _part(row, name)
             if part and part not in parts:
                 parts.add(part)
                 if len(parts) > 1 and (chosen or TRAIN) in parts:
@@ -93,14 +98,15 @@ def _candidates(row: dict[str, Any]) -> Iterator[str]:
             yield name
 
 
-def _cell(row: dict[str, Any], column: Column) -> Any:
+def _part(row: dict[str, Any], column: Column) -> str | None:
+    """The split that a row says it is of."""
     if column in row:
-        return row[str(column)]
+        return _split_named(row[str(column)])
     row = with_paths(row, [str(column)]) if is_path(column) else row
-    return next((row[name] for name in matches(row, column)), None)
+    return next((_split_named(row[name]) for name in matches(row, column)), None)
 
 
-def _part(value: Any) -> str | None:
+def _split_named(value: Any) -> str | None:
     """The split that a value names, as in TEST, `test_set` or ["test"]."""
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if not isinstance(value, str):
