@@ -31,17 +31,16 @@ class CellFinder:
         self._with_answers = with_answers
         self._for_training = for_training
         self._paths = [str(name) for name in columns.names if is_path(name)]
-        self._plain: dict[tuple[str, ...], _Found] = {}
-        """By the names of a row's columns, for rows that need no unpacking."""
-        self._unpacked: dict[tuple[Any, ...], _Found] = {}
+        self._found: dict[tuple[Any, ...], _Found] = {}
+        """By the names of a row's columns. If the row had to be unpacked, also by the roles that this gave."""
         self._shapeless: dict[tuple[str, ...], str] = {}
 
     def find(
         self, row: dict[str, Any], objective: Objective | None, name: str, line: int
     ) -> tuple[ColumnMap, dict[str, Any]]:
         """A row's mapping, and its cells by role. Raises RowError."""
-        found = self._plain.get(tuple(row))
-        if found is None or _has_label_after_all(row, found.mapping):
+        found = self._known(tuple(row), row)
+        if found is None:
             row, found = self._unpack_and_map(row, objective)
         mapping, masks = found
         if masks:
@@ -58,38 +57,36 @@ class CellFinder:
 
     def forget(self) -> None:
         """Find the columns again, as another objective needs."""
-        self._plain.clear()
-        self._unpacked.clear()
+        self._found.clear()
+
+    def _known(self, key: tuple[Any, ...], row: dict[str, Any]) -> _Found | None:
+        found = self._found.get(key)
+        passed_label = found and found.mapping.passed_label
+        has_label_after_all = passed_label and parse_label(row[passed_label]) is not None
+        return None if has_label_after_all else found
 
     def _unpack_and_map(self, row: dict[str, Any], objective: Objective | None) -> tuple[dict[str, Any], _Found]:
-        if tuple(row) in self._shapeless:
-            raise ShapeError(self._shapeless[tuple(row)])
-        if not (self._paths or may_be_annotated(row)):
-            return row, self._map_plain(row, objective)
-        row, roles = read_annotated(row, self._columns, with_answer=self._with_answers)
-        row = with_paths(row, self._paths)
-        key = (tuple(row), *roles.values())
-        found = self._unpacked.get(key)
-        if found is None or _has_label_after_all(row, found.mapping):
-            found = self._map(row, self._with_roles(roles), objective)
-            self._keep(self._unpacked, key, found)
-        return row, found
-
-    def _map_plain(self, row: dict[str, Any], objective: Objective | None) -> _Found:
+        names = tuple(row)
+        if names in self._shapeless:
+            raise ShapeError(self._shapeless[names])
+        if self._paths or may_be_annotated(row):
+            row, roles = read_annotated(row, self._columns, with_answer=self._with_answers)
+            row = with_paths(row, self._paths)
+            key = (tuple(row), *roles.values())
+            return row, self._known(key, row) or self._keep(key, self._map(row, self._with_roles(roles), objective))
         try:
-            found = self._map(row, self._columns, objective)
+            return row, self._keep(names, self._map(row, self._columns, objective))
         except ShapeError as error:
             is_flat = all(isinstance(value, str) and value[:1] not in ("", "{") for value in row.values())
             if is_flat and len(self._shapeless) < _MOST_MAPPINGS:  # so no later row with these columns holds a request
-                self._shapeless[tuple(row)] = str(error)
+                self._shapeless[names] = str(error)
             raise
-        self._keep(self._plain, tuple(row), found)
-        return found
 
-    def _keep(self, kept: dict[Any, _Found], key: tuple[Any, ...], found: _Found) -> None:
-        if len(kept) < _MOST_MAPPINGS:
+    def _keep(self, key: tuple[Any, ...], found: _Found) -> _Found:
+        if len(self._found) < _MOST_MAPPINGS:
             self.unused_columns |= dict.fromkeys(found.mapping.unused)
-            kept[key] = found
+            self._found[key] = found
+        return found
 
     def _with_roles(self, roles: dict[str, str]) -> Columns:
         """The source's columns, and these for the roles that it leaves open."""
@@ -117,10 +114,6 @@ class CellFinder:
 
     def _by_names(self, row: dict[str, Any], columns: Columns, objective: Objective | None) -> ColumnMap:
         return map_columns(row, columns, self._shape, objective) if self._with_answers else map_question(row, columns)
-
-
-def _has_label_after_all(row: dict[str, Any], mapping: ColumnMap) -> bool:
-    return mapping.passed_label is not None and parse_label(row[mapping.passed_label]) is not None
 
 
 def _calls_in(row: dict[str, Any], names: list[str], given: Columns, *, with_answer: bool) -> dict[str, str]:

@@ -87,23 +87,16 @@ def _last_words(feedback: dict[str, Path], system: str | None) -> dict[bytes, tu
 
 
 def _in_order(paths: dict[str, Path]) -> Iterator[_Entry]:
-    """Merge the files' entries by time. A file is open only between its first and its last, as there may be many."""
-    waiting: list[tuple[_Entry, Generator[_Entry, None, None] | None]] = []
-    for name, path in paths.items():
-        with contextlib.closing(_entries(name, path)) as entries:
-            first = next(entries, None)
-        if first:
-            waiting.append((_Entry(first.time, name, 0, None), None))
-    heapq.heapify(waiting)
-    while waiting:
-        entry, rest = heapq.heappop(waiting)
-        if rest is None:
-            rest = _entries(entry.name, paths[entry.name])
-        else:
-            yield entry
-        following = next(rest, None)
-        if following:
-            heapq.heappush(waiting, (following, rest))
+    """Merge the files' entries by time."""
+    return heapq.merge(*itertools.starmap(_entries_when_due, paths.items()))
+
+
+def _entries_when_due(name: str, path: Path) -> Iterator[_Entry]:
+    """A file's entries. It stays closed until its first has been taken, as there may be many files."""
+    with contextlib.closing(_entries(name, path)) as entries:
+        first = list(itertools.islice(entries, 1))
+    yield from first
+    yield from itertools.islice(_entries(name, path), 1, None)
 
 
 def _entries(name: str, path: Path) -> Generator[_Entry, None, None]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.data.feedback import FEEDBACK, REQUESTS
+from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.sources.choose import choose_files
 from tunelathe.data.sources.llama_factory import INFO_FILE, read_entry, with_entry
 from tunelathe.data.sources.modelscope import download_modelscope, pin_modelscope
@@ -58,10 +59,8 @@ def gather(work: FetchData, context: Context, *, copy: bool = False) -> Path:
     folder = context.folder("files")
     for place, pin in work.sources.items():
         files = {name.removeprefix(f"{place}/"): f for name, f in work.files.items() if name.startswith(f"{place}/")}
-        budget = Budget(pin.source)
-        for name, (path, is_ours) in _fetch_source(pin, files, place, context, copy).items():
-            budget.take_in(path.stat().st_size)
-            _place(path, folder / place / name, is_ours, copy)
+        _fetch_source(pin, files, folder / place, context, copy)
+        budget = Budget(pin.source, sum(path.stat().st_size for path in files_under(folder / place).values()))
         for _ in range(2):  # a bundle may hold compressed files
             for name, path in files_under(folder / place).items():
                 if is_archive(name):
@@ -160,53 +159,44 @@ def _script_rows(file: PinnedFile, source: str) -> Path:
         return rows.replace(rows.with_name(file_sha256(rows)))
 
 
-def _fetch_source(
-    pin: PinnedSource, files: PinnedFiles, place: str, context: Context, copy: bool
-) -> dict[str, tuple[Path, bool]]:
-    """Each file, and whether it was made here and so may be moved."""
+def _fetch_source(pin: PinnedSource, files: PinnedFiles, folder: Path, context: Context, copy: bool) -> None:
+    """Put a source's files into `folder`, which is named SPLIT/NUMBER."""
     check = functools.partial(context.access.check, pin.source)
     check()
     if pin.repository and pin.commit:
         from tunelathe.data.sources.hub import fetch_hub_files
 
-        check(address := f"hf://{pin.repository}")
-        source = Source(source=address, **pin.options)
+        source = Source(source=f"hf://{pin.repository}", **pin.options)
+        check(source.source)
         with handling_rows() if source.streaming else contextlib.nullcontext():
-            fetched = fetch_hub_files(pin.repository, pin.commit, source, place.partition("/")[0], context)
-        return {name: (path, source.streaming) for name, path in fetched.items()}
-    paths: dict[str, tuple[Path, bool]] = {}
-    for name, file in files.items():
+            fetched = fetch_hub_files(pin.repository, pin.commit, source, folder.parent.name, context)
+        for name, path in fetched.items():
+            _place(path, folder / name, copy or source.streaming)  # another source may stream into the same file
+    for done, (name, file) in enumerate(files.items()):
         check(file.location)
-        context.progress(Progress(name, len(paths), len(files)))
-        target = context.scratch / "incoming" / place / name
+        context.progress(Progress(name, done, len(files)))
         if pin.rows:
-            from tunelathe.data.readers.json_rows import SAVED_SUFFIX
-
             context.access.check_code(pin.source)
             rows = home() / "cache" / "rows" / pin.rows
             if not (rows.exists() and file_sha256(rows) == pin.rows) and _script_rows(file, pin.source) != rows:
                 raise InputError(f"{pin.source} yields other rows than when the run began. Start a new run.")
-            paths[name + SAVED_SUFFIX] = rows, False
+            _place(rows, folder / (name + SAVED_SUFFIX), copy)
         elif file.location.startswith("ms://"):
-            paths[name] = download_modelscope(file, pin.options.get("revision")), False
+            _place(download_modelscope(file, pin.options.get("revision")), folder / name, copy)
         elif file.location.startswith(_WEB):
             from tunelathe.download.cache import CachedUrl
 
-            CachedUrl(file.location, check, context.progress).copy_to(target, file.version.removeprefix("sha256:"))
-            paths[name] = target, True
+            digest = file.version.removeprefix("sha256:")
+            CachedUrl(file.location, check, context.progress).copy_to(folder / name, digest)
         elif copy or "://" in file.location:
-            fetch_file(file, target)
-            paths[name] = target, True
+            fetch_file(file, folder / name)
         else:
-            paths[name] = Path(file.location).absolute(), False
-    return paths
+            _place(Path(file.location).absolute(), folder / name, copy)
 
 
-def _place(path: Path, target: Path, is_ours: bool, copy: bool) -> None:
+def _place(path: Path, target: Path, copy: bool) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    if is_ours:
-        path.rename(target)
-    elif copy:
+    if copy:
         shutil.copyfile(path, target)
     else:
         target.symlink_to(path)
@@ -214,8 +204,7 @@ def _place(path: Path, target: Path, is_ours: bool, copy: bool) -> None:
 
 def _unpack(archive: Path, name: str, pin: PinnedSource, budget: Budget, context: Context) -> None:
     """A bundle's data files end up in a folder of its name."""
-    packed = context.scratch / "packed" / archive.name
-    _place(archive, packed, True, False)
+    packed = archive.rename(context.scratch / archive.name)
     if not is_bundle(archive.name):
         unpack(packed, archive.with_name(inner_name(archive.name)), budget)
     else:

@@ -39,10 +39,8 @@ class Shaper:
         # The log has a shape of its own, whatever the columns of the sources beside it.
         self._logged = CellFinder(Columns(), None, with_answers=True)
         self._logged_asked = CellFinder(Columns(), None, with_answers=False)
-
-    @property
-    def unused_columns(self) -> dict[str, None]:
-        return self._answered.unused_columns
+        self.unused_columns = self._answered.unused_columns
+        """It grows as rows are read."""
 
     def examples(self, row: Any, name: str, line: int) -> list[Example | Rejection]:
         """A row's examples: one, unless it only holds other rows, as SQuAD's articles hold passages and questions."""
@@ -70,9 +68,14 @@ class Shaper:
 
     def _begin(self, row: Any, name: str, line: int) -> Example:
         self._origin = name, line
-        if type(row) is dict:
-            return Example(name, line, columns=row)
-        return Example(name, line, columns=self._as_object(row), is_logged=type(row) is LoggedRow)
+        if isinstance(row, RowError):
+            raise row
+        refuse_repeated(row)
+        if isinstance(row, dict):
+            return Example(name, line, columns=row, is_logged=type(row) is LoggedRow)
+        if isinstance(row, list) and self._turns.are_turns(row):
+            return Example(name, line, columns={"messages": row})
+        raise RowError("not a JSON object")
 
     def _inner_rows(self, row: dict[str, Any]) -> list[dict[str, Any]]:
         """The objects in the row's one list of them, each with the row's other columns."""
@@ -122,16 +125,6 @@ class Shaper:
         if content.calls or content.results or content.reasoning or content.untrained:
             raise RowError(f"{what} holds more than text; write it as a turn, with its `role`")
         return content.text
-
-    def _as_object(self, row: Any) -> Any:
-        if isinstance(row, RowError):
-            raise row
-        if isinstance(row, LoggedRow):
-            return row
-        refuse_repeated(row)
-        if isinstance(row, list) and self._turns.are_turns(row):
-            return {"messages": row}
-        raise RowError("not a JSON object")
 
     def _fill_chat(self, example: Example, given: dict[str, Any], mapping: ColumnMap) -> None:
         cells = _with_request(given)

@@ -28,20 +28,17 @@ _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZi
 
 
 class Budget:
-    """What one source may still unpack to. A limit that the user has set stands alone."""
+    """What one source of `packed_bytes` may still unpack to. A limit that the user has set stands alone."""
 
-    def __init__(self, name: str, most_growth: int = _MOST_GROWTH) -> None:
-        self._name, self._files = name, 0
+    def __init__(self, name: str, packed_bytes: int = 0, most_growth: int = _MOST_GROWTH) -> None:
+        self._name = name
+        self._packed = packed_bytes
         self._most_growth = math.inf if os.environ.get(LIMIT_VARIABLE) else most_growth
-        self._packed = self._spent = 0
+        self._files = self._spent = 0
         try:
             self._gigabytes = float(os.environ.get(LIMIT_VARIABLE) or _DEFAULT_GB)
         except ValueError:
             raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes.") from None
-
-    def take_in(self, packed_bytes: int) -> None:
-        """Count a packed file, whose size bounds what it may grow to."""
-        self._packed += packed_bytes
 
     def expect(self, size: int, files: int = 0) -> None:
         self._files += files

@@ -65,7 +65,6 @@ def _padded(cells: list[Any], layout: Layout) -> list[Any]:
 
 @contextlib.contextmanager
 def _records(stream: IO[bytes], file: File, kind: Format) -> Iterator[Iterator[Cells]]:
-    stream.seek(0)
     if kind == "workbook":
         from tunelathe.data.readers.workbook import open_sheet
 

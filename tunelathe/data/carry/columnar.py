@@ -1,7 +1,6 @@
 """Copies a Parquet or Arrow file to Parquet with columns added. Its own columns keep their types."""
 
 import itertools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -9,13 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tunelathe.data.carry.added import Added
+from tunelathe.data.readers.columnar import open_batches
 from tunelathe.data.writers import arrow_column, column_types
-
-_ROWS_AT_ONCE = 512
 
 
 def copy_columnar(stream: IO[bytes], added: Added, target: Path) -> None:
-    schema, batches = _opened(stream)
+    schema, batches = open_batches(stream)
     renamed = added.renames(schema.names)
     types = column_types(added.rows(), added.names)
     fields = [field.with_name(renamed.get(field.name, field.name)) for field in schema]
@@ -28,16 +26,3 @@ def copy_columnar(stream: IO[bytes], added: Added, target: Path) -> None:
                 break
             columns = [arrow_column(rows, name, kind) for name, kind in types.items()]
             file.write_batch(pa.record_batch([*batch.slice(0, len(rows)).columns, *columns], schema=wider))
-
-
-def _opened(stream: IO[bytes]) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    magic = stream.read(8)
-    stream.seek(0)
-    if magic.startswith(b"PAR1"):
-        table = pq.ParquetFile(stream, pre_buffer=False)
-        return table.schema_arrow, table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
-    if magic.startswith(b"ARROW1"):
-        reader = pa.ipc.open_file(stream)
-        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-    reader = pa.ipc.open_stream(stream)
-    return reader.schema, iter(reader)

@@ -19,7 +19,6 @@ _NEEDS_QUOTES = re.compile('[\t\r\n"]')
 
 def can_copy_delimited(stream: IO[bytes], file: File, added: Added, suffix: str) -> bool:
     """Whether the output is of the input's kind, and its added cells can be written in the input's way."""
-    stream.seek(0)
     with decoded(stream, file) as (_, head):
         dialect = find_dialect(head, file)
     if dialect.get("quoting") == csv.QUOTE_NONE and any(map(_NEEDS_QUOTES.search, _added_texts(added))):
@@ -30,7 +29,6 @@ def can_copy_delimited(stream: IO[bytes], file: File, added: Added, suffix: str)
 
 def copy_delimited(stream: IO[bytes], file: File, layout: Layout, added: Added, target: Path) -> None:
     encoding = _encoding(stream, file, added)
-    stream.seek(0)
     with (
         decoded(stream, file) as (text, head),
         target.open("w", encoding=encoding, errors="backslashreplace", newline="") as output,
@@ -70,7 +68,6 @@ def _joined(cells: list[str], delimiter: str) -> str:
 
 def _encoding(stream: IO[bytes], file: File, added: Added) -> str:
     """UTF-8, with the byte order mark that Excel needs unless the file already does without."""
-    stream.seek(0)
     with decoded(stream, file) as (text, _):
         if text.encoding != "utf-8":
             return "utf-8-sig"

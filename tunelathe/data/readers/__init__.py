@@ -48,7 +48,7 @@ def read_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
 
 
 def file_format(stream: IO[bytes], file: File) -> Format:
-    """The content decides the format, and the name only between tables and plain text. The stream is rewound."""
+    """The content decides the format, and the name only between tables and plain text."""
     suffix = PurePosixPath(file.name).suffix.lower()
     magic = stream.read(32)
     stream.seek(0)
@@ -64,7 +64,6 @@ def file_format(stream: IO[bytes], file: File) -> Format:
     with decoded(stream, file) as (_, head):
         if suffix != ".txt" and _WEB_PAGE.match(head):
             raise InputError(f"{file.name} is a web page, not data. Use the address of the raw file.")
-    stream.seek(0)
     if _JSON_START.match(head) or suffix in (".json", ".jsonl", ".ndjson"):
         if file.source.columns.positions:
             raise InputError(f"{file.name} is JSON, whose keys have no positions. Give its source `columns` by name.")

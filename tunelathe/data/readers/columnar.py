@@ -24,9 +24,7 @@ Converter = Callable[[Any], Any]
 
 def columnar_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
     number = 0
-    budget = Budget(file.name)
-    budget.take_in(stream.seek(0, io.SEEK_END))
-    stream.seek(0)
+    budget = Budget(file.name, stream.seek(0, io.SEEK_END))
     try:
         for batch in _batches(stream, budget):
             names = unique_names(batch.schema.names)
@@ -90,25 +88,37 @@ def _as_dicts(part: pa.RecordBatch, names: list[str]) -> list[dict[str, Any] | R
     return [RowError(TOO_LONG) if size > MOST_CHARACTERS < len(str(row)) else row for row in rows]
 
 
-def _batches(stream: IO[bytes], budget: Budget) -> Iterator[pa.RecordBatch]:
+def open_batches(stream: IO[bytes]) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """A Parquet or Arrow file's schema, and its rows as it has them."""
+    stream.seek(0)
     magic = stream.read(8)
     stream.seek(0)
     if magic.startswith(b"PAR1"):
-        metadata = pyarrow.parquet.read_metadata(stream)
-        for number in range(metadata.num_row_groups):
-            group = metadata.row_group(number)
-            budget.expect(group.total_byte_size)
-            # Rows that share a long text are mostly a dictionary's entries, and stay so until their size is known.
-            chunks = map(group.column, range(group.num_columns))
-            shared = [at for at, c in enumerate(chunks) if c.has_dictionary_page and c.physical_type == "BYTE_ARRAY"]
-            options = {"metadata": metadata, "read_dictionary": shared, "buffer_size": 2**20, "pre_buffer": False}
-            table = pyarrow.parquet.ParquetFile(stream, **options)
-            yield from table.iter_batches(_ROWS_AT_ONCE, [number], use_threads=False)
-    elif magic.startswith(b"ARROW1"):
+        table = pyarrow.parquet.ParquetFile(stream, pre_buffer=False)
+        return table.schema_arrow, table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+    if magic.startswith(b"ARROW1"):
         reader = pa.ipc.open_file(stream)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        yield from pa.ipc.open_stream(stream)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    reader = pa.ipc.open_stream(stream)
+    return reader.schema, iter(reader)
+
+
+def _batches(stream: IO[bytes], budget: Budget) -> Iterator[pa.RecordBatch]:
+    """A file's rows, in batches that take little more memory than they do in the file."""
+    stream.seek(0)
+    if stream.read(4) != b"PAR1":
+        yield from open_batches(stream)[1]
+        return
+    metadata = pyarrow.parquet.read_metadata(stream)
+    for number in range(metadata.num_row_groups):
+        group = metadata.row_group(number)
+        budget.expect(group.total_byte_size)
+        # Rows that share a long text are mostly a dictionary's entries, and stay so until their size is known.
+        chunks = map(group.column, range(group.num_columns))
+        shared = [at for at, c in enumerate(chunks) if c.has_dictionary_page and c.physical_type == "BYTE_ARRAY"]
+        options = {"metadata": metadata, "read_dictionary": shared, "buffer_size": 2**20, "pre_buffer": False}
+        table = pyarrow.parquet.ParquetFile(stream, **options)
+        yield from table.iter_batches(_ROWS_AT_ONCE, [number], use_threads=False)
 
 
 def _converters(schema: pa.Schema, names: list[str]) -> dict[str, Converter]:

@@ -43,6 +43,7 @@ class File:
 @contextmanager
 def decoded(stream: IO[bytes], file: File) -> Iterator[tuple[io.TextIOWrapper, str]]:
     """The text, decoded strictly, and how it begins. A byte order mark outranks the source's `encoding`."""
+    stream.seek(0)
     encoding: str = json.detect_encoding(stream.read(4))
     if file.source.encoding and encoding not in MARKED_ENCODINGS:
         encoding = file.source.encoding

@@ -46,14 +46,12 @@ def open_sheet(stream: IO[bytes], file: File) -> Iterator[tuple[Iterator[Cells],
     """Every record of the sheet that is read, and the name of that sheet's part in the archive."""
     try:
         size = stream.seek(0, io.SEEK_END)
-        budget = Budget(file.name, _MOST_GROWTH)
-        budget.take_in(size)
         with zipfile.ZipFile(stream) as parts:
-            budget.expect(sum(part.file_size for part in parts.infolist()))
+            Budget(file.name, size, _MOST_GROWTH).expect(sum(part.file_size for part in parts.infolist()))
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no rows
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         sheet = _choose_sheet(book, file)
-        yield _within_budget(_completed(sheet, file), size, file), sheet._worksheet_path
+        yield _within_budget(_completed(sheet, file), Budget(file.name, size)), sheet._worksheet_path
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
         if isinstance(error, OSError) and error.errno:
             raise  # the disk
@@ -62,10 +60,8 @@ def open_sheet(stream: IO[bytes], file: File) -> Iterator[tuple[Iterator[Cells],
         ) from None
 
 
-def _within_budget(records: Iterator[Cells], size: int, file: File) -> Iterator[Cells]:
+def _within_budget(records: Iterator[Cells], budget: Budget) -> Iterator[Cells]:
     """Pass rows on while their text stays within the limit. Many cells can share one long text."""
-    budget = Budget(file.name)
-    budget.take_in(size)
     for line, cells in records:
         budget.spend(sum(len(cell) for cell in cells if isinstance(cell, str)))
         yield line, cells
