@@ -90,7 +90,7 @@ def _stage(name: str, description: str) -> Task[[Run, Step, str], None]:
 
 
 fetch = _stage("fetch", "Bring the pinned data files, or the pinned base model, into the store.")
-tokenize = _stage("tokenize", "Render every row with the model's chat template, and split off the held-out rows.")
+tokenize = _stage("tokenize", "Split off the held-out rows, and render every row with the model's chat template.")
 finetune = _stage("finetune", "Train the base model on the tokens, or try and choose among a search's candidates.")
 convert = _stage("convert", "Merge the tuned weights into a Hugging Face folder, or make an engine's checkpoint.")
 build = _stage("build", "Build one inference engine.")

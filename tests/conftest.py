@@ -130,3 +130,12 @@ def prefect(prefect_server, monkeypatch):
     """Makes runs use the shared server instead of starting an embedded one each."""
     monkeypatch.setenv("PREFECT_API_URL", prefect_server.api_url)
     return prefect_server
+
+
+@pytest.fixture
+def local_runner():
+    """For a test that only needs a recipe to be run: its steps are done without Prefect."""
+    from tests.support.projects import running_locally
+
+    with running_locally():
+        yield

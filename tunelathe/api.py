@@ -13,7 +13,7 @@ from tunelathe.errors import InputError, TunelatheError, suggestion
 from tunelathe.flows.server import EmbeddedServer
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer, Run
-from tunelathe.pipeline.scheduler import LocalRunner, Scheduler
+from tunelathe.pipeline.scheduler import Scheduler
 from tunelathe.privacy import outline
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.load import apply_overrides, load_recipe
@@ -247,7 +247,7 @@ def _finished(run: Run) -> Run:
 
             launch(run, EmbeddedServer())
         else:
-            Scheduler(run, LocalRunner(run)).run_all()
+            Scheduler(run, driver.LocalRunner(run)).run_all()
     return run
 
 

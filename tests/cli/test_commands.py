@@ -15,10 +15,12 @@ import yaml
 from tests.support.projects import cli, command, holds_no_work, ran
 from tests.support.status_server import status_server
 from tunelathe.cli.result import print_result
+from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.result import RunResult
 from tunelathe.process import free_port
 from tunelathe.recipe.load import load_recipe
 from tunelathe.report.table import result_rows
+from tunelathe.work.step import MERGE
 
 
 def test_help_loads_neither_torch_nor_prefect():
@@ -60,7 +62,8 @@ def result_with(**fields):
 def test_the_engine_offered_for_export_is_the_one_that_the_gate_judged(judged, offered, capsys):
     passed = {"passed": True, "promoted": False, "reasons": [], "rules": [], "alias": None, "version": None}
     gate = judged and passed | {"engine": judged, "metric": "exact_match"}
-    print_result(result_with(gate=gate, engines=[{"name": "onnx-int8"}, {"name": "gguf-q8_0"}]))
+    merged = StepRecord(name="model", stage="convert", key="k", status="ran", seconds=1, **vars(MERGE))
+    print_result(result_with(gate=gate, steps=[merged], engines=[{"name": "onnx-int8"}, {"name": "gguf-q8_0"}]))
     assert f"tunelathe export r {offered} DIR" in capsys.readouterr().out
 
 

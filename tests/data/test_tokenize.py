@@ -6,6 +6,7 @@ from tests.support.data import read, tokenized
 from tests.support.models import save_tokenizer
 from tests.support.projects import write_jsonl
 from tunelathe.data.report import origin
+from tunelathe.data.trained_answers import LABELS_FILE
 from tunelathe.models.tokenizer import ChatTokenizer
 
 
@@ -108,7 +109,15 @@ def test_labels_are_told_from_the_training_rows(file, tiny_model, answers, label
     rows = [{"prompt": f"q{number}", "response": answer} for number, answer in enumerate(answers)]
     held_out = file([{"prompt": "other", "response": "unseen"}], "b.jsonl")
     done = tokenized(file(rows), tiny_model, eval=str(held_out))
-    assert json.loads((done.outputs["report"] / "labels.json").read_text()) == labels
+    assert list(json.loads((done.outputs["report"] / LABELS_FILE).read_text())) == labels
+
+
+def test_a_label_may_be_named_once_five_different_prompts_have_it(file, tiny_model):
+    prompts = {"usual": "abcde", "rare": "fghi", "repeated": "jjjjjj"}
+    rows = [{"prompt": prompt, "response": label} for label in prompts for prompt in prompts[label]]
+    done = tokenized(file(rows), tiny_model)
+    labels = json.loads((done.outputs["report"] / LABELS_FILE).read_text())
+    assert labels == {"usual": True, "rare": False, "repeated": False}
 
 
 def test_the_cap_on_a_reply_follows_the_longest_answer_of_any_turn(file, tiny_model):

@@ -77,7 +77,10 @@ def scripted(tmp_path, tiny_model):
         real_run = uvicorn.Server.run
         with (
             mock.patch("tunelathe.serve.follower.checkout_of", checkout_of),
-            mock.patch("tunelathe.serve.follower.labels_of", return_value=list(labels)),
+            mock.patch(
+                "tunelathe.serve.follower.labels_of",
+                return_value=dict(labels),
+            ),
             mock.patch.object(uvicorn.Server, "run", run),
         ):
             thread.start()

@@ -20,7 +20,7 @@ from tunelathe.data.defaults import Defaults
 from tunelathe.files import read_json, write_json
 from tunelathe.models.template import ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.pipeline.records import find_run, stored_rows
+from tunelathe.pipeline.records import find_run, trained_rows
 from tunelathe.process import free_port
 from tunelathe.registry.defaults import labels_of, write_defaults
 from tunelathe.registry.reference import resolve
@@ -169,7 +169,7 @@ def test_ollama_gives_the_gates_replies(trained, store, tmp_path):
 def test_a_run_that_kept_no_defaults_gets_them_from_its_rows(trained, store):
     record = find_run(open_store(), trained.id)
     kept = record.done[TOKENIZE].metrics.pop("defaults")
-    assert stored_rows(open_store(), record).defaults() == Defaults(**kept)
+    assert trained_rows(open_store(), record).defaults() == Defaults(**kept)
     assert kept["system"] == trained.system
 
 
@@ -177,13 +177,13 @@ def test_a_run_that_kept_no_defaults_gets_them_from_its_rows(trained, store):
 def test_a_run_that_kept_no_cap_and_no_labels_gets_them_from_its_tokens(trained, store, monkeypatch):
     opened = open_store()
     version = resolve(opened, "kinds@1").version
-    assert labels_of(opened, version) == ["animal", "fruit"]
+    assert labels_of(opened, version) == {"animal": True, "fruit": True}
 
-    monkeypatch.setattr("tunelathe.pipeline.format_1.LABELS_FILE", "absent.json")
-    assert labels_of(opened, version) == ["animal", "fruit"]
+    monkeypatch.setattr("tunelathe.data.trained_answers.LABELS_FILE", "absent.json")
+    assert labels_of(opened, version) == {"animal": True, "fruit": True}
     record = find_run(opened, trained.id)
     cap = record.done[TOKENIZE].metrics["defaults"].pop("max_new_tokens")
-    assert stored_rows(opened, record).defaults().max_new_tokens == cap
+    assert trained_rows(opened, record).defaults().max_new_tokens == cap
 
 
 @pytest.mark.slow
@@ -203,5 +203,5 @@ def test_a_version_of_the_first_release_exports_with_its_defaults(tmp_path):
     assert "PARAMETER temperature 0" in (exported / "Modelfile").read_text()
     assert "PARAMETER num_predict" in (exported / "Modelfile").read_text()
     opened = open_store(tmp_path / "store")
-    assert labels_of(opened, resolve(opened, "kinds@production").version) == ["animal", "fruit"]
+    assert labels_of(opened, resolve(opened, "kinds@production").version) == {"animal": True, "fruit": True}
     assert "How to ask it" in (exported / "README.md").read_text()

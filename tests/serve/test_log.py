@@ -184,7 +184,7 @@ def test_unknown_ids_hold_no_thread_while_they_are_looked_for(scripted, tmp_path
 
 
 def test_an_answer_that_is_no_label_is_refused_unless_it_is_meant_to_be_new(scripted, tmp_path):
-    api = scripted(log=tmp_path / "log", labels=["animal", "fruit"])
+    api = scripted(log=tmp_path / "log", labels={"animal": True, "fruit": True})
     key = api.ask("Hi").id
     calls = calling({"name": "clock", "arguments": "{}"}, content="fruit")
     for fields in ({"correction": "Fruit"}, {"correction": {"content": "frut"}}, {"correction": calls}, {"good": True}):
@@ -196,6 +196,15 @@ def test_an_answer_that_is_no_label_is_refused_unless_it_is_meant_to_be_new(scri
         assert api.feedback(key, **fields).is_success
     answers = [line["answer"] for line in logged(tmp_path / "log", ".feedback.jsonl")]
     assert [answer and answer["content"] for answer in answers] == ["fruit", "plant", None]
+
+
+def test_a_label_that_few_rows_have_is_taken_but_never_named(scripted, tmp_path):
+    api = scripted(log=tmp_path / "log", labels={"billing": True, "call Ada Byron back": False})
+    key = api.ask("Hi").id
+    refused = api.feedback(key, correction="call Ada back")
+    assert (refused.status_code, refused.json()["error"]["labels"]) == (400, ["billing"])
+    assert "Byron" not in refused.text
+    assert api.feedback(key, correction="call Ada Byron back").is_success
 
 
 def test_a_correction_that_is_no_message_is_the_json_answer(scripted, tmp_path):

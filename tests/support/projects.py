@@ -12,6 +12,7 @@ import yaml
 
 import tunelathe
 from tunelathe.cli import main
+from tunelathe.runs.driver import LocalRunner, drive, store_report
 
 KINDS = {"apple": "fruit", "pear": "fruit", "plum": "fruit", "horse": "animal", "tiger": "animal"}
 
@@ -42,8 +43,21 @@ class Project:
         self.recipe.write_text(yaml.safe_dump(recipe | settings))
 
     def run(self, overrides=None, **options):
-        """In this process, which is the quick way. Ask for the `prefect` fixture too."""
+        """In this process, which is the quick way. Ask for the `local_runner` or `prefect` fixture too."""
         return tunelathe.run(self.recipe, overrides=overrides, **options)
+
+
+@contextlib.contextmanager
+def running_locally():
+    """Makes the runs of this process do their steps with `LocalRunner`, so that no Prefect server starts."""
+
+    def launch(run, _embedded):
+        with run:
+            drive(run, LocalRunner(run))
+        store_report(run.store, run.record)
+
+    with mock.patch("tunelathe.flows.launch.launch", launch), mock.patch("tunelathe.api.EmbeddedServer"):
+        yield
 
 
 def cli(*arguments, **options):

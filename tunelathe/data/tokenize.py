@@ -43,7 +43,7 @@ class _Answers:
             for start, end in sequence.trained_spans if sequence.desirable else ():
                 self.longest = max(self.longest, end - start)
         if row.tokens.last and not (row.is_held_out or self.finder.is_ruled_out):
-            self.finder.add(self._parse(row.tokens.last.messages[-1]["content"]).content)
+            self.finder.add(self._parse(row.tokens.last.messages[-1]["content"]).content, row.example.prompt_hash)
 
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:

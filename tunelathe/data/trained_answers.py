@@ -1,12 +1,16 @@
 """What a version's answers are like: how long one can be, and which labels there are, if they are labels."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from tunelathe.data.tokens import TokenizedExamples
+from tunelathe.privacy import FEWEST_SHARING_ROWS
 
-LABELS_FILE = "labels.json"
+Labels = dict[str, bool]
+"""Each label, and whether so many rows share it that it may leave the store."""
+
+LABELS_FILE = "trained_labels.json"
 """In the tokenize step's report, which stays in the store."""
 MOST_LABELS = 10_000
 LONGEST_LABEL = 80
@@ -17,11 +21,11 @@ def reply_cap(longest_answer: int) -> int:
     return 2 * longest_answer + 16
 
 
-def stored_answers(folder: Path) -> Iterator[tuple[int, ...]]:
-    """The token ids of each desirable answer in a folder of tokenized rows."""
+def stored_answers(folder: Path) -> Iterator[tuple[list[int], list[int]]]:
+    """The token ids of each desirable answer in a folder of tokenized rows, after those of its prompt."""
     for sequence in TokenizedExamples(folder).sequences():
         for start, end in sequence.trained_spans if sequence.desirable else ():
-            yield tuple(sequence.input_ids[start:end])
+            yield sequence.input_ids[:start], sequence.input_ids[start:end]
 
 
 class LabelFinder:
@@ -32,21 +36,23 @@ class LabelFinder:
 
     def __init__(self) -> None:
         self.is_ruled_out = False
-        self._counts: Counter[str] = Counter()
+        self._answers = 0
+        self._prompts: dict[str, set[int]] = defaultdict(set)
+        """For each label, the hashes of its first few prompts."""
 
-    def add(self, answer: str) -> None:
-        if self.is_ruled_out:
-            return
+    def add(self, answer: str, prompt_hash: int) -> None:
         label = answer.strip()
-        self._counts[label] += 1
-        self.is_ruled_out = not could_be_label(label) or len(self._counts) > MOST_LABELS
+        self._answers += 1
+        if len(self._prompts[label]) < FEWEST_SHARING_ROWS:
+            self._prompts[label].add(prompt_hash)
+        self.is_ruled_out |= not could_be_label(label) or len(self._prompts) > MOST_LABELS
 
     @property
-    def labels(self) -> list[str]:
+    def labels(self) -> Labels:
         """In order, or empty if the answers are not labels."""
-        if self.is_ruled_out or not 2 <= len(self._counts) <= self._counts.total() / 2:
-            return []
-        return sorted(self._counts)
+        if self.is_ruled_out or not 2 <= len(self._prompts) <= self._answers / 2:
+            return {}
+        return {label: len(self._prompts[label]) == FEWEST_SHARING_ROWS for label in sorted(self._prompts)}
 
 
 def could_be_label(text: str) -> bool:

@@ -17,6 +17,8 @@ from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.train import Train
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
+from tunelathe.work.base import Context
+from tunelathe.work.kinds import Split
 from tunelathe.work.step import BASE, SHORT_NAMES, TUNED, Role, StepId, Subject
 
 logger = logging.getLogger(__name__)
@@ -51,7 +53,7 @@ def step_named(name: str) -> StepId:
 
 
 @dataclass(frozen=True)
-class StoredRows:
+class TrainedRows:
     """What a run found in its rows. Whatever an earlier release did not record is found again in its stored files."""
 
     store: Store
@@ -76,24 +78,21 @@ class StoredRows:
         with scratch_folder() as scratch:
             return ChatTokenizer(self._fetched("tokenizer", scratch)).stops
 
-    def labels(self) -> list[str]:
-        """The training answers' labels. Empty if the answers are not labels."""
+    def labels(self) -> dict[str, bool]:
+        """The training answers' labels, as `LabelFinder` gives them."""
         from tunelathe.data.replies import ReplyParser
-        from tunelathe.data.sequences import unpack_ids
         from tunelathe.data.trained_answers import LABELS_FILE, LabelFinder, stored_answers
         from tunelathe.models.tokenizer import ChatTokenizer
 
         if LABELS_FILE in self.store.blobs.listing(self.folders["report"]):
-            return list(json.loads(self.store.blobs.read_file(self.folders["report"], LABELS_FILE)))
+            return dict(json.loads(self.store.blobs.read_file(self.folders["report"], LABELS_FILE)))
         finder = LabelFinder()
-        texts: dict[bytes, str] = {}
         with scratch_folder() as scratch:
             tokenizer = ChatTokenizer(self._fetched("tokenizer", scratch))
             parser = ReplyParser.of(tokenizer)
-            for ids in stored_answers(self._fetched("train", scratch)):
-                if ids not in texts:
-                    texts[ids] = parser.parse_answer(parser.without_stop(tokenizer.decode(unpack_ids(ids)))).content
-                finder.add(texts[ids])
+            for prompt, answer in stored_answers(self._fetched("train", scratch)):
+                text = parser.without_stop(tokenizer.decode(answer))
+                finder.add(parser.parse_answer(text).content, hash(tuple(prompt)))
                 if finder.is_ruled_out:
                     break
         return finder.labels
@@ -110,27 +109,26 @@ class StoredRows:
         return read_json(file)
 
     def _reply_cap(self, scratch: Path) -> dict[str, Any]:
-        from tunelathe.data.sequences import ID_BYTES
         from tunelathe.data.trained_answers import reply_cap, stored_answers
 
-        answers = (ids for name in ("train", "eval") for ids in stored_answers(self._fetched(name, scratch)))
-        return {"tokens": reply_cap(max(map(len, answers), default=0) // ID_BYTES)}
+        answers = (ids for name in ("train", "eval") for _, ids in stored_answers(self._fetched(name, scratch)))
+        return {"tokens": reply_cap(max(map(len, answers), default=0))}
 
     def _shared_by_rows(self, scratch: Path) -> dict[str, Any]:
-        from tunelathe.data.prepare import Prepared, prepare
+        from tunelathe.data.split import split_rows
+        from tunelathe.data.stored_rows import StoredRows
 
         recipe = Recipe.model_validate(self.recipe)
         rejected = json.loads(self.store.blobs.read_file(self.folders["report"], "report.json"))["rejected"]
         left_out = {(row["source"], row["line"]) for row in rejected}
-        finder = DefaultsFinder()
-
-        def take(row: Prepared, _: object) -> None:
-            if not row.is_eval and (row.example.source, row.example.line) not in left_out:
-                finder.add(row.example, None)  # that release read no template arguments
-
+        work = Split(data=recipe.data, objective=recipe.train.objective)
         try:
-            prepare(self._fetched("files", scratch), recipe.data, recipe.train.objective, None, take)
+            split_rows(work, {"files": self._fetched("files", scratch)}, Context(scratch))
         except InputError as error:
             # The version must still open, so it gets what the rows before that one share.
             logger.warning("Not all training rows of %s could be read for its defaults: %s", recipe.name, error)
+        finder = DefaultsFinder()
+        for example in StoredRows(scratch / "rows").examples("training"):
+            if (example.source, example.line) not in left_out:
+                finder.add(example, None)  # that release read no template arguments
         return finder.defaults.model_dump()

@@ -17,7 +17,7 @@ from tunelathe.files import canonical_json, sha256
 from tunelathe.metrics.prediction import Prediction
 from tunelathe.model_kinds import ModelKind, kind_of
 from tunelathe.pipeline.execute import log_file
-from tunelathe.pipeline.format_1 import StoredRows, upgraded_record
+from tunelathe.pipeline.format_1 import TrainedRows, upgraded_record
 from tunelathe.pipeline.verdict import Verdict
 from tunelathe.privacy import outline
 from tunelathe.recipe.load import recipe_names_in
@@ -254,9 +254,9 @@ def predictions_of(store: Store, step: StepRecord | None) -> list[Prediction]:
     return [Prediction.model_validate(json.loads(line)) for line in lines]
 
 
-def stored_rows(store: Store, record: RunRecord) -> StoredRows:
+def trained_rows(store: Store, record: RunRecord) -> TrainedRows:
     folders = record.done[TOKENIZE].outputs | {"files": record.digest(DATA_FILES)}
-    return StoredRows(store, record.recipe, record.done[TOKENIZE].key, folders, record.metrics(TOKENIZE))
+    return TrainedRows(store, record.recipe, record.done[TOKENIZE].key, folders, record.metrics(TOKENIZE))
 
 
 def step_log(store: Store, record: RunRecord, name: str) -> list[str]:

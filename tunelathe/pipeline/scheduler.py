@@ -1,14 +1,12 @@
 """Starts each step of a run as soon as its inputs are ready: those on pools side by side, those here one at a time."""
 
 import contextvars
-import functools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from tunelathe.errors import DamagedStoreError
-from tunelathe.pipeline.execute import execute
 from tunelathe.pipeline.run import Run
 from tunelathe.work.base import STAGES
 from tunelathe.work.step import Step, StepId
@@ -110,19 +108,3 @@ class Scheduler:
             counts = run.fail(step, error, time.monotonic() - start)
             if counts and not (step.optional or step.id.subject.kind == "engine" or step.stage == "benchmark"):
                 raise
-
-
-class LocalRunner:
-    """Does steps in this process, without Prefect, for work that has no gate and goes to no pool."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def perform(self, step: Step) -> None:
-        run = self._run
-        run.succeed(
-            step, execute(run.start(step)[0], run.store, functools.partial(run.observer.step_progress, step.name))
-        )
-
-    def is_being_cancelled(self) -> bool:
-        return True

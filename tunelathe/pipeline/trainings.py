@@ -6,15 +6,14 @@ from dataclasses import replace
 from tunelathe.files import canonical_json, sha256
 from tunelathe.model_kinds import kind_of
 from tunelathe.pipeline.pins import Candidate, Pins
-from tunelathe.pipeline.teachers import taught_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.search import MODEL, marked, trial_name
 from tunelathe.work.kinds import Finetune, Select, Tokenize, Validate
 from tunelathe.work.step import (
     CHOICE,
-    DATA_FILES,
     FETCH_BASE,
     FIRST_CHOICE,
+    SPLIT_ROWS,
     TOKENIZE,
     Output,
     Step,
@@ -44,7 +43,8 @@ def training_steps(
     recipe: Recipe, pins: Pins, subject: Subject, base: StepId, tokens: StepId, checked: list[str]
 ) -> list[Step]:
     """The steps that fetch a base model, tokenize for it and train it. `checked` are metrics to try on the answers."""
-    train, is_search = recipe.train, bool(pins.candidates)
+    train = recipe.train
+    is_search = bool(pins.candidates)
     tokenize = Tokenize(
         data=recipe.data,
         objective=train.objective,
@@ -53,7 +53,7 @@ def training_steps(
         metrics=checked,
         validation=is_search,
     )
-    rows = {"files": DATA_FILES, "tokenizer": Output(base, "tokenizer")} | taught_rows(pins.teachers)
+    rows = {"rows": SPLIT_ROWS, "tokenizer": Output(base, "tokenizer")}
     reads = {"weights": Output(base, "weights")} | {name: Output(tokens, name) for name in ("tokenizer", "train")}
     reads |= {"eval": Output(tokens, "validation" if is_search else "eval")} if train.evaluates else {}
     report = {"report": Output(tokens, "report")}

@@ -30,6 +30,7 @@ from tunelathe.work.kinds import (
     Quality,
     Select,
     Speed,
+    Split,
     Tokenize,
 )
 from tunelathe.work.step import FINETUNE, GATE, Step
@@ -127,8 +128,9 @@ def _estimate(step: Step, preflight: Preflight) -> tuple[float | None, float | N
         return PROCESS_BYTES, sum(file.size for file in work.files.values()) or None
     if isinstance(work, Tokenize):
         sample = preflight.sample
-        return PROCESS_BYTES, tokenizer + sample.tokens * _TOKEN_BYTES if sample and sample.is_whole else None
-    if isinstance(work, Quality | Select):
+        tokens = sample.report.training_tokens if sample and sample.is_whole else None
+        return PROCESS_BYTES, tokens and tokenizer + tokens * _TOKEN_BYTES
+    if isinstance(work, Split | Quality | Select):
         return PROCESS_BYTES, None
     if model is None or step.id.subject.kind == "respondent" or isinstance(work, Grade | Label):  # another model
         return None, None

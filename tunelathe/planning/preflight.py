@@ -206,7 +206,7 @@ class Preflight:
         if not (isinstance(work, Tokenize) and work.metrics):
             return
         if self.sample:
-            cases, origins = self.sample.cases, self.sample.origins
+            cases, origins = self.sample.held_out.cases, self.sample.held_out.origins
         else:
             cases = parse_cases(self._stored_file(tokens, "eval", CASES) or b"")
             origins = json.loads(self._stored_file(tokens, "report", CASE_ORIGINS) or b"[]")
@@ -245,7 +245,8 @@ class Preflight:
         with temporary_folder() as scratch:
             context = Context(scratch, access=self.pins.access)
             self.sample = sample = take_sample(gather(self.pins.data, context), recipe, tokenizer)
-        self._add_row_problems(sample.report["problems"])
-        self.problems += vocabulary_problems(tokenizer, self.config, sample.largest_id) if tokenizer else []
-        self.notices += sample.report["notices"]
-        return sample.report
+        report = sample.report.as_json()
+        self._add_row_problems(report["problems"])
+        self.problems += vocabulary_problems(tokenizer, self.config, sample.report.largest_id) if tokenizer else []
+        self.notices += report["notices"]
+        return report

@@ -11,7 +11,7 @@ from tunelathe.files import read_json, replacing, write_json
 from tunelathe.inference.conversation import SystemPrompts
 from tunelathe.models.folder import GENERATION_CONFIG, PROCESSOR_TEMPLATES, TEMPLATE
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.pipeline.records import RunRecord, made_by, stored_rows
+from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
 from tunelathe.registry.exported_template import exported_template
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
@@ -22,13 +22,13 @@ _NOT_DECODING = ("_token_id", "_version", "max_length", "max_new_tokens", "cache
 def defaults_of(store: Store, version: Version) -> Defaults:
     kept = Defaults.model_validate(version.defaults or {})
     record = None if kept.max_new_tokens else made_by(store, version)
-    return stored_rows(store, record).defaults() if record else kept
+    return trained_rows(store, record).defaults() if record else kept
 
 
-def labels_of(store: Store, version: Version) -> list[str]:
-    """The labels that a version was trained on. Empty if its answers are not labels, or it was imported."""
+def labels_of(store: Store, version: Version) -> dict[str, bool]:
+    """A version's labels, and whether each may be named. Empty if its answers are not labels, or it was imported."""
     record = made_by(store, version)
-    return stored_rows(store, record).labels() if record else []
+    return trained_rows(store, record).labels() if record else {}
 
 
 def system_prompts_of(store: Store, name: str, version: Version, defaults: Defaults) -> SystemPrompts | None:
@@ -44,7 +44,7 @@ def system_prompts_of(store: Store, name: str, version: Version, defaults: Defau
 
 def defaults_facts(store: Store, record: RunRecord) -> list[tuple[str, str]]:
     """How a run's model is asked, as labelled lines for the card and the report."""
-    rows = stored_rows(store, record)
+    rows = trained_rows(store, record)
     defaults = rows.defaults()
     differ = "none: the training rows have several, so each request must bring its own"
     tools = ", ".join(tool["function"]["name"] for tool in defaults.tools or ())

@@ -1,6 +1,7 @@
 """Takes a run from its checks to the gate's verdict and its report. Every way of starting one goes through here."""
 
 import contextlib
+import functools
 import secrets
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ from typing import Protocol
 from tunelathe.environment import now
 from tunelathe.errors import DamagedStoreError, InputError, TransientError, TunelatheError
 from tunelathe.gate import decision as gate
+from tunelathe.pipeline.execute import execute
 from tunelathe.pipeline.records import RunRecord, run_file, settle_promotion
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scheduler import Runner, Scheduler
@@ -20,12 +22,30 @@ from tunelathe.registry.lineage import lineage_of
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
-from tunelathe.work.step import MERGE
+from tunelathe.work.step import MERGE, Step
 
 
 class JudgingRunner(Runner, Protocol):
     def judge(self) -> None:
         """Apply the gate."""
+
+
+class LocalRunner:
+    """Does a run's work in this process, without Prefect. No step of it may go to a pool."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def perform(self, step: Step) -> None:
+        request, _ = self._run.start(step)
+        progress = functools.partial(self._run.observer.step_progress, step.name)
+        self._run.succeed(step, execute(request, self._run.store, progress))
+
+    def judge(self) -> None:
+        gate.decide(self._run)
+
+    def is_being_cancelled(self) -> bool:
+        return True
 
 
 def new_run_id() -> str:

@@ -11,7 +11,7 @@ from tunelathe.errors import InputError
 from tunelathe.metrics.built_in import METRICS
 from tunelathe.pipeline.measured import scores_of
 from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, stored_rows
+from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, trained_rows
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scoring import PinnedModel, pin_base_model, pin_endpoint, pin_scoring
 from tunelathe.recipe.base import Settings
@@ -117,7 +117,7 @@ class Evaluator:
             folders = {"weights": record.digest(BASE_WEIGHTS), "tokenizer": record.digest(TOKENIZER)}
             base = PinnedModel(name=reference, folders=folders, place=self._place())
             return EvaluatedModel(
-                base, f"{record.run}/base", record, stored_rows(store, record).defaults().model_dump()
+                base, f"{record.run}/base", record, trained_rows(store, record).defaults().model_dump()
             )
         resolved = resolve(store, reference)
         require_replies(store, resolved)

@@ -13,6 +13,7 @@ from tunelathe.data.values import DECODER, dump_json
 from tunelathe.errors import TunelatheError
 from tunelathe.inference.conversation import TURNS
 from tunelathe.models.template import REASONING_KEYS
+from tunelathe.privacy import FEWEST_SHARING_ROWS
 from tunelathe.serve.bodies import Json, read_object, validated
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.request_log import FLUSH_SECONDS, RequestLog, segments_of
@@ -107,15 +108,17 @@ def _answer(given: _Feedback, logged: Json, served: LoadedVersion) -> Message | 
 def _as_label(turn: Message, served: LoadedVersion) -> Message:
     """The turn, without any white space around its label. Refuses one whose answer is not a label of the version."""
     label = served.chat.parser.parse_answer(turn["content"]).content.strip()
-    labels = served.labels
-    if label in labels and "tool_calls" not in turn:
+    if label in served.labels and "tool_calls" not in turn:
         return turn | {"content": turn["content"].strip()}
+    labels = [name for name, is_shared in served.labels.items() if is_shared]
     message = f"{label!r:.100} is not a label of {served.name}."
     if nearest := difflib.get_close_matches(label[:100], labels, n=1):
         message += f" Did you mean {nearest[0]!r}?"
-    if len(labels) <= _MOST_LABELS_NAMED:
-        message += f" Its labels are: {', '.join(labels)}."
-    else:
+    if len(labels) > _MOST_LABELS_NAMED:
         message += f" `error.labels` lists all {len(labels):,}."
+    elif labels:
+        message += f" Its labels are: {', '.join(labels)}."
+    if len(labels) < len(served.labels):
+        message += f" Those that fewer than {FEWEST_SHARING_ROWS} training rows have are not named."
     message += ' To teach it a new one, add `"new_label": true`.'
     raise ApiError(400, message, param="correction", code="unknown_label", details={"labels": labels})

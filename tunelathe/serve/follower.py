@@ -157,7 +157,7 @@ class Follower:
         with contextlib.ExitStack() as files:
             checkout = files.enter_context(checkout_of(self._store, resolved, self._site))
             checkout.context.log = logger.debug
-            labels = labels_of(self._store, resolved.version) if self._needs_labels else []
+            labels = labels_of(self._store, resolved.version) if self._needs_labels else {}
             served = LoadedVersion(checkout, labels, self._size)
             for notice in checkout.defaults.notices:
                 logger.warning("%s: %s", served.name, notice)

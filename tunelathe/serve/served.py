@@ -29,7 +29,7 @@ class Size:
 class LoadedVersion:
     """A version that is warm and can be asked. An engine that has less than `size` asks for gives what it has."""
 
-    def __init__(self, checkout: Checkout, labels: list[str], size: Size) -> None:
+    def __init__(self, checkout: Checkout, labels: dict[str, bool], size: Size) -> None:
         self.checkout = checkout
         self.resolved = checkout.resolved
         self.name = name_of(self.resolved)

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from tunelathe.recipe.base import Settings
-from tunelathe.recipe.data import Columns, Data, Source
+from tunelathe.recipe.data import Columns, Data, DataSources, Source
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.train import Objective, Train
 from tunelathe.site.endpoint import Endpoint
@@ -40,10 +40,21 @@ class FetchData(Work):
     """Named SPLIT/SOURCE_NUMBER."""
 
 
+class Split(Work):
+    stage = "tokenize"
+    function = "tunelathe.data.split:split_rows"
+
+    data: DataSources
+    objective: Objective | None
+    """None to take the one that the first usable row fits."""
+    validation: bool = False
+    """Whether training rows may be scored too, and so keep their other columns for the metrics."""
+
+
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
-    version = 7
+    version = 8
     placement = frozenset({"metrics"})
 
     data: Data
@@ -142,7 +153,7 @@ class Convert(EngineWork):
     """With only those settings that the checkpoint depends on, so that engines which differ in others share it."""
 
     def identity(self) -> dict[str, Any]:
-        """TensorRT-LLM's checkpoints have a version of their own: release 0.1 calibrated them on padding."""
+        """TensorRT-LLM's checkpoints have a version of their own: those of format 1 were calibrated on padding."""
         return super().identity() | ({"calibration": 2} if getattr(self.engine, "runtime", None) == "engine" else {})
 
 

@@ -10,7 +10,7 @@ from tunelathe.site.machine import Place
 from tunelathe.work.base import Stage, Work
 
 Role = Literal[
-    "files", "rows", "labels", "tokens", "weights", "adapter", "checkpoint", "engine",
+    "files", "rows", "labels", "split", "tokens", "weights", "adapter", "checkpoint", "engine",
     "replies", "grades", "scores", "likelihood", "fidelity", "speed", "choice", "verdict",
 ]  # fmt: skip
 
@@ -21,9 +21,12 @@ class Subject:
     name: str
 
 
-RUN, DATA = Subject("run", "run"), Subject("data", "data")
-BASE, TUNED = Subject("base", "base"), Subject("candidate", "tuned")
-SEARCH, TEACHER = Subject("run", "search"), Subject("respondent", "teacher")
+RUN = Subject("run", "run")
+DATA = Subject("data", "data")
+BASE = Subject("base", "base")
+TUNED = Subject("candidate", "tuned")
+SEARCH = Subject("run", "search")
+TEACHER = Subject("respondent", "teacher")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class StepId:
 
     @property
     def name(self) -> str:
-        subject, role = self.subject, "quality" if self.role == "scores" else self.role
+        subject = self.subject
+        role = "quality" if self.role == "scores" else self.role
         if self in SHORT_NAMES or role == "engine":
             return SHORT_NAMES.get(self, subject.name)
         if subject.kind == "version":
@@ -48,20 +52,33 @@ class Output(NamedTuple):
     name: str
 
 
-FETCH_DATA, TOKENIZE, FETCH_BASE = StepId(DATA, "files"), StepId(DATA, "tokens"), StepId(BASE, "weights")
-FINETUNE, MERGE, GATE = StepId(TUNED, "adapter"), StepId(TUNED, "weights"), StepId(RUN, "verdict")
-CHOICE, FIRST_CHOICE = StepId(SEARCH, "choice"), StepId(SEARCH, "choice", "of-rate")
+FETCH_DATA = StepId(DATA, "files")
+FETCH_BASE = StepId(BASE, "weights")
+SPLIT = StepId(DATA, "split")
+TOKENIZE = StepId(DATA, "tokens")
+FINETUNE = StepId(TUNED, "adapter")
+MERGE = StepId(TUNED, "weights")
+GATE = StepId(RUN, "verdict")
+CHOICE = StepId(SEARCH, "choice")
+FIRST_CHOICE = StepId(SEARCH, "choice", "of-rate")
 SHORT_NAMES = {
-    FETCH_DATA: "data", FETCH_BASE: "base", TOKENIZE: "tokens", FINETUNE: "adapter", MERGE: "model", GATE: "gate",
-}  # fmt: skip
+    FETCH_DATA: "data",
+    FETCH_BASE: "base",
+    SPLIT: "rows",
+    TOKENIZE: "tokens",
+    FINETUNE: "adapter",
+    MERGE: "model",
+    GATE: "gate",
+}
 
-DATA_FILES, BASE_WEIGHTS, TUNED_WEIGHTS = (
-    Output(FETCH_DATA, "files"),
-    Output(FETCH_BASE, "weights"),
-    Output(MERGE, "model"),
-)
-TRAINING_ROWS, EVAL_ROWS = Output(TOKENIZE, "train"), Output(TOKENIZE, "eval")
-TOKENIZER, DATA_REPORT = Output(TOKENIZE, "tokenizer"), Output(TOKENIZE, "report")
+DATA_FILES = Output(FETCH_DATA, "files")
+BASE_WEIGHTS = Output(FETCH_BASE, "weights")
+TUNED_WEIGHTS = Output(MERGE, "model")
+SPLIT_ROWS = Output(SPLIT, "rows")
+TRAINING_ROWS = Output(TOKENIZE, "train")
+EVAL_ROWS = Output(TOKENIZE, "eval")
+TOKENIZER = Output(TOKENIZE, "tokenizer")
+DATA_REPORT = Output(TOKENIZE, "report")
 EVAL_COLUMNS = Output(TOKENIZE, "columns")
 DEFAULTS = Output(TOKENIZE, "defaults")
 HELD_OUT = {"eval": EVAL_ROWS, "tokenizer": TOKENIZER}
