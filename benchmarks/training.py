@@ -52,7 +52,7 @@ def prose_rows(data: Path) -> list[str]:
 
 def tokenize(lines: list[str], objective: str, model: Path, scratch: Path) -> dict[str, Path]:
     """Through the pipeline's own step. Returns training's inputs."""
-    from tests.support.stages import run_stage
+    from tests.support.stages import split_and_tokenize
     from tunelathe.recipe.data import Data
     from tunelathe.work.kinds import Tokenize
 
@@ -60,7 +60,7 @@ def tokenize(lines: list[str], objective: str, model: Path, scratch: Path) -> di
     (files / "train" / "0").mkdir(parents=True)
     (files / "train" / "0" / "rows.jsonl").write_text("\n".join(lines))
     work = Tokenize(data=Data(train="rows.jsonl", holdout=0), objective=objective, chat_template=None)
-    outputs = run_stage(work, {"files": files, "tokenizer": model}, scratch)[0].outputs
+    outputs = split_and_tokenize(work, files, model, scratch)[0].outputs
     return {"weights": model, "train": outputs["train"], "tokenizer": outputs["tokenizer"]}
 
 

@@ -3,6 +3,7 @@
 Imports are lazy, so that tests/gpu runs on an image that has none of the pipeline's dependencies.
 """
 
+import gc
 import os
 import runpy
 import shutil
@@ -12,7 +13,7 @@ from unittest import mock
 
 import pytest
 
-from tunelathe.environment import configure_libraries
+from tunelathe.environment import collect_garbage_rarely, configure_libraries
 from tunelathe.hardware import gpu
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "TUNELATHE_"))]:
@@ -27,6 +28,8 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",  # tiny models gain nothing from threads, and tests run side by side
 }
 configure_libraries()
+collect_garbage_rarely()
+SHARED_FIXTURES = ("trained", "made", "finished", "prefect_server")
 
 
 def pytest_unconfigure():
@@ -35,10 +38,17 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A module's tests that run flows go to one worker, so that they share their fixtures' runs."""
+    """Tests that need the same costly fixture go to one worker, which makes it once."""
     for item in items:
-        if "prefect_server" in item.fixturenames and not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+        shared = [name for name in SHARED_FIXTURES if name in item.fixturenames]
+        if shared and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(shared[0]))
+
+
+@pytest.fixture(autouse=True)
+def _collect_only_new_garbage():
+    """Or each collection would spend a second on all that earlier tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -104,12 +104,12 @@ def test_the_quick_start_as_written(tmp_path, monkeypatch, tiny_model, prefect):
 
 
 @pytest.mark.slow
-def test_the_sft_example(examples, tiny_model, prefect):
+def test_the_sft_example(examples, tiny_model, local_runner):
     with_model(examples / "sft" / "recipe.yaml", tiny_model)
     assert all(engine["rows"] for engine in document("run", examples / "sft")["engines"])
 
 
-def test_the_dpo_example_starts_from_the_sft_result(examples, tiny_model, prefect, monkeypatch):
+def test_the_dpo_example_starts_from_the_sft_result(examples, tiny_model, local_runner, monkeypatch):
     monkeypatch.chdir(examples / "sft-then-dpo")
     with_model(Path("sft.yaml"), tiny_model)
     *_, result = (document(*arguments) for arguments in commands(Path("dpo.yaml").read_text()))
@@ -117,13 +117,13 @@ def test_the_dpo_example_starts_from_the_sft_result(examples, tiny_model, prefec
     assert result["tuned"]["quality"]["preference_accuracy"] is not None
 
 
-def test_the_extraction_example(examples, tiny_model, prefect):
+def test_the_extraction_example(examples, tiny_model, local_runner):
     result = document("run", examples / "extraction", "--set", f"model={tiny_model}", "--set", "train.epochs=1")
     assert result["defaults"]["system"] == "Write the order as JSON."
     assert list(result["tuned"]["fields"]) == ["drink", "order.count", "order.size", "order.to_go"]
 
 
-def test_the_distillation_example(examples, tiny_model, prefect):
+def test_the_distillation_example(examples, tiny_model, local_runner):
     with endpoint(lambda body: "Billing.") as served:
         (site := examples / "site.yaml").write_text(f"endpoints: {{big: {{url: '{served.url}', model: large}}}}")
         small = (
@@ -138,7 +138,7 @@ def test_the_distillation_example(examples, tiny_model, prefect):
     assert result["tuned"]["quality"]["exact_match"] == pytest.approx(1 / 3)
 
 
-def test_the_tool_calling_example(examples, tmp_path, prefect):
+def test_the_tool_calling_example(examples, tmp_path, local_runner):
     templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     random_model(max_position_embeddings=2048).save_pretrained(tmp_path / "model")
     save_tokenizer(tmp_path / "model", (templates / "qwen2_5.jinja").read_text())

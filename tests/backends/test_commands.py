@@ -8,7 +8,7 @@ import yaml
 
 import tunelathe
 from tests.support import needs
-from tests.support.projects import Project, cli, ran, steps
+from tests.support.projects import Project, cli, ran, running_locally, steps
 from tests.support.serving import serving
 from tests.support.tensorrt import StandIn
 
@@ -28,17 +28,16 @@ def site_file(folder, tools):
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, tiny_model, prefect_server):
+def finished(tmp_path_factory, tiny_model):
     """A run in which trtllm-build failed, and the same run again once it worked."""
     needs.program("llama-server")
     folder = tmp_path_factory.mktemp("engines")
     project = Project(folder, tiny_model, engines=ENGINES, benchmark={"concurrency": [2]})
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, running_locally():
         project.tools = StandIn(folder / "tools", patch)
         patch.setenv("TUNELATHE_HOME", str(folder / "home"))
         patch.setenv("TUNELATHE_STORE", str(folder / "store"))
         patch.setenv("TUNELATHE_SITE", str(site_file(folder, project.tools)))
-        patch.setenv("PREFECT_API_URL", prefect_server.api_url)
         project.tools.misbehave(build="fail")
         with pytest.raises(tunelathe.TunelatheError, match="trtllm-build"):
             project.run()

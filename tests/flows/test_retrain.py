@@ -61,7 +61,7 @@ def test_a_finished_run_repeats_without_prefect(project, prefect, monkeypatch):
     assert again["run"] != first["run"]
 
 
-def test_a_changed_row_reruns_tokenize_onwards(project, prefect):
+def test_a_changed_row_reruns_tokenize_onwards(project, local_runner):
     project.run()
     write_jsonl(
         project.folder / "train.jsonl", [{"prompt": "9 Is the apple", "response": "fruit"}, *rows(range(10, 26))[1:]]
@@ -71,7 +71,8 @@ def test_a_changed_row_reruns_tokenize_onwards(project, prefect):
 
     assert {name: steps(result)[name]["why"] for name in ran(result)} == {
         "data": "train.jsonl changed",
-        "tokens": "the data files changed",
+        "rows": "the data files changed",
+        "tokens": "the rows changed",
         "adapter": "the training rows changed",
         "model": "the adapter changed",
         "tuned:replies": "the weights changed",
@@ -80,7 +81,7 @@ def test_a_changed_row_reruns_tokenize_onwards(project, prefect):
     }
 
 
-def test_moving_or_renaming_data_trains_nothing(project, prefect):
+def test_moving_or_renaming_data_trains_nothing(project, local_runner):
     project.run()
     (project.folder / "elsewhere").mkdir()
     moved = (project.folder / "train.jsonl").rename(project.folder / "elsewhere" / "train.jsonl")
@@ -89,12 +90,12 @@ def test_moving_or_renaming_data_trains_nothing(project, prefect):
     moved.rename(project.folder / "renamed.jsonl")
     result = project.run({"data.train": "renamed.jsonl"})
 
-    assert ran(result) == {"data", "tokens"}
+    assert ran(result) == {"data", "rows", "tokens"}
     assert steps(result)["data"]["why"] == "train.jsonl was renamed to renamed.jsonl"
 
 
-def test_until_stops_and_rerun_repeats(project, prefect):
-    assert ran(project.run(until="tokenize")) == {"data", "base", "tokens"}
+def test_until_stops_and_rerun_repeats(project, local_runner):
+    assert ran(project.run(until="tokenize")) == {"data", "base", "rows", "tokens"}
     assert ran(project.run(until="convert")) == {"adapter", "model"}
     assert ran(project.run(until="convert", rerun="finetune")) == {"adapter", "model"}
     changed = project.run({"train.learning_rate": 0.005}, until="finetune")
@@ -111,16 +112,16 @@ def test_equal_work_gives_equal_digests(tiny_model, tmp_path, prefect):
         done = cli("run", project.recipe, "--until", "convert", "--store", folder / "store", "--json", env=environment)
         digests.append({name: (step["key"], step["outputs"]) for name, step in steps(json.loads(done.stdout)).items()})
 
-    assert list(digests[0]) == ["data", "base", "tokens", "adapter", "model"]
+    assert list(digests[0]) == ["data", "base", "rows", "tokens", "adapter", "model"]
     assert digests[0] == digests[1]
 
 
-def test_no_held_out_rows_give_no_quality(project, prefect):
+def test_no_held_out_rows_give_no_quality(project, local_runner):
     result = project.run({"data.eval": None, "data.holdout": 0})
     assert (result["base"], result["tuned"], result["gate"]) == ({"quality": None}, {"quality": None}, None)
 
 
-def test_data_and_model_on_s3(project, prefect, bucket, s3_server, tiny_model):
+def test_data_and_model_on_s3(project, local_runner, bucket, s3_server, tiny_model):
     name = bucket.removeprefix("s3://")
     for path in tiny_model.iterdir():
         s3_server.client().upload_file(str(path), name, f"base/{path.name}")
@@ -145,6 +146,7 @@ def test_bad_rows_fail_the_step_once_and_commit_nothing_of_it(project, prefect, 
     assert {name: step["status"] for name, step in steps(shown).items()} == {
         "data": "ran",
         "base": "ran",
+        "rows": "ran",
         "tokens": "failed",
     }
     assert len(list((home / "store" / "steps").iterdir())) == 2
@@ -156,13 +158,13 @@ def test_bad_rows_fail_the_step_once_and_commit_nothing_of_it(project, prefect, 
     assert {task["name"]: task["run_count"] for task in tasks}["tokenize tokens"] == 1
 
 
-def test_a_new_metric_generates_nothing(project, prefect):
+def test_a_new_metric_generates_nothing(project, local_runner):
     project.run()
     result = project.run({"benchmark.metrics": ["exact_match", "chrf"]})
     assert (ran(result), result["tuned"]["quality"]["chrf"] > 0.9) == ({"base:quality", "tuned:quality"}, True)
 
 
-def test_a_run_that_is_refused_for_bad_input_is_listed_but_is_not_the_latest(project, prefect, tmp_path):
+def test_a_run_that_is_refused_for_bad_input_is_listed_but_is_not_the_latest(project, local_runner, tmp_path):
     good = project.run(until="fetch")
     write_jsonl(project.folder / "train.jsonl", [{"prompt": "Hello", "response": ""}])
     assert command("run", project.recipe).returncode == 2
@@ -190,7 +192,7 @@ def test_what_a_user_sees_of_a_run(project, prefect):
         names[task["id"]]: {names[each["id"]] for inputs in task["task_inputs"].values() for each in inputs}
         for task in found("task_runs")
     }
-    expected = {"tokens": {"data", "base"}, "adapter": {"base", "tokens"}, "onnx-int8": {"model", "tokens"}}
+    expected = {"tokens": {"rows", "base"}, "adapter": {"base", "tokens"}, "onnx-int8": {"model", "tokens"}}
     assert edges | expected == edges
     assert edges["onnx-int8:fidelity"] == {"tokens", "model", "onnx-int8"}
     assert edges["promote"] == {"tuned:quality", "onnx-int8:quality", "onnx-int8:speed"}

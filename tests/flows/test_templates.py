@@ -21,7 +21,7 @@ ANSWERS = {
 
 
 @pytest.mark.parametrize(("name", "backend"), [("qwen3", "onnx"), ("gemma4_v5", "gguf")])
-def test_reasoning_and_calls_are_read_back(name, backend, tiny_model, tmp_path, prefect):
+def test_reasoning_and_calls_are_read_back(name, backend, tiny_model, tmp_path, local_runner):
     if backend == "gguf":
         needs.program("llama-server")
     model = described_model(tmp_path / "model", tiny_model, template(name))

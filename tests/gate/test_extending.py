@@ -18,7 +18,7 @@ def defined(name, source, module):
     return names[name]
 
 
-def test_a_rule_needs_only_its_function_and_its_place_in_the_list(tmp_path, tiny_model, prefect, monkeypatch):
+def test_a_rule_needs_only_its_function_and_its_place_in_the_list(tmp_path, tiny_model, local_runner, monkeypatch):
     rule = defined("is_small", RULE.replace("<= 2e9", "<= 2e3"), rules)
     monkeypatch.setattr("tunelathe.gate.decision.CANDIDATE_RULES", [*rules.CANDIDATE_RULES, rule])
     settings = {"engines": [{"backend": "onnx"}], "benchmark": {"concurrency": []}, "train": {"max_steps": 1}}

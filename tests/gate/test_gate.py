@@ -23,7 +23,7 @@ GGUF = {"engines": [{"backend": "gguf"}], "benchmark": {"concurrency": []}}
 
 
 @pytest.fixture
-def gated(tmp_path, tiny_model, prefect):
+def gated(tmp_path, tiny_model, local_runner):
     project = Project(tmp_path / "project", tiny_model, gate={"margin": 0.3})
     shuffled = rows(range(10, 26))
     labels = random.Random(0).sample([row["response"] for row in shuffled], len(shuffled))
@@ -36,7 +36,7 @@ def aliases(*options):
     return document("models", "kinds", *options)["models"][0]["aliases"]
 
 
-def test_a_retrain_that_forgets_a_rare_label_is_refused_although_its_average_holds(tmp_path, tiny_model, prefect):
+def test_a_retrain_that_forgets_a_rare_label_is_refused_although_its_average_holds(tmp_path, tiny_model, local_runner):
     def rare(numbers):
         return [{"prompt": f"{n} Is the stone", "response": "mineral"} for n in numbers]
 
@@ -133,11 +133,10 @@ def test_a_rollback_outlasts_a_release_that_changes_every_key(gated, monkeypatch
     assert gated.run({"train.seed": 2})["gate"]["promoted"]
 
 
-def test_a_run_killed_just_after_promoting_is_recorded_as_promoted(gated, monkeypatch):
+def test_a_run_killed_just_after_promoting_is_recorded_as_promoted(gated):
     from tunelathe.store import registry
 
     gated.run(until="benchmark")
-    monkeypatch.delenv("PREFECT_API_URL")
     script = "from tunelathe.store import registry as r; import os, sys, tunelathe; real = r.append"
     script += (
         "; r.append = lambda *given: (sys.argv[2] == 'after' and real(*given), os._exit(9)); tunelathe.run(sys.argv[1])"
@@ -191,16 +190,15 @@ def test_tool_call_gives_no_score_where_no_answer_calls_one(gated):
     assert "No held-out row has a tool_call score" in gated.run({"gate.metric": "tool_call"})["gate"]["reasons"][0]
 
 
-def test_the_stored_report_of_a_refusal_shows_the_version_that_caused_it(gated, monkeypatch):
+def test_the_stored_report_of_a_refusal_shows_the_version_that_caused_it(gated):
     gated.run()
     document("promote", gated.run({"data.train": "wrong.jsonl"})["run"], "--alias", "staging")
     staged = {"data.train": "wrong.jsonl", "train.seed": 1, "gate.promote": "staging"}
     gated.run(staged)
-    monkeypatch.delenv("PREFECT_API_URL")
 
     cached = gated.run(staged)
 
-    assert (cached["status"], cached["flow_run"]) == ("refused", None)
+    assert (cached["status"], ran(cached)) == ("refused", {"gate"})
     assert b"changed against production (version 1)" in open_store().storage.read(report_file(cached["run"]))
 
 

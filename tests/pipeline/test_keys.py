@@ -15,7 +15,8 @@ from tunelathe.work.kinds import Finetune
 GOLDEN = {
     "data": "948638423a14",
     "base": "9c8fcb0f866a",
-    "tokens": "95431c92123f",
+    "rows": "3b0e70a062db",
+    "tokens": "8a5c41d33d39",
     "adapter": "0cee23c11565",
     "model": "b52dbf730692",
     "base:replies": "d09ddcf69d8a",

@@ -27,7 +27,7 @@ def trained(result):
     return {name for name in ran(result) if name.endswith("adapter")}
 
 
-def test_the_best_is_shipped_a_failure_loses_and_widening_trains_only_the_new(project, prefect, tmp_path):
+def test_the_best_is_shipped_a_failure_loses_and_widening_trains_only_the_new(project, local_runner, tmp_path):
     search = QUICK | {"search.train.learning_rate": [1e-6, 1e30, "1e-2"], "gate": {}}
     result = project.run(search)
 
@@ -54,7 +54,7 @@ def test_the_best_is_shipped_a_failure_loses_and_widening_trains_only_the_new(pr
     }
 
 
-def test_no_row_that_the_gate_judges_takes_part_in_the_choice(project, prefect):
+def test_no_row_that_the_gate_judges_takes_part_in_the_choice(project, local_runner):
     search = QUICK | {"search.train.learning_rate": [1e-6, 1e-2], "train.keep_best": True, "train.epochs": 2}
     write_jsonl(project.folder / "eval.jsonl", judged := rows(range(10, 18)))  # half of the training rows too
     first = project.run(search, until="finetune")
@@ -66,11 +66,11 @@ def test_no_row_that_the_gate_judges_takes_part_in_the_choice(project, prefect):
 
     write_jsonl(project.folder / "eval.jsonl", [row | {"response": "neither"} for row in judged])
     second = project.run(search, until="finetune")
-    assert ran(second) == {"data", "tokens"}
+    assert ran(second) == {"data", "rows", "tokens"}
     assert steps(second)["search:choice"]["key"] == steps(first)["search:choice"]["key"]
 
 
-def test_models_are_searched_each_with_its_own_tokens(project, prefect, tiny_model):
+def test_models_are_searched_each_with_its_own_tokens(project, local_runner, tiny_model):
     other = shutil.copytree(tiny_model, project.folder / "other")
     template = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else ' =' }}{% endfor %}"
     result = project.run(QUICK | {"search.model": [str(tiny_model), {"source": "other", "chat_template": template}]})
@@ -83,7 +83,7 @@ def test_models_are_searched_each_with_its_own_tokens(project, prefect, tiny_mod
     assert ran(result).isdisjoint({"tokens", "adapter"})
 
 
-def test_auto_trains_on_with_the_best_probes_rate(project, prefect):
+def test_auto_trains_on_with_the_best_probes_rate(project, local_runner):
     search = QUICK | {"search": "auto", "train.epochs": 2, "train.learning_rate": 2e-3}
     assert document("plan", project.recipe, "--set=search=auto")["search"] == {"candidates": 4, "stored": 0, "cost": 4}
     result = project.run(search)
@@ -99,7 +99,7 @@ def test_auto_trains_on_with_the_best_probes_rate(project, prefect):
 
 
 @pytest.mark.parametrize("objective", ["pt", "rm"])
-def test_a_model_that_writes_no_replies_is_chosen_too(project, prefect, objective):
+def test_a_model_that_writes_no_replies_is_chosen_too(project, local_runner, objective):
     kinds = {
         "pt": lambda row: {"text": " ".join(row.values())},
         "rm": lambda row: {"prompt": row["prompt"], "chosen": row["response"], "rejected": "stone"},

@@ -46,7 +46,7 @@ def exported(folder, name="rows.jsonl"):
     return [json.loads(line) for line in (folder / name).read_text().splitlines()]
 
 
-def test_the_student_learns_under_its_own_prompt_and_the_teacher_is_scored_beside_it(project, prefect, tmp_path):
+def test_the_student_learns_under_its_own_prompt_and_the_teacher_is_scored_beside_it(project, local_runner, tmp_path):
     odd = {"odd": "Perhaps a stone", "empty": " ", "refused": (400, {}, "too long")}
     own = {"prompt": "Is the fig", "response": "fruit"}
     write_jsonl(project.folder / "prompts.jsonl", [*prompts(range(10, 26)) * 2, own, *({"prompt": p} for p in odd)])
@@ -70,7 +70,7 @@ def test_the_student_learns_under_its_own_prompt_and_the_teacher_is_scored_besid
     assert "160 training and 0 held-out rows are model-labelled, by large" in (tmp_path / "model/README.md").read_text()
 
 
-def test_evaluate_asks_a_runs_teacher_as_it_taught(project, prefect):
+def test_evaluate_asks_a_runs_teacher_as_it_taught(project, local_runner):
     write_jsonl(project.folder / "prompts.jsonl", prompts([10]))
     fresh = write_jsonl(project.folder / "fresh.jsonl", rows([77]))
     with endpoint(knows) as served:
@@ -82,14 +82,14 @@ def test_evaluate_asks_a_runs_teacher_as_it_taught(project, prefect):
     assert {body["messages"][0]["content"] for body in served.bodies} == {LONG}
 
 
-def test_the_student_learns_neither_a_fence_nor_reasoning(project, prefect, tmp_path):
+def test_the_student_learns_neither_a_fence_nor_reasoning(project, local_runner, tmp_path):
     write_jsonl(project.folder / "prompts.jsonl", prompts([10]))
     with endpoint(lambda body: 'Let me see.\n</think>\n\n```json\n{"kind": "stone"}\n```') as served:
         project.run(site=teach(project, served), until="tokenize")
     assert {row["messages"][-1]["content"] for row in exported(tmp_path / "labels")} == {'{"kind": "stone"}'}
 
 
-def test_a_teacher_that_loses_many_rows_stops_the_run_and_says_why(project, prefect):
+def test_a_teacher_that_loses_many_rows_stops_the_run_and_says_why(project, local_runner):
     write_jsonl(project.folder / "prompts.jsonl", prompts([10, 11]))
     with endpoint(knows) as served:
         site = teach(project, served, answers=["fruit"])
@@ -99,7 +99,7 @@ def test_a_teacher_that_loses_many_rows_stops_the_run_and_says_why(project, pref
     assert (result["model_labelled"]["train_rows"], len(served.bodies)) == (6, 10)
 
 
-def test_a_score_against_the_teacher_is_called_agreement(project, prefect, tmp_path):
+def test_a_score_against_the_teacher_is_called_agreement(project, local_runner, tmp_path):
     write_jsonl(project.folder / "prompts.jsonl", prompts(range(10, 18)))
     with endpoint(knows) as served:
         site = teach(project, served, answers=["fruit", "animal"])
@@ -113,7 +113,7 @@ def test_a_score_against_the_teacher_is_called_agreement(project, prefect, tmp_p
     assert "model-labelled" in page
 
 
-def test_held_out_rows_that_the_teacher_lost_stand_beside_the_score(project, prefect):
+def test_held_out_rows_that_the_teacher_lost_stand_beside_the_score(project, local_runner):
     write_jsonl(project.folder / "prompts.jsonl", prompts([10, 11]))
     write_jsonl(project.folder / "asked.jsonl", prompts([31, 42]))
     with endpoint(lambda body: " " if "plum" in question(body) else knows(body)) as served:
@@ -163,7 +163,7 @@ def test_killed_twice_only_requests_under_way_are_asked_again_and_ten_more_ask_t
         assert len(served.bodies) == before + 10
 
 
-def test_a_registry_version_teaches_and_answers_each_prompt_once(project, prefect, monkeypatch, tmp_path):
+def test_a_registry_version_teaches_and_answers_each_prompt_once(project, local_runner, monkeypatch, tmp_path):
     project.run({"gate": {}, "data.system": LONG, "benchmark.score_base": False})
     teach(project, model="kinds@production", max_new_tokens=8)
     asked, answer = [], LocalChatModel.answer
@@ -181,7 +181,7 @@ def test_a_registry_version_teaches_and_answers_each_prompt_once(project, prefec
         project.run({"data.train.teacher.max_new_tokens": 1}, until="tokenize")
 
 
-def test_a_request_logs_prompts_are_taught_and_its_corrections_kept(project, prefect):
+def test_a_request_logs_prompts_are_taught_and_its_corrections_kept(project, local_runner):
     def logged(thing, **more):
         request = {"messages": [{"role": "user", "content": f"Is the {thing}"}]}
         return {"id": thing, "time": "2026-01-01T00:00:00", "request": request} | more

@@ -97,7 +97,7 @@ def test_a_saved_skeleton_can_be_planned_but_not_run(project, tiny_model, tmp_pa
     assert "has no model.safetensors" in document("run", project.recipe, *model, code=2)["error"]
 
 
-def test_a_plan_writes_nothing_and_foretells_the_run(project, prefect, home):
+def test_a_plan_writes_nothing_and_foretells_the_run(project, local_runner, home):
     before = document("plan", project.recipe)
     assert not home.exists()
     result = project.run()
@@ -243,7 +243,7 @@ def test_settings_far_outside_reason_get_a_warning(settings, warning, tmp_path, 
     assert [warning in notice for notice in notices] == [True] * bool(warning)
 
 
-def test_every_held_out_row_is_checked_before_training_and_when_the_metrics_change(project, prefect):
+def test_every_held_out_row_is_checked_before_training_and_when_the_metrics_change(project, local_runner):
     answers = [{"prompt": str(number), "response": "1"} for number in range(2000)]
     write_jsonl(project.folder / "eval.jsonl", [*answers, {"prompt": "The last", "response": "one"}])
     arguments = (project.recipe, "--set", "benchmark.metrics=valid_json")

@@ -7,7 +7,7 @@ from tunelathe.store.store import open_store
 HOSTILE = "<script>window.ran=1</script><img src=x onerror='window.ran=1'>"
 
 
-def test_the_report_opens_alone_and_users_text_stays_text(tmp_path, tiny_model, prefect):
+def test_the_report_opens_alone_and_users_text_stays_text(tmp_path, tiny_model, local_runner):
     chromium = needs.program("chromium")
     needs.program("llama-server")
     settings = {"gate": {"margin": 0.3}, "engines": [{"backend": "gguf"}], "benchmark": {"concurrency": 1}}

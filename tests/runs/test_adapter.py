@@ -21,7 +21,7 @@ PAIRS = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "numbe
 @pytest.mark.parametrize(
     "train", [{}, {"added_tokens": [f"<t{n}>" for n in range(9)]}, {"objective": "rm"}], ids=["sft", "tokens", "rm"]
 )
-def test_peft_gives_the_merged_models_logits(train, project, prefect, tiny_model, tmp_path):
+def test_peft_gives_the_merged_models_logits(train, project, local_runner, tiny_model, tmp_path):
     kinds = AutoPeftModelForCausalLM, AutoModelForCausalLM
     if "objective" in train:
         kinds = AutoPeftModelForSequenceClassification, AutoModelForSequenceClassification
@@ -40,7 +40,7 @@ def test_peft_gives_the_merged_models_logits(train, project, prefect, tiny_model
         assert relative_error(adapted(ids).logits, expected) > 0.1
 
 
-def test_it_names_a_hub_models_commit(project, prefect, tmp_path, monkeypatch):
+def test_it_names_a_hub_models_commit(project, local_runner, tmp_path, monkeypatch):
     run = project.run({"train": {"epochs": 1}}, until="finetune")["run"]
     record = find_run(open_store(), run)
     record.recipe["model"]["source"] = "org/model"
@@ -53,7 +53,7 @@ def test_it_names_a_hub_models_commit(project, prefect, tmp_path, monkeypatch):
     assert 'base_model: "org/model"' in (tmp_path / "out" / "README.md").read_text()
 
 
-def test_a_second_stages_adapter_brings_its_base_along(project, prefect, tmp_path):
+def test_a_second_stages_adapter_brings_its_base_along(project, local_runner, tmp_path):
     first = project.run({"train": {"epochs": 1}}, until="convert")["run"]
     document("promote", first)
     second = project.run({"model": "kinds@1", "train": {"epochs": 1}}, until="convert")["run"]

@@ -14,7 +14,7 @@ SETTINGS = {"engines": "auto", "benchmark": {"concurrency": [1], "score_base": F
 
 @pytest.mark.usefixtures("builder_in_this_process")
 def test_the_fastest_is_promoted_one_that_fails_only_loses_and_a_rollback_holds(
-    tmp_path, tiny_model, prefect, monkeypatch
+    tmp_path, tiny_model, local_runner, monkeypatch
 ):
     needs.program("llama-server")
     project, build = Project(tmp_path / "project", tiny_model, **SETTINGS), OnnxBackend.build
@@ -48,7 +48,7 @@ def test_the_fastest_is_promoted_one_that_fails_only_loses_and_a_rollback_holds(
 
 
 @pytest.mark.parametrize("gate", [None, {}])
-def test_a_run_fails_with_the_engines_errors_when_none_is_left(project, prefect, monkeypatch, gate):
+def test_a_run_fails_with_the_engines_errors_when_none_is_left(project, local_runner, monkeypatch, gate):
     def fail(*_):
         raise TunelatheError("The disk hums.")
 

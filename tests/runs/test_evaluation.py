@@ -8,7 +8,7 @@ import yaml
 import tunelathe
 from tests.support import needs
 from tests.support.endpoint import endpoint
-from tests.support.projects import KINDS, Project, command, document, ran, write_jsonl
+from tests.support.projects import KINDS, Project, command, document, ran, running_locally, write_jsonl
 from tests.support.services import llama_server
 from tunelathe.errors import InputError
 
@@ -16,15 +16,14 @@ SYSTEM = "Name the kind."
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory, tiny_model, prefect_server):
+def made(tmp_path_factory, tiny_model):
     """A promoted GGUF engine that has learnt the kinds, and then a run that has not."""
     folder = tmp_path_factory.mktemp("evaluation")
     data = {"train": "train.jsonl", "eval": "eval.jsonl", "system": SYSTEM}
     project = Project(folder, tiny_model, data=data, benchmark={"concurrency": []})
     project.store = folder / "store"
     needs.program("llama-server")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PREFECT_API_URL", prefect_server.api_url)
+    with pytest.MonkeyPatch.context() as patch, running_locally():
         patch.setenv("TUNELATHE_HOME", str(folder / "home"))
         project.good = project.run({"engines": [{"backend": "gguf"}], "gate": {}}, store=project.store)
         project.bad = project.run({"train": {"epochs": 1, "learning_rate": 1e-6}}, store=project.store)
@@ -104,7 +103,7 @@ def test_predict_gives_the_replies_that_the_gate_scored(made, tmp_path):
     assert [row["reply"] for row in json.loads((tmp_path / "out.json").read_text())] == replies
 
 
-def test_a_run_takes_own_metrics_and_a_local_judge(made, tiny_model, prefect, tmp_path):
+def test_a_run_takes_own_metrics_and_a_local_judge(made, tiny_model, local_runner, tmp_path):
     (tmp_path / "checks.py").write_text("def is_apple(reply, answer, row):\n    return 'apple' in row['prompt']\n")
     (site := tmp_path / "site.yaml").write_text("allow: {code: true}")
     benchmark = {

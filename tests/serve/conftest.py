@@ -11,7 +11,7 @@ import pytest
 import uvicorn
 
 from tests.support import needs
-from tests.support.projects import Project
+from tests.support.projects import Project, running_locally
 from tests.support.serving import Api
 from tests.support.templates import described_model, template
 from tunelathe.data.defaults import Defaults
@@ -77,10 +77,7 @@ def scripted(tmp_path, tiny_model):
         real_run = uvicorn.Server.run
         with (
             mock.patch("tunelathe.serve.follower.checkout_of", checkout_of),
-            mock.patch(
-                "tunelathe.serve.follower.labels_of",
-                return_value=dict(labels),
-            ),
+            mock.patch("tunelathe.serve.follower.labels_of", return_value=dict(labels)),
             mock.patch.object(uvicorn.Server, "run", run),
         ):
             thread.start()
@@ -103,7 +100,7 @@ def scripted(tmp_path, tiny_model):
 
 
 @pytest.fixture(scope="package")
-def trained(tmp_path_factory, tiny_model, prefect_server):
+def trained(tmp_path_factory, tiny_model):
     """A finished run with a system prompt, whose ONNX engine is kinds@production."""
     needs.program("llama-server")
     folder = tmp_path_factory.mktemp("trained")
@@ -116,9 +113,8 @@ def trained(tmp_path_factory, tiny_model, prefect_server):
         benchmark={"concurrency": []},
         gate={"engine": "onnx-none"},
     )
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, running_locally():
         patch.setenv("TUNELATHE_HOME", str(folder / "home"))
-        patch.setenv("PREFECT_API_URL", prefect_server.api_url)
         project.system, project.store = system, folder / "store"
         project.result = project.run(store=project.store)
     project.id = project.result["run"]

@@ -16,7 +16,7 @@ from tests.support.serving import eventually, user
 from tests.support.stages import run_stage
 from tests.support.templates import calling, tool
 from tunelathe.data.fetch import pin_data
-from tunelathe.data.prepare import prepare
+from tunelathe.data.stored_rows import StoredRows
 from tunelathe.errors import TransientError
 from tunelathe.recipe.data import Data
 from tunelathe.serve.log_places import open_place
@@ -24,6 +24,7 @@ from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.request_log import Entry, RequestLog
 from tunelathe.site.access import Access
 from tunelathe.store.store import open_storage
+from tunelathe.work.kinds import Split
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +39,12 @@ def logged(place, suffix=".requests.jsonl"):
 
 
 def training_rows(source, folder, between=lambda: None):
-    data, found = Data(train=source, holdout=0), []
+    data = Data(train=source, holdout=0)
     work = pin_data(data, Access(), [])
     between()
-    files = run_stage(work, {}, folder)[0].outputs["files"]
-    prepare(files, data, "sft", None, lambda row, _: found.append(row.example))
-    return found
+    files = run_stage(work, {}, folder)[0].outputs
+    rows = run_stage(Split(data=data, objective="sft"), files, folder)[0].outputs["rows"]
+    return list(StoredRows(rows).examples("training"))
 
 
 def said(example):

@@ -78,7 +78,7 @@ def use_every_action(owner, tmp_path):
         upload.discard()
 
 
-def test_the_policy_is_enough_to_run_promote_verify_and_collect(log_in, owner, project, prefect, monkeypatch):
+def test_the_policy_is_enough_to_run_promote_verify_and_collect(log_in, owner, project, local_runner, monkeypatch):
     log_in(POLICY)
     monkeypatch.setenv("TUNELATHE_STORE", STORE)
     owner.create_multipart_upload(Bucket="my-store-bucket", Key="tunelathe/blobs/ab/abandoned")

@@ -52,9 +52,11 @@ def running_locally():
     """Makes the runs of this process do their steps with `LocalRunner`, so that no Prefect server starts."""
 
     def launch(run, _embedded):
-        with run:
-            drive(run, LocalRunner(run))
-        store_report(run.store, run.record)
+        try:
+            with run:
+                drive(run, LocalRunner(run))
+        finally:
+            store_report(run.store, run.record)
 
     with mock.patch("tunelathe.flows.launch.launch", launch), mock.patch("tunelathe.api.EmbeddedServer"):
         yield

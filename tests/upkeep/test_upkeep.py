@@ -29,7 +29,7 @@ def blob_of(store, result, step, output, file):
     return blob_name(store.blobs.listing(steps(result)[step]["outputs"][output])[file]["sha256"])
 
 
-def test_damage_is_named_set_aside_and_made_again(project, prefect, store, home):
+def test_damage_is_named_set_aside_and_made_again(project, local_runner, store, home):
     first = project.run(QUICK)
     assert document("verify")["ok"]
     blob = blob_of(store, first, "model", "model", "model.safetensors")
@@ -49,7 +49,7 @@ def test_damage_is_named_set_aside_and_made_again(project, prefect, store, home)
     assert document("verify")["damaged"] == []
 
 
-def test_a_run_that_meets_a_flipped_byte_mends_it_by_itself(project, prefect, store, home, tmp_path):
+def test_a_run_that_meets_a_flipped_byte_mends_it_by_itself(project, local_runner, store, home, tmp_path):
     expected = steps(project.run(QUICK, store=tmp_path / "other"))["model"]["outputs"]
     first = project.run(QUICK, until="finetune")
     flip_a_byte(store, blob_of(store, first, "adapter", "adapter", "adapter_model.safetensors"))
@@ -63,7 +63,7 @@ def test_a_run_that_meets_a_flipped_byte_mends_it_by_itself(project, prefect, st
     assert document("verify")["damaged"] == []
 
 
-def test_the_cache_and_the_bucket_mend_each_other(project, prefect, bucket, home, tmp_path):
+def test_the_cache_and_the_bucket_mend_each_other(project, local_runner, bucket, home, tmp_path):
     store, first = open_store(bucket), project.run(QUICK, store=bucket, until="finetune")
     expected = steps(project.run(QUICK, store=tmp_path / "other"))["model"]["outputs"]
     flip_a_byte(open_store(home / "cache"), blob_of(store, first, "adapter", "adapter", "adapter_model.safetensors"))
@@ -90,7 +90,7 @@ def test_the_registry_is_mended_and_a_lost_version_is_never_called_whole(tiny_mo
     assert document("verify")["ok"]
 
 
-def test_gc_shows_first_and_keeps_what_is_needed(project, prefect, store, home, tmp_path):
+def test_gc_shows_first_and_keeps_what_is_needed(project, local_runner, store, home, tmp_path):
     promoted, dropped, newest = (project.run(QUICK | {"train.seed": seed}) for seed in range(3))
     command("promote", promoted["run"])
     lost = blob_of(store, dropped, "model", "model", "model.safetensors")
@@ -129,7 +129,7 @@ def test_gc_frees_what_was_abandoned_and_not_what_is_in_use(store, s3_server, ho
     assert store.storage.unfinished() == []
 
 
-def test_gc_keeps_deployed_files_and_live_runs_and_stops_at_damage(project, prefect, tiny_model, tmp_path):
+def test_gc_keeps_deployed_files_and_live_runs_and_stops_at_damage(project, local_runner, tiny_model, tmp_path):
     store, digests = open_store(), []
     for number in range(3):
         recipe = Project(tmp_path / "deployed", tiny_model).recipe
@@ -160,7 +160,7 @@ def failing_writes(monkeypatch, folder, number, *, empty_too):
     monkeypatch.setattr(Path, "write_bytes", failing)
 
 
-def test_gc_frees_a_full_disk_and_still_keeps_writers_out(project, prefect, home, monkeypatch):
+def test_gc_frees_a_full_disk_and_still_keeps_writers_out(project, local_runner, home, monkeypatch):
     project.run(QUICK, until="tokenize")
     failing_writes(monkeypatch, home, errno.ENOSPC, empty_too=False)
     with apart_from_writers(store := open_store()):
@@ -169,7 +169,9 @@ def test_gc_frees_a_full_disk_and_still_keeps_writers_out(project, prefect, home
     assert store.storage.walk("blobs") == store.storage.walk("leases") == {}
 
 
-def test_a_read_only_store_is_read_and_says_when_it_cannot_be_written(project, prefect, home, tmp_path, monkeypatch):
+def test_a_read_only_store_is_read_and_says_when_it_cannot_be_written(
+    project, local_runner, home, tmp_path, monkeypatch
+):
     project.run(QUICK)
     failing_writes(monkeypatch, home / "store", errno.EROFS, empty_too=True)
     assert b"<html" in Path(document("report", "--output", tmp_path / "r.html")["path"]).read_bytes()

@@ -7,18 +7,17 @@ from tunelathe.backends.protocol import Converts, backend_of
 from tunelathe.model_kinds import kind_of
 from tunelathe.model_kinds.base import ModelToScore
 from tunelathe.pipeline.pins import Pins, PlacedEngine
-from tunelathe.pipeline.teachers import labelling_steps, taught_rows, teacher_replies
+from tunelathe.pipeline.teachers import labelling_steps, teacher_replies
 from tunelathe.pipeline.trainings import Chosen, as_chosen, search_steps, training_steps
 from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.machine import Place
 from tunelathe.work.base import is_reached
-from tunelathe.work.kinds import Build, Convert, Fidelity, Load, Merge, Speed, Split
+from tunelathe.work.kinds import Build, Convert, Fidelity, Load, Merge, Speed
 from tunelathe.work.step import (
     BASE,
     BASE_WEIGHTS,
     CHOICE,
-    DATA_FILES,
     DEFAULTS,
     EVAL_COLUMNS,
     FETCH_BASE,
@@ -26,7 +25,6 @@ from tunelathe.work.step import (
     FINETUNE,
     HELD_OUT,
     MERGE,
-    SPLIT,
     TOKENIZE,
     TOKENIZER,
     TRAINING_ROWS,
@@ -50,8 +48,6 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chose
     scores_replies = writes_replies and recipe.holds_out and is_reached("benchmark", until)
     checked = pins.metrics.built_in if scores_replies else []
     steps = [Step(FETCH_DATA, pins.data), *labelling_steps(recipe.data, pins.teachers)]
-    split = Split(data=recipe.data, objective=recipe.train.objective, validation=bool(pins.candidates))
-    steps.append(Step(SPLIT, split, {"files": DATA_FILES} | taught_rows(pins.teachers)))
     steps += pins.metrics.fetching() if scores_replies or (pins.candidates and writes_replies) else ()
     searching = list(search_steps(recipe, pins, chosen or {}, checked))
     after = frozenset([CHOICE] if searching else [])

@@ -6,13 +6,16 @@ from dataclasses import replace
 from tunelathe.files import canonical_json, sha256
 from tunelathe.model_kinds import kind_of
 from tunelathe.pipeline.pins import Candidate, Pins
+from tunelathe.pipeline.teachers import taught_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.search import MODEL, marked, trial_name
-from tunelathe.work.kinds import Finetune, Select, Tokenize, Validate
+from tunelathe.work.kinds import Finetune, Select, Split, Tokenize, Validate
 from tunelathe.work.step import (
     CHOICE,
+    DATA_FILES,
     FETCH_BASE,
     FIRST_CHOICE,
+    SPLIT,
     SPLIT_ROWS,
     TOKENIZE,
     Output,
@@ -42,9 +45,10 @@ def tried_candidates(pins: Pins, chosen: Chosen) -> list[Candidate]:
 def training_steps(
     recipe: Recipe, pins: Pins, subject: Subject, base: StepId, tokens: StepId, checked: list[str]
 ) -> list[Step]:
-    """The steps that fetch a base model, tokenize for it and train it. `checked` are metrics to try on the answers."""
+    """The steps from a base model and the data's files to an adapter. `checked` are metrics to try on the answers."""
     train = recipe.train
     is_search = bool(pins.candidates)
+    split = Split(data=recipe.data, objective=train.objective, validation=is_search)
     tokenize = Tokenize(
         data=recipe.data,
         objective=train.objective,
@@ -59,6 +63,7 @@ def training_steps(
     report = {"report": Output(tokens, "report")}
     return [
         Step(base, pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
+        Step(SPLIT, split, {"files": DATA_FILES} | taught_rows(pins.teachers)),
         Step(tokens, tokenize, rows),
         Step(StepId(subject, "adapter"), Finetune(train=train), reads, pins.finetune, report),
     ]
@@ -76,7 +81,7 @@ def search_steps(recipe: Recipe, pins: Pins, chosen: Chosen, checked: list[str])
         subject, (base, tokens) = Subject("candidate", candidate.name), _shared_steps(candidate, pins.candidates)
         *shared, training = training_steps(*candidate.applied(recipe, pins), subject, base, tokens, checked)
         yield from (step for step in shared if step.id not in made)
-        made |= {base, tokens}
+        made |= {step.id for step in shared}
         steps = [replace(training, optional=True, after=frozenset([FIRST_CHOICE] if candidate.follows else []))]
         steps += _validation_steps(recipe, pins, steps[0], tokens)
         yield from steps
