@@ -27,25 +27,33 @@ _OTHER_SPELLINGS = re.compile(
     r"|(?P<comma>(?![1-9]\d{0,2},\d{3}(?!\d))\d{1,99},\d{1,99})"  # 9,75 and 0,750, but not 1,750
     r")(?![.,]?\d)"
 )
+_FROM_FULL_WIDTH = {ord(character) + 0xFEE0: character for character in "0123456789.-/#"}
 _RESPELLINGS = [
     (re.compile(pattern), spelling)
     for pattern, spelling in (
         ("\u2212", "-"),
         (r"\\[dtcs]frac", r"\\frac"),
-        (r"(?<=\d)(?:\{,\}(?=\d)|,\\[,!](?=\d{3}))", ","),
-        (r"(?<=\d)\\[,!](?=\d{3})", " "),
+        (r"(?<=\d)(?:\{,\}(?=\d)|,\\[,!](?=\d{3})|\uff0c(?=\d{3}(?!\d)))", ","),
+        (r"(?<=\d)(?:\\[,!;: ] ?|~)(?=\d{3})", " "),
         (r"(?<=\d) ?(?:\\over|[/\u2044]) ?(?=\d)", "/"),
         (r"(?<=[A-Za-z}])\^(?:\d|\{\d\})|\^\{?\\circ\}?", ""),  # of a unit, as in cm^2
     )
 ]
 
 # What a model that runs on past its answer begins a question of its own with.
-_NEW_QUESTION = re.compile(
-    r"^[#*\s]{0,9}(?:Q|Question|Problem|Exercise|Instruction|User|Human)(?: \d+)?\**:", re.M | re.I
+_ASKING = r"(?:Q|Question|Problem|Exercise|Instruction|User|Human)(?: \d+)?\**"
+_NEW_QUESTION = re.compile(rf"(?i:^[#* \t]{{0,9}}{_ASKING}:|^[#*]{{1,6}} ?{_ASKING}\s*$)|\b{_ASKING}:", re.M)
+# A line that states a result in words, as a sum's, or as a number alone that begins no list.
+_CONCLUSION = re.compile(
+    r"\b(?:answer|result|so|thus|therefore|hence|(?:it|that|total) (?:is|makes)|in (?:total|all)|altogether|left)\b"
+    r"|\d\)? ?= ?\W?\d|^(?:A:)?(?!\W*1[.)](?!\d))[\W\d]+$",
+    re.I,
 )
 _AFTER_HASHES = re.compile(r"(?<!#)####(?!#)\s*([^\n#]*)")
 _BEFORE_RESULT = re.compile(r"\W*(?:(?:the )?(?:final )?(?:answer|result)(?: is)?\W*)?(?:\\boxed\{)?", re.I)
-_NUMBERED_HEADING = re.compile(r"\W*\d+(?:\.\d+)*[.):]\W+\w")
+_NUMBERED_HEADING = re.compile(
+    r"\W*(?:\d+(?:\.\d+)*[.):]\W+\w|\d(?:\.\d)*(?:[.)]\W*$| +[-\u2013\u2014] +[^\W\d]|\W+[A-Z][a-z]))"
+)
 _WORD = re.compile(r"[^\W\d]{2}")
 
 
@@ -54,12 +62,14 @@ def final_number_of(text: str) -> Fraction | str | None:
 
     A fraction is one number. So is a root, a power or a multiple of pi, which is compared as it is written.
     """
-    text = _up_to_new_question(text)
+    text = _up_to_new_question(text.translate(_FROM_FULL_WIDTH))
     marked = _marked_values(text)
-    # With words after it, a marked number may also be a heading, as in `#### 3 boxes`.
-    alone = [value for value in marked if not _WORD.search(value.string, value.end())]
+    # With words after it, a marked number may be a heading, as in `#### 3 boxes`, unless it ends a problem's working.
+    before, _, after = text.partition("####")
+    ends_working = (re.search(r"\d", before) or "?" in after) and not _BOX.search(after)
+    results = [value for value in marked if ends_working or not _WORD.search(value.string, value.end())]
     boxed = _values("".join(_BOX.findall(text)[-1:]))
-    values = alone[:1] or boxed or marked[:1] or _values(text)
+    values = results[:1] or boxed or marked[:1] or _values(text)
     if not values:
         return None
     if values[-1]["formula"]:
@@ -69,10 +79,15 @@ def final_number_of(text: str) -> Fraction | str | None:
 
 
 def _up_to_new_question(text: str) -> str:
-    """The text before any question that follows a number."""
-    digit = re.search(r"\d", text)
-    question = _NEW_QUESTION.search(text, digit.end()) if digit else None
-    return text[: question.start()] if question else text
+    """The text before any question that follows a result."""
+    start = 0
+    for question in _NEW_QUESTION.finditer(text):
+        part = text[start : question.start()]
+        lines = [line for line in part.splitlines() if re.search(r"\d", line)]
+        if lines and (_marked_values(part) or _BOX.search(part) or _CONCLUSION.search(lines[-1])):
+            return text[: question.start()]
+        start = question.end()
+    return text
 
 
 def _marked_values(text: str) -> list[re.Match[str]]:
