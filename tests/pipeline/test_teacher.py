@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -14,8 +15,12 @@ import tunelathe
 from tests.support.cluster import eventually
 from tests.support.endpoint import endpoint, question
 from tests.support.projects import KINDS, command, document, rows, steps, write_jsonl
+from tunelathe.data.replies import ParsedReply
 from tunelathe.errors import InputError
 from tunelathe.inference.chat import LocalChatModel
+from tunelathe.inference.chat_model import ChatAnswer
+from tunelathe.inference.teacher import TeacherChatModel
+from tunelathe.work.kinds import Teaching
 
 AT_ONCE = 4
 LONG = "Say whether it is a fruit or an animal."
@@ -87,6 +92,25 @@ def test_the_student_learns_neither_a_fence_nor_reasoning(project, prefect, tmp_
     with endpoint(lambda body: 'Let me see.\n</think>\n\n```json\n{"kind": "stone"}\n```') as served:
         project.run(site=teach(project, served), until="tokenize")
     assert {row["messages"][-1]["content"] for row in exported(tmp_path / "labels")} == {'{"kind": "stone"}'}
+
+
+@pytest.mark.parametrize(
+    ("reply", "bare"),
+    [
+        ('Here you go: ```json {"a": 1} ``` Hope it helps', '{"a": 1}'),
+        ("Sure.\n\n```\n[1, 2]\n```\n", "[1, 2]"),
+        ('```json\n{"code": "```py x```"}\n```', '{"code": "```py x```"}'),
+        ('{"a": "```json [1] ```"}', None),
+        ("Use this:\n```python\n[1, 2]\n```", None),
+        ("```\n{ return x; }\n```", None),
+        ("Either\n```json\n[1]\n```\nor\n```json\n[2]\n```", None),
+        ("The file names the package, and npm reads it. " * 5 + '\n```json\n{"name": "a"}\n```', None),
+    ],
+)
+def test_json_is_taught_without_its_fence_and_code_is_left_alone(reply, bare):
+    model = SimpleNamespace(parser=None, defaults=None, answer=lambda *_: [ChatAnswer(ParsedReply(reply), True)])
+    teacher = TeacherChatModel(model, Teaching(system=None, answers=[], weights=None), {})
+    assert teacher.answer([], 512, print)[0].reply == (bare or reply)
 
 
 def test_a_teacher_that_loses_many_rows_stops_the_run_and_says_why(project, prefect):

@@ -14,6 +14,7 @@ from tunelathe.work.base import Answers
 from tunelathe.work.kinds import Teaching
 
 _AROUND_AN_ANSWER = " \t\r\n\"'`*."
+_MOST_AROUND_JSON = 200  # characters. More are an explanation, in which the JSON is only an example.
 
 
 class TeacherChatModel:
@@ -46,7 +47,7 @@ class TeacherChatModel:
 
         That is what the student learns, and what the teacher's own score is of.
         """
-        bare = unfenced(answered.reply)
+        bare = unfenced(answered.reply, _MOST_AROUND_JSON)
         text = self._listed.get(_plain(bare), bare)
         if text == answered.reply:
             return answered

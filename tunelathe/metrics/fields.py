@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from tunelathe.data.fences import only_code_block, unfenced
+from tunelathe.data.fences import unfenced
 
 Path = tuple[str | int, ...]
 Leaves = set[tuple[Path, Any]]
@@ -53,7 +53,7 @@ def leaves_of(text: str) -> Leaves:
 
 def reply_leaves(reply: str) -> Leaves:
     """The leaves of a reply, which may have words around its one fenced block."""
-    return leaves_of(reply) or leaves_of(only_code_block(reply))
+    return leaves_of(unfenced(reply, most_around=len(reply)))
 
 
 def _has_parts(value: Any) -> bool:
