@@ -1,14 +1,15 @@
 import pytest
 import yaml
 
-from tests.support.endpoint import endpoint, question
+from tests.support.endpoint import endpoint, is_control, question
 from tests.support.projects import KINDS, rows, write_jsonl
 
 
 @pytest.fixture
 def big():
     """An endpoint that knows every kind but the plum's."""
-    with endpoint(lambda body: (KINDS | {"plum": "animal"})[question(body).split()[-1]]) as served:
+    kinds = KINDS | {"plum": "animal"}
+    with endpoint(lambda body: "{}" if is_control(body) else kinds[question(body).split()[-1]]) as served:
         yield served
 
 

@@ -8,14 +8,16 @@ import time
 from pathlib import Path
 
 import pytest
+from prefect.states import Failed
 
 import tunelathe
-from tests.support.endpoint import completion, question
+from tests.support.endpoint import completion, is_control, question
 from tests.support.projects import KINDS, rows, write_jsonl
 from tunelathe.errors import InputError, TransientError, TunelatheError
 from tunelathe.inference.chat_model import Question
 from tunelathe.inference.endpoint import open_endpoint
 from tunelathe.site.endpoint import Endpoint
+from tunelathe.tasks.stages import tokenize
 from tunelathe.work.kinds import Generate
 
 pytestmark = pytest.mark.usefixtures("site")
@@ -29,7 +31,7 @@ def _no_waiting(monkeypatch):
 
 
 def kind(body):
-    return KINDS[question(body).split()[-1]]
+    return "{}" if is_control(body) else KINDS[question(body).split()[-1]]
 
 
 def limit(body):
@@ -67,6 +69,29 @@ def thinking(body, text):
     return cut[len(question(body)) % 3] if limit(body) < 3000 else completion(text, reasoning=THOUGHT)
 
 
+def spent(reply, tokens):
+    return reply | {"usage": {"completion_tokens": tokens}}
+
+
+def needing(tokens, cut):
+    """A model that gives `cut(limit)` until it has so many tokens."""
+    return lambda body, text: cut(limit(body)) if limit(body) < tokens else text
+
+
+def opened_in_the_prompt(body, text):
+    if limit(body) > 3000:
+        return f"{THOUGHT}\n</think>\n\n{text}"
+    return completion(" ".join(f"Perhaps {number}." for number in range(limit(body))), "length")
+
+
+def small_context(body, text):
+    said = (
+        "'max_tokens' or 'max_completion_tokens' is too large: 512. This model's maximum context length is 512 tokens "
+        "and your request has 20 input tokens (512 > 512 - 20)."
+    )
+    return (400, {}, said) if body.keys() & {"max_tokens", "max_completion_tokens"} else text
+
+
 def newer_api(body, text):
     if "max_tokens" in body:
         return 400, {}, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
@@ -88,6 +113,32 @@ SPELLINGS = {
     "infinite logprobs": lambda body, text: completion(text) | {"logprobs": [float("-inf")]},
     "long thought": thinking,
     "newer API": newer_api,
+    "thought": lambda body, text: f"<thought>{THOUGHT}</thought>{text}",
+    "thinking": lambda body, text: f"\n<thinking>\n{THOUGHT}\n</thinking>\n{text}",
+    "reasoning": lambda body, text: f"<reasoning>{THOUGHT} </reasoning>{text}",
+    "brackets": lambda body, text: f"[THINK]{THOUGHT}[/THINK]{text}",
+    "two blocks": lambda body, text: f"<think></think><reasoning>{THOUGHT}</reasoning>{text}",
+    "closing tag in the line": lambda body, text: f"{THOUGHT}</think>{text}",
+    "channels": lambda body, text: (
+        f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant<|channel|>final<|message|>{text}<|return|>"
+    ),
+    "only the final channel": lambda body, text: f"<|channel|>final<|message|>{text}",
+    "COMPLETE": lambda body, text: completion(text, "COMPLETE"),
+    "opened in the prompt": opened_in_the_prompt,
+    "small context": small_context,
+    "stop at the limit": needing(3000, lambda most: spent(completion("an"), most)),
+    "no finish_reason at the limit": needing(
+        3000, lambda most: spent({"choices": [{"message": {"content": "an"}}]}, most)
+    ),
+    "stop inside the reasoning": needing(3000, lambda most: f"<think>{THOUGHT}"),
+    "length with no message": needing(3000, lambda most: {"choices": [{"finish_reason": "length", "index": 0}]}),
+    "out of room in a 400": needing(
+        3000,
+        lambda most: (400, {}, "Could not finish the message because max_tokens or model output limit was reached."),
+    ),
+    "under the thinking budget": needing(
+        10_000, lambda most: (400, {}, "`max_tokens` must be greater than `thinking.budget_tokens`.")
+    ),
 }
 PASSING = {
     "broken off": lambda text: completion(text[:2], "error"),
@@ -100,18 +151,46 @@ PASSING = {
     "throttled in a 200": lambda text: (200, {}, {"message": "Slow down.", "code": 429}),
     "timed out in a 200": lambda text: {"error": "The request took too long."},
     "throttled": lambda text: (429, {"Retry-After-Ms": "1"}, "Slow down."),
+    "no key for the ending": lambda text: {"choices": [{"message": {"content": f"{text[:2]}{random.random()}"}}]},
+    "long queue": lambda text: (400, {}, "The queue is too long."),
+    "busy": lambda text: (400, {}, "All context window slots are busy."),
+    "exhausted": lambda text: (200, {}, "The context size pool is exhausted, try later."),
     "down": lambda text: (503, {}, "Down."),
 }
 LASTING = {
     "no credit": (400, {}, "Your balance has run out."),
     "no credit for a long prompt": (400, {}, "This prompt is too long for the credit that is left."),
     "no credit in a 200": (200, {}, {"message": "Pay first.", "code": 402}),
+    "flagged account": (400, {}, "Your account has been flagged for violating our content policy."),
+    "limit out of range": (400, {}, "Invalid max_tokens value: it is too long for the context length."),
     "denied": (403, {}, "Not in this country."),
     "retired": (404, {}, "That model is retired."),
 }
-UNUSABLE = {
+REJECTED = {
     "too long": (400, {}, {"message": "Shorten it.", "code": "context_length_exceeded"}),
+    "too long in a 200": (200, {}, "The prompt is too long."),
     "too large": (413, {}, "No."),
+    "Groq's length": (400, {}, "Please reduce the length of the messages or completion."),
+    "Groq's size": (
+        413,
+        {},
+        {
+            "message": "Request too large for model `m` on tokens per minute (TPM): Limit 6000, Requested 14368. "
+            "Upgrade to Dev Tier today at https://console.groq.com/settings/billing",
+            "code": "rate_limit_exceeded",
+        },
+    ),
+    "OpenAI's size": (429, {}, "Request too large for m on tokens per min (TPM): Limit 30000, Requested 342389."),
+    "DashScope": (400, {}, "Range of input length should be [1, 30720]"),
+    "DeepSeek": (400, {}, "Content Exists Risk"),
+    "OpenRouter": (403, {}, 'm requires moderation on OpenAI. Your input was flagged for "harassment".'),
+    "unheard of": (422, {}, "Nein."),
+}
+EMPTY = {"null": spent(completion(None), 0), "no text": spent(completion(""), 0), "no usage": completion(None)}
+UNUSABLE = {
+    "prohibited": {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]},
+    "unsafe": completion(None, "SAFETY"),
+    "malformed call": completion(None, "MALFORMED_FUNCTION_CALL"),
     "filtered": completion("an", "content_filter"),
     "refused": completion(None, refusal="I will not."),
     "half an emoji": completion("animal \ud83d"),
@@ -157,6 +236,97 @@ def test_an_unusable_reply_costs_only_its_own_row(big, fault):
 
     assert (lost.reply, bool(lost.refusal), kept.reply) == ("", True, "fruit")
     assert (len(stored), len(big.bodies)) == (1, 2)
+
+
+@pytest.mark.parametrize("fault", REJECTED)
+def test_a_rejection_is_the_rows_if_it_comes_again_after_a_control_was_answered(big, fault):
+    stored = {}
+    big.reply = lambda body: REJECTED[fault] if question(body) == TIGER else kind(body)
+
+    lost, kept = ask(big, [TIGER, "Is the pear"], stored, concurrency=1)
+
+    assert (lost.reply, bool(lost.refusal), kept.reply, len(stored)) == ("", True, "fruit", 1)
+    assert list(map(is_control, big.bodies)) == [False, True, False, False]
+
+
+@pytest.mark.parametrize("fault", [*REJECTED.values(), *EMPTY.values()], ids=[*REJECTED, *EMPTY])
+def test_a_rejection_that_passes_costs_no_row(big, fault):
+    big.reply = lambda body: fault if len(big.bodies) == 1 else kind(body)
+    assert texts(ask(big, [TIGER], {})) == ["animal"]
+
+
+@pytest.mark.parametrize("fault", LASTING | REJECTED | EMPTY)
+@pytest.mark.parametrize("first", ["animal", completion("an", "length")], ids=["next row", "more room"])
+def test_whatever_its_words_a_fault_that_every_request_meets_ends_the_run(big, fault, first):
+    stored = {}
+    big.reply = lambda body: first if len(big.bodies) == 1 else (LASTING | REJECTED | EMPTY)[fault]
+    with pytest.raises(InputError, match="Its answers so far are stored"):
+        ask(big, [TIGER, "Is the pear"], stored, concurrency=1)
+    assert len(stored) == (first == "animal")
+
+
+@pytest.mark.parametrize("reply", [*EMPTY.values(), "<think>", f"<think>{THOUGHT}", spent(completion("[THINK]So"), 9)])
+def test_a_row_that_never_gets_an_answer_is_lost_and_not_stored(big, reply):
+    stored = {}
+    big.reply = lambda body: reply if question(body) == TIGER else kind(body)
+    lost, kept = ask(big, [TIGER, "Is the pear"], stored, retries=0)
+    assert (bool(lost.refusal), kept.reply, len(stored)) == (True, "fruit", 1)
+
+
+def test_a_limit_of_the_users_is_lowered_to_what_the_model_has_and_counts_when_reached(big):
+    big.reply = lambda body: small_context(body, "animal")
+    assert texts(ask(big, [TIGER], {}, 512)) == ["animal"]
+
+    big.reply = lambda body: spent(completion("an"), 7)
+    assert [each.stopped for own in (7, 8) for each in ask(big, [TIGER], {}, own)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Some models end their reasoning with </think> and then answer.",
+        "The closing tag is </think>",
+        "Split at `</think>` first.",
+        "Split at the tag (</think>) first.",
+        'Call text.split("</think>")\nand take the last.',
+        "It goes between <think> and\n</think>\nin the reply.",
+        "It ends so:\n```\n</think>\n```",
+        "<verdict>\n<reasoning>It is red.</reasoning>\n</verdict>",
+    ],
+)
+@pytest.mark.parametrize("before", ["", f"<think>{THOUGHT}</think>", f"{THOUGHT}\n</think>\n"])
+def test_an_answer_that_speaks_of_a_tag_stays_whole(big, before, answer):
+    stored = {}
+    big.reply = lambda body: before + answer
+    assert texts(ask(big, [TIGER], stored)) == texts(ask(big, [TIGER], stored)) == [answer]
+
+
+def test_a_reply_that_repeats_itself_gets_more_room_once(big):
+    big.reply = lambda body: completion("and so on " * limit(body), "length")
+    (answered,) = ask(big, [TIGER], {})
+    assert (answered.stopped, list(map(limit, big.bodies))) == (False, [512, 2048])
+
+
+def test_stored_answers_with_no_models_name_are_not_mixed_with_a_named_models(big):
+    stored = {}
+    ask(big, [TIGER, "Is the horse"], stored)
+    stored = dict.fromkeys(stored, completion("stone")["choices"][0])  # as 0.1.0 stored them
+
+    assert texts(ask(big, [TIGER, "Is the horse"], stored)) == ["stone", "stone"]
+    assert texts(ask(big, [TIGER, "Is the horse", "Is the pear"], stored)) == ["animal", "animal", "fruit"]
+
+
+@pytest.mark.parametrize("reply", [lambda body: (503, {}, "Down."), lambda body: time.sleep(0.4) or "late"])
+def test_a_step_does_not_repeat_the_endpoints_own_retries(big, reply):
+    def is_retried(error):
+        return tokenize.retry_condition_fn(None, None, Failed(data=error))
+
+    big.reply = reply
+    with pytest.raises(TransientError) as raised:
+        ask(big, [TIGER], {}, timeout_seconds=0.2, retries=0)
+
+    from_a_pool = TransientError(str(raised.value))
+    assert list(map(is_retried, [raised.value, from_a_pool, TransientError("S3 is away.")])) == [False, False, True]
 
 
 def test_a_400_that_is_not_about_the_row_ends_the_run_and_only_the_rest_is_asked_next_time(big, site):
@@ -254,13 +424,17 @@ def test_any_mix_of_faults_ends_with_the_clean_results_or_the_servers_own_messag
     spellings = {prompt: chance.choice(list(SPELLINGS.values())) for prompt in prompts}
     # Each prompt has its own stream of chances, so that the threads' order changes nothing.
     chances = {prompt: random.Random(chance.random()) for prompt in prompts}
+    lasting = []
     lasting_share, said, stored = chance.choice([0, 0.03]), [], {}
 
     def reply(body):
+        if lasting:
+            return lasting[0]
         own = chances[question(body)]
         if own.random() < lasting_share:
             fault = own.choice(list(LASTING.values()))
             said.append(fault[2] if isinstance(fault[2], str) else fault[2]["message"])
+            lasting.append(fault)
             return fault
         if own.random() < 0.3:
             return own.choice(list(PASSING.values()))(kind(body))

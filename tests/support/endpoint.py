@@ -46,6 +46,11 @@ def question(body):
     return body["messages"][-1]["content"]
 
 
+def is_control(body):
+    """Whether it is the request that follows a rejection, and has no row in it."""
+    return question(body) == "Reply with an empty JSON object."
+
+
 @contextlib.contextmanager
 def endpoint(reply):
     with web_server() as web:

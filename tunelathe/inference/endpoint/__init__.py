@@ -11,7 +11,7 @@ from tunelathe.errors import InputError
 from tunelathe.inference.chat_model import ChatAnswer, Question
 from tunelathe.inference.endpoint.connection import Connection, connect
 from tunelathe.inference.endpoint.message import Completion, wire_messages
-from tunelathe.inference.endpoint.outcome import RowFault
+from tunelathe.inference.endpoint.outcome import Rejected, RowFault
 from tunelathe.inference.endpoint.requester import Request, Requester
 from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate
 from tunelathe.progress import OnProgress, Progress
@@ -48,7 +48,8 @@ class EndpointChatModel:
         found = self._ask_all(distinct, progress, may_reuse=True)
         if self._needs_one_model and len(_models(found)) > 1:
             found |= self._asked_of_todays_model(distinct, found, progress)
-            if len(models := _models(found)) > 1:
+            models = _models(found) - {""}
+            if len(models) > 1:
                 raise InputError(
                     f"{self._endpoint.url} answers with several models ({', '.join(sorted(models))}), so a score "
                     "would be that of none. Set the endpoint's `model` to one of them."
@@ -78,7 +79,7 @@ class EndpointChatModel:
             for future in as_completed(waiting):
                 outcome = found[waiting[future]] = future.result()
                 progress(Progress(done=len(found), total=len(requests), unit="row"))
-                if not (isinstance(outcome, RowFault) and outcome.was_rejected):
+                if not isinstance(outcome, Rejected):
                     self._has_answered = True
                 elif not self._has_answered and len(found) == min(len(requests), _REJECTIONS_BEFORE_ANY_ANSWER):
                     raise InputError(
@@ -94,7 +95,7 @@ class EndpointChatModel:
 
     def _asked_of_todays_model(self, requests: dict[str, Request], found: Found, progress: OnProgress) -> Found:
         """New answers for those that another model gave. Asking for one of them shows which model answers today."""
-        named = {key: each.model for key, each in found.items() if isinstance(each, Completion) and each.model}
+        named = {key: each.model for key, each in found.items() if isinstance(each, Completion)}
         commonest = statistics.mode(named.values())
         first = next(key for key, model in named.items() if model == commonest)
         probe = self._ask_all({first: requests[first]}, progress, may_reuse=False)
@@ -111,4 +112,5 @@ class EndpointChatModel:
 
 
 def _models(found: Found) -> set[str]:
-    return {each.model for each in found.values() if isinstance(each, Completion) and each.model}
+    """An answer with no model's name, as earlier releases stored them, may be any other model's."""
+    return {each.model for each in found.values() if isinstance(each, Completion)}

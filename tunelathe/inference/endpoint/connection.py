@@ -2,6 +2,7 @@
 
 import contextlib
 import email.utils
+import itertools
 import random
 import threading
 import time
@@ -12,9 +13,8 @@ import anyio
 import anyio.from_thread
 import httpx2
 
-from tunelathe.errors import TransientError, UnreachableError
-from tunelathe.inference.endpoint.message import Completion
-from tunelathe.inference.endpoint.outcome import AskAgain, EndOfRun, Outcome, RowFault, outcome_of
+from tunelathe.errors import RETRIES_SPENT, TransientError, UnreachableError
+from tunelathe.inference.endpoint.outcome import AskAgain, EndOfRun, Outcome, Settled, outcome_of
 from tunelathe.site.endpoint import Endpoint
 
 MOST_REPLY_BYTES = 8 * 2**20
@@ -56,10 +56,10 @@ class Connection:
         """Let the requests under way end, and send none again."""
         self._closing.set()
 
-    def send(self, request: dict[str, Any]) -> Completion | RowFault | EndOfRun:
+    def send(self, request: dict[str, Any]) -> Settled:
         """The outcome of a request. A fault that outlasts the endpoint's `retries` is raised."""
         earlier = None
-        for attempt in range(self._endpoint.retries + 1):
+        for attempt in itertools.count():
             exchanged: _Exchanged = self._portal.call(self._exchange, request)
             outcome, headers = exchanged
             if not isinstance(outcome, AskAgain):
@@ -68,13 +68,14 @@ class Connection:
                 return outcome.unconfirmed
             earlier = outcome
             seconds = 0 if outcome.unconfirmed else _wait_seconds(attempt, headers or {})
-            if attempt == self._endpoint.retries or self._closing.wait(seconds):
+            retries = max(self._endpoint.retries, 1 if outcome.unconfirmed else 0)
+            if attempt >= retries or self._closing.wait(seconds):
                 break
         assert earlier is not None
         said = f"{self._endpoint.url} {earlier.reason}"
         if headers is None:
-            raise UnreachableError(said)
-        raise TransientError(f"{said} Its answers so far are stored. Try again, or lower its `concurrency`.")
+            raise UnreachableError(f"{said} {RETRIES_SPENT}")
+        raise TransientError(f"{said} Its answers so far are stored. {RETRIES_SPENT} A lower `concurrency` may help.")
 
     async def _exchange(self, request: dict[str, Any]) -> _Exchanged:
         url = f"{self._endpoint.url}/chat/completions"
@@ -92,7 +93,8 @@ class Connection:
         except httpx2.RequestError as error:
             cause = str(error).rstrip(".") or type(error).__name__
             return AskAgain(f"does not answer ({cause}). Check the endpoint's `url`, and its server."), None
-        return outcome_of(response.status_code, self._redacted(bytes(body))), response.headers
+        limit = request.get("max_completion_tokens") or request.get("max_tokens")
+        return outcome_of(response.status_code, self._redacted(bytes(body)), limit), response.headers
 
     def _redacted(self, body: bytes) -> bytes:
         """A server may quote the key. One that is short enough to be a word is no secret."""

@@ -1,23 +1,33 @@
 """Chat messages as OpenAI's API carries them: the turns that are sent, and the reply in each of its spellings."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tunelathe.data.call_syntax import Call
 from tunelathe.data.values import is_too_deep
-from tunelathe.models.template import REASONING_KEYS, THINK, THINK_END
+from tunelathe.models.template import REASONING_KEYS
 
 _TEXT_PARTS = ("text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
+_OPENING = re.compile(rf"<{_TAG}>|\[THINK\]|<\|channel\|>analysis(?:<\|message\|>)?")
+_FINAL_CHANNEL = r"(?:<\|end\|>\s*)?(?:<\|start\|>assistant)?<\|channel\|>final.{0,40}?<\|message\|>"
+_CLOSING = rf"</{_TAG}>|\[/THINK\]|{_FINAL_CHANNEL}"
+# A tag that is quoted, or that a sentence leads up to or goes on from, is only spoken of.
+_USED_CLOSING = re.compile(
+    rf"(?!(?<=[`'\"*])(?:{_CLOSING})[`'\"*])(?!(?<=[\w,:] )(?:{_CLOSING})(?! *\n))(?:{_CLOSING})(?![.,;)](?!\d))"
+)
+_MOST_BLOCKS = 4
 
 
 class UnusableMessage(Exception):
     """A reply that can be neither scored nor learned. The message says what the endpoint did."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Completion:
     """A reply that the model ended, or that reached the request's limit."""
 
@@ -26,7 +36,7 @@ class Completion:
     calls: list[Call]
     is_cut: bool
     has_reasoned: bool
-    model: str | None = None
+    model: str = ""
     """What the server says that the model is."""
 
     @property
@@ -50,23 +60,37 @@ def read_message(message: dict[str, Any], *, is_cut: bool) -> Completion:
     if refusal:
         raise UnusableMessage(f"refused: {refusal!r:.300}.")
     text = content if isinstance(content, str) else _text_of(content, _TEXT_PARTS)
-    thought, text = _apart_from_reasoning(text)
+    thought, answer = "", text
+    for _ in range(_MOST_BLOCKS):
+        block, answer = _apart_from_reasoning(answer)
+        thought += block
     thoughts = [*(message.get(key) for key in REASONING_KEYS), _text_of(content, _REASONING_PARTS), thought]
     reasoning = next((each.strip() for each in thoughts if each and isinstance(each, str)), "")
     calls = [] if is_cut else _calls_of(message)
     try:
-        json.dumps([text, reasoning, calls], ensure_ascii=False, allow_nan=False).encode()
+        json.dumps([answer, reasoning, calls], ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         raise UnusableMessage("gave a reply that holds half a character, or a NaN.") from None
-    return Completion(text, reasoning, calls, is_cut, has_reasoned=bool(reasoning))
+    return Completion(answer, reasoning, calls, is_cut, has_reasoned=bool(reasoning) or answer != text)
 
 
 def _apart_from_reasoning(text: str) -> tuple[str, str]:
     """The reasoning at a text's start, and the rest. A server's template may have written the opening tag itself."""
-    if THINK_END not in text and not text.lstrip().startswith(THINK):
+    opening = _OPENING.match(text, len(text) - len(text.lstrip()))
+    closing = _USED_CLOSING.search(text)
+    if opening:
+        closing = closing or re.search(_CLOSING, text)
+        if closing is None:
+            return text[opening.end() :], ""
+    elif closing is None or _is_inside_answer(text[: closing.start()]):
         return "", text
-    thought, _, rest = text.partition(THINK_END)
-    return thought.lstrip().removeprefix(THINK), rest.lstrip("\n")
+    thought = _OPENING.sub("", text[: closing.start()], count=1)
+    return thought, text[closing.end() :].lstrip("\n").removesuffix("<|return|>").removesuffix("<|end|>")
+
+
+def _is_inside_answer(before: str) -> bool:
+    """Whether a closing tag ends an element that the answer itself opened, or stands in its code."""
+    return bool(_OPENING.search(before) or before.count("```") % 2)
 
 
 def _text_of(parts: Any, kinds: Sequence[str]) -> str:

@@ -1,9 +1,8 @@
 """Decides what an endpoint's answer is: whole, to be asked again, the row's fault, or the end of the run.
 
-Whatever is not known to be the row's own fault never counts against the row.
+No wording proves that a row is at fault. A rejection counts against it only if the endpoint answers a control request.
 """
 
-import dataclasses
 import json
 import re
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from tunelathe.data.values import TOO_DEEP, is_too_deep
 from tunelathe.inference.endpoint.message import Completion, UnusableMessage, read_message
 
 _SHOWN_CHARACTERS = 300
-_BAD_REQUEST = (400, 413, 422)
+_REJECTING = (400, 403, 422, 451)
 _PASSING = (408, 409, 425, 429)
 _REMEDIES = {
     401: "Check its key.",
@@ -23,27 +22,17 @@ _REMEDIES = {
 }
 
 # How servers spell `finish_reason`. Any other, such as `error` or `abort`, means that the reply broke off.
-_ENDED = ("stop", "tool_calls", "function_call", "tool_use", "end_turn", "stop_sequence", "eos", "eos_token")
+_ENDED = re.compile(r"stop(_sequence)?|tool_(calls?|use)|function_call|end_turn|eos(_token)?|completed?")
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
-_FILTERED = ("content_filter", "refusal", "safety", "sensitive", "recitation", "prohibited_content")
+_WITHHELD = re.compile(r"filter|refusal|safety|sensitive|recitation|prohibited|blocklist|spii|toxic|malformed")
 
-_MAY_PASS = re.compile(r"rate.?limit|too many requests|overloaded|per minute|timed?.?out|took too long|temporar", re.I)
-_ACCOUNT = re.compile(r"insufficient.(quota|funds|balance)|credit|billing|budget|payment|spending", re.I)
-_ROW_IS_AT_FAULT = re.compile(
-    r"context.?(length|size|window|limit)|maximum (model|prompt|input) length|too.long|too many (input )?tokens"
-    r"|(prompt|input|request|payload|entity)( is)? too large|input token count|`inputs` (tokens|must have less)"
-    r"|content.?(filter|policy|management)|moderation|flagged|inappropriate content|invalid_prompt|must alternate",
-    re.I,
+_MAY_PASS = re.compile(
+    r"rate.?limit|too many requests|overloaded|per minute|timed?.?out|took too long|temporar|busy|queue|try.{0,9}later"
 )
-
-
-@dataclass(frozen=True)
-class AskAgain:
-    """A fault that may pass."""
-
-    reason: str
-    unconfirmed: Completion | None = None
-    """A reply that gave no reason for ending. It is whole if it comes a second time."""
+_ACCOUNT = re.compile(r"insufficient.(quota|funds|balance)|credit|billing|budget|payment|spending")
+_MAY_BE_THE_ROW = re.compile(r"context|length|too.l(ong|arge)|token|content|moderation|flagged|prompt")
+_LIMIT_TOO_SMALL = re.compile(r"output limit was reached|max_\w*tokens\W+must be (greater|larger) than.{0,20}budget")
+_LIMIT_TOO_LARGE = re.compile(r"max_\w*tokens\W+(is too large|must be <=)|\d (in|for) the completion|\d output tokens")
 
 
 @dataclass(frozen=True)
@@ -51,8 +40,31 @@ class RowFault:
     """This request can get no usable answer, though others can."""
 
     reason: str
-    was_rejected: bool = False
-    """Whether the server turned the request down, rather than answering it unusably."""
+    is_cut: bool = False
+    """Whether more room may cure it."""
+
+
+@dataclass(frozen=True)
+class Rejected(RowFault):
+    """The server turned the request down. That is the row's fault only once `of_control` finds no other."""
+
+    complaint: str = ""
+    """All that the server said, in lower case. It may name a parameter."""
+    remedy: str = ""
+
+    @property
+    def blames_limit(self) -> bool:
+        """Whether the model has less room for this reply than was asked for."""
+        return bool(_LIMIT_TOO_LARGE.search(self.complaint))
+
+
+@dataclass(frozen=True)
+class AskAgain:
+    """A fault that may pass."""
+
+    reason: str
+    unconfirmed: Completion | RowFault | None = None
+    """What the reply is if it comes a second time."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +72,13 @@ class EndOfRun:
     """A fault that the next request would meet too."""
 
     reason: str
-    complaint: str = ""
-    """All that the server said of a request that it found invalid, in which it may name a parameter."""
 
 
-Outcome = Completion | AskAgain | RowFault | EndOfRun
+Settled = Completion | RowFault | EndOfRun
+Outcome = Settled | AskAgain
 
 
-def outcome_of(status: int, body: bytes) -> Outcome:
+def outcome_of(status: int, body: bytes, limit: int | None) -> Outcome:
     """What a response is. Each `reason` continues a sentence that begins with the endpoint's address."""
     if status >= 300:
         return _of_error(status, _error_in(body))
@@ -88,34 +99,48 @@ def outcome_of(status: int, body: bytes) -> Outcome:
         case {"object": "error"} | {"type": "error"}:
             return _of_error(status, document)
         case {"choices": [dict(choice), *_]}:
-            return of_choice(choice, document.get("model"), _has_reasoned(document))
+            return of_choice(choice, document, limit)
         case {"choices": [] | None}:
             return AskAgain("gave a reply with no choices.")
     return _no_completion()
 
 
-def of_choice(choice: dict[str, Any], model: Any, has_reasoned: bool = False) -> Outcome:
+def of_choice(choice: dict[str, Any], response: dict[str, Any], limit: int | None = None) -> Outcome:
     """What one of a response's `choices` is. A stored answer has the same form, and is judged alike."""
-    given = choice.get("finish_reason", "stop")
-    ending = str(given).lower()
-    if ending in _FILTERED:
-        return RowFault("refused: its content filter.")
+    ending = str(choice.get("finish_reason") or "").lower()
+    if _WITHHELD.search(ending):
+        return RowFault(f"withheld a reply, with the finish_reason {_printable(ending)}.")
     if choice.get("error"):
         return _of_error(200, choice["error"])
-    if given and ending not in (*_ENDED, *_CUT_OFF):
+    if ending and not (_ENDED.fullmatch(ending) or ending in _CUT_OFF):
         return AskAgain(f"broke a reply off, with the finish_reason {ending:.40}.")
-    if not isinstance(choice.get("message"), dict):
+    message = choice.get("message") or {}
+    if not isinstance(message, dict) or ("text" in choice and not message):
         return _no_completion()
+    tokens = _count(response, "usage", "completion_tokens")
+    is_cut = ending in _CUT_OFF or (tokens is not None and tokens == limit)  # some servers say `stop` there too
     try:
-        completion = read_message(choice["message"], is_cut=ending in _CUT_OFF)
+        completion = read_message(message, is_cut=is_cut)
     except UnusableMessage as error:
         return RowFault(str(error))
-    completion = dataclasses.replace(
-        completion,
-        model=_printable(model) if model else None,
-        has_reasoned=has_reasoned or completion.has_reasoned,
-    )
-    return completion if given else AskAgain("gave a reply with no finish_reason.", completion)
+    completion.model = _printable(response.get("model") or "")
+    completion.has_reasoned |= bool(_count(response, "usage", "completion_tokens_details", "reasoning_tokens"))
+    if is_cut:
+        return completion
+    if completion.is_empty and completion.has_reasoned:
+        reason = "gave reasoning, and no answer."
+        return AskAgain(reason, RowFault(reason, is_cut=tokens is None))
+    if completion.is_empty and (tokens == 0 or message.get("content") is None):
+        reason = "gave a reply with nothing in it."
+        return AskAgain(reason, Rejected(reason))
+    return completion if ending else AskAgain("gave a reply with no finish_reason.", completion)
+
+
+def of_control(outcome: Settled) -> EndOfRun | None:
+    """The fault of the endpoint or the account that a request with no row in it has shown."""
+    if isinstance(outcome, Rejected):
+        return EndOfRun(f"{outcome.reason} {outcome.remedy}".strip())
+    return outcome if isinstance(outcome, EndOfRun) else None
 
 
 def _of_error(status: int, error: Any) -> Outcome:
@@ -123,19 +148,22 @@ def _of_error(status: int, error: Any) -> Outcome:
     details = error if isinstance(error, dict) else {"message": error}
     said = _printable(details.get("message") or details.get("detail") or error or "no message").rstrip(".")
     reason = f"answered {status}: {said}."
-    complaint = " ".join(str(details.get(key) or "") for key in ("message", "detail", "code", "type", "param"))
+    complaint = " ".join(str(details.get(key) or "") for key in ("message", "detail", "code", "type", "param")).lower()
     if status < 300:
         codes = (str(details.get(key)) for key in ("code", "status", "status_code"))
         status = next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), status)
-    if status in _REMEDIES:
-        return EndOfRun(f"{reason} {_REMEDIES[status]}")
-    if status in _PASSING or status >= 500 or _MAY_PASS.search(complaint):
+    remedy = _REMEDIES.get(status, "")
+    if _LIMIT_TOO_SMALL.search(complaint):
+        return read_message({}, is_cut=True)
+    if status == 413 or "request too large" in complaint:  # for a rate limit too, which no wait would cure
+        return Rejected(reason, complaint=complaint)
+    if status in _PASSING or status >= 500 or (not remedy and _MAY_PASS.search(complaint)):
         return AskAgain(reason)
-    if _ACCOUNT.search(complaint):
-        return EndOfRun(reason)
-    if status == 413 or _ROW_IS_AT_FAULT.search(complaint):
-        return RowFault(reason, was_rejected=True)
-    return AskAgain(reason) if status < 300 else EndOfRun(reason, complaint if status in _BAD_REQUEST else "")
+    if _ACCOUNT.search(complaint) or (status >= 300 and status not in _REJECTING):
+        return EndOfRun(f"{reason} {remedy}".strip())
+    if status < 300 and not _MAY_BE_THE_ROW.search(complaint):
+        return AskAgain(reason)
+    return Rejected(reason, complaint=complaint, remedy=remedy)
 
 
 def _error_in(body: bytes) -> Any:
@@ -153,12 +181,10 @@ def _error_in(body: bytes) -> Any:
     return body.decode(errors="replace")
 
 
-def _has_reasoned(document: dict[str, Any]) -> bool:
-    """Whether tokens went into reasoning that the reply does not show."""
-    match document:
-        case {"usage": {"completion_tokens_details": {"reasoning_tokens": int(tokens)}}}:
-            return tokens > 0
-    return False
+def _count(value: Any, *path: str) -> int | None:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, int) else None
 
 
 def _no_completion() -> EndOfRun:

@@ -6,13 +6,15 @@ from tunelathe.errors import InputError
 from tunelathe.files import canonical_json, sha256
 from tunelathe.inference.endpoint.connection import Connection
 from tunelathe.inference.endpoint.message import Completion
-from tunelathe.inference.endpoint.outcome import EndOfRun, RowFault, of_choice
+from tunelathe.inference.endpoint.outcome import EndOfRun, Rejected, RowFault, Settled, of_choice, of_control
 from tunelathe.site.endpoint import Endpoint
 from tunelathe.work.base import Answers
 
 _LIMIT, _NEWER_LIMIT = "max_tokens", "max_completion_tokens"
 _MORE_ROOM = (2048, 8192, 32768)
-_MOST_ROOM_WITHOUT_REASONING = 2048  # a small model that repeats itself would fill any limit
+_REPEATED_CHARACTERS = 200
+# Some servers take a `response_format` only with a prompt that names JSON.
+_CONTROL = {"messages": [{"role": "user", "content": "Reply with an empty JSON object."}]}
 _SHOWN_CHARACTERS = 80
 
 Request = dict[str, Any]
@@ -40,19 +42,19 @@ class Requester:
 
     def ask(self, request: Request) -> Completion | RowFault:
         """Ask the endpoint, and store the answer if it is whole."""
-        outcome = self._send(request)
+        outcome = self._checked(request)
         key = self.key(request)
-        if self._may_grow and isinstance(outcome, Completion) and outcome.is_cut:
+        if self._may_grow and not isinstance(outcome, EndOfRun) and outcome.is_cut:
             outcome = self._with_more_room(request, outcome)
             key = self.key(request, "more room")
         if isinstance(outcome, EndOfRun):
-            which = f" It was asked {_shown(request)}." if outcome.complaint else ""
-            raise InputError(f"{self._endpoint.url} {outcome.reason}{which} Its answers so far are stored.")
+            raise InputError(f"{self._endpoint.url} {outcome.reason} Its answers so far are stored.")
         if isinstance(outcome, Completion):
             if _is_all_reasoning(outcome):
+                prompt = str(request["messages"][-1].get("content"))[:_SHOWN_CHARACTERS]
                 raise InputError(
                     f"{self._endpoint.url} spent a reply's whole limit on reasoning, and gave no answer to "
-                    f"{_shown(request)}. Raise `max_new_tokens`, or have it reason less by its `options`."
+                    f"{prompt!r}. Raise `max_new_tokens`, or have it reason less by its `options`."
                 )
             self._answers[key] = outcome.as_stored()
         return outcome
@@ -60,29 +62,42 @@ class Requester:
     def _stored(self, key: str) -> Completion | None:
         """A stored answer, if it is whole. Earlier releases stored fragments too."""
         choice = self._answers.get(key)
-        outcome = of_choice(choice, choice.get("model")) if choice else None
+        outcome = of_choice(choice, choice) if choice else None
         return outcome if isinstance(outcome, Completion) and not _is_all_reasoning(outcome) else None
 
-    def _with_more_room(self, request: Request, cut: Completion) -> Completion | RowFault | EndOfRun:
+    def _with_more_room(self, request: Request, cut: Completion | RowFault) -> Settled:
         """Ask again until the reply ends. It stays cut off if the model has no more room to give."""
         for room in _MORE_ROOM:
-            if room > _MOST_ROOM_WITHOUT_REASONING and not (cut.has_reasoned or cut.is_empty):
+            outcome = self._checked(request, {_LIMIT: room})
+            if isinstance(outcome, Rejected):
                 break
-            outcome = self._send(request | {_LIMIT: room})
-            if _refuses_room(outcome):
-                break
-            if not (isinstance(outcome, Completion) and outcome.is_cut):
+            if isinstance(outcome, EndOfRun) or not outcome.is_cut or _repeats_itself(outcome):
                 return outcome
             cut = outcome
         return cut
 
-    def _send(self, request: Request) -> Completion | RowFault | EndOfRun:
+    def _checked(self, request: Request, more_room: Request | None = None) -> Settled:
+        """Send a request. A rejection stands only if it comes again after a control request was answered."""
+        sent = request | (more_room or {})
+        outcome = self._send(sent)
+        if isinstance(outcome, Rejected) and outcome.blames_limit:
+            if more_room:
+                return outcome
+            # With no limit, a server gives the room that the prompt leaves.
+            request = sent = {name: value for name, value in request.items() if name not in (_LIMIT, _NEWER_LIMIT)}
+            outcome = self._send(sent)
+        if not isinstance(outcome, Rejected):
+            return outcome
+        return of_control(self._send(request | _CONTROL)) or self._send(sent)
+
+    def _send(self, request: Request) -> Settled:
         """Send a request, without any parameter of ours that the server turns down."""
         while True:
             sent = self._respelt(request)
             outcome = self._connection.send(sent)
-            complaint = outcome.complaint.lower() if isinstance(outcome, EndOfRun) else ""
-            refused = {name for name in sent.keys() - self._endpoint.options if _is_refused(name, complaint)}
+            if not isinstance(outcome, Rejected) or outcome.blames_limit:
+                return outcome
+            refused = {name for name in sent.keys() - self._endpoint.options if _is_refused(name, outcome.complaint)}
             if not refused:
                 return outcome
             self._refused.update(refused)
@@ -97,24 +112,16 @@ class Requester:
 def _is_refused(parameter: str, complaint: str) -> bool:
     """Whether the complaint is about a parameter that reasoning models do not take."""
     if parameter == _LIMIT:
-        return (
-            _LIMIT in complaint
-            and "too large" not in complaint
-            and (_NEWER_LIMIT in complaint or "support" in complaint)
-        )
+        return _LIMIT in complaint and (_NEWER_LIMIT in complaint or "support" in complaint)
     return parameter == "temperature" and parameter in complaint
 
 
-def _refuses_room(outcome: Completion | RowFault | EndOfRun) -> bool:
-    """Whether a request that differs from an answered one only by its limit was turned down for that."""
-    if isinstance(outcome, EndOfRun):
-        return "token" in outcome.complaint.lower()
-    return isinstance(outcome, RowFault) and outcome.was_rejected
+def _repeats_itself(cut: Completion | RowFault) -> bool:
+    """Whether a reply would fill any limit. Any other may be reasoning, whose opening tag was in the prompt."""
+    if isinstance(cut, RowFault) or cut.has_reasoned or cut.is_empty:
+        return False
+    return cut.content.count(cut.content[-_REPEATED_CHARACTERS:]) > 2
 
 
 def _is_all_reasoning(completion: Completion) -> bool:
     return completion.is_cut and completion.is_empty
-
-
-def _shown(request: Request) -> str:
-    return repr(str(request["messages"][-1].get("content"))[:_SHOWN_CHARACTERS])
