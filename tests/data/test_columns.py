@@ -209,3 +209,44 @@ def test_a_rows_own_mask_is_honoured_or_stops_the_run(rows, name, off):
 
 def test_a_parcels_weight_is_no_mask(table):
     assert len(table("prompt,response,weight\np,r,0\nq,s,2.5\n").rows) == 2
+
+
+@pytest.mark.parametrize("objective", [None, "sft"])
+@pytest.mark.parametrize("name", ["labeler", "Target date", "class_confidence", "predicted_label", "classroom"])
+def test_a_name_that_only_holds_a_class_word_is_not_the_response(rows, name, objective):
+    values = [{"text": text, name: str(number)} for number, (text, _) in enumerate(TICKETS)]
+    with pytest.raises(InputError, match=f"`columns: {{prompt: text, response: {name}}}`.*objective: pt"):
+        rows(*values, objective=objective)
+    with pytest.raises(InputError, match="response: queue"):
+        rows(*(row | {"queue": queue} for row, (_, queue) in zip(values, TICKETS, strict=True)), objective=objective)
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second"),
+    [
+        ("user,问题,answer", "王小明,水壶漏水了。", "李娜,我的订单在哪里"),
+        ("User,Complaint,Response", "Ann Marie van Berg,The kettle leaks.", "José María de la Cruz,Where is it?"),
+        ("Problem,Details,Solution", "My kettle is broken.,It leaks at the base.", "Where is it?,I paid in May."),
+        ("Problem,What happened,Solution", "Kettle leaks at base,It drips all day.", "Late order,I paid in May."),
+    ],
+)
+def test_a_second_text_is_not_dropped_in_silence(table, header, first, second):
+    text = f"{header}\n{first},returns\n{second},shipping\n"
+    prompt, rival, _ = header.split(",")
+    with pytest.raises(InputError, match=f"{{prompt: {rival}}}.*{{prompt: {prompt}, input: {rival}}}"):
+        table(text)
+    assert table(text, columns={"prompt": prompt, "input": rival}).texts[0] == [first.replace(",", "\n"), "returns"]
+
+
+@pytest.mark.parametrize("header", ["user,notes,response", "question,reasoning,answer"])
+def test_a_whole_question_has_no_rival_of_another_name(table, header):
+    assert table(f"{header}\nWhen is it?,It was in the table.,Noon.\n").texts == [["When is it?", "Noon."]]
+
+
+def test_verdicts_beside_a_label_are_not_taken_for_answers(table):
+    text = "input,label,answer\nIt leaks.,returns,accept\nIt is late.,returns,reject\n"
+    with pytest.raises(InputError, match=r"a verdict on 'label'.*{response: label}.*{response: answer}"):
+        table(text)
+    found = table(text, columns={"response": "label"})
+    assert (found.texts, found.rejected) == ([["It leaks.", "returns"]], {3: "its annotator rejected it"})
+    assert [row[1] for row in table(text, columns={"response": "answer"}).texts] == ["accept", "reject"]

@@ -35,16 +35,20 @@ def read_annotated(row: dict[str, Any], given: Columns, *, with_answer: bool) ->
     if isinstance(data, dict) and not with_answer and not has_usual_column(row, "messages", "prompt", "input", "text"):
         return Annotated(row | data, _labelled_text(data, None)) if is_task or "text" in data else Annotated(row, {})
     verdict = _verdict_column(row)
-    is_wanted = verdict and column_key(verdict) in map(column_key, given.names)
-    if verdict and with_answer and not is_wanted and str(row[verdict]).strip().lower() in _VERDICTS:
-        return _prodigy(row, verdict)
-    return Annotated(row, {})
+    if not (verdict and with_answer and is_verdict(row[verdict])) or "answer" in map(column_key, given.names):
+        return Annotated(row, {})
+    # With none of these signs, accept and reject may as well be the answers.
+    is_export = has_usual_column(row, "text") or not _PRODIGY_KEYS.isdisjoint(row) or given.says("response")
+    return _prodigy(row, verdict) if is_export else Annotated(row, {})
+
+
+def is_verdict(value: Any) -> bool:
+    return str(value).strip().lower() in _VERDICTS
 
 
 def _verdict_column(row: dict[str, Any]) -> str | None:
     names = {column_key(name): name for name in row}
-    is_judged = "text" in names and not names.keys().isdisjoint({"label", "accept", "spans"})
-    return names.get("answer") if is_judged or not _PRODIGY_KEYS.isdisjoint(names) else None
+    return None if names.keys().isdisjoint({"label", "accept", "spans", *_PRODIGY_KEYS}) else names.get("answer")
 
 
 def _prodigy(row: dict[str, Any], verdict: str) -> Annotated:
@@ -53,11 +57,12 @@ def _prodigy(row: dict[str, Any], verdict: str) -> Annotated:
         raise PassedOverError(reason)
     row = {name: value for name, value in row.items() if name != verdict}
     names = {column_key(name): name for name in row}
-    if has_usual_column(row, "response", "messages", "chosen") or "text" not in names:
+    if has_usual_column(row, "response", "messages", "chosen"):
         return Annotated(row, {})
+    prompt = {"prompt": names["text"]} if "text" in names else {}
     if isinstance(row.get("accept"), list):
-        return Annotated(row | {"accept": _only(row["accept"])}, {"prompt": names["text"], "response": "accept"})
-    return Annotated(row, {"prompt": names["text"], "response": names["label"]} if "label" in names else {})
+        return Annotated(row | {"accept": _only(row["accept"])}, prompt | {"response": "accept"})
+    return Annotated(row, prompt | {"response": names["label"]} if "label" in names else {})
 
 
 def _label_studio(row: dict[str, Any], data: dict[str, Any], annotations: list[Any], given: Columns) -> Annotated:

@@ -3,11 +3,11 @@
 import functools
 import itertools
 import re
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tunelathe.data.annotations import is_verdict
 from tunelathe.data.cells import CellFinder
 from tunelathe.data.column_names import column_key
 from tunelathe.data.columns import ColumnMap
@@ -23,10 +23,14 @@ _ROWS_LOOKED_AT = 2000
 _ROWS_TRIED = 20
 _CHARACTERS_KEPT = 1000
 _LONGEST_CLASS = 60
-_CLASS_NAME = re.compile("label|categor|intent|class|sentiment|topic|target")
+_CLASS_WORD = re.compile("label|categor|intent|class|sentiment|topic|target")
+_CLASS_NAME = re.compile(r"(gold_|true_)?((label|intent|sentiment|topic|target)s?|category|class)(_?(name|text))?")
 _TEXT_NAME = re.compile(r"(.*_)?(text|message|body|content|comment|description|utterance|sentence|tweet|post|review)")
-_MAIN_TEXTS = ("text", "message", "body", "content", "description")
+_MAIN_TEXTS = ("text", "message", "body", "content", "description", "detail", "details", "passage")
 _NAME = re.compile(r"\s*[^\s?!:。]{1,40}(\s[^\s?!:。]{1,20})?(?<!\.)\s*")  # one or two words that are no sentence
+_HEADING = re.compile(r"[^?!。\uff1f\uff01]{1,60}(?<!\.)")  # or a person's name, in any script
+_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, whose every character counts as a word
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 _LEAST_WORDS_OF_PROSE = 3
 _PRE_TRAINING = "To pre-train on the text instead, set train.objective: pt."
 
@@ -49,6 +53,7 @@ def settle_columns(
     with looking_at(paths, source) as rows:
         top = FirstRows(rows, source, with_answers=with_answers)
         _check_prompt(top)
+        _check_verdicts(top)
         _check_system(top, has_default=has_default, is_only_use=is_only_use)
         return _with_class(top, objective, notices)
 
@@ -61,7 +66,7 @@ class FirstRows:
         self.name = ""
         self.mapping: ColumnMap | None = None
         """Of the first row that has one."""
-        self._first: dict[str, Any] = {}
+        self.first: dict[str, Any] = {}
         self._rest = itertools.islice(rows, min(_ROWS_LOOKED_AT, source.max_samples or _ROWS_LOOKED_AT))
         finder = CellFinder(source.columns, source.shape, with_answers=with_answers, for_training=False)
         for name, line, row in itertools.islice(self._rest, _ROWS_TRIED):
@@ -71,13 +76,17 @@ class FirstRows:
                 continue
             if self.mapping:
                 self.name = name
-                self._first = row
+                self.first = row
                 break
 
     @property
     def names(self) -> dict[str, str]:
         """The columns, by their keys."""
-        return {column_key(name): name for name in self._first}
+        return {column_key(name): name for name in self.first}
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        return self.mapping.unused if self.mapping else ()
 
     def values(self, column: str) -> list[Any]:
         """A column's cells that are not empty."""
@@ -93,7 +102,7 @@ class FirstRows:
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
         """Without what would fill memory: texts are cut, and objects and lists are emptied."""
-        rows = itertools.chain([self._first], (row for _, _, row in self._rest if type(row) is dict))
+        rows = itertools.chain([self.first], (row for _, _, row in self._rest if type(row) is dict))
         return [{name: _shortened(value) for name, value in row.items()} for row in rows]
 
 
@@ -106,34 +115,68 @@ def _shortened(value: Any) -> Any:
 def _check_prompt(top: FirstRows) -> None:
     """Refuse a prompt that may be an author's name or a heading, where another column may hold the text."""
     prompt = top.guessed("prompt")
-    if not (prompt and top.mapping) or column_key(prompt) in ("prompt", "text"):
+    if not prompt or column_key(prompt) in ("prompt", "text"):
         return
-    may_be_author = column_key(prompt) == "user" and "assistant" not in top.names
-    given_input = top.guessed("input")
-    if may_be_author:
-        others = [name for name in (*top.mapping.unused, given_input) if name and "reply" not in column_key(name)]
-    else:
-        others = [] if given_input else [name for name in top.mapping.unused if column_key(name) in _MAIN_TEXTS]
-    rivals = [name for name in others if _may_be_the_text(top, name, prompt, may_be_author=may_be_author)]
+    rivals = [name for name in _rivals(top, prompt) if not _holds(top, name, prompt)]
     if rivals:
         readings = " or ".join(f"`columns: {{prompt: {name}}}`" for name in (*rivals[:4], prompt))
         raise InputError(
-            f"In {top.name}, either '{rivals[0]}' or '{prompt}' could be the prompt. Give the source {readings}."
+            f"In {top.name}, either '{rivals[0]}' or '{prompt}' could be the prompt. Give the source {readings}, "
+            f"or `columns: {{prompt: {prompt}, input: {rivals[0]}}}` for both."
         )
 
 
-def _may_be_the_text(top: FirstRows, rival: str, prompt: str, *, may_be_author: bool) -> bool:
-    texts = top.texts(rival)
-    prompts = top.texts(prompt)
-    holding = sum(str(row.get(prompt)).strip() in str(row.get(rival)) for row in top.rows)
-    if not (texts and prompts) or 2 * holding > len(top.rows):  # many sets keep the whole example as a `text` too
-        return False
-    is_called_text = _TEXT_NAME.fullmatch(column_key(rival)) is not None
-    if may_be_author and is_called_text:
-        return True
-    says_little = _are_names(prompts) or (len(set(prompts)) == 1 and len(set(texts)) > 1)
-    is_prose = statistics.median(len(text.split()) for text in texts) >= _LEAST_WORDS_OF_PROSE
-    return says_little and is_prose
+def _rivals(top: FirstRows, prompt: str) -> Iterator[str]:
+    """The other columns that may hold what is asked."""
+    may_be_author = column_key(prompt) == "user" and "assistant" not in top.names
+    given_input = top.guessed("input")
+    if given_input and not may_be_author:
+        return
+    names = list(top.first)
+    response = top.guessed("response")
+    between = names[names.index(prompt) : names.index(response)] if prompt in names and response in names else []
+    for name in filter(None, (*top.unused, given_input)):
+        key = column_key(name).removeprefix(f"{column_key(prompt)}_")
+        if "reply" in key:
+            is_rival = False
+        elif may_be_author and _TEXT_NAME.fullmatch(key):
+            is_rival = bool(top.texts(name))
+        elif key in _MAIN_TEXTS:
+            is_rival = _is_prose(top.texts(name))
+        else:
+            is_rival = (may_be_author or name in between) and _is_prose(top.texts(name)) and _says_little(top, prompt)
+        if is_rival:
+            yield name
+
+
+def _holds(top: FirstRows, column: str, prompt: str) -> bool:
+    """Whether a column repeats the prompt, as many sets keep the whole example as a `text` too."""
+    return _mostly([str(row.get(prompt)).strip()[:100] in str(row.get(column)) for row in top.rows])
+
+
+def _is_prose(texts: list[str]) -> bool:
+    return _mostly([len(_WORD.findall(text)) >= _LEAST_WORDS_OF_PROSE for text in texts])
+
+
+def _says_little(top: FirstRows, column: str) -> bool:
+    texts = top.texts(column)
+    is_constant = len(texts) > 1 and len(set(texts)) == 1
+    return is_constant or _mostly([_HEADING.fullmatch(text.strip()) for text in texts])
+
+
+def _mostly(findings: list[Any]) -> bool:
+    return 2 * sum(map(bool, findings)) > len(findings)
+
+
+def _check_verdicts(top: FirstRows) -> None:
+    """Refuse an `answer` that may only say whether an annotator accepted the row's `label`."""
+    answer = top.guessed("response")
+    label = top.names.get("label")
+    if answer and label and column_key(answer) == "answer" and _mostly(list(map(is_verdict, top.values(answer)))):
+        raise InputError(
+            f"In {top.name}, '{answer}' could be the response, or a verdict on '{label}'. Give the source "
+            f"`columns: {{response: {label}}}` to learn from the accepted rows, or `columns: {{response: {answer}}}`."
+        )
 
 
 def _check_system(top: FirstRows, *, has_default: bool, is_only_use: bool) -> None:
@@ -145,16 +188,13 @@ def _check_system(top: FirstRows, *, has_default: bool, is_only_use: bool) -> No
     if not texts:
         return
     is_in_every_row = bool(top.source.system) and is_only_use and len(texts) == len(top.rows)
-    if is_in_every_row or (column_key(column) == "system" and _are_names(texts)):
+    holds_names = column_key(column) == "system" and _mostly(list(map(_NAME.fullmatch, texts)))
+    if is_in_every_row or holds_names:
         other = "`system`" if top.source.system else "the model's default"
         raise InputError(
             f"In {top.name}, both the column '{column}' and {other} could give the system prompt. Give the source "
             f"`columns: {{system: false}}` to ignore the column, or `columns: {{system: {column}}}` to use it."
         )
-
-
-def _are_names(texts: list[str]) -> bool:
-    return 2 * sum(_NAME.fullmatch(text) is not None for text in texts) > len(texts)
 
 
 def _with_class(top: FirstRows, objective: Objective | None, notices: list[str]) -> Source:
@@ -166,18 +206,20 @@ def _with_class(top: FirstRows, objective: Objective | None, notices: list[str])
     _refuse_single_messages(top)
     if objective not in (None, "sft"):
         return source
-    repeating = [name for name in top.mapping.unused if _may_be_class(top, name)]
-    named = [name for name in repeating if _CLASS_NAME.search(column_key(name))]
-    classes = named or repeating
+    classes = [name for name in top.unused if _may_be_class(top, name)]
     if not classes:
         return source
+    # A name such as `labeler` or `predicted_label` makes a column a rival, but never the response.
+    hinted = [name for name in classes if _CLASS_WORD.search(column_key(name))]
+    is_named = len(hinted) == 1 and _CLASS_NAME.fullmatch(column_key(hinted[0]))
+    classes = hinted if is_named else list(dict.fromkeys(hinted + classes))
     readings = " or ".join(f"`columns: {{prompt: {text}, response: {name}}}`" for name in classes[:6])
-    if len(classes) > 1 or (objective and not named):
+    if not is_named and (objective or hinted or len(classes) > 1):
         raise InputError(
-            f"{top.name} has a text and a short, repeating {' and '.join(map(repr, classes[:6]))}. "
+            f"{top.name} has a text, and {' or '.join(map(repr, classes[:6]))} may be its class. "
             f"To learn an answer from the text, give the source {readings}. {_PRE_TRAINING}"
         )
-    training = "" if named else f" To train it so, give the source {readings}."
+    training = "" if is_named else f" To train it so, give the source {readings}."
     notices.append(
         f"{top.name} is read with '{text}' as the prompt and '{classes[0]}' as the response.{training} {_PRE_TRAINING}"
     )
@@ -201,4 +243,4 @@ def _may_be_class(top: FirstRows, column: str) -> bool:
     is_short = all(isinstance(each, str | int | float) and len(str(each)) <= _LONGEST_CLASS for each in values)
     if not (values and is_short) or is_split_name(column):
         return False
-    return bool(_CLASS_NAME.search(column_key(column))) or 1 < len(set(values)) <= 2 * len(values) / 3
+    return bool(_CLASS_WORD.search(column_key(column))) or 1 < len(set(values)) <= 2 * len(values) / 3
