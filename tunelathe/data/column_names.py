@@ -98,6 +98,19 @@ def nested_paths(value: Any, path: str = "") -> Iterator[str]:
         yield path
 
 
+def nested_cells(row: dict[str, Any], names: Iterable[str], path: str = "") -> Iterator[tuple[str, str, Any]]:
+    """The path, the key and the value of each of these cells. An object, even as JSON text, gives its own instead."""
+    for name in names:
+        value = row[name]
+        if not path and type(value) is str and value.startswith('{"'):
+            with contextlib.suppress(RowError):
+                value = structure(value, "")
+        if isinstance(value, dict):
+            yield from nested_cells(value, value, f"{path}{name}.")
+        else:
+            yield f"{path}{name}", name, value
+
+
 def listed(names: Iterable[Any]) -> str:
     """The first names, for a message."""
     return ", ".join(repr(str(name)[:60]) for name in itertools.islice(names, 12)) or "(none)"
