@@ -250,3 +250,83 @@ def test_verdicts_beside_a_label_are_not_taken_for_answers(table):
     found = table(text, columns={"response": "label"})
     assert (found.texts, found.rejected) == ([["It leaks.", "returns"]], {3: "its annotator rejected it"})
     assert [row[1] for row in table(text, columns={"response": "answer"}).texts] == ["accept", "reject"]
+
+
+@pytest.mark.parametrize(
+    ("name", "training", "held_out"),
+    [
+        ("split", "train_sft", "test_sft"),
+        ("split", "", "test"),
+        ("split", None, "validation_matched"),
+        ("splits", ["train"], ["test"]),
+        ("fold", "train", "test"),
+        ("fold", 3, "test"),
+        ("is_test", False, True),
+        ("Is Holdout", "", "yes"),
+        ("is_train", 1, 0),
+        ("extra_info", {"split": "train"}, {"split": "test"}),
+        ("info", "{}", json.dumps({"origin": {"is_test": True}})),
+    ],
+)
+def test_each_spelling_of_a_split_holds_its_rows_out(rows, name, training, held_out):
+    found = rows(*split_rows(training, held_out, training, name=name), data={"holdout": 0.99})
+    assert [row.is_held_out for row in found.rows] == [False, True, False]
+
+
+def test_only_the_held_out_rows_need_have_the_key(rows):
+    found = rows(*split_rows(*[""] * 30, name="note"), *split_rows("test"))
+    assert [row.example.line for row in found.rows if row.is_held_out] == [31]
+
+
+def test_a_flag_that_has_two_readings_is_asked_about_and_flags_add_up(rows):
+    flags = [(0, 0), (1, 0), (0, 1)]
+    values = [{"prompt": "p", "response": "r", "is_valid": valid, "is_test": test} for valid, test in flags]
+    with pytest.raises(InputError, match=r"{split: is_valid}.*{weight: is_valid}"):
+        rows(*values)
+    assert [row.is_held_out for row in rows(*values, columns={"split": "is_valid"}).rows] == [False, True, True]
+    assert [example.line for example in rows(*values, columns={"weight": "is_valid"}).examples] == [2]
+
+
+def test_a_split_is_chosen_by_its_whole_name_or_its_kind(rows):
+    values = split_rows("train_sft", "train_gen", "test_sft")
+    assert [len(rows(*values, split=name).rows) for name in ("train_sft", "train")] == [1, 2]
+
+
+def test_where_a_row_came_from_is_no_split(rows):
+    assert not any(row.is_held_out for row in rows(*split_rows("alpaca", "unit_test", name="dataset")).rows)
+
+
+@pytest.mark.parametrize(
+    ("on", "off"),
+    [
+        ({"should_train": True}, {"should_train": False}),
+        ({"doNotTrain": 0}, {"doNotTrain": 1}),
+        ({"metadata": {}}, {"metadata": {"weight": 0}}),
+        ({"extra": '{"sample_weight": 1}'}, {"extra": '{"sample_weight": 0}'}),
+    ],
+)
+@pytest.mark.parametrize("row", [{"messages": [ASK, SAID]}, {"prompt": "p", "response": "r"}])
+def test_a_flag_of_any_spelling_or_depth_masks_its_row(rows, row, on, off):
+    found = rows(row | on, row | off)
+    assert (len(found.rows), list(found.rejected), found.report["problems"]) == (1, [2], [])
+
+
+@pytest.mark.parametrize("name", ["only_last_turn_loss", "train_on_last_turn_only", "mask_history"])
+def test_a_row_may_train_only_its_last_reply(rows, name):
+    found = rows(*({"messages": [ASK, SAID] * 2, name: flag} for flag in (True, False)))
+    assert [[turn.get("weight") for turn in row.messages[1::2]] for row in found.examples] == [[0, None], [None, None]]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"train_on_turns": [1]}, {"roles_to_train": "all"}, {"metadata": {"weight": 0.5}}, {"keep_loss_off": True}],
+)
+def test_a_rows_key_that_speaks_of_training_unclearly_stops_the_run(rows, extra):
+    row = {"messages": [ASK, SAID]} | extra
+    with pytest.raises(InputError, match=r"line 1 has .* speaks of training.*`weight: 0`.*weight: false"):
+        rows(row)
+    assert len(rows(row, columns={"weight": False}).rows) == 1
+
+
+def test_facts_about_training_are_no_masks(rows):
+    assert len(rows({"messages": [ASK, SAID], "loss": 1.7, "training_date": "May", "constraints": [1]}).rows) == 1

@@ -7,6 +7,8 @@ import pytest
 from tests.support.data import read
 from tests.support.projects import write_jsonl
 from tests.support.templates import tool
+from tunelathe.data.shapes import Shaper
+from tunelathe.recipe.data import Source
 
 BRIEF = {"role": "system", "content": "Be brief."}
 ASK = {"role": "user", "content": "When is the ferry?"}
@@ -140,3 +142,95 @@ def test_an_annotation_that_has_two_readings_is_not_guessed(rows):
     both["result"].append({"from_name": "draft", "type": "textarea", "value": {"text": ["Send it back."]}})
     assert "any of 'queue', 'draft' could be the response" in rows(task(both)).rejected[1]
     assert rows(task(both), columns={"response": "draft"}).texts == [["The kettle leaks.", "Send it back."]]
+
+
+@pytest.mark.parametrize("written", [lambda value: value, json.dumps], ids=["objects", "text"])
+@pytest.mark.parametrize(
+    "fragment",
+    [
+        completion("abort"),
+        completion("a reason of next year"),
+        {"candidates": [{"content": {"role": "model", "parts": [{"text": "No"}]}, "finishReason": "RECITATION"}]},
+        {"candidates": [{"finishReason": "RECITATION"}]},
+        {"promptFeedback": {"blockReason": "SAFETY"}},
+        {"model": "large", "message": SAID, "done": False},
+        {"model": "large", "response": "No", "done": False},
+        {"type": "ai", "content": "No", "response_metadata": {"finish_reason": "length"}},
+    ],
+)
+def test_only_known_endings_are_whole(rows, fragment, written):
+    matched = {"choices": [{"message": SAID, "finish_reason": "stop", "stop_reason": 128009}]}
+    found = rows(*({"request": REQUEST, "response": written(response)} for response in (fragment, matched)))
+    assert (found.texts, list(found.rejected), found.report["problems"]) == ([TEXTS], [1], [])
+
+
+@pytest.mark.parametrize("place", [lambda end: {"finish_reason": end}, lambda end: {"meta": {"stopReason": end}}])
+def test_a_flat_log_teaches_no_fragment(rows, place):
+    values = [{"prompt": "p", "response": "r"} | place(ending) for ending in ("STOP", "length", "")]
+    found = rows(*values)
+    assert (len(found.rows), found.report["problems"]) == (2, [])
+    assert found.rejected[2].startswith("its response is not whole") and found.rejected[2].endswith("is length)")
+    assert len(rows(*values, columns={"weight": False}).rows) == 3
+
+
+def typed(kind, content):
+    return {"type": kind, "content": content, "additional_kwargs": {}, "response_metadata": {}, "id": "1"}
+
+
+def stored(kind, content):
+    return {"type": kind, "data": typed(kind, content)}
+
+
+def serialized(kind, content):
+    name = {"system": "System", "human": "Human", "ai": "AI"}[kind]
+    return {"lc": 1, "type": "constructor", "id": ["langchain", f"{name}Message"], "kwargs": {"content": content}}
+
+
+@pytest.mark.parametrize("written", [lambda value: value, json.dumps], ids=["objects", "text"])
+@pytest.mark.parametrize("message", [typed, stored, serialized])
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda turns: turns,
+        lambda turns: {"messages": turns},
+        lambda turns: {"args": [], "kwargs": {"messages": turns, "user_id": 7}},
+        lambda turns: {"args": [turns], "kwargs": {}},
+    ],
+)
+def test_traces_of_langchain_and_of_functions_are_conversations(rows, wrapped, message, written):
+    *turns, reply = map(message, ("system", "human", "ai"), TEXTS)
+    found = rows({"input": written(wrapped(turns)), "output": written(reply)})
+    assert (found.texts, found.notices) == ([TEXTS], "")
+
+
+def test_a_trace_that_is_no_plain_request_is_not_learned_as_json(rows):
+    assert rows({"input": {"args": ["Why?"], "kwargs": {}}, "output": "So."}).texts == [["Why?", "So."]]
+    assert "by its path" in rows({"input": {"args": ["Why?", "fr"], "kwargs": {}}, "output": "So."}).rejected[1]
+    graph = {"input": {"messages": [BRIEF, ASK]}, "output": json.dumps({"messages": [BRIEF, ASK, SAID]})}
+    assert "{messages: output.messages}" in rows(graph).rejected[1]
+    assert rows(graph, columns={"messages": "output.messages"}).texts == [TEXTS]
+
+
+def test_what_precedes_a_lone_closing_tag_is_reasoning(rows):
+    logged = SAID | {"content": "It is nine.\n</think>\n\nNoon."}
+    found = rows({"request": REQUEST, "response": logged}, {"prompt": "p", "response": logged["content"]})
+    assert [row.messages[-1] for row in found.examples] == [SAID | {"reasoning_content": "It is nine."}] * 2
+    assert rows({"prompt": "p", "response": "End with `</think>`."}).texts[0][1] == "End with `</think>`."
+
+
+def asked(row):
+    return Shaper(Source(source="a.jsonl"), None).question(row, "a.jsonl", 1).messages
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"key": "1", "request": {"contents": [{"parts": [{"text": ASK["content"]}]}], "safetySettings": []}},
+        {"contents": [{"parts": [{"text": ASK["content"]}]}]},
+        {"url": "/v1/responses", "body": {"model": "m", "input": ASK["content"], "text": {"format": {"type": "text"}}}},
+        {"data": [{"prompt": ASK["content"]}]},
+        {"data": {"prompt": ASK["content"]}},
+    ],
+)
+def test_batch_files_are_asked(row):
+    assert asked(row) == [ASK]

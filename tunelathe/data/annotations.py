@@ -33,7 +33,9 @@ def read_annotated(row: dict[str, Any], given: Columns, *, with_answer: bool) ->
     if isinstance(data, dict) and is_task and with_answer:
         return _label_studio(row, data, annotations or [], given)
     if isinstance(data, dict) and not with_answer and not has_usual_column(row, "messages", "prompt", "input", "text"):
-        return Annotated(row | data, _labelled_text(data, None)) if is_task or "text" in data else Annotated(row, {})
+        if is_task or "text" in data:
+            return Annotated(row | data, _labelled_text(data, None))
+        return Annotated(row | data if has_usual_column(data, "messages", "prompt") else row, {})
     verdict = _verdict_column(row)
     if not (verdict and with_answer and is_verdict(row[verdict])) or "answer" in map(column_key, given.names):
         return Annotated(row, {})

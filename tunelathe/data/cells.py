@@ -1,24 +1,18 @@
 """Takes from each row of a source the cell of each role, finding the columns once for all rows that have the same."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from tunelathe.data.annotations import may_be_annotated, read_annotated
-from tunelathe.data.api_calls import is_request, is_response
+from tunelathe.data.api_calls import check_row_ending, is_request, is_response
 from tunelathe.data.column_names import is_path, listed, with_paths
 from tunelathe.data.columns import ColumnMap, ShapeError, map_columns, map_question, parse_label
 from tunelathe.data.example import RowError
-from tunelathe.data.masks import Masks, check_masks, mask_columns
+from tunelathe.data.masks import check_masks, is_mask
 from tunelathe.data.values import dump_json
 from tunelathe.recipe.data import Columns, Shape
 from tunelathe.recipe.train import Objective
 
 _MOST_MAPPINGS = 1000
-
-
-class _Found(NamedTuple):
-    mapping: ColumnMap
-    masks: Masks
 
 
 class CellFinder:
@@ -31,7 +25,7 @@ class CellFinder:
         self._with_answers = with_answers
         self._for_training = for_training
         self._paths = [str(name) for name in columns.names if is_path(name)]
-        self._found: dict[tuple[Any, ...], _Found] = {}
+        self._found: dict[tuple[Any, ...], ColumnMap] = {}
         """By the names of a row's columns. If the row had to be unpacked, also by the roles that this gave."""
         self._shapeless: dict[tuple[str, ...], str] = {}
 
@@ -39,16 +33,17 @@ class CellFinder:
         self, row: dict[str, Any], objective: Objective | None, name: str, line: int
     ) -> tuple[ColumnMap, dict[str, Any]]:
         """A row's mapping, and its cells by role. Raises RowError."""
-        found = self._known(tuple(row), row)
-        if found is None:
-            row, found = self._unpack_and_map(row, objective)
-        mapping, masks = found
-        if masks:
-            check_masks(row, masks, f"{name}, line {line}")
+        mapping = self._known(tuple(row), row)
+        if mapping is None:
+            row, mapping = self._unpack_and_map(row, objective)
+        cells = {role: row[column] for role, column in mapping.columns.items()}
+        if self._for_training:
+            cells["is_last_only"] = check_masks(row, mapping, self._columns, f"{name}, line {line}")
+            if self._with_answers and self._columns.weight is not False:
+                check_row_ending(row, mapping.unused)
         for column in mapping.media:
             if row[column]:
                 raise RowError(f"it has '{column}', and only text can be trained on")
-        cells = {role: row[column] for role, column in mapping.columns.items()}
         fields = {key: row[column] for key, column in mapping.fields.items()}
         for value in (*cells.values(), *fields.values()):
             if type(value) is RowError:
@@ -59,13 +54,13 @@ class CellFinder:
         """Find the columns again, as another objective needs."""
         self._found.clear()
 
-    def _known(self, key: tuple[Any, ...], row: dict[str, Any]) -> _Found | None:
+    def _known(self, key: tuple[Any, ...], row: dict[str, Any]) -> ColumnMap | None:
         found = self._found.get(key)
-        passed_label = found and found.mapping.passed_label
+        passed_label = found and found.passed_label
         has_label_after_all = passed_label and parse_label(row[passed_label]) is not None
         return None if has_label_after_all else found
 
-    def _unpack_and_map(self, row: dict[str, Any], objective: Objective | None) -> tuple[dict[str, Any], _Found]:
+    def _unpack_and_map(self, row: dict[str, Any], objective: Objective | None) -> tuple[dict[str, Any], ColumnMap]:
         names = tuple(row)
         if names in self._shapeless:
             raise ShapeError(self._shapeless[names])
@@ -82,11 +77,14 @@ class CellFinder:
                 self._shapeless[names] = str(error)
             raise
 
-    def _keep(self, key: tuple[Any, ...], found: _Found) -> _Found:
+    def _keep(self, key: tuple[Any, ...], mapping: ColumnMap) -> ColumnMap:
         if len(self._found) < _MOST_MAPPINGS:
-            self.unused_columns |= dict.fromkeys(found.mapping.unused)
-            self._found[key] = found
-        return found
+            read = {path.replace("[", ".").partition(".")[0] for path in self._paths}
+            self.unused_columns |= {
+                name: None for name in mapping.unused if not (name in read or is_mask(name, mapping))
+            }
+            self._found[key] = mapping
+        return mapping
 
     def _with_roles(self, roles: dict[str, str]) -> Columns:
         """The source's columns, and these for the roles that it leaves open."""
@@ -94,7 +92,7 @@ class CellFinder:
             roles = {role: name for role, name in roles.items() if role != "prompt"}
         return self._columns.model_copy(update=roles | self._columns.given)
 
-    def _map(self, row: dict[str, Any], columns: Columns, objective: Objective | None) -> _Found:
+    def _map(self, row: dict[str, Any], columns: Columns, objective: Objective | None) -> ColumnMap:
         """Map by the columns' names. What those leave open, a cell that holds a request or a response fills."""
         try:
             mapping = self._by_names(row, columns, objective)
@@ -107,10 +105,7 @@ class CellFinder:
             response = _calls_in(row, list(mapping.unused), columns, with_answer=True).get("response")
             if response:
                 mapping = self._by_names(row, self._with_roles({"response": response}), objective)
-        masks = mask_columns(row, mapping, columns) if self._for_training else {}
-        read = {*masks, *(path.replace("[", ".").partition(".")[0] for path in self._paths)}
-        unused = tuple(name for name in mapping.unused if name not in read)
-        return _Found(dataclasses.replace(mapping, unused=unused), masks)
+        return mapping
 
     def _by_names(self, row: dict[str, Any], columns: Columns, objective: Objective | None) -> ColumnMap:
         return map_columns(row, columns, self._shape, objective) if self._with_answers else map_question(row, columns)

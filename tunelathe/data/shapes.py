@@ -4,16 +4,17 @@ import contextlib
 from collections import Counter
 from typing import Any
 
-from tunelathe.data.api_calls import is_failure, read_request, read_response
+from tunelathe.data.api_calls import holds_conversation, is_failure, read_request, read_response
 from tunelathe.data.cells import CellFinder
-from tunelathe.data.columns import OBJECTIVES, ColumnMap, ShapeError, parse_label
-from tunelathe.data.example import Example, LoggedRow, Message, PassedOverError, Rejection, RowError
+from tunelathe.data.columns import OBJECTIVES, ColumnMap, ShapeError, has_usual_column, parse_label
+from tunelathe.data.example import UNTRAINED, Example, LoggedRow, Message, PassedOverError, Rejection, RowError
 from tunelathe.data.masks import speaks_of_training
 from tunelathe.data.parts import read_content
 from tunelathe.data.pretokenized import read_sequences
 from tunelathe.data.turns import WEIGHT_IN, TurnReader, check_turns, read_tools, read_transcript, take_tools
 from tunelathe.data.values import as_text, plain_json, refuse_repeated, structure
 from tunelathe.errors import InputError
+from tunelathe.models.template import REASONING_KEYS, THINK, THINK_END, reasoning_of
 from tunelathe.recipe.data import Columns, Source
 from tunelathe.recipe.train import Objective
 
@@ -55,6 +56,10 @@ class Shaper:
     def question(self, row: Any, name: str, line: int) -> Example:
         """What a row asks, without any answer that it has. Raises RowError."""
         example = self._begin(row, name, line)
+        inner = [] if self._source.columns.names else self._inner_rows(example.columns)
+        asking = ("messages", "prompt", "input", "text")
+        if len(inner) == 1 and has_usual_column(inner[0], "prompt") and not has_usual_column(example.columns, *asking):
+            example.columns = inner[0]  # a row gets one reply, so it may hold only one other
         finder = self._logged_asked if example.is_logged else self._asked
         mapping, cells = finder.find(example.columns, None, name, line)
         cells = _with_request(cells)
@@ -133,6 +138,11 @@ class Shaper:
             messages, example.chosen, example.rejected = self._pair(messages, cells, mapping)
         elif "response" in cells:
             messages += self._answer(messages, cells, mapping, is_request=cells is not given)
+        replies = [turn for turn in messages if turn["role"] == "assistant"]
+        if cells["is_last_only"]:
+            _untrain(replies[:-1])
+        for turn in replies:
+            _set_reasoning_apart(turn)
         self._add_system(messages, cells)
         if example.chosen and example.rejected:
             for side in (example.chosen, example.rejected):
@@ -173,6 +183,10 @@ class Shaper:
         turn = None if mapping.fields else read_response(value)
         if turn is None and (is_request or (value and "messages" in cells)) and is_failure(value):
             raise PassedOverError("its request has no reply")
+        if is_request and holds_conversation(value):
+            raise RowError(
+                f"'{column}' holds a whole conversation; read it with `columns: {{messages: {column}.messages}}`"
+            )
         has_replies = mapping.shape != "labelled" and any(each["role"] == "assistant" for each in prompt)
         answers_last_turn = prompt[-1]["role"] == "user" and value not in (None, "")
         if (turn or is_request) and not is_answered:
@@ -263,6 +277,15 @@ def _untrain(turns: list[Message]) -> None:
     for turn in turns:
         if turn["role"] == "assistant":
             turn["weight"] = 0
+
+
+def _set_reasoning_apart(turn: Message) -> None:
+    """What precedes a lone closing tag is reasoning: a server's template had written the opening one into the prompt."""
+    thought, closed, answer = turn["content"].partition(THINK_END)
+    is_quoted = thought.count("`") % 2
+    if closed and not (THINK in thought or is_quoted or UNTRAINED in turn or reasoning_of(turn)):
+        turn["content"] = answer.lstrip("\n")
+        turn[REASONING_KEYS[0]] = thought.strip()
 
 
 def _span_text(value: Any) -> Any:

@@ -35,6 +35,9 @@ _ROLES = {
     }.items()
     for alias in aliases
 }
+_LANGCHAIN_KIND = re.compile(r"(human|ai|system|tool)(message(chunk)?)?", re.I)
+_LANGCHAIN_NOTES = ("type", "id", "example", "status", "artifact", "additional_kwargs", "usage_metadata")
+_WRITTEN_KIND = re.compile(r"""(?:type["']\s*:\s*["']|["'](?=\w+Message["']))(human|ai|system)""", re.I)
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.S)
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
@@ -43,6 +46,7 @@ _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 class TurnReader:
     def __init__(self, tags: Tags, note: Note) -> None:
         self._note = note
+        self._usual = (lambda turn: turn) if tags.role else usual_turn
         self._role_keys = (tags.role,) if tags.role else ("role", "from")
         self._content_keys = (tags.content,) if tags.content else ("content", "value", "text", "parts")
         self._roles = _ROLES | {name.lower(): role for role, name in tags if name and role not in ("role", "content")}
@@ -56,6 +60,7 @@ class TurnReader:
         first = value[0] if isinstance(value, list) and value else value
         if not isinstance(first, dict):
             return False
+        first = first if "parts" in first else self._usual(first)  # parts alone may be either side's
         if self._role_keys[0] in first and self._content_keys[0] in first:
             return True
         given = {str(key).strip().lower(): item for key, item in first.items()}
@@ -67,7 +72,8 @@ class TurnReader:
         """Whether text, such as a table's cell, holds turns that could stand where `role` speaks."""
         if not (_LIST_OF_OBJECTS.match(text) and text.rstrip().endswith("]") and self._written_content.search(text)):
             return False
-        roles = [self._roles.get(name.lower()) for name in self._written_role.findall(text)]
+        names = self._written_role.findall(text) or _WRITTEN_KIND.findall(text)
+        roles = [self._roles.get(name.lower()) for name in names]
         if not roles or (role == "assistant" and roles[0] != role) or (role == "user" and roles[-1] == "assistant"):
             return False  # text about a conversation
         try:
@@ -97,7 +103,7 @@ class TurnReader:
         refuse_repeated(turn)
         if len(turn) == 2 and type(text := turn.get("content")) is str and turn.get("role") in ("user", "assistant"):
             return [{"role": self._roles[turn["role"]], "content": as_text(text, "a turn")}]
-        given = Fields(turn)
+        given = Fields(self._usual(turn))
         if (name := given.take(*map(plain_key, self._role_keys))) is None:
             raise RowError(f"a turn has no '{self._role_keys[0]}'; name its keys with `tags`")
         if (role := self._roles.get(str(name).strip().lower())) is None:
@@ -142,6 +148,22 @@ class TurnReader:
             read_call(call, self._note) for call in (listed if isinstance(listed, list) else [listed])
         ]
         return {"tool_calls": calls} if calls else {}
+
+
+def usual_turn(turn: dict[str, Any]) -> dict[str, Any]:
+    """A turn with its `role`, where Gemini leaves the user's out, or LangChain gives a type. Others stay as they are."""
+    if "role" in turn:
+        return turn
+    if turn.keys() == {"parts"}:
+        return {"role": "user"} | turn
+    is_serialized = "lc" in turn and isinstance(turn.get("id"), list) and turn["id"]
+    kind = _LANGCHAIN_KIND.fullmatch(str(turn["id"][-1] if is_serialized else turn.get("type")))
+    fields = turn.get("kwargs") or turn.get("data") or turn
+    if not (kind and isinstance(fields, dict) and "content" in fields):
+        return turn
+    more = fields.get("additional_kwargs")
+    own = {key: value for key, value in fields.items() if key not in _LANGCHAIN_NOTES and value not in (None, [])}
+    return {"role": _ROLES[kind[1].lower()]} | (more if isinstance(more, dict) else {}) | own
 
 
 def is_role(value: Any) -> bool:
