@@ -5,6 +5,7 @@ import datetime
 import decimal
 import io
 import json
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from openpyxl.worksheet.table import Table
 from tests.data.test_reading import seeded
 from tunelathe.data.carry import Added, carry
 from tunelathe.data.rows import source_rows
-from tunelathe.data.sheet_text import guarded_cell
+from tunelathe.data.writers import Line, write_grid
 from tunelathe.errors import InputError
 from tunelathe.recipe.data import Source
 
@@ -121,21 +122,83 @@ def test_every_cell_of_a_table_has_a_key_in_json(tmp_path):
     assert list(json.loads(out.read_text()).items()) == list(row.items())
 
 
-@pytest.mark.parametrize(
-    "text", ["+44 (0) 20 7946", "-3.5%", "- a note (see above)", "@ann thanks!", '="007"', "=B2*2"]
-)
-def test_a_cell_that_can_call_nothing_is_left_alone(text):
-    assert guarded_cell(text, was_text=False) == text
-    assert guarded_cell(text, was_text=True) == (f"'{text}" if text[0] == "=" else text)
-
-
-@pytest.mark.parametrize(
-    "text", ['=HYPERLINK("x")', "@SUM(A1)", "-2+3+cmd|' /C calc'!A0", '\t+1+ IMAGE ("x")', "='file:///a'#$b.A1"]
-)
-def test_a_cell_that_can_call_something_is_guarded(tmp_path, text):
-    with (tmp_path / "a.csv").open("w", newline="") as file:
+def through_csv(folder, text):
+    """What becomes of a text as a CSV file's own cell, as a cell from JSON, and as a reply."""
+    with (folder / "a.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["text", "id"], [text, "1"]])
-    assert grid(carried(tmp_path / "a.csv").read_text())[1] == [f"'{text}", "1", "re 2"]
+    own, _, reply = grid(carried(folder / "a.csv", reply=lambda _: text).read_text("utf-8-sig"))[1]
+    assert grid(carried(folder / "a.csv", ".tsv").read_text("utf-8-sig"), "\t")[1][0] == own
+    from_json = carried(saved(folder / "a.jsonl", json.dumps({"text": text})), ".csv")
+    return own, grid(from_json.read_text("utf-8-sig"))[1][0], reply
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("+44 (0) 20 7946", "-3.5%", "- a note (see above)", "@ann thanks!", "- Refund (partial)", "---"),
+        *(
+            "@john see item(s)",
+            "- Fee (within 30 days)\n- Step (1)",
+            "@ann great! [photo]",
+            "+1 from me",
+            "- 退款(部分)",
+        ),
+    ],
+)
+def test_text_that_runs_nothing_is_left_alone(tmp_path, text):
+    assert through_csv(tmp_path, text) == (text, text, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *('=HYPERLINK("x")', "@SUM(A1)", "-2+3+cmd|' /C calc'!A0", '\t+1+ IMAGE ("x")', "='file:///a'#$b.A1"),
+        *('="007"', "=B2*2", "+now()", "- sum (A1:A9)", '@ann see WEBSERVICE("x")', "+[a.xlsx]S!A1"),
+    ],
+)
+def test_text_that_would_run_stays_text_and_a_csv_files_own_cell_stays_as_it_was(tmp_path, text):
+    assert through_csv(tmp_path, text) == (text, f"'{text}", f"'{text}")
+
+
+@pytest.mark.parametrize("text", ["+1-555-0100", "-2*3", "+B2"])
+def test_arithmetic_is_guarded_only_in_a_reply(tmp_path, text):
+    assert through_csv(tmp_path, text) == (text, text, f"'{text}")
+
+
+def test_nan_comes_back_in_json_and_is_a_missing_value_elsewhere(tmp_path):
+    path = saved(tmp_path / "a.jsonl", '{"text": NaN, "n": NaN}\n{"text": "A", "n": 2}\n')
+    assert carried(path).read_text().startswith('{"text": NaN, "n": NaN, "reply"')
+    assert grid(carried(path, ".csv").read_text())[1] == ["", "", "re 1"]
+    table = pq.read_table(carried(path, ".parquet"))
+    assert (table["text"].to_pylist(), table["n"].to_pylist(), table["n"].type) == ([None, "A"], [None, 2], pa.int64())
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(("before", "after"), [({"version": 1.5}, {}), ({"by": {"team": "A"}}, {"count": 2}), ({}, {})])
+def test_json_keeps_what_is_around_its_rows(tmp_path, before, after, indent):
+    rows = [{"prompt": "A"}, {"prompt": "B"}]
+    path = saved(tmp_path / "a.json", json.dumps(before | {"data": rows} | after, indent=indent))
+    replied = [row | {"reply": "C"} for row in rows]
+    assert json.loads(carried(path, reply=lambda _: "C").read_text()) == before | {"data": replied} | after
+
+
+def test_a_list_beside_other_rows_is_not_read_alone(tmp_path):
+    with pytest.raises(InputError, match="more beside the list"):
+        carried(saved(tmp_path / "a.json", '{"train": [{"prompt": "A"}], "test": [{"prompt": "B"}]}'))
+
+
+def test_a_new_workbook_has_types_and_no_named_file_ever_holds_its_rows(tmp_path, monkeypatch):
+    (folder := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    row = ["=A1", 7, 0.5, True, datetime.datetime(2024, 3, 5, 6, 30), datetime.date(2024, 3, 5)]
+
+    def lines():
+        for _ in range(3):
+            assert list(folder.iterdir()) == []
+            yield Line(row, [])
+
+    write_grid(tmp_path / "a.xlsx", ".xlsx", lines)
+    assert sheet_values(tmp_path / "a.xlsx") == [[*row[:-1], datetime.datetime(2024, 3, 5)]] * 3
 
 
 def test_json_keeps_its_numbers_and_its_broken_lines(tmp_path):

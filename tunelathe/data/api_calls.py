@@ -41,7 +41,7 @@ _ENVELOPE = (
     "stop_sequence",
     "response_metadata",
 )
-# The first of these that a response has counts: beside a `finish_reason`, vLLM's `stop_reason` is the text that matched.
+# Only the first that a response has counts: beside a `finish_reason`, vLLM's `stop_reason` is the text that matched.
 _ENDINGS = ("finishreason", "stopreason", "donereason")
 _WHOLE = re.compile(
     r"(.*\.)?(stop|stop_sequence|end|end_turn|eos|eos_token|tool_calls?|tool_use|function_call|completed?|finished"
@@ -195,10 +195,9 @@ def _turn(response: dict[str, Any], choice: dict[str, Any]) -> dict[str, Any] | 
     if {"model", "response", "done"} <= response.keys():
         return {"role": "assistant", "content": response["response"], "thinking": response.get("thinking")}
     wrapped = output.get("message") if isinstance(output, dict) else None
-    for turn in (choice.get("message"), choice.get("content"), wrapped, response):
-        if _role(turn) in _ASSISTANT and not usual_turn(turn).keys().isdisjoint(_SAID):
-            return usual_turn(turn)
-    return None
+    places = (choice.get("message"), choice.get("content"), wrapped, response)
+    turns = (usual_turn(place) for place in places if isinstance(place, dict))
+    return next((turn for turn in turns if turn.get("role") in _ASSISTANT and turn.keys() & _SAID), None)
 
 
 def _joined_output(output: list[Any]) -> dict[str, Any]:

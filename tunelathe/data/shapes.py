@@ -280,7 +280,7 @@ def _untrain(turns: list[Message]) -> None:
 
 
 def _set_reasoning_apart(turn: Message) -> None:
-    """What precedes a lone closing tag is reasoning: a server's template had written the opening one into the prompt."""
+    """What precedes a lone closing tag is reasoning: a server's template wrote the opening one in the prompt."""
     thought, closed, answer = turn["content"].partition(THINK_END)
     is_quoted = thought.count("`") % 2
     if closed and not (THINK in thought or is_quoted or UNTRAINED in turn or reasoning_of(turn)):

@@ -1,6 +1,14 @@
-"""Keeps text as text in the files that spreadsheets open, and within what a worksheet holds."""
+"""Keeps text as text in the files that spreadsheets open, and writes a worksheet's cells within what it holds."""
 
+import contextlib
 import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+from xml.sax.saxutils import escape, quoteattr
 
 from tunelathe.errors import InputError
 
@@ -8,35 +16,60 @@ SHEET_ROWS = 1_048_576
 SHEET_COLUMNS = 16_384
 CELL_CHARACTERS = 32_767
 
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?\d*\.?\d+")
-# A name and its bracket. With a space between them it must follow an operator, as a remark in brackets does not.
-_CALL = re.compile(r"(?<![\w.])[^\W\d][\w.]*+\(|[-=+@*/^&<>(,;{]\s*+[^\W\d][\w.]*+\s++\(")
+_CELL = r"\b[A-Za-z]{1,3}\$?\d+\b"
+_RUNS = re.compile(
+    r"^="
+    r"|'[#!]|[|\]][^|\]]*!\S"  # a link to a program or another file
+    r"|(?<![\w.])[^\W\d][\w.]*+\((?!([^\W\d]| )+\))"  # a call, unless its bracket holds only words, as in item(s)
+    # With a space before its bracket, a call follows an operator, and takes a text, a cell, a call or nothing.
+    rf"""|[-=+@*/^&<>(,;{{]\s*+[^\W\d][\w.]*+\s++\((\)|[^()]*?(["(]|{_CELL}|\b[A-Z]+:[A-Z]+\b))"""
+)
+_TERMS = re.compile(rf"""([-+@*/^&<>=%().,:$\s\d]|{_CELL}|"[^"]*")++""")
+_COMPUTES = re.compile(rf"""[\d%)"]\s*+[-+*/^&<>=]|{_CELL}""")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
-def guarded_reply(text: str) -> str:
-    """A model's text for a CSV file, with a ' before whatever a spreadsheet would compute."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+def guarded(text: str, *, is_reply: bool) -> str:
+    """Text for a CSV file, with a ' before it if a spreadsheet would run it. A bullet or a mention runs nothing.
 
-
-def guarded_cell(text: str, *, was_text: bool) -> str:
-    """A user's cell for a CSV file. It gets a ' only if it could call something, so +44 20 and -3.5% stay.
-
-    `was_text` says that it comes from a file in which an = began no formula, so that it must not begin one now.
+    A reply gets one before mere arithmetic too. A user's cell does not, so that +1-555-0100 stays.
     """
-    if not _FORMULA.match(text):
+    bare = text.lstrip()
+    if not bare.startswith(("=", "+", "-", "@")):
         return text
-    is_formula = text.lstrip().startswith("=")
-    reaches_out = "'#" in text or "'!" in text or ("!" in text and (is_formula or "|" in text or "[" in text))
-    return f"'{text}" if reaches_out or (is_formula and was_text) or _CALL.search(text) else text
+    is_arithmetic = is_reply and _TERMS.fullmatch(bare) and _COMPUTES.search(bare)
+    return f"'{text}" if is_arithmetic or _RUNS.search(bare) else text
 
 
-def sheet_text(text: str, line: int) -> str:
-    """Text for a worksheet's cell in that row, with the format's escapes for what XML cannot hold."""
-    if len(text) > CELL_CHARACTERS:
+def cell_xml(value: str | float | None, line: int, column: int, style: str | None = None, prefix: str = "") -> bytes:
+    """A worksheet's cell, whose text is never a formula. `prefix` is that of the sheet's elements, such as `x:`."""
+    from openpyxl.utils.cell import get_column_letter
+
+    if value is None:
+        return b""
+    if line > SHEET_ROWS or column > SHEET_COLUMNS or len(str(value)) > CELL_CHARACTERS:
         raise too_large(line)
-    return _NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+    x = prefix
+    if isinstance(value, str):
+        text = escape(_NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", value), {"\r": "&#13;"})
+        rest = f' t="inlineStr"><{x}is><{x}t xml:space="preserve">{text}</{x}t></{x}is>'
+    else:
+        rest = f' t="b"><{x}v>{value:d}</{x}v>' if isinstance(value, bool) else f"><{x}v>{value!r}</{x}v>"
+    styled = f" s={quoteattr(style)}" if style else ""
+    return f'<{x}c r="{get_column_letter(column)}{line}"{styled}{rest}</{x}c>'.encode("ascii", "xmlcharrefreplace")
+
+
+@contextlib.contextmanager
+def new_part(book: zipfile.ZipFile, like: zipfile.ZipInfo, folder: Path) -> Iterator[IO[bytes]]:
+    """A part to write. It waits in a file that has no name, so that a kill leaves no rows behind."""
+    with tempfile.TemporaryFile(dir=folder) as content:
+        yield content
+        part = zipfile.ZipInfo(like.filename, like.date_time)
+        part.compress_type = zipfile.ZIP_DEFLATED
+        part.file_size = content.tell()  # which decides whether it needs ZIP64
+        content.seek(0)
+        with book.open(part, "w") as stored:
+            shutil.copyfileobj(content, stored)
 
 
 def too_large(line: int) -> InputError:

@@ -151,7 +151,7 @@ class TurnReader:
 
 
 def usual_turn(turn: dict[str, Any]) -> dict[str, Any]:
-    """A turn with its `role`, where Gemini leaves the user's out, or LangChain gives a type. Others stay as they are."""
+    """A turn with its `role`, where Gemini leaves the user's out, or LangChain gives a type instead."""
     if "role" in turn:
         return turn
     if turn.keys() == {"parts"}:

@@ -5,6 +5,7 @@ import decimal
 import json
 import math
 import uuid
+from collections import Counter
 from typing import Any
 
 from tunelathe.data.example import RowError
@@ -23,9 +24,8 @@ class JsonNumber(str):
 
 
 class Repeated(dict[str, Any]):
-    """An object that had the key `key` twice, of which JSON readers silently keep the second."""
+    """An object that had a key twice, of which JSON readers silently keep the second."""
 
-    key: str
     pairs: list[tuple[str, Any]]
 
 
@@ -33,28 +33,30 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) == len(pairs):
         return value
-    seen: set[str] = set()
     repeated = Repeated(value)
     repeated.pairs = pairs
-    for key, _ in pairs:
-        if key in seen:
-            repeated.key = key
-        seen.add(key)
     return repeated
 
 
-# pandas writes a missing value as NaN, which must not become the answer "NaN".
-DECODER = json.JSONDecoder(
-    parse_int=JsonNumber,
-    parse_float=JsonNumber,
-    parse_constant=lambda name: None if name == "NaN" else JsonNumber(name),
-    object_pairs_hook=_object,
-)
+def _decoder(nan: float | None) -> json.JSONDecoder:
+    return json.JSONDecoder(
+        parse_int=JsonNumber,
+        parse_float=JsonNumber,
+        parse_constant=lambda name: nan if name == "NaN" else JsonNumber(name),
+        object_pairs_hook=_object,
+    )
+
+
+DECODER = _decoder(None)  # pandas writes a missing value as NaN, which must not become the answer "NaN"
+NAN = float("nan")
+"""A NaN that a JSON file spelt out. Only JSON gets it back: elsewhere it is a missing value."""
+CARRYING_DECODER = _decoder(NAN)
 
 
 def refuse_repeated(value: Any) -> None:
     if type(value) is Repeated:
-        raise RowError(f"the key '{value.key}' appears twice")
+        ((key, _),) = Counter(key for key, _ in value.pairs).most_common(1)
+        raise RowError(f"the key '{key}' appears twice")
 
 
 def is_too_deep(value: Any) -> bool:

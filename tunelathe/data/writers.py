@@ -2,15 +2,17 @@
 
 import csv
 import datetime
+import io
 import itertools
 import json
 import math
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunelathe.data.sheet_text import SHEET_COLUMNS, SHEET_ROWS, guarded_cell, guarded_reply, sheet_text, too_large
-from tunelathe.data.values import JsonNumber, Repeated, shown_json
+from tunelathe.data.sheet_text import cell_xml, guarded, new_part
+from tunelathe.data.values import NAN, JsonNumber, Repeated, shown_json
 from tunelathe.errors import InputError
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -38,10 +40,13 @@ def check_suffix(path: Path) -> None:
         raise InputError(f"The suffix of {path.name} names no format. Use one of {', '.join(_SUFFIXES)}.")
 
 
-def write_objects(path: Path, suffix: str, rows: Rows, last: list[str]) -> None:
-    """Write rows whose cells go by name. In a table, the columns of `last` come last, and count as added."""
+def write_objects(path: Path, suffix: str, rows: Rows, last: list[str], wrapper: tuple[str, str] = ("", "")) -> None:
+    """Write rows whose cells go by name. In a table, the columns of `last` come last, and count as added.
+
+    `wrapper` is the JSON before and after the list of a .json file.
+    """
     if suffix in (".jsonl", ".json"):
-        return _write_json(path, rows, as_array=suffix == ".json")
+        return _write_json(path, rows, wrapper if suffix == ".json" else None)
     names = [name for name in dict.fromkeys(name for row in rows() for name in row) if name not in last]
     if suffix == ".parquet":
         return _write_parquet(path, rows, names + last)
@@ -55,7 +60,7 @@ def write_objects(path: Path, suffix: str, rows: Rows, last: list[str]) -> None:
 
 
 def write_grid(path: Path, suffix: str, lines: Lines, *, was_text: bool = True) -> None:
-    """Write rows whose cells go by position. `was_text` is false for cells that come from a CSV or TSV file."""
+    """Write rows whose cells go by position. `was_text` is false for a CSV file's cells, which never get a guard."""
     if suffix == ".xlsx":
         return _write_workbook(path, lines)
     is_ascii = all(cell_text(cell).isascii() for line in lines() for cell in (*line.carried, *line.added))
@@ -63,8 +68,8 @@ def write_grid(path: Path, suffix: str, lines: Lines, *, was_text: bool = True) 
     with path.open("w", encoding="utf-8" if is_ascii else "utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=DELIMITERS[suffix])
         for carried, added in lines():
-            cells = [guarded_cell(cell_text(cell), was_text=was_text) for cell in carried]
-            writer.writerow(cells + [guarded_reply(cell_text(cell)) for cell in added])
+            cells = [guarded(text, is_reply=False) if was_text else text for text in map(cell_text, carried)]
+            writer.writerow(cells + [guarded(cell_text(cell), is_reply=True) for cell in added])
     return None
 
 
@@ -85,52 +90,52 @@ def _json(value: Any) -> str:
         return "{" + ", ".join(f"{_encode(str(key))}: {_json(item)}" for key, item in pairs) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_json, value)) + "]"
-    return _encode(value if isinstance(value, str) else shown_json(value))
+    return _encode(value if isinstance(value, str) or value is NAN else shown_json(value))
 
 
-def _write_json(path: Path, rows: Rows, *, as_array: bool) -> None:
+def _write_json(path: Path, rows: Rows, wrapper: tuple[str, str] | None) -> None:
     # Half of a surrogate pair is written as the escape that it was read from.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        if as_array:
+        if wrapper:
+            file.write(wrapper[0])
             file.writelines((",\n" if at else "[\n") + _json(row) for at, row in enumerate(rows()))
-            file.write("\n]\n")
+            file.write(f"\n]{wrapper[1]}\n")
         else:
             file.writelines(_json(row) + "\n" for row in rows())
 
 
 def _write_workbook(path: Path, lines: Lines) -> None:
+    """openpyxl makes all but the sheet, whose rows it would keep in a named file in the temporary folder."""
     import openpyxl
-    from openpyxl.cell import WriteOnlyCell
 
-    def values() -> Iterator[list[Any]]:
-        for number, (carried, added) in enumerate(lines(), 1):
-            if number > SHEET_ROWS or len(carried) + len(added) > SHEET_COLUMNS:
-                raise too_large(number)
-            yield [_sheet_value(value, number) for value in (*carried, *added)]
-
-    def cell(value: Any) -> Any:
-        made = WriteOnlyCell(sheet, value)
-        if isinstance(value, str):
-            made.data_type = "s"  # openpyxl takes text that starts with = for a formula
-        return made
-
-    for _ in values():  # what does not fit is found before openpyxl has a file of its own to leave behind
-        pass
-    book = openpyxl.Workbook(write_only=True)
-    sheet = book.create_sheet()
-    for row in values():
-        sheet.append([cell(value) for value in row])
-    book.save(path)
+    book = openpyxl.Workbook()
+    book.worksheets[0].append([datetime.date.max, datetime.datetime.max])  # which makes the styles 1 and 2
+    book.save(frame := io.BytesIO())
+    with zipfile.ZipFile(frame) as parts, zipfile.ZipFile(path, "w") as written:
+        for part in parts.infolist():
+            with new_part(written, part, path.parent) as new:
+                new.writelines(_sheet_xml(lines) if part.filename.endswith("/sheet1.xml") else [parts.read(part)])
 
 
-def _sheet_value(value: Any, line: int) -> Any:
+def _sheet_xml(lines: Lines) -> Iterator[bytes]:
+    yield b'<worksheet xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"><sheetData>'
+    for line, (carried, added) in enumerate(lines(), 1):
+        cells = (_sheet_cell(value, line, column) for column, value in enumerate((*carried, *added), 1))
+        yield b'<row r="%d">%b</row>' % (line, b"".join(cells))
+    yield b"</sheetData></worksheet>"
+
+
+def _sheet_cell(value: Any, line: int, column: int) -> bytes:
     """A number or a date that a worksheet holds exactly, or else text."""
+    from openpyxl.utils.datetime import to_excel
+
     typed = shown_json(value) if isinstance(value, JsonNumber) else getattr(value, "typed", value)
+    if isinstance(typed, datetime.date) and typed.year >= 1900 and not getattr(typed, "tzinfo", None):
+        days = to_excel(typed)  # type: ignore[no-untyped-call]
+        return cell_xml(days, line, column, "2" if isinstance(typed, datetime.datetime) else "1")
     is_whole = isinstance(typed, int) and abs(typed) < 10**_SHEET_DIGITS
-    is_date = isinstance(typed, datetime.date) and typed.year >= 1900 and not getattr(typed, "tzinfo", None)
-    if is_whole or is_date or (isinstance(typed, float) and math.isfinite(typed)):
-        return typed
-    return sheet_text(cell_text(value), line) or None
+    is_exact = is_whole or (isinstance(typed, float) and math.isfinite(typed))
+    return cell_xml(typed if is_exact else cell_text(value) or None, line, column)
 
 
 def _write_parquet(path: Path, rows: Rows, names: list[str]) -> None:
@@ -153,7 +158,7 @@ def column_types(rows: Iterator[dict[str, Any]], names: list[str]) -> dict[str, 
         for name, cell in row.items():
             value = shown_json(cell) if isinstance(cell, JsonNumber) else cell
             bits = abs(value).bit_length() if type(value) is int else 0
-            if value is not None:
+            if value is not None and value is not NAN:
                 found[name].add("text" if bits > 63 else "long" if bits > 53 else type(value).__name__)
     fitting = [({"bool"}, pa.bool_()), ({"int", "long"}, pa.int64()), ({"int", "float"}, pa.float64())]
     return {
@@ -167,5 +172,5 @@ def arrow_column(rows: list[dict[str, Any]], name: str, kind: Any) -> Any:
 
     cells = [row.get(name) for row in rows]
     if kind == pa.string():
-        cells = [None if cell is None else str(cell_text(cell)) for cell in cells]
+        cells = [None if cell is None or cell is NAN else str(cell_text(cell)) for cell in cells]
     return pa.array(shown_json(cells), kind)

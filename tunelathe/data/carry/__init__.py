@@ -3,6 +3,7 @@
 A file that stays in its format is copied. Otherwise its cells keep their places in a table, or their names in JSON.
 """
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -12,7 +13,7 @@ from tunelathe.data.carry.added import Added, Layout, lines_with, read_layout
 from tunelathe.data.carry.delimited import can_copy_delimited, copy_delimited
 from tunelathe.data.column_names import unique_names
 from tunelathe.data.example import RowError
-from tunelathe.data.readers import File, Format, file_format
+from tunelathe.data.readers import File, Format, file_format, read_rows
 from tunelathe.data.readers.delimited import find_dialect, parse_records, read_lines
 from tunelathe.data.readers.tables import Cells
 from tunelathe.data.readers.text import decoded
@@ -27,8 +28,8 @@ __all__ = ["Added", "carry"]
 def carry(paths: dict[str, Path], source: Source, added: Added, target: Path, suffix: str) -> None:
     """Write the rows of a source's files to `target`, in the format that `suffix` names."""
     name, path = next(iter(paths.items()), ("", None))
+    file = File(name, source, is_carried=True)
     if path and len(paths) == 1:
-        file = File(name, source, is_carried=True)
         with path.open("rb") as stream:
             kind = file_format(stream, file)
             if kind in ("delimited", "workbook") and suffix in GRID_SUFFIXES:
@@ -37,7 +38,9 @@ def carry(paths: dict[str, Path], source: Source, added: Added, target: Path, su
                 from tunelathe.data.carry.columnar import copy_columnar
 
                 return copy_columnar(stream, added, target)
-    return _carry_objects(paths, source, added, target, suffix)
+            if kind == "json" and suffix == ".json":
+                collections.deque(read_rows(stream, file), maxlen=0)  # its wrapper ends after its last row
+    return _carry_objects(paths, file, added, target, suffix)
 
 
 def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, target: Path, suffix: str) -> None:
@@ -75,9 +78,9 @@ def _records(stream: IO[bytes], file: File, kind: Format) -> Iterator[Iterator[C
             yield parse_records(read_lines(text, file), find_dialect(head, file), file.name)
 
 
-def _carry_objects(paths: dict[str, Path], source: Source, added: Added, target: Path, suffix: str) -> None:
+def _carry_objects(paths: dict[str, Path], file: File, added: Added, target: Path, suffix: str) -> None:
     def given() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        with contextlib.closing(source_rows(paths, source, [], is_carried=True)) as rows:
+        with contextlib.closing(source_rows(paths, file.source, [], is_carried=True)) as rows:
             for more, (_, _, row) in zip(added.rows(), rows, strict=False):  # `max_samples` leaves rows over
                 yield _as_object(row), more
 
@@ -87,7 +90,7 @@ def _carry_objects(paths: dict[str, Path], source: Source, added: Added, target:
         for row, more in given():
             yield {renamed.get(name, name): getattr(cell, "typed", cell) for name, cell in row.items()} | more
 
-    write_objects(target, suffix, rows, added.names)
+    write_objects(target, suffix, rows, added.names, file.wrapper)
 
 
 def _as_object(row: Any) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from typing import IO
 
 from tunelathe.data.carry.added import Added, Layout, lines_with
 from tunelathe.data.readers.delimited import find_dialect, parse_records, read_lines
-from tunelathe.data.readers.tables import Cells
 from tunelathe.data.readers.text import File, decoded
-from tunelathe.data.sheet_text import guarded_cell, guarded_reply
+from tunelathe.data.sheet_text import guarded
 from tunelathe.data.writers import DELIMITERS, cell_text
 
 _NEEDS_QUOTES = re.compile('[\t\r\n"]')
@@ -36,27 +35,21 @@ def copy_delimited(stream: IO[bytes], file: File, layout: Layout, added: Added, 
         dialect = find_dialect(head, file)
         delimiter = dialect["delimiter"]
         lines: list[str] = []  # of the record that was read last
-        as_read: list[str] = []
 
         def noted_lines() -> Iterator[str | None]:
             for line in read_lines(text, file):
                 lines.append(line or "")
                 yield line
 
-        def noted_records() -> Iterator[Cells]:
-            for line, cells in parse_records(noted_lines(), dialect, file.name):
-                as_read[:] = cells
-                yield line, cells
-                lines.clear()
-
-        for cells, more in lines_with(noted_records(), layout, added):
+        for cells, more in lines_with(parse_records(noted_lines(), dialect, file.name), layout, added):
             record = "".join(lines)
+            lines.clear()
             body = record.rstrip("\r\n")
-            guarded = [guarded_cell(cell, was_text=False) for cell in cells]
-            output.write(body if guarded == as_read else _joined(guarded, delimiter))
+            is_renamed = layout.renamed and more is added.names
+            output.write(_joined(cells, delimiter) if is_renamed else body)
             if more:
                 padding = [""] * (1 + layout.width - len(cells))
-                output.write(_joined(padding + [guarded_reply(cell_text(cell)) for cell in more], delimiter))
+                output.write(_joined(padding + [guarded(cell_text(cell), is_reply=True) for cell in more], delimiter))
             output.write(record[len(body) :])
 
 

@@ -5,13 +5,11 @@ in memory, and loses its charts and what its formulas have computed.
 """
 
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 from xml.dom import minidom
-from xml.sax.saxutils import escape, quoteattr
 
 from openpyxl.packaging.relationship import get_dependents
 from openpyxl.utils.cell import get_column_letter, range_boundaries
@@ -21,12 +19,12 @@ from tunelathe.data.carry.added import Added, Layout, added_cells
 from tunelathe.data.carry.sheet_xml import SheetRange, SheetRow, scan_sheet
 from tunelathe.data.readers.text import File
 from tunelathe.data.readers.workbook import open_sheet
-from tunelathe.data.sheet_text import SHEET_COLUMNS, sheet_text, too_large
+from tunelathe.data.sheet_text import SHEET_COLUMNS, cell_xml, new_part, too_large
 from tunelathe.data.writers import cell_text
 
 _BYTES_AT_ONCE = 2**20
 
-Edit = tuple[int, int, str]
+Edit = tuple[int, int, bytes]
 """The start and end of some bytes, and the XML that takes their place."""
 
 
@@ -38,7 +36,7 @@ def copy_workbook(stream: IO[bytes], file: File, layout: Layout, added: Added, t
             editor = _Editor(scan_sheet(xml), layout, added)
         tables = _table_parts(book, sheet)
         for part in book.infolist():
-            with book.open(part) as old, tempfile.TemporaryFile(dir=target.parent) as new:
+            with book.open(part) as old, new_part(copy, part, target.parent) as new:
                 if part.filename == sheet:
                     with book.open(part) as xml:
                         _splice(old, editor.edits(scan_sheet(xml)), new)
@@ -46,7 +44,6 @@ def copy_workbook(stream: IO[bytes], file: File, layout: Layout, added: Added, t
                     new.write(editor.widened_table(old.read()))
                 else:
                     shutil.copyfileobj(old, new)
-                _store(new, part, copy)
 
 
 class _Editor:
@@ -73,7 +70,7 @@ class _Editor:
         due = next(waiting, None)
         for found in sheet:
             if isinstance(found, SheetRange):
-                yield found.start, found.end, self._range(found)
+                yield found.start, found.end, self._range(found).encode()
             elif due and found.line == due[0]:
                 yield from self._row_edits(found, due[1])
                 due = next(waiting, None)
@@ -122,24 +119,14 @@ class _Editor:
             for cell in row.cells:
                 style = cell.style if cell.is_filled else style
                 if cell.column - 1 in self._layout.renamed:
-                    renamed = _cell(row, cell.column, self._layout.renamed[cell.column - 1], cell.style)
+                    renamed = cell_xml(
+                        self._layout.renamed[cell.column - 1], row.line, cell.column, cell.style, row.prefix
+                    )
                     yield cell.start, row.start_of(cell.column + 1), renamed
-        cells = (_cell(row, column, value, style) for column, value in enumerate(values, self._width + 1))
+        held = (cell_text(value) if isinstance(value, dict | list) else value for value in values)
+        cells = (cell_xml(value, row.line, at, style, row.prefix) for at, value in enumerate(held, self._width + 1))
         # Cells that are there already hold nothing but a style.
-        yield row.start_of(self._width + 1), row.start_of(self._last_column + 1), "".join(cells)
-
-
-def _cell(row: SheetRow, column: int, value: Any, style: str | None) -> str:
-    if value is None:
-        return ""
-    x = row.prefix
-    opening = f'<{x}c r="{get_column_letter(column)}{row.line}"' + (f" s={quoteattr(style)}" if style else "")
-    if isinstance(value, bool):
-        return f'{opening} t="b"><{x}v>{value:d}</{x}v></{x}c>'
-    if isinstance(value, int | float):
-        return f"{opening}><{x}v>{value!r}</{x}v></{x}c>"
-    text = escape(sheet_text(cell_text(value), row.line), {"\r": "&#13;"})
-    return f'{opening} t="inlineStr"><{x}is><{x}t xml:space="preserve">{text}</{x}t></{x}is></{x}c>'
+        yield row.start_of(self._width + 1), row.start_of(self._last_column + 1), b"".join(cells)
 
 
 def _splice(old: IO[bytes], edits: Iterable[Edit], new: IO[bytes]) -> None:
@@ -148,7 +135,7 @@ def _splice(old: IO[bytes], edits: Iterable[Edit], new: IO[bytes]) -> None:
         for offset in range(position, start, _BYTES_AT_ONCE):
             new.write(old.read(min(_BYTES_AT_ONCE, start - offset)))
         old.read(end - start)
-        new.write(xml.encode("ascii", "xmlcharrefreplace"))
+        new.write(xml)
         position = end
     shutil.copyfileobj(old, new)
 
@@ -158,12 +145,3 @@ def _table_parts(book: zipfile.ZipFile, sheet: str) -> set[str]:
     links = f"{folder}/_rels/{name}.rels"
     found = get_dependents(book, links) if links in book.namelist() else []
     return {link.target for link in found if link.Type.endswith("/table")}
-
-
-def _store(content: IO[bytes], like: zipfile.ZipInfo, book: zipfile.ZipFile) -> None:
-    part = zipfile.ZipInfo(like.filename, like.date_time)
-    part.compress_type = zipfile.ZIP_DEFLATED
-    part.file_size = content.tell()  # which decides whether it needs ZIP64
-    content.seek(0)
-    with book.open(part, "w") as stored:
-        shutil.copyfileobj(content, stored)

@@ -19,19 +19,28 @@ UNREADABLE = "unreadable"
 
 CHUNK_CHARACTERS = 2**20
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
-_VERSION = r'"version"\s*:\s*(?:"[^"\\]{0,40}"|[\d.]{1,40})'
-_WRAPPER = re.compile(rf'\s*\{{\s*(?:{_VERSION}\s*,\s*)?"(data|rows|records|examples|items|train)"\s*:\s*(?=\[\s*\{{)')
-_WRAPPER_END = re.compile(rf"(?:{_VERSION}\s*)?\}}")
+_LIST_OF_ROWS = re.compile(r'"(data|rows|records|examples|items|train)"\s*:\s*(?=\[\s*\{)')
 _TURN_LIST = re.compile(r'\s*\[\s*(?=\{\s*"(role|from|content|value)")')
 _OPEN_LINE = re.compile(r"\s*\{[ \t]*\n|\s*\{[^\n]*[\[{,][ \t]*\n[ \t]+[^{\s]")
 
 
 def read_json_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Row]:
-    if (wrapper := _WRAPPER.match(head)) and not _has_second_value(head):
-        return _Scanner(text, file.name).rows(skip=wrapper.end())
+    listed = _LIST_OF_ROWS.search(head)
+    if listed and _only_describes(head[: listed.start()] + '"": 0}', file) and not _has_second_value(head):
+        return _Scanner(text, file).rows(skip=listed.end())
     if _OPEN_LINE.match(head) or (head.lstrip().startswith("[") and not _starts_with_turns(head)):
-        return _Scanner(text, file.name).rows()
+        return _Scanner(text, file).rows()
     return _line_rows(text, file)
+
+
+def _only_describes(text: str, file: File) -> bool:
+    """Whether the keys beside a list of rows, as one JSON object, hold neither columns nor other rows."""
+    try:
+        members = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    has_rows = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in members.values())
+    return not (has_rows or file.names_columns(members))
 
 
 def _has_second_value(head: str) -> bool:
@@ -54,7 +63,7 @@ def _starts_with_turns(head: str) -> bool:
 
 def _line_rows(text: io.TextIOWrapper, file: File) -> Iterator[Row]:
     """Read one row from each line. A broken line costs only itself."""
-    decode = DECODER.raw_decode
+    decode = file.decoder.raw_decode
     for number, line in enumerate(limited_lines(text, file.name), 1):
         if line is None:
             yield number, RowError(TOO_LONG)
@@ -90,26 +99,31 @@ def _within_limits(row: Any, text: str, start: int, end: int) -> Any:
 class _Scanner:
     """Reads JSON values from a window of the text. A fault stops it, since nothing says where the next row starts."""
 
-    def __init__(self, text: io.TextIOWrapper, name: str) -> None:
-        self._text, self._name = text, name
-        self._window, self._position, self._line = "", 0, 1
+    def __init__(self, text: io.TextIOWrapper, file: File) -> None:
+        self._text = text
+        self._file = file
+        self._window = ""
+        self._position = 0
+        self._line = 1
 
     def rows(self, skip: int = 0) -> Iterator[Row]:
-        self._line += self._text.read(skip).count("\n")
-        in_array, in_wrapper = False, bool(skip)
+        opening = self._text.read(skip)
+        self._line += opening.count("\n")
+        in_array = False
         while character := self._peek():
-            if character == ("]" if in_array else "["):
-                in_array = not in_array
-                self._position += 1
-            elif in_wrapper and not in_array:
-                self._extend()
-                if not (end := _WRAPPER_END.match(self._window, self._position)):
-                    raise self._fault("has more beside the list of rows. Keep only the list")
-                in_wrapper = False
-                self._advance(end.end())
-            else:
+            if character != ("]" if in_array else "["):
                 yield self._line, self._value()
-        if in_array or in_wrapper:
+                continue
+            in_array = not in_array
+            self._position += 1
+            if opening and not in_array:
+                self._extend()
+                closing = self._window[self._position :].rstrip()
+                if not _only_describes('{"": 0' + closing, self._file):
+                    raise self._fault("has more beside the list of rows, or is cut short. Keep only the list")
+                self._file.wrapper = opening, closing
+                return
+        if in_array:
             raise self._fault("ends before its JSON does. The file is cut short: save or download it again")
 
     def _advance(self, position: int) -> None:
@@ -131,7 +145,7 @@ class _Scanner:
     def _value(self) -> Any:
         while True:
             try:
-                row, end = DECODER.raw_decode(self._window, self._position)
+                row, end = self._file.decoder.raw_decode(self._window, self._position)
             except RecursionError:
                 raise self._fault(f"is {TOO_DEEP}. Repair it") from None
             except json.JSONDecodeError as error:
@@ -149,7 +163,7 @@ class _Scanner:
             return row
 
     def _fault(self, problem: str) -> InputError:
-        return InputError(f"{self._name}, line {self._line} {problem}.")
+        return InputError(f"{self._file.name}, line {self._line} {problem}.")
 
 
 def save_rows(rows: Iterable[Row], path: Path) -> int:

@@ -11,7 +11,7 @@ from typing import IO, Any
 from tunelathe.data.column_names import column_key
 from tunelathe.data.columns import KNOWN_COLUMNS
 from tunelathe.data.example import RowError
-from tunelathe.data.values import MOST_CHARACTERS, TOO_LONG
+from tunelathe.data.values import CARRYING_DECODER, DECODER, MOST_CHARACTERS, TOO_LONG
 from tunelathe.errors import InputError
 from tunelathe.recipe.data import Source
 
@@ -32,6 +32,12 @@ class File:
     notices: list[str] = field(default_factory=list)
     is_carried: bool = False
     """Whether its cells are to be written out again. The same rows come, but with every cell as the file has it."""
+    wrapper: tuple[str, str] = ("", "")
+    """The JSON before and after its list of rows. It is known once they have all been read."""
+
+    @property
+    def decoder(self) -> json.JSONDecoder:
+        return CARRYING_DECODER if self.is_carried else DECODER
 
     def names_columns(self, cells: Iterable[Any], at_least: int = 1) -> int:
         """How many of `cells` are names of columns that could be read, or 0 when too few are."""
