@@ -330,3 +330,7 @@ def test_a_rows_key_that_speaks_of_training_unclearly_stops_the_run(rows, extra)
 
 def test_facts_about_training_are_no_masks(rows):
     assert len(rows({"messages": [ASK, SAID], "loss": 1.7, "training_date": "May", "constraints": [1]}).rows) == 1
+
+
+def test_a_nested_weight_that_is_the_response_is_no_mask(rows):
+    assert rows({"prompt": "p", "meta": {"weight": 0}}, columns={"response": "meta.weight"}).texts == [["p", "0"]]

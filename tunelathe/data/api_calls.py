@@ -1,7 +1,6 @@
 """Reads a cell that holds a whole request to a chat API, or its response, as logs, traces and batches keep them."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -11,11 +10,9 @@ from tunelathe.data.columns import parse_label
 from tunelathe.data.example import PassedOverError, RowError
 from tunelathe.data.parts import plain_key
 from tunelathe.data.turns import usual_turn
-from tunelathe.data.values import structure
+from tunelathe.data.values import structure_or_text
 
-_MARK = re.compile(
-    r"""["'](role|content|parts|choices|candidates|promptFeedback|error|model|status_code|kwargs)["']\s*:"""
-)
+_MARK = re.compile(r"""["'](role|content|parts|choices|\w+Reason|error|model|status_code|kwargs)["']\s*:""")
 _PYTHON_TURN = re.compile(r"'role': '(user|assistant)'")
 _ROLES = ("system", "developer", "user", "human", "assistant", "model", "tool")
 _ASSISTANT = ("assistant", "model")
@@ -30,19 +27,10 @@ _SETTING = re.compile(
     "|.*_penalty|.*logprobs|response_format|reasoning.*|tool_choice|parallel_tool_calls|generation_?[cC]onfig"
     "|include|truncation|service_tier|prompt_cache_.*|safety_?.*|logit_bias|verbosity|thinking|tool_?[cC]onfig|labels"
 )
-_ENVELOPE = (
-    "id",
-    "type",
-    "model",
-    "usage",
-    "status",
-    "finish_reason",
-    "stop_reason",
-    "stop_sequence",
-    "response_metadata",
-)
+_ENVELOPE = ("id", "type", "model", "usage", "status", "stop_sequence", "response_metadata")
 # Only the first that a response has counts: beside a `finish_reason`, vLLM's `stop_reason` is the text that matched.
 _ENDINGS = ("finishreason", "stopreason", "donereason")
+_MAY_HOLD_ENDING = re.compile("reason$|^done$|meta", re.I)
 _WHOLE = re.compile(
     r"(.*\.)?(stop|stop_sequence|end|end_turn|eos|eos_token|tool_calls?|tool_use|function_call|completed?|finished"
     r"|success|succeeded|ok|2\d\d)"
@@ -85,12 +73,12 @@ def read_response(value: Any) -> dict[str, Any] | None:
         return None
     check_row_ending(turn, turn)
     _check_ending("status", choice.get("status"))
-    return {key: item for key, item in turn.items() if key not in _ENVELOPE}
+    return {key: item for key, item in turn.items() if key not in _ENVELOPE and plain_key(key) not in _ENDINGS}
 
 
 def check_row_ending(row: dict[str, Any], names: Iterable[str]) -> None:
     """Pass over a row if these columns, or the metadata among them, say that its response is not whole."""
-    holders = [name for name in names if _may_hold_ending(name)]
+    holders = filter(_MAY_HOLD_ENDING.search, names)
     said = {plain_key(key): (path, value) for path, key, value in nested_cells(row, holders) if value not in (None, "")}
     ending = next((said[key] for key in _ENDINGS if key in said), None)
     if ending:
@@ -100,10 +88,9 @@ def check_row_ending(row: dict[str, Any], names: Iterable[str]) -> None:
 
 
 def is_request(value: Any) -> bool:
-    try:
+    with contextlib.suppress(RowError):
         return read_request(value) is not None
-    except RowError:
-        return False
+    return False
 
 
 def is_response(value: Any) -> bool:
@@ -125,11 +112,6 @@ def is_failure(value: Any) -> bool:
     has_error = isinstance(response.get("error"), dict) or response.keys() == {"error"}
     is_empty = "promptFeedback" in response or {"object", "usage"} <= response.keys()
     return has_error or is_empty or _has_failed(response)
-
-
-@functools.lru_cache(maxsize=1024)
-def _may_hold_ending(name: str) -> bool:
-    return plain_key(name) in (*_ENDINGS, "done") or "meta" in plain_key(name)
 
 
 def _check_ending(name: str, ending: Any) -> None:
@@ -161,18 +143,15 @@ def _role(turn: Any) -> Any:
 def _object(value: Any) -> dict[str, Any] | None:
     """The object that a cell holds, maybe as JSON text, and without HTTP's wrapping."""
     if type(value) is str and value.startswith("{") and _MARK.search(value):
-        try:
-            value = structure(value, "")
-        except RowError:
-            if value.startswith("{'") and _PYTHON_TURN.search(value):
-                raise RowError("it holds turns as text that is not JSON; store them as JSON") from None
+        if value.startswith("{'") and _PYTHON_TURN.search(value):
+            raise RowError("it holds turns as text that is not JSON; store them as JSON")
+        value = structure_or_text(value)
     if not isinstance(value, dict):
         return None
     if "body" in value and value.keys() & {"status_code", "status", "url", "method", "headers"}:
-        with contextlib.suppress(RowError):
-            body = structure(value["body"], "")
-            if isinstance(body, dict) and not _has_failed(value):
-                return body
+        body = structure_or_text(value["body"])
+        if isinstance(body, dict) and not _has_failed(value):
+            return body
     return value
 
 

@@ -80,9 +80,8 @@ class CellFinder:
     def _keep(self, key: tuple[Any, ...], mapping: ColumnMap) -> ColumnMap:
         if len(self._found) < _MOST_MAPPINGS:
             read = {path.replace("[", ".").partition(".")[0] for path in self._paths}
-            self.unused_columns |= {
-                name: None for name in mapping.unused if not (name in read or is_mask(name, mapping))
-            }
+            unused = (name for name in mapping.unused if not (name in read or is_mask(name, mapping)))
+            self.unused_columns |= dict.fromkeys(unused)
             self._found[key] = mapping
         return mapping
 

@@ -1,13 +1,12 @@
 """How columns are named, and how a name, a position or a path finds a row's cell."""
 
-import contextlib
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any
 
-from tunelathe.data.example import RowError
-from tunelathe.data.values import structure
+from tunelathe.data.values import structure_or_text
 from tunelathe.recipe.data import Column
 
 _INDEX = re.compile(r"-?[0-9]{1,9}")
@@ -19,11 +18,6 @@ class MadeUpName(str):
 
     written: str
 
-    def __new__(cls, name: str, written: str) -> Self:
-        made_up = super().__new__(cls, name)
-        made_up.written = written
-        return made_up
-
 
 def column_key(name: Any) -> str:
     """A column's name as it is compared: as its file has it, without case, spacing or stray quotes."""
@@ -34,18 +28,17 @@ def column_key(name: Any) -> str:
 def unique_names(header: list[str]) -> list[str]:
     """A name for each column. The second `Labels` is `Labels_2`, and one with no name at position 3 is `column_3`."""
     taken = set(header)
-    counts: dict[str, int] = {}
-    names: list[str] = []
+    counts: Counter[str] = Counter()
+    names = list(header)
     for position, written in enumerate(header):
-        counts[written] = counts.get(written, 0) + 1
-        if written.strip() and counts[written] == 1:
-            names.append(written)
-            continue
-        name = f"{written}_{counts[written]}" if written.strip() else f"column_{position}"
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        names.append(MadeUpName(name, written))
+        counts[written] += 1
+        if counts[written] > 1 or not written.strip():
+            name = f"{written}_{counts[written]}" if written.strip() else f"column_{position}"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            names[position] = made_up = MadeUpName(name)
+            made_up.written = written
     return names
 
 
@@ -75,8 +68,7 @@ def _follow(value: Any, steps: list[str]) -> Any:
     """The value at the end of a path, which may lead through JSON text."""
     if not steps:
         return value
-    with contextlib.suppress(RowError):
-        value = structure(value, "")
+    value = structure_or_text(value)
     if isinstance(value, list) and _INDEX.fullmatch(steps[0]) and -len(value) <= int(steps[0]) < len(value):
         return _follow(value[int(steps[0])], steps[1:])
     if isinstance(value, dict):
@@ -102,9 +94,8 @@ def nested_cells(row: dict[str, Any], names: Iterable[str], path: str = "") -> I
     """The path, the key and the value of each of these cells. An object, even as JSON text, gives its own instead."""
     for name in names:
         value = row[name]
-        if not path and type(value) is str and value.startswith('{"'):
-            with contextlib.suppress(RowError):
-                value = structure(value, "")
+        if type(value) is str and value.startswith('{"') and not path:
+            value = structure_or_text(value)
         if isinstance(value, dict):
             yield from nested_cells(value, value, f"{path}{name}.")
         else:

@@ -75,6 +75,7 @@ def _masks(row: dict[str, Any], mapping: ColumnMap, given: Columns) -> Iterable[
     return (
         (path, _meaning(key, is_conversation or path.lower().startswith("meta")), value)
         for path, key, value in nested_cells(row, mapping.unused)
+        if path not in row or path in mapping.unused  # `columns` may read a nested one
     )
 
 

@@ -1,6 +1,5 @@
 """Turns a row, whatever its shape, into an Example."""
 
-import contextlib
 from collections import Counter
 from typing import Any
 
@@ -12,7 +11,7 @@ from tunelathe.data.masks import speaks_of_training
 from tunelathe.data.parts import read_content
 from tunelathe.data.pretokenized import read_sequences
 from tunelathe.data.turns import WEIGHT_IN, TurnReader, check_turns, read_tools, read_transcript, take_tools
-from tunelathe.data.values import as_text, plain_json, refuse_repeated, structure
+from tunelathe.data.values import as_text, plain_json, refuse_repeated, structure, structure_or_text
 from tunelathe.errors import InputError
 from tunelathe.models.template import REASONING_KEYS, THINK, THINK_END, reasoning_of
 from tunelathe.recipe.data import Columns, Source
@@ -290,11 +289,9 @@ def _set_reasoning_apart(turn: Message) -> None:
 
 def _span_text(value: Any) -> Any:
     """The text of the first answer span, which SQuAD gives as a list or as columns."""
-    if type(value) is str and value.startswith(("{", "[")) and '"answer_start"' in value:
-        with contextlib.suppress(RowError):
-            spans = structure(value, "")
-            return text if (text := _span_text(spans)) is not spans else value
-    span = value[0] if isinstance(value, list) and value else value
+    is_written = type(value) is str and value.startswith(("{", "[")) and '"answer_start"' in value
+    spans = structure_or_text(value) if is_written else value
+    span = spans[0] if isinstance(spans, list) and spans else spans
     if not (isinstance(span, dict) and {"text", "answer_start"} <= span.keys()):
         return value
     return next(iter(span["text"]), "") if isinstance(span["text"], list) else span["text"]

@@ -2,10 +2,12 @@
 
 import datetime
 import decimal
+import functools
 import json
 import math
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from tunelathe.data.example import RowError
@@ -15,6 +17,7 @@ MOST_CHARACTERS = 16_000_000
 MOST_NESTING = 64
 TOO_LONG = f"longer than the limit of {MOST_CHARACTERS:,} characters"
 TOO_DEEP = f"nested more deeply than the limit of {MOST_NESTING} levels"
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class JsonNumber(str):
@@ -84,6 +87,14 @@ def structure(value: Any, what: str) -> Any:
     return value
 
 
+def structure_or_text(value: Any) -> Any:
+    """What a cell holds if it is JSON text, or else the cell."""
+    try:
+        return structure(value, "")
+    except RowError:
+        return value
+
+
 def plain_json(value: Any) -> Any:
     """A value with real numbers, for a chat template to print: 180 stays whole beside 20.5."""
     if isinstance(value, dict):
@@ -98,21 +109,28 @@ def plain_json(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float) else as_text(value, "a value")
 
 
-def dump_json(value: Any) -> str:
-    """JSON in which each number is spelt as it was read."""
+def dump_json(value: Any, *, is_carried: bool = False) -> str:
+    """JSON in which each number is spelt as it was read. What `is_carried` is never refused, nor loses a key."""
+    dump: Callable[[Any], str] = carried_json if is_carried else dump_json
     if isinstance(value, JsonNumber):
         return str(value)
     if isinstance(value, dict):
-        refuse_repeated(value)
-        return "{" + ", ".join(f"{dump_json(str(key))}: {dump_json(item)}" for key, item in value.items()) + "}"
+        if not is_carried:
+            refuse_repeated(value)
+        pairs = value.pairs if isinstance(value, Repeated) else value.items()
+        return "{" + ", ".join(f"{dump(str(key))}: {dump(item)}" for key, item in pairs) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(dump_json, value)) + "]"
+        return "[" + ", ".join(map(dump, value)) + "]"
+    if is_carried:
+        return _encode(value if isinstance(value, str) or value is NAN else shown_json(value))
     if isinstance(value, bytes):  # refused wherever it is read, and never stored
         return '[{"type": "binary file"}]'
     if hasattr(value, "tolist"):  # NumPy's and torch's
-        return dump_json(value.tolist())
-    is_json = value is None or isinstance(value, int | float)
-    return json.dumps(value if is_json else as_text(value, "a value"), ensure_ascii=False)
+        return dump(value.tolist())
+    return _encode(value if value is None or isinstance(value, int | float) else as_text(value, "a value"))
+
+
+carried_json = functools.partial(dump_json, is_carried=True)
 
 
 def as_text(value: Any, what: str) -> str:

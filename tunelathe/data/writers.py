@@ -4,7 +4,6 @@ import csv
 import datetime
 import io
 import itertools
-import json
 import math
 import zipfile
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunelathe.data.sheet_text import cell_xml, guarded, new_part
-from tunelathe.data.values import NAN, JsonNumber, Repeated, shown_json
+from tunelathe.data.values import NAN, JsonNumber, carried_json, shown_json
 from tunelathe.errors import InputError
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -20,7 +19,6 @@ GRID_SUFFIXES = (*DELIMITERS, ".xlsx")
 _SUFFIXES = (".jsonl", ".json", *GRID_SUFFIXES, ".parquet")
 _SHEET_DIGITS = 15
 _ROWS_AT_ONCE = 1024
-_encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Line(NamedTuple):
@@ -78,19 +76,7 @@ def cell_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     shown = value if isinstance(value, dict | list) else shown_json(value)
-    return "" if shown is None else shown if isinstance(shown, str) else _json(shown)
-
-
-def _json(value: Any) -> str:
-    """JSON with each number spelt as it was read, and each key of an object that had one twice."""
-    if isinstance(value, JsonNumber):
-        return value
-    if isinstance(value, dict):
-        pairs = value.pairs if isinstance(value, Repeated) else value.items()
-        return "{" + ", ".join(f"{_encode(str(key))}: {_json(item)}" for key, item in pairs) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_json, value)) + "]"
-    return _encode(value if isinstance(value, str) or value is NAN else shown_json(value))
+    return "" if shown is None else shown if isinstance(shown, str) else carried_json(shown)
 
 
 def _write_json(path: Path, rows: Rows, wrapper: tuple[str, str] | None) -> None:
@@ -98,10 +84,10 @@ def _write_json(path: Path, rows: Rows, wrapper: tuple[str, str] | None) -> None
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         if wrapper:
             file.write(wrapper[0])
-            file.writelines((",\n" if at else "[\n") + _json(row) for at, row in enumerate(rows()))
+            file.writelines((",\n" if at else "[\n") + carried_json(row) for at, row in enumerate(rows()))
             file.write(f"\n]{wrapper[1]}\n")
         else:
-            file.writelines(_json(row) + "\n" for row in rows())
+            file.writelines(carried_json(row) + "\n" for row in rows())
 
 
 def _write_workbook(path: Path, lines: Lines) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from tunelathe.data.carry.added import Added, Layout, lines_with, read_layout
-from tunelathe.data.carry.delimited import can_copy_delimited, copy_delimited
+from tunelathe.data.carry.added import Added, lines_with, read_layout
+from tunelathe.data.carry.delimited import copy_delimited
 from tunelathe.data.column_names import unique_names
 from tunelathe.data.example import RowError
 from tunelathe.data.readers import File, Format, file_format, read_rows
@@ -19,7 +19,7 @@ from tunelathe.data.readers.tables import Cells
 from tunelathe.data.readers.text import decoded
 from tunelathe.data.rows import source_rows
 from tunelathe.data.values import Repeated
-from tunelathe.data.writers import GRID_SUFFIXES, Line, write_grid, write_objects
+from tunelathe.data.writers import DELIMITERS, GRID_SUFFIXES, Line, write_grid, write_objects
 from tunelathe.recipe.data import Source
 
 __all__ = ["Added", "carry"]
@@ -46,8 +46,8 @@ def carry(paths: dict[str, Path], source: Source, added: Added, target: Path, su
 def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, target: Path, suffix: str) -> None:
     with _records(stream, file, kind) as records:
         layout = read_layout(records, file, added)
-    if kind == "delimited" and can_copy_delimited(stream, file, added, suffix):
-        return copy_delimited(stream, file, layout, added, target)
+    if kind == "delimited" and suffix in DELIMITERS and copy_delimited(stream, file, layout, added, target, suffix):
+        return None
     if kind == "workbook" and suffix == PurePosixPath(file.name).suffix.lower():
         from tunelathe.data.carry.workbook import copy_workbook
 
@@ -56,14 +56,12 @@ def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, targ
     def lines() -> Iterator[Line]:
         with _records(stream, file, kind) as records:
             for cells, more in lines_with(records, layout, added):
-                if not (cells and str(cells[0]).startswith("sep=") and not more):  # the separator may be another now
-                    yield Line(_padded(cells, layout) if more else cells, more)
+                if more:
+                    yield Line((cells + [""] * layout.filled_width)[: layout.filled_width], more)
+                elif not (cells and str(cells[0]).startswith("sep=")):  # the separator may be another now
+                    yield Line(cells, more)
 
     return write_grid(target, suffix, lines, was_text=kind == "workbook")
-
-
-def _padded(cells: list[Any], layout: Layout) -> list[Any]:
-    return cells[: layout.filled_width] + [""] * (layout.filled_width - len(cells))
 
 
 @contextlib.contextmanager

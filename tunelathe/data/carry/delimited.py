@@ -16,32 +16,30 @@ from tunelathe.data.writers import DELIMITERS, cell_text
 _NEEDS_QUOTES = re.compile('[\t\r\n"]')
 
 
-def can_copy_delimited(stream: IO[bytes], file: File, added: Added, suffix: str) -> bool:
-    """Whether the output is of the input's kind, and its added cells can be written in the input's way."""
-    with decoded(stream, file) as (_, head):
-        dialect = find_dialect(head, file)
-    if dialect.get("quoting") == csv.QUOTE_NONE and any(map(_NEEDS_QUOTES.search, _added_texts(added))):
-        return False
-    is_same_suffix = suffix == PurePosixPath(file.name).suffix.lower()
-    return suffix in DELIMITERS and (is_same_suffix or dialect["delimiter"] == DELIMITERS[suffix])
-
-
-def copy_delimited(stream: IO[bytes], file: File, layout: Layout, added: Added, target: Path) -> None:
-    encoding = _encoding(stream, file, added)
-    with (
-        decoded(stream, file) as (text, head),
-        target.open("w", encoding=encoding, errors="backslashreplace", newline="") as output,
-    ):
+def copy_delimited(stream: IO[bytes], file: File, layout: Layout, added: Added, target: Path, suffix: str) -> bool:
+    """Copy it, if the output is of its kind and the added cells can be written in its way. Returns whether it was."""
+    with decoded(stream, file) as (text, head):
         dialect = find_dialect(head, file)
         delimiter = dialect["delimiter"]
-        lines: list[str] = []  # of the record that was read last
+        is_same_kind = suffix == PurePosixPath(file.name).suffix.lower() or delimiter == DELIMITERS[suffix]
+        lacks_quotes = dialect.get("quoting") == csv.QUOTE_NONE and any(map(_NEEDS_QUOTES.search, _added_texts(added)))
+        if lacks_quotes or not is_same_kind:
+            return False
+        # Excel needs a byte order mark, unless the file already does without one.
+        stops_being_ascii = all(map(str.isascii, text)) and not all(map(str.isascii, _added_texts(added)))
+        encoding = "utf-8-sig" if stops_being_ascii or text.encoding != "utf-8" else "utf-8"
+    lines: list[str] = []  # of the record that was read last
 
-        def noted_lines() -> Iterator[str | None]:
-            for line in read_lines(text, file):
-                lines.append(line or "")
-                yield line
+    def noted(line: str | None) -> str | None:
+        lines.append(line or "")
+        return line
 
-        for cells, more in lines_with(parse_records(noted_lines(), dialect, file.name), layout, added):
+    with (
+        decoded(stream, file) as (text, _),
+        target.open("w", encoding=encoding, errors="backslashreplace", newline="") as output,
+    ):
+        records = parse_records(map(noted, read_lines(text, file)), dialect, file.name)
+        for cells, more in lines_with(records, layout, added):
             record = "".join(lines)
             lines.clear()
             body = record.rstrip("\r\n")
@@ -51,21 +49,13 @@ def copy_delimited(stream: IO[bytes], file: File, layout: Layout, added: Added, 
                 padding = [""] * (1 + layout.width - len(cells))
                 output.write(_joined(padding + [guarded(cell_text(cell), is_reply=True) for cell in more], delimiter))
             output.write(record[len(body) :])
+    return True
 
 
 def _joined(cells: list[str], delimiter: str) -> str:
     line = io.StringIO()
     csv.writer(line, delimiter=delimiter).writerow(cells)
     return line.getvalue().removesuffix("\r\n")
-
-
-def _encoding(stream: IO[bytes], file: File, added: Added) -> str:
-    """UTF-8, with the byte order mark that Excel needs unless the file already does without."""
-    with decoded(stream, file) as (text, _):
-        if text.encoding != "utf-8":
-            return "utf-8-sig"
-        was_ascii = all(line.isascii() for line in text)
-    return "utf-8-sig" if was_ascii and not all(map(str.isascii, _added_texts(added))) else "utf-8"
 
 
 def _added_texts(added: Added) -> Iterator[str]:

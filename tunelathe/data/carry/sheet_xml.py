@@ -1,5 +1,6 @@
 """Finds where a worksheet's rows, cells and ranges lie among the bytes of its XML, a piece at a time."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -48,34 +49,19 @@ class SheetRange:
 
 def scan_sheet(xml: IO[bytes]) -> Iterator[SheetRow | SheetRange]:
     """A sheet's rows and ranges, in the order of its bytes."""
-    scanner = _Scanner()
-    while piece := xml.read(_BYTES_AT_ONCE):
-        yield from scanner.feed(piece)
-    yield from scanner.feed(b"")
+    parser = expat.ParserCreate()
+    found: list[SheetRow | SheetRange] = []
+    parents = [""]
+    row = SheetRow(0, "")
 
-
-class _Scanner:
-    def __init__(self) -> None:
-        self._parser = expat.ParserCreate()
-        self._parser.StartElementHandler = self._start
-        self._parser.EndElementHandler = self._end
-        self._found: list[SheetRow | SheetRange] = []
-        self._open: list[str] = []
-        self._row = SheetRow(0, "")
-
-    def feed(self, piece: bytes) -> list[SheetRow | SheetRange]:
-        self._found = []
-        self._parser.Parse(piece, not piece)
-        return self._found
-
-    def _start(self, name: str, attributes: dict[str, str]) -> None:
+    def start(name: str, attributes: dict[str, str]) -> None:
+        nonlocal row
         element = name.rpartition(":")[2]
-        parent = self._open[-1] if self._open else ""
-        position = self._parser.CurrentByteIndex
-        row = self._row
-        self._open.append(element)
+        parent = parents[-1]
+        position = parser.CurrentByteIndex
+        parents.append(element)
         if parent == "sheetData":
-            self._row = SheetRow(int(float(attributes.get("r", row.line + 1))), name.removesuffix(element))
+            row = SheetRow(int(float(attributes.get("r", row.line + 1))), name.removesuffix(element))
         elif parent == "row" and element == "c":
             following = row.cells[-1].column + 1 if row.cells else 1
             column = coordinate_to_tuple(attributes["r"])[1] if "r" in attributes else following
@@ -85,13 +71,19 @@ class _Scanner:
         elif parent == "c" and row.cells:
             row.cells[-1].is_filled = True
         elif element in _RANGES and parent in ("worksheet", "mergeCells") and "ref" in attributes:
-            found = _REFERENCE.search(self._parser.GetInputContext() or b"")
-            if found:
-                start, end = found.span(1)
-                self._found.append(SheetRange(element, attributes["ref"], position + start, position + end))
+            written = _REFERENCE.search(parser.GetInputContext() or b"")
+            if written:
+                found.append(SheetRange(element, attributes["ref"], *(position + at for at in written.span(1))))
 
-    def _end(self, name: str) -> None:
-        self._open.pop()
-        if self._open[-1:] == ["sheetData"]:
-            self._row.end = self._row.end or self._parser.CurrentByteIndex
-            self._found.append(self._row)
+    def end(name: str) -> None:
+        parents.pop()
+        if parents[-1] == "sheetData":
+            row.end = row.end or parser.CurrentByteIndex
+            found.append(row)
+
+    parser.StartElementHandler = start
+    parser.EndElementHandler = end
+    for piece in itertools.chain(iter(lambda: xml.read(_BYTES_AT_ONCE), b""), [b""]):
+        parser.Parse(piece, not piece)
+        yield from found
+        found.clear()

@@ -123,13 +123,12 @@ def parse_records(lines: Iterable[str | None], dialect: dict[str, Any], name: st
     """Every record, blank or not, with the line that it starts on."""
     start = 1
 
-    def checked() -> Iterator[str]:
-        for line in lines:
-            if line is None:
-                raise InputError(f"{name}, line {start} is {TOO_LONG}. Split it.")
-            yield line
+    def checked(line: str | None) -> str:
+        if line is None:
+            raise InputError(f"{name}, line {start} is {TOO_LONG}. Split it.")
+        return line
 
-    reader = csv.reader(checked(), strict=True, **dialect)
+    reader = csv.reader(map(checked, lines), strict=True, **dialect)
     try:
         for cells in reader:
             yield start, cells

@@ -18,7 +18,7 @@ UNREADABLE = "unreadable"
 """The column in which a line that is not JSON is carried."""
 
 CHUNK_CHARACTERS = 2**20
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_NOT_A_GAP = re.compile(r"[^\s,\ufeff\x1a]")
 _LIST_OF_ROWS = re.compile(r'"(data|rows|records|examples|items|train)"\s*:\s*(?=\[\s*\{)')
 _TURN_LIST = re.compile(r'\s*\[\s*(?=\{\s*"(role|from|content|value)")')
 _OPEN_LINE = re.compile(r"\s*\{[ \t]*\n|\s*\{[^\n]*[\[{,][ \t]*\n[ \t]+[^{\s]")
@@ -83,9 +83,8 @@ def _line_rows(text: io.TextIOWrapper, file: File) -> Iterator[Row]:
 
 
 def _skip(text: str, position: int) -> int:
-    gap = _GAP.match(text, position)
-    assert gap is not None
-    return gap.end()
+    found = _NOT_A_GAP.search(text, position)
+    return found.start() if found else len(text)
 
 
 def _within_limits(row: Any, text: str, start: int, end: int) -> Any:

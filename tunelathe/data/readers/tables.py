@@ -1,6 +1,7 @@
 """Tables as spreadsheets save them: finds the header, if there is one, and names each row's cells."""
 
 import itertools
+import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -70,15 +71,11 @@ def filled_rows(records: Iterable[Cells]) -> Iterator[Cells]:
 
 def filled_width(cells: list[Any]) -> int:
     """The number of cells, up to the last that is not blank."""
-    width = len(cells)
-    while width and _is_blank([cells[width - 1]]):
-        width -= 1
-    return width
+    return next((width for width in range(len(cells), 0, -1) if not _is_blank([cells[width - 1]])), 0)
 
 
 def usual_width(top: list[Cells]) -> int:
-    widths = [len(cells) for _, cells in top]
-    return max(sorted(widths), key=widths.count)
+    return min(statistics.multimode(len(cells) for _, cells in top))
 
 
 def find_header(top: list[Cells], file: File) -> tuple[int, int]:
@@ -90,7 +87,7 @@ def find_header(top: list[Cells], file: File) -> tuple[int, int]:
     widest_title = 1 if file.source.columns.positions else max(1, widths[index] - 1)
     if scores[index] > 1 or (scores[index] and all(width <= widest_title for width in widths[:index])):
         return index, scores[index]
-    return widths.index(max(widths, key=widths.count)) if widths[0] == 1 else 0, 0
+    return widths.index(statistics.mode(widths)) if widths[0] == 1 else 0, 0
 
 
 def may_lack_header(file: File) -> bool:

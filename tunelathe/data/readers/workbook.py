@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, Self
+from typing import IO, Any
 from xml.etree import ElementTree
 
 import openpyxl
@@ -30,11 +30,6 @@ class TypedCell(str):
 
     typed: Any
 
-    def __new__(cls, text: str, typed: Any) -> Self:
-        cell = super().__new__(cls, text)
-        cell.typed = typed
-        return cell
-
 
 def workbook_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
     with open_sheet(stream, file) as (records, _):
@@ -51,20 +46,13 @@ def open_sheet(stream: IO[bytes], file: File) -> Iterator[tuple[Iterator[Cells],
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no rows
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         sheet = _choose_sheet(book, file)
-        yield _within_budget(_completed(sheet, file), Budget(file.name, size)), sheet._worksheet_path
+        yield _completed(sheet, file, Budget(file.name, size)), sheet._worksheet_path
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
         if isinstance(error, OSError) and error.errno:
             raise  # the disk
         raise InputError(
             f"{file.name} is not a sound xlsx workbook ({error}). Save it again; an archive's name must end in .zip."
         ) from None
-
-
-def _within_budget(records: Iterator[Cells], budget: Budget) -> Iterator[Cells]:
-    """Pass rows on while their text stays within the limit. Many cells can share one long text."""
-    for line, cells in records:
-        budget.spend(sum(len(cell) for cell in cells if isinstance(cell, str)))
-        yield line, cells
 
 
 def _choose_sheet(book: Any, file: File) -> Any:
@@ -84,7 +72,7 @@ def _choose_sheet(book: Any, file: File) -> Any:
     return sheets[fitting[0]] if fitting else book.worksheets[0]
 
 
-def _completed(sheet: Any, file: File) -> Iterator[Cells]:
+def _completed(sheet: Any, file: File, budget: Budget) -> Iterator[Cells]:
     """Fill in what openpyxl's stream leaves out.
 
     A cell merged downwards counts in each of its rows, and a formula that was never computed spoils its row.
@@ -101,6 +89,7 @@ def _completed(sheet: Any, file: File) -> Iterator[Cells]:
                 cells += [""] * (column - len(cells))
                 cells[column - 1] = value
         spanning += [(column, last, cells[column - 1]) for column, last in merged.get(line, ()) if column <= len(cells)]
+        budget.spend(sum(len(cell) for cell in cells if isinstance(cell, str)))  # many cells can share one long text
         yield line, cells
 
 
@@ -156,10 +145,11 @@ def _carried(cell: Any) -> str:
     """A cell for a file that has no number formats. A number is never rounded, and a code keeps its leading zeros."""
     value = cell.value
     shown = _shown(cell)
-    if isinstance(value, bool):
-        return TypedCell(str(shown), value)
     if not isinstance(value, int | float):
         return str(value) if isinstance(shown, RowError) else shown
     is_padded = "00" in cell.number_format.partition(".")[0]
-    is_code = is_padded and isinstance(shown, str) and shown.isdecimal() and int(shown) == value
-    return str(shown) if is_code else TypedCell(repr(value), value)
+    if is_padded and isinstance(shown, str) and shown.isdecimal() and int(shown) == value:
+        return shown
+    text = TypedCell(shown if isinstance(value, bool) else repr(value))
+    text.typed = value
+    return text
