@@ -1,5 +1,6 @@
 """How columns are named, and how a name, a position or a path finds a row's cell."""
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -21,7 +22,11 @@ class MadeUpName(str):
 
 def column_key(name: Any) -> str:
     """A column's name as it is compared: as its file has it, without case, spacing or stray quotes."""
-    written = name.written if isinstance(name, MadeUpName) else str(name)
+    return _key(name.written if isinstance(name, MadeUpName) else str(name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _key(written: str) -> str:
     return re.sub(r"[\s_-]+", "_", written.strip("\ufeff\u200b\"' \t\r\n\xa0").casefold())
 
 

@@ -32,6 +32,7 @@ _NAME = re.compile(r".*(split|fold)s?(_?(name|type))?|partition|(.*[_/])?ml_?use
 _VAGUE_NAME = re.compile(r"(data_?|sub)?set(_?(name|type))?")  # which may as well say where a row came from
 _FLAG = re.compile(rf"(?:.*\.)?(?:is_?|(?:in|for)_(?!train)|(?=hold|held))({'|'.join(_PARTS)}|h[eo]ld_out)(_set)?")
 _ROWS_TRIED = 2000
+_LONGEST_MARK = 60
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,6 @@ class OwnSplit:
             yield row if is_taken else Rejection(row.source, row.line, reason, is_passed_over=True)
 
 
-@functools.lru_cache(maxsize=1024)
 def is_split_name(name: str) -> bool:
     return any(pattern.fullmatch(column_key(name)) for pattern in (_NAME, _VAGUE_NAME, _FLAG))
 
@@ -72,7 +72,7 @@ def find_own_split(paths: dict[str, Path], source: Source) -> OwnSplit | None:
     So a file that is one whole split, and says so in each row, is read like any other.
     """
     named = source.columns.given.get("split")
-    chosen = _split_named(source.split)
+    chosen = _split_named(source.split or "")
     if named is False:
         return None
     if named is not None and not _FLAG.fullmatch(column_key(named)):
@@ -95,12 +95,11 @@ def find_own_split(paths: dict[str, Path], source: Source) -> OwnSplit | None:
 def _splitting_columns(rows: Iterator[dict[str, Any]], source: Source, wanted: str) -> list[str]:
     """The columns by which some rows are of the wanted part, and some are not. A row with no mark is for training."""
     taken = KNOWN_COLUMNS | set(map(column_key, source.columns.names))
-    is_free = functools.cache(lambda name: column_key(name) not in taken)
     seen: dict[str, set[bool]] = {}
     for number, row in enumerate(rows):
         if number < _ROWS_TRIED:
-            for path, key, _ in nested_cells(row, filter(is_free, row)):
-                if path not in seen and is_split_name(key) and is_free(path):
+            for path, key, _ in nested_cells(row, [name for name in row if column_key(name) not in taken]):
+                if path not in seen and is_split_name(key) and column_key(path) not in taken:
                     seen[path] = {wanted == TRAIN} if number else set()
         elif all(len(kinds) == 2 for kinds in seen.values()):
             break
@@ -118,21 +117,28 @@ def _is_of(part: str, wanted: str) -> bool:
 
 def _part(row: dict[str, Any], column: Column) -> str | None:
     """The split that a row says it is of. None for a value that names no split."""
-    row = with_paths(row, [str(column)]) if is_path(column) else row
-    value = next((row[name] for name in matches(row, column)), None)
-    flag = _FLAG.fullmatch(column_key(column))
-    is_set = parse_label(value)
-    if flag and is_set is not None:
-        part = _split_named(flag[1])
-        return part if is_set else "test" if part == TRAIN else TRAIN
-    return TRAIN if value in (None, "") else _split_named(value)
-
-
-def _split_named(value: Any) -> str | None:
-    """The split that a value names, as in TEST, `test_set` or ["test"], followed by its other words: `test_sft`."""
+    if column in row:
+        value = row[str(column)]
+    else:
+        row = with_paths(row, [str(column)]) if is_path(column) else row
+        value = next((row[name] for name in matches(row, column)), None)
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    if not isinstance(value, str):
-        return None
+    return TRAIN if value in (None, "") else _marked(column_key(column), str(value)[:_LONGEST_MARK])
+
+
+@functools.lru_cache(maxsize=1024)
+def _marked(key: str, value: str) -> str | None:
+    flag = _FLAG.fullmatch(key)
+    is_set = parse_label(value)
+    if not flag or is_set is None:
+        return _split_named(value)
+    part = _split_named(flag[1])
+    opposite = "test" if part == TRAIN else TRAIN
+    return part if is_set else opposite
+
+
+def _split_named(value: str) -> str | None:
+    """The split that a value names, as in TEST or `test_set`, followed by its other words, as in `test_sft`."""
     words = re.findall(r"[a-z]+|\d+", re.sub(r"_out\b", "out", column_key(value)))
     parts = {_PARTS[word] for word in words if word in _PARTS}
     rest = [word for word in words if word not in (*_PARTS, "set", "data", "split")]
