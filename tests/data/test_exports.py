@@ -153,7 +153,7 @@ def test_an_annotation_that_has_two_readings_is_not_guessed(rows):
         {"candidates": [{"content": {"role": "model", "parts": [{"text": "No"}]}, "finishReason": "RECITATION"}]},
         {"candidates": [{"finishReason": "RECITATION"}]},
         {"promptFeedback": {"blockReason": "SAFETY"}},
-        {"model": "large", "message": SAID, "done": False},
+        {"message": SAID, "done": False},
         {"model": "large", "response": "No", "done": False},
         {"type": "ai", "content": "No", "response_metadata": {"finish_reason": "length"}},
     ],

@@ -81,9 +81,10 @@ def check_row_ending(row: dict[str, Any], names: Iterable[str]) -> None:
     holders = filter(_MAY_HOLD_ENDING.search, names)
     said = {plain_key(key): (path, value) for path, key, value in nested_cells(row, holders) if value not in (None, "")}
     ending = next((said[key] for key in _ENDINGS if key in said), None)
+    is_ollamas = "model" in row or isinstance(row.get("message"), dict)
     if ending:
         _check_ending(*ending)
-    elif "done" in said and "model" in row and parse_label(said["done"][1]) is False:  # a piece of Ollama's stream
+    elif is_ollamas and "done" in said and parse_label(said["done"][1]) is False:  # a piece of a stream
         _check_ending(*said["done"])
 
 
