@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from tunelathe.inference.chat import ChatReply, LocalChatModel
 
 _Path = str | os.PathLike[str]
+_SILENT = Observer()
 
 
 class Engine:
@@ -81,7 +82,7 @@ def run(
     `overrides` merge into the recipe, nested or by dotted keys. Bad input raises `InputError`. A refusal by the gate
     raises nothing: `status` is then "refused".
     """
-    ended = _run(recipe, overrides, store, site, until, rerun, Observer())
+    ended = _run(recipe, overrides, store, site, until, rerun, _SILENT)
     return located_result(ended.store, ended.record).to_json()
 
 
@@ -143,15 +144,16 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
     store: _Path | None = None,
     site: _Path | None = None,
+    observer: Observer = _SILENT,
 ) -> dict[str, Any]:
     """Score runs, versions, engines, base models or `endpoint:NAME`, and return what `evaluate --json` prints.
 
     Without `data`, the rows are those that the first run among them held out. `overrides` take a source's keys under
     `data`, and those of `benchmark`.
     """
-    return _evaluate(
-        [references] if isinstance(references, str) else references, data, metrics, overrides, store, site, Observer()
-    )
+    names = [references] if isinstance(references, str) else references
+    evaluator = _evaluator(names, data, metrics, overrides, store, site)
+    return evaluator.scores(_finished(evaluator.begin_scoring(observer)))
 
 
 def compare(
@@ -163,9 +165,12 @@ def compare(
     overrides: Mapping[str, Any] | None = None,
     store: _Path | None = None,
     site: _Path | None = None,
+    observer: Observer = _SILENT,
 ) -> dict[str, Any]:
     """Compare two models on `data`, or on the second's held-out rows, and return what `compare --json` prints."""
-    return _compare(before, after, data, metrics, overrides, store, site, Observer())
+    evaluator = _evaluator([before, after], data, metrics, overrides, store, site)
+    old, new = evaluator.models[0], evaluator.models[-1]
+    return comparison(_finished(evaluator.begin_scoring(observer, new if new.record else old)), old, new)
 
 
 def predict(
@@ -176,48 +181,9 @@ def predict(
     overrides: Mapping[str, Any] | None = None,
     store: _Path | None = None,
     site: _Path | None = None,
+    observer: Observer = _SILENT,
 ) -> dict[str, Any]:
     """Write the rows of `data` to `output`, each with its `reply`, and return what `predict --json` prints."""
-    return _predict(reference, data, output, overrides, store, site, Observer())
-
-
-def _evaluate(
-    references: Sequence[str],
-    data: _Path | None,
-    metrics: Sequence[str] | None,
-    overrides: Mapping[str, Any] | None,
-    store: _Path | None,
-    site: _Path | None,
-    observer: Observer,
-) -> dict[str, Any]:
-    evaluator = _evaluator(references, data, metrics, overrides, store, site)
-    return evaluator.scores(_finished(evaluator.begin_scoring(observer)))
-
-
-def _compare(
-    before: str,
-    after: str,
-    data: _Path | None,
-    metrics: Sequence[str] | None,
-    overrides: Mapping[str, Any] | None,
-    store: _Path | None,
-    site: _Path | None,
-    observer: Observer,
-) -> dict[str, Any]:
-    evaluator = _evaluator([before, after], data, metrics, overrides, store, site)
-    old, new = evaluator.models[0], evaluator.models[-1]
-    return comparison(_finished(evaluator.begin_scoring(observer, new if new.record else old)), old, new)
-
-
-def _predict(
-    reference: str,
-    data: _Path,
-    output: _Path,
-    overrides: Mapping[str, Any] | None,
-    store: _Path | None,
-    site: _Path | None,
-    observer: Observer,
-) -> dict[str, Any]:
     target = checked_output(data, output)
     evaluator = _evaluator([reference], data, None, overrides, store, site)
     return write_predictions(evaluator, _finished(begin_predicting(evaluator, observer)), target)
@@ -273,12 +239,13 @@ def _run(
         run=driver.new_run_id(), name=os.fspath(recipe), until=until, rerun=rerun, started_in=str(Path.cwd())
     )
     with EmbeddedServer() as embedded:
+        start_prefect = (lambda: None) if _has_server() else embedded.start
         try:
             checked = load_recipe(Path(recipe).expanduser(), overrides)
-            record.name, will_train = checked.name, lambda: _has_server() or embedded.start()
+            record.name = checked.name
             with full_disk_explained():
                 opened = open_store(store, settings)
-                begun = driver.begin(record, checked, settings, opened, settings.access(), observer, will_train)
+                begun = driver.begin(record, checked, settings, opened, settings.access(), observer, start_prefect)
         except Exception as error:
             message = failure_message(record.name, record.run if record.rejected else None, outline(error))
             for notice in send(settings, message):
@@ -309,7 +276,9 @@ def _drive(run: Run, embedded: EmbeddedServer) -> None:
 
 def _announce(run: Run, error: Exception | None) -> list[str]:
     """Tell Prefect, the notifiers and MLflow how a run ended. Returns a notice for each that could not be told."""
-    record, notices, link = run.record, [], None
+    record = run.record
+    notices = []
+    link = None
     report = None if error else f"{run.store.url}/{report_file(run.id)}"
     verdict = verdict_message(sendable_result(record, run.store.url), report)
     failure = failure_message(record.name, run.id, outline(error)) if error else None

@@ -36,8 +36,6 @@ class DamagedStoreError(TunelatheError):
 
 
 REFUSED_EXIT_CODE = 3
-RETRIES_SPENT = "Try again, or raise the endpoint's `retries`."
-"""Marks an outage that its step must not retry as well. It is in the message, which alone comes back from a pool."""
 _REMEDIES = {
     **dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM), "Check its permissions, or choose another place."),
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space there, and try again."),

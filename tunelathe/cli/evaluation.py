@@ -4,15 +4,12 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.output import console, print_json, print_lines, print_notices, print_table
-
-if TYPE_CHECKING:
-    from tunelathe.pipeline.run import Observer
 
 _NAMES = "A run, RUN/ENGINE, RUN/base, NAME@ALIAS, a Hub id, a model's folder, or endpoint:NAME."
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 10, 80
@@ -45,8 +42,8 @@ def evaluate(
     from tunelathe.pipeline.figures import ModelResult
     from tunelathe.report.table import evaluation_rows, weak_spots
 
-    with _working(assignments) as (overrides, progress):
-        result = api._evaluate(references, data, metrics, overrides, store, site, progress)
+    with _working(assignments, store, site) as keywords:
+        result = api.evaluate(references, data, metrics=metrics, **keywords)
     if as_json:
         return print_json(result)
     print_notices(result["notices"])
@@ -71,8 +68,8 @@ def compare(
     """Show what differs between two models: in data and settings, in each score, and row by row."""
     from tunelathe import api
 
-    with _working(assignments) as (overrides, progress):
-        result = api._compare(before, after, data, metrics, overrides, store, site, progress)
+    with _working(assignments, store, site) as keywords:
+        result = api.compare(before, after, data, metrics=metrics, **keywords)
     (print_json if as_json else _print_comparison)(result)
 
 
@@ -90,8 +87,8 @@ def predict(
     """Write a file's rows in order, each with a `reply`. After a kill, the same command continues."""
     from tunelathe import api
 
-    with _working(assignments) as (overrides, progress):
-        result = api._predict(reference, data, output, overrides, store, site, progress)
+    with _working(assignments, store, site) as keywords:
+        result = api.predict(reference, data, output, **keywords)
     if as_json:
         return print_json(result)
     print_notices(result["notices"])
@@ -99,14 +96,15 @@ def predict(
 
 
 @contextlib.contextmanager
-def _working(assignments: list[str] | None) -> Iterator[tuple[dict[str, Any], "Observer"]]:
+def _working(assignments: list[str] | None, store: str | None, site: str | None) -> Iterator[dict[str, Any]]:
+    """Show progress during a call of the API, and give that call's keywords."""
     from tunelathe.cli.progress import TerminalProgress
     from tunelathe.recipe.load import parse_assignments
 
     overrides = parse_assignments(assignments or [])
     # Whatever a library or a user's metric prints must not end up in the JSON.
     with TerminalProgress() as progress, contextlib.redirect_stdout(sys.stderr):
-        yield overrides, progress
+        yield {"overrides": overrides, "store": store, "site": site, "observer": progress}
 
 
 def _print_comparison(result: dict[str, Any]) -> None:
