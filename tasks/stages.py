@@ -12,7 +12,7 @@ from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 from prefect.utilities.annotations import quote
 
-from tunelathe.errors import RETRIES_SPENT, InputError, TransientError
+from tunelathe.errors import InputError, TransientError
 from tunelathe.gate.decision import decide, evidence_of, steps_read
 from tunelathe.pipeline.deployed import read_deployed, requested_recipe
 from tunelathe.pipeline.execute import execute
@@ -34,7 +34,7 @@ R = TypeVar("R")
 
 
 def _is_transient(_task: object, _task_run: object, state: State[Any]) -> bool:
-    return isinstance(state.data, TransientError) and RETRIES_SPENT not in str(state.data)
+    return isinstance(state.data, TransientError)
 
 
 def retrying_task(name: str, run_name: str, description: str | None = None) -> Callable[[Callable[P, R]], Task[P, R]]:

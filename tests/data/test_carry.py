@@ -153,10 +153,15 @@ def test_text_that_runs_nothing_is_left_alone(tmp_path, text):
     "text",
     [
         *('=HYPERLINK("x")', "@SUM(A1)", "-2+3+cmd|' /C calc'!A0", '\t+1+ IMAGE ("x")', "='file:///a'#$b.A1"),
-        *('="007"', "=B2*2", "+now()", "- sum (A1:A9)", '@ann see WEBSERVICE("x")', "+[a.xlsx]S!A1"),
+        *("=NOW()", "+now()", "- sum (A1:A9)", '@ann see WEBSERVICE("x")', "+[a.xlsx]S!A1"),
     ],
 )
-def test_text_that_would_run_stays_text_and_a_csv_files_own_cell_stays_as_it_was(tmp_path, text):
+def test_text_that_could_call_something_is_guarded(tmp_path, text):
+    assert through_csv(tmp_path, text) == (f"'{text}",) * 3
+
+
+@pytest.mark.parametrize("text", ['="007"', "=B2*2"])
+def test_a_formula_that_calls_nothing_stays_only_in_a_csv_files_own_cell(tmp_path, text):
     assert through_csv(tmp_path, text) == (text, f"'{text}", f"'{text}")
 
 

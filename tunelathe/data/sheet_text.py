@@ -18,8 +18,7 @@ CELL_CHARACTERS = 32_767
 
 _CELL = r"\b[A-Za-z]{1,3}\$?\d+\b"
 _RUNS = re.compile(
-    r"^="
-    r"|'[#!]|[|\]][^|\]]*!\S"  # a link to a program or another file
+    r"'[#!]|[|\]][^|\]]*!\S"  # a link to a program or another file
     r"|(?<![\w.])[^\W\d][\w.]*+\((?!([^\W\d]| )+\))"  # a call, unless its bracket holds only words, as in item(s)
     # With a space before its bracket, a call follows an operator, and takes a text, a cell, a call or nothing.
     rf"""|[-=+@*/^&<>(,;{{]\s*+[^\W\d][\w.]*+\s++\((\)|[^()]*?(["(]|{_CELL}|\b[A-Z]+:[A-Z]+\b))"""
@@ -29,16 +28,18 @@ _COMPUTES = re.compile(rf"""[\d%)"]\s*+[-+*/^&<>=]|{_CELL}""")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
-def guarded(text: str, *, is_reply: bool) -> str:
+def guarded(text: str, *, is_reply: bool = False, was_text: bool = True) -> str:
     """Text for a CSV file, with a ' before it if a spreadsheet would run it. A bullet or a mention runs nothing.
 
     A reply gets one before mere arithmetic too. A user's cell does not, so that +1-555-0100 stays.
+    Without `was_text` it is a CSV file's own cell, where a formula that calls nothing stays too.
     """
     bare = text.lstrip()
     if not bare.startswith(("=", "+", "-", "@")):
         return text
     is_arithmetic = is_reply and _TERMS.fullmatch(bare) and _COMPUTES.search(bare)
-    return f"'{text}" if is_arithmetic or _RUNS.search(bare) else text
+    becomes_formula = was_text and bare.startswith("=")
+    return f"'{text}" if is_arithmetic or becomes_formula or _RUNS.search(bare) else text
 
 
 def cell_xml(value: str | float | None, line: int, column: int, style: str | None = None, prefix: str = "") -> bytes:

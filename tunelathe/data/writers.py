@@ -58,7 +58,7 @@ def write_objects(path: Path, suffix: str, rows: Rows, last: list[str], wrapper:
 
 
 def write_grid(path: Path, suffix: str, lines: Lines, *, was_text: bool = True) -> None:
-    """Write rows whose cells go by position. `was_text` is false for a CSV file's cells, which never get a guard."""
+    """Write rows whose cells go by position. `was_text` is false for a CSV file's cells."""
     if suffix == ".xlsx":
         return _write_workbook(path, lines)
     is_ascii = all(cell_text(cell).isascii() for line in lines() for cell in (*line.carried, *line.added))
@@ -66,7 +66,7 @@ def write_grid(path: Path, suffix: str, lines: Lines, *, was_text: bool = True) 
     with path.open("w", encoding="utf-8" if is_ascii else "utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=DELIMITERS[suffix])
         for carried, added in lines():
-            cells = [guarded(text, is_reply=False) if was_text else text for text in map(cell_text, carried)]
+            cells = [guarded(text, was_text=was_text) for text in map(cell_text, carried)]
             writer.writerow(cells + [guarded(cell_text(cell), is_reply=True) for cell in added])
     return None
 

@@ -70,7 +70,7 @@ class Tokenize(Work):
 class ReadRows(Work):
     stage = "tokenize"
     function = "tunelathe.data.questions:read_questions"
-    version = 2
+    version = 3
 
     source: Source
     with_answers: bool
@@ -193,7 +193,7 @@ class Asking(EngineWork):
 class Label(Asking):
     stage = "tokenize"
     function = "tunelathe.evaluation.label:label_prompts"
-    version = 2
+    version = 3
 
     split: str
     number: int
@@ -234,7 +234,7 @@ class Grade(Asking):
 class Quality(Work):
     stage = "benchmark"
     function = "tunelathe.evaluation.quality:score_replies"
-    version = 7
+    version = 8
     opens = frozenset({"replies", "grades", "columns"})
 
     metrics: list[str]

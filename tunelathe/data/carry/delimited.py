@@ -44,7 +44,8 @@ def copy_delimited(stream: IO[bytes], file: File, layout: Layout, added: Added, 
             lines.clear()
             body = record.rstrip("\r\n")
             is_renamed = layout.renamed and more is added.names
-            output.write(_joined(cells, delimiter) if is_renamed else body)
+            safe = [guarded(cell, was_text=False) for cell in cells]
+            output.write(_joined(safe, delimiter) if is_renamed or safe != cells else body)
             if more:
                 padding = [""] * (1 + layout.width - len(cells))
                 output.write(_joined(padding + [guarded(cell_text(cell), is_reply=True) for cell in more], delimiter))

@@ -13,7 +13,7 @@ import anyio
 import anyio.from_thread
 import httpx2
 
-from tunelathe.errors import RETRIES_SPENT, TransientError, UnreachableError
+from tunelathe.errors import TransientError, UnreachableError
 from tunelathe.inference.endpoint.outcome import AskAgain, EndOfRun, Outcome, Settled, outcome_of
 from tunelathe.site.endpoint import Endpoint
 
@@ -74,8 +74,8 @@ class Connection:
         assert earlier is not None
         said = f"{self._endpoint.url} {earlier.reason}"
         if headers is None:
-            raise UnreachableError(f"{said} {RETRIES_SPENT}")
-        raise TransientError(f"{said} Its answers so far are stored. {RETRIES_SPENT} A lower `concurrency` may help.")
+            raise UnreachableError(said)
+        raise TransientError(f"{said} Its answers so far are stored. Try again, or lower its `concurrency`.")
 
     async def _exchange(self, request: dict[str, Any]) -> _Exchanged:
         url = f"{self._endpoint.url}/chat/completions"
