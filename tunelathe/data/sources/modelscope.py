@@ -50,7 +50,7 @@ def _client(repository: str) -> Iterator[Any]:
     try:
         from modelscope_hub import HubApi, errors
     except ImportError:
-        raise InputError("ms:// sources need ModelScope's client: pip install 'tunelathe[modelscope]'.") from None
+        raise InputError("ms:// sources need ModelScope's client: pip install modelscope.") from None
     try:
         yield HubApi()
     except (errors.NetworkError, errors.ServerError, errors.RateLimitError, errors.FileDownloadError):
