@@ -16,7 +16,7 @@ from tests.support.serving import Api
 from tests.support.templates import described_model, template
 from tunelathe.data.defaults import Defaults
 from tunelathe.inference.chat import LocalChatModel
-from tunelathe.inference.session import GREEDY, BatchSession
+from tunelathe.inference.session import BatchSession
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.registry.defaults import system_prompts_of
 from tunelathe.serve import app
@@ -34,7 +34,7 @@ class Scripted(BatchSession):
         self.script, self.prompts, self.samplings, self.steps = "Hello there.", [], [], 0
         self.before_step = lambda: None
 
-    def _decode(self, prompts, steps, on_step, sampling=GREEDY, *, ignore_stop=False):
+    def _decode(self, prompts, steps, on_step, sampling):
         self.prompts += prompts
         self.samplings.append(sampling)
         for token in [*self._tokenizer.encode([self.script])[0], self._tokenizer.stop_ids[0]][:steps]:

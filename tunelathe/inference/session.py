@@ -37,9 +37,12 @@ class Sampling:
     seed: int | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Any of the session's `sampling_options`."""
+    ignores_stop: bool = False
+    """Whether a batch session writes on past any stop token, as it does when it is timed."""
 
 
 GREEDY = Sampling()
+_TIMED = Sampling(ignores_stop=True)
 BATCH_SIZE = 8
 OnStep = Callable[[list[int]], None]
 OnText = Callable[[str, int], None]
@@ -146,15 +149,7 @@ class BatchSession(Session):
         self._tokenizer = tokenizer
 
     @abstractmethod
-    def _decode(
-        self,
-        prompts: list[list[int]],
-        steps: int,
-        on_step: OnStep,
-        sampling: Sampling = GREEDY,
-        *,
-        ignore_stop: bool = False,
-    ) -> None: ...
+    def _decode(self, prompts: list[list[int]], steps: int, on_step: OnStep, sampling: Sampling) -> None: ...
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
         if len(prompts) > 1 and max(map(len, prompts)) + max_new_tokens > self.context_length:
@@ -168,7 +163,7 @@ class BatchSession(Session):
                 if not reply.stopped:
                     reply.token_ids.append(token)
 
-        self._decode(prompts, max_new_tokens, collect)
+        self._decode(prompts, max_new_tokens, collect, GREEDY)
         return replies
 
     def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
@@ -176,7 +171,7 @@ class BatchSession(Session):
 
         def timing(prompt: list[int]) -> Timing:
             times: list[float] = []
-            self._decode([prompt], output_tokens, lambda _: times.append(time.perf_counter()), ignore_stop=True)
+            self._decode([prompt], output_tokens, lambda _: times.append(time.perf_counter()), _TIMED)
             return Timing(sent, times[0], times[-1], len(times))
 
         return [timing(prompt) for prompt in prompts]

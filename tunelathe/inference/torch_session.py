@@ -18,7 +18,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from tunelathe.inference.session import BATCH_SIZE, GREEDY, BatchSession, NextTokens, OnStep, Sampling
+from tunelathe.inference.session import BATCH_SIZE, BatchSession, NextTokens, OnStep, Sampling
 from tunelathe.models.load import load_model
 from tunelathe.models.products import use_for_inference
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -119,20 +119,12 @@ class TorchSession(BatchSession):
         return self._tokenizer.encode(texts)
 
     @torch.inference_mode()
-    def _decode(
-        self,
-        prompts: list[list[int]],
-        steps: int,
-        on_step: OnStep,
-        sampling: Sampling = GREEDY,
-        *,
-        ignore_stop: bool = False,
-    ) -> None:
+    def _decode(self, prompts: list[list[int]], steps: int, on_step: OnStep, sampling: Sampling) -> None:
         steps = max(1, min(steps, self.context_length - max(map(len, prompts))))
-        stop_ids = [] if ignore_stop else self._tokenizer.stop_ids
+        stop_ids = [] if sampling.ignores_stop else self._tokenizer.stop_ids
         pick: Any = LogitsProcessorList([_Draw(sampling)] if sampling.temperature else [])
         if self._generates_as_trained:
-            cache = None if ignore_stop else self._shared_cache(prompts)
+            cache = None if sampling.ignores_stop else self._shared_cache(prompts)
             self._generate(prompts, steps, _Steps(on_step), pick, cache, eos_token_id=stop_ids or None)
             return
         rows, going = [list(prompt) for prompt in prompts], set(range(len(prompts)))

@@ -16,7 +16,7 @@ from tunelathe.backends.onnx.prefix import PREFIX_FILE
 from tunelathe.errors import InputError
 from tunelathe.files import read_json
 from tunelathe.hardware import compute_threads
-from tunelathe.inference.session import GREEDY, BatchSession, NextTokens, OnStep, Reply, Sampling
+from tunelathe.inference.session import BatchSession, NextTokens, OnStep, Reply, Sampling
 from tunelathe.models.tokenizer import ChatTokenizer
 
 TRIMMED_GRAPH, FIRST_READ, LAST_LOGITS = "trimmed.onnx", "first_read", "last_logits"
@@ -68,24 +68,16 @@ class OnnxSession(BatchSession):
         own = genai.Tokenizer(self._model)
         return [own.encode(text).tolist() for text in texts]
 
-    def _decode(
-        self,
-        prompts: list[list[int]],
-        steps: int,
-        on_step: OnStep,
-        sampling: Sampling = GREEDY,
-        *,
-        ignore_stop: bool = False,
-    ) -> None:
+    def _decode(self, prompts: list[list[int]], steps: int, on_step: OnStep, sampling: Sampling) -> None:
         """Write up to a stop token, or `steps`. A drafted token is kept only if the model picks it too."""
         (prompt,) = prompts
         self._check_fits(len(prompt))
         tokens = list(prompt)
         end = min(len(prompt) + steps, self.context_length)
-        stop_ids = [] if ignore_stop else self._tokenizer.stop_ids
+        stop_ids = [] if sampling.ignores_stop else self._tokenizer.stop_ids
         pick = _picker(sampling)
         cache, kept = self._from_prefix(tokens)
-        may_draft = not (sampling.temperature or ignore_stop)  # drafts would flatter a timing of random text
+        may_draft = not (sampling.temperature or sampling.ignores_stop)  # drafts would flatter a timing
         drafter = Drafter(self._drafts, tokens) if self._drafts and may_draft else None
         while len(tokens) < end:
             if cache is None or len(tokens) > cache.room:

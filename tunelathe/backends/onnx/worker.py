@@ -16,7 +16,7 @@ from typing import Any
 
 from tunelathe.errors import InputError, TunelatheError, describe
 from tunelathe.hardware import compute_threads
-from tunelathe.inference.session import GREEDY, BatchSession, NextTokens, OnStep, Reply, Sampling
+from tunelathe.inference.session import BatchSession, NextTokens, OnStep, Reply, Sampling
 from tunelathe.inference.watchdog import Watchdog
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.process import Program
@@ -51,16 +51,8 @@ class WorkerSession(BatchSession):
     def encode(self, texts: list[str]) -> list[list[int]]:
         return list(self._call("encode", texts=texts))
 
-    def _decode(
-        self,
-        prompts: list[list[int]],
-        steps: int,
-        on_step: OnStep,
-        sampling: Sampling = GREEDY,
-        *,
-        ignore_stop: bool = False,
-    ) -> None:
-        self._call("decode", on_step, prompts=prompts, steps=steps, sampling=sampling, ignore_stop=ignore_stop)
+    def _decode(self, prompts: list[list[int]], steps: int, on_step: OnStep, sampling: Sampling) -> None:
+        self._call("decode", on_step, prompts=prompts, steps=steps, sampling=sampling)
 
     def _call(self, method: str, on_step: OnStep = lambda _: None, **arguments: Any) -> Any:
         self._send((method, arguments))
