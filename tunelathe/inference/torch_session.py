@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,6 @@ from tunelathe.models.tokenizer import ChatTokenizer
 _LEAST_SHARED = 8  # fewer tokens are not worth a pass of their own
 _MOST_ROWS, _BATCH_TOKENS = 32, 4096
 _PROBES = [list(range(20, 24)), [20, 21, *range(30, 38)]]
-_VERDICTS: dict[tuple[object, ...], bool] = {}
 
 
 class _Steps:
@@ -77,19 +75,6 @@ def _repeated(cache: Any, length: int, rows: int) -> Any:
         keys, values = (each[:, :, :length].repeat(rows, 1, 1, 1) for each in (layer.keys, layer.values))
         repeated.update(keys, values, number)
     return repeated
-
-
-def _self_check(check: Callable[["TorchSession"], bool]) -> "functools.cached_property[bool]":
-    """A check of a model's code, which other weights would not change. A run loads a model five times."""
-
-    def verdict(session: "TorchSession") -> bool:
-        model = session._model
-        key = check, type(model), model.config.to_json_string(), model.dtype, model.device
-        if key not in _VERDICTS:
-            _VERDICTS[key] = check(session)
-        return _VERDICTS[key]
-
-    return functools.cached_property(verdict)
 
 
 class TorchSession(BatchSession):
@@ -151,12 +136,12 @@ class TorchSession(BatchSession):
     def _last_logits_only(self) -> dict[str, int]:
         return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(self._model.forward).parameters else {}
 
-    @_self_check
+    @functools.cached_property
     def _generates_as_trained(self) -> bool:
         """Whether padded, cached generation gives the forward pass's numbers. Some models miscount positions in it."""
         return self._agrees(None)
 
-    @_self_check
+    @functools.cached_property
     def _continues_as_trained(self) -> bool:
         """Whether it does from a prefix's cache too. Windows and recurrent states would count the padding after it."""
         try:
