@@ -26,7 +26,7 @@ from benchmarks.measuring import RUNS, report, spread
 from benchmarks.snips import write_recipe
 from tests.support.projects import document
 from tests.support.serving import clients_at_work, eventually, ollama, serving, stored_replies, user
-from tunelathe.backends.server import LOOPBACK, running_server
+from tunelathe.backends.server import LOOPBACK, started_server, url_of
 from tunelathe.process import free_port
 
 ONNX, GGUF, CLIENTS = "onnx-int8", "gguf-q8_0", 8
@@ -173,7 +173,7 @@ class Bench:
             "--cache-ram",
             "0",
         ]
-        with running_server(command, LOOPBACK, port, os.environ, lambda _: None):
+        with started_server(command, url_of(LOOPBACK, port), os.environ, lambda _: None):
             yield f"http://{LOOPBACK}:{port}"
 
 

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ def session_on(events, before=lambda: None):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield LlamaSession(f"http://127.0.0.1:{server.server_port}", [2], None, "", shares_context=False)
+        yield LlamaSession(f"http://127.0.0.1:{server.server_port}", [2], mock.Mock(), "", shares_context=False)
         server.shutdown()
 
 

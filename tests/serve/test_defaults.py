@@ -15,7 +15,7 @@ from tests.support.projects import document, write_jsonl
 from tests.support.serving import Api, ollama, stored_replies, user
 from tests.support.templates import MODEL_TEMPLATES, described_model, template, tool
 from tunelathe.backends.gguf.header import template_for_llama_cpp
-from tunelathe.backends.server import LOOPBACK, running_server
+from tunelathe.backends.server import LOOPBACK, started_server, url_of
 from tunelathe.data.defaults import Defaults
 from tunelathe.files import read_json, write_json
 from tunelathe.models.template import ChatTemplate, TemplateRefusal
@@ -127,7 +127,7 @@ def test_the_gguf_file_alone_gives_the_gates_replies(trained, store, tmp_path):
     alone = tunelathe.export(trained.id, "gguf-f16", tmp_path / "out") / "model.gguf"
     port = free_port()
     command = ["llama-server", "--model", alone, "--offline", "--host", LOOPBACK, "--port", str(port)]
-    with running_server(command, LOOPBACK, port, os.environ, lambda _: None):
+    with started_server(command, url_of(LOOPBACK, port), os.environ, lambda _: None):
         api = Api(f"http://{LOOPBACK}:{port}/v1")
         assert {question: api.reply(question) for question in scored} == scored
         assert api.http.get("/props").json()["default_generation_settings"]["params"]["temperature"] == 0

@@ -14,7 +14,7 @@ from tunelathe.backends.connection import AbandonedError, Address, Connection, h
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.inference.session import Reply, Session, Timing
 from tunelathe.inference.watchdog import REPLY_SECONDS, Watchdog
-from tunelathe.process import Program, check_port
+from tunelathe.process import Program
 
 LOOPBACK = "127.0.0.1"
 LOAD_SECONDS = 3600
@@ -25,13 +25,6 @@ def url_of(host: str, port: int) -> str:
     """Where this machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def running_server(
-    command: Sequence[str | Path], host: str, port: int, env: Mapping[str, str], log: Callable[[str], None]
-) -> contextlib.AbstractContextManager[Program]:
-    check_port(host, port)  # or the health check might be answered by someone else's server
-    return started_server(command, url_of(host, port), env, log)
 
 
 @contextlib.contextmanager
@@ -55,21 +48,20 @@ class ServerSession(Session):
     takes_named_call: ClassVar[bool] = False
     """Whether those routes take a `tool_choice` that names a tool."""
 
-    def __init__(
-        self, address: Address, stop_ids: list[int], program: Program | None = None, key: str | None = None
-    ) -> None:
+    def __init__(self, address: Address, stop_ids: list[int], program: Program, key: str | None = None) -> None:
         self._address = address
         self._headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
-        self.watchdogs = [Watchdog(program, lambda: is_healthy(address, _PROBE_SECONDS))] if program else []
+        self._watchdog = Watchdog(program, lambda: is_healthy(address, _PROBE_SECONDS))
+        self.watchdogs = [self._watchdog]
         self._stop_ids = stop_ids
         self._program = program
 
     def waiting(self) -> contextlib.AbstractContextManager[None]:
-        return self.watchdogs[0].waiting() if self.watchdogs else contextlib.nullcontext()
+        return self._watchdog.waiting()
 
     @property
     def is_alive(self) -> bool:
-        return self._program is None or self._program.running
+        return self._program.running
 
     @abstractmethod
     def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply: ...
@@ -108,8 +100,7 @@ class ServerSession(Session):
                     return
                 if line.startswith(b"data:"):
                     event = json.loads(line[5:].decode(errors="replace"))
-                    for watchdog in self.watchdogs:
-                        watchdog.heard()
+                    self._watchdog.heard()
                     if "error" in event:
                         raise TunelatheError(f"The server gave up on a request: {event['error']}")
                     yield event
@@ -148,8 +139,7 @@ class ServerSession(Session):
         except (OSError, http.client.HTTPException) as error:
             if has_hung_up():
                 raise AbandonedError from error
-            what = f"stopped answering ({type(error).__name__})"
-            raise self._program.failure(what) if self._program else TunelatheError(f"The server {what}.") from error
+            raise self._program.failure(f"stopped answering ({type(error).__name__})") from error
 
 
 def _at_once(request: Callable[[list[int]], Any], prompts: list[list[int]]) -> list[Any]:

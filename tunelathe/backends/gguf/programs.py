@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.backends.gguf.families import context_lengths
+from tunelathe.backends.server import started_server
 from tunelathe.errors import InputError
 from tunelathe.inference.session import Capacity
 from tunelathe.process import Program, run_program
@@ -70,8 +71,6 @@ def server(folder: Path, context: Context, key: str, capacity: Capacity, tokens:
 
     It listens on a socket in a folder that is this user's alone, so neither another user nor a web page can reach it.
     """
-    from tunelathe.backends.server import started_server
-
     settings: dict[str, object] = {"N_PARALLEL": capacity.at_once or USUAL_SLOTS, "CTX_SIZE": tokens, "CACHE_RAM": 0}
     if not capacity.is_cold:
         settings["SPEC_TYPE"] = "ngram-simple"  # from the request's own text: other kinds learn across requests

@@ -18,9 +18,18 @@ from tunelathe.backends.protocol import (
     copy_tokenizer,
     tokenizer_folder,
 )
+from tunelathe.backends.server import LOOPBACK, url_of
 from tunelathe.backends.tensorrt_llm import commands, rules
+from tunelathe.backends.tensorrt_llm.bench import run_bench
 from tunelathe.backends.tensorrt_llm.gpus import compute_capability
-from tunelathe.backends.tensorrt_llm.installation import HOW_TO_GET_GPTQMODEL, Installation, gptqmodel_version
+from tunelathe.backends.tensorrt_llm.installation import (
+    BUILT_WITH,
+    HOW_TO_GET_GPTQMODEL,
+    Installation,
+    drive,
+    gptqmodel_version,
+)
+from tunelathe.backends.tensorrt_llm.session import TensorRtSession
 from tunelathe.data.defaults import Defaults
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import files_under, link_or_copy, read_json, write_json
@@ -28,20 +37,20 @@ from tunelathe.inference.session import Capacity, Session
 from tunelathe.models.folder import CONFIG, GENERATION_CONFIG
 from tunelathe.models.portable import make_portable
 from tunelathe.models.skeleton.model import Weight, elements
-from tunelathe.process import free_port
+from tunelathe.process import check_port, free_port
 from tunelathe.progress import Progress
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.site.machine import Machine, Place, Tools
 from tunelathe.work.base import Context, Inputs
 from tunelathe.work.kinds import Toolchain
 
-_BUILT_WITH = "toolchain.json"
 _BUILD_SECONDS = 12 * 3600
 _HOW_TO_GET_MODELOPT = "Install it with `pip install nvidia-modelopt`."
 
 
 class TensorRtBackend(Backend[TensorRtLlm]):
     queues = True
+    time = staticmethod(run_bench)
 
     def check(self, engine: TensorRtLlm, model: ModelFacts, place: Place) -> Checked[TensorRtLlm]:
         try:
@@ -119,7 +128,7 @@ class TensorRtBackend(Backend[TensorRtLlm]):
             link_or_copy(model / CONFIG, target / TOKENIZER_FOLDER / CONFIG)
             make_portable(target / TOKENIZER_FOLDER)
             _place_generation_config(target)
-            write_json(target / _BUILT_WITH, installation.toolchain.model_dump())
+            write_json(target / BUILT_WITH, installation.toolchain.model_dump())
         else:
             for name, path in files_under(checkpoint).items():
                 link_or_copy(path, target / name)
@@ -136,31 +145,18 @@ class TensorRtBackend(Backend[TensorRtLlm]):
     def open_session(
         self, engine: TensorRtLlm, folder: Path, context: Context, capacity: Capacity
     ) -> Iterator[Session]:
-        from tunelathe.backends.server import LOOPBACK, url_of
-        from tunelathe.backends.tensorrt_llm.session import TensorRtSession
-
-        installation, port = _able_to_load(folder, context), free_port()
+        installation = Installation.able_to_load(folder, context.machine.tools)
         tokenizer = tokenizer_folder(folder)
         stop_ids = read_json(tokenizer / GENERATION_CONFIG)["eos_token_id"]
 
         def encode(texts: list[str]) -> Any:
-            return installation.drive("encode", {"tokenizer": tokenizer, "texts": texts}, context, 1800)
+            return drive(installation.environment, "encode", {"tokenizer": tokenizer, "texts": texts}, context, 1800)
 
-        with installation.serve(commands.serve(engine, folder, LOOPBACK, port), LOOPBACK, port, context) as server:
-            yield TensorRtSession(url_of(LOOPBACK, port), stop_ids, server, engine, encode)
-
-    def time(
-        self,
-        engine: TensorRtLlm,
-        folder: Path,
-        context: Context,
-        prompts: list[list[int]],
-        output_tokens: int,
-        at_once: int,
-    ) -> dict[str, Any]:
-        from tunelathe.backends.tensorrt_llm.bench import run_bench
-
-        return run_bench(_able_to_load(folder, context), engine, folder, context, prompts, output_tokens, at_once)
+        port = free_port()
+        url = url_of(LOOPBACK, port)
+        check_port(LOOPBACK, port)  # or the health check might be answered by someone else's server
+        with installation.serve(commands.serve(engine, folder, LOOPBACK, port), url, context) as server:
+            yield TensorRtSession(url, stop_ids, server, engine, encode)
 
     def capabilities(self, tools: Tools) -> list[Capability]:
         try:
@@ -216,13 +212,6 @@ def _target(place: Place) -> rules.Target:
 def _place_generation_config(built: Path) -> None:
     """trtllm-serve takes its stop tokens from beside the engine, not from the tokenizer's folder."""
     write_json(built / GENERATION_CONFIG, read_json(tokenizer_folder(built) / GENERATION_CONFIG))
-
-
-def _able_to_load(folder: Path, context: Context) -> Installation:
-    installation = Installation.find(context.machine.tools)
-    if built_with := read_json(folder / _BUILT_WITH):
-        installation.require(Toolchain(**built_with), "This engine was built with", "Run its recipe here to build one.")
-    return installation
 
 
 def _has_modelopt() -> bool:

@@ -6,9 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors.numpy import save_file
-
 from tunelathe.backends.protocol import tokenizer_folder
 from tunelathe.backends.tensorrt_llm import commands
 from tunelathe.backends.tensorrt_llm.installation import Installation
@@ -22,14 +19,9 @@ BENCH_SECONDS = 3 * 3600.0
 
 
 def run_bench(
-    installation: Installation,
-    engine: TensorRtLlm,
-    folder: Path,
-    context: Context,
-    prompts: list[list[int]],
-    output_tokens: int,
-    at_once: int,
+    engine: TensorRtLlm, folder: Path, context: Context, prompts: list[list[int]], output_tokens: int, at_once: int
 ) -> dict[str, Any]:
+    installation = Installation.able_to_load(folder, context.machine.tools)
     if (longest := max(map(len, prompts)) + output_tokens) > (engine.max_seq_len or longest):
         raise InputError(f"A held-out prompt and its reply take {longest} tokens. Raise the engine's max_seq_len.")
     scratch = context.folder(f"bench-{at_once}-{len(list(context.scratch.iterdir()))}")
@@ -59,6 +51,9 @@ def _describe(built: Path, target: Path) -> None:
 
     It must hold some weights, or counting them fails. The count only sizes batches on the PyTorch runtime.
     """
+    import numpy as np
+    from safetensors.numpy import save_file
+
     shutil.copytree(tokenizer_folder(built), target)
     save_file({"placeholder": np.zeros(1, np.float16)}, target / WEIGHTS)
 

@@ -34,7 +34,7 @@ def for_engine(engine: TensorRtLlm, inputs: Inputs, target: Path, context: Conte
     elif rows:
         job |= {"rows": [row.input_ids for row in rows], "texts": calibration_texts(rows, ChatTokenizer(model))}
     context.progress(Progress("converting"))
-    Installation.find(context.machine.tools).drive("convert", job | {"model": model}, context, _SECONDS)
+    drive(Installation.find(context.machine.tools).environment, "convert", job | {"model": model}, context, _SECONDS)
     require_ranks(engine, target, "safetensors", "TensorRT-LLM's converter")
     _require_quantization(read_json(target / CONFIG), asked, "TensorRT-LLM")
     return {"calibration_rows": len(rows)}

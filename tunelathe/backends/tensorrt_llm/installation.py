@@ -11,15 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from tunelathe.backends.server import started_server
 from tunelathe.backends.tensorrt_llm.gpus import Gpu, is_model, local_gpus
 from tunelathe.backends.tensorrt_llm.rules import Target
 from tunelathe.environment import home
 from tunelathe.errors import InputError, TunelatheError
+from tunelathe.files import read_json
 from tunelathe.process import Program, output_of, outside_mpi, run_program
 from tunelathe.site.machine import PythonEnvironment, Tools
 from tunelathe.work.base import Context
 from tunelathe.work.kinds import Toolchain
 
+BUILT_WITH = "toolchain.json"
 HOW_TO_GET_GPTQMODEL = "Install gptqmodel in an environment of its own, named as tools.gptqmodel in the site file."
 _HOW_TO_GET = (
     "It needs an NVIDIA GPU and an environment of its own: install it there or use NVIDIA's container, "
@@ -61,6 +64,16 @@ class Installation:
             raise InputError("TensorRT-LLM needs an NVIDIA GPU, and nvidia-smi shows none. Check the driver.")
         return cls(environment, found["version"], found["programs"], found["builds"], gpus)
 
+    @classmethod
+    def able_to_load(cls, engine: Path, tools: Tools) -> Self:
+        """This machine's installation, which must be the one that the engine was built with."""
+        installation = cls.find(tools)
+        if built_with := read_json(engine / BUILT_WITH):
+            installation.require(
+                Toolchain(**built_with), "This engine was built with", "Run its recipe here to build one."
+            )
+        return installation
+
     @property
     def target(self) -> Target:
         return Target(self.version, self.builds, self.gpus[0].name, self.gpus[0].capability, len(self.gpus))
@@ -81,15 +94,8 @@ class Installation:
             self._command(arguments), timeout=timeout, env=_variables(), cwd=context.scratch, on_line=context.log
         )
 
-    def serve(
-        self, arguments: Sequence[str | Path], host: str, port: int, context: Context
-    ) -> AbstractContextManager[Program]:
-        from tunelathe.backends.server import running_server
-
-        return running_server(self._command(arguments), host, port, _variables(), context.log)
-
-    def drive(self, task: str, job: Mapping[str, Any], context: Context, timeout: float) -> Any:
-        return drive(self.environment, task, job, context, timeout)
+    def serve(self, arguments: Sequence[str | Path], url: str, context: Context) -> AbstractContextManager[Program]:
+        return started_server(self._command(arguments), url, _variables(), context.log)
 
     def _command(self, arguments: Sequence[str | Path]) -> list[str | Path]:
         return [*_entry(self.environment), f"{self.programs}/{arguments[0]}", *arguments[1:]]

@@ -35,10 +35,8 @@ class TensorRtSession(ServerSession):
         return ids
 
     def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
-        fields: dict[str, Any] = {
-            "skip_special_tokens": False,
-            "spaces_between_special_tokens": False,
-        }  # they mark its parts
+        # Special tokens mark a reply's parts.
+        fields: dict[str, Any] = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         if sampling.temperature:
             fields |= {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
         tokens, ending = 0, None
