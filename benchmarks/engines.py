@@ -30,8 +30,8 @@ from tests.support.needs import ROOT
 from tests.support.services import llama_server
 from tests.support.serving import serving, stored_replies
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE
-from tunelathe.backends.onnx.prefix import PREFIX_FILE
 from tunelathe.backends.onnx.session import OnnxSession
+from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
 from tunelathe.files import read_json, write_json
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.starter import write_starter

@@ -12,8 +12,8 @@ from tests.support.families import MODELS, uneven_model
 from tunelathe.backends.onnx import BACKEND
 from tunelathe.backends.onnx import session as onnx_session
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafter, Drafts
-from tunelathe.backends.onnx.prefix import PREFIX_FILE, shared_prefix
 from tunelathe.backends.onnx.session import TRIMMED_GRAPH, OnnxSession
+from tunelathe.backends.onnx.shortcuts import PREFIX_FILE, shared_prefix
 from tunelathe.data.defaults import Defaults
 from tunelathe.data.tokens import Sequence, write_sequences
 from tunelathe.files import write_json

@@ -9,9 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafts
-from tunelathe.backends.onnx.prefix import PREFIX_FILE, shared_prefix
-from tunelathe.backends.onnx.shareable import SHAREABLE
 from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts, copy_tokenizer
 from tunelathe.data.defaults import DEFAULTS_FILE, Defaults
 from tunelathe.files import read_json, write_json
@@ -24,9 +21,6 @@ from tunelathe.progress import Progress
 from tunelathe.recipe.engines import Onnx
 from tunelathe.site.machine import Place, Tools
 from tunelathe.work.base import Context, Inputs
-
-if TYPE_CHECKING:
-    from tunelathe.data.tokens import Sequence
 
 # Each has been compared with torch. The builder takes more: it fails on Gemma 4 and SmolLM3, and gets OLMo wrong.
 ARCHITECTURES = ("Gemma", "Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Phi", "Phi3", "Qwen2", "Qwen3")
@@ -44,8 +38,6 @@ _BUILDER_OPTIONS = {
     "int4": ["algo_config=k_quant"],
 }
 _CALIBRATION_ROWS, _CALIBRATION_TOKENS, _SHORTCUT_ROWS = 32, 2048, 2000
-# A further token in a pass adds about a tenth to its time, and a third where weights are unpacked for each.
-_LEAST_CHANCE = {"w8a8": 0.2, "none": 0.2, "int8": 0.5, "int4": 0.5}
 
 
 def builder_arguments(engine: Onnx, model: Path, target: Path, cache: Path) -> list[str | Path]:
@@ -71,20 +63,10 @@ def _for_builder(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _calibration(rows: list["Sequence"], longest: int) -> list[list[int]]:
+def _calibration(rows: list[list[int]], longest: int) -> list[list[int]]:
     """As many rows as hold enough tokens, and at least four."""
-    chosen = [row.input_ids[:longest] for row in rows[:_CALIBRATION_ROWS]]
+    chosen = [row[:longest] for row in rows[:_CALIBRATION_ROWS]]
     return chosen[: max(4, sum(total <= _CALIBRATION_TOKENS for total in itertools.accumulate(map(len, chosen))))]
-
-
-def _write_shortcuts(engine: Onnx, rows: list["Sequence"], defaults: Defaults, target: Path) -> None:
-    from tunelathe.models.tokenizer import ChatTokenizer
-
-    tokenizer = ChatTokenizer(target)
-    prefix = shared_prefix(tokenizer, defaults)
-    write_json(target / PREFIX_FILE, {"ids": prefix, SHAREABLE: True})
-    if engine.drafts:
-        Drafts.learn(rows, tokenizer, _LEAST_CHANCE[engine.quantization], len(prefix)).save(target)
 
 
 class OnnxBackend(Backend[Onnx]):
@@ -120,6 +102,7 @@ class OnnxBackend(Backend[Onnx]):
 
     def build(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
         from tunelathe.backends.calibration import calibration_rows
+        from tunelathe.backends.onnx.shortcuts import write_shortcuts
 
         built = target if engine.quantization == "none" else context.folder("built")
         model = portable_copy(inputs["model"], context.folder("model"))
@@ -141,7 +124,8 @@ class OnnxBackend(Backend[Onnx]):
             builder.wait(_BUILD_SECONDS)
         if built != target:
             longest = read_json(built / "genai_config.json")["model"]["context_length"]
-            quantize(built, target, _calibration(rows, longest) if engine.quantization == "w8a8" else None)
+            ids = [row.input_ids for row in rows]
+            quantize(built, target, _calibration(ids, longest) if engine.quantization == "w8a8" else None)
         write_trimmed(target)
         copy_tokenizer(model, target)
         config = read_json(target / "genai_config.json")
@@ -155,13 +139,12 @@ class OnnxBackend(Backend[Onnx]):
             )
         write_json(target / "genai_config.json", config)
         if not config["model"]["type"].startswith("qwen3_5"):  # a recurrent state cannot be taken back
-            _write_shortcuts(engine, rows, Defaults(**read_json(inputs["defaults"] / DEFAULTS_FILE)), target)
+            write_shortcuts(engine, rows, Defaults(**read_json(inputs["defaults"] / DEFAULTS_FILE)), target)
 
     def write_defaults(self, folder: Path, defaults: Defaults) -> None:
-        """Leave out the shortcuts of an engine that was built with pieces of its rows. It works without them."""
-        for path in (folder / PREFIX_FILE, folder / DRAFTS_FILE):
-            if SHAREABLE not in read_json(path):
-                path.unlink(missing_ok=True)
+        from tunelathe.backends.onnx.shortcuts import remove_unshareable
+
+        remove_unshareable(folder)
 
     @contextmanager
     def open_session(self, engine: Onnx, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:

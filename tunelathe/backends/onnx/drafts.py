@@ -7,15 +7,13 @@ tokens, so none learns from another.
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from tunelathe.backends.onnx.shareable import SHAREABLE, Shareable, answers_in
+from tunelathe.data import tokens
 from tunelathe.files import read_json, write_json
+from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.privacy import FEWEST_SHARING_ROWS
-
-if TYPE_CHECKING:
-    from tunelathe.data import tokens
-    from tunelathe.models.tokenizer import ChatTokenizer
 
 DRAFTS_FILE = "drafts.json"
 _START = -1
@@ -29,7 +27,7 @@ Guess = tuple[int, float]
 
 
 class Drafts:
-    def __init__(self, tokenizer: "ChatTokenizer", least_chance: float) -> None:
+    def __init__(self, tokenizer: ChatTokenizer, least_chance: float) -> None:
         self.least_chance = least_chance
         """A token that is less likely to be kept costs more time than it saves."""
         self.table: dict[tuple[int, ...], Guess] = {}
@@ -41,7 +39,7 @@ class Drafts:
 
     @classmethod
     def learn(
-        cls, rows: Sequence["tokens.Sequence"], tokenizer: "ChatTokenizer", least_chance: float, prefix_length: int = 0
+        cls, rows: Sequence[tokens.Sequence], tokenizer: ChatTokenizer, least_chance: float, prefix_length: int = 0
     ) -> Self:
         drafts = cls(tokenizer, least_chance)
         answers = list(answers_in(rows))
@@ -72,7 +70,7 @@ class Drafts:
         return drafts
 
     @classmethod
-    def load(cls, folder: Path, tokenizer: "ChatTokenizer") -> Self:
+    def load(cls, folder: Path, tokenizer: ChatTokenizer) -> Self:
         stored = read_json(folder / DRAFTS_FILE)
         drafts = cls(tokenizer, stored["least_chance"])
         drafts.table = {tuple(context): (token, chance) for context, token, chance in stored["table"]}

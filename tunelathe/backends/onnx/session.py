@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime_genai as genai
 
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafter, Drafts
-from tunelathe.backends.onnx.prefix import PREFIX_FILE
+from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
 from tunelathe.errors import InputError
 from tunelathe.files import read_json
 from tunelathe.hardware import compute_threads
@@ -31,8 +31,12 @@ class _Cache:
     def __init__(self, model: Any, room: int) -> None:
         self.room = room
         self._length = 0
+        parameters = genai.GeneratorParams(model)
+        parameters.set_search_options(batch_size=1, max_length=room, do_sample=False, repetition_penalty=1.0)
+        self._generator = genai.Generator(model, parameters)
         self._first_read = np.array([-1])
-        self._generator = _generator(model, room, self._first_read)
+        """The generator reads it in place in each pass. A graph that has no such input ignores it."""
+        self._generator.set_model_input(FIRST_READ, self._first_read)
 
     def logits(self, kept: int, tokens: list[int], count: int) -> Any:
         """Put tokens after the first `kept`, and return the logits of the last `count`."""
@@ -122,15 +126,6 @@ def load_runtime(folder: Path, **decoder: Any) -> Any:
     config, threads = genai.Config(str(folder)), {"intra_op_num_threads": compute_threads()}
     config.overlay(json.dumps({"model": {"decoder": {"session_options": threads, **decoder}}}))
     return genai.Model(config)
-
-
-def _generator(model: Any, length: int, first_read: Any) -> Any:
-    """A generator. It reads `first_read` in place in each pass, so the caller keeps that array, and may change it."""
-    parameters = genai.GeneratorParams(model)
-    parameters.set_search_options(batch_size=1, max_length=length, do_sample=False, repetition_penalty=1.0)
-    generator = genai.Generator(model, parameters)
-    generator.set_model_input(FIRST_READ, first_read)  # a graph that has no such input ignores it
-    return generator
 
 
 def _picker(sampling: Sampling) -> Callable[[Any], int]:

@@ -8,13 +8,11 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from tunelathe.data import tokens
+from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.privacy import FEWEST_SHARING_ROWS
-
-if TYPE_CHECKING:
-    from tunelathe.data import tokens
-    from tunelathe.models.tokenizer import ChatTokenizer
 
 SHAREABLE = "holds_no_rows"
 """The key that marks a file which keeps to this rule. Those of release 0.1 did not."""
@@ -33,7 +31,7 @@ class Answer(NamedTuple):
     tokens: list[int]
 
 
-def answers_in(rows: Sequence["tokens.Sequence"]) -> Iterator[Answer]:
+def answers_in(rows: Sequence[tokens.Sequence]) -> Iterator[Answer]:
     numbers: dict[tuple[int, ...], int] = {}
     for row in (row for row in rows if any(row.trained)):
         number = numbers.setdefault(tuple(row.input_ids[: row.trained.index(True)]), len(numbers))
@@ -48,7 +46,7 @@ def answers_in(rows: Sequence["tokens.Sequence"]) -> Iterator[Answer]:
 class Shareable:
     """What these answers share. `prefix_length` is how many tokens of each prompt are the template and the defaults."""
 
-    def __init__(self, answers: Sequence[Answer], tokenizer: "ChatTokenizer", prefix_length: int) -> None:
+    def __init__(self, answers: Sequence[Answer], tokenizer: ChatTokenizer, prefix_length: int) -> None:
         self._tokenizer = tokenizer
         self._pieces = {token: self._piece(token) for token in {token for each in answers for token in each.tokens}}
         self._keys = self._usual_keys(answers)
