@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from tunelathe.data.defaults import Defaults
-from tunelathe.files import link_or_copy
 from tunelathe.inference.session import Capacity, Session
-from tunelathe.models.folder import TOKENIZER_FILES
 from tunelathe.models.skeleton.model import Weight
 from tunelathe.recipe.engines import EngineSettings
 from tunelathe.site.machine import Machine, Place, Tools
@@ -139,15 +137,6 @@ def backend_named(name: str) -> Backend[Any]:
 
 def backend_of(engine: EngineSettings) -> Backend[Any]:
     return backend_named(engine.backend)
-
-
-def copy_tokenizer(model: Path, target: Path) -> None:
-    """Copy the tokenizer over any that is there: tools save one again, and may change how it splits text."""
-    target.mkdir(exist_ok=True)
-    for name in TOKENIZER_FILES:
-        (target / name).unlink(missing_ok=True)
-        if (model / name).exists():
-            link_or_copy(model / name, target / name)
 
 
 def tokenizer_folder(built: Path) -> Path:

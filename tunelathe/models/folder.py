@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tunelathe.errors import InputError
-from tunelathe.files import files_under, parse_json
+from tunelathe.files import files_under, link_or_copy, parse_json
 
 Read = Callable[[str], bytes]
 
@@ -60,6 +60,15 @@ def shards_in(folder: Path) -> list[Path]:
     """The files of tensors that transformers would load from a folder on this machine."""
     names = weight_files(files_under(folder), lambda name: (folder / name).read_bytes())
     return [folder / name for name in names if not name.endswith(".json")]
+
+
+def copy_tokenizer(model: Path, target: Path) -> None:
+    """Copy the tokenizer over any that is there: tools save one again, and may change how it splits text."""
+    target.mkdir(exist_ok=True)
+    for name in TOKENIZER_FILES:
+        (target / name).unlink(missing_ok=True)
+        if (model / name).exists():
+            link_or_copy(model / name, target / name)
 
 
 def model_files(names: Collection[str], source: str, read: Read) -> list[str]:

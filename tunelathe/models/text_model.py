@@ -4,8 +4,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from tunelathe.files import link_or_copy, read_json, write_json
-from tunelathe.models.folder import CONFIG, TOKENIZER_FILES, WEIGHTS, shards_in
+from tunelathe.files import read_json, write_json
+from tunelathe.models.folder import CONFIG, WEIGHTS, copy_tokenizer, shards_in
 from tunelathe.models.portable import dtype_of, portable_config
 
 # On text, each computes just what its text model does. Some others add layers, or let a prompt see ahead.
@@ -55,7 +55,5 @@ def text_model_folder(model: Path, target: Path) -> Path:
         lambda name: read_tensor(shards[sources[name]], sources[name]),
     )
     write_json(target / CONFIG, text)
-    for name in TOKENIZER_FILES:
-        if (model / name).exists():
-            link_or_copy(model / name, target / name)
+    copy_tokenizer(model, target)
     return target

@@ -15,11 +15,12 @@ from tunelathe.backends.gguf import programs
 from tunelathe.backends.gguf.families import context_lengths, context_limit, estimate_bytes, family_problems
 from tunelathe.backends.gguf.programs import CONTEXT_FILE, MODEL_FILE
 from tunelathe.backends.gguf.splitting import tokenizer_kind
-from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts, copy_tokenizer
+from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts
 from tunelathe.data.defaults import Defaults
 from tunelathe.errors import InputError
 from tunelathe.files import parse_json, read_json, replacing, write_json
 from tunelathe.inference.session import Capacity, Session
+from tunelathe.models.folder import copy_tokenizer
 from tunelathe.models.skeleton.model import Weight
 from tunelathe.recipe.engines import Gguf, GgufType
 from tunelathe.site.machine import Place, Tools

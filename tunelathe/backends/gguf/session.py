@@ -1,5 +1,6 @@
 """Generation through `llama-server`. Only its own route, not the OpenAI-style one, answers with token ids."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,7 +43,8 @@ class LlamaSession(ServerSession):
         self.slots = settings["total_slots"]
         self.context_length = settings["default_generation_settings"]["n_ctx"]
         self.shared_tokens = self.context_length if shares_context else None
-        self._control_texts: dict[int, str] = {}
+        self._control_text = functools.cache(lambda token: self.decode([token]))
+        """The text of a control token, which the server leaves out and which may mark a part of the reply."""
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         """Predict with a request for each token. The server keeps the prompt, so each computes only one more."""
@@ -66,12 +68,6 @@ class LlamaSession(ServerSession):
                 text = event["content"] or "".join(map(self._control_text, event["tokens"]))
                 on_text(text, event["tokens_predicted"])
         return Ending(event["tokens_predicted"], event["stop_type"] == "eos")
-
-    def _control_text(self, token: int) -> str:
-        """The text of a control token, which the server leaves out and which may mark a part of the reply."""
-        if token not in self._control_texts:
-            self._control_texts[token] = self.decode([token])
-        return self._control_texts[token]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special": False, "parse_special": True}

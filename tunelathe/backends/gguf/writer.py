@@ -11,13 +11,13 @@ from typing import Any
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from safetensors import safe_open
 from transformers import AutoConfig
 
 from tunelathe.backends.gguf.families import FAMILIES, Family, family_problems, query_factor
 from tunelathe.backends.gguf.metadata import Sizes, add_metadata
 from tunelathe.backends.gguf.vocabulary import add_vocabulary
 from tunelathe.errors import InputError
+from tunelathe.models.tensor_files import read_slots, read_tensor
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context
 
@@ -91,9 +91,7 @@ def _weights(model: Path, family: Family, config: Mapping[str, Any]) -> Iterator
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
     names = gguf.get_tensor_name_map(architecture, sizes.layers)
     for shard in sorted(model.glob("*.safetensors")):
-        with safe_open(shard, "pt") as file:
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-        for key, shape in shapes.items():
+        for key, slot in read_slots(shard).items():
             if key.endswith(_NOT_WEIGHTS) or (key == "lm_head.weight" and config.get("tie_word_embeddings")):
                 continue
             spellings = (
@@ -104,12 +102,11 @@ def _weights(model: Path, family: Family, config: Mapping[str, Any]) -> Iterator
                 raise InputError(f"GGUF has no place for the model's tensor {key}. Choose another backend.")
             transposed = family.name == "gpt2" and name.startswith("blk.")  # its Conv1D keeps inputs first
             load = functools.partial(_load, shard, key, name, family, config)
-            yield _Tensor(name, shape[::-1] if transposed else shape, load)
+            yield _Tensor(name, slot.shape[::-1] if transposed else slot.shape, load)
 
 
 def _load(shard: Path, key: str, name: str, family: Family, config: Mapping[str, Any]) -> Any:
-    with safe_open(shard, "pt") as file:  # each time, since what has been read stays in memory while it is open
-        values = file.get_tensor(key).float().numpy()
+    values = read_tensor(shard, key).float().numpy()
     part, sizes = name.split(".")[-2], Sizes.of(config)
     if family.name == "llama" and part in ("attn_q", "attn_k"):
         # transformers rotates a head's first half against its second; llama.cpp rotates neighbours.

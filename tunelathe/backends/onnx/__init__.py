@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts, copy_tokenizer
+from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts
 from tunelathe.data.defaults import DEFAULTS_FILE, Defaults
 from tunelathe.files import read_json, write_json
 from tunelathe.inference.session import Capacity, Session
-from tunelathe.models.folder import CONFIG, GENERATION_CONFIG
+from tunelathe.models.folder import CONFIG, GENERATION_CONFIG, copy_tokenizer
 from tunelathe.models.portable import portable_copy, rope_of, text_config, window_of
 from tunelathe.models.skeleton.model import Weight, elements
 from tunelathe.process import Program

@@ -9,15 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tunelathe.backends.protocol import (
-    TOKENIZER_FOLDER,
-    Backend,
-    Capability,
-    Checked,
-    ModelFacts,
-    copy_tokenizer,
-    tokenizer_folder,
-)
+from tunelathe.backends.protocol import TOKENIZER_FOLDER, Backend, Capability, Checked, ModelFacts, tokenizer_folder
 from tunelathe.backends.server import LOOPBACK, url_of
 from tunelathe.backends.tensorrt_llm import commands, rules
 from tunelathe.backends.tensorrt_llm.bench import run_bench
@@ -34,7 +26,7 @@ from tunelathe.data.defaults import Defaults
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import files_under, link_or_copy, read_json, write_json
 from tunelathe.inference.session import Capacity, Session
-from tunelathe.models.folder import CONFIG, GENERATION_CONFIG
+from tunelathe.models.folder import CONFIG, GENERATION_CONFIG, copy_tokenizer
 from tunelathe.models.portable import make_portable
 from tunelathe.models.skeleton.model import Weight, elements
 from tunelathe.process import check_port, free_port

@@ -4,13 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.backends.calibration import calibration_rows, calibration_texts
-from tunelathe.backends.protocol import copy_tokenizer
 from tunelathe.backends.tensorrt_llm.commands import require_ranks
 from tunelathe.backends.tensorrt_llm.installation import Installation, drive, gptqmodel_environment
 from tunelathe.backends.tensorrt_llm.rules import KV_CACHES, MODES
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import read_json, write_json
-from tunelathe.models.folder import CONFIG, WEIGHT_INDEX
+from tunelathe.models.folder import CONFIG, WEIGHT_INDEX, copy_tokenizer
 from tunelathe.models.portable import make_portable, portable_copy
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
