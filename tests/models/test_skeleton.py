@@ -62,8 +62,11 @@ def test_smollm2_is_read_from_s3_by_its_header_and_survives_json(smol, bucket, s
     assert skeleton.parameters == 134_515_008
     assert Skeleton.model_validate_json(skeleton.to_json()) == skeleton == read_skeleton(files_at(str(smol / name)))
     assert len(skeleton.to_json()) < 100_000
-    tensors, moved = skeleton.meta_tensors(), sum(length for _, length in ranges)
-    assert all(tensor.is_meta for tensor in tensors.values())
+    moved = sum(length for _, length in ranges)
+    tensors = {
+        key: torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")
+        for key, tensor in skeleton.tensors.items()
+    }
     if name == "model.gguf":
         reader = gguf.GGUFReader(smol / name)
         assert reader.data_offset - 32 < moved <= reader.data_offset

@@ -23,7 +23,6 @@ class Tree:
     target_node: Integers
     """The node that predicts each target, in the order of the sequences given. A node may have several."""
     target_token: Integers
-    target_sequence: Integers
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -49,14 +48,13 @@ def build_tree(sequences: list[Sequence]) -> Tree:
         depth.append(np.arange(shared, shared + new))
         size, previous, previous_path = size + new, inputs[index], paths[index]
     end = np.zeros(size, np.int64)
-    nodes, targets, owners = [], [], []
+    nodes, targets = [], []
     for index, sequence in enumerate(sequences):
         path, places = paths[index], np.flatnonzero(sequence.trained)
         end[path] = np.maximum(end[path], path[-1] + 1)
         nodes.append(path[places - 1])
         targets.append(np.array(sequence.input_ids)[places])
-        owners.append(np.full(len(places), index))
-    return Tree(np.concatenate(tokens), np.concatenate(depth), end, *map(np.concatenate, (nodes, targets, owners)))
+    return Tree(np.concatenate(tokens), np.concatenate(depth), end, np.concatenate(nodes), np.concatenate(targets))
 
 
 def added_nodes(examples: list[list[Sequence]]) -> list[int]:

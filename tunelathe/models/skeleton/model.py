@@ -2,12 +2,9 @@
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, NonNegativeInt
-
-if TYPE_CHECKING:
-    import torch
 
 MARK = "tunelathe_skeleton"
 
@@ -64,14 +61,6 @@ class Skeleton(BaseModel):
 
     def to_json(self) -> str:
         return self.model_dump_json(exclude_defaults=True) + "\n"
-
-    def meta_tensors(self) -> dict[str, "torch.Tensor"]:
-        import torch
-
-        return {
-            name: torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")
-            for name, tensor in self.tensors.items()
-        }
 
 
 class Weight(NamedTuple):
