@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -42,12 +41,13 @@ def finetune(work: Finetune, inputs: Inputs, context: Context) -> Result:
 
     try:
         with _signals_deferred() as signalled:
-            metrics = _train(job, Hooks(context.progress, checkpoint, lambda: bool(signalled)), context)
+            metrics, notices = _train(job, Hooks(context.progress, checkpoint, lambda: bool(signalled)), context)
     except StoppedError:
         raise TransientError("Training was stopped by a signal. It will continue from its checkpoint.") from None
     except NonFiniteError as error:
         rows = "; ".join(_origin(inputs, number) for number in error.examples[:_MOST_ROWS_NAMED])
         raise TunelatheError(f"{error} Look at {rows}, or lower train.learning_rate.") from None
+    context.notices += notices
     if step := metrics["resumed_from_step"]:
         context.log(f"Continued from the checkpoint of step {step}.")
     return Result({"adapter": job.output}, metrics)
@@ -73,32 +73,22 @@ def _check_gpus(context: Context) -> None:
         context.notices.append("The pool is labelled `gpu`, but its worker has no GPU, so training ran on the CPU.")
 
 
-def _train(job: Job, hooks: Hooks, context: Context) -> dict[str, Any]:
+def _train(job: Job, hooks: Hooks, context: Context) -> Outcome:
+    """Train from the last checkpoint, and again with smaller micro-batches if several processes run out of memory."""
     gpus = torch.cuda.device_count()
     processes = job.settings.processes or max(1, gpus)
     if 0 < gpus < processes:
         raise InputError(
             f"train.processes is {processes}, but this machine shows {gpus} GPUs. Lower it, or leave it out."
         )
-    if context.peers:
-        metrics, notices = _train_with_peers(job, processes, hooks, context, context.peers)
-    elif processes > 1:
-        metrics, notices = _train_until_it_fits(job, processes, hooks, context)
-    else:
-        _load_checkpoint(job, context)
-        training = Training(job, World(best_device()), hooks)
-        metrics, notices = training.run(), training.notices
-    context.notices += notices
-    return metrics
-
-
-def _load_checkpoint(job: Job, context: Context) -> None:
-    job.resume = folder if context.checkpoints.load(folder := job.scratch / "resume") else None
-
-
-def _train_until_it_fits(job: Job, processes: int, hooks: Hooks, context: Context) -> Outcome:
+    resume = job.scratch / "resume"
     while True:
-        _load_checkpoint(job, context)
+        job.resume = resume if context.checkpoints.load(resume) else None
+        if context.peers:
+            return _train_with_peers(job, processes, hooks, context, context.peers)
+        if processes == 1:
+            training = Training(job, World(best_device()), hooks)
+            return training.run(), training.notices
         try:
             return train_in_processes(job, processes, hooks, context.log)
         except ShrinkError:
@@ -108,7 +98,6 @@ def _train_until_it_fits(job: Job, processes: int, hooks: Hooks, context: Contex
 
 def _train_with_peers(job: Job, processes: int, hooks: Hooks, context: Context, peers: Peers) -> Outcome:
     """Make one attempt. Whatever ends it on one node ends it on all, and the run then starts them all again."""
-    _load_checkpoint(job, context)
     job.shrinks = peers.shrinks()
     context.progress(Progress("waiting for the other nodes"))
     nodes = Rendezvous(peers, f"{job.resume and file_sha256(job.resume / HISTORY)} {job.shrinks}")

@@ -37,7 +37,8 @@ class Passes:
             sides = self._sides(self._module, part or _FILLER)
             if not group:
                 return sides.sum() * 0
-            return self._losses(self._scores(sides, rows, [numbers[i] for i in group], part, kl)).sum() / weight
+            scores = self._scores(sides, rows, [numbers[i] for i in group], part, kl)
+            return self._rule.losses(scores, self._settings).sum() / weight
 
         groups, total = self._groups(examples), torch.zeros((), device=self.world.device)
         for count, group in enumerate(groups, 1):
@@ -52,7 +53,7 @@ class Passes:
         for numbers in batches:
             examples = rows.examples(numbers)
             scores = self._scores(self.sides(examples), rows, numbers, examples, self._kl(rows, numbers))
-            loss += self._losses(scores).sum().item()
+            loss += self._rule.losses(scores, self._settings).sum().item()
             weight += self._weight(examples)
             wins += (scores.good > scores.bad).sum().item()
         return {"loss": loss / weight} | ({"accuracy": wins / weight} if self._rule.paired else {})
@@ -98,9 +99,6 @@ class Passes:
             sides = sides - rows.reference[numbers, :2].to(sides.device)
         desirable = torch.tensor([example[0].desirable for example in examples], device=sides.device)
         return Scores(sides[:, 0], sides[:, 1], desirable, kl)
-
-    def _losses(self, scores: Scores) -> Tensor:
-        return self._rule.losses(scores, self._settings)
 
     def _kl(self, rows: Rows, numbers: list[int]) -> float:
         if not self._rule.needs_kl:
