@@ -22,7 +22,6 @@ FAILED_STATES: dict[str, type[TunelatheError]] = {
     "Damaged": DamagedStoreError,
     "Failed": TunelatheError,
 }
-FAILED_NAMES = tuple(FAILED_STATES)
 
 
 def deployed_store(deployment: DeploymentResponse) -> str | None:

@@ -6,11 +6,11 @@ from uuid import UUID
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.events.schemas.automations import AutomationCore
 
-from tunelathe.tasks.names import DATA_EVENT, FAILED_NAMES, REFUSED_STATE, RETRAIN_FLOW, STEP_FLOW, TAG
+from tunelathe.tasks.names import DATA_EVENT, FAILED_STATES, REFUSED_STATE, RETRAIN_FLOW, STEP_FLOW, TAG
 
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
 _LEAST_WAIT_SECONDS = 10  # of a proactive trigger
-_LAST_STATES = ("Completed", REFUSED_STATE, "Cancelled", "Crashed", "TimedOut", *FAILED_NAMES)
+_LAST_STATES = ("Completed", REFUSED_STATE, "Cancelled", "Crashed", "TimedOut", *FAILED_STATES)
 _RESCHEDULED_STATES = ("AwaitingRetry", "Scheduled", "Late", "Pending", "Submitting", "InfrastructurePending")
 """An evicted run passes through these, with no heartbeat, until its next pod starts."""
 

@@ -18,12 +18,12 @@ from tunelathe.flows.service.automations import apply_automation
 from tunelathe.report.message import DISARMED, LONGEST_TEXT, subject_of
 from tunelathe.report.notify import notifier_url
 from tunelathe.site.model import Outcome, Site
-from tunelathe.tasks.names import FAILED_NAMES, MODEL_EVENTS, RUN_LABEL
+from tunelathe.tasks.names import FAILED_STATES, MODEL_EVENTS, RUN_LABEL
 
 _EVENTS: dict[Outcome, list[str]] = {
     "promoted": [MODEL_EVENTS["promoted"]],
     "refused": [MODEL_EVENTS["refused"]],
-    "failed": [f"prefect.flow-run.{name}" for name in (*FAILED_NAMES, "Crashed", "TimedOut")],
+    "failed": [f"prefect.flow-run.{name}" for name in (*FAILED_STATES, "Crashed", "TimedOut")],
 }
 _SAME_FAILURE_SECONDS = 600  # a run, its worker and the reaper may each report one crash
 

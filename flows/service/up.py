@@ -37,19 +37,8 @@ class Service:
 
 
 def start_worker(pool: str, environment: dict[str, str]) -> Program:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "prefect",
-        "--no-prompt",
-        "worker",
-        "start",
-        "--type",
-        "process",
-        "--pool",
-        pool,
-    ]
+    prefect = [sys.executable, "-P", "-m", "prefect", "--no-prompt"]
+    command = [*prefect, "worker", "start", "--type", "process", "--pool", pool]
     return Program(command, env=_WORKER_SETTINGS | environment)
 
 

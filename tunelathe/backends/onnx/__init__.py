@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts
 from tunelathe.data.defaults import DEFAULTS_FILE, Defaults
