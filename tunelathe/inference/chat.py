@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from tunelathe.data.defaults import Defaults, Turns
+from tunelathe.data.example import Message, RowError
 from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ParsedReply, ReplyParser
+from tunelathe.data.shapes import read_options
+from tunelathe.data.turns import read_tools
 from tunelathe.errors import InputError
 from tunelathe.inference.chat_model import ChatAnswer, Question
-from tunelathe.inference.conversation import Conversation, SystemMark, SystemPrompts, read_conversation
+from tunelathe.inference.conversation import TURNS, Conversation, SystemMark, SystemPrompts
 from tunelathe.inference.prompts import Prompt, PromptWriter, check_fits
 from tunelathe.inference.session import GREEDY, Ending, Sampling, Session
 from tunelathe.models.tokenizer import Tokenizer
@@ -42,11 +45,29 @@ class LocalChatModel:
         self.renderer = Renderer(tokenizer.template, tokenizer.stops, tokenizer.control_tokens.values())
         self.defaults = Defaults()
         self.system_prompts: SystemPrompts | None = None
+        """None for a version that has no one prompt to compare with."""
         self._writer = PromptWriter(tokenizer, self.renderer)
 
     def read(self, messages: Turns, tools: Turns | None, options: Mapping[str, Any] | None) -> Conversation:
         """Read a caller's messages, in any spelling that training reads, and fill in the defaults."""
-        return read_conversation(messages, tools, options, self.defaults, self.system_prompts)
+        if not all(isinstance(turn, Mapping) for turn in messages):
+            raise InputError("Each message must be a mapping with a `role` and its `content`.")
+        try:
+            turns: list[Message] = TURNS.read([dict(turn) for turn in messages], "messages")
+            offered = None if tools is None else read_tools(list(tools)) or []
+            arguments = read_options(dict(options or {}))
+        except RowError as error:
+            raise InputError(f"The request cannot be read: {error}.") from None
+        mark = None
+        if self.system_prompts:
+            gives_way, mark = self.system_prompts.settle(
+                [turn["content"] for turn in turns if turn["role"] == "system"]
+            )
+            if gives_way:
+                turns = [turn for turn in turns if turn["role"] != "system"]
+        if not turns:
+            raise InputError("The request has only a system prompt. Add the user's message.")
+        return Conversation(*self.defaults.fill(turns, offered, arguments), mark)
 
     def prompt(self, messages: Turns, tools: Turns | None = None, options: Mapping[str, Any] | None = None) -> Prompt:
         """Render and tokenize turns that have been read, with the defaults. `options` are chat_template_kwargs."""

@@ -17,7 +17,7 @@ Writer = Callable[[Send], None]
 
 async def respond(exchange: Exchange, tokens: int, write: Writer, *, is_stream: bool) -> Response:
     """Wait until the context has room for `tokens` and a thread is free, and answer with what `write` sends."""
-    pieces = await _start(exchange, tokens, write, is_stream)
+    pieces = await _start(exchange, tokens, write)
     first = await pieces.get()  # until the first piece, a failure can still have its own status
     if isinstance(first, Exception):
         raise first
@@ -34,10 +34,8 @@ async def respond(exchange: Exchange, tokens: int, write: Writer, *, is_stream: 
     return StreamingResponse(stream(first), media_type="text/event-stream", headers={"cache-control": "no-cache"})
 
 
-async def _start(
-    exchange: Exchange, tokens: int, write: Writer, is_stream: bool
-) -> asyncio.Queue[bytes | Exception | None]:
-    """Queue the work. A stream's pieces are followed by None, and any reply's by the error that ended it."""
+async def _start(exchange: Exchange, tokens: int, write: Writer) -> asyncio.Queue[bytes | Exception | None]:
+    """Queue the work. A reply's pieces are followed by None, or by the error that ended it."""
     served = exchange.served
     session = served.chat.session
     loop = asyncio.get_running_loop()
@@ -51,8 +49,7 @@ async def _start(
         with session.waiting(), exchange.hangup:
             try:
                 write(lambda piece: on_loop(pieces.put_nowait, piece))
-                if is_stream:
-                    on_loop(pieces.put_nowait, None)
+                on_loop(pieces.put_nowait, None)
             except Exception as error:
                 on_loop(pieces.put_nowait, error)
 

@@ -48,9 +48,7 @@ class RegistryView:
     def _means(self, written: str, served: ResolvedReference) -> bool:
         """Whether what follows the @ of a reference names the served version."""
         label, _, part = written.partition("/")
-        versions = self._log.versions
-        numbers = self._log.aliases | {"latest": len(versions)} | {f"{v}{n}": n for n in versions for v in ("", "v")}
-        version = versions.get(numbers.get(label, 0))
+        version = self._log.versions.get(self._log.numbers.get(label, 0))
         is_served = version is not None and (
             version.number == served.version.number or version.digest == served.version.digest
         )

@@ -98,6 +98,12 @@ class Log(Record):
     def aliases(self) -> dict[str, int]:
         return {change.alias: change.version for change in self.changes if change.alias}
 
+    @property
+    def numbers(self) -> dict[str, int]:
+        """The version that each word after an @ names."""
+        versions = self.versions
+        return self.aliases | {"latest": len(versions)} | {f"{v}{n}": n for n in versions for v in ("", "v")}
+
     def describe(self, number: int) -> dict[str, Any]:
         first = next(change for change in self.changes if change.version == number)
         assert first.added is not None
@@ -200,11 +206,10 @@ def find_version(store: Store, reference: str) -> tuple[Log, Version]:
     name, _, label = reference.partition("@")
     log = existing_log(store, name)
     versions = log.versions
-    numbers = log.aliases | {"latest": len(versions)} | {f"{v}{n}": n for n in versions for v in ("", "v")}
-    if label not in numbers:
+    if label not in log.numbers:
         known = ", ".join([*log.aliases, "latest"])
         raise InputError(f"There is no {reference}. After the @, write {known}, or a number up to {len(versions)}.")
-    return log, versions[numbers[label]]
+    return log, versions[log.numbers[label]]
 
 
 def append(store: Store, log: Log, change: Change) -> bool:
