@@ -80,6 +80,14 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def remove_path(path: Path) -> None:
+    """Remove a file, or as much as can be of a folder. It may be gone already."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
     """A folder that is removed afterwards, even when SIGTERM ends the process."""
@@ -104,10 +112,7 @@ def partial_beside(path: Path) -> Iterator[Path]:
     try:
         yield partial
     finally:
-        if partial.is_dir():
-            shutil.rmtree(partial)
-        else:
-            partial.unlink(missing_ok=True)
+        remove_path(partial)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunelathe.environment import make_folder
-from tunelathe.files import PARTIAL_SUFFIX
+from tunelathe.files import PARTIAL_SUFFIX, remove_path
 
 _STAGING = f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"
 
@@ -44,10 +44,7 @@ def abandoned_in(parent: Path, pattern: str = "*") -> list[Path]:
 def remove_leftovers(folder: Path) -> None:
     """Remove what killed commands were writing in a user's folder."""
     for path in abandoned_in(folder, _STAGING):
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+        remove_path(path)
 
 
 @contextlib.contextmanager

@@ -5,10 +5,10 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import canonical_json, file_sha256, files_under, link_or_copy, replacing, sha256
@@ -21,9 +21,6 @@ DAMAGED = "damaged"
 _LINK_FROM_BYTES = 32 * 2**20
 _FILES_AT_ONCE = 3
 _TRUSTED_SECONDS = 3600
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class Entry(TypedDict):
@@ -46,7 +43,8 @@ class Blobs:
     def put_folder(self, folder: Path) -> str:
         """Store a folder that nobody will write to again, and return its digest."""
         files = files_under(folder)
-        entries = _in_parallel(self._put_file, files.values())
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            entries = list(pool.map(self._put_file, files.values()))
         listing = canonical_json({"files": dict(zip(files, entries, strict=True))})
         self._storage.write(blob_name(sha256(listing)), listing)
         return sha256(listing)
@@ -74,7 +72,8 @@ class Blobs:
                 link_or_copy(blob, target / name)
 
         target.mkdir(parents=True, exist_ok=True)
-        _in_parallel(place, self.listing(digest).items())
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            list(pool.map(place, self.listing(digest).items()))
         return target
 
     def is_local(self, digest: str) -> bool:
@@ -172,8 +171,3 @@ class Blobs:
 def _state(path: Path) -> tuple[int, ...]:
     found = path.stat()
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
-
-
-def _in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        return list(pool.map(function, items))

@@ -139,10 +139,7 @@ class S3Storage:
                     raise
         raise TransientError(f"{endpoint()} keeps discarding the upload of {self.url}/{name}. Try again.")
 
-    def download(self, name: str, target: Path) -> None:
-        self.download_version(name, target)
-
-    def download_version(self, name: str, target: Path) -> str:
+    def download(self, name: str, target: Path) -> str:
         """Download one whole version of an object, even if it is replaced meanwhile, and return its ETag."""
         for _ in range(_FRESH_STARTS):
             if not (stat := self.stat(name)):

@@ -82,7 +82,7 @@ def fetch_file(file: PinnedFile, target: Path) -> None:
             version = f"{_START}{sha256(content)}"
         elif file.location.startswith("s3://"):
             bucket, key = open_bucket(file.location)
-            version = f"etag:{bucket.download_version(key, target)}"
+            version = f"etag:{bucket.download(key, target)}"
         else:
             shutil.copyfile(file.location, target)
             version = f"sha256:{file_sha256(target)}"

@@ -65,7 +65,7 @@ class Storage(Protocol):
 
     def upload(self, source: Path, name: str) -> None: ...
 
-    def download(self, name: str, target: Path) -> None:
+    def download(self, name: str, target: Path) -> object:
         """Copy a file to this machine. Raises FileNotFoundError when `name` is absent."""
 
 

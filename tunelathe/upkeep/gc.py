@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from tunelathe.environment import home
 from tunelathe.errors import DamagedStoreError, TunelatheError
-from tunelathe.files import files_under, size_of
+from tunelathe.files import files_under, remove_path, size_of
 from tunelathe.pipeline.deployed import Deployed, InUse
 from tunelathe.pipeline.handover import StoredRequest
 from tunelathe.pipeline.records import EVALUATIONS, RunRecord, run_file, run_ids
@@ -193,11 +192,4 @@ def _on_this_machine(roots: Roots, stored: set[str], whole_cache: bool) -> Itera
             found[path] = "engine folders"
     for path, kind in found.items():
         with contextlib.suppress(FileNotFoundError):
-            yield Garbage(kind, str(path), size_of(path), functools.partial(_remove, path))
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+            yield Garbage(kind, str(path), size_of(path), functools.partial(remove_path, path))
