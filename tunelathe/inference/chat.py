@@ -60,9 +60,8 @@ class LocalChatModel:
             raise InputError(f"The request cannot be read: {error}.") from None
         mark = None
         if self.system_prompts:
-            gives_way, mark = self.system_prompts.settle(
-                [turn["content"] for turn in turns if turn["role"] == "system"]
-            )
+            given = [turn["content"] for turn in turns if turn["role"] == "system"]
+            gives_way, mark = self.system_prompts.settle(given)
             if gives_way:
                 turns = [turn for turn in turns if turn["role"] != "system"]
         if not turns:
