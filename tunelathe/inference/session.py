@@ -5,11 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-if TYPE_CHECKING:
-    from tunelathe.inference.watchdog import Watchdog
-    from tunelathe.models.tokenizer import ChatTokenizer
+import numpy as np
+from tokenizers.decoders import DecodeStream
+
+from tunelathe.inference.watchdog import Watchdog
+from tunelathe.models.tokenizer import ChatTokenizer
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,6 @@ class NextTokens:
 
     @classmethod
     def from_logits(cls, logits: Any) -> "NextTokens":
-        import numpy as np
-
         shifted = np.asarray(logits, np.float64) - logits.max(-1, keepdims=True)
         return cls(shifted.argmax(-1).tolist(), shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
@@ -105,7 +105,7 @@ class Session(ABC):
     """How many replies it streams at once."""
     shared_tokens: int | None = None
     """The size of a context that all its slots share, which the caller must keep them within."""
-    watchdogs: Sequence["Watchdog"] = ()
+    watchdogs: Sequence[Watchdog] = ()
     """One for each outside program that it runs on."""
 
     @property
@@ -145,7 +145,7 @@ class BatchSession(Session):
 
     batching = "none"
 
-    def __init__(self, tokenizer: "ChatTokenizer") -> None:
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer = tokenizer
 
     @abstractmethod
@@ -177,8 +177,6 @@ class BatchSession(Session):
         return [timing(prompt) for prompt in prompts]
 
     def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
-        from tokenizers.decoders import DecodeStream
-
         tokenizer, written, pieces = self._tokenizer, list[int](), list[str]()
         lead = tokenizer.encode(["a"])[0]  # a decoder drops the space before its first word
         decoder = DecodeStream(lead, skip_special_tokens=False)  # it holds back the bytes of an unfinished character

@@ -13,7 +13,10 @@ from typing import Any, get_args
 
 from tunelathe.backends.gguf import programs
 from tunelathe.backends.gguf.families import context_lengths, context_limit, estimate_bytes, family_problems
+from tunelathe.backends.gguf.header import template_for_llama_cpp, write_header_defaults
+from tunelathe.backends.gguf.ollama import modelfile
 from tunelathe.backends.gguf.programs import CONTEXT_FILE, MODEL_FILE
+from tunelathe.backends.gguf.session import LlamaSession
 from tunelathe.backends.gguf.splitting import tokenizer_kind
 from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts
 from tunelathe.data.defaults import Defaults
@@ -22,6 +25,7 @@ from tunelathe.files import parse_json, read_json, replacing, write_json
 from tunelathe.inference.session import Capacity, Session
 from tunelathe.models.folder import copy_tokenizer
 from tunelathe.models.skeleton.model import Weight
+from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import Gguf, GgufType
 from tunelathe.site.machine import Place, Tools
 from tunelathe.work.base import Context, Inputs
@@ -73,9 +77,7 @@ class GgufBackend(Backend[Gguf]):
         return programs.measure_importance(inputs["model"], inputs["train"], target, context)
 
     def build(self, engine: Gguf, inputs: Inputs, target: Path, context: Context) -> None:
-        from tunelathe.backends.gguf.ollama import modelfile
         from tunelathe.backends.gguf.writer import full_config, write_gguf
-        from tunelathe.models.tokenizer import ChatTokenizer
 
         model = inputs["model"]
         if "checkpoint" in inputs:
@@ -94,8 +96,6 @@ class GgufBackend(Backend[Gguf]):
 
     @contextmanager
     def open_session(self, engine: Gguf, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:
-        from tunelathe.backends.gguf.session import LlamaSession
-
         key = secrets.token_hex()
         tokens = _context_tokens(read_json(folder / CONTEXT_FILE), capacity)
         stop_ids = read_json(folder / "generation_config.json")["eos_token_id"]
@@ -103,10 +103,6 @@ class GgufBackend(Backend[Gguf]):
             yield LlamaSession(address, stop_ids, server, key, shares_context=bool(capacity.served_as))
 
     def write_defaults(self, folder: Path, defaults: Defaults) -> None:
-        from tunelathe.backends.gguf.header import template_for_llama_cpp, write_header_defaults
-        from tunelathe.backends.gguf.ollama import modelfile
-        from tunelathe.models.tokenizer import ChatTokenizer
-
         tokenizer = ChatTokenizer(folder)
         write_header_defaults(folder / MODEL_FILE, template_for_llama_cpp(tokenizer.template))
         text = modelfile(tokenizer, read_json(folder / CONTEXT_FILE)["usual"], [], defaults)

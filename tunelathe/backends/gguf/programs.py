@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tunelathe.backends.calibration import calibration_rows
 from tunelathe.backends.gguf.families import context_lengths
 from tunelathe.backends.server import started_server
 from tunelathe.errors import InputError
 from tunelathe.inference.session import Capacity
+from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.process import Program, run_program
 from tunelathe.progress import Progress
 from tunelathe.site.machine import Tools
@@ -41,9 +43,7 @@ def locate(name: str, tools: Tools) -> str | None:
 
 def measure_importance(model: Path, train: Path, checkpoint: Path, context: Context) -> dict[str, Any]:
     """Write the importance matrix, which says which weights matter most on the training rows."""
-    from tunelathe.backends.calibration import calibration_rows
     from tunelathe.backends.gguf.writer import full_config
-    from tunelathe.models.tokenizer import ChatTokenizer
 
     rows, tokenizer = calibration_rows(train, _IMPORTANCE_ROWS), ChatTokenizer(model)
     chunk = min(_CHUNK_TOKENS, context_lengths(full_config(model))[0])

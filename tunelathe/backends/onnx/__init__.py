@@ -9,8 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tunelathe.backends.calibration import calibration_rows
+from tunelathe.backends.onnx.shortcuts import remove_unshareable, write_shortcuts
 from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts
 from tunelathe.data.defaults import DEFAULTS_FILE, Defaults
+from tunelathe.data.tokens import Sequence
 from tunelathe.files import read_json, write_json
 from tunelathe.inference.session import Capacity, Session
 from tunelathe.models.folder import CONFIG, GENERATION_CONFIG, copy_tokenizer
@@ -63,9 +66,9 @@ def _for_builder(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _calibration(rows: list[list[int]], longest: int) -> list[list[int]]:
+def _calibration(rows: list[Sequence], longest: int) -> list[list[int]]:
     """As many rows as hold enough tokens, and at least four."""
-    chosen = [row[:longest] for row in rows[:_CALIBRATION_ROWS]]
+    chosen = [row.input_ids[:longest] for row in rows[:_CALIBRATION_ROWS]]
     return chosen[: max(4, sum(total <= _CALIBRATION_TOKENS for total in itertools.accumulate(map(len, chosen))))]
 
 
@@ -101,9 +104,6 @@ class OnnxBackend(Backend[Onnx]):
         return None if is_right else window_of(config), ", or choose another backend"
 
     def build(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
-        from tunelathe.backends.calibration import calibration_rows
-        from tunelathe.backends.onnx.shortcuts import write_shortcuts
-
         built = target if engine.quantization == "none" else context.folder("built")
         model = portable_copy(inputs["model"], context.folder("model"))
         write_json(model / CONFIG, _for_builder(read_json(model / CONFIG)))
@@ -124,8 +124,7 @@ class OnnxBackend(Backend[Onnx]):
             builder.wait(_BUILD_SECONDS)
         if built != target:
             longest = read_json(built / "genai_config.json")["model"]["context_length"]
-            ids = [row.input_ids for row in rows]
-            quantize(built, target, _calibration(ids, longest) if engine.quantization == "w8a8" else None)
+            quantize(built, target, _calibration(rows, longest) if engine.quantization == "w8a8" else None)
         write_trimmed(target)
         copy_tokenizer(model, target)
         config = read_json(target / "genai_config.json")
@@ -142,8 +141,6 @@ class OnnxBackend(Backend[Onnx]):
             write_shortcuts(engine, rows, Defaults(**read_json(inputs["defaults"] / DEFAULTS_FILE)), target)
 
     def write_defaults(self, folder: Path, defaults: Defaults) -> None:
-        from tunelathe.backends.onnx.shortcuts import remove_unshareable
-
         remove_unshareable(folder)
 
     @contextmanager

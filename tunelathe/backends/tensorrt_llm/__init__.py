@@ -11,7 +11,7 @@ from typing import Any
 
 from tunelathe.backends.protocol import TOKENIZER_FOLDER, Backend, Capability, Checked, ModelFacts, tokenizer_folder
 from tunelathe.backends.server import LOOPBACK, url_of
-from tunelathe.backends.tensorrt_llm import commands, rules
+from tunelathe.backends.tensorrt_llm import checkpoint, commands, rules
 from tunelathe.backends.tensorrt_llm.bench import run_bench
 from tunelathe.backends.tensorrt_llm.gpus import compute_capability
 from tunelathe.backends.tensorrt_llm.installation import (
@@ -103,17 +103,15 @@ class TensorRtBackend(Backend[TensorRtLlm]):
         )
 
     def convert(self, engine: TensorRtLlm, inputs: Inputs, target: Path, context: Context) -> dict[str, Any]:
-        from tunelathe.backends.tensorrt_llm import checkpoint
-
         convert = checkpoint.for_engine if engine.runtime == "engine" else checkpoint.for_pytorch
         return convert(engine, inputs, target, context)
 
     def build(self, engine: TensorRtLlm, inputs: Inputs, target: Path, context: Context) -> None:
-        model, checkpoint = inputs["model"], inputs["checkpoint"]
+        model = inputs["model"]
         if engine.runtime == "engine":
             installation = Installation.find(context.machine.tools)
             context.progress(Progress("building"))
-            arguments = commands.build(engine, checkpoint, target, context.folder("trtllm-build"))
+            arguments = commands.build(engine, inputs["checkpoint"], target, context.folder("trtllm-build"))
             installation.run(arguments, context, _BUILD_SECONDS)
             commands.require_ranks(engine, target, "engine", "trtllm-build")
             copy_tokenizer(model, target / TOKENIZER_FOLDER)
@@ -122,7 +120,7 @@ class TensorRtBackend(Backend[TensorRtLlm]):
             _place_generation_config(target)
             write_json(target / BUILT_WITH, installation.toolchain.model_dump())
         else:
-            for name, path in files_under(checkpoint).items():
+            for name, path in files_under(inputs["checkpoint"]).items():
                 link_or_copy(path, target / name)
         options = commands.options(engine, reuse=rules.reuses_blocks(read_json(model / CONFIG)))
         commands.write_options(options, target / commands.OPTIONS_FILE)

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from tunelathe.backends.protocol import tokenizer_folder
 from tunelathe.backends.tensorrt_llm import commands
 from tunelathe.backends.tensorrt_llm.installation import Installation
@@ -51,8 +54,6 @@ def _describe(built: Path, target: Path) -> None:
 
     It must hold some weights, or counting them fails. The count only sizes batches on the PyTorch runtime.
     """
-    import numpy as np
-    from safetensors.numpy import save_file
 
     shutil.copytree(tokenizer_folder(built), target)
     save_file({"placeholder": np.zeros(1, np.float16)}, target / WEIGHTS)

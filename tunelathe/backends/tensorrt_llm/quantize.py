@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from tunelathe.data.tokens import Sequence
 from tunelathe.errors import InputError
@@ -28,7 +29,6 @@ def export_quantized(
 
     Returns how closely the simulated quantized model follows the unquantized one, where that can be run.
     """
-    from transformers import AutoModelForCausalLM
 
     try:
         from modelopt.torch import export, quantization
