@@ -5,11 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-if TYPE_CHECKING:
-    from tunelathe.inference.watchdog import Watchdog
-    from tunelathe.models.tokenizer import ChatTokenizer
+import numpy as np
+from tokenizers.decoders import DecodeStream
+
+from tunelathe.inference.watchdog import Watchdog
+from tunelathe.models.tokenizer import ChatTokenizer
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,12 @@ class Sampling:
     seed: int | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Any of the session's `sampling_options`."""
+    ignores_stop: bool = False
+    """Whether a batch session writes on past any stop token, as it does when it is timed."""
 
 
 GREEDY = Sampling()
+_TIMED = Sampling(ignores_stop=True)
 BATCH_SIZE = 8
 OnStep = Callable[[list[int]], None]
 OnText = Callable[[str, int], None]
@@ -83,8 +88,6 @@ class NextTokens:
 
     @classmethod
     def from_logits(cls, logits: Any) -> "NextTokens":
-        import numpy as np
-
         shifted = np.asarray(logits, np.float64) - logits.max(-1, keepdims=True)
         return cls(shifted.argmax(-1).tolist(), shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
@@ -102,7 +105,7 @@ class Session(ABC):
     """How many replies it streams at once."""
     shared_tokens: int | None = None
     """The size of a context that all its slots share, which the caller must keep them within."""
-    watchdogs: Sequence["Watchdog"] = ()
+    watchdogs: Sequence[Watchdog] = ()
     """One for each outside program that it runs on."""
 
     @property
@@ -142,19 +145,11 @@ class BatchSession(Session):
 
     batching = "none"
 
-    def __init__(self, tokenizer: "ChatTokenizer") -> None:
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer = tokenizer
 
     @abstractmethod
-    def _decode(
-        self,
-        prompts: list[list[int]],
-        steps: int,
-        on_step: OnStep,
-        sampling: Sampling = GREEDY,
-        *,
-        ignore_stop: bool = False,
-    ) -> None: ...
+    def _decode(self, prompts: list[list[int]], steps: int, on_step: OnStep, sampling: Sampling) -> None: ...
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
         if len(prompts) > 1 and max(map(len, prompts)) + max_new_tokens > self.context_length:
@@ -168,7 +163,7 @@ class BatchSession(Session):
                 if not reply.stopped:
                     reply.token_ids.append(token)
 
-        self._decode(prompts, max_new_tokens, collect)
+        self._decode(prompts, max_new_tokens, collect, GREEDY)
         return replies
 
     def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
@@ -176,14 +171,12 @@ class BatchSession(Session):
 
         def timing(prompt: list[int]) -> Timing:
             times: list[float] = []
-            self._decode([prompt], output_tokens, lambda _: times.append(time.perf_counter()), ignore_stop=True)
+            self._decode([prompt], output_tokens, lambda _: times.append(time.perf_counter()), _TIMED)
             return Timing(sent, times[0], times[-1], len(times))
 
         return [timing(prompt) for prompt in prompts]
 
     def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
-        from tokenizers.decoders import DecodeStream
-
         tokenizer, written, pieces = self._tokenizer, list[int](), list[str]()
         lead = tokenizer.encode(["a"])[0]  # a decoder drops the space before its first word
         decoder = DecodeStream(lead, skip_special_tokens=False)  # it holds back the bytes of an unfinished character

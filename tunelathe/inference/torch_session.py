@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from tunelathe.inference.session import BATCH_SIZE, GREEDY, BatchSession, NextTokens, OnStep, Sampling
+from tunelathe.inference.session import BATCH_SIZE, BatchSession, NextTokens, OnStep, Sampling
 from tunelathe.models.load import load_model
 from tunelathe.models.products import use_for_inference
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -26,7 +25,6 @@ from tunelathe.models.tokenizer import ChatTokenizer
 _LEAST_SHARED = 8  # fewer tokens are not worth a pass of their own
 _MOST_ROWS, _BATCH_TOKENS = 32, 4096
 _PROBES = [list(range(20, 24)), [20, 21, *range(30, 38)]]
-_VERDICTS: dict[tuple[object, ...], bool] = {}
 
 
 class _Steps:
@@ -79,19 +77,6 @@ def _repeated(cache: Any, length: int, rows: int) -> Any:
     return repeated
 
 
-def _self_check(check: Callable[["TorchSession"], bool]) -> "functools.cached_property[bool]":
-    """A check of a model's code, which other weights would not change. A run loads a model five times."""
-
-    def verdict(session: "TorchSession") -> bool:
-        model = session._model
-        key = check, type(model), model.config.to_json_string(), model.dtype, model.device
-        if key not in _VERDICTS:
-            _VERDICTS[key] = check(session)
-        return _VERDICTS[key]
-
-    return functools.cached_property(verdict)
-
-
 class TorchSession(BatchSession):
     def __init__(self, folder: Path, tokenizer: ChatTokenizer) -> None:
         super().__init__(tokenizer)
@@ -119,20 +104,12 @@ class TorchSession(BatchSession):
         return self._tokenizer.encode(texts)
 
     @torch.inference_mode()
-    def _decode(
-        self,
-        prompts: list[list[int]],
-        steps: int,
-        on_step: OnStep,
-        sampling: Sampling = GREEDY,
-        *,
-        ignore_stop: bool = False,
-    ) -> None:
+    def _decode(self, prompts: list[list[int]], steps: int, on_step: OnStep, sampling: Sampling) -> None:
         steps = max(1, min(steps, self.context_length - max(map(len, prompts))))
-        stop_ids = [] if ignore_stop else self._tokenizer.stop_ids
+        stop_ids = [] if sampling.ignores_stop else self._tokenizer.stop_ids
         pick: Any = LogitsProcessorList([_Draw(sampling)] if sampling.temperature else [])
         if self._generates_as_trained:
-            cache = None if ignore_stop else self._shared_cache(prompts)
+            cache = None if sampling.ignores_stop else self._shared_cache(prompts)
             self._generate(prompts, steps, _Steps(on_step), pick, cache, eos_token_id=stop_ids or None)
             return
         rows, going = [list(prompt) for prompt in prompts], set(range(len(prompts)))
@@ -159,12 +136,12 @@ class TorchSession(BatchSession):
     def _last_logits_only(self) -> dict[str, int]:
         return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(self._model.forward).parameters else {}
 
-    @_self_check
+    @functools.cached_property
     def _generates_as_trained(self) -> bool:
         """Whether padded, cached generation gives the forward pass's numbers. Some models miscount positions in it."""
         return self._agrees(None)
 
-    @_self_check
+    @functools.cached_property
     def _continues_as_trained(self) -> bool:
         """Whether it does from a prefix's cache too. Windows and recurrent states would count the padding after it."""
         try:
