@@ -29,6 +29,7 @@ os.environ |= {
 }
 configure_libraries()
 collect_garbage_rarely()
+LONG_SHARES = 5
 SHARED_FIXTURES = ("trained", "made", "finished", "prefect_server")
 
 
@@ -36,9 +37,20 @@ def pytest_unconfigure():
     shutil.rmtree(PREFECT_HOME, ignore_errors=True)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--long-share", type=int, metavar="N", help=f"Of the long tests, run only share N % {LONG_SHARES}."
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Tests that need the same costly fixture go to one worker, which makes it once."""
+def pytest_collection_modifyitems(config, items):
+    if (share := config.getoption("--long-share")) is not None:
+        long = [item for item in items if item.get_closest_marker("long")]
+        left_out = [item for place, item in enumerate(long) if (place - share) % LONG_SHARES]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+    # Tests that need the same costly fixture go to one worker, which makes it once.
     for item in items:
         shared = [name for name in SHARED_FIXTURES if name in item.fixturenames]
         if shared and not item.get_closest_marker("xdist_group"):

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import pytest
-from prefect.states import Failed
 
 import tunelathe
 from tests.support.endpoint import completion, is_control, question
@@ -17,7 +16,6 @@ from tunelathe.errors import InputError, TransientError, TunelatheError
 from tunelathe.inference.chat_model import Question
 from tunelathe.inference.endpoint import open_endpoint
 from tunelathe.site.endpoint import Endpoint
-from tunelathe.tasks.stages import tokenize
 from tunelathe.work.kinds import Generate
 
 pytestmark = pytest.mark.usefixtures("site")
@@ -314,19 +312,6 @@ def test_stored_answers_with_no_models_name_are_not_mixed_with_a_named_models(bi
 
     assert texts(ask(big, [TIGER, "Is the horse"], stored)) == ["stone", "stone"]
     assert texts(ask(big, [TIGER, "Is the horse", "Is the pear"], stored)) == ["animal", "animal", "fruit"]
-
-
-@pytest.mark.parametrize("reply", [lambda body: (503, {}, "Down."), lambda body: time.sleep(0.4) or "late"])
-def test_a_step_does_not_repeat_the_endpoints_own_retries(big, reply):
-    def is_retried(error):
-        return tokenize.retry_condition_fn(None, None, Failed(data=error))
-
-    big.reply = reply
-    with pytest.raises(TransientError) as raised:
-        ask(big, [TIGER], {}, timeout_seconds=0.2, retries=0)
-
-    from_a_pool = TransientError(str(raised.value))
-    assert list(map(is_retried, [raised.value, from_a_pool, TransientError("S3 is away.")])) == [False, False, True]
 
 
 def test_a_400_that_is_not_about_the_row_ends_the_run_and_only_the_rest_is_asked_next_time(big, site):

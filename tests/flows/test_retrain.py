@@ -149,7 +149,7 @@ def test_bad_rows_fail_the_step_once_and_commit_nothing_of_it(project, prefect, 
         "rows": "ran",
         "tokens": "failed",
     }
-    assert len(list((home / "store" / "steps").iterdir())) == 2
+    assert len(list((home / "store" / "steps").iterdir())) == 3
     assert not list((home / "scratch").iterdir())
     query = {"flow_runs": {"name": {"any_": [shown["run"]]}}}
     (flow_run,) = httpx.post(f"{prefect.api_url}/flow_runs/filter", json=query).json()

@@ -23,7 +23,9 @@ GGUF = {"engines": [{"backend": "gguf"}], "benchmark": {"concurrency": []}}
 
 
 @pytest.fixture
-def gated(tmp_path, tiny_model, local_runner):
+def gated(tmp_path, tiny_model, request):
+    if "prefect" not in request.fixturenames:
+        request.getfixturevalue("local_runner")
     project = Project(tmp_path / "project", tiny_model, gate={"margin": 0.3})
     shuffled = rows(range(10, 26))
     labels = random.Random(0).sample([row["response"] for row in shuffled], len(shuffled))

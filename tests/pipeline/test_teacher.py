@@ -55,13 +55,14 @@ def test_the_student_learns_under_its_own_prompt_and_the_teacher_is_scored_besid
     odd = {"odd": "Perhaps a stone", "empty": " ", "refused": (400, {}, "too long")}
     own = {"prompt": "Is the fig", "response": "fruit"}
     write_jsonl(project.folder / "prompts.jsonl", [*prompts(range(10, 26)) * 2, own, *({"prompt": p} for p in odd)])
-    with endpoint(lambda body: odd.get(question(body)) or knows(body)) as served:
+    control = {"Reply with an empty JSON object.": "{}"}  # which shows that the refusal is the row's
+    with endpoint(lambda body: (odd | control).get(question(body)) or knows(body)) as served:
         site = teach(project, served, answers=["fruit", "animal"])
         assert document("plan", project.recipe, "--site", site)["ok"] and not served.bodies
         result = project.run({"train.epochs": 4}, site=site)
 
-    assert {body["messages"][0]["content"] for body in served.bodies} == {LONG}
-    assert len(served.bodies) == 80 + 3 + 10
+    assert {body["messages"][0]["content"] for body in served.bodies} == {LONG, *control}
+    assert len(served.bodies) == 80 + 3 + 10 + 2  # the control request, and the refused row again
     assert steps(result)["train-1:labels"]["metrics"]["left_out"] == {"not_allowed": 1, "empty": 1, "refused": 1}
     assert result["model_labelled"] == {"train_rows": 160, "eval_rows": 0}
     assert steps(result)["tokens"]["metrics"]["train_rows"] == 161
