@@ -38,9 +38,7 @@ def pytest_unconfigure():
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--long-share", type=int, metavar="N", help=f"Of the long tests, run only share N % {LONG_SHARES}."
-    )
+    parser.addoption("--long-share", type=int, metavar="N", help="Of the long tests, run only the Nth fifth.")
 
 
 @pytest.hookimpl(tryfirst=True)
