@@ -3,13 +3,13 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable
 from typing import Annotated, get_args
 
 import typer
 
 from tunelathe.cli import options
 from tunelathe.errors import InputError, suggestion
+from tunelathe.files import temporary_folder
 
 
 def data(
@@ -24,7 +24,6 @@ def data(
 ) -> None:
     """Show the training rows as they are read, and what is rejected."""
     from tunelathe.cli.data_report import download_bar, print_report
-    from tunelathe.files import temporary_folder
     from tunelathe.planning.preview import preview, read_target
     from tunelathe.recipe.load import parse_assignments
     from tunelathe.recipe.train import Objective
@@ -36,9 +35,8 @@ def data(
     asked = read_target(target, parse_assignments(assignments or []), model)
     if tokens and not asked.model:
         raise InputError("--tokens needs a model. Give a recipe, or add --model.")
-    if (
-        as_json and not tokens and model is None
-    ):  # a recipe's report is a run's, but its JSON lists tokens only if asked
+    # A recipe's report is a run's, but its JSON lists tokens only if asked.
+    if as_json and not tokens and model is None:
         asked = asked._replace(model=None)
     with temporary_folder() as scratch:
         with download_bar() as progress, contextlib.redirect_stdout(sys.stderr):
@@ -54,6 +52,3 @@ def data(
         if as_json:
             print("Error:", *seen.report["problems"], file=sys.stderr)
         raise typer.Exit(InputError.exit_code)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (data,)

@@ -1,20 +1,18 @@
 """The `doctor` command: what this machine can run, and a real run to prove it."""
 
-import contextlib
 import dataclasses
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.table import Table
 
 from tunelathe.cli import options
 from tunelathe.cli.output import console, plain, print_json
 from tunelathe.errors import InputError, TunelatheError, suggestion
-
-if TYPE_CHECKING:
-    from tunelathe.pipeline.figures import ModelResult
 
 _LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
 
@@ -48,8 +46,6 @@ def doctor(
 
 
 def _list(site: str | None, *, as_json: bool) -> None:
-    from rich.table import Table
-
     from tunelathe.backends.protocol import backend_named
     from tunelathe.recipe.engines import ENGINE_TYPES
     from tunelathe.site.machine import this_machine
@@ -90,9 +86,8 @@ def _check_gpu(*, as_json: bool) -> None:
     speed = f"{found['tokens_per_s']:,.0f} tokens/s on {where}: {found['matmul_share']:.0%} of the measured"
     console(stderr=as_json).print(plain(f"{speed} matmul rate, {found['matmul_tflops']:,.2f} TFLOP/s each."))
     if not found["gpus"]:
-        console(stderr=True).print(
-            plain("No GPU was found, so this ran on the CPU and says nothing of GPUs.", "yellow")
-        )
+        warning = "No GPU was found, so this ran on the CPU and says nothing of GPUs."
+        console(stderr=True).print(plain(warning, "yellow"))
     if found["faults"]:
         raise TunelatheError("\n".join(found["faults"]))
 
@@ -100,8 +95,8 @@ def _check_gpu(*, as_json: bool) -> None:
 def _check(name: str, recipe: Path | None, store: str | None, site: str | None, *, as_json: bool) -> None:
     from tunelathe import api
     from tunelathe.backends.protocol import backend_named
-    from tunelathe.cli.history import report_run
     from tunelathe.cli.progress import TerminalProgress
+    from tunelathe.cli.result import report_run
     from tunelathe.pipeline.result import RunResult
     from tunelathe.recipe.engines import ENGINE_TYPES
     from tunelathe.site.model import load_site
@@ -111,25 +106,17 @@ def _check(name: str, recipe: Path | None, store: str | None, site: str | None, 
         raise InputError(f"There is no backend '{name}'. {suggestion(name, [*ENGINE_TYPES, 'gpu'])}")
     engines = backend_named(name).trial_engines(load_site(site).tools)
     overrides = {"name": f"check-{name}", "engines": [engine.model_dump(exclude_none=True) for engine in engines]}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        TerminalProgress() as progress,
-        contextlib.redirect_stdout(sys.stderr),
-    ):
-        run = api._run(
-            recipe or write_starter(Path(folder)), overrides, store, site, None, None, progress, is_trial=True
-        )
-    faults = list(filter(None, map(_fault_of, RunResult.of(run.record).engines)))
+    with tempfile.TemporaryDirectory() as folder, TerminalProgress() as progress, redirect_stdout(sys.stderr):
+        recipe = recipe or write_starter(Path(folder))
+        run = api._run(recipe, overrides, store, site, None, None, progress, is_trial=True)
+    faults = []
+    for built in RunResult.of(run.record).engines:
+        if not built.fidelity:
+            faults.append(f"{built.name} was not compared with the tuned model. Use a recipe with held-out rows.")
+        elif built.fidelity.top1 < _LEAST_AGREEMENT:
+            share = built.fidelity.top1
+            faults.append(f"{built.name} picks the tuned model's next token only {share:.0%} of the time.")
     report_run(run.store, run.record, as_json=as_json, extra={"check": {"passed": not faults, "faults": faults}})
     if faults:
         raise TunelatheError("\n".join(faults))
     console(stderr=True).print(plain(f"{name} works here: every engine was built, and follows the tuned model."))
-
-
-def _fault_of(engine: "ModelResult") -> str | None:
-    """Why an engine's figures do not show that its backend works."""
-    if not engine.fidelity:
-        return f"{engine.name} was not compared with the tuned model. Use a recipe with held-out rows."
-    if engine.fidelity.top1 < _LEAST_AGREEMENT:
-        return f"{engine.name} picks the tuned model's next token only {engine.fidelity.top1:.0%} of the time."
-    return None

@@ -3,13 +3,12 @@
 import contextlib
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 from tunelathe.cli import options
-from tunelathe.cli.doctor import doctor
 from tunelathe.cli.output import console, plain, print_json, print_log_of, print_warning
 from tunelathe.errors import InputError
 
@@ -39,10 +38,8 @@ def chat(
     from tunelathe.models.template import THINKING_SWITCHES
     from tunelathe.registry.reference import loaded, resolve
     from tunelathe.site.model import load_site
-    from tunelathe.store.store import open_store
 
-    settings = load_site(site)
-    opened = open_store(store, settings)
+    opened = options.opened(store, site)
     resolved = resolve(opened, reference)
     if not prompts and not sys.stdin.isatty():
         prompts = [sys.stdin.read().removesuffix("\n")]
@@ -52,7 +49,7 @@ def chat(
     switches = None if think is None else dict.fromkeys(THINKING_SWITCHES, think)
     history = list(messages)  # calls go back to the model only as the text that it wrote
     finish_reasons = []
-    with loaded(opened, resolved, settings) as model:
+    with loaded(opened, resolved, load_site(site)) as model:
         for question in prompts or _typed_questions(resolved.reference):
             asked = {"role": "user", "content": question}
             printer = None if as_json else _Printer()
@@ -154,6 +151,3 @@ class _Printer:
             # On a terminal, a model's escape codes are shown, not obeyed.
             print(plain(new).plain if sys.stdout.isatty() else new, end="", flush=True)
             self._text = text
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (chat, serve, doctor)

@@ -3,11 +3,12 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
+import tunelathe
 from tunelathe.cli import options
 from tunelathe.cli.output import console, print_json, print_lines, print_notices, print_table
 
@@ -38,12 +39,11 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Score models on the same rows, in one table. Stored replies are not generated again."""
-    from tunelathe import api
     from tunelathe.pipeline.figures import ModelResult
     from tunelathe.report.table import evaluation_rows, weak_spots
 
     with _working(assignments, store, site) as keywords:
-        result = api.evaluate(references, data, metrics=metrics, **keywords)
+        result = tunelathe.evaluate(references, data, metrics=metrics, **keywords)
     if as_json:
         return print_json(result)
     print_notices(result["notices"])
@@ -66,10 +66,8 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Show what differs between two models: in data and settings, in each score, and row by row."""
-    from tunelathe import api
-
     with _working(assignments, store, site) as keywords:
-        result = api.compare(before, after, data, metrics=metrics, **keywords)
+        result = tunelathe.compare(before, after, data, metrics=metrics, **keywords)
     (print_json if as_json else _print_comparison)(result)
 
 
@@ -85,10 +83,8 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write a file's rows in order, each with a `reply`. After a kill, the same command continues."""
-    from tunelathe import api
-
     with _working(assignments, store, site) as keywords:
-        result = api.predict(reference, data, output, **keywords)
+        result = tunelathe.predict(reference, data, output, **keywords)
     if as_json:
         return print_json(result)
     print_notices(result["notices"])
@@ -132,6 +128,3 @@ def _print_comparison(result: dict[str, Any]) -> None:
 def _short(value: Any) -> str:
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 1]}…"
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (evaluate, compare, predict)

@@ -1,18 +1,16 @@
 """The commands that look at finished runs: `runs`, `show`, `report` and `export`."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+import tunelathe
 from tunelathe.cli import options
-from tunelathe.cli.output import local_time, print_json, print_lines, print_table
+from tunelathe.cli.output import console, local_time, print_json, print_lines, print_table
+from tunelathe.destinations import local_path, output_file, writing_output
 from tunelathe.errors import InputError
-
-if TYPE_CHECKING:
-    from tunelathe.pipeline.records import RunRecord
-    from tunelathe.store.store import Store
+from tunelathe.files import files_under
 
 
 def runs(
@@ -50,8 +48,8 @@ def show(
     as_json: options.Json = False,
 ) -> None:
     """Show a run or a version: what it was made from, its steps and its figures."""
-    from tunelathe.cli.output import console
     from tunelathe.cli.progress import step_line
+    from tunelathe.cli.result import report_run
     from tunelathe.pipeline.records import find_run, step_log
     from tunelathe.registry.lineage import lineage_of
     from tunelathe.store.registry import find_version
@@ -92,7 +90,6 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write a run's report: one HTML file that needs nothing else."""
-    from tunelathe.destinations import local_path, output_file, writing_output
     from tunelathe.pipeline.records import find_run
     from tunelathe.runs.driver import store_report
 
@@ -123,8 +120,6 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Copy a step's files out of the store. A model or an engine gets a model card."""
-    from tunelathe import api
-    from tunelathe.files import files_under
     from tunelathe.store.registry import find_version
 
     if folder is None:
@@ -132,23 +127,9 @@ def export(
         if title is None or step in (title, "model", "engine"):
             raise InputError("No folder is named. Write: tunelathe export RUN STEP DIR")
         step, folder = title, Path(step)
-    target = api.export(run, step, folder, store=store, site=site)
+    target = tunelathe.export(run, step, folder, store=store, site=site)
     names = list(files_under(target))
     if as_json:
         print_json({"path": str(target), "files": names})
     else:
         print_lines(f"Copied {len(names)} files to {target}")
-
-
-def report_run(store: "Store", record: "RunRecord", *, as_json: bool, extra: dict[str, Any] | None = None) -> None:
-    from tunelathe.cli.result import print_result
-    from tunelathe.runs.export import located_result
-
-    result = located_result(store, record)
-    if as_json:
-        print_json(result.to_json() | (extra or {}))
-    else:
-        print_result(result)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (runs, show, report, export)

@@ -2,14 +2,16 @@
 
 import errno
 import io
+import itertools
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from tunelathe.cli import data, engines, evaluation, history, planning, registry, service, start, upkeep
+from tunelathe.cli import data, doctor, engines, evaluation, history, planning, registry, service, start, upkeep
 from tunelathe.cli.output import print_error, print_warning
 from tunelathe.environment import collect_garbage_rarely, configure_libraries
 from tunelathe.errors import InputError, TunelatheError, describe
@@ -20,9 +22,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (start, planning, data, history, engines, evaluation, registry, service, upkeep):
-    for command in module.COMMANDS:
-        app.command(command.__name__.rstrip("_"))(command)
+_COMMANDS: list[list[Callable[..., None]]] = [
+    [start.init, start.run, planning.plan, planning.inspect, data.data],
+    [history.runs, history.show, history.report, history.export],
+    [engines.chat, engines.serve, doctor.doctor],
+    [evaluation.evaluate, evaluation.compare, evaluation.predict],
+    [registry.models, registry.promote, registry.rollback, registry.import_],
+    [service.up, service.deploy, service.trigger, upkeep.verify, upkeep.gc],
+]
+for command in itertools.chain(*_COMMANDS):
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -55,9 +64,8 @@ def main() -> None:
         explained = isinstance(error, TunelatheError | OSError)
         code = error.exit_code if isinstance(error, TunelatheError) else 1
         code = InputError.exit_code if getattr(error, "errno", None) == errno.ENAMETOOLONG else code
-        print_error(
-            describe(error) + ("" if explained else "\nSet TUNELATHE_DEBUG=1 to see where this happened."), code
-        )
+        hint = "" if explained else "\nSet TUNELATHE_DEBUG=1 to see where this happened."
+        print_error(describe(error) + hint, code)
         for note in getattr(error, "__notes__", []) if explained else []:
             print_warning(note)
         sys.exit(code)

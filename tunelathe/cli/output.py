@@ -8,6 +8,7 @@ import sys
 from datetime import datetime
 
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from tunelathe.environment import home
@@ -36,8 +37,6 @@ def print_table(rows: list[list[str]]) -> None:
 
     The first row is the headings. The first column is what people copy, so it is never broken.
     """
-    from rich.table import Column, Table
-
     columns = (Column(heading, no_wrap=not index, overflow="fold") for index, heading in enumerate(rows[0]))
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows[1:]:

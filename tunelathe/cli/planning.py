@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +9,7 @@ import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.output import console, plain, print_json, print_lines, print_notices, print_table
+from tunelathe.destinations import output_file, writing_output
 from tunelathe.errors import InputError
 
 
@@ -71,7 +71,6 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show a model's format, architecture, parameters and quantization, from its headers alone."""
-    from tunelathe.destinations import output_file, writing_output
     from tunelathe.models.skeleton.read import read_skeleton
     from tunelathe.models.source import named_files
     from tunelathe.report.table import size_text
@@ -92,6 +91,3 @@ def inspect(
     facts |= {"tensors": f"{len(skeleton.tensors):,}: {', '.join(shares)}", "size": size_text(skeleton.bytes)}
     print_notices(notices)
     return print_lines(*(f"{label:<13} {text}" for label, text in (facts | {"saved as": save}).items() if text))
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (plan, inspect)

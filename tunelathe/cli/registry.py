@@ -1,10 +1,10 @@
 """The registry's commands: `models`, `promote`, `rollback` and `import`."""
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+import tunelathe
 from tunelathe.cli import options
 from tunelathe.cli.output import local_time, print_hint, print_json, print_lines, print_table, print_warning
 
@@ -98,10 +98,8 @@ def import_(
     as_json: options.Json = False,
 ) -> None:
     """Add a model that was made elsewhere to the registry."""
-    from tunelathe import api
-
     name, _, alias = name.partition("@")
-    change = api.import_model(source, name, alias=alias or None, why=why, store=store, site=site)
+    change = tunelathe.import_model(source, name, alias=alias or None, why=why, store=store, site=site)
     _print_change(change, options.opened(store, site).url, as_json)
 
 
@@ -114,11 +112,5 @@ def _print_change(change: dict[str, Any], store: str, as_json: bool) -> None:
         subject = f"{change['name']}@{change['alias']} is" if change["alias"] else f"In {change['name']}, it is"
         print_lines(f"{subject} {'now' if change['changed'] else 'already'} version {change['version']}.")
         served = f"{change['name']}@{change['alias'] or change['version']}"
-        print_hint(
-            "A server of this alias follows it. To start one" if change["alias"] else "Serve it",
-            ["serve", served],
-            store,
-        )
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (models, promote, rollback, import_)
+        purpose = "A server of this alias follows it. To start one" if change["alias"] else "Serve it"
+        print_hint(purpose, ["serve", served], store)

@@ -1,15 +1,27 @@
-"""Prints a run's result for people."""
+"""Prints a run's result, for people or as JSON."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from tunelathe.cli.output import console, plain, print_hint, print_notices
+from tunelathe.cli.output import console, plain, print_hint, print_json, print_notices
+from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.result import RunResult
 from tunelathe.report.table import candidate_rows, result_rows, verdict, weak_spots
+from tunelathe.runs.export import located_result
+from tunelathe.store.store import Store
 from tunelathe.work.step import MERGE
+
+
+def report_run(store: Store, record: RunRecord, *, as_json: bool, extra: dict[str, Any] | None = None) -> None:
+    result = located_result(store, record)
+    if as_json:
+        print_json(result.to_json() | (extra or {}))
+    else:
+        print_result(result)
 
 
 def print_result(result: RunResult) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -127,6 +126,3 @@ def _print_deployed(deployed: dict[str, Any]) -> None:
         lines.append(f"deployment  {each['name']}{schedule}")
     lines += [f"Note: {notice}" for notice in deployed["notices"]]
     console().print(*map(plain, lines), sep="\n", soft_wrap=True)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (up, deploy, trigger)

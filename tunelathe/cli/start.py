@@ -3,7 +3,6 @@
 import contextlib
 import shlex
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,7 @@ import typer
 
 from tunelathe.cli import options
 from tunelathe.cli.output import console, plain, print_json
+from tunelathe.destinations import local_path
 from tunelathe.errors import REFUSED_EXIT_CODE
 
 
@@ -19,7 +19,6 @@ def init(
     as_json: options.Json = False,
 ) -> None:
     """Write a runnable recipe.yaml with its data."""
-    from tunelathe.destinations import local_path
     from tunelathe.starter import write_starter
 
     written = write_starter(local_path(folder))
@@ -44,8 +43,8 @@ def run(
 ) -> None:
     """Fetch, tokenize, finetune, convert, build, benchmark and gate. Finished steps are not done again."""
     from tunelathe import api
-    from tunelathe.cli.history import report_run
     from tunelathe.cli.progress import TerminalProgress
+    from tunelathe.cli.result import report_run
     from tunelathe.pipeline.run import Run
     from tunelathe.recipe.load import parse_assignments
 
@@ -63,6 +62,3 @@ def run(
                 report_run(each.store, record, as_json=as_json)
     if ended.record.status == "refused":
         raise typer.Exit(REFUSED_EXIT_CODE)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (init, run)

@@ -1,7 +1,6 @@
 """The commands that look after a store: `verify` and `gc`."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -67,6 +66,3 @@ def gc(
         if yes
         else f"This would remove {size_text(total)}. Add --yes to go ahead, or --json to see every name."
     )
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (verify, gc)
