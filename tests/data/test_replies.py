@@ -60,7 +60,9 @@ def recipe_for(folder, model, answer, metric, **benchmark):
 
 def test_every_template_scores_a_perfect_model_1_or_is_refused(tiny_model, tmp_path, monkeypatch):
     samples, counts = [], Counter()
-    monkeypatch.setattr("tunelathe.data.sample.take_sample", lambda *a: samples.append(take_sample(*a)) or samples[-1])
+    monkeypatch.setattr(
+        "tunelathe.planning.preflight.take_sample", lambda *a: samples.append(take_sample(*a)) or samples[-1]
+    )
     monkeypatch.setattr(preflight.Preflight, "check_training", lambda self: None)  # the same for each, and slow
     for name in MODEL_TEMPLATES:
         model = described_model(tmp_path / name, tiny_model, template(name))

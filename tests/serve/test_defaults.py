@@ -179,7 +179,7 @@ def test_a_run_that_kept_no_cap_and_no_labels_gets_them_from_its_tokens(trained,
     version = resolve(opened, "kinds@1").version
     assert labels_of(opened, version) == {"animal": True, "fruit": True}
 
-    monkeypatch.setattr("tunelathe.data.trained_answers.LABELS_FILE", "absent.json")
+    monkeypatch.setattr("tunelathe.pipeline.format_1.LABELS_FILE", "absent.json")
     assert labels_of(opened, version) == {"animal": True, "fruit": True}
     record = find_run(opened, trained.id)
     cap = record.done[TOKENIZE].metrics["defaults"].pop("max_new_tokens")

@@ -12,6 +12,7 @@ from typing import Any
 from tunelathe.data.feedback import FEEDBACK, REQUESTS
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.sources.choose import choose_files
+from tunelathe.data.sources.hub import fetch_hub_files
 from tunelathe.data.sources.llama_factory import INFO_FILE, read_entry, with_entry
 from tunelathe.data.sources.modelscope import download_modelscope, pin_modelscope
 from tunelathe.data.sources.script import run_script
@@ -164,8 +165,6 @@ def _fetch_source(pin: PinnedSource, files: PinnedFiles, folder: Path, context: 
     check = functools.partial(context.access.check, pin.source)
     check()
     if pin.repository and pin.commit:
-        from tunelathe.data.sources.hub import fetch_hub_files
-
         source = Source(source=f"hf://{pin.repository}", **pin.options)
         check(source.source)
         with handling_rows() if source.streaming else contextlib.nullcontext():

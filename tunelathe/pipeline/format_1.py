@@ -9,10 +9,15 @@ from pathlib import Path
 from typing import Any, cast
 
 from tunelathe.data.defaults import Defaults, DefaultsFinder
+from tunelathe.data.replies import ReplyParser
+from tunelathe.data.split import split_rows
+from tunelathe.data.stored_rows import StoredRows
+from tunelathe.data.trained_answers import LABELS_FILE, LabelFinder, reply_cap, stored_answers
 from tunelathe.environment import home
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.files import read_json, write_json
 from tunelathe.metrics.built_in import METRICS
+from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.train import Train
 from tunelathe.store.scratch import scratch_folder
@@ -71,8 +76,6 @@ class TrainedRows:
         return defaults
 
     def stop_tokens(self) -> list[str]:
-        from tunelathe.models.tokenizer import ChatTokenizer
-
         if "stop_tokens" in self.metrics:
             return list(self.metrics["stop_tokens"])
         with scratch_folder() as scratch:
@@ -80,10 +83,6 @@ class TrainedRows:
 
     def labels(self) -> dict[str, bool]:
         """The training answers' labels, as `LabelFinder` gives them."""
-        from tunelathe.data.replies import ReplyParser
-        from tunelathe.data.trained_answers import LABELS_FILE, LabelFinder, stored_answers
-        from tunelathe.models.tokenizer import ChatTokenizer
-
         if LABELS_FILE in self.store.blobs.listing(self.folders["report"]):
             return dict(json.loads(self.store.blobs.read_file(self.folders["report"], LABELS_FILE)))
         finder = LabelFinder()
@@ -109,15 +108,10 @@ class TrainedRows:
         return read_json(file)
 
     def _reply_cap(self, scratch: Path) -> dict[str, Any]:
-        from tunelathe.data.trained_answers import reply_cap, stored_answers
-
         answers = (ids for name in ("train", "eval") for _, ids in stored_answers(self._fetched(name, scratch)))
         return {"tokens": reply_cap(max(map(len, answers), default=0))}
 
     def _shared_by_rows(self, scratch: Path) -> dict[str, Any]:
-        from tunelathe.data.split import split_rows
-        from tunelathe.data.stored_rows import StoredRows
-
         recipe = Recipe.model_validate(self.recipe)
         rejected = json.loads(self.store.blobs.read_file(self.folders["report"], "report.json"))["rejected"]
         left_out = {(row["source"], row["line"]) for row in rejected}

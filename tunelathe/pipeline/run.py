@@ -9,20 +9,12 @@ from typing import Any, Self
 
 from tunelathe.environment import now
 from tunelathe.errors import TransientError, TunelatheError, describe
+from tunelathe.pipeline import records
 from tunelathe.pipeline.execute import Request
 from tunelathe.pipeline.explain import why_it_runs
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.records import (
-    EVALUATIONS,
-    LatestKeys,
-    RunRecord,
-    StepRecord,
-    latest_keys,
-    latest_keys_file,
-    run_file,
-    settle_promotion,
-)
+from tunelathe.pipeline.records import RunRecord, StepRecord
 from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.progress import Progress
 from tunelathe.recipe.model import Recipe
@@ -63,7 +55,7 @@ class Run:
         self.stopping = threading.Event()
         self.cancelled = False
         self.errors: list[BaseException] = []
-        self._latest = latest_keys(store, record.name)
+        self._latest = records.latest_keys(store, record.name)
         self._why: dict[StepId, str] = {}
         """Why each step that has started had to run."""
         self._undone: set[StepId] = set()
@@ -240,7 +232,7 @@ class Run:
 
     def _finish(self, error: BaseException | None) -> None:
         with contextlib.suppress(TunelatheError, OSError):  # whoever reads the record settles it then
-            settle_promotion(self.store, self.record)
+            records.settle_promotion(self.store, self.record)
         if error is None:
             self.record.status = "refused" if self.record.gate and not self.record.gate.passed else "completed"
         elif isinstance(error, Exception):
@@ -250,7 +242,7 @@ class Run:
         self.record.finished = now()
         self.save()
         keys = {step.name: step.key for step in self.record.done.values()}
-        self.store.write(latest_keys_file(self.record.name), LatestKeys(keys=self._latest.keys | keys))
+        self.store.write(records.latest_keys_file(self.record.name), records.LatestKeys(keys=self._latest.keys | keys))
 
     def _step_record(self, step: Step, manifest: Manifest) -> StepRecord:
         """The record of a finished step. One that another run finished while this one waited counts as cached."""
@@ -268,5 +260,5 @@ class Run:
 
     def save(self) -> None:
         with self._lock:
-            name = f"{EVALUATIONS}/{self.id}.json" if self.record.is_evaluation else run_file(self.id)
+            name = f"{records.EVALUATIONS}/{self.id}.json" if self.record.is_evaluation else records.run_file(self.id)
             self.store.write(name, self.record)

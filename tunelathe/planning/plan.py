@@ -16,23 +16,7 @@ from tunelathe.recipe.train import Train
 from tunelathe.site.model import Site
 from tunelathe.store.store import open_store
 from tunelathe.train.fit import PROCESS_BYTES, device_of, merging_bytes, peak_bytes
-from tunelathe.work.kinds import (
-    Build,
-    Convert,
-    FetchData,
-    FetchModel,
-    Fidelity,
-    Finetune,
-    Generate,
-    Grade,
-    Label,
-    Merge,
-    Quality,
-    Select,
-    Speed,
-    Split,
-    Tokenize,
-)
+from tunelathe.work import kinds
 from tunelathe.work.step import FINETUNE, GATE, Step
 
 _TOKEN_BYTES = 4.2
@@ -89,7 +73,9 @@ def _search_cost(recipe: Recipe, preflight: Preflight) -> dict[str, Any]:
         return train.total_steps(rows) / train.steps_per_epoch(rows)
 
     trainings = [each for step, each in preflight.steps.items() if step.role == "adapter" and step != FINETUNE]
-    left = [each.step.work.train for each in trainings if isinstance(each.step.work, Finetune) and not each.stored]
+    left = [
+        each.step.work.train for each in trainings if isinstance(each.step.work, kinds.Finetune) and not each.stored
+    ]
     cost = round(sum(map(epochs, left)) / epochs(recipe.train), 1)
     return {"candidates": len(trainings), "stored": len(trainings) - len(left), "cost": cost}
 
@@ -124,15 +110,17 @@ def _estimate(step: Step, preflight: Preflight) -> tuple[float | None, float | N
     """
     work, model, train = step.work, preflight.footprint, preflight.recipe.train
     tokenizer = sum(file.size() for name, file in preflight.files.items() if name in TOKENIZER_SOURCES)
-    if isinstance(work, FetchData):
+    if isinstance(work, kinds.FetchData):
         return PROCESS_BYTES, sum(file.size for file in work.files.values()) or None
-    if isinstance(work, Tokenize):
+    if isinstance(work, kinds.Tokenize):
         sample = preflight.sample
         tokens = sample.report.training_tokens if sample and sample.is_whole else None
         return PROCESS_BYTES, tokens and tokenizer + tokens * _TOKEN_BYTES
-    if isinstance(work, Split | Quality | Select):
+    if isinstance(work, kinds.Split | kinds.Quality | kinds.Select):
         return PROCESS_BYTES, None
-    if model is None or step.id.subject.kind == "respondent" or isinstance(work, Grade | Label):  # another model
+    if (
+        model is None or step.id.subject.kind == "respondent" or isinstance(work, kinds.Grade | kinds.Label)
+    ):  # another model
         return None, None
     device = device_of(preflight.pins.finetune, train.processes)
     merged = model.parameters * (2 if device.is_gpu else 4)
@@ -142,21 +130,21 @@ def _estimate(step: Step, preflight: Preflight) -> tuple[float | None, float | N
         return backend_of(engine).estimate_bytes(engine, model.weights) + tokenizer
 
     match work:
-        case FetchModel():
+        case kinds.FetchModel():
             stored = preflight.skeleton and preflight.skeleton.bytes
             each = 2 if "16" in str(preflight.config.get("dtype") or preflight.config.get("torch_dtype")) else 4
             return PROCESS_BYTES, (stored or each * model.parameters) + tokenizer
-        case Finetune():
+        case kinds.Finetune():
             return peak_bytes(model, train, device), 4 * (model.parameters if train.method == "full" else model.adapter)
-        case Merge():
+        case kinds.Merge():
             return tensor_by_tensor, merged + tokenizer
-        case Build(engine=engine) if engine.backend == "gguf":
+        case kinds.Build(engine=engine) if engine.backend == "gguf":
             return tensor_by_tensor, built(engine)
-        case Build(engine=engine) | Convert(engine=engine):
+        case kinds.Build(engine=engine) | kinds.Convert(engine=engine):
             copies = 8 if engine.backend == "onnx" else 3
             return PROCESS_BYTES + copies * model.parameters, built(engine)
-        case Generate(engine=engine) | Speed(engine=engine) if engine:
+        case kinds.Generate(engine=engine) | kinds.Speed(engine=engine) if engine:
             return PROCESS_BYTES + 1.3 * built(engine), None
-        case Fidelity(engine=engine):
+        case kinds.Fidelity(engine=engine):
             return PROCESS_BYTES + 1.3 * max(merged, built(engine)), None
     return PROCESS_BYTES + 1.3 * merged, None

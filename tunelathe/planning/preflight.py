@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tunelathe.backends.protocol import backend_of
+from tunelathe.data.fetch import gather
+from tunelathe.data.limits import length_problems, longest_sequence, model_length_problems, vocabulary_problems
+from tunelathe.data.replies import ReplyParser
+from tunelathe.data.sample import Sample, fetch_tokenizer, take_sample
+from tunelathe.data.tokenize import CASE_ORIGINS
+from tunelathe.data.tokens import CASES, parse_cases
 from tunelathe.errors import DamagedStoreError, Problems
+from tunelathe.evaluation.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
 from tunelathe.files import temporary_folder
 from tunelathe.models.folder import TOKENIZER, has_weights, missing_parts
 from tunelathe.models.portable import text_config
@@ -16,6 +23,7 @@ from tunelathe.models.skeleton.model import Skeleton
 from tunelathe.models.skeleton.read import read_config, read_skeleton
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
+from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.names import name_problems
 from tunelathe.pipeline.pins import Candidate, Pins, pin
@@ -32,8 +40,6 @@ from tunelathe.work.kinds import Fidelity, Likelihood, Tokenize
 from tunelathe.work.step import CHOICE, FETCH_BASE, FINETUNE, MERGE, TOKENIZE, Step, StepId
 
 if TYPE_CHECKING:
-    from tunelathe.data.sample import Sample
-    from tunelathe.models.tokenizer import ChatTokenizer
     from tunelathe.train.estimate import Footprint
 
 
@@ -116,7 +122,7 @@ class Preflight:
     """For `plan` alone, since a run's steps give them again."""
     warnings: list[str] = field(default_factory=list)
     skeleton: Skeleton | None = None
-    sample: "Sample | None" = None
+    sample: Sample | None = None
     longest: int | None = None
     rows: int | None = None
     footprint: "Footprint | None" = None
@@ -126,8 +132,6 @@ class Preflight:
         self.config: dict[str, Any] = read_config(self.files) if self.pins.has_model else {}
 
     def check_rows(self) -> None:
-        from tunelathe.data.limits import length_problems, longest_sequence, model_length_problems
-
         recipe, tokens, report = self.recipe, self.steps.get(TOKENIZE), None
         if tokens is None or not self.pins.has_data:
             return
@@ -197,11 +201,6 @@ class Preflight:
                 require_bitsandbytes()
 
     def _check_scoring(self, tokens: Forecast, report: dict[str, Any]) -> None:
-        from tunelathe.data.replies import ReplyParser
-        from tunelathe.data.tokenize import CASE_ORIGINS
-        from tunelathe.data.tokens import CASES, parse_cases
-        from tunelathe.evaluation.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
-
         work = tokens.step.work
         if not (isinstance(work, Tokenize) and work.metrics):
             return
@@ -223,9 +222,7 @@ class Preflight:
         self.problems.may_quote_rows |= bool(problems)
 
     @functools.cached_property
-    def tokenizer(self) -> "ChatTokenizer":
-        from tunelathe.data.sample import fetch_tokenizer
-
+    def tokenizer(self) -> ChatTokenizer:
         with temporary_folder() as folder:
             template, added = self.recipe.model.chat_template, self.recipe.train.added_tokens
             return fetch_tokenizer(self.files, folder, template, added)
@@ -237,10 +234,6 @@ class Preflight:
         return None
 
     def _sample_report(self) -> dict[str, Any]:
-        from tunelathe.data.fetch import gather
-        from tunelathe.data.limits import vocabulary_problems
-        from tunelathe.data.sample import take_sample
-
         recipe, tokenizer = self.recipe, self.tokenizer if TOKENIZER in self.files else None
         with temporary_folder() as scratch:
             context = Context(scratch, access=self.pins.access)

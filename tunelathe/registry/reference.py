@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from tunelathe.backends.opening import open_chat
 from tunelathe.backends.protocol import tokenizer_folder
 from tunelathe.data.defaults import Defaults
 from tunelathe.errors import InputError, suggestion
+from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemPrompts
 from tunelathe.inference.session import Capacity
 from tunelathe.pipeline.records import find_run
@@ -20,9 +21,6 @@ from tunelathe.store.registry import Version, find_version
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context
-
-if TYPE_CHECKING:
-    from tunelathe.inference.chat import LocalChatModel
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,7 @@ class Checkout:
     system_prompts: SystemPrompts | None
 
     @contextlib.contextmanager
-    def open(self, capacity: Capacity) -> Iterator["LocalChatModel"]:
-        from tunelathe.backends.opening import open_chat
-
+    def open(self, capacity: Capacity) -> Iterator[LocalChatModel]:
         tokenizer = tokenizer_folder(self.folder)
         with open_chat(self.resolved.version.engine_settings, self.folder, tokenizer, self.context, capacity) as chat:
             chat.defaults = self.defaults
@@ -104,7 +100,7 @@ def checkout_of(store: Store, resolved: ResolvedReference, site: Site) -> Iterat
 @contextlib.contextmanager
 def loaded(
     store: Store, resolved: ResolvedReference, site: Site, capacity: Capacity | None = None
-) -> Iterator["LocalChatModel"]:
+) -> Iterator[LocalChatModel]:
     """Load a version with its defaults."""
     with checkout_of(store, resolved, site) as checkout, checkout.open(capacity or Capacity()) as chat:
         yield chat

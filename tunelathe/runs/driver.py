@@ -19,6 +19,7 @@ from tunelathe.privacy import handling_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.registry.defaults import defaults_facts
 from tunelathe.registry.lineage import lineage_of
+from tunelathe.report.html import render_report, report_file
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
@@ -142,8 +143,6 @@ def add_notices(run: Run, notices: list[str]) -> None:
 
 def store_report(store: Store, record: RunRecord) -> tuple[bytes, str | None]:
     """Make a run's report, and keep it in the store. Returns the page, and its address if it could be kept."""
-    from tunelathe.report.html import render_report, report_file
-
     asked: list[tuple[str, str]] = []
     with contextlib.suppress(DamagedStoreError):
         asked = defaults_facts(store, record) if MERGE in record.done else []

@@ -7,17 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tunelathe.data.readers.tables import (
-    HEADER_WITHIN,
-    Cells,
-    Table,
-    filled_rows,
-    find_header,
-    find_table,
-    may_lack_header,
-    table_rows,
-    usual_width,
-)
+from tunelathe.data.readers import tables
+from tunelathe.data.readers.tables import HEADER_WITHIN, Cells, Table
 from tunelathe.data.readers.text import HEAD_CHARACTERS, LINE_END, File, Row, limited_lines
 from tunelathe.data.values import MOST_CHARACTERS, TOO_LONG
 from tunelathe.errors import InputError
@@ -26,8 +17,8 @@ _LEAST_SHARE_SPLIT = 0.6
 
 
 def delimited_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Row]:
-    table = find_table(parse_records(read_lines(text, file), find_dialect(head, file), file.name), file)
-    return table_rows(table._replace(rows=_noting_short_rows(table, file)), file, has_separators=True)
+    table = tables.find_table(parse_records(read_lines(text, file), find_dialect(head, file), file.name), file)
+    return tables.table_rows(table._replace(rows=_noting_short_rows(table, file)), file, has_separators=True)
 
 
 def read_lines(text: io.TextIOWrapper, file: File) -> Iterator[str | None]:
@@ -66,7 +57,7 @@ def find_dialect(head: str, file: File) -> dict[str, Any]:
     # "prompt, response" shows that a space follows each separator, and is no part of the next cell.
     lines = head.split("\n")[:HEADER_WITHIN]
     header = next((line for line in lines if file.names_columns(line.split(delimiter))), "")
-    shown = "\n".join(lines) if may_lack_header(file) and not header else header
+    shown = "\n".join(lines) if tables.may_lack_header(file) and not header else header
     spaced = delimiter in shown and shown.count(delimiter) == shown.count(f"{delimiter} ")
     return {"delimiter": delimiter, "skipinitialspace": spaced and f" {delimiter}" not in shown}
 
@@ -74,24 +65,24 @@ def find_dialect(head: str, file: File) -> dict[str, Any]:
 def _delimiter(head: str, file: File) -> str:
     def top(delimiter: str) -> list[Cells]:
         records = enumerate(csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True))
-        return list(itertools.islice(filled_rows(records), HEADER_WITHIN))
+        return list(itertools.islice(tables.filled_rows(records), HEADER_WITHIN))
 
     def fit(delimiter: str) -> tuple[int, int]:
         """How many known names it shows, and then how well it splits the header, or the rows where there is none."""
         rows = top(delimiter)
         if not rows:
             return -1, 0
-        index, known = find_header(rows, file)
-        if not may_lack_header(file):
+        index, known = tables.find_header(rows, file)
+        if not tables.may_lack_header(file):
             return known, len(rows[index][1])
-        width = usual_width(rows)
+        width = tables.usual_width(rows)
         alike = sum(len(cells) == width for _, cells in rows)
         return known, alike if width > 1 and alike >= _LEAST_SHARE_SPLIT * len(rows) else 0
 
     declared = re.match(r'"?sep=(.)"?\n', head)
     if declared:
         return declared[1]
-    if not may_lack_header(file):
+    if not tables.may_lack_header(file):
         return max("\t,;|" if file.name.lower().endswith(".tsv") else ",;\t|", key=fit)
     # Of separators that split every row alike, the comma is the likeliest to be a part of the text.
     best = max("\t;|,", key=fit)
