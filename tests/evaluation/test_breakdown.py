@@ -17,7 +17,7 @@ from tunelathe.gate.comparing import label_drop, within_margin
 from tunelathe.metrics.built_in import Answer, json_fields
 from tunelathe.metrics.labels import are_labels, label_figures
 from tunelathe.metrics.prediction import Prediction
-from tunelathe.report.mistakes import mistakes_in
+from tunelathe.report.html import mistakes_in
 from tunelathe.work.base import Context
 from tunelathe.work.kinds import Quality
 

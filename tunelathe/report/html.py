@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import json
+from collections import Counter
+from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -14,14 +17,14 @@ from tunelathe.pipeline.records import RunRecord, predictions_of
 from tunelathe.pipeline.result import RunResult
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.report import charts
-from tunelathe.report.data import DataReport
-from tunelathe.report.mistakes import mistakes_in
 from tunelathe.report.table import candidate_rows, metric_heading, metrics_of, percent, size_text, verdict
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
 from tunelathe.work.step import BASE, DATA_REPORT, TOKENIZE, TUNED, StepId
 
 _MOST_VERSIONS = 20
+_LARGEST_MATRIX = 40
+_FULL_MARKS = 1 - 1e-9
 
 
 class ChangedRow(NamedTuple):
@@ -34,6 +37,15 @@ class ChangedRow(NamedTuple):
 class Changes(NamedTuple):
     baseline: str
     groups: dict[str, list[ChangedRow]]
+
+
+class Mistakes(NamedTuple):
+    rows: list[tuple[Prediction, list[str]]]
+    """Each comes with its tags: its label, or its wrong fields."""
+    tags: dict[str, int]
+    """How many rows have each, the commonest first."""
+    matrix: dict[str, list[int]] | None
+    """By answer, how often each label was the reply, and last how often none was."""
 
 
 def report_file(run_id: str) -> str:
@@ -49,7 +61,7 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
     data = changes = mistakes = history = None
     with contextlib.suppress(DamagedStoreError):
         if TOKENIZE in record.done:
-            data = DataReport.model_validate_json(store.blobs.read_file(record.digest(DATA_REPORT), "report.json"))
+            data = json.loads(store.blobs.read_file(record.digest(DATA_REPORT), "report.json"))
         changes = _changes(store, result, metric)
         if predictions := predictions_of(store, record.done.get(StepId(result.subject_of(shipped), "scores"))):
             mistakes = mistakes_in(predictions, metric, list(shipped.labels or ()))
@@ -108,3 +120,15 @@ def _changes(store: Store, result: RunResult, metric: str) -> Changes | None:
     rows.sort(key=lambda row: -abs(row.gain))
     worse = [row for row in rows if row.gain < 0]
     return Changes(baseline, {"worse": worse, "better": [row for row in rows if row.gain > 0]})
+
+
+def mistakes_in(predictions: Sequence[Prediction], metric: str, labels: Sequence[str]) -> Mistakes:
+    """What the page shows of one model's mistakes: the confusion matrix, and every wrong row."""
+    wrong = [row for row in predictions if (score := row.scores.get(metric)) is not None and score < _FULL_MARKS]
+    rows = [(row, [row.label_pair[0]] if labels else row.wrong_fields) for row in wrong]
+    matrix = None
+    if 0 < len(labels) <= _LARGEST_MATRIX:
+        pairs = (row.label_pair for row in predictions)
+        counts = Counter((answer, reply if reply in labels else None) for answer, reply in pairs)
+        matrix = {answer: [counts[answer, reply] for reply in (*labels, None)] for answer in labels}
+    return Mistakes(rows, dict(Counter(tag for _, tags in rows for tag in tags).most_common()), matrix)

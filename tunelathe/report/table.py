@@ -51,9 +51,8 @@ def candidate_rows(result: RunResult) -> Table:
     """Each candidate of a search. Nothing without one."""
     if not (result.candidates and result.search):
         return []
-    rows = [
-        ["candidate", f"validation {metric_heading(result.search.metric or 'score')}", "validation loss", "outcome"]
-    ]
+    metric = metric_heading(result.search.metric or "score")
+    rows = [["candidate", f"validation {metric}", "validation loss", "outcome"]]
     for each in result.candidates:
         loss = "n/a" if each.loss is None else f"{each.loss:.3f}"
         outcome = "failed" if each.error else "chosen" if each.chosen else ""
@@ -86,9 +85,9 @@ def weak_spots(model: ModelResult) -> list[str]:
 def size_text(size: float | None) -> str:
     if size is None:
         return ""
-    return (
-        f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
-    )
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
 
 
 def percent(share: float | None) -> str:

@@ -79,12 +79,10 @@ def _copy(settings: Mlflow, store: Store, record: RunRecord) -> None:
     # A retried run fills in the copy that it has. MLflow passes over a point that it already holds.
     earlier = client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{record.run}'")
     copy = earlier[0] if earlier else client.create_run(experiment, started, {_RUN_TAG: record.run}, record.run)
+    points = _points(RunResult.of(record).training, result)
     client.log_batch(
         copy.info.run_id,
-        [
-            Metric(_key(key), value, started, step)
-            for key, value, step in _points(RunResult.of(record).training, result)
-        ],
+        [Metric(_key(key), value, started, step) for key, value, step in points],
         [Param(_key(key), _value(value)) for key, value in _flattened(record.recipe)],
         [RunTag(f"tunelathe.{key}", _value(value)) for key, value in _tags(result).items() if value],
     )
