@@ -17,7 +17,7 @@ from tunelathe.models.portable import text_config
 from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
-from tunelathe.pipeline.scoring import Scoring, pin_scoring
+from tunelathe.pipeline.scoring import Pinner, Scoring
 from tunelathe.pipeline.teachers import PinnedTeacher, pin_teachers
 from tunelathe.recipe.engines import AUTO, AnyEngine, Gguf, Onnx, TensorRtLlm
 from tunelathe.recipe.model import Model, Recipe
@@ -101,6 +101,7 @@ def pin(
     kind = kind_of(recipe.train.objective)
     problems += kind.check(recipe)
     pins = Pins(access=access)
+    pinner = Pinner(site, store, access, notices)
     training = training_labels(site) if recipe.train.labels is None else recipe.train.labels
     with problems.noted():
         pins.merge = place(site, recipe.convert.labels, "Converting")
@@ -111,13 +112,11 @@ def pin(
         if recipe.benchmark.labels is not None:
             pins.scoring = place(site, recipe.benchmark.labels, "Scoring")
     with problems.noted():
-        pins.metrics = pin_scoring(
-            kind.metrics(recipe), recipe.benchmark.judge, pins.scoring, site, store, access, notices
-        )
+        pins.metrics = pinner.scoring(kind.metrics(recipe), recipe.benchmark.judge, pins.scoring)
     with problems.noted():
         pins.data = pin_data(recipe.data, access, notices)
     with problems.noted():
-        pins.teachers = pin_teachers(recipe.data, pins.scoring, site, store, access, notices)
+        pins.teachers = pin_teachers(recipe.data, pins.scoring, pinner)
 
     @functools.cache
     def pin_base(source: Model) -> ModelPins:

@@ -1,7 +1,7 @@
 """Pins who is asked and how replies are scored, and makes the steps that do it, for runs and evaluations alike."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,6 +15,7 @@ from tunelathe.models.source import pinned_files
 from tunelathe.recipe.benchmark import JUDGE, Judge, metric_file, metric_name
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Model
+from tunelathe.recipe.teacher import Teacher
 from tunelathe.site.access import Access
 from tunelathe.site.endpoint import Endpoint
 from tunelathe.site.machine import Place
@@ -52,9 +53,8 @@ class PinnedModel(BaseModel):
     def fetching(self) -> list[Step]:
         if self.model is None:
             return []
-        return [
-            Step(self.step_id("weights"), self.model, given={"model": self.model.stored} if self.model.stored else {})
-        ]
+        given = {"model": self.model.stored} if self.model.stored else {}
+        return [Step(self.step_id("weights"), self.model, given=given)]
 
     def asking(self, step: StepId, kind: type[Asking], reads: dict[str, Output], **settings: Any) -> Step:
         work = kind(engine=self.engine, toolchain=self.toolchain, endpoint=self.endpoint, **settings)
@@ -101,50 +101,50 @@ class Scoring(BaseModel):
         return [replace(step, optional=replies.optional) for step in steps]
 
 
-def pin_endpoint(name: str, shown_as: str, site: Site, access: Access) -> PinnedModel:
-    access.check(f"endpoint://{name}")
-    endpoint = site.endpoint(name)
-    endpoint.key()
-    return PinnedModel(name=shown_as, endpoint=endpoint)
+@dataclass(frozen=True)
+class Pinner:
+    """Pins the models that are asked and the metrics that score them, as far as `access` allows."""
 
+    site: Site
+    store: Store | None
+    access: Access
+    notices: list[str]
 
-def pin_base_model(
-    source: str, shown_as: str, place: Place, store: Store | None, access: Access, notices: list[str]
-) -> PinnedModel:
-    access.check(source, address_of(source))
-    model = pin_model(Model(source=source), notices, store, access)
-    if problems := missing_parts(pinned_files(model, store), source):
-        raise InputError("\n".join(problems))
-    return PinnedModel(name=shown_as, model=model, place=place)
+    def endpoint(self, name: str, shown_as: str) -> PinnedModel:
+        self.access.check(f"endpoint://{name}")
+        endpoint = self.site.endpoint(name)
+        endpoint.key()
+        return PinnedModel(name=shown_as, endpoint=endpoint)
 
+    def base_model(self, source: str, shown_as: str, place: Place) -> PinnedModel:
+        self.access.check(source, address_of(source))
+        model = pin_model(Model(source=source), self.notices, self.store, self.access)
+        if problems := missing_parts(pinned_files(model, self.store), source):
+            raise InputError("\n".join(problems))
+        return PinnedModel(name=shown_as, model=model, place=place)
 
-def pin_scoring(
-    metrics: Sequence[str],
-    judge: Judge | None,
-    place: Place,
-    site: Site,
-    store: Store | None,
-    access: Access,
-    notices: list[str],
-) -> Scoring:
-    """Pin the metrics, and load the user's own to see that they can be. A judge that is a model runs at `place`."""
-    names, files, plugins = [metric_name(each) for each in metrics], PinnedFiles(), {}
-    for metric, name in zip(metrics, names, strict=True):
-        if names.count(name) > 1:
-            raise InputError(f"Two metrics are called {name}. Rename one's file or function.")
-        if file := metric_file(metric):
-            access.check_code(file)
-            files[name] = next(iter(pin_files(file, list).values()))
-        elif name not in (*METRICS, JUDGE):
-            plugins[name] = plugin_version(name)
-    load_own_metrics(quality := Quality(metrics=names, files=files, plugins=plugins))
-    if JUDGE not in names:
-        return Scoring(quality=quality)
-    if judge is None:
-        raise InputError(
-            "The metric `judge` needs a model to judge with. Set benchmark.judge.endpoint, or its `model`."
-        )
-    if judge.endpoint:
-        return Scoring(quality=quality, judge=pin_endpoint(judge.endpoint, JUDGE, site, access), settings=judge)
-    model = pin_base_model(str(judge.model), JUDGE, place, store, access, notices)
-    return Scoring(quality=quality, judge=model, settings=judge)
+    def respondent(self, asked: Judge | Teacher, shown_as: str, place: Place) -> PinnedModel:
+        """A judge or a teacher. One that is a model runs at `place`."""
+        if asked.endpoint:
+            return self.endpoint(asked.endpoint, shown_as)
+        return self.base_model(str(asked.model), shown_as, place)
+
+    def scoring(self, metrics: Sequence[str], judge: Judge | None, place: Place) -> Scoring:
+        """Pin the metrics, and load the user's own to see that they can be."""
+        names, files, plugins = [metric_name(each) for each in metrics], PinnedFiles(), {}
+        for metric, name in zip(metrics, names, strict=True):
+            if names.count(name) > 1:
+                raise InputError(f"Two metrics are called {name}. Rename one's file or function.")
+            if file := metric_file(metric):
+                self.access.check_code(file)
+                files[name] = next(iter(pin_files(file, list).values()))
+            elif name not in (*METRICS, JUDGE):
+                plugins[name] = plugin_version(name)
+        load_own_metrics(quality := Quality(metrics=names, files=files, plugins=plugins))
+        if JUDGE not in names:
+            return Scoring(quality=quality)
+        if judge is None:
+            raise InputError(
+                "The metric `judge` needs a model to judge with. Set benchmark.judge.endpoint, or its `model`."
+            )
+        return Scoring(quality=quality, judge=self.respondent(judge, JUDGE, place), settings=judge)

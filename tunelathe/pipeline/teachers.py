@@ -5,14 +5,11 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from tunelathe.files import canonical_json, sha256
-from tunelathe.pipeline.scoring import PinnedModel, pin_base_model, pin_endpoint
+from tunelathe.pipeline.scoring import PinnedModel, Pinner
 from tunelathe.recipe.data import Data, source_name
 from tunelathe.recipe.teacher import Teacher
-from tunelathe.site.access import Access
 from tunelathe.site.machine import Place
-from tunelathe.site.model import Site
 from tunelathe.store.registry import find_version
-from tunelathe.store.store import Store
 from tunelathe.work.kinds import Generate, Label, Teaching
 from tunelathe.work.step import DATA_FILES, EVAL_ROWS, TEACHER, Output, Step, StepId, Subject
 
@@ -27,25 +24,18 @@ class PinnedTeacher(BaseModel):
         return {"teaching": self.teaching, "max_new_tokens": self.settings.max_new_tokens}
 
 
-def pin_teachers(
-    data: Data, place: Place, site: Site, store: Store | None, access: Access, notices: list[str]
-) -> dict[str, PinnedTeacher]:
+def pin_teachers(data: Data, place: Place, pinner: Pinner) -> dict[str, PinnedTeacher]:
     """By the name of each source that has one. Sources with the same model share its fetch."""
     models: dict[tuple[str | None, str | None], PinnedModel] = {}
     pinned = {}
     for source, teacher in ((name, each.teacher) for name, each in data.teachers.items() if each.teacher):
         if (key := (teacher.endpoint, teacher.model)) not in models:
             name = f"{TEACHER.name}-{len(models) + 1}" if models else TEACHER.name
-            models[key] = (
-                pin_endpoint(teacher.endpoint, name, site, access)
-                if teacher.endpoint
-                else pin_base_model(str(teacher.model), name, place, store, access, notices)
-            )
+            models[key] = pinner.respondent(teacher, name, place)
         model, system = models[key].model, teacher.system
-        if (
-            system is None and store and model and model.registered and not model.adapter
-        ):  # a version is asked as it was trained
-            system = (find_version(store, model.registered)[1].defaults or {}).get("system")
+        # A version is asked as it was trained.
+        if system is None and pinner.store and model and model.registered and not model.adapter:
+            system = (find_version(pinner.store, model.registered)[1].defaults or {}).get("system")
         weights = model and sha256(canonical_json(model.identity()))
         teaching = Teaching(system=system, answers=teacher.answers, weights=weights)
         pinned[source] = PinnedTeacher(respondent=models[key], teaching=teaching, settings=teacher)
@@ -62,14 +52,10 @@ def labelling_steps(data: Data, teachers: dict[str, PinnedTeacher]) -> Iterator[
     for split in ("train", "eval"):
         for number, source in enumerate(data.sources(split)):
             if teacher := teachers.get(name := source_name(split, number)):
-                settings = {
-                    "split": split,
-                    "number": number,
-                    "source": source,
-                    "max_left_out": teacher.settings.max_left_out,
-                }
+                settings = teacher.asked_with | {"max_left_out": teacher.settings.max_left_out}
+                settings |= {"split": split, "number": number, "source": source}
                 step = taught_rows(teachers)[name].step
-                yield teacher.respondent.asking(step, Label, {"files": DATA_FILES}, **settings, **teacher.asked_with)
+                yield teacher.respondent.asking(step, Label, {"files": DATA_FILES}, **settings)
 
 
 def teacher_replies(data: Data, teachers: dict[str, PinnedTeacher]) -> Step | None:

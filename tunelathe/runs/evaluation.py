@@ -13,7 +13,7 @@ from tunelathe.pipeline.measured import scores_of
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, trained_rows
 from tunelathe.pipeline.run import Observer, Run
-from tunelathe.pipeline.scoring import PinnedModel, pin_base_model, pin_endpoint, pin_scoring
+from tunelathe.pipeline.scoring import PinnedModel, Pinner
 from tunelathe.recipe.base import Settings
 from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.data import Data, Source
@@ -65,7 +65,8 @@ class EvaluatedModel:
 
 class Evaluator:
     def __init__(self, references: Sequence[str], settings: Evaluation, site: Site, store: Store) -> None:
-        self._settings, self._site, self._store, self._notices = settings, site, store, list[str]()
+        self._settings, self._site, self._store = settings, site, store
+        self._pinner = Pinner(site, store, site.access(), notices=[])
         self.models = [self._find(reference) for reference in dict.fromkeys(references)]
         if not self.models:
             raise InputError("Name at least one model.")
@@ -76,8 +77,7 @@ class Evaluator:
         metrics = benchmark.metrics
         if record and "metrics" not in benchmark.model_fields_set:
             metrics = [name for name in Recipe.model_validate(record.recipe).metrics if name in METRICS] or metrics
-        site, metrics = self._site, list(dict.fromkeys(metrics))
-        scoring = pin_scoring(metrics, benchmark.judge, self._place(), site, self._store, site.access(), self._notices)
+        scoring = self._pinner.scoring(list(dict.fromkeys(metrics)), benchmark.judge, self._place())
         steps = scoring.fetching() + (self.reading(with_answers=True) if self._settings.data else [])
         for model in self.models:
             if self._settings.data:
@@ -100,25 +100,21 @@ class Evaluator:
         return next((model for model in self.models if model.record), self.models[0])
 
     def _find(self, reference: str) -> EvaluatedModel:
-        site, store, (owner, _, part) = self._site, self._store, reference.partition("/")
         if reference.startswith(_ENDPOINT):
-            return EvaluatedModel(
-                pin_endpoint(reference.removeprefix(_ENDPOINT), reference, site, site.access()), reference
-            )
+            return EvaluatedModel(self._pinner.endpoint(reference.removeprefix(_ENDPOINT), reference), reference)
         if self._is_base_model(reference):
             source = str(folder.absolute()) if (folder := Path(reference).expanduser()).exists() else reference
-            return EvaluatedModel(
-                pin_base_model(source, reference, self._place(), store, site.access(), self._notices), source
-            )
+            return EvaluatedModel(self._pinner.base_model(source, reference, self._place()), source)
+        store = self._store
+        owner, _, part = reference.partition("/")
         if part == "base":
             record = find_run(store, owner)
             if TOKENIZE not in record.done or record.recipe["train"]["added_tokens"]:
                 raise InputError(f"Run {record.run} has no tokenizer for its base model. Name that model itself.")
             folders = {"weights": record.digest(BASE_WEIGHTS), "tokenizer": record.digest(TOKENIZER)}
             base = PinnedModel(name=reference, folders=folders, place=self._place())
-            return EvaluatedModel(
-                base, f"{record.run}/base", record, trained_rows(store, record).defaults().model_dump()
-            )
+            defaults = trained_rows(store, record).defaults()
+            return EvaluatedModel(base, f"{record.run}/base", record, defaults.model_dump())
         resolved = resolve(store, reference)
         require_replies(store, resolved)
         version = resolved.version
@@ -130,9 +126,8 @@ class Evaluator:
             toolchain=version.toolchain,
             place=self._place(engine.needed_labels if engine else None),
         )
-        return EvaluatedModel(
-            respondent, resolved.reference, made_by(store, version), defaults_of(store, version).model_dump()
-        )
+        maker = made_by(store, version)
+        return EvaluatedModel(respondent, resolved.reference, maker, defaults_of(store, version).model_dump())
 
     def _is_base_model(self, reference: str) -> bool:
         """Whether a REF is a folder or a Hub id. RUN/ENGINE looks like OWNER/NAME, and comes first."""
@@ -166,7 +161,7 @@ class Evaluator:
         read = ReadRows(
             source=source, with_answers=with_answers, trained_columns=trained if trained and trained.names else None
         )
-        fetch = pin_data(Data(train=[source]), self._site.access(), self._notices)
+        fetch = pin_data(Data(train=[source]), self._pinner.access, self._pinner.notices)
         return [Step(FETCH_DATA, fetch), Step(_ROWS, read, {"files": DATA_FILES})]
 
     def asking(self, model: EvaluatedModel, kind: type[Generate | Predict], **settings: Any) -> Step:
@@ -187,9 +182,8 @@ class Evaluator:
             "retokenize": who.folders.get("tokenizer") != record.digest(TOKENIZER),
         }
         step = who.asking(who.step_id("replies"), Generate, {}, **settings | self._as_teacher(model, record))
-        return replace(step, given=step.given | {"eval": record.digest(EVAL_ROWS)}), record.done[TOKENIZE].outputs.get(
-            "columns"
-        )
+        columns = record.done[TOKENIZE].outputs.get("columns")
+        return replace(step, given=step.given | {"eval": record.digest(EVAL_ROWS)}), columns
 
     def _as_teacher(self, model: EvaluatedModel, student: RunRecord | None) -> dict[str, Any]:
         """The settings under which a model taught that run, if it did."""
@@ -206,9 +200,9 @@ class Evaluator:
 
     def begin(self, command: str, steps: list[Step], observer: Observer) -> Run:
         self._store.storage.check_writable()
-        pins = Pins(access=self._site.access()).model_dump(mode="json")
+        pins = Pins(access=self._pinner.access).model_dump(mode="json")
         name = f"_{command}"  # which no recipe can have
-        record = RunRecord(run=new_run_id(), name=name, is_evaluation=True, pins=pins, notices=self._notices)
+        record = RunRecord(run=new_run_id(), name=name, is_evaluation=True, pins=pins, notices=self._pinner.notices)
         return Run(self._site, self._store, record, observer, steps)
 
 
