@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.feedback import is_feedback, is_requests
+from tunelathe.data.feedback import is_log
 from tunelathe.data.fetch import files_of
 from tunelathe.errors import InputError, Problems, suggestion
 from tunelathe.files import canonical_json, sha256
@@ -162,7 +162,7 @@ def _refuse_circles(scheduled: dict[str, Recipe]) -> None:
 def _refuse_copies_of_logs(scheduled: dict[str, Recipe]) -> None:
     for name, recipe in scheduled.items():
         for source in recipe.data.train:
-            if any(is_feedback(file.name) or is_requests(file.name) for file in files_of(source)):
+            if any(is_log(file.name) for file in files_of(source)):
                 raise InputError(
                     f"The schedule '{name}' would learn nothing new: its workers get a copy of the log {source.source} "
                     "as it is now. Keep the log on s3://, or run the schedule here with `tunelathe up`."

@@ -75,11 +75,8 @@ def _file_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
                 yield f"{short(name)} changed"
         elif former := next((former for former, same in gone.items() if same == file), None):
             del gone[former]
-            yield (
-                f"{short(former)} was renamed to {short(name)}"
-                if short(former) != short(name)
-                else f"{short(name)} moved"
-            )
+            is_renamed = short(former) != short(name)
+            yield f"{short(former)} was renamed to {short(name)}" if is_renamed else f"{short(name)} moved"
         else:
             yield f"{short(name)} is new"
     yield from (f"{short(name)} is gone" for name in gone)

@@ -67,10 +67,8 @@ def take_over(digest: str, store: Store) -> Request:
         request = None
     if request is None or request.key != stored.key:
         raise InputError("This worker has another release of tunelathe than the run. Install the same one on both.")
-    for what, declared, found in (
-        ("gpu", request.machine.gpu, hardware.gpu),
-        ("cpu", request.machine.cpu, hardware.cpu),
-    ):
+    for what, found in (("gpu", hardware.gpu), ("cpu", hardware.cpu)):
+        declared = getattr(request.machine, what)
         if declared and not re.search(rf"(?<!\w){re.escape(declared)}(?!\w)", found() or "", re.IGNORECASE):
             raise InputError(
                 f"The site file declares `{what}: {declared}` for this pool, but its worker has {found() or 'none'}. "

@@ -1,4 +1,4 @@
-"""A run's outcome as one typed object. The gate, the registry and every view of a run read it."""
+"""A run's outcome as one typed object, gathered from its steps. The gate, the registry and every view read it."""
 
 import math
 from typing import Any, Self
@@ -9,16 +9,19 @@ from tunelathe.data.defaults import Defaults
 from tunelathe.model_kinds import ModelKind, kind_named
 from tunelathe.pipeline.figures import Figures, ModelResult, TaughtRows, Training
 from tunelathe.pipeline.learning import learning_notices
-from tunelathe.pipeline.measured import engine_result, scores_of, tuned_result
 from tunelathe.pipeline.records import RunRecord, RunStatus, StepRecord
 from tunelathe.pipeline.verdict import Verdict
 from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.gate import FASTEST, USUAL_QUANTIZATION_LOSS
-from tunelathe.work.step import BASE, CHOICE, FINETUNE, FIRST_CHOICE, TEACHER, TOKENIZE, TUNED, Subject
+from tunelathe.work.step import BASE, CHOICE, FINETUNE, FIRST_CHOICE, MERGE, TEACHER, TOKENIZE, TUNED, StepId, Subject
 
 MERGED = "model"
 """The title of the tuned model, wherever an engine's name could stand."""
 _NAMED_BY_KEY = (TEACHER.name, BASE.name, TUNED.name)
+Metrics = dict[str, Any]
+"""A step's metrics, as the store has them."""
+_OF_REPLIES = ("intervals", "stopped", "rows", "labels", "macro_f1", "confusions", "no_label_rows", "fields")
+_OF_TIMING = ("replay", "hardware", "load_seconds", "prompt_tokens", "output_tokens")
 
 
 class CandidateResult(Figures):
@@ -64,8 +67,8 @@ class RunResult(Figures):
 
     @classmethod
     def of(cls, record: RunRecord, store_url: str = "") -> Self:
-        tuned = tuned_result(record)
-        engines = [engine for name in record.engines if (engine := engine_result(record, name))]
+        tuned = _tuned_result(record)
+        engines = [engine for name in record.engines if (engine := _engine_result(record, name))]
         if record.recipe.get("engines") == AUTO:
             engines.sort(key=lambda engine: (not _keeps_quality(engine, tuned), engine.request_ms or math.inf))
         rows = record.metrics(TOKENIZE)
@@ -137,6 +140,76 @@ class RunResult(Figures):
             if model := getattr(self, key):
                 model.name = key
         return self
+
+
+def _tuned_result(record: RunRecord) -> ModelResult:
+    figures = scores_of(record, TUNED)
+    if timings := _torch_timings(record):
+        figures |= _picked(timings[0], "speed", *_OF_TIMING) | _picked(record.metrics(MERGE), "bytes")
+    return ModelResult(**figures)
+
+
+def _engine_result(record: RunRecord, name: str) -> ModelResult | None:
+    """None if the engine was not built."""
+    subject = Subject("engine", name)
+    if StepId(subject, "engine") not in record.done:
+        return None
+    timing = record.metrics(StepId(subject, "speed"))
+    engine = ModelResult(
+        name=name,
+        bytes=record.metrics(StepId(subject, "engine")).get("bytes"),
+        fidelity=record.metrics(StepId(subject, "fidelity")).get("fidelity"),
+        speed=timing.get("speed", []),
+        **{key: timing.get(key) for key in _OF_TIMING},
+        **{"labels": None, "confusions": None} | scores_of(record, subject),
+    )
+    peer = next((each["speed"] for each in _torch_timings(record) if each["hardware"] == engine.hardware), ())
+    rates = {load["concurrency"]: load["output_tokens_per_s"] for load in peer}
+    for load in engine.speed:
+        rate = rates.get(load.concurrency)
+        load.speedup = load.output_tokens_per_s / rate if rate else None
+    return engine
+
+
+def scores_of(record: RunRecord, subject: Subject) -> Metrics:
+    """The fields of a `ModelResult` that come from scoring."""
+    replies = record.metrics(StepId(subject, "scores"))
+    likelihood = record.metrics(StepId(subject, "likelihood"))
+    accuracy = record.kind.accuracy_metric
+    figures = _joined(replies, likelihood, accuracy)
+    replies_of, likelihood_of = _by_source(replies), _by_source(likelihood)
+    for source in sorted(replies_of | likelihood_of):
+        joined = _joined(replies_of.get(source, {}), likelihood_of.get(source, {}), accuracy)
+        figures.setdefault("sources", []).append({"source": source} | joined)
+    if grades := record.metrics(StepId(subject, "grades")):
+        figures["judge"] = {"graded_by": "a model"} | grades
+    return figures
+
+
+def _joined(replies: Metrics, likelihood: Metrics, accuracy: str) -> Metrics:
+    """The scores of replies, with the loss and the share of pairs that are ranked rightly."""
+    figures = {"quality": replies.get("quality")} | _picked(likelihood, "loss")
+    if replies.get("rows"):
+        figures |= _picked(replies, *_OF_REPLIES)
+    if likelihood.get("accuracy") is not None:
+        figures["quality"] = (figures["quality"] or {}) | {accuracy: likelihood["accuracy"]}
+    if likelihood.get("interval"):
+        figures["intervals"] = (figures.get("intervals") or {}) | {accuracy: likelihood["interval"]}
+        figures["rows"] = likelihood["rows"]
+    return figures
+
+
+def _torch_timings(record: RunRecord) -> list[Metrics]:
+    """The tuned model's, on each kind of hardware."""
+    return [step.metrics for step in record.done.values() if (step.subject, step.role) == (TUNED, "speed")]
+
+
+def _by_source(metrics: Metrics) -> dict[int, Metrics]:
+    return {each["source"]: each for each in metrics.get("sources", [])}
+
+
+def _picked(metrics: Metrics, *names: str) -> Metrics:
+    return {name: metrics[name] for name in names if metrics.get(name) is not None}
 
 
 def _keeps_quality(engine: ModelResult, tuned: ModelResult) -> bool:

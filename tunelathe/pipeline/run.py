@@ -159,16 +159,8 @@ class Run:
                 error.step_name = step.name
             if not step.optional or isinstance(error, TransientError):
                 self.errors.append(error)
-            facts = {
-                "key": self.record.begun.get(step.name, ""),
-                "why": self._why.get(step.id),
-                "pool": step.place.pool,
-            }
-            self.add(
-                StepRecord.of(
-                    step.id, stage=step.stage, status="failed", seconds=seconds, error=describe(error), **facts
-                )
-            )
+            facts = {"key": self.record.begun.get(step.name, ""), "error": describe(error)}
+            self.add(StepRecord.of(step.id, stage=step.stage, **facts, **self._attempt(step, "failed", seconds)))
         return True
 
     def forget_damaged(self, reader: Step) -> bool:
@@ -250,13 +242,11 @@ class Run:
         facts |= {"status": "cached", "seconds": 0.0}
         twin = any(other.key == manifest.key for other in self.record.steps)
         if manifest.run == self.id and (step.id in self._why or not twin):
-            facts |= {
-                "status": "ran",
-                "seconds": manifest.seconds,
-                "why": self._why.get(step.id),
-                "pool": step.place.pool,
-            }
+            facts |= self._attempt(step, "ran", manifest.seconds)
         return StepRecord.of(step.id, stage=step.stage, **facts)
+
+    def _attempt(self, step: Step, status: str, seconds: float) -> dict[str, Any]:
+        return {"status": status, "seconds": seconds, "why": self._why.get(step.id), "pool": step.place.pool}
 
     def save(self) -> None:
         with self._lock:

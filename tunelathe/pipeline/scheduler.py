@@ -39,9 +39,8 @@ class Scheduler:
                     with self._changed:
                         del self._running[step.id]
             except BaseException as error:
-                self._run.stop(
-                    cancel=isinstance(error, Exception | KeyboardInterrupt) or self._runner.is_being_cancelled()
-                )
+                is_cancelled = isinstance(error, Exception | KeyboardInterrupt) or self._runner.is_being_cancelled()
+                self._run.stop(cancel=is_cancelled)
                 raise
 
     def _next_here(self) -> Step | None:

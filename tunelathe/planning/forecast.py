@@ -45,12 +45,10 @@ def forecast_steps(steps: list[Step], store: Store | None, name: str) -> dict[St
             follows = "the candidates" if step.chooses else " and ".join(waiting)
             found[step.id] = Forecast(step, None, f"follows {follows}" if step.name in latest else "first run")
             continue
-        request = Request(
-            step.work, {name: outputs[at][output] for name, (at, output) in step.reads.items()} | step.given
-        )
+        inputs = {name: outputs[at][output] for name, (at, output) in step.reads.items()}
+        request = Request(step.work, inputs | step.given)
         if stored := request.stored(store):
             outputs[step.id] = stored.outputs
-        found[step.id] = Forecast(
-            step, stored, "stored" if stored else why_it_runs(store, latest.get(step.name), request)
-        )
+        why = "stored" if stored else why_it_runs(store, latest.get(step.name), request)
+        found[step.id] = Forecast(step, stored, why)
     return found

@@ -8,7 +8,7 @@ from tunelathe.errors import InputError, Problems
 from tunelathe.models.folder import TOKENIZER, TOKENIZER_SOURCES, missing_parts
 from tunelathe.pipeline.names import name_problems
 from tunelathe.pipeline.pins import pin
-from tunelathe.planning.forecast import Forecast, forecast
+from tunelathe.planning.forecast import Forecast
 from tunelathe.planning.preflight import Preflight, is_checked_alike, preflights
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Recipe
@@ -32,12 +32,11 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
     except InputError as error:
         problems.append(str(error))
     pins = pin(recipe, site, store, site.access(), notices, problems)
-    checks = preflights(recipe, pins, store, problems, forecast(recipe, pins, store), None)
+    checks = preflights(recipe, pins, store, problems, None)
     preflight = checks[0]
     if pins.has_model and missing_parts(preflight.files, ""):
-        unchecked = (
-            "" if TOKENIZER in preflight.files else " Rows were read but not tokenized, so their lengths are unchecked."
-        )
+        is_tokenized = TOKENIZER in preflight.files
+        unchecked = "" if is_tokenized else " Rows were read but not tokenized, so their lengths are unchecked."
         notices.append(f"The model is only a description, and `run` needs its weights and tokenizer.{unchecked}")
     for each in checks:
         each.check_rows()
@@ -54,10 +53,9 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
         unknown = dict.fromkeys(("pool", "memory_bytes", "artifact_bytes"))
         steps.append({"stage": "gate", "name": GATE.name, "status": "run", "why": "decided on every run"} | unknown)
     skeleton, footprint = preflight.skeleton, preflight.footprint
+    declared = next(iter(preflight.config.get("architectures") or []), None)
     model = {
-        "architecture": skeleton.architecture
-        if skeleton
-        else next(iter(preflight.config.get("architectures") or []), None),
+        "architecture": skeleton.architecture if skeleton else declared,
         "parameters": footprint.parameters if footprint else skeleton and skeleton.parameters,
     }
     findings = {"problems": list(dict.fromkeys(problems)), "notices": list(dict.fromkeys(notices))}

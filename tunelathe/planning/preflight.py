@@ -60,7 +60,7 @@ def checked_pins(
     pins = pin(recipe, site, store, access, notices, problems, until)
     if not (pins.has_data and pins.has_model):
         problems.raise_any()
-    checks = preflights(recipe, pins, store, problems, forecast(recipe, pins, store, until), until)
+    checks = preflights(recipe, pins, store, problems, until)
     with problems.noted():
         store.storage.check_writable()
     if is_reached("gate", until):
@@ -82,14 +82,10 @@ def checked_pins(
 
 
 def preflights(
-    recipe: Recipe,
-    pins: Pins,
-    store: Store | None,
-    problems: Problems,
-    steps: dict[StepId, Forecast],
-    until: str | None,
+    recipe: Recipe, pins: Pins, store: Store | None, problems: Problems, until: str | None
 ) -> list["Preflight"]:
     """The checks of the run as it is forecast, and of each candidate that could fail them in another way."""
+    steps = forecast(recipe, pins, store, until)
     chosen = choices_in(steps)
     found = [Preflight(*as_chosen(recipe, pins, chosen), store, problems, steps)]
     for candidate in () if CHOICE in chosen else pins.candidates:

@@ -9,9 +9,9 @@ from typing import Any
 from tunelathe.data.fetch import pin_data
 from tunelathe.errors import InputError
 from tunelathe.metrics.built_in import METRICS
-from tunelathe.pipeline.measured import scores_of
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, trained_rows
+from tunelathe.pipeline.result import scores_of
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scoring import PinnedModel, Pinner
 from tunelathe.recipe.base import Settings

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from tunelathe.environment import home
 from tunelathe.errors import DamagedStoreError, InputError
-from tunelathe.files import partial_beside
+from tunelathe.files import partial_beside, read_json, write_json
 from tunelathe.models.folder import ADAPTER_CONFIG
 from tunelathe.permissions import withhold
+from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import RunRecord, find_run
 from tunelathe.pipeline.result import RunResult
 from tunelathe.recipe.train import Train
@@ -19,14 +20,14 @@ from tunelathe.registry.reference import ResolvedReference, resolve
 from tunelathe.registry.versions import version_of
 from tunelathe.report.markdown import escape, table
 from tunelathe.report.table import result_rows
-from tunelathe.runs.adapter import complete_adapter
 from tunelathe.store.registry import Version, find_version
 from tunelathe.store.store import Store
-from tunelathe.work.step import MERGE, built_engine
+from tunelathe.work.step import BASE_WEIGHTS, FETCH_BASE, MERGE, TOKENIZER, Output, built_engine
 from tunelathe.working_folders import remove_leftovers, staged_in
 
 CARD = "README.md"
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
+_BASE_FOLDER = "base"
 
 
 def export_files(store: Store, reference: str, name: str, target: Path) -> None:
@@ -51,10 +52,9 @@ def export_files(store: Store, reference: str, name: str, target: Path) -> None:
         for output, digest in outputs.items():
             store.blobs.get_folder(digest, partial / output if len(outputs) > 1 else partial, editable=True)
         if record and (partial / ADAPTER_CONFIG).exists():
-            complete_adapter(store, record, partial, target)
-            resolved = ResolvedReference(
-                f"{record.run}/{name}", Version(folders={"model": outputs["adapter"]}, run=record.run)
-            )
+            _complete_adapter(store, record, partial, target)
+            adapter = Version(folders={"model": outputs["adapter"]}, run=record.run)
+            resolved = ResolvedReference(f"{record.run}/{name}", adapter)
         if resolved:
             version = resolved.version
             has_defaults = bool(record) and write_defaults(partial, version, defaults_of(store, version))
@@ -63,6 +63,24 @@ def export_files(store: Store, reference: str, name: str, target: Path) -> None:
         else:
             for path in (partial, *partial.rglob("*")):  # they hold rows
                 withhold(path)
+
+
+def _complete_adapter(store: Store, record: RunRecord, folder: Path, final: Path) -> None:
+    """Complete an exported LoRA adapter, so that PEFT and servers such as vLLM can load it on its base model.
+
+    It gets the tokenizer and its base's name, which the stored adapter must not hold: its digest is of its weights.
+    A base that PEFT could not fetch comes along, and is named by its place in `final`, where the folder is going.
+    """
+    origin = lineage_of(store, record).model
+    pin = Pins.model_validate(record.pins).model
+    base = {"base_model_name_or_path": origin.source, "revision": origin.commit}
+    if pin.stored or pin.adapter or "://" in origin.source or store.url in origin.source:
+        for output in (BASE_WEIGHTS, Output(FETCH_BASE, "tokenizer")):
+            store.blobs.get_folder(record.digest(output), folder / _BASE_FOLDER, editable=True)
+        base = {"base_model_name_or_path": str(final / _BASE_FOLDER), "revision": None}
+    store.blobs.get_folder(record.digest(TOKENIZER), folder, editable=True)
+    write_json(folder / ADAPTER_CONFIG, read_json(folder / ADAPTER_CONFIG) | base)
+    record.kind.complete_adapter(folder)
 
 
 @contextlib.contextmanager
