@@ -29,11 +29,12 @@ _KEY_PATTERN = r"""[^\n<>"'(){}\[\],=]+?"""
 _KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
-def _refuse(constant: str) -> NoReturn:
+def refuse_constant(constant: str) -> NoReturn:
+    """A JSON decoder's `parse_constant` that takes neither NaN nor Infinity."""
     raise ValueError(constant)
 
 
-_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse)
+_JSON = json.JSONDecoder(strict=False, parse_constant=refuse_constant)
 
 
 class CallSyntax(ABC):

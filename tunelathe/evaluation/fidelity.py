@@ -26,9 +26,8 @@ def measure_fidelity(work: Fidelity, inputs: Inputs, context: Context) -> Result
     release_memory()
     capacity = Capacity(tokens=max(len(prompt) + len(answer) for prompt, answer in rows))
     actual = []
-    with open_session(
-        work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context, capacity
-    ) as engine:
+    folder = model_folder(work, inputs, context)
+    with open_session(work.engine, folder, inputs["tokenizer"], context, capacity) as engine:
         for done, row in enumerate(rows):
             context.progress(Progress("the engine", len(rows) + done, 2 * len(rows)))
             actual.append(engine.next_tokens(*row))

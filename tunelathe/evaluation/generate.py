@@ -39,9 +39,8 @@ def generate_replies(work: Generate, inputs: Inputs, context: Context) -> Result
 
 
 def _ask(work: Generate, cases: list[Case], chat_model: ChatModel, progress: OnProgress) -> list[ChatAnswer]:
-    if not isinstance(
-        chat_model, LocalChatModel
-    ):  # a limit that followed the rows would have stored answers asked again
+    # For an endpoint, a limit that followed the rows would have stored answers asked again.
+    if not isinstance(chat_model, LocalChatModel):
         return chat_model.answer(list(map(Question.of, cases)), work.max_new_tokens or DEFAULT_NEW_TOKENS, progress)
     answers = [case.answer_ids for case in cases]
     if work.retokenize:

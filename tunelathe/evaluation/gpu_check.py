@@ -22,7 +22,6 @@ from tunelathe.inference.torch_session import TorchSession
 from tunelathe.models.load import best_device, best_dtype, load_model, release_memory
 from tunelathe.models.merge import merge
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.progress import Progress
 from tunelathe.recipe.train import Lora, Train
 from tunelathe.train.adapter import add_adapter
 from tunelathe.train.finetune import finetune, require_cuda
@@ -117,21 +116,18 @@ class GpuCheck:
     def _train_and_resume(self) -> tuple[dict[str, Any], Path, float]:
         """Returns the metrics and the adapter of an unbroken training, and its tokens per second."""
         ends: list[float] = []
-
-        def stamp(_: Progress) -> None:
-            ends.append(time.perf_counter())
-
         rows = self._size.rows * self._processes
         work = Finetune(
             train=Train(batch_size=rows, learning_rate=1e-3, eval_steps=_STEPS, checkpoint_steps=_CHECKPOINT_STEP)
         )
-        context = self._context(progress=stamp, checkpoints=KeptCheckpoint(self.scratch / "checkpoint"))
+        checkpoints = KeptCheckpoint(self.scratch / "checkpoint")
+        context = self._context(progress=lambda _: ends.append(time.perf_counter()), checkpoints=checkpoints)
         result = finetune(work, self._inputs, context)
         losses, seconds = result.metrics["losses"], ends[_CHECKPOINT_STEP - 2] - ends[_WARM_UP_STEPS - 1]
         figures = " ".join([f"the loss went from {losses[0]:.3f} to {losses[-1]:.3f}.", *context.notices])
         self._note("training", losses[-1] < 0.95 * losses[0] and not context.notices, figures)
         release_memory()
-        again = finetune(work, self._inputs, self._context(checkpoints=context.checkpoints)).metrics
+        again = finetune(work, self._inputs, self._context(checkpoints=checkpoints)).metrics
         apart, step = float(np.abs(np.subtract(again["losses"], losses)).max()), again["resumed_from_step"]
         figures = f"from step {step}, its losses differ by {apart:.1e} from an unbroken run's."
         self._note("resuming", step == _CHECKPOINT_STEP and apart < 0.01 * losses[0], figures)

@@ -28,9 +28,8 @@ _MOST_UNREAD = 0.2
 def grade_replies(work: Grade, inputs: Inputs, context: Context) -> Result:
     questions = [_question(row, work.rubric) for row in stream_rows(inputs["replies"] / REPLIES)]
     limit = work.max_new_tokens or _VERDICT_TOKENS
-    with open_chat_model(
-        work, inputs, context, max((each.most_tokens for each in questions), default=0) + limit
-    ) as chat_model:
+    longest = max((each.most_tokens for each in questions), default=0)
+    with open_chat_model(work, inputs, context, longest + limit) as chat_model:
         answers = chat_model.answer(questions, limit, context.progress)
     grades = [{"score": score_in(each.reply), "verdict": each.reply.raw} for each in answers]
     unread = [each.refusal or each.reply.raw for each in answers if score_in(each.reply) is None]
@@ -63,6 +62,5 @@ def _question(row: dict[str, Any], rubric: str) -> Question:
     data = json.dumps({"question": row["question"], "reference": answer, "reply": reply}, ensure_ascii=False)
     system = _INSTRUCTIONS.format(rubric=rubric, best=_BEST)
     # An endpoint's tokenizer would take <|im_end|> in the reply for the end of the turn.
-    return Question(
-        [{"role": "system", "content": system}, {"role": "user", "content": data.replace("<|", "\\u003c|")}]
-    )
+    data = data.replace("<|", "\\u003c|")
+    return Question([{"role": "system", "content": system}, {"role": "user", "content": data}])

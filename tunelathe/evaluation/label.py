@@ -50,13 +50,12 @@ def label_prompts(work: Label, inputs: Inputs, context: Context) -> Result:
             answers = chat_model.answer(list(map(_question, examples)), limit, progress)
             for example, answered in zip(examples, answers, strict=True):
                 text, calls = answered.reply.content.strip(), answered.reply.tool_calls
+                answer = {"role": "assistant", "content": text}
                 if fault := _fault(answered, allowed):
                     faults[fault] += 1
                     first = first or f"{example.origin}: {answered.refusal or repr(text[:100])}"
-                    row = taught_row(example, {"role": "assistant", "content": text})
-                    left_out.write(line_of(row | {"reason": fault}))
+                    left_out.write(line_of(taught_row(example, answer) | {"reason": fault}))
                 else:
-                    answer = {"role": "assistant", "content": text}
                     kept.write(line_of(taught_row(example, answer | ({"tool_calls": calls} if calls else {}))))
             done += len(examples)
             if faults.total() == len(sizes) or faults.total() > work.max_left_out * len(sizes):

@@ -46,9 +46,8 @@ def predict_replies(work: Predict, inputs: Inputs, context: Context) -> Result:
             if (start := time.monotonic()) > due:
                 _save(folder, done, context)
                 due = start + max(_LEAST_SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / _MOST_TIME_SAVING)
-    context.notices += refusal_notices(
-        [row["refusal"] for row in stream_rows(folder / REPLIES) if "refusal" in row], "have no reply"
-    )
+    refusals = [row["refusal"] for row in stream_rows(folder / REPLIES) if "refusal" in row]
+    context.notices += refusal_notices(refusals, "have no reply")
     cut = sum("is_cut" in row for row in stream_rows(folder / REPLIES))
     if cut:
         context.notices.append(f"{cut:,} replies were cut off, as `cut_off` marks. Raise benchmark.max_new_tokens.")

@@ -1,5 +1,6 @@
 """The step that scores stored replies."""
 
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,19 +50,16 @@ def _scorers(work: Quality, rows: list[Row], inputs: Inputs, context: Context) -
     columns = list(stream_rows(inputs["columns"] / COLUMNS)) if "columns" in inputs else [{}] * len(rows)
     grades = list(stream_rows(inputs["grades"] / GRADES)) if "grades" in inputs else []
 
-    def scorer(name: str) -> Scorer:
-        def score(reply: Answer, answer: Answer, at: int) -> float | None:
-            if name in own:
-                row = {"question": rows[at]["question"]} | columns[at]
-                return own_score(name, own[name], reply.text, answer.text, row, at + 1)
-            if name == JUDGE:
-                return grades[at]["score"]  # type: ignore[no-any-return]
-            # Where no answer calls a tool, any model that cannot call one would be perfect.
-            return None if name == "tool_call" and not has_calls else METRICS[name](reply, answer)
+    def score(name: str, reply: Answer, answer: Answer, at: int) -> float | None:
+        if name in own:
+            row = {"question": rows[at]["question"]} | columns[at]
+            return own_score(name, own[name], reply.text, answer.text, row, at + 1)
+        if name == JUDGE:
+            return grades[at]["score"]  # type: ignore[no-any-return]
+        # Where no answer calls a tool, any model that cannot call one would be perfect.
+        return None if name == "tool_call" and not has_calls else METRICS[name](reply, answer)
 
-        return score
-
-    return {name: scorer(name) for name in work.metrics}
+    return {name: functools.partial(score, name) for name in work.metrics}
 
 
 def _cases(rows: list[Row]) -> list[list[int]]:

@@ -6,8 +6,9 @@ import math
 import random
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ import numpy as np
 from tunelathe.backends.build import model_folder
 from tunelathe.backends.opening import open_session
 from tunelathe.backends.protocol import TimesItself, backend_of
-from tunelathe.data.tokens import read_cases
+from tunelathe.data.tokens import Case, read_cases
 from tunelathe.errors import TunelatheError
-from tunelathe.evaluation.replay import replay_figures
+from tunelathe.evaluation.generate import room_for
 from tunelathe.inference.session import Capacity, Session, Timing
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.progress import Progress
+from tunelathe.progress import OnProgress, Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Speed
 
@@ -28,6 +29,7 @@ _FEWEST_REQUESTS = 16
 _FEWEST_ROUNDS = 2
 _FEWEST_OUTPUT_TOKENS = 8  # one-word answers leave too few gaps between tokens to time
 _STAND_IN_PROMPT_TOKENS = 64
+_REPLAYED, _WARM_UP = 16, 2
 
 
 def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
@@ -56,9 +58,8 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
 
     backend, levels = work.engine and backend_of(work.engine), work.benchmark.concurrency
     figures, replay, start = [], None, time.perf_counter()
-    open_with = functools.partial(
-        open_session, work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context
-    )
+    folder = model_folder(work, inputs, context)
+    open_with = functools.partial(open_session, work.engine, folder, inputs["tokenizer"], context)
     with open_with(Capacity(max(levels), max(lengths) + output_tokens, is_cold=True)) as session:
         load_seconds = time.perf_counter() - start
         alone: list[Timing] = []
@@ -83,6 +84,28 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     mean_length = statistics.fmean(timed_lengths)
     conditions = {"hardware": work.hardware, "prompt_tokens": mean_length, "output_tokens": output_tokens}
     return Result({}, {"speed": figures, "replay": replay, "load_seconds": load_seconds} | conditions)
+
+
+def replay_figures(
+    open_with: Callable[[Capacity], AbstractContextManager[Session]], cases: list[Case], progress: OnProgress
+) -> dict[str, Any]:
+    """Time held-out prompts as they are served: one at a time, with the shared prefix and drafts, to a stop.
+
+    No prompt is sent twice unless there are too few, since a server would remember the whole of it.
+    """
+    distinct = list({case.prompt_text: case.prompt_ids for case in cases}.values())
+    prompts = distinct[:: max(1, len(distinct) // (_REPLAYED + _WARM_UP))][: _REPLAYED + _WARM_UP]
+    prompts += prompts[:1] * (_WARM_UP + 1 - len(prompts))
+    limit, seconds = room_for([case.answer_ids for case in cases]), list[float]()
+    with open_with(Capacity(tokens=max(map(len, prompts)) + limit)) as session:
+        for done, prompt in enumerate(prompts):
+            progress(Progress("held-out prompts", done, len(prompts)))
+            start = time.perf_counter()
+            session.stream(prompt, limit, lambda text, count: None)
+            seconds.append(time.perf_counter() - start)
+    del seconds[:_WARM_UP]
+    latency = _percentiles(seconds, (50, 90))
+    return {"requests": len(seconds), "latency_ms": latency, "requests_per_s": len(seconds) / sum(seconds)}
 
 
 def _request_count(at_once: int) -> int:
@@ -133,5 +156,5 @@ def speed_figures(timings: list[Timing]) -> dict[str, Any]:
     }
 
 
-def _percentiles(seconds: list[float]) -> dict[str, float | None]:
-    return {f"p{rank}": 1000 * float(np.percentile(seconds, rank)) if seconds else None for rank in (50, 90, 99)}
+def _percentiles(seconds: list[float], ranks: tuple[int, ...] = (50, 90, 99)) -> dict[str, float | None]:
+    return {f"p{rank}": 1000 * float(np.percentile(seconds, rank)) if seconds else None for rank in ranks}

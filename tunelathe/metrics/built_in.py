@@ -1,13 +1,12 @@
 """How one reply is scored against its held-out case: from 0 to 1, or None where the metric does not apply."""
 
-import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tunelathe.data.call_syntax import Call
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.tokens import Case
-from tunelathe.metrics.fields import f1, leaves_of, reply_leaves, strict_json
+from tunelathe.metrics.fields import f1, leaves_of, nfc, reply_leaves, strict_json
 from tunelathe.metrics.numbers import final_number_of
 from tunelathe.metrics.tool_calls import calls_in_text, same_calls
 
@@ -28,9 +27,9 @@ def answers_of(case: Case, reply: ParsedReply, parser: ReplyParser) -> tuple[Ans
     """The reply and the held-out answer, read alike."""
     given, is_untyped = parser.parse_answer(case.reference, case.tools), not parser.writes_types
     if case.tool_calls:
-        return Answer(_nfc(reply.content), reply.calls, True, is_untyped), Answer(_nfc(given), case.tool_calls, True)
+        return Answer(nfc(reply.content), reply.calls, True, is_untyped), Answer(nfc(given), case.tool_calls, True)
     made, wanted = (each.calls or calls_in_text(each) for each in (reply, given))
-    return Answer(_nfc(reply), made, is_untyped=is_untyped), Answer(_nfc(given), wanted)
+    return Answer(nfc(reply), made, is_untyped=is_untyped), Answer(nfc(given), wanted)
 
 
 def exact_match(reply: Answer, answer: Answer) -> float:
@@ -70,11 +69,6 @@ def json_fields(reply: Answer, answer: Answer) -> float | None:
 def tool_call(reply: Answer, answer: Answer) -> float:
     """Whether the reply makes the answer's calls, in any order. Where the answer makes none, nor may the reply."""
     return float(same_calls(reply.calls, answer.calls, untyped=reply.is_untyped))
-
-
-def _nfc(text: str) -> str:
-    """Compose accents. Many tokenizers do, so their models cannot write the other spelling."""
-    return unicodedata.normalize("NFC", str(text))
 
 
 METRICS: dict[str, Callable[[Answer, Answer], float | None]] = {

@@ -4,8 +4,9 @@ import json
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
+from tunelathe.data.call_syntax import refuse_constant
 from tunelathe.data.fences import unfenced
 
 Path = tuple[str | int, ...]
@@ -16,12 +17,8 @@ _MOST_FIELDS = 200
 
 def strict_json(text: str) -> Any:
     """Parse JSON that has no code fence and no NaN. Raises ValueError."""
-
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(constant)
-
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_constant=refuse_constant)
     except RecursionError:
         raise ValueError("nested too deeply") from None
 
@@ -42,7 +39,7 @@ def leaves_of(text: str) -> Leaves:
         if not _has_parts(value):
             found.add((path, _leaf(value)))
         elif isinstance(value, dict):
-            waiting += [((*path, _nfc(key)), item) for key, item in value.items()]
+            waiting += [((*path, nfc(key)), item) for key, item in value.items()]
         else:
             waiting += [((*path, place), item) for place, item in enumerate(filter(_has_parts, value))]
             # Plain values have no places, so that their order does not count. Each repeat is a leaf of its own.
@@ -63,7 +60,7 @@ def _has_parts(value: Any) -> bool:
 def _leaf(value: Any) -> Any:
     if isinstance(value, bool | dict | list):  # in Python, True equals 1
         return (json.dumps(value),)
-    return _nfc(value) if isinstance(value, str) else value
+    return nfc(value) if isinstance(value, str) else value
 
 
 def f1(right: int, answered: int, replied: int) -> float:
@@ -81,15 +78,14 @@ def field_figures(pairs: Iterable[tuple[Leaves, Leaves]]) -> dict[str, dict[str,
         for counter, leaves in ((right, reply & answer), (answered, answer), (replied, reply)):
             counter.update(_field(path) for path, _ in leaves)
         rows.update({_field(path) for path, _ in answer})
-    return {
-        field: {
-            "rows": rows[field],
-            "precision": right[field] / replied[field] if replied[field] else None,
-            "recall": right[field] / answered[field],
-            "f1": f1(right[field], answered[field], replied[field]),
-        }
-        for field in sorted(sorted(rows, key=lambda field: (-rows[field], field))[:_MOST_FIELDS])
-    }
+    commonest = sorted(rows, key=lambda field: (-rows[field], field))[:_MOST_FIELDS]
+    return {name: class_figures(rows[name], right[name], answered[name], replied[name]) for name in sorted(commonest)}
+
+
+def class_figures(rows: int, right: int, answered: int, replied: int) -> dict[str, Any]:
+    """The figures of one label or field."""
+    precision = right / replied if replied else None
+    return {"rows": rows, "precision": precision, "recall": right / answered, "f1": f1(right, answered, replied)}
 
 
 def _field(path: Path) -> str:
@@ -97,5 +93,6 @@ def _field(path: Path) -> str:
     return "".join("[]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".") or "(empty)"
 
 
-def _nfc(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
+def nfc(text: str) -> str:
+    """Compose accents. Many tokenizers do, so their models cannot write the other spelling."""
+    return unicodedata.normalize("NFC", str(text))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tunelathe.metrics.fields import f1, leaves_of
+from tunelathe.metrics.fields import class_figures, leaves_of
 
 _MOST_LABELS, _LONGEST_LABEL = 200, 80
 _MOST_CONFUSIONS = 20
@@ -23,13 +23,8 @@ def label_figures(pairs: Sequence[tuple[str, str]]) -> dict[str, Any]:
     """Each label's figures and the commonest confusions, from each row's answer and reply."""
     counts = Counter(pairs)
     answered, replied = Counter(answer for answer, _ in pairs), Counter(reply for _, reply in pairs)
-    labels: dict[str, dict[str, Any]] = {
-        label: {
-            "rows": answered[label],
-            "precision": counts[label, label] / replied[label] if replied[label] else None,
-            "recall": counts[label, label] / answered[label],
-            "f1": f1(counts[label, label], answered[label], replied[label]),
-        }
+    labels = {
+        label: class_figures(answered[label], counts[label, label], answered[label], replied[label])
         for label in sorted(answered)
     }
     wrong = [(answer, reply, rows) for (answer, reply), rows in counts.most_common() if answer != reply]

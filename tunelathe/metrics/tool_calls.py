@@ -3,11 +3,11 @@
 import contextlib
 import json
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 from tunelathe.data.call_syntax import Call, read_literal
+from tunelathe.metrics.fields import nfc
 
 _DECODER = json.JSONDecoder()
 _TAGGED = re.compile(r"<function=([^>\s]+)>(.*?)</function>", re.DOTALL)
@@ -83,5 +83,5 @@ def _same(made: Any, wanted: Any) -> bool:
     if isinstance(made, list) and isinstance(wanted, list):
         return len(made) == len(wanted) and all(map(_same, made, wanted))
     if isinstance(made, str) and isinstance(wanted, str):
-        return unicodedata.normalize("NFC", made) == unicodedata.normalize("NFC", wanted)
+        return nfc(made) == nfc(wanted)
     return bool(made == wanted) and isinstance(made, bool) == isinstance(wanted, bool)

@@ -76,6 +76,7 @@ class EndOfRun:
 
 Settled = Completion | RowFault | EndOfRun
 Outcome = Settled | AskAgain
+_NO_COMPLETION = EndOfRun("gave no chat completion. Check the endpoint's `url`.")
 
 
 def outcome_of(status: int, body: bytes, limit: int | None) -> Outcome:
@@ -90,7 +91,7 @@ def outcome_of(status: int, body: bytes, limit: int | None) -> Outcome:
         return RowFault("gave a reply that is not UTF-8.")
     except ValueError:
         is_begun = body.lstrip()[:1] in (b"", b"{")
-        return AskAgain("gave a reply that breaks off.") if is_begun else _no_completion()
+        return AskAgain("gave a reply that breaks off.") if is_begun else _NO_COMPLETION
     if is_too_deep(document):
         return RowFault(f"gave a reply that is {TOO_DEEP}.")
     match document:
@@ -102,7 +103,7 @@ def outcome_of(status: int, body: bytes, limit: int | None) -> Outcome:
             return of_choice(choice, document, limit)
         case {"choices": [] | None}:
             return AskAgain("gave a reply with no choices.")
-    return _no_completion()
+    return _NO_COMPLETION
 
 
 def of_choice(choice: dict[str, Any], response: dict[str, Any], limit: int | None = None) -> Outcome:
@@ -116,7 +117,7 @@ def of_choice(choice: dict[str, Any], response: dict[str, Any], limit: int | Non
         return AskAgain(f"broke a reply off, with the finish_reason {ending:.40}.")
     message = choice.get("message") or {}
     if not isinstance(message, dict) or ("text" in choice and not message):
-        return _no_completion()
+        return _NO_COMPLETION
     tokens = _count(response, "usage", "completion_tokens")
     is_cut = ending in _CUT_OFF or (tokens is not None and tokens == limit)  # some servers say `stop` there too
     try:
@@ -185,10 +186,6 @@ def _count(value: Any, *path: str) -> int | None:
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, int) else None
-
-
-def _no_completion() -> EndOfRun:
-    return EndOfRun("gave no chat completion. Check the endpoint's `url`.")
 
 
 def _printable(value: Any) -> str:
