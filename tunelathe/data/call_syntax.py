@@ -55,7 +55,8 @@ class CallSyntax(ABC):
     def read(self, text: str, tools: Mapping[str, Any]) -> tuple[str, list[Call]]:
         """The text without its calls, and the calls. A malformed one stays text. `tools` has parameters by name."""
         content, calls, done, position = "", list[Call](), 0, 0
-        while head := min(filter(None, (p.search(text, position) for p in self._firsts)), key=_start, default=None):
+        while heads := list(filter(None, (first.search(text, position) for first in self._firsts))):
+            head = min(heads, key=lambda found: found.start())
             try:
                 found, position = self._calls(text, head, tools)
             except (ValueError, RecursionError):
@@ -246,10 +247,6 @@ def _pattern(written: str) -> str:
 
     edges = [f"(?:{re.escape(edge)})?" if edge else "" for edge in (before, after)]
     return edges[0] + "".join(pattern(at, piece) for at, piece in enumerate(pieces)) + edges[1]
-
-
-def _start(match: re.Match[str]) -> int:
-    return match.start()
 
 
 def _first_match(patterns: list[re.Pattern[str]], text: str, position: int) -> re.Match[str] | None:

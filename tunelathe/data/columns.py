@@ -37,9 +37,8 @@ _SELDOM = {
 """Names that mean something else in many files, each with the roles that must be unfilled for it to count."""
 _TOKEN_COLUMNS = {
     **{side + name: side + name for side in ("", "chosen_", "rejected_") for name in ("input_ids", *MASK_COLUMNS)},
-    **{
-        side + name: f"{side}input_ids" for side in ("prompt_", "chosen_", "rejected_") for name in ("input_ids", "ids")
-    },
+    **{f"{side}_ids": f"{side}_input_ids" for side in ("prompt", "chosen", "rejected")},
+    "prompt_input_ids": "prompt_input_ids",
 }
 KNOWN_COLUMNS = frozenset(name for names in _USUAL.values() for name in names) | {"input_ids"}
 

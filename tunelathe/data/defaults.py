@@ -62,12 +62,11 @@ class DefaultsFinder:
         """`options` are the template arguments that the row was rendered with."""
         if not example.messages:
             return
-        first, options = example.messages[0], options or {}
-        system = first["content"] if first["role"] == "system" else None
+        options = options or {}
         if (found := self._found) is None:
-            self._found = Defaults(system=system, tools=example.tools, chat_template_kwargs=dict(options))
+            self._found = Defaults(system=example.system, tools=example.tools, chat_template_kwargs=dict(options))
             return
-        if system != found.system and "system prompts" not in found.several:
+        if example.system != found.system and "system prompts" not in found.several:
             found.system, found.several = None, ["system prompts", *found.several]
         if example.tools != found.tools and "lists of tools" not in found.several:
             found.tools, found.several = None, [*found.several, "lists of tools"]

@@ -1,6 +1,7 @@
 """The account of a data set: what was read, what was left out and why, and where each training example came from."""
 
 import json
+import operator
 from array import array
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -19,6 +20,7 @@ from tunelathe.recipe.data import Data
 _LISTED = 20
 _BINS = 10
 _FEW_SYSTEM_PROMPTS = 50
+_PLACE = operator.attrgetter("source", "line")
 _SOURCE_KEYS = ("split", "files", "rows", "shapes", "unused_columns")
 _FLAGS = {
     "overlap": "training rows have a prompt that is also in the eval rows",
@@ -105,9 +107,8 @@ class Report:
 
     def _count_training(self, example: Example, tokens: Tokens) -> None:
         self.training_rows += 1
-        self._shared[example.is_logged].add(
-            example, tokens.last.options if tokens.last else example.chat_template_kwargs
-        )
+        options = tokens.last.options if tokens.last else example.chat_template_kwargs
+        self._shared[example.is_logged].add(example, options)
         if example.label is not None:
             self._labels[example.label] += 1
         self._origins.extend((self._files.setdefault(example.source, len(self._files)), example.line))
@@ -145,7 +146,7 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         """The document that the tokenize step stores, and `tunelathe data` prints."""
-        rejected = [fault for faults in self._rejected.values() for fault in _in_file_order(faults)]
+        rejected = [fault for faults in self._rejected.values() for fault in sorted(faults, key=_PLACE)]
         sources = sorted(self._sources, key=lambda source: source.split == "eval")
         lost = {"eval_rows_lost": self.eval_rows_lost} if self.eval_rows_lost else {}
         return {
@@ -231,7 +232,3 @@ def origin(report_folder: Path, example_number: int) -> str:
     """The file and line of a training example. For a pre-training block, those of the text that it starts in."""
     file, line = np.load(report_folder / "origins.npy", mmap_mode="r")[example_number]
     return f"{json.loads((report_folder / 'origins.json').read_bytes())[file]}, line {line}"
-
-
-def _in_file_order(faults: list[Rejection]) -> list[Rejection]:
-    return sorted(faults, key=lambda fault: (fault.source, fault.line))

@@ -45,7 +45,9 @@ class LabelFinder:
         self._answers += 1
         if len(self._prompts[label]) < FEWEST_SHARING_ROWS:
             self._prompts[label].add(prompt_hash)
-        self.is_ruled_out |= not could_be_label(label) or len(self._prompts) > MOST_LABELS
+        is_json = label.startswith(("{", '["', "[{", "[]"))
+        is_short_line = 0 < len(label) <= LONGEST_LABEL and "\n" not in label
+        self.is_ruled_out |= is_json or not is_short_line or len(self._prompts) > MOST_LABELS
 
     @property
     def labels(self) -> Labels:
@@ -53,8 +55,3 @@ class LabelFinder:
         if self.is_ruled_out or not 2 <= len(self._prompts) <= self._answers / 2:
             return {}
         return {label: len(self._prompts[label]) == FEWEST_SHARING_ROWS for label in sorted(self._prompts)}
-
-
-def could_be_label(text: str) -> bool:
-    is_json = text.startswith(("{", '["', "[{", "[]"))
-    return 0 < len(text) <= LONGEST_LABEL and "\n" not in text and not is_json

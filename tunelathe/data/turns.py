@@ -16,24 +16,12 @@ WEIGHT_IN = "a weight in"
 """How the note begins for a turn that asks to be trained, and is not the assistant's."""
 
 _ROLES = {
-    alias: role
-    for role, aliases in {
-        "system": ("system", "developer"),
-        "user": ("user", "human", "prompter"),
-        "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai"),
-        "tool": (
-            "tool",
-            "observation",
-            "function",
-            "function_response",
-            "ipython",
-            "tool_response",
-            "tool_result",
-            "environment",
-        ),
-        "function_call": ("function_call", "tool_call"),
-    }.items()
-    for alias in aliases
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("tool_response", "tool_result", "environment"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "function_call"),
 }
 _LANGCHAIN_KIND = re.compile(r"(human|ai|system|tool)(message(chunk)?)?", re.I)
 _LANGCHAIN_NOTES = ("type", "id", "example", "status", "artifact", "additional_kwargs", "usage_metadata")

@@ -1,9 +1,8 @@
-"""Writes a new file of rows in the format that a suffix names, as a stream. In a spreadsheet, text stays text."""
+"""Writes a new JSON file, CSV file or workbook of rows, as a stream. In a spreadsheet, text stays text."""
 
 import csv
 import datetime
 import io
-import itertools
 import math
 import zipfile
 from collections.abc import Callable, Iterator
@@ -11,14 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunelathe.data.sheet_text import cell_xml, guarded, new_part
-from tunelathe.data.values import NAN, JsonNumber, carried_json, shown_json
+from tunelathe.data.values import JsonNumber, carried_json, shown_json
 from tunelathe.errors import InputError
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 GRID_SUFFIXES = (*DELIMITERS, ".xlsx")
 _SUFFIXES = (".jsonl", ".json", *GRID_SUFFIXES, ".parquet")
 _SHEET_DIGITS = 15
-_ROWS_AT_ONCE = 1024
 
 
 class Line(NamedTuple):
@@ -36,25 +34,6 @@ Lines = Callable[[], Iterator[Line]]
 def check_suffix(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"The suffix of {path.name} names no format. Use one of {', '.join(_SUFFIXES)}.")
-
-
-def write_objects(path: Path, suffix: str, rows: Rows, last: list[str], wrapper: tuple[str, str] = ("", "")) -> None:
-    """Write rows whose cells go by name. In a table, the columns of `last` come last, and count as added.
-
-    `wrapper` is the JSON before and after the list of a .json file.
-    """
-    if suffix in (".jsonl", ".json"):
-        return _write_json(path, rows, wrapper if suffix == ".json" else None)
-    names = [name for name in dict.fromkeys(name for row in rows() for name in row) if name not in last]
-    if suffix == ".parquet":
-        return _write_parquet(path, rows, names + last)
-
-    def lines() -> Iterator[Line]:
-        yield Line(names, last)
-        for row in rows():
-            yield Line([row.get(name) for name in names], [row.get(name) for name in last])
-
-    return write_grid(path, suffix, lines)
 
 
 def write_grid(path: Path, suffix: str, lines: Lines, *, was_text: bool = True) -> None:
@@ -79,7 +58,8 @@ def cell_text(value: Any) -> str:
     return "" if shown is None else shown if isinstance(shown, str) else carried_json(shown)
 
 
-def _write_json(path: Path, rows: Rows, wrapper: tuple[str, str] | None) -> None:
+def write_json_rows(path: Path, rows: Rows, wrapper: tuple[str, str] | None) -> None:
+    """Write a row on each line, or a list of them between the two texts of `wrapper`."""
     # Half of a surrogate pair is written as the escape that it was read from.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         if wrapper:
@@ -122,41 +102,3 @@ def _sheet_cell(value: Any, line: int, column: int) -> bytes:
     is_whole = isinstance(typed, int) and abs(typed) < 10**_SHEET_DIGITS
     is_exact = is_whole or (isinstance(typed, float) and math.isfinite(typed))
     return cell_xml(typed if is_exact else cell_text(value) or None, line, column)
-
-
-def _write_parquet(path: Path, rows: Rows, names: list[str]) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    types = column_types(rows(), names)
-    waiting = rows()
-    with pq.ParquetWriter(path, pa.schema(types)) as file:
-        while batch := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
-            file.write_table(pa.table({name: arrow_column(batch, name, kind) for name, kind in types.items()}))
-
-
-def column_types(rows: Iterator[dict[str, Any]], names: list[str]) -> dict[str, Any]:
-    """Each column's Arrow type. One whose values are not all truth values, or all numbers, is text."""
-    import pyarrow as pa
-
-    found: dict[str, set[str]] = {name: set() for name in names}
-    for row in rows:
-        for name, cell in row.items():
-            value = shown_json(cell) if isinstance(cell, JsonNumber) else cell
-            bits = abs(value).bit_length() if type(value) is int else 0
-            if value is not None and value is not NAN:
-                found[name].add("text" if bits > 63 else "long" if bits > 53 else type(value).__name__)
-    fitting = [({"bool"}, pa.bool_()), ({"int", "long"}, pa.int64()), ({"int", "float"}, pa.float64())]
-    return {
-        name: next((kind for held, kind in fitting if kinds and kinds <= held), pa.string())
-        for name, kinds in found.items()
-    }
-
-
-def arrow_column(rows: list[dict[str, Any]], name: str, kind: Any) -> Any:
-    import pyarrow as pa
-
-    cells = [row.get(name) for row in rows]
-    if kind == pa.string():
-        cells = [None if cell is None or cell is NAN else str(cell_text(cell)) for cell in cells]
-    return pa.array(shown_json(cells), kind)

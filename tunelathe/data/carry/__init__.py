@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from tunelathe.data.carry.added import Added, lines_with, read_layout
+from tunelathe.data.carry.columnar import copy_columnar, write_parquet
 from tunelathe.data.carry.delimited import copy_delimited
 from tunelathe.data.column_names import unique_names
 from tunelathe.data.example import RowError
@@ -19,7 +20,7 @@ from tunelathe.data.readers.tables import Cells
 from tunelathe.data.readers.text import decoded
 from tunelathe.data.rows import source_rows
 from tunelathe.data.values import Repeated
-from tunelathe.data.writers import DELIMITERS, GRID_SUFFIXES, Line, write_grid, write_objects
+from tunelathe.data.writers import DELIMITERS, GRID_SUFFIXES, Line, write_grid, write_json_rows
 from tunelathe.recipe.data import Source
 
 __all__ = ["Added", "carry"]
@@ -35,8 +36,6 @@ def carry(paths: dict[str, Path], source: Source, added: Added, target: Path, su
             if kind in ("delimited", "workbook") and suffix in GRID_SUFFIXES:
                 return _carry_table(stream, file, kind, added, target, suffix)
             if kind == "columnar" and suffix == ".parquet":
-                from tunelathe.data.carry.columnar import copy_columnar
-
                 return copy_columnar(stream, added, target)
             if kind == "json" and suffix == ".json":
                 collections.deque(read_rows(stream, file), maxlen=0)  # its wrapper ends after its last row
@@ -88,7 +87,18 @@ def _carry_objects(paths: dict[str, Path], file: File, added: Added, target: Pat
         for row, more in given():
             yield {renamed.get(name, name): getattr(cell, "typed", cell) for name, cell in row.items()} | more
 
-    write_objects(target, suffix, rows, added.names, file.wrapper)
+    if suffix in (".jsonl", ".json"):
+        return write_json_rows(target, rows, file.wrapper if suffix == ".json" else None)
+    names = [name for name in dict.fromkeys(name for row in rows() for name in row) if name not in added.names]
+    if suffix == ".parquet":
+        return write_parquet(target, rows, names + added.names)
+
+    def lines() -> Iterator[Line]:
+        yield Line(names, added.names)
+        for row in rows():
+            yield Line([row.get(name) for name in names], [row.get(name) for name in added.names])
+
+    return write_grid(target, suffix, lines)
 
 
 def _as_object(row: Any) -> dict[str, Any]:

@@ -3,21 +3,10 @@
 import decimal
 import functools
 import re
-from typing import NamedTuple
 
 _TOKEN = re.compile(r'"[^"]*"|\[[^]]*]|[\\_*].|[#0][#0,]*(?:\.[#0]+)?|.', re.S)
 _DIGITS = re.compile(r"([#,]*[0,]*)(?<!,)(?:\.(0*)(#*))?")
 _DIGITS_KEPT = 400  # more than any float has before its point
-
-
-class _Style(NamedTuple):
-    before: str
-    after: str
-    is_grouped: bool
-    least_digits: int
-    least_decimals: int
-    most_decimals: int
-    is_percent: bool
 
 
 def shown_number(value: float, number_format: str) -> str | None:
@@ -26,21 +15,27 @@ def shown_number(value: float, number_format: str) -> str | None:
     if not sections:
         return str(value) if isinstance(value, int) else f"{value:.15g}"
     has_own_sign = value < 0 and len(sections) > 1
-    style = sections[1] if has_own_sign else sections[0]
-    if style is None:
+    tokens = sections[1] if has_own_sign else sections[0]
+    places = [at for at, token in enumerate(tokens) if token[0] in "#0"]
+    has_condition = any(token.startswith(("[<", "[>", "[=")) for token in tokens)
+    digits = _DIGITS.fullmatch(tokens[places[0]]) if len(places) == 1 else None
+    if digits is None or has_condition or "?" in tokens:
         return None
+    leading, needed, optional = digits.groups("")
     with decimal.localcontext(rounding=decimal.ROUND_HALF_UP, prec=_DIGITS_KEPT):
-        number = decimal.Decimal(f"{abs(value):.15g}") * (100 if style.is_percent else 1)
-        whole, _, decimals = f"{number:.{style.most_decimals}f}".partition(".")
-    whole = f"{int(whole):0{style.least_digits}{',' if style.is_grouped else ''}d}"
-    decimals = decimals.rstrip("0").ljust(style.least_decimals, "0")
+        number = decimal.Decimal(f"{abs(value):.15g}") * (100 if "%" in tokens else 1)
+        whole, _, decimals = f"{number:.{len(needed + optional)}f}".partition(".")
+    whole = f"{int(whole):0{leading.count('0')}{',' if ',' in leading else ''}d}"
+    decimals = decimals.rstrip("0").ljust(len(needed), "0")
     sign = "-" if value < 0 and not has_own_sign else ""
-    return f"{sign}{style.before}{whole}{'.' if decimals else ''}{decimals}{style.after}".strip()
+    before = "".join(map(_literal, tokens[: places[0]]))
+    after = "".join(map(_literal, tokens[places[0] + 1 :]))
+    return f"{sign}{before}{whole}{'.' if decimals else ''}{decimals}{after}".strip()
 
 
 @functools.lru_cache(maxsize=256)
-def _sections(number_format: str) -> list[_Style | None]:
-    """The styles for positive and negative numbers. There are none where the number is read in full."""
+def _sections(number_format: str) -> list[list[str]]:
+    """The tokens for positive and negative numbers. There are none where the number is read in full."""
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(number_format):
         if token == ";":
@@ -50,25 +45,7 @@ def _sections(number_format: str) -> list[_Style | None]:
     is_scientific = any(token in "Ee" for token in sections[0])
     if is_scientific or not any(token[0] in "#0?" for token in sections[0]):
         return []
-    return [_style(tokens) for tokens in sections[:2] if tokens != ["@"]]
-
-
-def _style(tokens: list[str]) -> _Style | None:
-    places = [at for at, token in enumerate(tokens) if token[0] in "#0"]
-    has_condition = any(token.startswith(("[<", "[>", "[=")) for token in tokens)
-    digits = _DIGITS.fullmatch(tokens[places[0]]) if len(places) == 1 else None
-    if digits is None or has_condition or "?" in tokens:
-        return None
-    whole, needed, optional = digits.groups("")
-    return _Style(
-        before="".join(map(_literal, tokens[: places[0]])),
-        after="".join(map(_literal, tokens[places[0] + 1 :])),
-        is_grouped="," in whole,
-        least_digits=whole.count("0"),
-        least_decimals=len(needed),
-        most_decimals=len(needed + optional),
-        is_percent="%" in tokens,
-    )
+    return [tokens for tokens in sections[:2] if tokens != ["@"]]
 
 
 def _literal(token: str) -> str:
