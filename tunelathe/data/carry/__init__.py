@@ -14,7 +14,7 @@ from tunelathe.data.carry.columnar import copy_columnar, write_parquet
 from tunelathe.data.carry.delimited import copy_delimited
 from tunelathe.data.column_names import unique_names
 from tunelathe.data.example import RowError
-from tunelathe.data.readers import File, Format, file_format, read_rows
+from tunelathe.data.readers import File, Format, file_format, open_records, read_rows
 from tunelathe.data.readers.delimited import find_dialect, parse_records, read_lines
 from tunelathe.data.readers.tables import Cells
 from tunelathe.data.readers.text import decoded
@@ -43,7 +43,7 @@ def carry(paths: dict[str, Path], source: Source, added: Added, target: Path, su
 
 
 def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, target: Path, suffix: str) -> None:
-    with _records(stream, file, kind) as records:
+    with open_records(stream, file, kind) as records:
         layout = read_layout(records, file, added)
     if kind == "delimited" and suffix in DELIMITERS and copy_delimited(stream, file, layout, added, target, suffix):
         return None
@@ -53,7 +53,7 @@ def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, targ
         return copy_workbook(stream, file, layout, added, target)
 
     def lines() -> Iterator[Line]:
-        with _records(stream, file, kind) as records:
+        with open_records(stream, file, kind) as records:
             for cells, more in lines_with(records, layout, added):
                 if more:
                     yield Line((cells + [""] * layout.filled_width)[: layout.filled_width], more)
@@ -61,18 +61,6 @@ def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, targ
                     yield Line(cells, more)
 
     return write_grid(target, suffix, lines, was_text=kind == "workbook")
-
-
-@contextlib.contextmanager
-def _records(stream: IO[bytes], file: File, kind: Format) -> Iterator[Iterator[Cells]]:
-    if kind == "workbook":
-        from tunelathe.data.readers.workbook import open_sheet
-
-        with open_sheet(stream, file) as (records, _):
-            yield records
-    else:
-        with decoded(stream, file) as (text, head):
-            yield parse_records(read_lines(text, file), find_dialect(head, file), file.name)
 
 
 def _carry_objects(paths: dict[str, Path], file: File, added: Added, target: Path, suffix: str) -> None:

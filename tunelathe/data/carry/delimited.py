@@ -10,8 +10,7 @@ from typing import IO
 from tunelathe.data.carry.added import Added, Layout, lines_with
 from tunelathe.data.readers.delimited import find_dialect, parse_records, read_lines
 from tunelathe.data.readers.text import File, decoded
-from tunelathe.data.sheet_text import guarded
-from tunelathe.data.writers import DELIMITERS, cell_text
+from tunelathe.data.writers import DELIMITERS, cell_text, guarded
 
 _NEEDS_QUOTES = re.compile('[\t\r\n"]')
 

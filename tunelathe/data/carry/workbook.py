@@ -19,8 +19,7 @@ from tunelathe.data.carry.added import Added, Layout, added_cells
 from tunelathe.data.carry.sheet_xml import SheetRange, SheetRow, scan_sheet
 from tunelathe.data.readers.text import File
 from tunelathe.data.readers.workbook import open_sheet
-from tunelathe.data.sheet_text import SHEET_COLUMNS, cell_xml, new_part, too_large
-from tunelathe.data.writers import cell_text
+from tunelathe.data.writers import SHEET_COLUMNS, cell_text, cell_xml, new_part, too_large
 
 _BYTES_AT_ONCE = 2**20
 

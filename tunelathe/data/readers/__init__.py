@@ -1,16 +1,18 @@
 """Reads a file's rows with their line numbers, a piece at a time. Types are never guessed, and no byte is replaced."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO, Literal
 
-from tunelathe.data.readers.delimited import delimited_rows
+from tunelathe.data.readers.delimited import find_dialect, parse_records, read_lines
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX, read_json_rows, saved_rows
+from tunelathe.data.readers.tables import Cells, find_table, table_rows
 from tunelathe.data.readers.text import File, Row, decoded, text_rows
 from tunelathe.errors import InputError
 
-__all__ = ["File", "Format", "file_format", "read_rows"]
+__all__ = ["File", "Format", "file_format", "open_records", "read_rows"]
 
 Format = Literal["saved", "columnar", "workbook", "json", "text", "delimited"]
 
@@ -33,18 +35,25 @@ def read_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
         from tunelathe.data.readers.columnar import columnar_rows
 
         yield from columnar_rows(stream, file)
-    elif found == "workbook":
-        from tunelathe.data.readers.workbook import workbook_rows
-
-        yield from workbook_rows(stream, file)
+    elif found in ("workbook", "delimited"):
+        with open_records(stream, file, found) as records:
+            yield from table_rows(find_table(records, file), file, has_separators=found == "delimited")
     else:
         with decoded(stream, file) as (text, head):
-            if found == "json":
-                yield from read_json_rows(text, head, file)
-            elif found == "text":
-                yield from text_rows(text, file)
-            else:
-                yield from delimited_rows(text, head, file)
+            yield from read_json_rows(text, head, file) if found == "json" else text_rows(text, file)
+
+
+@contextlib.contextmanager
+def open_records(stream: IO[bytes], file: File, kind: Format) -> Iterator[Iterator[Cells]]:
+    """Every record of a workbook's sheet or of a delimited file, blank or not."""
+    if kind == "workbook":
+        from tunelathe.data.readers.workbook import open_sheet
+
+        with open_sheet(stream, file) as (records, _):
+            yield records
+    else:
+        with decoded(stream, file) as (text, head):
+            yield parse_records(read_lines(text, file), find_dialect(head, file), file.name)
 
 
 def file_format(stream: IO[bytes], file: File) -> Format:

@@ -7,18 +7,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tunelathe.data.readers import tables
-from tunelathe.data.readers.tables import HEADER_WITHIN, Cells, Table
-from tunelathe.data.readers.text import HEAD_CHARACTERS, LINE_END, File, Row, limited_lines
+from tunelathe.data.readers.tables import HEADER_WITHIN, Cells, filled_rows, find_header, may_lack_header, usual_width
+from tunelathe.data.readers.text import HEAD_CHARACTERS, LINE_END, File, limited_lines
 from tunelathe.data.values import MOST_CHARACTERS, TOO_LONG
 from tunelathe.errors import InputError
 
 _LEAST_SHARE_SPLIT = 0.6
-
-
-def delimited_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Row]:
-    table = tables.find_table(parse_records(read_lines(text, file), find_dialect(head, file), file.name), file)
-    return tables.table_rows(table._replace(rows=_noting_short_rows(table, file)), file, has_separators=True)
 
 
 def read_lines(text: io.TextIOWrapper, file: File) -> Iterator[str | None]:
@@ -33,21 +27,6 @@ def read_lines(text: io.TextIOWrapper, file: File) -> Iterator[str | None]:
     return (line and line.replace(end, "\n") for line in lines)
 
 
-def _noting_short_rows(table: Table, file: File) -> Iterator[Cells]:
-    width = table.width
-    count = first = 0
-    for line, cells in table.rows:
-        if len(cells) < width:
-            count += 1
-            first = first or line
-        yield line, cells
-    if count:
-        file.notices.append(
-            f"{file.name}: {count} rows have fewer cells than the header, first line {first}. "
-            "The cells that they lack are read as empty."
-        )
-
-
 def find_dialect(head: str, file: File) -> dict[str, Any]:
     """The csv module's options for a file that begins so."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
@@ -57,7 +36,7 @@ def find_dialect(head: str, file: File) -> dict[str, Any]:
     # "prompt, response" shows that a space follows each separator, and is no part of the next cell.
     lines = head.split("\n")[:HEADER_WITHIN]
     header = next((line for line in lines if file.names_columns(line.split(delimiter))), "")
-    shown = "\n".join(lines) if tables.may_lack_header(file) and not header else header
+    shown = "\n".join(lines) if may_lack_header(file) and not header else header
     spaced = delimiter in shown and shown.count(delimiter) == shown.count(f"{delimiter} ")
     return {"delimiter": delimiter, "skipinitialspace": spaced and f" {delimiter}" not in shown}
 
@@ -65,24 +44,24 @@ def find_dialect(head: str, file: File) -> dict[str, Any]:
 def _delimiter(head: str, file: File) -> str:
     def top(delimiter: str) -> list[Cells]:
         records = enumerate(csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True))
-        return list(itertools.islice(tables.filled_rows(records), HEADER_WITHIN))
+        return list(itertools.islice(filled_rows(records), HEADER_WITHIN))
 
     def fit(delimiter: str) -> tuple[int, int]:
         """How many known names it shows, and then how well it splits the header, or the rows where there is none."""
         rows = top(delimiter)
         if not rows:
             return -1, 0
-        index, known = tables.find_header(rows, file)
-        if not tables.may_lack_header(file):
+        index, known = find_header(rows, file)
+        if not may_lack_header(file):
             return known, len(rows[index][1])
-        width = tables.usual_width(rows)
+        width = usual_width(rows)
         alike = sum(len(cells) == width for _, cells in rows)
         return known, alike if width > 1 and alike >= _LEAST_SHARE_SPLIT * len(rows) else 0
 
     declared = re.match(r'"?sep=(.)"?\n', head)
     if declared:
         return declared[1]
-    if not tables.may_lack_header(file):
+    if not may_lack_header(file):
         return max("\t,;|" if file.name.lower().endswith(".tsv") else ",;\t|", key=fit)
     # Of separators that split every row alike, the comma is the likeliest to be a part of the text.
     best = max("\t;|,", key=fit)

@@ -24,11 +24,6 @@ class Table(NamedTuple):
     rows: Iterator[Cells]
     """Those below it that are not blank."""
 
-    @property
-    def width(self) -> int:
-        """The number of columns, up to the last that has a name."""
-        return filled_width(self.header) or len(self.header)
-
 
 def find_table(records: Iterable[Cells], file: File) -> Table:
     """Find the header among a file's first records, and the rows that follow it."""
@@ -49,10 +44,14 @@ def find_table(records: Iterable[Cells], file: File) -> Table:
 
 def table_rows(table: Table, file: File, *, has_separators: bool) -> Iterator[Row]:
     """Each row by its columns' names. Where cells have separators, one too many shows that a text was cut in two."""
-    width = table.width
+    width = filled_width(table.header) or len(table.header)  # up to the last column that has a name
     names = unique_names(table.header[:width])
     header = table.header[:width] if table.header_line and not file.is_carried else None
+    short_rows = first_short = 0
     for line, cells in table.rows:
+        if has_separators and len(cells) < width:
+            short_rows += 1
+            first_short = first_short or line
         if len(cells) > width and not _is_blank(cells[width:]):
             if has_separators and len(cells) > len(table.header) and not file.is_carried:
                 yield line, RowError(f"{len(cells)} cells in a table of {width}; quote text that holds the separator")
@@ -63,6 +62,11 @@ def table_rows(table: Table, file: File, *, has_separators: bool) -> Iterator[Ro
             yield line, RowError("it repeats the header")
         else:
             yield line, dict(itertools.zip_longest(names, cells[:width], fillvalue=""))
+    if short_rows:
+        file.notices.append(
+            f"{file.name}: {short_rows} rows have fewer cells than the header, first line {first_short}. "
+            "The cells that they lack are read as empty."
+        )
 
 
 def filled_rows(records: Iterable[Cells]) -> Iterator[Cells]:

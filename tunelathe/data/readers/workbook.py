@@ -16,8 +16,8 @@ from openpyxl.utils.escape import unescape
 
 from tunelathe.data.example import RowError
 from tunelathe.data.readers.number_formats import shown_number
-from tunelathe.data.readers.tables import HEADER_WITHIN, Cells, filled_rows, find_header, find_table, table_rows
-from tunelathe.data.readers.text import File, Row
+from tunelathe.data.readers.tables import HEADER_WITHIN, Cells, filled_rows, find_header
+from tunelathe.data.readers.text import File
 from tunelathe.download.archives import Budget
 from tunelathe.errors import InputError, suggestion
 
@@ -29,11 +29,6 @@ class TypedCell(str):
     """The text of a carried cell that holds a number or a truth value."""
 
     typed: Any
-
-
-def workbook_rows(stream: IO[bytes], file: File) -> Iterator[Row]:
-    with open_sheet(stream, file) as (records, _):
-        yield from table_rows(find_table(records, file), file, has_separators=False)
 
 
 @contextmanager
