@@ -12,11 +12,11 @@ from tests.support.templates import MODEL_TEMPLATES, calling, described_model, t
 from tunelathe.data.example import RowError
 from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ReplyParser
-from tunelathe.data.sample import take_sample
 from tunelathe.metrics.built_in import METRICS, answers_of
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.planning import preflight
 from tunelathe.planning.plan import make_plan
+from tunelathe.planning.preview import take_sample
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import Site
 

@@ -10,8 +10,8 @@ import pytest
 import tunelathe
 from tests.support.cluster import eventually
 from tests.support.projects import Project, cli, command, document, ran, rows, steps, write_jsonl
-from tunelathe.data.sample import SAMPLE_ROWS
 from tunelathe.files import file_sha256
+from tunelathe.planning.preview import SAMPLE_ROWS
 
 ONNX = {"engines": [{"backend": "onnx", "quantization": "int8"}], "benchmark.concurrency": [1, 2]}
 

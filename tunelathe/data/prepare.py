@@ -1,7 +1,11 @@
 """Draws, tokenizes and counts the stored rows as a stream, for the tokenize step, `plan` and `tunelathe data` alike."""
 
+import heapq
+from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tunelathe.data.example import Example, Rejection, RowError
 from tunelathe.data.mix import draw_rows, training_order
@@ -9,8 +13,12 @@ from tunelathe.data.report import Report
 from tunelathe.data.sequences import Sequencer, Tokens
 from tunelathe.data.stored_rows import StoredRows, StoredSource
 from tunelathe.data.tokens import Case
+from tunelathe.errors import InputError
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.data import Data
+
+_VALIDATION_SHARE = 0.1
+_MOST_VALIDATION_ROWS = 500
 
 
 class Prepared(NamedTuple):
@@ -35,9 +43,8 @@ class Preparation:
         packs = self.report.objective == "pt"
         self._sequencer = Sequencer(tokenizer, data, packs=packs) if tokenizer else None
         if tokenizer and tokenizer.has_plain_template and not packs:
-            self.report.notices.insert(
-                0, "The model has no chat template, so it gets a plain one, which ships with it."
-            )
+            notice = "The model has no chat template, so it gets a plain one, which ships with it."
+            self.report.notices.insert(0, notice)
 
     def __iter__(self) -> Iterator[Prepared]:
         sizes = []
@@ -128,3 +135,38 @@ def _case(row: Prepared, tokenizer: ChatTokenizer) -> Case | None:
         return None
     reference = tokenizer.decode([token for token in answer if token not in tokenizer.stop_ids])
     return Case(row.source.number, tokenizer.decode(prompt), prompt, answer, reference)
+
+
+class ValidationSplit:
+    """Splits validation rows off the training rows, for a search to choose by.
+
+    It takes the prompts with the highest hashes, as the holdout takes the lowest, so that equal ones stay together.
+    """
+
+    def __init__(self) -> None:
+        self._judged: set[int] = set()
+        self._hashes = array("Q")
+        self._highest: list[tuple[int, int, Prepared]] = []
+
+    def add(self, row: Prepared) -> None:
+        """Eval sources must come first: a prompt that the gate judges is never chosen by."""
+        prompt = row.example.prompt_hash
+        if row.is_held_out:
+            self._judged.add(prompt)
+        elif prompt in self._judged:
+            self._hashes.append(0)
+        else:
+            self._hashes.append(prompt)
+            push = heapq.heappush if len(self._highest) < _MOST_VALIDATION_ROWS else heapq.heappushpop
+            push(self._highest, (prompt, -len(self._hashes), row))
+
+    def split(self, order: np.ndarray | None) -> tuple[list[Prepared], np.ndarray]:
+        """The validation rows, and the order of the training rows without any that have one of their prompts."""
+        taken = heapq.nlargest(max(1, round(_VALIDATION_SHARE * len(self._hashes))), self._highest)
+        order = np.arange(len(self._hashes)) if order is None else order
+        if not taken or not len(order := order[np.array(self._hashes)[order] < np.uint64(taken[-1][0])]):
+            raise InputError(
+                "A search takes training rows with at least two different prompts that are not held out, "
+                "to train on some and choose by the others. Add rows, or remove `search`."
+            )
+        return [row for *_, row in taken], order

@@ -46,7 +46,7 @@ class Report:
         self.training_rows = self.training_tokens = self.eval_rows = self.eval_rows_left_out = 0
         self.eval_rows_lost = 0
         """Held-out prompts to which a teacher gave no usable answer."""
-        self.largest_id = self._longest = 0
+        self.largest_id = self.longest_answer = self._longest = 0
         self._first: dict[str, Any] | None = None
         self._used: Counter[str] = Counter()
         self._rejected: dict[str, list[Rejection]] = {"train": [], "eval": []}
@@ -85,6 +85,8 @@ class Report:
         for sequence in tokens.sequences:
             self._longest = max(self._longest, len(sequence.input_ids))
             self.largest_id = max(self.largest_id, *sequence.input_ids)
+            for start, end in sequence.trained_spans if sequence.desirable else ():
+                self.longest_answer = max(self.longest_answer, end - start)
         if tokens.is_cut:
             self.flag("truncated", example)
         if tokens.last and tokens.last.options != example.chat_template_kwargs:

@@ -12,12 +12,11 @@ import numpy as np
 from tunelathe.data.defaults import DEFAULTS_FILE
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.predictions import COLUMNS, write_rows
-from tunelathe.data.prepare import Preparation, Prepared, ScoredRows
+from tunelathe.data.prepare import Preparation, Prepared, ScoredRows, ValidationSplit
 from tunelathe.data.replies import ReplyParser
 from tunelathe.data.stored_rows import StoredRows
 from tunelathe.data.tokens import SEQUENCES, Sequence, SequenceWriter, TokenizedExamples, write_cases, write_sequences
 from tunelathe.data.trained_answers import LABELS_FILE, MOST_LABELS, LabelFinder, reply_cap
-from tunelathe.data.validation import ValidationSplit
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
 from tunelathe.models.folder import CONFIG
@@ -30,22 +29,6 @@ CASE_ORIGINS = "cases.json"
 _FIGURES = ("train_rows", "eval_rows", "validation_rows", "rejected_rows", "model_labelled")
 
 
-class _Answers:
-    """The longest answer of any row, and the labels of the training rows."""
-
-    def __init__(self, tokenizer: ChatTokenizer) -> None:
-        self.longest = 0
-        self.finder = LabelFinder()
-        self._parse = functools.lru_cache(MOST_LABELS)(ReplyParser.of(tokenizer).parse_answer)
-
-    def add(self, row: Prepared) -> None:
-        for sequence in row.tokens.sequences:
-            for start, end in sequence.trained_spans if sequence.desirable else ():
-                self.longest = max(self.longest, end - start)
-        if row.tokens.last and not (row.is_held_out or self.finder.is_ruled_out):
-            self.finder.add(self._parse(row.tokens.last.messages[-1]["content"]).content, row.example.prompt_hash)
-
-
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     """Tokenize the input `rows` with the input `tokenizer`."""
     tokenizer = ChatTokenizer(inputs["tokenizer"], work.chat_template, added_tokens=work.added_tokens)
@@ -56,13 +39,15 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     block = work.data.max_length if work.objective == "pt" else None
     held_out = ScoredRows(None if block else tokenizer)
     validation = ValidationSplit()
-    answers = _Answers(tokenizer)
+    finder = LabelFinder()
+    parse = functools.lru_cache(MOST_LABELS)(ReplyParser.of(tokenizer).parse_answer)
     with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as scored:
         for done, row in enumerate(rows, 1):
             (scored if row.is_held_out else train).add(row.tokens.sequences)
-            answers.add(row)
             if row.is_held_out:
                 held_out.add(row)
+            elif row.tokens.last and not finder.is_ruled_out:
+                finder.add(parse(row.tokens.last.messages[-1]["content"]).content, row.example.prompt_hash)
             if work.validation:
                 validation.add(row)
             if done % 1000 == 0:
@@ -88,11 +73,11 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     report.save_origins(outputs["report"], order)
     write_json(outputs["report"] / CASE_ORIGINS, held_out.origins)
     write_json(outputs["report"] / "report.json", document)
-    write_json(outputs["report"] / LABELS_FILE, answers.finder.labels)
+    write_json(outputs["report"] / LABELS_FILE, finder.labels)
     write_json(outputs["defaults"] / DEFAULTS_FILE, document["defaults"])
     context.notices += document["notices"]
     metrics = {name: document[name] for name in _FIGURES if name in document}
-    cap = reply_cap(min(answers.longest, work.data.max_length))
+    cap = reply_cap(min(report.longest_answer, work.data.max_length))
     metrics["defaults"] = document["defaults"] | {"max_new_tokens": cap}
     metrics |= {"eval_rows_left_out": report.eval_rows_left_out, "stop_tokens": tokenizer.stops}
     return Result(outputs, metrics | {"tokens": train.tokens, "trained_tokens": train.trained_tokens})

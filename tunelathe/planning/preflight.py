@@ -11,7 +11,6 @@ from tunelathe.backends.protocol import backend_of
 from tunelathe.data.fetch import gather
 from tunelathe.data.limits import length_problems, longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.replies import ReplyParser
-from tunelathe.data.sample import Sample, fetch_tokenizer, take_sample
 from tunelathe.data.tokenize import CASE_ORIGINS
 from tunelathe.data.tokens import CASES, parse_cases
 from tunelathe.errors import DamagedStoreError, Problems
@@ -30,6 +29,7 @@ from tunelathe.pipeline.pins import Candidate, Pins, pin
 from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.planning.forecast import Forecast, choices_in, forecast, forecast_steps
 from tunelathe.planning.loads import load_problems
+from tunelathe.planning.preview import Sample, fetch_tokenizer, take_sample
 from tunelathe.privacy import handling_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
@@ -219,9 +219,7 @@ class Preflight:
 
     @functools.cached_property
     def tokenizer(self) -> ChatTokenizer:
-        with temporary_folder() as folder:
-            template, added = self.recipe.model.chat_template, self.recipe.train.added_tokens
-            return fetch_tokenizer(self.files, folder, template, added)
+        return fetch_tokenizer(self.files, self.recipe.model, self.recipe.train)
 
     def _stored_file(self, step: Forecast, output: str, name: str) -> bytes | None:
         with contextlib.suppress(DamagedStoreError):

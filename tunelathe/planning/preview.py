@@ -1,4 +1,4 @@
-"""Reads a recipe's or a source's rows as a run would, for the `data` command."""
+"""Reads rows as a run would, without one: all for the `data` command, or the first of each source for a check."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -6,22 +6,27 @@ from typing import Any, NamedTuple
 
 from tunelathe.data.fetch import gather, pin_data
 from tunelathe.data.predictions import line_of
-from tunelathe.data.prepare import Preparation
-from tunelathe.data.sample import fetch_tokenizer
+from tunelathe.data.prepare import Preparation, ScoredRows
+from tunelathe.data.report import Report
 from tunelathe.data.split import split_rows
 from tunelathe.data.stored_rows import StoredRows
+from tunelathe.errors import InputError
+from tunelathe.files import temporary_folder
 from tunelathe.models.fetch import pin_model
-from tunelathe.models.source import pinned_files
+from tunelathe.models.folder import CONFIG, TOKENIZER, TOKENIZER_SOURCES
+from tunelathe.models.source import ModelFiles, pinned_files
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.data import Data, Source
 from tunelathe.recipe.load import apply_overrides, load_recipe
-from tunelathe.recipe.model import Model
+from tunelathe.recipe.model import Model, Recipe
 from tunelathe.recipe.train import Objective, Train
 from tunelathe.store.registry import is_reference
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context
 from tunelathe.work.kinds import Split
+
+SAMPLE_ROWS = 2000
 
 
 class Target(NamedTuple):
@@ -38,13 +43,22 @@ class Preview(NamedTuple):
     """The JSON of each row, in training's order. They wait in a file, since there may be millions."""
 
 
+class Sample(NamedTuple):
+    report: Report
+    held_out: ScoredRows
+    is_whole: bool
+
+
 def preview(
     target: Target, objective: Objective | None, context: Context, store: Callable[[], Store], *, keep_rows: bool
 ) -> Preview:
     """Read every row, and tokenize it too if the target has a model."""
     data, model, train = target
     files = gather(pin_data(data, context.access, context.notices, context.progress), context)
-    tokenizer = _tokenizer(model, train, context, store) if model else None
+    tokenizer = None
+    if model:
+        opened = store() if is_reference(model.source) else None
+        tokenizer = fetch_tokenizer(pinned_files(pin_model(model, context.notices, opened), opened), model, train)
     work = Split(data=data, objective=objective or (train.objective if train else None))
     stored = StoredRows(split_rows(work, {"files": files}, context).outputs["rows"])
     prepared = Preparation(stored, data, tokenizer)
@@ -70,6 +84,33 @@ def preview(
     return Preview(document, not report.training_rows + report.eval_rows, tokenizer, rows())
 
 
+def take_sample(
+    files: Path, recipe: Recipe, tokenizer: ChatTokenizer | None, limit: int | None = SAMPLE_ROWS
+) -> Sample:
+    """Find what the split and tokenize steps would refuse. `files` comes from `gather`, and no teacher is asked."""
+    held_out = ScoredRows(tokenizer)
+    with temporary_folder() as scratch:
+        work = Split(data=recipe.data, objective=recipe.train.objective)
+        stored = StoredRows(split_rows(work, {"files": files}, Context(scratch), limit).outputs["rows"])
+        rows = Preparation(stored, recipe.data, tokenizer)
+        for row in rows:
+            if row.is_held_out and not row.example.is_taught:  # whose answer is only a placeholder yet
+                held_out.add(row)
+    is_whole = all(source.rows != limit for source in stored.sources)
+    if rows.report.problems() and not is_whole:  # the first rows may be the only bad ones
+        return take_sample(files, recipe, tokenizer, None)
+    return Sample(rows.report, held_out, is_whole)
+
+
+def fetch_tokenizer(files: ModelFiles, model: Model, train: Train | None) -> ChatTokenizer:
+    if TOKENIZER not in files:
+        raise InputError(f"The model has no {TOKENIZER}. Save its tokenizer there with transformers' save_pretrained.")
+    with temporary_folder() as folder:
+        for name in {CONFIG, *TOKENIZER_SOURCES}.intersection(files):
+            files[name].copy_to(folder / name)
+        return ChatTokenizer(folder, model.chat_template, added_tokens=train.added_tokens if train else ())
+
+
 def read_target(target: str, overrides: dict[str, Any], model: str | None) -> Target:
     """The settings of a recipe, or those that read a bare source."""
     base = validate(Model, model, "--model", Path.cwd()) if model else None
@@ -81,9 +122,3 @@ def read_target(target: str, overrides: dict[str, Any], model: str | None) -> Ta
         for key, value in overrides.items()
     }
     return Target(validate(Data, apply_overrides({"train": target}, keys), "data", Path.cwd()), base, None)
-
-
-def _tokenizer(model: Model, train: Train | None, context: Context, store: Callable[[], Store]) -> ChatTokenizer:
-    opened = store() if is_reference(model.source) else None
-    files = pinned_files(pin_model(model, context.notices, opened), opened)
-    return fetch_tokenizer(files, context.folder("tokenizer"), model.chat_template, train.added_tokens if train else ())
