@@ -31,14 +31,12 @@ def why_it_runs(store: Store, last_key: str | None, request: Request) -> str:
     if request.rerun:
         return "asked to rerun"
     last = store.finished(last_key) if last_key else None
-    if last_key and not last:
-        return "its earlier result was damaged or removed"
-    return explain(last.identity if last else None, request.identity)
+    if last is None:
+        return "its earlier result was damaged or removed" if last_key else "first run"
+    return _differences(last.identity, request.identity)
 
 
-def explain(old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> str:
-    if old is None:
-        return "first run"
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     if old["version"] != new["version"]:
         return "this release of tunelathe does the step differently"
     reasons = list(_changes(old["settings"], new["settings"], ""))

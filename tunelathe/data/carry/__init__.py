@@ -15,9 +15,6 @@ from tunelathe.data.carry.delimited import copy_delimited
 from tunelathe.data.column_names import unique_names
 from tunelathe.data.example import RowError
 from tunelathe.data.readers import File, Format, file_format, open_records, read_rows
-from tunelathe.data.readers.delimited import find_dialect, parse_records, read_lines
-from tunelathe.data.readers.tables import Cells
-from tunelathe.data.readers.text import decoded
 from tunelathe.data.rows import source_rows
 from tunelathe.data.values import Repeated
 from tunelathe.data.writers import DELIMITERS, GRID_SUFFIXES, Line, write_grid, write_json_rows
