@@ -17,9 +17,8 @@ _MARKS = {"ran": ("✓", "green"), "cached": ("·", "dim"), "failed": ("✗", "r
 def step_line(step: StepRecord) -> Text:
     outcome = {"ran": duration(step.seconds), "cached": "cached", "failed": "failed"}[step.status]
     details = ", ".join(filter(None, [step.why, step.pool and f"on {step.pool}"]))
-    line = Text.assemble(
-        _MARKS[step.status], f" {step.stage:<9} {step.name:<19} {outcome:>10}  ", plain(details, "dim")
-    )
+    cells = f" {step.stage:<9} {step.name:<19} {outcome:>10}  "
+    line = Text.assemble(_MARKS[step.status], cells, plain(details, "dim"))
     line.rstrip()
     return line
 

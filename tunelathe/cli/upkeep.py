@@ -61,8 +61,6 @@ def gc(
     sizes = {kind: [item.bytes for item in garbage if item.kind == kind] for kind in {item.kind for item in garbage}}
     rows = [[kind, f"{len(each):,}", size_text(sum(each))] for kind, each in sorted(sizes.items())]
     print_table([["what", "how many", "size"], *rows])
-    return print_lines(
-        f"Removed {size_text(total)}."
-        if yes
-        else f"This would remove {size_text(total)}. Add --yes to go ahead, or --json to see every name."
-    )
+    if yes:
+        return print_lines(f"Removed {size_text(total)}.")
+    return print_lines(f"This would remove {size_text(total)}. Add --yes to go ahead, or --json to see every name.")

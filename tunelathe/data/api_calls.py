@@ -184,9 +184,6 @@ def _joined_output(output: list[Any]) -> dict[str, Any]:
     """The items of OpenAI's Responses API as one turn. Its reasoning comes only as a summary, which is left out."""
     items = [item for item in output if isinstance(item, dict)]
     parts = [part for item in items if item.get("type") == "message" for part in item.get("content") or ()]
-    calls = [
-        {key: item.get(key) for key in ("call_id", "name", "arguments")}
-        for item in items
-        if item.get("type") == "function_call"
-    ]
+    called = [item for item in items if item.get("type") == "function_call"]
+    calls = [{key: item.get(key) for key in ("call_id", "name", "arguments")} for item in called]
     return {"role": "assistant", "content": parts, "tool_calls": calls}

@@ -116,9 +116,8 @@ class _PairSyntax(CallSyntax):
 
     def __init__(self, write: Write, after_text: str) -> None:
         one, two = _KEYS
-        head, before_key, before_other, between, _, last = _cut(
-            write({one: _NUMBER, two: _NUMBER}), NAME, one, _NUMBER, two, _NUMBER
-        )
+        numbers = write({one: _NUMBER, two: _NUMBER})
+        head, before_key, before_other, between, _, last = _cut(numbers, NAME, one, _NUMBER, two, _NUMBER)
         _, _, before_text, after_string, _, _ = _cut(write({one: _TEXT, two: _NUMBER}), NAME, one, _TEXT, two, _NUMBER)
         nexts = []
         with contextlib.suppress(RowError):
@@ -132,15 +131,13 @@ class _PairSyntax(CallSyntax):
         self._is_raw = _AWKWARD in write({one: _AWKWARD})
         self.writes_types = bool(self._quote) or before_text != before_other
         key = f"(?P<key>{_KEY_PATTERN})(?:(?P<text>{_pattern(before_text)})|{_pattern(before_other)})"
-        self._first_key, self._next_key = (
-            re.compile(rf"\s*{_pattern(text)}\s*{key}") for text in (before_key, between)
-        )
+        self._first_key = re.compile(rf"\s*{_pattern(before_key)}\s*{key}")
+        self._next_key = re.compile(rf"\s*{_pattern(between)}\s*{key}")
         endings = [self._next_key.pattern.removeprefix(r"\s*"), *map(_pattern, [*nexts[:1], last])]
         ending = re.sub(r"\(\?P<\w+>", "(?:", "|".join(endings))
         self._value_end = re.compile(f"(?={ending})")
-        self._text_end = re.compile(
-            re.escape(self._quote) + (rf"(?=\s*(?:{ending}))" if self._quote else f"(?={ending})")
-        )
+        followed = rf"(?=\s*(?:{ending}))" if self._quote else f"(?={ending})"
+        self._text_end = re.compile(re.escape(self._quote) + followed)
 
     def _call(self, text: str, start: int, name: str, tools: Mapping[str, Any]) -> tuple[Call, int]:
         arguments, schemas = {}, _mapping(_mapping(tools.get(name)).get("properties"))

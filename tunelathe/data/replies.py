@@ -203,9 +203,8 @@ def _by_schema(schema: dict[str, Any], text: str, prompt: str, tools: ToolList) 
 
     try:
         message = parse_response(text, schema, prefix=prompt, tools=[dict(tool) for tool in tools or ()])
-        calls = [
-            {key: call["function"][key] for key in ("name", "arguments")} for call in message.get("tool_calls", ())
-        ]
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        calls = [{"name": each["name"], "arguments": each["arguments"]} for each in functions]
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("the reply does not fit the schema") from error
     return reasoning_of(message).strip(), str(message.get("content") or "").strip(), calls

@@ -110,9 +110,8 @@ class Sequencer:
             if characters <= self._most_characters:
                 return rendered
             self._refuse_long_row(example, f"{characters:,} characters", can_be_cut=True)
-            return rendered._replace(
-                prompt=rendered.prompt[: self._most_characters], answer=rendered.answer[: self._most_characters]
-            )
+            most = self._most_characters
+            return rendered._replace(prompt=rendered.prompt[:most], answer=rendered.answer[:most])
 
         def length(text: str) -> int:
             return len(self._tokenizer.encode([text])[0])

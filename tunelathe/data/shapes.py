@@ -237,9 +237,8 @@ class Shaper:
     ) -> tuple[list[Message], list[Message], list[Message]]:
         sides = []
         for side in ("chosen", "rejected"):
-            transcript = (
-                read_transcript(as_text(cells[side], side)) if not prompt and type(cells[side]) is str else None
-            )
+            may_be_transcript = not prompt and type(cells[side]) is str
+            transcript = read_transcript(as_text(cells[side], side)) if may_be_transcript else None
             sides.append(transcript or self._said(cells[side], "assistant", mapping.columns[side], may_be_whole=True))
         chosen, rejected = sides
         if chosen[0]["role"] != "assistant" and chosen[-1]["role"] == rejected[0]["role"] == "assistant":

@@ -81,9 +81,8 @@ class SequenceWriter:
     def add(self, example: Iterable[Sequence]) -> None:
         for sequence in example:
             trained = bytes(sequence.trained)
-            self._waiting.append(
-                (self._examples, array("i", sequence.input_ids).tobytes(), trained, sequence.desirable)
-            )
+            ids = array("i", sequence.input_ids).tobytes()
+            self._waiting.append((self._examples, ids, trained, sequence.desirable))
             self.tokens += len(trained)
             self.trained_tokens += trained.count(1)
         self._examples += 1

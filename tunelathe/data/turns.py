@@ -132,9 +132,8 @@ class TurnReader:
                 raise RowError("function_calls does not hold calls written as name(key=value), one on a line")
             return {"tool_calls": [{"type": "function", "function": call} for call in spelt], "function_calls": written}
         listed = structure(listed or written or [], "a tool call")
-        calls = content.calls + [
-            read_call(call, self._note) for call in (listed if isinstance(listed, list) else [listed])
-        ]
+        listed = listed if isinstance(listed, list) else [listed]
+        calls = content.calls + [read_call(call, self._note) for call in listed]
         return {"tool_calls": calls} if calls else {}
 
 

@@ -117,9 +117,8 @@ class GpuCheck:
         """Returns the metrics and the adapter of an unbroken training, and its tokens per second."""
         ends: list[float] = []
         rows = self._size.rows * self._processes
-        work = Finetune(
-            train=Train(batch_size=rows, learning_rate=1e-3, eval_steps=_STEPS, checkpoint_steps=_CHECKPOINT_STEP)
-        )
+        train = Train(batch_size=rows, learning_rate=1e-3, eval_steps=_STEPS, checkpoint_steps=_CHECKPOINT_STEP)
+        work = Finetune(train=train)
         checkpoints = KeptCheckpoint(self.scratch / "checkpoint")
         context = self._context(progress=lambda _: ends.append(time.perf_counter()), checkpoints=checkpoints)
         result = finetune(work, self._inputs, context)
@@ -141,12 +140,9 @@ class GpuCheck:
         figures = f"the held-out loss is {loss:.3f} merged, and was {trained:.3f} in training."
         self._note("merging and scoring", abs(loss - trained) < 0.1 * (metrics["losses"][0] - trained), figures)
         session, prompts = TorchSession(merged, ChatTokenizer(merged)), [_noise(n, 20 + n) + _ANSWER for n in range(8)]
-        replies = [reply.token_ids for reply in session.generate(prompts, 8)]
-        pairs = [
-            pair
-            for prompt, reply in zip(prompts, replies, strict=True)
-            for pair in zip(reply, session.next_tokens(prompt, reply).best, strict=False)
-        ]
+        pairs: list[tuple[int, int]] = []
+        for prompt, reply in zip(prompts, session.generate(prompts, 8), strict=True):
+            pairs += zip(reply.token_ids, session.next_tokens(prompt, reply.token_ids).best, strict=False)
         same = sum(token == best for token, best in pairs)
         self._note("generating", same > len(pairs) / 2, f"{same} of {len(pairs)} tokens are the forward pass's own.")
 

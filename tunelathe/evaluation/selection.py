@@ -26,9 +26,8 @@ def select_best(work: Select, inputs: Inputs, context: Context) -> Result:
     scores = {name: statistics.fmean(rows[name][row] for row in shared) if shared else None for name in names}
     losses = {name: read_json(inputs[f"{name}:loss"] / LOSS_FILE)["loss"] for name in names}
     chosen = min(names, key=lambda name: (-(scores[name] or 0), math.inf if losses[name] is None else losses[name]))
-    return Result(
-        {}, {"chosen": chosen, "metric": work.metric, "scores": scores, "losses": losses, "rows": len(shared)}
-    )
+    figures = {"chosen": chosen, "metric": work.metric, "scores": scores, "losses": losses, "rows": len(shared)}
+    return Result({}, figures)
 
 
 def _scores(folder: Path, metric: str) -> dict[Any, float]:

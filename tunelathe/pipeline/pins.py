@@ -213,9 +213,8 @@ def _place_each(
         found = checked.problems + (backend.running_problems(benchmark, build) if measured else [])
         problems += [f"{engine.title}: {problem}" for problem in found]
         if not found:
-            placed.append(
-                PlacedEngine(engine=checked.engine, build=build, benchmark=benchmark, toolchain=checked.toolchain)
-            )
+            toolchain = checked.toolchain
+            placed.append(PlacedEngine(engine=checked.engine, build=build, benchmark=benchmark, toolchain=toolchain))
     return placed, problems
 
 

@@ -175,9 +175,8 @@ class Run:
             if not lost or self._repairs == _MOST_REPAIRS:
                 return False
             self._repairs += 1
-            self.record.notices += [
-                f"Stored files of '{each.name}' were damaged, and were made again." for each in lost
-            ]
+            for each in lost:
+                self.record.notices.append(f"Stored files of '{each.name}' were damaged, and were made again.")
             for step in self.steps.values():
                 if step.sources & lost:
                     lost.add(step.id)

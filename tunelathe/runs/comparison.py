@@ -21,12 +21,11 @@ def comparison(run: Run, before: EvaluatedModel, after: EvaluatedModel) -> dict[
     pairs, metrics = distinct_pairs(*sides), list(sides[0][0].scores) if sides[0] else []
     both_trained = bool(before.record and after.record)
     old, new = (dict(_flat(_making(run.store, each, both_trained), "")) for each in (before, after))
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
     return {
         "before": before.reference,
         "after": after.reference,
-        "changes": [
-            {"key": k, "before": old.get(k), "after": new.get(k)} for k in old | new if old.get(k) != new.get(k)
-        ],
+        "changes": [{"key": key, "before": old.get(key), "after": new.get(key)} for key in changed],
         "quality": {metric: _difference(pairs, metric) for metric in metrics},
         "rows": [_changed(*pair) for pair in pairs if pair[0].scores != pair[1].scores],
     } | account(run)

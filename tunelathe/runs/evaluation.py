@@ -137,9 +137,8 @@ class Evaluator:
         with contextlib.suppress(InputError):
             if "@" in owner or find_run(self._store, owner):
                 return False
-        return Path(reference).is_dir() or (
-            owner != reference and owner.partition(":")[0] != LATEST and not owner[:8].isdigit()
-        )
+        may_be_hub_id = owner != reference and owner.partition(":")[0] != LATEST and not owner[:8].isdigit()
+        return Path(reference).is_dir() or may_be_hub_id
 
     def _place(self, engine_labels: Sequence[str] | None = None) -> Place:
         """Where a run would ask an engine that needs those labels, or else a model in torch."""
@@ -158,9 +157,8 @@ class Evaluator:
         if record := self._first_trained.record:
             data = Recipe.model_validate(record.recipe).data
             trained = (data.sources("eval") or data.sources("train"))[0].columns
-        read = ReadRows(
-            source=source, with_answers=with_answers, trained_columns=trained if trained and trained.names else None
-        )
+        named = trained if trained and trained.names else None
+        read = ReadRows(source=source, with_answers=with_answers, trained_columns=named)
         fetch = pin_data(Data(train=[source]), self._pinner.access, self._pinner.notices)
         return [Step(FETCH_DATA, fetch), Step(_ROWS, read, {"files": DATA_FILES})]
 

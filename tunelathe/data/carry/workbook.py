@@ -118,9 +118,8 @@ class _Editor:
             for cell in row.cells:
                 style = cell.style if cell.is_filled else style
                 if cell.column - 1 in self._layout.renamed:
-                    renamed = cell_xml(
-                        self._layout.renamed[cell.column - 1], row.line, cell.column, cell.style, row.prefix
-                    )
+                    name = self._layout.renamed[cell.column - 1]
+                    renamed = cell_xml(name, row.line, cell.column, cell.style, row.prefix)
                     yield cell.start, row.start_of(cell.column + 1), renamed
         held = (cell_text(value) if isinstance(value, dict | list) else value for value in values)
         cells = (cell_xml(value, row.line, at, style, row.prefix) for at, value in enumerate(held, self._width + 1))
