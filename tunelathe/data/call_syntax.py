@@ -29,11 +29,12 @@ _KEY_PATTERN = r"""[^\n<>"'(){}\[\],=]+?"""
 _KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
-def _refuse(constant: str) -> NoReturn:
+def refuse_constant(constant: str) -> NoReturn:
+    """A JSON decoder's `parse_constant` that takes neither NaN nor Infinity."""
     raise ValueError(constant)
 
 
-_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse)
+_JSON = json.JSONDecoder(strict=False, parse_constant=refuse_constant)
 
 
 class CallSyntax(ABC):
@@ -54,7 +55,8 @@ class CallSyntax(ABC):
     def read(self, text: str, tools: Mapping[str, Any]) -> tuple[str, list[Call]]:
         """The text without its calls, and the calls. A malformed one stays text. `tools` has parameters by name."""
         content, calls, done, position = "", list[Call](), 0, 0
-        while head := min(filter(None, (p.search(text, position) for p in self._firsts)), key=_start, default=None):
+        while heads := list(filter(None, (first.search(text, position) for first in self._firsts))):
+            head = min(heads, key=lambda found: found.start())
             try:
                 found, position = self._calls(text, head, tools)
             except (ValueError, RecursionError):
@@ -114,9 +116,8 @@ class _PairSyntax(CallSyntax):
 
     def __init__(self, write: Write, after_text: str) -> None:
         one, two = _KEYS
-        head, before_key, before_other, between, _, last = _cut(
-            write({one: _NUMBER, two: _NUMBER}), NAME, one, _NUMBER, two, _NUMBER
-        )
+        numbers = write({one: _NUMBER, two: _NUMBER})
+        head, before_key, before_other, between, _, last = _cut(numbers, NAME, one, _NUMBER, two, _NUMBER)
         _, _, before_text, after_string, _, _ = _cut(write({one: _TEXT, two: _NUMBER}), NAME, one, _TEXT, two, _NUMBER)
         nexts = []
         with contextlib.suppress(RowError):
@@ -130,15 +131,13 @@ class _PairSyntax(CallSyntax):
         self._is_raw = _AWKWARD in write({one: _AWKWARD})
         self.writes_types = bool(self._quote) or before_text != before_other
         key = f"(?P<key>{_KEY_PATTERN})(?:(?P<text>{_pattern(before_text)})|{_pattern(before_other)})"
-        self._first_key, self._next_key = (
-            re.compile(rf"\s*{_pattern(text)}\s*{key}") for text in (before_key, between)
-        )
+        self._first_key = re.compile(rf"\s*{_pattern(before_key)}\s*{key}")
+        self._next_key = re.compile(rf"\s*{_pattern(between)}\s*{key}")
         endings = [self._next_key.pattern.removeprefix(r"\s*"), *map(_pattern, [*nexts[:1], last])]
         ending = re.sub(r"\(\?P<\w+>", "(?:", "|".join(endings))
         self._value_end = re.compile(f"(?={ending})")
-        self._text_end = re.compile(
-            re.escape(self._quote) + (rf"(?=\s*(?:{ending}))" if self._quote else f"(?={ending})")
-        )
+        followed = rf"(?=\s*(?:{ending}))" if self._quote else f"(?={ending})"
+        self._text_end = re.compile(re.escape(self._quote) + followed)
 
     def _call(self, text: str, start: int, name: str, tools: Mapping[str, Any]) -> tuple[Call, int]:
         arguments, schemas = {}, _mapping(_mapping(tools.get(name)).get("properties"))
@@ -245,10 +244,6 @@ def _pattern(written: str) -> str:
 
     edges = [f"(?:{re.escape(edge)})?" if edge else "" for edge in (before, after)]
     return edges[0] + "".join(pattern(at, piece) for at, piece in enumerate(pieces)) + edges[1]
-
-
-def _start(match: re.Match[str]) -> int:
-    return match.start()
 
 
 def _first_match(patterns: list[re.Pattern[str]], text: str, position: int) -> re.Match[str] | None:

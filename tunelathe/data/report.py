@@ -1,6 +1,7 @@
 """The account of a data set: what was read, what was left out and why, and where each training example came from."""
 
 import json
+import operator
 from array import array
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -19,6 +20,7 @@ from tunelathe.recipe.data import Data
 _LISTED = 20
 _BINS = 10
 _FEW_SYSTEM_PROMPTS = 50
+_PLACE = operator.attrgetter("source", "line")
 _SOURCE_KEYS = ("split", "files", "rows", "shapes", "unused_columns")
 _FLAGS = {
     "overlap": "training rows have a prompt that is also in the eval rows",
@@ -44,7 +46,7 @@ class Report:
         self.training_rows = self.training_tokens = self.eval_rows = self.eval_rows_left_out = 0
         self.eval_rows_lost = 0
         """Held-out prompts to which a teacher gave no usable answer."""
-        self.largest_id = self._longest = 0
+        self.largest_id = self.longest_answer = self._longest = 0
         self._first: dict[str, Any] | None = None
         self._used: Counter[str] = Counter()
         self._rejected: dict[str, list[Rejection]] = {"train": [], "eval": []}
@@ -83,6 +85,8 @@ class Report:
         for sequence in tokens.sequences:
             self._longest = max(self._longest, len(sequence.input_ids))
             self.largest_id = max(self.largest_id, *sequence.input_ids)
+            for start, end in sequence.trained_spans if sequence.desirable else ():
+                self.longest_answer = max(self.longest_answer, end - start)
         if tokens.is_cut:
             self.flag("truncated", example)
         if tokens.last and tokens.last.options != example.chat_template_kwargs:
@@ -105,9 +109,8 @@ class Report:
 
     def _count_training(self, example: Example, tokens: Tokens) -> None:
         self.training_rows += 1
-        self._shared[example.is_logged].add(
-            example, tokens.last.options if tokens.last else example.chat_template_kwargs
-        )
+        options = tokens.last.options if tokens.last else example.chat_template_kwargs
+        self._shared[example.is_logged].add(example, options)
         if example.label is not None:
             self._labels[example.label] += 1
         self._origins.extend((self._files.setdefault(example.source, len(self._files)), example.line))
@@ -145,7 +148,7 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         """The document that the tokenize step stores, and `tunelathe data` prints."""
-        rejected = [fault for faults in self._rejected.values() for fault in _in_file_order(faults)]
+        rejected = [fault for faults in self._rejected.values() for fault in sorted(faults, key=_PLACE)]
         sources = sorted(self._sources, key=lambda source: source.split == "eval")
         lost = {"eval_rows_lost": self.eval_rows_lost} if self.eval_rows_lost else {}
         return {
@@ -231,7 +234,3 @@ def origin(report_folder: Path, example_number: int) -> str:
     """The file and line of a training example. For a pre-training block, those of the text that it starts in."""
     file, line = np.load(report_folder / "origins.npy", mmap_mode="r")[example_number]
     return f"{json.loads((report_folder / 'origins.json').read_bytes())[file]}, line {line}"
-
-
-def _in_file_order(faults: list[Rejection]) -> list[Rejection]:
-    return sorted(faults, key=lambda fault: (fault.source, fault.line))

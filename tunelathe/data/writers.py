@@ -1,24 +1,40 @@
-"""Writes a new file of rows in the format that a suffix names, as a stream. In a spreadsheet, text stays text."""
+"""Writes new JSON files, CSV files and worksheets as streams. In what a spreadsheet opens, text stays text."""
 
+import contextlib
 import csv
 import datetime
 import io
-import itertools
 import math
+import re
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
+from xml.sax.saxutils import escape, quoteattr
 
-from tunelathe.data.sheet_text import cell_xml, guarded, new_part
-from tunelathe.data.values import NAN, JsonNumber, carried_json, shown_json
+from tunelathe.data.values import JsonNumber, carried_json, shown_json
 from tunelathe.errors import InputError
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 GRID_SUFFIXES = (*DELIMITERS, ".xlsx")
 _SUFFIXES = (".jsonl", ".json", *GRID_SUFFIXES, ".parquet")
 _SHEET_DIGITS = 15
-_ROWS_AT_ONCE = 1024
+SHEET_ROWS = 1_048_576
+SHEET_COLUMNS = 16_384
+CELL_CHARACTERS = 32_767
+
+_CELL = r"\b[A-Za-z]{1,3}\$?\d+\b"
+_RUNS = re.compile(
+    r"'[#!]|[|\]][^|\]]*!\S"  # a link to a program or another file
+    r"|(?<![\w.])[^\W\d][\w.]*+\((?!([^\W\d]| )+\))"  # a call, unless its bracket holds only words, as in item(s)
+    # With a space before its bracket, a call follows an operator, and takes a text, a cell, a call or nothing.
+    rf"""|[-=+@*/^&<>(,;{{]\s*+[^\W\d][\w.]*+\s++\((\)|[^()]*?(["(]|{_CELL}|\b[A-Z]+:[A-Z]+\b))"""
+)
+_TERMS = re.compile(rf"""([-+@*/^&<>=%().,:$\s\d]|{_CELL}|"[^"]*")++""")
+_COMPUTES = re.compile(rf"""[\d%)"]\s*+[-+*/^&<>=]|{_CELL}""")
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
 class Line(NamedTuple):
@@ -36,25 +52,6 @@ Lines = Callable[[], Iterator[Line]]
 def check_suffix(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"The suffix of {path.name} names no format. Use one of {', '.join(_SUFFIXES)}.")
-
-
-def write_objects(path: Path, suffix: str, rows: Rows, last: list[str], wrapper: tuple[str, str] = ("", "")) -> None:
-    """Write rows whose cells go by name. In a table, the columns of `last` come last, and count as added.
-
-    `wrapper` is the JSON before and after the list of a .json file.
-    """
-    if suffix in (".jsonl", ".json"):
-        return _write_json(path, rows, wrapper if suffix == ".json" else None)
-    names = [name for name in dict.fromkeys(name for row in rows() for name in row) if name not in last]
-    if suffix == ".parquet":
-        return _write_parquet(path, rows, names + last)
-
-    def lines() -> Iterator[Line]:
-        yield Line(names, last)
-        for row in rows():
-            yield Line([row.get(name) for name in names], [row.get(name) for name in last])
-
-    return write_grid(path, suffix, lines)
 
 
 def write_grid(path: Path, suffix: str, lines: Lines, *, was_text: bool = True) -> None:
@@ -79,7 +76,8 @@ def cell_text(value: Any) -> str:
     return "" if shown is None else shown if isinstance(shown, str) else carried_json(shown)
 
 
-def _write_json(path: Path, rows: Rows, wrapper: tuple[str, str] | None) -> None:
+def write_json_rows(path: Path, rows: Rows, wrapper: tuple[str, str] | None) -> None:
+    """Write a row on each line, or a list of them between the two texts of `wrapper`."""
     # Half of a surrogate pair is written as the escape that it was read from.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         if wrapper:
@@ -124,39 +122,53 @@ def _sheet_cell(value: Any, line: int, column: int) -> bytes:
     return cell_xml(typed if is_exact else cell_text(value) or None, line, column)
 
 
-def _write_parquet(path: Path, rows: Rows, names: list[str]) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+def guarded(text: str, *, is_reply: bool = False, was_text: bool = True) -> str:
+    """Text for a CSV file, with a ' before it if a spreadsheet would run it. A bullet or a mention runs nothing.
 
-    types = column_types(rows(), names)
-    waiting = rows()
-    with pq.ParquetWriter(path, pa.schema(types)) as file:
-        while batch := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
-            file.write_table(pa.table({name: arrow_column(batch, name, kind) for name, kind in types.items()}))
-
-
-def column_types(rows: Iterator[dict[str, Any]], names: list[str]) -> dict[str, Any]:
-    """Each column's Arrow type. One whose values are not all truth values, or all numbers, is text."""
-    import pyarrow as pa
-
-    found: dict[str, set[str]] = {name: set() for name in names}
-    for row in rows:
-        for name, cell in row.items():
-            value = shown_json(cell) if isinstance(cell, JsonNumber) else cell
-            bits = abs(value).bit_length() if type(value) is int else 0
-            if value is not None and value is not NAN:
-                found[name].add("text" if bits > 63 else "long" if bits > 53 else type(value).__name__)
-    fitting = [({"bool"}, pa.bool_()), ({"int", "long"}, pa.int64()), ({"int", "float"}, pa.float64())]
-    return {
-        name: next((kind for held, kind in fitting if kinds and kinds <= held), pa.string())
-        for name, kinds in found.items()
-    }
+    A reply gets one before mere arithmetic too. A user's cell does not, so that +1-555-0100 stays.
+    Without `was_text` it is a CSV file's own cell, where a formula that calls nothing stays too.
+    """
+    bare = text.lstrip()
+    if not bare.startswith(("=", "+", "-", "@")):
+        return text
+    is_arithmetic = is_reply and _TERMS.fullmatch(bare) and _COMPUTES.search(bare)
+    becomes_formula = was_text and bare.startswith("=")
+    return f"'{text}" if is_arithmetic or becomes_formula or _RUNS.search(bare) else text
 
 
-def arrow_column(rows: list[dict[str, Any]], name: str, kind: Any) -> Any:
-    import pyarrow as pa
+def cell_xml(value: str | float | None, line: int, column: int, style: str | None = None, prefix: str = "") -> bytes:
+    """A worksheet's cell, whose text is never a formula. `prefix` is that of the sheet's elements, such as `x:`."""
+    from openpyxl.utils.cell import get_column_letter
 
-    cells = [row.get(name) for row in rows]
-    if kind == pa.string():
-        cells = [None if cell is None or cell is NAN else str(cell_text(cell)) for cell in cells]
-    return pa.array(shown_json(cells), kind)
+    if value is None:
+        return b""
+    if line > SHEET_ROWS or column > SHEET_COLUMNS or len(str(value)) > CELL_CHARACTERS:
+        raise too_large(line)
+    x = prefix
+    if isinstance(value, str):
+        text = escape(_NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", value), {"\r": "&#13;"})
+        rest = f' t="inlineStr"><{x}is><{x}t xml:space="preserve">{text}</{x}t></{x}is>'
+    else:
+        rest = f' t="b"><{x}v>{value:d}</{x}v>' if isinstance(value, bool) else f"><{x}v>{value!r}</{x}v>"
+    styled = f" s={quoteattr(style)}" if style else ""
+    return f'<{x}c r="{get_column_letter(column)}{line}"{styled}{rest}</{x}c>'.encode("ascii", "xmlcharrefreplace")
+
+
+@contextlib.contextmanager
+def new_part(book: zipfile.ZipFile, like: zipfile.ZipInfo, folder: Path) -> Iterator[IO[bytes]]:
+    """A part to write. It waits in a file that has no name, so that a kill leaves no rows behind."""
+    with tempfile.TemporaryFile(dir=folder) as content:
+        yield content
+        part = zipfile.ZipInfo(like.filename, like.date_time)
+        part.compress_type = zipfile.ZIP_DEFLATED
+        part.file_size = content.tell()  # which decides whether it needs ZIP64
+        content.seek(0)
+        with book.open(part, "w") as stored:
+            shutil.copyfileobj(content, stored)
+
+
+def too_large(line: int) -> InputError:
+    return InputError(
+        f"Row {line:,} does not fit in a worksheet, which holds {SHEET_ROWS:,} rows, {SHEET_COLUMNS:,} columns and "
+        f"{CELL_CHARACTERS:,} characters in a cell. The replies are stored: give another suffix."
+    )

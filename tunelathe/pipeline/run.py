@@ -9,20 +9,12 @@ from typing import Any, Self
 
 from tunelathe.environment import now
 from tunelathe.errors import TransientError, TunelatheError, describe
+from tunelathe.pipeline import records
 from tunelathe.pipeline.execute import Request
 from tunelathe.pipeline.explain import why_it_runs
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.records import (
-    EVALUATIONS,
-    LatestKeys,
-    RunRecord,
-    StepRecord,
-    latest_keys,
-    latest_keys_file,
-    run_file,
-    settle_promotion,
-)
+from tunelathe.pipeline.records import RunRecord, StepRecord
 from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.progress import Progress
 from tunelathe.recipe.model import Recipe
@@ -63,7 +55,7 @@ class Run:
         self.stopping = threading.Event()
         self.cancelled = False
         self.errors: list[BaseException] = []
-        self._latest = latest_keys(store, record.name)
+        self._latest = records.latest_keys(store, record.name)
         self._why: dict[StepId, str] = {}
         """Why each step that has started had to run."""
         self._undone: set[StepId] = set()
@@ -167,16 +159,8 @@ class Run:
                 error.step_name = step.name
             if not step.optional or isinstance(error, TransientError):
                 self.errors.append(error)
-            facts = {
-                "key": self.record.begun.get(step.name, ""),
-                "why": self._why.get(step.id),
-                "pool": step.place.pool,
-            }
-            self.add(
-                StepRecord.of(
-                    step.id, stage=step.stage, status="failed", seconds=seconds, error=describe(error), **facts
-                )
-            )
+            facts = {"key": self.record.begun.get(step.name, ""), "error": describe(error)}
+            self.add(StepRecord.of(step.id, stage=step.stage, **facts, **self._attempt(step, "failed", seconds)))
         return True
 
     def forget_damaged(self, reader: Step) -> bool:
@@ -191,9 +175,8 @@ class Run:
             if not lost or self._repairs == _MOST_REPAIRS:
                 return False
             self._repairs += 1
-            self.record.notices += [
-                f"Stored files of '{each.name}' were damaged, and were made again." for each in lost
-            ]
+            for each in lost:
+                self.record.notices.append(f"Stored files of '{each.name}' were damaged, and were made again.")
             for step in self.steps.values():
                 if step.sources & lost:
                     lost.add(step.id)
@@ -240,7 +223,7 @@ class Run:
 
     def _finish(self, error: BaseException | None) -> None:
         with contextlib.suppress(TunelatheError, OSError):  # whoever reads the record settles it then
-            settle_promotion(self.store, self.record)
+            records.settle_promotion(self.store, self.record)
         if error is None:
             self.record.status = "refused" if self.record.gate and not self.record.gate.passed else "completed"
         elif isinstance(error, Exception):
@@ -250,7 +233,7 @@ class Run:
         self.record.finished = now()
         self.save()
         keys = {step.name: step.key for step in self.record.done.values()}
-        self.store.write(latest_keys_file(self.record.name), LatestKeys(keys=self._latest.keys | keys))
+        self.store.write(records.latest_keys_file(self.record.name), records.LatestKeys(keys=self._latest.keys | keys))
 
     def _step_record(self, step: Step, manifest: Manifest) -> StepRecord:
         """The record of a finished step. One that another run finished while this one waited counts as cached."""
@@ -258,15 +241,13 @@ class Run:
         facts |= {"status": "cached", "seconds": 0.0}
         twin = any(other.key == manifest.key for other in self.record.steps)
         if manifest.run == self.id and (step.id in self._why or not twin):
-            facts |= {
-                "status": "ran",
-                "seconds": manifest.seconds,
-                "why": self._why.get(step.id),
-                "pool": step.place.pool,
-            }
+            facts |= self._attempt(step, "ran", manifest.seconds)
         return StepRecord.of(step.id, stage=step.stage, **facts)
+
+    def _attempt(self, step: Step, status: str, seconds: float) -> dict[str, Any]:
+        return {"status": status, "seconds": seconds, "why": self._why.get(step.id), "pool": step.place.pool}
 
     def save(self) -> None:
         with self._lock:
-            name = f"{EVALUATIONS}/{self.id}.json" if self.record.is_evaluation else run_file(self.id)
+            name = f"{records.EVALUATIONS}/{self.id}.json" if self.record.is_evaluation else records.run_file(self.id)
             self.store.write(name, self.record)

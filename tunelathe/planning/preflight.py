@@ -3,26 +3,35 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tunelathe.backends.protocol import backend_of
+from tunelathe.data.fetch import gather
+from tunelathe.data.limits import length_problems, longest_sequence, model_length_problems, vocabulary_problems
+from tunelathe.data.replies import ReplyParser
+from tunelathe.data.tokenize import CASE_ORIGINS
+from tunelathe.data.tokens import CASES, parse_cases
 from tunelathe.errors import DamagedStoreError, Problems
+from tunelathe.evaluation.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
 from tunelathe.files import temporary_folder
 from tunelathe.models.folder import TOKENIZER, has_weights, missing_parts
-from tunelathe.models.portable import text_config
+from tunelathe.models.portable import context_of, text_config
 from tunelathe.models.skeleton.model import Skeleton
 from tunelathe.models.skeleton.read import read_config, read_skeleton
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
+from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.names import name_problems
-from tunelathe.pipeline.pins import Candidate, Pins, pin
+from tunelathe.pipeline.pins import Candidate, Pins, PlacedEngine, pin
 from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.planning.forecast import Forecast, choices_in, forecast, forecast_steps
-from tunelathe.planning.loads import load_problems
+from tunelathe.planning.preview import Sample, fetch_tokenizer, take_sample
 from tunelathe.privacy import handling_rows
+from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
@@ -32,9 +41,10 @@ from tunelathe.work.kinds import Fidelity, Likelihood, Tokenize
 from tunelathe.work.step import CHOICE, FETCH_BASE, FINETUNE, MERGE, TOKENIZE, Step, StepId
 
 if TYPE_CHECKING:
-    from tunelathe.data.sample import Sample
-    from tunelathe.models.tokenizer import ChatTokenizer
     from tunelathe.train.estimate import Footprint
+_LEAST_CACHE_BYTES = 2  # for each number, as float16
+_FEWEST_OUTPUT_TOKENS = 8
+_MOST_AT_ONCE = 4096
 
 
 def checked_pins(
@@ -54,7 +64,7 @@ def checked_pins(
     pins = pin(recipe, site, store, access, notices, problems, until)
     if not (pins.has_data and pins.has_model):
         problems.raise_any()
-    checks = preflights(recipe, pins, store, problems, forecast(recipe, pins, store, until), until)
+    checks = preflights(recipe, pins, store, problems, until)
     with problems.noted():
         store.storage.check_writable()
     if is_reached("gate", until):
@@ -76,14 +86,10 @@ def checked_pins(
 
 
 def preflights(
-    recipe: Recipe,
-    pins: Pins,
-    store: Store | None,
-    problems: Problems,
-    steps: dict[StepId, Forecast],
-    until: str | None,
+    recipe: Recipe, pins: Pins, store: Store | None, problems: Problems, until: str | None
 ) -> list["Preflight"]:
     """The checks of the run as it is forecast, and of each candidate that could fail them in another way."""
+    steps = forecast(recipe, pins, store, until)
     chosen = choices_in(steps)
     found = [Preflight(*as_chosen(recipe, pins, chosen), store, problems, steps)]
     for candidate in () if CHOICE in chosen else pins.candidates:
@@ -116,7 +122,7 @@ class Preflight:
     """For `plan` alone, since a run's steps give them again."""
     warnings: list[str] = field(default_factory=list)
     skeleton: Skeleton | None = None
-    sample: "Sample | None" = None
+    sample: Sample | None = None
     longest: int | None = None
     rows: int | None = None
     footprint: "Footprint | None" = None
@@ -126,8 +132,6 @@ class Preflight:
         self.config: dict[str, Any] = read_config(self.files) if self.pins.has_model else {}
 
     def check_rows(self) -> None:
-        from tunelathe.data.limits import length_problems, longest_sequence, model_length_problems
-
         recipe, tokens, report = self.recipe, self.steps.get(TOKENIZE), None
         if tokens is None or not self.pins.has_data:
             return
@@ -160,7 +164,7 @@ class Preflight:
         for placed in self.pins.engines:
             if placed.engine.title in timed:
                 config = text_config(engine_config(self.config))
-                self.problems += load_problems(self.recipe.benchmark, placed, config, self.longest or 0)
+                self.problems += _load_problems(self.recipe.benchmark, placed, config, self.longest or 0)
 
     def check_headers(self) -> None:
         base = self.steps.get(FETCH_BASE)
@@ -197,11 +201,6 @@ class Preflight:
                 require_bitsandbytes()
 
     def _check_scoring(self, tokens: Forecast, report: dict[str, Any]) -> None:
-        from tunelathe.data.replies import ReplyParser
-        from tunelathe.data.tokenize import CASE_ORIGINS
-        from tunelathe.data.tokens import CASES, parse_cases
-        from tunelathe.evaluation.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
-
         work = tokens.step.work
         if not (isinstance(work, Tokenize) and work.metrics):
             return
@@ -223,12 +222,8 @@ class Preflight:
         self.problems.may_quote_rows |= bool(problems)
 
     @functools.cached_property
-    def tokenizer(self) -> "ChatTokenizer":
-        from tunelathe.data.sample import fetch_tokenizer
-
-        with temporary_folder() as folder:
-            template, added = self.recipe.model.chat_template, self.recipe.train.added_tokens
-            return fetch_tokenizer(self.files, folder, template, added)
+    def tokenizer(self) -> ChatTokenizer:
+        return fetch_tokenizer(self.files, self.recipe.model, self.recipe.train)
 
     def _stored_file(self, step: Forecast, output: str, name: str) -> bytes | None:
         with contextlib.suppress(DamagedStoreError):
@@ -237,10 +232,6 @@ class Preflight:
         return None
 
     def _sample_report(self) -> dict[str, Any]:
-        from tunelathe.data.fetch import gather
-        from tunelathe.data.limits import vocabulary_problems
-        from tunelathe.data.sample import take_sample
-
         recipe, tokenizer = self.recipe, self.tokenizer if TOKENIZER in self.files else None
         with temporary_folder() as scratch:
             context = Context(scratch, access=self.pins.access)
@@ -250,3 +241,46 @@ class Preflight:
         self.problems += vocabulary_problems(tokenizer, self.config, sample.report.largest_id) if tokenizer else []
         self.notices += report["notices"]
         return report
+
+
+def _load_problems(benchmark: Benchmark, placed: PlacedEngine, config: Mapping[str, Any], longest: int) -> list[str]:
+    """Why an engine could not be timed as the recipe asks.
+
+    `config` is the text model's, and `longest` the tokens in the longest row.
+    """
+    engine, backend, at_once = placed.engine, backend_of(placed.engine), max(benchmark.concurrency)
+    problems = []
+    limit = min(filter(None, [context_of(config), backend.longest_sequence(engine, config)[0]]), default=None)
+    asked = (benchmark.prompt_tokens or 0) + (benchmark.output_tokens or _FEWEST_OUTPUT_TOKENS)
+    if limit and asked > limit:
+        problems.append(
+            f"A timed prompt and its reply would take at least {asked:,} tokens, and {engine.title} has a context of "
+            f"{limit:,}. Lower benchmark.prompt_tokens or benchmark.output_tokens."
+        )
+    if at_once > _MOST_AT_ONCE:
+        problems.append(
+            f"{engine.title} takes at most {_MOST_AT_ONCE:,} requests at once, not {at_once:,}. "
+            "Lower benchmark.concurrency."
+        )
+    tokens = min(asked if benchmark.prompt_tokens else max(asked, longest), limit or 2**63)
+    cached = tokens if backend.queues else at_once * tokens
+    needed = cached * _cache_bytes_per_token(config)
+    machine = placed.benchmark.machine
+    room = machine.memory_gb and machine.memory_gb * 2**30 * (machine.gpus or 1)
+    room = room if placed.benchmark.pool else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if room and needed > room:
+        problems.append(
+            f"Timing {engine.title} on {cached:,} tokens at once needs at least {needed / 2**30:,.1f} GiB of cache, "
+            f"and its machine has {room / 2**30:,.1f}. Lower benchmark.concurrency or benchmark.prompt_tokens."
+        )
+    return problems
+
+
+def _cache_bytes_per_token(config: Mapping[str, Any]) -> int:
+    """The size of one token's keys and values in the layers that see the whole context. 0 if it is not known."""
+    layers = config.get("num_hidden_layers") or config.get("n_layer") or 0
+    layers -= sum(kind != "full_attention" for kind in config.get("layer_types") or ())
+    heads = config.get("num_attention_heads") or config.get("n_head") or 1
+    head = config.get("head_dim") or (config.get("hidden_size") or config.get("n_embd") or 0) // heads
+    shared = 1 if config.get("multi_query") else config.get("num_key_value_heads") or heads
+    return int(2 * layers * shared * head * _LEAST_CACHE_BYTES)

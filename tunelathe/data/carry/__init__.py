@@ -10,16 +10,14 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from tunelathe.data.carry.added import Added, lines_with, read_layout
+from tunelathe.data.carry.columnar import copy_columnar, write_parquet
 from tunelathe.data.carry.delimited import copy_delimited
 from tunelathe.data.column_names import unique_names
 from tunelathe.data.example import RowError
-from tunelathe.data.readers import File, Format, file_format, read_rows
-from tunelathe.data.readers.delimited import find_dialect, parse_records, read_lines
-from tunelathe.data.readers.tables import Cells
-from tunelathe.data.readers.text import decoded
+from tunelathe.data.readers import File, Format, file_format, open_records, read_rows
 from tunelathe.data.rows import source_rows
 from tunelathe.data.values import Repeated
-from tunelathe.data.writers import DELIMITERS, GRID_SUFFIXES, Line, write_grid, write_objects
+from tunelathe.data.writers import DELIMITERS, GRID_SUFFIXES, Line, write_grid, write_json_rows
 from tunelathe.recipe.data import Source
 
 __all__ = ["Added", "carry"]
@@ -35,8 +33,6 @@ def carry(paths: dict[str, Path], source: Source, added: Added, target: Path, su
             if kind in ("delimited", "workbook") and suffix in GRID_SUFFIXES:
                 return _carry_table(stream, file, kind, added, target, suffix)
             if kind == "columnar" and suffix == ".parquet":
-                from tunelathe.data.carry.columnar import copy_columnar
-
                 return copy_columnar(stream, added, target)
             if kind == "json" and suffix == ".json":
                 collections.deque(read_rows(stream, file), maxlen=0)  # its wrapper ends after its last row
@@ -44,7 +40,7 @@ def carry(paths: dict[str, Path], source: Source, added: Added, target: Path, su
 
 
 def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, target: Path, suffix: str) -> None:
-    with _records(stream, file, kind) as records:
+    with open_records(stream, file, kind) as records:
         layout = read_layout(records, file, added)
     if kind == "delimited" and suffix in DELIMITERS and copy_delimited(stream, file, layout, added, target, suffix):
         return None
@@ -54,7 +50,7 @@ def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, targ
         return copy_workbook(stream, file, layout, added, target)
 
     def lines() -> Iterator[Line]:
-        with _records(stream, file, kind) as records:
+        with open_records(stream, file, kind) as records:
             for cells, more in lines_with(records, layout, added):
                 if more:
                     yield Line((cells + [""] * layout.filled_width)[: layout.filled_width], more)
@@ -62,18 +58,6 @@ def _carry_table(stream: IO[bytes], file: File, kind: Format, added: Added, targ
                     yield Line(cells, more)
 
     return write_grid(target, suffix, lines, was_text=kind == "workbook")
-
-
-@contextlib.contextmanager
-def _records(stream: IO[bytes], file: File, kind: Format) -> Iterator[Iterator[Cells]]:
-    if kind == "workbook":
-        from tunelathe.data.readers.workbook import open_sheet
-
-        with open_sheet(stream, file) as (records, _):
-            yield records
-    else:
-        with decoded(stream, file) as (text, head):
-            yield parse_records(read_lines(text, file), find_dialect(head, file), file.name)
 
 
 def _carry_objects(paths: dict[str, Path], file: File, added: Added, target: Path, suffix: str) -> None:
@@ -88,7 +72,18 @@ def _carry_objects(paths: dict[str, Path], file: File, added: Added, target: Pat
         for row, more in given():
             yield {renamed.get(name, name): getattr(cell, "typed", cell) for name, cell in row.items()} | more
 
-    write_objects(target, suffix, rows, added.names, file.wrapper)
+    if suffix in (".jsonl", ".json"):
+        return write_json_rows(target, rows, file.wrapper if suffix == ".json" else None)
+    names = [name for name in dict.fromkeys(name for row in rows() for name in row) if name not in added.names]
+    if suffix == ".parquet":
+        return write_parquet(target, rows, names + added.names)
+
+    def lines() -> Iterator[Line]:
+        yield Line(names, added.names)
+        for row in rows():
+            yield Line([row.get(name) for name in names], [row.get(name) for name in added.names])
+
+    return write_grid(target, suffix, lines)
 
 
 def _as_object(row: Any) -> dict[str, Any]:

@@ -7,27 +7,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tunelathe.data.readers.tables import (
-    HEADER_WITHIN,
-    Cells,
-    Table,
-    filled_rows,
-    find_header,
-    find_table,
-    may_lack_header,
-    table_rows,
-    usual_width,
-)
-from tunelathe.data.readers.text import HEAD_CHARACTERS, LINE_END, File, Row, limited_lines
+from tunelathe.data.readers.tables import HEADER_WITHIN, Cells, filled_rows, find_header, may_lack_header, usual_width
+from tunelathe.data.readers.text import HEAD_CHARACTERS, LINE_END, File, limited_lines
 from tunelathe.data.values import MOST_CHARACTERS, TOO_LONG
 from tunelathe.errors import InputError
 
 _LEAST_SHARE_SPLIT = 0.6
-
-
-def delimited_rows(text: io.TextIOWrapper, head: str, file: File) -> Iterator[Row]:
-    table = find_table(parse_records(read_lines(text, file), find_dialect(head, file), file.name), file)
-    return table_rows(table._replace(rows=_noting_short_rows(table, file)), file, has_separators=True)
 
 
 def read_lines(text: io.TextIOWrapper, file: File) -> Iterator[str | None]:
@@ -40,21 +25,6 @@ def read_lines(text: io.TextIOWrapper, file: File) -> Iterator[str | None]:
         return lines
     end = ends.pop()  # the whole file was converted, the breaks in its cells too
     return (line and line.replace(end, "\n") for line in lines)
-
-
-def _noting_short_rows(table: Table, file: File) -> Iterator[Cells]:
-    width = table.width
-    count = first = 0
-    for line, cells in table.rows:
-        if len(cells) < width:
-            count += 1
-            first = first or line
-        yield line, cells
-    if count:
-        file.notices.append(
-            f"{file.name}: {count} rows have fewer cells than the header, first line {first}. "
-            "The cells that they lack are read as empty."
-        )
 
 
 def find_dialect(head: str, file: File) -> dict[str, Any]:
