@@ -1,6 +1,7 @@
 """What worked in 0.1.0 (commit 1ccd1e4) works today: its commands, Python calls, JSON, deployments and store."""
 
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -13,8 +14,11 @@ from tunelathe.pipeline.deployed import Deployed, InUse, read_deployed
 from tunelathe.store.store import open_store
 
 RELEASED = json.loads(RECORDING.read_bytes())
-GIVEN_UP = {}
-"""What no longer holds, by the words of its row in the changelog."""
+GIVEN_UP = {
+    "Read `timings` or `cached_tokens`": r"serve: (chat|completions) \.timings",
+    "Read llama.cpp's own fields": r"serve: models \.(models|data\[\]\.(meta|aliases|tags))",
+}
+"""A pattern for the facts that no longer hold, by the words of their row in the changelog."""
 
 
 @pytest.fixture
@@ -33,9 +37,11 @@ def test_its_documented_use_gives_all_that_it_gave(tiny_model, prefect, tmp_path
     today = use(tiny_model, prefect.api_url)["facts"]
 
     lost = {
-        (subject, fact) for subject, facts in RELEASED["facts"].items() for fact in set(facts) - set(today[subject])
+        f"{subject} {fact}" for subject, facts in RELEASED["facts"].items() for fact in set(facts) - set(today[subject])
     }
-    assert lost == {each for row in GIVEN_UP.values() for each in row}
+    explained = [set(filter(re.compile(pattern).match, lost)) for pattern in GIVEN_UP.values()]
+    assert all(explained)
+    assert lost == set().union(*explained)
 
 
 @pytest.mark.parametrize("words", GIVEN_UP)

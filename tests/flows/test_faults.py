@@ -32,7 +32,7 @@ long_on_s3 = pytest.mark.parametrize("store_url", ["folder", pytest.param("s3", 
 
 
 @pytest.fixture
-def faulty(tmp_path, tiny_model, prefect, store_url):
+def faulty(tmp_path, tiny_model, local_runner, store_url):
     needs.program("llama-server")
     project, kind = Project(tmp_path / "project", tiny_model, **SETTINGS), store_url.startswith("s3://")
     if kind not in _undisturbed:
@@ -69,7 +69,7 @@ def test_killed(faulty, store_url, tmp_path, stage, number):
 
 @long_on_s3
 @pytest.mark.parametrize("stage", ["finetune", "convert"])
-def test_a_full_disk(faulty, store_url, tmp_path, stage):
+def test_a_full_disk(faulty, prefect, store_url, tmp_path, stage):
     stopped = victim.run(faulty.recipe, store_url, tmp_path / "report", moment(faulty, stage, 1), "full disk")
     assert stopped["error"].startswith("The disk is full")
     assert_whole(faulty, faulty.run(store=store_url), store_url)

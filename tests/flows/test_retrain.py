@@ -2,6 +2,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -103,13 +105,17 @@ def test_until_stops_and_rerun_repeats(project, local_runner):
 
 
 @pytest.mark.slow
-def test_equal_work_gives_equal_digests(tiny_model, tmp_path, prefect):
+def test_equal_work_gives_equal_digests(tiny_model, tmp_path):
+    script = "from tests.support.projects import main, running_locally\nwith running_locally(): main.main()"
     digests = []
     for seed in ("1", "2"):
         folder = tmp_path / f"place-{seed}"
         project = Project(folder, shutil.copytree(tiny_model, folder / "base"))
         environment = os.environ | {"PYTHONHASHSEED": seed, "TUNELATHE_HOME": str(folder / "home")}
-        done = cli("run", project.recipe, "--until", "convert", "--store", folder / "store", "--json", env=environment)
+        arguments = ["run", project.recipe, "--until", "convert", "--store", folder / "store", "--json"]
+        done = subprocess.run(
+            [sys.executable, "-c", script, *arguments], env=environment, capture_output=True, check=True, cwd=ROOT
+        )
         digests.append({name: (step["key"], step["outputs"]) for name, step in steps(json.loads(done.stdout)).items()})
 
     assert list(digests[0]) == ["data", "base", "rows", "tokens", "adapter", "model"]

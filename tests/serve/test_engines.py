@@ -66,7 +66,8 @@ def test_only_the_users_message_gets_the_gates_reply(trained, store, tmp_path, n
 )
 def test_a_run_alone_means_what_its_gate_judged(trained, store, monkeypatch, recipe, verdict, served):
     record = find_run(open_store(), trained.id)
-    record = record.model_copy(update={"recipe": record.recipe | recipe, "gate": verdict})
+    gate = verdict and record.gate.model_copy(update=verdict)
+    record = record.model_copy(update={"recipe": record.recipe | recipe, "gate": gate})
     monkeypatch.setattr("tunelathe.registry.reference.find_run", lambda *_: record)
     assert resolve(open_store(), trained.id).version.title == served
 

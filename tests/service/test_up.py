@@ -27,7 +27,7 @@ def test_up_serves_the_recipe_in_this_folder_and_ctrl_c_stops_everything(project
             environment = os.environ | {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
             assert cli("trigger", "kinds", "--set", "train.epochs=99999", env=environment).returncode == 0
             eventually(
-                lambda: [run for run in json.loads(cli("runs", "--json").stdout)["runs"] if len(run["steps"]) == 3]
+                lambda: [run for run in json.loads(cli("runs", "--json").stdout)["runs"] if len(run["steps"]) == 4]
             )
             processes = psutil.Process(up.pid).children(recursive=True)
             pids = {process.pid for process in processes}  # asking each in turn would fail on one that has just ended

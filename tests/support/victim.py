@@ -1,9 +1,10 @@
 """Runs a recipe in a process of its own that can be killed, or given a full disk, at a chosen moment.
 
 A moment is a stage and a count of what has happened in it: each write to the store, before and after, each file half
-written, and each report of progress.
+written, and each report of progress. It uses Prefect only if the test has a server.
 """
 
+import contextlib
 import errno
 import functools
 import json
@@ -13,7 +14,15 @@ import signal
 from collections import Counter
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["tunelathe.train.finetune", "tunelathe.backends.gguf.writer"])
+_PROCESSES.set_forkserver_preload(
+    [
+        "tunelathe.model_kinds.steps",
+        "tunelathe.train.finetune",
+        "tunelathe.backends.gguf.writer",
+        "transformers.models.llama.modeling_llama",
+        "tests.support.projects",
+    ]
+)
 
 
 def start(recipe, store, report, moment=None, fault="kill"):
@@ -33,6 +42,7 @@ def _run(environment, recipe, store, report, moment, fault):
     os.environ.clear()
     os.environ.update(environment)
     import tunelathe
+    from tests.support.projects import running_locally
     from tunelathe.gate import decision as gate
     from tunelathe.pipeline.run import Observer
     from tunelathe.store import s3, storage
@@ -67,7 +77,8 @@ def _run(environment, recipe, store, report, moment, fault):
     Observer.step_progress = tick
     Observer.step_started = lambda self, stage, name: state.update(stage=stage)
     try:
-        outcome = {"result": tunelathe.run(recipe, store=store)}
+        with contextlib.nullcontext() if "PREFECT_API_URL" in environment else running_locally():
+            outcome = {"result": tunelathe.run(recipe, store=store)}
     except tunelathe.TunelatheError as error:
         outcome = {"error": str(error)}
     report.write_text(json.dumps(outcome | {"moments": counts}))

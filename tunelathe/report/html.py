@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 from collections import Counter
 from collections.abc import Sequence
 from importlib import resources
@@ -17,6 +16,7 @@ from tunelathe.pipeline.records import RunRecord, predictions_of
 from tunelathe.pipeline.result import RunResult
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.report import charts
+from tunelathe.report.data import DataReport
 from tunelathe.report.table import candidate_rows, metric_heading, metrics_of, percent, size_text, verdict
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
@@ -61,7 +61,7 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
     data = changes = mistakes = history = None
     with contextlib.suppress(DamagedStoreError):
         if TOKENIZE in record.done:
-            data = json.loads(store.blobs.read_file(record.digest(DATA_REPORT), "report.json"))
+            data = DataReport.model_validate_json(store.blobs.read_file(record.digest(DATA_REPORT), "report.json"))
         changes = _changes(store, result, metric)
         if predictions := predictions_of(store, record.done.get(StepId(result.subject_of(shipped), "scores"))):
             mistakes = mistakes_in(predictions, metric, list(shipped.labels or ()))
