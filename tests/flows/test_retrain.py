@@ -11,6 +11,7 @@ import pytest
 
 import tunelathe
 from tests.support.cluster import eventually
+from tests.support.needs import ROOT
 from tests.support.projects import Project, cli, command, document, ran, rows, steps, write_jsonl
 from tunelathe.files import file_sha256
 from tunelathe.planning.preview import SAMPLE_ROWS
