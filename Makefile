@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEMO ?= build/demo
-PYTEST = $(VENV)/bin/pytest --dist=loadgroup
+PYTEST = $(VENV)/bin/pytest --dist=loadgroup --no-loadscope-reorder
+IS_SHALLOW = $(filter true,$(shell git rev-parse --is-shallow-repository))
+LONG_SHARE ?= $(if $(IS_SHALLOW),0x$(shell git rev-parse --short HEAD),$(or $(shell git rev-list --count HEAD),0))
 
 .PHONY: demo test test-slow test-long test-faults test-architectures lint install
 
@@ -12,9 +14,10 @@ demo: install
 test: install
 	$(PYTEST) --numprocesses=2 -m "not slow"
 
-# Three, since the two that run clusters spend much of their time waiting.
+# With a fifth of the long tests, so that five commits in a row run them all. A shallow clone goes by the commit's hash.
+# It takes four processes, since those that run clusters spend much of their time waiting.
 test-slow: install
-	$(PYTEST) --numprocesses=3 -m "slow and not long"
+	$(PYTEST) --numprocesses=4 -m slow --long-share=$(LONG_SHARE)
 
 test-long: install
 	$(PYTEST) -m long

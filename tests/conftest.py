@@ -5,11 +5,9 @@ Imports are lazy, so that tests/gpu runs on an image that has none of the pipeli
 
 import gc
 import os
-import runpy
 import shutil
-import sys
 import tempfile
-from unittest import mock
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +16,7 @@ from tunelathe.hardware import gpu
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "TUNELATHE_"))]:
     del os.environ[name]
+STARTUP = Path(__file__).parent / "support" / "startup"
 PREFECT_HOME = tempfile.mkdtemp(prefix="prefect-")
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -26,6 +25,7 @@ os.environ |= {
     "PREFECT_HOME": PREFECT_HOME,
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
     "OMP_NUM_THREADS": "1",  # tiny models gain nothing from threads, and tests run side by side
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")])),
 }
 configure_libraries()
 collect_garbage_rarely()
@@ -38,7 +38,9 @@ def pytest_unconfigure():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long-share", type=int, metavar="N", help="Of the long tests, run only the Nth fifth.")
+    parser.addoption(
+        "--long-share", type=lambda text: int(text, 0), metavar="N", help="Of the long tests, run only the Nth fifth."
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -53,6 +55,8 @@ def pytest_collection_modifyitems(config, items):
         shared = [name for name in SHARED_FIXTURES if name in item.fixturenames]
         if shared and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(shared[0]))
+    # Groups start first, so that the tests which wait on servers overlap with those that compute.
+    items.sort(key=lambda item: not item.get_closest_marker("xdist_group"))
 
 
 @pytest.fixture(autouse=True)
@@ -91,14 +95,9 @@ def project(tmp_path, tiny_model):
 
 @pytest.fixture(scope="module")
 def builder_in_this_process():
-    """Starting the ONNX builder takes far longer than building a tiny model. The conformance tests do start it."""
+    from tests.support.projects import building_here
 
-    def run(command, **_):
-        with mock.patch.object(sys, "argv", list(map(str, command[3:]))):
-            runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
-        return mock.MagicMock()
-
-    with mock.patch("tunelathe.backends.onnx.Program", run):
+    with building_here():
         yield
 
 
@@ -146,7 +145,7 @@ def cluster(tmp_path_factory, s3_server, tiny_model):
 
 
 @pytest.fixture
-def prefect(prefect_server, monkeypatch):
+def prefect(prefect_server, builder_in_this_process, monkeypatch):
     """Makes runs use the shared server instead of starting an embedded one each."""
     monkeypatch.setenv("PREFECT_API_URL", prefect_server.api_url)
     return prefect_server

@@ -90,7 +90,7 @@ def examples(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_quick_start_as_written(tmp_path, monkeypatch, tiny_model, prefect):
+def test_the_quick_start_as_written(tmp_path, monkeypatch, tiny_model, local_runner):
     page = ROOT / "docs" / "quick-start.md"
     monkeypatch.chdir(tmp_path)
     for arguments in commands("".join(blocks(page, "sh"))):
@@ -142,14 +142,21 @@ def test_the_tool_calling_example(examples, tmp_path, local_runner):
     templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     random_model(max_position_embeddings=2048).save_pretrained(tmp_path / "model")
     save_tokenizer(tmp_path / "model", (templates / "qwen2_5.jinja").read_text())
-    result = document("run", examples / "tool-calling", "--set", f"model={tmp_path / 'model'}")
+    # A random model can only learn calls by heart, so it is scored on its own few rows.
+    settings = [
+        f"model={tmp_path / 'model'}",
+        "data.train.max_samples=2",
+        "data.eval={source: calls.jsonl, max_samples: 2}",
+    ]
+    settings += ["train={method: full, epochs: 120, learning_rate: 5e-3}", "benchmark.max_new_tokens=128"]
+    result = document("run", examples / "tool-calling", *(f"--set={each}" for each in settings))
     assert steps(result)["tokens"]["metrics"]["rejected_rows"] == 0
-    assert result["tuned"]["quality"]["tool_call"] is not None
+    assert (result["base"]["quality"]["tool_call"], result["tuned"]["quality"]["tool_call"]) == (0, 1)
 
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_the_feedback_loop_example_on_its_real_model(examples, prefect, monkeypatch):
+def test_the_feedback_loop_example_on_its_real_model(examples, local_runner, monkeypatch):
     needs.hub_file("model.safetensors")
     monkeypatch.chdir(examples / "feedback-loop")
     train, serve, retrain = commands(Path("recipe.yaml").read_text())

@@ -21,6 +21,8 @@ from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import ENGINE_TYPES, Gguf, Onnx, TensorRtLlm
 from tunelathe.work.kinds import Fidelity, Generate, Load, Quality, Speed
 
+pytestmark = pytest.mark.usefixtures("builder_in_this_process")
+
 ENGINES = {
     "onnx": (Onnx(quantization="none"), None),
     "onnx-w8a8": (Onnx(quantization="w8a8"), None),

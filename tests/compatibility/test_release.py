@@ -16,6 +16,7 @@ from tunelathe.store.store import open_store
 RELEASED = json.loads(RECORDING.read_bytes())
 GIVEN_UP = {
     "Read `timings` or `cached_tokens`": r"serve: (chat|completions) \.timings",
+    "such as `/slots`": "serve: the engine's slots status 200",
     "Read llama.cpp's own fields": r"serve: models \.(models|data\[\]\.(meta|aliases|tags))",
 }
 """A pattern for the facts that no longer hold, by the words of their row in the changelog."""

@@ -105,7 +105,7 @@ def test_the_text_model_alone_computes_what_its_wrapper_does(name, tmp_path):
     [(name, Gguf(quantization="f16")) for name in ("gemma3", "mistral3")]
     + [(name, Onnx(quantization="none")) for name in ("gemma3", "mistral3", "qwen3_5")],
 )
-def test_a_wrappers_text_model_is_built(name, engine, tmp_path):
+def test_a_wrappers_text_model_is_built(name, engine, tmp_path, builder_in_this_process):
     if engine.backend == "gguf":
         needs.program("llama-server")
     base = wrapper(name, tmp_path / "base")

@@ -36,7 +36,7 @@ def test_the_nightly_example_retrains_and_promotes_with_a_tiny_model_and_onnx(cl
     assert (steps(result)["adapter"]["pool"], result["gate"]["promoted"]) == ("gpus", True)
 
 
-def test_a_teacher_answers_and_candidates_train_side_by_side_on_the_pool(cluster, tiny_model, tmp_path, prefect):
+def test_a_teacher_answers_and_candidates_train_side_by_side_on_the_pool(cluster, tiny_model, tmp_path, local_runner):
     project = Project(tmp_path / "taught", tiny_model, benchmark={"score_base": False, "concurrency": []})
     teacher = tmp_path / "teacher"
     tunelathe.export(project.run()["run"], "model", teacher)

@@ -18,7 +18,7 @@ from tests.support.projects import Project, cli, ran, rows, steps, write_jsonl
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
 
-def test_an_api_run_trains_on_the_gpu_pool_and_equals_a_local_run(cluster, tmp_path, tiny_model, prefect):
+def test_an_api_run_trains_on_the_gpu_pool_and_equals_a_local_run(cluster, tmp_path, tiny_model, local_runner):
     flow_run = cluster.start({"train": {"seed": 1}}, key="first")
     assert cluster.start({"train": {"seed": 2}}, key="first") == flow_run
     local = Project(tmp_path / "local", tiny_model, **UNSCORED).run({"train.seed": 1})

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,17 @@ class Project:
         return tunelathe.run(self.recipe, overrides=overrides, **options)
 
 
+def building_here():
+    """Runs ONNX's builder in this process, since it is slow to start. Tests of the real program do start it."""
+
+    def run(command, **_):
+        with mock.patch.object(sys, "argv", list(map(str, command[3:]))):
+            runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+        return mock.MagicMock()
+
+    return mock.patch("tunelathe.backends.onnx.Program", run)
+
+
 @contextlib.contextmanager
 def running_locally():
     """Makes the runs of this process do their steps with `LocalRunner`, so that no Prefect server starts."""
@@ -58,7 +70,11 @@ def running_locally():
         finally:
             store_report(run.store, run.record)
 
-    with mock.patch("tunelathe.flows.launch.launch", launch), mock.patch("tunelathe.api.EmbeddedServer"):
+    with (
+        mock.patch("tunelathe.flows.launch.launch", launch),
+        mock.patch("tunelathe.api.EmbeddedServer"),
+        building_here(),
+    ):
         yield
 
 

@@ -15,7 +15,7 @@ from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.privacy import FEWEST_SHARING_ROWS
 
 SHAREABLE = "holds_no_rows"
-"""The key that marks a file which keeps to this rule. Those of release 0.1 did not."""
+"""The key that marks a file which keeps to this rule. Those of 0.1.0 did not."""
 _LONGEST_LABEL = 80
 _LEAST_LABELLED_SHARE = 0.8
 _LEAST_KEY_SHARE = 0.05  # rarer keys may be data, such as people's names
