@@ -12,7 +12,7 @@ demo: install
 	@$(VENV)/bin/tunelathe run $(DEMO)/recipe.yaml
 
 test: install
-	$(PYTEST) --numprocesses=2 -m "not slow"
+	$(PYTEST) --numprocesses=3 -m "not slow"
 
 # With a fifth of the long tests, so that five commits in a row run them all. A shallow clone goes by the commit's hash.
 # It takes four processes, since those that run clusters spend much of their time waiting.

@@ -145,7 +145,7 @@ def cluster(tmp_path_factory, s3_server, tiny_model):
 
 
 @pytest.fixture
-def prefect(prefect_server, builder_in_this_process, monkeypatch):
+def prefect(prefect_server, monkeypatch):
     """Makes runs use the shared server instead of starting an embedded one each."""
     monkeypatch.setenv("PREFECT_API_URL", prefect_server.api_url)
     return prefect_server

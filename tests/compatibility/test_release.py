@@ -31,7 +31,7 @@ def released_store(tmp_path):
 
 
 @pytest.mark.slow
-def test_its_documented_use_gives_all_that_it_gave(tiny_model, prefect, tmp_path, monkeypatch):
+def test_its_documented_use_gives_all_that_it_gave(tiny_model, prefect, builder_in_this_process, tmp_path, monkeypatch):
     needs.program("llama-server")
     monkeypatch.chdir(tmp_path)
 
