@@ -1,6 +1,5 @@
 """What the store remembers of runs. Settings are kept as plain JSON, so that old records always open."""
 
-import contextlib
 import functools
 import itertools
 import json
@@ -12,7 +11,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from tunelathe.data.predictions import PREDICTIONS
 from tunelathe.environment import now
-from tunelathe.errors import DamagedStoreError, InputError, describe, suggestion
+from tunelathe.errors import InputError, describe, suggestion
 from tunelathe.files import canonical_json, sha256
 from tunelathe.metrics.prediction import Prediction
 from tunelathe.model_kinds import ModelKind, kind_of
@@ -159,9 +158,7 @@ class LatestKeys(Record):
 
 
 def latest_keys(store: Store, name: str) -> LatestKeys:
-    with contextlib.suppress(DamagedStoreError):
-        return store.read(LatestKeys, latest_keys_file(name)) or LatestKeys()
-    return LatestKeys()
+    return store.read_if_whole(LatestKeys, latest_keys_file(name)) or LatestKeys()
 
 
 def latest_keys_file(name: str) -> str:
@@ -230,21 +227,16 @@ def _by_flow_run(store: Store, ids: list[str], reference: str) -> RunRecord | No
     """The newest run whose flow run has that id or name in Prefect."""
     with ThreadPoolExecutor(8) as pool:
         for start in range(0, len(ids), _RECORDS_AT_ONCE):
-            for record in pool.map(functools.partial(_if_whole, store), ids[start : start + _RECORDS_AT_ONCE]):
+            files = map(run_file, ids[start : start + _RECORDS_AT_ONCE])
+            for record in pool.map(functools.partial(store.read_if_whole, RunRecord), files):
                 if record and reference in (record.flow_run, record.flow_run_name):
                     return record
     return None
 
 
-def _if_whole(store: Store, run_id: str) -> RunRecord | None:
-    with contextlib.suppress(DamagedStoreError):
-        return store.read(RunRecord, run_file(run_id))
-    return None
-
-
 def made_by(store: Store, version: Version) -> RunRecord | None:
     """The record of the run that made a version, unless it was imported or the record is damaged."""
-    return _if_whole(store, version.run) if version.run else None
+    return store.read_if_whole(RunRecord, run_file(version.run)) if version.run else None
 
 
 def predictions_of(store: Store, step: StepRecord | None) -> list[Prediction]:

@@ -65,10 +65,8 @@ class StoredAnswers:
             list(pool.map(self._pack_folder, self._unpacked))
 
     def _single(self, name: str) -> dict[str, Any] | None:
-        with contextlib.suppress(DamagedStoreError):  # it is asked again
-            stored = self._store.read(StoredAnswer, name)
-            return stored.answer if stored else None
-        return None
+        stored = self._store.read_if_whole(StoredAnswer, name)  # a damaged one is asked again
+        return stored.answer if stored else None
 
     def _from_pack(self, key: str) -> dict[str, Any] | None:
         folder = _folder(key)

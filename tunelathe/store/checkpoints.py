@@ -56,10 +56,10 @@ class StoredCheckpoints:
     def clear_other_runs(self) -> None:
         """Remove other runs' checkpoints, to start afresh. A second try of the same run still continues."""
         for name in self._records():
-            with contextlib.suppress(DamagedStoreError):  # `load` says so
-                if (record := self._store.read(Checkpoint, f"{self._folder}/{name}")) and record.run != self._run:
-                    return self.clear()
-        return None
+            record = self._store.read_if_whole(Checkpoint, f"{self._folder}/{name}")  # `load` tells of a damaged one
+            if record and record.run != self._run:
+                self.clear()
+                return
 
     def _save(self, step: int, folder: Path) -> None:
         node, files = self._node, files_under(folder)

@@ -181,10 +181,7 @@ def last_change(store: Store, name: str) -> int:
 
 def read_log(store: Store, name: str) -> Log:
     check_names(name)
-    log = None
-    with contextlib.suppress(DamagedStoreError):
-        log = store.read(Log, summary_file(name))
-    log = log or Log(name=name)
+    log = store.read_if_whole(Log, summary_file(name)) or Log(name=name)
     wanted = [change_file(name, number + 1) for number in range(len(log.changes), last_change(store, name))]
     found = store.read_all(Change, wanted)
     if lost := [file for file in wanted if file not in found]:

@@ -70,6 +70,12 @@ class Store:
         except (ValueError, KeyError, TypeError, pydantic.ValidationError) as error:
             raise DamagedStoreError(f"{self.url}/{name} is damaged. Run `tunelathe verify --repair`.") from error
 
+    def read_if_whole(self, kind: type[R], name: str) -> R | None:
+        """Read a record that the caller can do without, so that a damaged one counts as absent."""
+        with contextlib.suppress(DamagedStoreError):
+            return self.read(kind, name)
+        return None
+
     def read_all(self, kind: type[R], names: Iterable[str]) -> dict[str, R]:
         """Read the records that exist, by name."""
         with ThreadPoolExecutor(8) as pool:

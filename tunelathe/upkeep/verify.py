@@ -105,10 +105,7 @@ class Verification:
         for index in range(max(len(summary.changes), registry.last_change(store, name))):
             file = registry.change_file(name, index + 1)
             self.records += 1
-            try:
-                change = store.read(registry.Change, file)
-            except DamagedStoreError:
-                change = None
+            change = store.read_if_whole(registry.Change, file)
             if change is None and index >= len(summary.changes):
                 self.damaged.append(Damage(file, "is damaged or missing", False, "Bring it back from a backup."))
                 return log
