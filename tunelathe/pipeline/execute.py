@@ -81,9 +81,7 @@ def execute(request: Request, store: Store, progress: OnProgress) -> Manifest:
 
 def assist(request: Request, store: Store, progress: OnProgress, log: Callable[[str], None]) -> list[str]:
     """Do the share of a node other than the first, which stores nothing but checkpoints. Returns its notices."""
-    notices: list[str] = []
-    checkpoints = StoredCheckpoints(store, request.key, notices, request.run, request.node)
-    with _gang(request, store) as peers, _work_done(request, store, progress, log, checkpoints, notices, peers):
+    with _gang(request, store) as peers, _work_done(request, store, progress, log, peers) as (_, notices):
         return notices
 
 
@@ -123,11 +121,10 @@ def _perform(
     request: Request, store: Store, progress: OnProgress, log: Callable[[str], None], peers: Gang | None
 ) -> Manifest:
     start = time.perf_counter()
-    notices: list[str] = []
-    checkpoints = StoredCheckpoints(store, request.key, notices, request.run, request.node)
+    checkpoints = StoredCheckpoints(store, request.key, notices=[], run=request.run)  # only to clear them
     if request.rerun:
         checkpoints.clear_other_runs()
-    with _work_done(request, store, progress, log, checkpoints, notices, peers) as result:
+    with _work_done(request, store, progress, log, peers) as (result, notices):
         progress(Progress("storing"))
         with apart_from_gc(store):
             manifest = Manifest(
@@ -148,15 +145,11 @@ def _perform(
 
 @contextlib.contextmanager
 def _work_done(
-    request: Request,
-    store: Store,
-    progress: OnProgress,
-    log: Callable[[str], None],
-    checkpoints: StoredCheckpoints,
-    notices: list[str],
-    peers: Gang | None,
-) -> Iterator[Result]:
-    """Bring a step's inputs and do its work. The result's folders last until the block ends."""
+    request: Request, store: Store, progress: OnProgress, log: Callable[[str], None], peers: Gang | None
+) -> Iterator[tuple[Result, list[str]]]:
+    """Bring a step's inputs, do its work, and give its result and notices. The folders last until the block ends."""
+    notices: list[str] = []
+    checkpoints = StoredCheckpoints(store, request.key, notices, request.run, request.node)
     configure_libraries()
     with scratch_folder() as scratch, _warnings_to(log), _memory_released():
         progress(Progress("loading"))
@@ -171,7 +164,7 @@ def _work_done(
         with handling_rows() if request.work.handles_text else contextlib.nullcontext():
             result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)
         answers.pack()
-        yield result
+        yield result, notices
 
 
 @contextlib.contextmanager
