@@ -18,6 +18,9 @@ class Runner(Protocol):
     def perform(self, step: Step) -> None:
         """Do a step, from `Run.start` to `Run.succeed`."""
 
+    def judge(self) -> None:
+        """Apply the gate."""
+
     def is_being_cancelled(self) -> bool:
         """Whether a signal means that the run is cancelled, rather than killed and about to be tried again."""
 

@@ -5,7 +5,6 @@ import functools
 import secrets
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from typing import Protocol
 
 from tunelathe.environment import now
 from tunelathe.errors import DamagedStoreError, InputError, TransientError, TunelatheError
@@ -24,11 +23,6 @@ from tunelathe.site.access import Access
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
 from tunelathe.work.step import MERGE, Step
-
-
-class JudgingRunner(Runner, Protocol):
-    def judge(self) -> None:
-        """Apply the gate."""
 
 
 class LocalRunner:
@@ -101,7 +95,7 @@ def resume(run_id: str, site: Site, store: Store) -> Run | None:
     return Run(site, store, record, Observer())
 
 
-def drive(run: Run, runner: JudgingRunner | None, *, may_judge: bool = True) -> bool:
+def drive(run: Run, runner: Runner | None, *, may_judge: bool = True) -> bool:
     """Do a run's steps, score the incumbents, and apply the gate. Returns whether the run came to its end.
 
     Without a runner it goes only as far as stored results take it, and to the verdict only if it `may_judge`.

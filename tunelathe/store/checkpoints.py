@@ -9,7 +9,7 @@ from pathlib import Path
 from tunelathe.errors import DamagedStoreError, TunelatheError, describe
 from tunelathe.files import file_sha256, files_under
 from tunelathe.store.store import Record, Store
-from tunelathe.work.base import Node
+from tunelathe.work.base import Checkpoints, Node
 
 _KEPT = 2  # the last, and one to fall back on if that is damaged
 
@@ -22,7 +22,7 @@ class Checkpoint(Record):
     """Each node after the first stores its own files, and then a record of them as NAME.RANK."""
 
 
-class StoredCheckpoints:
+class StoredCheckpoints(Checkpoints):
     """A step's checkpoints, filed under its key, so that none outlives a change to what it was made from."""
 
     def __init__(

@@ -31,19 +31,14 @@ class Result:
     metrics: dict[str, Any] = field(default_factory=dict)
 
 
-class Checkpoints(Protocol):
+class Checkpoints:
+    """Where a step keeps what it would continue from. This one keeps nothing."""
+
     def save(self, step: int, folder: Path) -> None:
         """Keep a copy of a folder of files, whole or not at all."""
 
     def load(self, target: Path) -> bool:
         """Fill `target` with the last whole one, if there is any."""
-
-
-class NoCheckpoints:
-    def save(self, step: int, folder: Path) -> None:
-        pass
-
-    def load(self, target: Path) -> bool:
         return False
 
 
@@ -89,7 +84,7 @@ class Context:
     machine: Machine = field(default_factory=Machine)
     """What the site file says of the machine that this step is on."""
     access: Access = field(default_factory=Access)
-    checkpoints: Checkpoints = field(default_factory=NoCheckpoints)
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
     notices: list[str] = field(default_factory=list)
     """What the user should know. Stored with the step, and shown again whenever it is reused."""
     peers: Peers | None = None
