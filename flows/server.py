@@ -10,7 +10,6 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
 
 import httpx
 
@@ -72,24 +71,18 @@ def lasting_server(port: int, password: str | None) -> Server:
     )
 
 
-class EmbeddedServer:
+class EmbeddedServer(ExitStack):
     """A server for one run, started on demand. It has no UI and no schedules, and is closed to other users."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.password = f"tunelathe:{secrets.token_urlsafe()}"
         self._server: Server | None = None
-        self._stack = ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def start(self) -> Server:
         """Start it unless it has been, without waiting for it to come up."""
         if self._server is None:
             settings = {"PREFECT_SERVER_API_AUTH_STRING": self.password}
-            folder = self._stack.enter_context(scratch_folder())
-            self._server = self._stack.enter_context(Server(folder, settings, is_embedded=True))
+            folder = self.enter_context(scratch_folder())
+            self._server = self.enter_context(Server(folder, settings, is_embedded=True))
         return self._server

@@ -55,8 +55,6 @@ def _cpu_model() -> str:
 
 
 def _output_of(program: str, *arguments: str) -> str:
-    if not shutil.which(program):
-        return ""
     try:
         return subprocess.run(
             [program, *arguments], capture_output=True, text=True, timeout=30, check=True

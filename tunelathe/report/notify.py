@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from tunelathe.errors import InputError
@@ -62,11 +62,8 @@ def _unlogged() -> Iterator[None]:
     def refuse(_: logging.LogRecord) -> bool:
         return False
 
-    loggers = [logging.getLogger(name) for name in _LOGGERS_OF_ADDRESSES]
-    for logger in loggers:
-        logger.addFilter(refuse)
-    try:
+    with ExitStack() as filters:
+        for logger in map(logging.getLogger, _LOGGERS_OF_ADDRESSES):
+            logger.addFilter(refuse)
+            filters.callback(logger.removeFilter, refuse)
         yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(refuse)

@@ -25,22 +25,19 @@ def gathering(store: Store, gang: str) -> Lease:
     return Lease(store, f"gathering.{gang}", seconds=_LEASE_SECONDS)
 
 
-class Gang:
+class Gang(contextlib.ExitStack):
     """One node's view of the others. The first watches them all, and they watch the first."""
 
     def __init__(self, store: Store, node: Node, key: str, run: str | None) -> None:
+        super().__init__()
         self.node, self._store = node, store
         self._watched = [0] if node.rank else list(range(1, node.count))
         self._checkpoints, self._shrink = f"checkpoints/{key}", f"shrink.{run}."
-        self._leases = contextlib.ExitStack()
         self._missed_since: float | None = None
 
     def __enter__(self) -> Self:
         self._hold("node")
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._leases.close()
 
     def meet(self, address: str, starting_point: str) -> str:
         if self.node.rank:
@@ -81,7 +78,7 @@ class Gang:
 
     def _hold(self, kind: str, note: str = "") -> None:
         name = f"{kind}.{self.node.gang}.{self.node.rank}"
-        self._leases.enter_context(Lease(self._store, name, seconds=_LEASE_SECONDS, note=note))
+        self.enter_context(Lease(self._store, name, seconds=_LEASE_SECONDS, note=note))
 
     def _holder(self, kind: str, rank: int) -> Holder | None:
         return live_holder(self._store, f"{kind}.{self.node.gang}.{rank}")
