@@ -18,7 +18,7 @@ from tunelathe.privacy import outline
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.load import apply_overrides, load_recipe
 from tunelathe.registry.defaults import defaults_of, write_defaults
-from tunelathe.registry.reference import checked_out, loaded, resolve
+from tunelathe.registry.reference import loaded, resolve
 from tunelathe.registry.versions import kind_of_version
 from tunelathe.report.html import report_file
 from tunelathe.report.message import failure_message, verdict_message
@@ -31,7 +31,7 @@ from tunelathe.runs.evaluation import Evaluation, Evaluator
 from tunelathe.runs.export import export_files, located_result
 from tunelathe.runs.predicting import begin_predicting, checked_output, write_predictions
 from tunelathe.site.model import load_site
-from tunelathe.store.scratch import full_disk_explained
+from tunelathe.store.scratch import full_disk_explained, scratch_folder
 from tunelathe.store.store import Store, open_store
 from tunelathe.work.base import STAGES
 
@@ -100,10 +100,10 @@ def load_model(
     configure_libraries()
     from transformers import PreTrainedTokenizerFast
 
-    settings = load_site(site)
-    opened = open_store(store, settings)
+    opened = open_store(store, load_site(site))
     resolved = resolve(opened, f"{reference.partition('/')[0]}/model")
-    with checked_out(opened, resolved, settings) as (folder, _):
+    with scratch_folder() as scratch:
+        folder = opened.blobs.get_folder(resolved.version.digest, scratch / "files")
         if resolved.version.run:
             write_defaults(folder, resolved.version, defaults_of(opened, resolved.version))
         return kind_of_version(opened, resolved.version).load(folder), PreTrainedTokenizerFast.from_pretrained(folder)

@@ -80,20 +80,15 @@ def _part_of(version: Version, name: str, owner: str) -> Version:
 
 
 @contextlib.contextmanager
-def checked_out(store: Store, resolved: ResolvedReference, site: Site) -> Iterator[tuple[Path, Context]]:
-    with scratch_folder() as scratch:
-        folder = store.blobs.get_folder(resolved.version.digest, scratch / "files")
-        yield folder, Context(scratch, machine=this_machine(site.tools))
-
-
-@contextlib.contextmanager
 def checkout_of(store: Store, resolved: ResolvedReference, site: Site) -> Iterator[Checkout]:
     """Bring a version to this machine, with its defaults, until the block ends."""
     require_replies(store, resolved)
     defaults = defaults_of(store, resolved.version)
     name = resolved.model_name
     system_prompts = system_prompts_of(store, name, resolved.version, defaults) if name else None
-    with checked_out(store, resolved, site) as (folder, context):
+    with scratch_folder() as scratch:
+        folder = store.blobs.get_folder(resolved.version.digest, scratch / "files")
+        context = Context(scratch, machine=this_machine(site.tools))
         yield Checkout(resolved, folder, context, defaults, system_prompts)
 
 
