@@ -17,13 +17,19 @@ _FLUSH_SECONDS = 10
 def launch(run: Run, embedded: EmbeddedServer) -> None:
     # Read once, when Prefect is imported. Its logs still reach the server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    if (pools := run.pools_needed()) and not os.environ.get("PREFECT_API_URL"):
+    run.observer.activity("Starting Prefect")
+    if os.environ.get("PREFECT_API_URL"):
+        from tunelathe.flows.client import connect
+
+        server: contextlib.AbstractContextManager[object] = connect()
+    elif pools := run.pools_needed():
         raise InputError(
             f"The site sends steps to the pool {pools[0]}, which takes a Prefect server. "
             "Set PREFECT_API_URL, or leave the site out to run everything here."
         )
-    run.observer.activity("Starting Prefect")
-    with _given_server() if os.environ.get("PREFECT_API_URL") else _embedded_server(run, embedded):
+    else:
+        server = _embedded_server(run, embedded)
+    with server:
         from tunelathe.flows.evaluate import evaluate
         from tunelathe.flows.lifecycle import begun_run
         from tunelathe.flows.retrain import retrain
@@ -41,14 +47,6 @@ def launch(run: Run, embedded: EmbeddedServer) -> None:
         finally:
             begun_run.reset(token)
             _flush()
-
-
-@contextmanager
-def _given_server() -> Iterator[None]:
-    from tunelathe.flows.client import connect
-
-    with connect():
-        yield
 
 
 @contextmanager

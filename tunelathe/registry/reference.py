@@ -93,9 +93,7 @@ def checkout_of(store: Store, resolved: ResolvedReference, site: Site) -> Iterat
 
 
 @contextlib.contextmanager
-def loaded(
-    store: Store, resolved: ResolvedReference, site: Site, capacity: Capacity | None = None
-) -> Iterator[LocalChatModel]:
+def loaded(store: Store, resolved: ResolvedReference, site: Site) -> Iterator[LocalChatModel]:
     """Load a version with its defaults."""
-    with checkout_of(store, resolved, site) as checkout, checkout.open(capacity or Capacity()) as chat:
+    with checkout_of(store, resolved, site) as checkout, checkout.open(Capacity()) as chat:
         yield chat

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pydantic
 from pydantic import BaseModel
 
 from tunelathe.environment import home
@@ -67,7 +66,7 @@ class Store:
             if (checked := _CHECKED.fullmatch(content)) and checked[1].decode() != sha256(checked[2]):
                 raise ValueError("its checksum differs")
             return kind.model_validate(values)
-        except (ValueError, KeyError, TypeError, pydantic.ValidationError) as error:
+        except (ValueError, KeyError, TypeError) as error:  # pydantic's is a ValueError
             raise DamagedStoreError(f"{self.url}/{name} is damaged. Run `tunelathe verify --repair`.") from error
 
     def read_if_whole(self, kind: type[R], name: str) -> R | None:
