@@ -1,1 +1,1 @@
-"""Views of a run for the terminal, Markdown, JSON and HTML, all made from `summary.summarize`."""
+"""Views of a run for the terminal, Markdown, JSON and HTML, all made from its `RunResult`."""
