@@ -16,11 +16,10 @@ from tests.support.serving import Api
 from tests.support.templates import described_model, template
 from tunelathe.data.defaults import Defaults
 from tunelathe.inference.chat import LocalChatModel
-from tunelathe.inference.session import BatchSession
+from tunelathe.inference.session import BatchSession, Capacity
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.registry.defaults import system_prompts_of
 from tunelathe.serve import app
-from tunelathe.serve.served import Size
 from tunelathe.store.registry import Version, update
 from tunelathe.store.store import open_store
 
@@ -57,7 +56,7 @@ def scripted(tmp_path, tiny_model):
         register(store, "kinds", number, system)
     register(store, "moods", 1)
 
-    def start(name="qwen3", *, log=None, waiting=8, labels=(), size=Size(), **defaults):  # noqa: B008
+    def start(name="qwen3", *, log=None, waiting=8, labels=(), size=Capacity(), **defaults):  # noqa: B008
         tokenizer = ChatTokenizer(described_model(tmp_path / name, tiny_model, template(name)))
         chat, ready, servers = LocalChatModel(Scripted(tokenizer), tokenizer), queue.Queue(), []
         chat.defaults = Defaults(**defaults)

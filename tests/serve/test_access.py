@@ -10,8 +10,8 @@ import pytest
 
 from tests.support.serving import Api, eventually
 from tunelathe.errors import InputError
+from tunelathe.inference.session import Capacity
 from tunelathe.serve import app
-from tunelathe.serve.served import Size
 
 PAGE = {"origin": "https://page.example"}
 
@@ -54,7 +54,7 @@ def test_a_server_that_would_be_open_does_not_start(monkeypatch, host, variables
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=words):
-        app.serve(None, None, "latest", host, 0, log=None, queue=1, size=Size(), on_ready=None)
+        app.serve(None, None, "latest", host, 0, log=None, queue=1, size=Capacity(), on_ready=None)
 
 
 @pytest.fixture

@@ -13,9 +13,8 @@ import pytest
 from tests.support.serving import eventually, user
 from tests.support.templates import calling, tool
 from tunelathe import Engine, InputError
-from tunelathe.inference.session import GREEDY, Sampling
+from tunelathe.inference.session import GREEDY, Capacity, Sampling
 from tunelathe.serve.guard import MOST_BODY_BYTES
-from tunelathe.serve.served import Size
 
 TOOLS = [tool("weather", city="string", days="integer")]
 CALL = {"name": "weather", "arguments": {"city": "Zürich", "days": 2}}
@@ -236,7 +235,7 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenized(scripted, monke
 
 
 def test_the_context_can_be_lowered(scripted):
-    api = scripted(size=Size(context=80))
+    api = scripted(size=Capacity(tokens=80))
     api.model.script = "7" * 100
     assert api.ask("Hi").usage.total_tokens == 80
     assert "context holds 80" in api.post("7" * 80).json()["error"]["message"]

@@ -91,8 +91,8 @@ def serve(
     as_json: options.Json = False,
 ) -> None:
     """Serve an engine or a tuned model through OpenAI's API. An alias is followed as it moves."""
+    from tunelathe.inference.session import Capacity
     from tunelathe.serve import app
-    from tunelathe.serve.served import Size
     from tunelathe.site.model import load_site
 
     def announce(served: str, url: str) -> None:
@@ -106,7 +106,7 @@ def serve(
     _stop_gently_on_signals()
     with contextlib.suppress(KeyboardInterrupt):
         opened = options.opened(store, site)
-        size = Size(slots, context)
+        size = Capacity(slots, context)
         app.serve(opened, load_site(site), reference, host, port, log=log, queue=queue, size=size, on_ready=announce)
 
 

@@ -31,7 +31,7 @@ _KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict:
 
 def refuse_constant(constant: str) -> NoReturn:
     """A JSON decoder's `parse_constant` that takes neither NaN nor Infinity."""
-    raise ValueError(constant)
+    raise ValueError(f"it holds {constant}")
 
 
 _JSON = json.JSONDecoder(strict=False, parse_constant=refuse_constant)

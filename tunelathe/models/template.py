@@ -98,7 +98,7 @@ class ChatTemplate:
         except TemplateRefusal:
             if not calls:
                 raise
-        return self._run(list(map(_with_text_arguments, turns)), prompt, tools, options)
+        return self._run(list(map(with_text_arguments, turns)), prompt, tools, options)
 
     def respell(self, messages: Turns, tools: Turns | None) -> tuple[Turns, Turns | None]:
         """A conversation's turns and tools, as this template reads them."""
@@ -193,7 +193,7 @@ def _arguments(call: Mapping[str, Any]) -> Any:
     return call.get("function", call).get("arguments")
 
 
-def _with_text_arguments(turn: Mapping[str, Any]) -> Mapping[str, Any]:
+def with_text_arguments(turn: Mapping[str, Any]) -> Mapping[str, Any]:
     def spelt(call: Mapping[str, Any]) -> Mapping[str, Any]:
         if "function" not in call or isinstance(_arguments(call), str):
             return call

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 
 from tunelathe.backends.server import url_of
+from tunelathe.inference.session import Capacity
 from tunelathe.process import check_port, listen
 from tunelathe.serve.connections import HttpServer
 from tunelathe.serve.follower import Follower
@@ -13,7 +14,6 @@ from tunelathe.serve.keys import Keys
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.request_log import RequestLog
 from tunelathe.serve.routes import Routes
-from tunelathe.serve.served import Size
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
 
@@ -27,7 +27,7 @@ def serve(
     *,
     log: str | None,
     queue: int,
-    size: Size,
+    size: Capacity,
     on_ready: Callable[[str, str], None],
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish the requests under way. `on_ready` gets what is served, and where."""

@@ -1,10 +1,11 @@
 """Reads the JSON body of a request, and writes the parts that every kind of reply shares."""
 
 import json
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from tunelathe.data.call_syntax import refuse_constant
 from tunelathe.data.values import TOO_DEEP, is_too_deep
 from tunelathe.inference.conversation import SystemMark
 from tunelathe.serve.errors import ApiError
@@ -19,12 +20,8 @@ M = TypeVar("M", bound=BaseModel)
 
 def read_object(body: bytes) -> Json:
     """A body's JSON object, without the keys that are null."""
-
-    def refuse(name: str) -> NoReturn:
-        raise ValueError(f"it holds {name}")
-
     try:
-        values = json.loads(body, parse_constant=refuse)
+        values = json.loads(body, parse_constant=refuse_constant)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     except RecursionError:

@@ -6,7 +6,6 @@ Any other, such as llama-server's /slots, could tell one client about another's 
 import json
 from typing import Any
 
-from tunelathe.data.example import RowError
 from tunelathe.data.values import plain_json
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemMark
@@ -43,10 +42,7 @@ def check_plain(path: str, body: bytes, chat: LocalChatModel) -> None:
 
 def read_engine_request(path: str, given: Json, chat: LocalChatModel) -> Forwarded:
     """Give a request for a route that generates the version's defaults, its cap and its place in the context."""
-    try:
-        body: Json = plain_json({key: value for key, value in given.items() if key not in ABOUT_THE_CACHE})
-    except RowError as error:
-        raise ApiError(400, f"The request cannot be read: {error}.") from None
+    body: Json = plain_json({key: value for key, value in given.items() if key not in ABOUT_THE_CACHE})
     if path in _RAW:
         return Forwarded(path, body, limit_reply(body, "n_predict", _raw_lengths(body.get("prompt"), chat), chat))
     refuse_control_tokens(body, chat)

@@ -6,6 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from tunelathe.data.example import RowError
 from tunelathe.errors import InputError, TransientError, TunelatheError, describe
 from tunelathe.inference.prompts import PromptTooLongError
 from tunelathe.process import ProgramError
@@ -42,6 +43,8 @@ class ApiError(Exception):
             return error
         if isinstance(error, HTTPException):
             return cls(error.status_code, f"{error.detail}.")
+        if isinstance(error, RowError):
+            return cls(400, f"The request cannot be read: {error}.")
         if isinstance(error, PromptTooLongError):
             return cls(400, str(error), code="context_length_exceeded")
         if isinstance(error, InputError) and not isinstance(error, TransientError):

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from tunelathe.errors import describe
+from tunelathe.inference.session import Capacity
 from tunelathe.registry.defaults import labels_of
 from tunelathe.registry.reference import ResolvedReference, checkout_of, resolve
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.registry_view import RegistryView
-from tunelathe.serve.served import LoadedVersion, Size, name_of
+from tunelathe.serve.served import LoadedVersion, name_of
 from tunelathe.site.model import Site
 from tunelathe.store.store import Store
 
@@ -33,7 +34,7 @@ class Follower:
     """One thread reads the registry and another loads, so a store that is away never holds up a restart."""
 
     def __init__(
-        self, store: Store, site: Site, reference: str, metrics: Metrics, size: Size, *, needs_labels: bool
+        self, store: Store, site: Site, reference: str, metrics: Metrics, size: Capacity, *, needs_labels: bool
     ) -> None:
         self._store = store
         self._site = site

@@ -9,6 +9,7 @@ from typing import Any
 from tunelathe.backends.server import ServerSession
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemMark
+from tunelathe.models.template import with_text_arguments
 from tunelathe.serve.bodies import Json
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.guard import CHAT, TEXT
@@ -53,15 +54,7 @@ def forwarded_job(job: Job, chat: LocalChatModel) -> Forwarded:
 
 def _as_sent(turn: Json) -> Json:
     """A turn in OpenAI's spelling, which has a call's arguments as text."""
-    sent = {key: value for key, value in turn.items() if key not in ("weight", "untrained")}
-    if "tool_calls" in turn:
-        sent["tool_calls"] = list(map(_call_as_sent, turn["tool_calls"]))
-    return sent
-
-
-def _call_as_sent(call: Json) -> Json:
-    function = call["function"]
-    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+    return {key: value for key, value in with_text_arguments(turn).items() if key not in ("weight", "untrained")}
 
 
 def texts_in(value: Any) -> Iterator[str]:

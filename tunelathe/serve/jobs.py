@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from tunelathe.backends.server import ServerSession
-from tunelathe.data.example import RowError
 from tunelathe.data.values import as_text
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemMark
@@ -147,10 +146,7 @@ def _text_job(asked: Json, chat: LocalChatModel) -> tuple[Job, str]:
 def _ids_of(prompt: str | list[int], chat: LocalChatModel) -> list[int]:
     tokenizer = chat.tokenizer
     if isinstance(prompt, str):
-        try:
-            refuse_huge(as_text(prompt, "the prompt"), tokenizer, chat.session.context_length)
-        except RowError as error:
-            raise ApiError(400, f"The request cannot be read: {error}.") from None
+        refuse_huge(as_text(prompt, "the prompt"), tokenizer, chat.session.context_length)
         (ids,) = tokenizer.encode([prompt])
         ids = ids if ids[: len(tokenizer.start_ids)] == tokenizer.start_ids else tokenizer.start_ids + ids
     else:

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from tunelathe.destinations import local_path
 from tunelathe.errors import InputError, TransientError
@@ -18,20 +18,7 @@ Stamp = tuple[int, ...]
 """Changes when someone else reads, edits or replaces a file."""
 
 
-class Place(Protocol):
-    url: str
-
-    def read(self, name: str) -> bytes:
-        """A file's content, which is empty if it is absent."""
-
-    def add(self, name: str, lines: bytes) -> None:
-        """Store lines, whole or not at all, in a file that is new or has a stamp."""
-
-    def stamp(self, name: str) -> Stamp | None:
-        """The state of a file that more can be added to."""
-
-
-def open_place(location: str) -> Place:
+def open_place(location: str) -> "Place":
     if location.startswith("s3://"):
         return _Bucket(location)
     if "://" in location:
@@ -47,6 +34,7 @@ class _Folder:
         self._root = root
 
     def read(self, name: str) -> bytes:
+        """A file's content, which is empty if it is absent."""
         with contextlib.suppress(FileNotFoundError):
             try:
                 descriptor = os.open(self._root / name, os.O_RDONLY | _UNNOTICED)  # so that its stamp stays
@@ -57,6 +45,7 @@ class _Folder:
         return b""
 
     def add(self, name: str, lines: bytes) -> None:
+        """Store lines, whole or not at all, in a file that is new or has a stamp."""
         self._root.mkdir(0o700, parents=True, exist_ok=True)
         descriptor = os.open(self._root / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
@@ -72,6 +61,7 @@ class _Folder:
             os.close(descriptor)
 
     def stamp(self, name: str) -> Stamp | None:
+        """The state of a file that more can be added to."""
         try:
             found = (self._root / name).stat()
         except OSError:
@@ -116,3 +106,6 @@ class _Bucket:
         with contextlib.suppress(TransientError):  # such as a kept connection that the server has closed
             return attempt()
         return attempt()
+
+
+Place = _Folder | _Bucket

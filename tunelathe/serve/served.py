@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 
 from tunelathe.errors import InputError
 from tunelathe.inference import watchdog
@@ -18,18 +18,10 @@ from tunelathe.serve.room import Room
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Size:
-    """What the operator asks of any engine. None leaves it to the engine."""
-
-    slots: int | None = None
-    context: int | None = None
-
-
 class LoadedVersion:
     """A version that is warm and can be asked. An engine that has less than `size` asks for gives what it has."""
 
-    def __init__(self, checkout: Checkout, labels: dict[str, bool], size: Size) -> None:
+    def __init__(self, checkout: Checkout, labels: dict[str, bool], size: Capacity) -> None:
         self.checkout = checkout
         self.resolved = checkout.resolved
         self.name = name_of(self.resolved)
@@ -38,10 +30,10 @@ class LoadedVersion:
         self.users = 0
         self._closing = threading.Event()
         with contextlib.ExitStack() as stack:
-            self.chat = stack.enter_context(checkout.open(Capacity(size.slots, size.context, served_as=self.name)))
+            self.chat = stack.enter_context(checkout.open(replace(size, served_as=self.name)))
             session = self.chat.session
-            session.slots = min(session.slots, size.slots or session.slots)
-            session.context_length = min(session.context_length, size.context or session.context_length)
+            session.slots = min(session.slots, size.at_once or session.slots)
+            session.context_length = min(session.context_length, size.tokens or session.context_length)
             self.room = Room(session.shared_tokens) if session.shared_tokens else None
             self.workers = ThreadPoolExecutor(session.slots)
             stack.callback(self.workers.shutdown, wait=False, cancel_futures=True)  # one may be waiting for the engine
@@ -50,11 +42,11 @@ class LoadedVersion:
             self.workers.submit(self._warm).result()
             self._stack = stack.pop_all()
 
-    def check_size(self, size: Size) -> None:
+    def check_size(self, size: Capacity) -> None:
         session = self.chat.session
-        if size.slots and session.slots < size.slots:
+        if size.at_once and session.slots < size.at_once:
             raise InputError(f"{self.name} writes at most {session.slots:,} replies at once. Lower --slots.")
-        if size.context and session.context_length < size.context:
+        if size.tokens and session.context_length < size.tokens:
             raise InputError(
                 f"{self.name} has a context of at most {session.context_length:,} tokens. Lower --context."
             )
