@@ -16,7 +16,7 @@ _RUN = """
 import sys, tunelathe
 from tunelathe.models import products
 if sys.argv[2] == "torch":
-    products._is_made_by = lambda maker: False
+    products._mkl_is_slow = lambda: False
 tunelathe.run(sys.argv[1])
 """
 
