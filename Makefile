@@ -15,9 +15,9 @@ test: install
 	$(PYTEST) --numprocesses=3 -m "not slow"
 
 # With a fifth of the long tests, so that five commits in a row run them all. A shallow clone goes by the commit's hash.
-# It takes four processes, since those that run clusters spend much of their time waiting.
+# It takes three processes, since the two that run clusters spend much of their time waiting.
 test-slow: install
-	$(PYTEST) --numprocesses=4 -m slow --long-share=$(LONG_SHARE)
+	$(PYTEST) --numprocesses=3 -m slow --long-share=$(LONG_SHARE)
 
 test-long: install
 	$(PYTEST) -m long

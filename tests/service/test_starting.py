@@ -56,7 +56,9 @@ def test_deploying_again_changes_nothing(cluster):
         }
 
     before = everything()
-    assert cluster.deploy()["notices"] == []
+    others = {each["name"] for each in cluster.post("/deployments/filter")} - {"kinds", *cluster.site["pools"]}
+    # Deployments that other tests have left are named, since this site lacks them.
+    assert {notice.split("'")[1] for notice in cluster.deploy()["notices"]} <= others
     assert everything() == before
 
 
