@@ -19,7 +19,7 @@ from tunelathe.planning.preview import SAMPLE_ROWS
 ONNX = {"engines": [{"backend": "onnx", "quantization": "int8"}], "benchmark.concurrency": [1, 2]}
 
 
-def test_data_in_and_a_measured_engine_out(project, prefect, builder_in_this_process, store_url, tiny_model, tmp_path):
+def test_data_in_and_a_measured_engine_out(project, prefect, store_url, tiny_model, tmp_path):
     result = project.run(ONNX, store=store_url)
 
     assert result["status"] == "completed"
