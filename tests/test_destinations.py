@@ -15,6 +15,11 @@ def test_an_address_is_refused_even_after_path_has_dropped_a_slash(address, spel
         local_path(spelt(address))
 
 
+def test_a_place_as_scp_spells_it_is_refused():
+    with pytest.raises(InputError, match=r"ann@box\.test: is an address"):
+        local_path("ann@box.test:/srv/out")
+
+
 def test_a_local_place_is_made_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))

@@ -18,7 +18,7 @@ from tunelathe.permissions import withhold
 from tunelathe.working_folders import staged_in
 
 # `Path` and shells' completion reduce `s3://bucket` to `s3:/bucket`. One letter before the colon is a drive.
-_ADDRESS = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+):+/+")
+_ADDRESS = re.compile(r"\s*(?:([A-Za-z][A-Za-z0-9+.-]+):+/+|[\w.-]+@[\w.-]+:)")
 
 
 def local_path(place: str | os.PathLike[str]) -> Path:
@@ -26,8 +26,9 @@ def local_path(place: str | os.PathLike[str]) -> Path:
     written = os.fspath(place)
     address = _ADDRESS.match(written)
     if address:
+        start = f"{address[1]}://" if address[1] else address[0]  # the second is scp's user@host:
         raise InputError(
-            f"{address[1]}:// is an address, and this command writes only to this machine. "
+            f"{start} is an address, and this command writes only to this machine. "
             "Name a local path, and copy the result from there."
         )
     try:
