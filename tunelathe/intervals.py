@@ -24,7 +24,7 @@ def mean_interval(scores: Sequence[float]) -> list[float]:
 
     values, generator = np.array(scores), np.random.RandomState(0)
     means = [values[generator.randint(len(values), size=len(values))].mean() for _ in range(_RESAMPLES)]
-    return [float(bound) for bound in np.percentile(means, [2.5, 97.5])]
+    return [float(bound) for bound in np.percentile(means, [2.5, 97.5]).clip(0, 1)]
 
 
 @dataclass(frozen=True)

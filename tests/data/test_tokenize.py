@@ -109,14 +109,14 @@ def test_labels_are_told_from_the_training_rows(file, tiny_model, answers, label
     rows = [{"prompt": f"q{number}", "response": answer} for number, answer in enumerate(answers)]
     held_out = file([{"prompt": "other", "response": "unseen"}], "b.jsonl")
     done = tokenized(file(rows), tiny_model, eval=str(held_out))
-    assert list(json.loads((done.outputs["report"] / LABELS_FILE).read_text())) == labels
+    assert list(json.loads((done.outputs["labels"] / LABELS_FILE).read_text())) == labels
 
 
 def test_a_label_may_be_named_once_five_different_prompts_have_it(file, tiny_model):
     prompts = {"usual": "abcde", "rare": "fghi", "repeated": "jjjjjj"}
     rows = [{"prompt": prompt, "response": label} for label in prompts for prompt in prompts[label]]
     done = tokenized(file(rows), tiny_model)
-    labels = json.loads((done.outputs["report"] / LABELS_FILE).read_text())
+    labels = json.loads((done.outputs["labels"] / LABELS_FILE).read_text())
     assert labels == {"usual": True, "rare": False, "repeated": False}
 
 

@@ -62,6 +62,20 @@ class Example:
     def prompts(self) -> list[str]:
         return [turn["content"].strip() for turn in self.messages if turn["role"] == "user"]
 
+    @property
+    def prompt_ids(self) -> list[int]:
+        """Of a tokenized row: what precedes its answer, or all of it if it is plain text."""
+        assert self.tokens
+        ids = self.tokens[0].input_ids
+        first = self.tokens[0].trained.index(True)
+        return ids[:first] if first > 1 else ids
+
+    @property
+    def answer(self) -> Message | None:
+        """The last turn that it teaches, if it teaches one."""
+        turns = () if self.label is False else reversed(self.messages + (self.chosen or []))
+        return next((turn for turn in turns if turn["role"] == "assistant" and "weight" not in turn), None)
+
     def as_json(self, sequences: list[Sequence] | None) -> dict[str, Any]:
         """Its origin and its text, with these tokens."""
         names = ("source", "line", "messages", "text", "tools", "chosen", "rejected", "label", "chat_template_kwargs")

@@ -16,12 +16,7 @@ _MOST_REPEATS = 10
 
 def hash_prompt(example: Example) -> int:
     """Hash a row's first prompt. A text stands for its own, and a tokenized row's is what precedes its answer."""
-    if example.tokens:
-        ids = example.tokens[0].input_ids
-        first = example.tokens[0].trained.index(True)
-        prompt = str(ids[:first] if first > 1 else ids)
-    else:
-        prompt = example.text or example.prompts[0]
+    prompt = str(example.prompt_ids) if example.tokens else example.text or example.prompts[0]
     return int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:8])
 
 

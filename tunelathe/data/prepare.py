@@ -9,6 +9,7 @@ import numpy as np
 
 from tunelathe.data.example import Example, Rejection, RowError
 from tunelathe.data.mix import draw_rows, training_order
+from tunelathe.data.origins import origin_of
 from tunelathe.data.report import Report
 from tunelathe.data.sequences import Sequencer, Tokens
 from tunelathe.data.stored_rows import StoredRows, StoredSource
@@ -113,14 +114,14 @@ class ScoredRows:
     def __init__(self, tokenizer: ChatTokenizer | None) -> None:
         self._tokenizer = tokenizer
         self.cases: list[Case] = []
-        self.origins: list[str] = []
+        self.origins: list[dict[str, Any]] = []
         self.columns: list[dict[str, Any]] = []
 
     def add(self, row: Prepared) -> None:
         case = self._tokenizer and _case(row, self._tokenizer)
         if case:
             self.cases.append(case)
-            self.origins.append(row.example.origin)
+            self.origins.append(origin_of(row.example.source, row.example.line, row.example.columns))
             self.columns.append(row.example.columns)
 
 

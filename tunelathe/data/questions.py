@@ -11,6 +11,7 @@ from tunelathe.data.column_names import is_path, matches, with_paths
 from tunelathe.data.example import Example, Rejection, RowError
 from tunelathe.data.fetch import fetched_source
 from tunelathe.data.lookalikes import settle_columns
+from tunelathe.data.origins import ORIGINS, origin_of
 from tunelathe.data.own_split import find_own_split
 from tunelathe.data.predictions import COLUMNS, line_of
 from tunelathe.data.rows import looking_at, shaped_rows, source_rows
@@ -28,26 +29,34 @@ from tunelathe.work.kinds import ReadRows
 _MOST_LEFT_OUT = 0.05
 _SHOWN_FAULTS = 5
 
-Row = tuple[dict[str, Any], Case | Rejection]
+Row = tuple[Example, Case] | Rejection
 
 
 def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
     """Rows that cannot be used are left out if they are to be scored. Otherwise they keep their place, with no case."""
     source, paths = source_of(work, inputs["files"])
-    outputs = {name: context.folder(name) for name in ("eval", "columns")}
+    outputs = {name: context.folder(name) for name in ("eval", "columns", "origins")}
     read = _answered if work.with_answers else _asked
     faults: list[Rejection] = []
     rows = left_out = passed_over = 0
-    with (outputs["eval"] / CASES).open("wb") as cases, (outputs["columns"] / COLUMNS).open("wb") as columns:
-        for rows, (row, case) in enumerate(read(paths, source, context), 1):
-            if isinstance(case, Rejection):
-                faults = [*faults, case][:_SHOWN_FAULTS]
+    with (
+        (outputs["eval"] / CASES).open("wb") as cases,
+        (outputs["columns"] / COLUMNS).open("wb") as columns,
+        (outputs["origins"] / ORIGINS).open("wb") as origins,
+    ):
+        for rows, row in enumerate(read(paths, source, context), 1):
+            if isinstance(row, Rejection):
+                faults = [*faults, row][:_SHOWN_FAULTS]
                 left_out += 1
-                passed_over += case.is_passed_over
+                passed_over += row.is_passed_over
                 cases.write(b"" if work.with_answers else line_of(None))
             else:
+                example, case = row
                 cases.write(line_of(dataclasses.asdict(case)))
-                columns.write(line_of(shown_json(row)) if work.with_answers else b"")  # `predict` reads the file again
+                if work.with_answers:  # `predict` reads the file again
+                    shown = shown_json(example.columns)
+                    columns.write(line_of(shown))
+                    origins.write(line_of(origin_of(example.source, example.line, shown)))
             if rows % 1000 == 0:
                 context.progress(Progress(done=rows, unit="row"))
     if not rows:
@@ -91,9 +100,9 @@ def _asked(paths: dict[str, Path], source: Source, context: Context) -> Iterator
     for name, line, row in itertools.islice(source_rows(paths, source, context.notices), source.max_samples):
         try:
             example = shaper.question(row, name, line)
-            yield example.columns, _case(example, example.messages, {"content": ""})
+            yield example, _case(example, example.messages, {"content": ""})
         except RowError as error:
-            yield {}, error.at(name, line)
+            yield error.at(name, line)
 
 
 def _answered(paths: dict[str, Path], source: Source, context: Context) -> Iterator[Row]:
@@ -101,13 +110,13 @@ def _answered(paths: dict[str, Path], source: Source, context: Context) -> Itera
     examples = shaped_rows(paths, source, Shaper(source, None), context.notices)
     for example in own.apply(examples, takes_training=False, takes_held_out=True) if own else examples:
         if isinstance(example, Rejection):
-            yield {}, example
+            yield example
         elif not example.messages:
-            yield {}, Rejection(example.source, example.line, "it has no prompt with an answer")
+            yield Rejection(example.source, example.line, "it has no prompt with an answer")
         elif example.label is not False:  # an undesirable answer is nothing to score against
             turns = example.messages + (example.chosen or [])
             last = max(at for at, turn in enumerate(turns) if turn["role"] == "assistant" and "weight" not in turn)
-            yield example.columns, _case(example, turns[:last], turns[last])
+            yield example, _case(example, turns[:last], turns[last])
 
 
 def _case(example: Example, messages: list[dict[str, Any]], answer: dict[str, Any]) -> Case:

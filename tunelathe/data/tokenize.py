@@ -11,6 +11,7 @@ import numpy as np
 
 from tunelathe.data.defaults import DEFAULTS_FILE
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
+from tunelathe.data.origins import ORIGINS
 from tunelathe.data.predictions import COLUMNS, write_rows
 from tunelathe.data.prepare import Preparation, Prepared, ScoredRows, ValidationSplit
 from tunelathe.data.replies import ReplyParser
@@ -25,14 +26,14 @@ from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Tokenize
 
-CASE_ORIGINS = "cases.json"
+_OUTPUTS = ("train", "eval", "columns", "origins", "labels", "report", "tokenizer", "defaults")
 _FIGURES = ("train_rows", "eval_rows", "validation_rows", "rejected_rows", "model_labelled")
 
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     """Tokenize the input `rows` with the input `tokenizer`."""
     tokenizer = ChatTokenizer(inputs["tokenizer"], work.chat_template, added_tokens=work.added_tokens)
-    outputs = {name: context.folder(name) for name in ("train", "eval", "columns", "report", "tokenizer", "defaults")}
+    outputs = {name: context.folder(name) for name in _OUTPUTS}
     tokenizer.save(outputs["tokenizer"])
     rows = Preparation(StoredRows(inputs["rows"]), work.data, tokenizer)
     report = rows.report
@@ -71,9 +72,9 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     if order is not None or block:
         train, order = _rewrite(outputs["train"], order, block)
     report.save_origins(outputs["report"], order)
-    write_json(outputs["report"] / CASE_ORIGINS, held_out.origins)
+    write_rows(outputs["origins"], ORIGINS, held_out.origins)
     write_json(outputs["report"] / "report.json", document)
-    write_json(outputs["report"] / LABELS_FILE, finder.labels)
+    write_json(outputs["labels"] / LABELS_FILE, finder.labels)
     write_json(outputs["defaults"] / DEFAULTS_FILE, document["defaults"])
     context.notices += document["notices"]
     metrics = {name: document[name] for name in _FIGURES if name in document}

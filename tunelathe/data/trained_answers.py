@@ -11,7 +11,7 @@ Labels = dict[str, bool]
 """Each label, and whether so many rows share it that it may leave the store."""
 
 LABELS_FILE = "trained_labels.json"
-"""In the tokenize step's report, which stays in the store."""
+"""In the tokenize step's output `labels`, which stays in the store."""
 MOST_LABELS = 10_000
 LONGEST_LABEL = 80
 

@@ -1,15 +1,17 @@
 """The step that has a model or an engine reply to every held-out prompt. Scoring the replies is another step."""
 
 import json
+from typing import Any
 
 from tunelathe.backends.opening import open_chat_model
 from tunelathe.data.predictions import REPLIES, write_rows
+from tunelathe.data.replies import ParsedReply
 from tunelathe.data.tokens import Case, read_cases
 from tunelathe.evaluation.self_check import cut_off_notices
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.chat_model import DEFAULT_NEW_TOKENS, ChatAnswer, ChatModel, Question, refusal_notices
 from tunelathe.inference.prompts import Prompt
-from tunelathe.metrics.built_in import answers_of
+from tunelathe.metrics.built_in import Answer, answers_of
 from tunelathe.progress import OnProgress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Generate
@@ -28,14 +30,25 @@ def generate_replies(work: Generate, inputs: Inputs, context: Context) -> Result
     context.notices += refusal_notices([each.refusal for each in replies], "count as wrong")
     rows = []
     for case, answered in zip(cases, replies, strict=True):
-        made, answer = answers_of(case, reply := answered.reply, chat_model.parser)
-        rows.append(
-            {"source": case.source, "prompt": case.prompt_text, "question": case.question, "reference": case.reference}
-            | {"tool_calls": case.tool_calls, "reply": reply.raw, "stopped": answered.stopped}
-            | {"parsed": {"reasoning": reply.reasoning, "content": reply.content, "tool_calls": made.calls}}
-            | {"compared": {"reply": made.text, "answer": answer.text}, "answers": [vars(made), vars(answer)]}
-        )
+        made, answer = answers_of(case, answered.reply, chat_model.parser)
+        rows.append(reply_row(case, answered.reply, made, answer, stopped=answered.stopped))
     return Result({"replies": write_rows(folder, REPLIES, rows)})
+
+
+def reply_row(case: Case, reply: ParsedReply, made: Answer, answer: Answer, *, stopped: bool) -> dict[str, Any]:
+    """A stored reply. `made` is that reply as metrics see it."""
+    return {
+        "source": case.source,
+        "prompt": case.prompt_text,
+        "question": case.question,
+        "reference": case.reference,
+        "tool_calls": case.tool_calls,
+        "reply": reply.raw,
+        "stopped": stopped,
+        "parsed": {"reasoning": reply.reasoning, "content": reply.content, "tool_calls": made.calls},
+        "compared": {"reply": made.text, "answer": answer.text},
+        "answers": [vars(made), vars(answer)],
+    }
 
 
 def _ask(work: Generate, cases: list[Case], chat_model: ChatModel, progress: OnProgress) -> list[ChatAnswer]:

@@ -5,13 +5,16 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tunelathe.data.origins import ORIGINS
 from tunelathe.data.predictions import COLUMNS, GRADES, PREDICTIONS, REPLIES, parse_rows, stream_rows, write_rows
+from tunelathe.data.trained_answers import LABELS_FILE
+from tunelathe.files import read_json
 from tunelathe.intervals import mean_interval
 from tunelathe.metrics.built_in import METRICS, Answer
 from tunelathe.metrics.fields import field_figures, leaves_of, reply_leaves, wrong_fields
-from tunelathe.metrics.labels import are_labels, label_figures
+from tunelathe.metrics.labels import MACRO_F1, are_labels, label_figures
 from tunelathe.metrics.own import load_own_metrics, own_score
-from tunelathe.metrics.prediction import Prediction
+from tunelathe.metrics.prediction import Prediction, row_values
 from tunelathe.recipe.benchmark import JUDGE
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Quality
@@ -26,11 +29,15 @@ def score_replies(work: Quality, inputs: Inputs, context: Context) -> Result:
     if not rows:
         return Result({}, {"quality": None, "rows": 0})
     scorers = _scorers(work, rows, inputs, context)
+    if "origins" in inputs:
+        rows = [row | origin for row, origin in zip(rows, stream_rows(inputs["origins"] / ORIGINS), strict=True)]
     rows = [_scored(case, rows, scorers) for case in _cases(rows)]
-    figures = _figures(rows, work.metrics)
     pairs = [Prediction.model_validate(row).label_pair for row in rows]
-    if are_labels([answer for answer, _ in pairs]):
-        figures |= label_figures(pairs)
+    trained = read_json(inputs["labels"] / LABELS_FILE) if "labels" in inputs else {}
+    has_labels = bool(trained) or are_labels([answer for answer, _ in pairs])
+    if MACRO_F1 in work.metrics and not has_labels:
+        rows = [row | {"scores": row["scores"] | {MACRO_F1: None}} for row in rows]
+    figures = _figures(rows, work.metrics) | (label_figures(pairs, trained) if has_labels else {})
     if "json_fields" in work.metrics:
         leaves = [(reply_leaves(reply), leaves_of(answer)) for answer, reply in pairs]
         figures["fields"] = field_figures((reply, answer) for reply, answer in leaves if answer)
@@ -91,7 +98,8 @@ def _scored(case: list[int], rows: list[Row], scorers: dict[str, Scorer]) -> Row
 
 
 def _figures(rows: Sequence[Row], metrics: Sequence[str]) -> dict[str, Any]:
-    scores = {name: [row["scores"][name] for row in rows if row["scores"][name] is not None] for name in metrics}
+    predictions = [Prediction.model_validate(row) for row in rows]
+    scores = {name: [value for value in row_values(predictions, name) if value is not None] for name in metrics}
     return {
         "quality": {name: statistics.fmean(values) if values else None for name, values in scores.items()},
         "intervals": {name: mean_interval(values) if values else None for name, values in scores.items()},

@@ -9,6 +9,7 @@ from typing import Any
 from tunelathe.data.predictions import PREDICTIONS, stream_rows
 from tunelathe.errors import TunelatheError
 from tunelathe.files import read_json
+from tunelathe.metrics.prediction import Prediction, row_values
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Select
 
@@ -32,9 +33,12 @@ def select_best(work: Select, inputs: Inputs, context: Context) -> Result:
 
 def _scores(folder: Path, metric: str) -> dict[Any, float]:
     """Each row's score, by its question, its answer and how often those came before."""
-    seen, scores = Counter[Any](), {}
-    for row in stream_rows(folder / PREDICTIONS):
-        seen[key := (row.get("question"), row.get("reference"))] += 1
-        if row["scores"][metric] is not None:
-            scores[key, seen[key]] = row["scores"][metric]
+    predictions = [Prediction.model_validate(row) for row in stream_rows(folder / PREDICTIONS)]
+    seen = Counter[Any]()
+    scores = {}
+    for row, value in zip(predictions, row_values(predictions, metric), strict=True):
+        key = (row.question, row.reference)
+        seen[key] += 1
+        if value is not None:
+            scores[key, seen[key]] = value
     return scores

@@ -4,11 +4,13 @@ A model that has learned its rows perfectly writes just those. If a metric does 
 would be false for every model, so the run stops before it trains.
 """
 
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from tunelathe.data.origins import ORIGINS, place_of
+from tunelathe.data.predictions import stream_rows
 from tunelathe.data.replies import ReplyParser
-from tunelathe.data.tokenize import CASE_ORIGINS, tokenize
+from tunelathe.data.tokenize import tokenize
 from tunelathe.data.tokens import Case, read_cases
 from tunelathe.errors import InputError
 from tunelathe.metrics.built_in import METRICS, Answer, answers_of
@@ -27,15 +29,16 @@ _SHOWN_CHARACTERS = 300
 def tokenize_and_check(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     """The tokenize step. Planning has checked only the first rows of a large source."""
     result = tokenize(work, inputs, context)
-    cases, origins = read_cases(result.outputs["eval"]), (result.outputs["report"] / CASE_ORIGINS).read_bytes()
+    cases = read_cases(result.outputs["eval"])
+    origins = list(stream_rows(result.outputs["origins"] / ORIGINS))
     tokenizer = ChatTokenizer(result.outputs["tokenizer"])
-    if problems := scoring_problems(cases, json.loads(origins), tokenizer, work.metrics):
+    if problems := scoring_problems(cases, origins, tokenizer, work.metrics):
         raise InputError("\n".join(problems))
     return result
 
 
 def scoring_problems(
-    cases: Sequence[Case], origins: Sequence[str], tokenizer: ChatTokenizer, metrics: Sequence[str]
+    cases: Sequence[Case], origins: Sequence[Mapping[str, Any]], tokenizer: ChatTokenizer, metrics: Sequence[str]
 ) -> list[str]:
     """A problem for each metric that would fail a perfect model. `origins` gives each case's file and line."""
     if not (cases and metrics):
@@ -50,7 +53,7 @@ def scoring_problems(
         for metric in metrics:
             is_same = metric == "chrf" and reply.text == answer.text  # which spares the slowest metric
             if not is_same and (score := METRICS[metric](reply, answer)) is not None and score < _FULL_MARKS:
-                failures.setdefault(metric, []).append((origin, case, written, reply))
+                failures.setdefault(metric, []).append((place_of(origin), case, written, reply))
     return [_problem(metric, rows, len(cases), parser) for metric, rows in failures.items()]
 
 

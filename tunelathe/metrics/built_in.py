@@ -7,6 +7,7 @@ from tunelathe.data.call_syntax import Call
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.tokens import Case
 from tunelathe.metrics.fields import f1, leaves_of, nfc, reply_leaves, strict_json
+from tunelathe.metrics.labels import MACRO_F1
 from tunelathe.metrics.numbers import final_number_of
 from tunelathe.metrics.tool_calls import calls_in_text, same_calls
 
@@ -78,4 +79,5 @@ METRICS: dict[str, Callable[[Answer, Answer], float | None]] = {
     "valid_json": valid_json,
     "json_fields": json_fields,
     "tool_call": tool_call,
+    MACRO_F1: exact_match,  # which says whether a row is right. `row_values` gives the figure.
 }

@@ -68,7 +68,11 @@ def f1(right: int, answered: int, replied: int) -> float:
 
 
 def wrong_fields(reply: Leaves, answer: Leaves) -> list[str]:
-    return sorted({_field(path) for path, _ in reply ^ answer})
+    return sorted(field_counts(reply ^ answer))
+
+
+def field_counts(leaves: Leaves) -> Counter[str]:
+    return Counter(_field(path) for path, _ in leaves)
 
 
 def field_figures(pairs: Iterable[tuple[Leaves, Leaves]]) -> dict[str, dict[str, Any]]:
@@ -76,8 +80,8 @@ def field_figures(pairs: Iterable[tuple[Leaves, Leaves]]) -> dict[str, dict[str,
     right, answered, replied, rows = Counter[str](), Counter[str](), Counter[str](), Counter[str]()
     for reply, answer in pairs:
         for counter, leaves in ((right, reply & answer), (answered, answer), (replied, reply)):
-            counter.update(_field(path) for path, _ in leaves)
-        rows.update({_field(path) for path, _ in answer})
+            counter.update(field_counts(leaves))
+        rows.update(field_counts(answer).keys())
     commonest = sorted(rows, key=lambda field: (-rows[field], field))[:_MOST_FIELDS]
     return {name: class_figures(rows[name], right[name], answered[name], replied[name]) for name in sorted(commonest)}
 

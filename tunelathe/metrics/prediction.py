@@ -1,10 +1,11 @@
 """A held-out row with a model's reply and its scores, as a scoring step stores it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from pydantic import BaseModel
 
 from tunelathe.data.call_syntax import Call
+from tunelathe.metrics.labels import MACRO_F1, macro_f1_by_row
 
 
 class Compared(BaseModel):
@@ -27,6 +28,10 @@ class Prediction(BaseModel):
     reply: str = ""
     compared: Compared | None = None
     wrong_fields: list[str] = []
+    stopped: bool = True
+    file: str | None = None
+    line: int | None = None
+    id: str | int | None = None
 
     @property
     def label_pair(self) -> tuple[str, str]:
@@ -34,10 +39,34 @@ class Prediction(BaseModel):
         return (self.compared.answer.strip(), self.compared.reply.strip()) if self.compared else ("", "")
 
 
-def distinct_pairs(ours: Sequence[Prediction], theirs: Sequence[Prediction]) -> list[tuple[Prediction, Prediction]]:
-    """Two models' predictions for the same rows, side by side. A repeated row is no new evidence, so it comes once."""
-    pairs: dict[object, tuple[Prediction, Prediction]] = {}
+Pair = tuple[Prediction, Prediction]
+"""Two models' predictions for one row: ours, and then the one that it is compared with."""
+
+
+def distinct_pairs(
+    ours: Sequence[Prediction], theirs: Sequence[Prediction], unfit: Container[str | int] = ()
+) -> list[Pair]:
+    """Two models' predictions for the same rows, side by side. A repeated row is no new evidence, so it comes once.
+
+    `unfit` has the rows to leave out: by their prompts, or by their places if they have none.
+    """
+    pairs: dict[object, Pair] = {}
     for place, (one, other) in enumerate(zip(ours, theirs, strict=True) if ours and theirs else ()):
-        identity = place if one.prompt is None else repr((one.prompt, one.reference, one.tool_calls))
-        pairs[identity] = one, other
+        if (place if one.prompt is None else one.prompt) not in unfit:
+            identity = place if one.prompt is None else repr((one.prompt, one.reference, one.tool_calls))
+            pairs[identity] = one, other
     return list(pairs.values())
+
+
+def row_values(predictions: Sequence[Prediction], metric: str) -> list[float | None]:
+    """A value for each row, whose mean is the metric. It is None for a row that the metric does not count."""
+    scores = [row.scores.get(metric) for row in predictions]
+    if metric == MACRO_F1 and scores and None not in scores:
+        return list(macro_f1_by_row([row.label_pair for row in predictions]))
+    return scores
+
+
+def paired_values(pairs: Sequence[Pair], metric: str) -> list[tuple[float, float]]:
+    """Our value and theirs, for each row that both have one for."""
+    ours, theirs = (row_values([pair[side] for pair in pairs], metric) for side in (0, 1))
+    return [(one, other) for one, other in zip(ours, theirs, strict=True) if one is not None and other is not None]

@@ -3,12 +3,13 @@
 import contextlib
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 from tunelathe.data.defaults import Defaults, DefaultsFinder
+from tunelathe.data.example import Example, Job
 from tunelathe.data.replies import ReplyParser
 from tunelathe.data.split import split_rows
 from tunelathe.data.stored_rows import StoredRows
@@ -65,7 +66,7 @@ class TrainedRows:
     recipe: dict[str, Any]
     key: str
     folders: Mapping[str, str]
-    """The digests of the tokenize step's outputs, and of the data's `files`."""
+    """The digests of the tokenize step's outputs, of the data's `files`, and of the split step's `rows`."""
     metrics: Mapping[str, Any]
 
     def defaults(self) -> Defaults:
@@ -83,8 +84,8 @@ class TrainedRows:
 
     def labels(self) -> dict[str, bool]:
         """The training answers' labels, as `LabelFinder` gives them."""
-        if LABELS_FILE in self.store.blobs.listing(self.folders["report"]):
-            return dict(json.loads(self.store.blobs.read_file(self.folders["report"], LABELS_FILE)))
+        if "labels" in self.folders:
+            return dict(json.loads(self.store.blobs.read_file(self.folders["labels"], LABELS_FILE)))
         finder = LabelFinder()
         with scratch_folder() as scratch:
             tokenizer = ChatTokenizer(self._fetched("tokenizer", scratch))
@@ -95,6 +96,14 @@ class TrainedRows:
                 if finder.is_ruled_out:
                     break
         return finder.labels
+
+    def examples(self, job: Job) -> Iterator[Example]:
+        """The rows that had a job, less those that tokenizing left out."""
+        rejected = json.loads(self.store.blobs.read_file(self.folders["report"], "report.json"))["rejected"]
+        left_out = {(row["source"], row["line"]) for row in rejected}
+        with scratch_folder() as scratch:
+            folder = self._fetched("rows", scratch) if "rows" in self.folders else self._split_again(scratch)
+            yield from (row for row in StoredRows(folder).examples(job) if (row.source, row.line) not in left_out)
 
     def _fetched(self, name: str, scratch: Path) -> Path:
         return self.store.blobs.get_folder(self.folders[name], scratch / name)
@@ -112,17 +121,17 @@ class TrainedRows:
         return {"tokens": reply_cap(max(map(len, answers), default=0))}
 
     def _shared_by_rows(self, scratch: Path) -> dict[str, Any]:
+        finder = DefaultsFinder()
+        for example in self.examples("training"):
+            finder.add(example, None)  # that release read no template arguments
+        return finder.defaults.model_dump()
+
+    def _split_again(self, scratch: Path) -> Path:
         recipe = Recipe.model_validate(self.recipe)
-        rejected = json.loads(self.store.blobs.read_file(self.folders["report"], "report.json"))["rejected"]
-        left_out = {(row["source"], row["line"]) for row in rejected}
         work = Split(data=recipe.data, objective=recipe.train.objective)
         try:
             split_rows(work, {"files": self._fetched("files", scratch)}, Context(scratch))
         except InputError as error:
-            # The version must still open, so it gets what the rows before that one share.
-            logger.warning("Not all training rows of %s could be read for its defaults: %s", recipe.name, error)
-        finder = DefaultsFinder()
-        for example in StoredRows(scratch / "rows").examples("training"):
-            if (example.source, example.line) not in left_out:
-                finder.add(example, None)  # that release read no template arguments
-        return finder.defaults.model_dump()
+            # The version must still open, so it has the rows before that one.
+            logger.warning("Not all training rows of %s could be read again: %s", recipe.name, error)
+        return scratch / "rows"

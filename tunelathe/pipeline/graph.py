@@ -9,22 +9,26 @@ from tunelathe.model_kinds.base import ModelToScore
 from tunelathe.pipeline.pins import Pins, PlacedEngine
 from tunelathe.pipeline.teachers import labelling_steps, teacher_replies
 from tunelathe.pipeline.trainings import Chosen, as_chosen, search_steps, training_steps
+from tunelathe.recipe.benchmark import JUDGE
 from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.machine import Place
 from tunelathe.work.base import is_reached
-from tunelathe.work.kinds import Build, Convert, Fidelity, Load, Merge, Speed
+from tunelathe.work.kinds import Baseline, Build, Convert, Fidelity, Load, Merge, Speed
 from tunelathe.work.step import (
+    ABOUT_HELD_OUT,
     BASE,
     BASE_WEIGHTS,
+    BASELINE,
     CHOICE,
     DEFAULTS,
-    EVAL_COLUMNS,
+    EVAL_ROWS,
     FETCH_BASE,
     FETCH_DATA,
     FINETUNE,
     HELD_OUT,
     MERGE,
+    SPLIT_ROWS,
     TOKENIZE,
     TOKENIZER,
     TRAINING_ROWS,
@@ -68,15 +72,26 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chose
 
 def scoring_steps(model: ModelToScore, recipe: Recipe, pins: Pins) -> list[Step]:
     """The steps that score a model on the held-out rows, as its kind is scored."""
-    return kind_of(recipe.train.objective).scoring(recipe, model, lambda step: pins.metrics.steps(step, EVAL_COLUMNS))
+    kind = kind_of(recipe.train.objective)
+    return kind.scoring(recipe, model, lambda step: pins.metrics.steps(step, ABOUT_HELD_OUT))
 
 
 def _held_out_steps(recipe: Recipe, pins: Pins) -> Iterator[Step]:
     if recipe.benchmark.score_base and not recipe.train.added_tokens:  # it cannot read tokens that came after it
         yield from scoring_steps(ModelToScore(BASE, HELD_OUT | {"weights": BASE_WEIGHTS}, pins.scoring), recipe, pins)
     yield from scoring_steps(ModelToScore(TUNED, HELD_OUT | {"weights": TUNED_WEIGHTS}, pins.scoring), recipe, pins)
+    if kind_of(recipe.train.objective).writes_replies(recipe.train.objective):
+        yield _baseline_step(recipe, pins)
     if replies := teacher_replies(recipe.data, pins.teachers):
-        yield from pins.metrics.steps(replace(replies, optional=True), EVAL_COLUMNS)
+        yield from pins.metrics.steps(replace(replies, optional=True), ABOUT_HELD_OUT)
+
+
+def _baseline_step(recipe: Recipe, pins: Pins) -> Step:
+    """It gives no figures unless the answers turn out to be labels. No judge is paid to grade it."""
+    quality = pins.metrics.quality
+    metrics = [name for name in quality.metrics if name != JUDGE] or ["exact_match"]
+    work = Baseline(data=recipe.data, quality=quality.model_copy(update={"metrics": metrics}))
+    return Step(BASELINE, work, {"rows": SPLIT_ROWS, "eval": EVAL_ROWS} | pins.metrics.needed(ABOUT_HELD_OUT))
 
 
 def _engine_steps(placed: PlacedEngine, recipe: Recipe, pins: Pins) -> Iterator[Step]:

@@ -24,7 +24,7 @@ from tunelathe.recipe.model import Recipe
 from tunelathe.store.leases import live_holder
 from tunelathe.store.registry import Version, find_version, read_log
 from tunelathe.store.store import Record, Store
-from tunelathe.work.step import DATA_FILES, GATE, TOKENIZE, Output, Role, StepId, Subject
+from tunelathe.work.step import DATA_FILES, GATE, SPLIT, TOKENIZE, Output, Role, StepId, Subject
 
 RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "interrupted"]
 EVALUATIONS = "evaluations"
@@ -248,6 +248,7 @@ def predictions_of(store: Store, step: StepRecord | None) -> list[Prediction]:
 
 def trained_rows(store: Store, record: RunRecord) -> TrainedRows:
     folders = record.done[TOKENIZE].outputs | {"files": record.digest(DATA_FILES)}
+    folders |= record.done[SPLIT].outputs if SPLIT in record.done else {}
     return TrainedRows(store, record.recipe, record.done[TOKENIZE].key, folders, record.metrics(TOKENIZE))
 
 

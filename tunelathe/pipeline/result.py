@@ -13,7 +13,19 @@ from tunelathe.pipeline.records import RunRecord, RunStatus, StepRecord
 from tunelathe.pipeline.verdict import Verdict
 from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.gate import FASTEST, USUAL_QUANTIZATION_LOSS
-from tunelathe.work.step import BASE, CHOICE, FINETUNE, FIRST_CHOICE, MERGE, TEACHER, TOKENIZE, TUNED, StepId, Subject
+from tunelathe.work.step import (
+    BASE,
+    BASELINE,
+    CHOICE,
+    FINETUNE,
+    FIRST_CHOICE,
+    MERGE,
+    TEACHER,
+    TOKENIZE,
+    TUNED,
+    StepId,
+    Subject,
+)
 
 MERGED = "model"
 """The title of the tuned model, wherever an engine's name could stand."""
@@ -52,6 +64,8 @@ class RunResult(Figures):
     store: str
     base: ModelResult
     tuned: ModelResult
+    baseline: ModelResult | None = None
+    """What TF-IDF or the commonest answer scores, where the answers are labels."""
     engines: list[ModelResult]
     """In the recipe's order. Under `auto` they are fastest first, and those that lose quality come last."""
     defaults: Defaults | None = None
@@ -78,6 +92,7 @@ class RunResult(Figures):
             store=store_url,
             base=ModelResult(**scores_of(record, BASE)),
             tuned=tuned,
+            baseline=_baseline_result(record),
             engines=engines,
             defaults=rows.get("defaults"),
             gate=record.gate,
@@ -122,8 +137,9 @@ class RunResult(Figures):
 
     @property
     def models(self) -> list[ModelResult]:
-        """The teacher, the base and tuned models and the engines, as far as they have figures."""
-        return [each for each in (self.teacher, self.base, self.tuned) if each and each.has_figures] + self.engines
+        """The teacher, the baseline, the base and tuned models and the engines, as far as they have figures."""
+        others = (self.teacher, self.baseline, self.base, self.tuned)
+        return [each for each in others if each and each.has_figures] + self.engines
 
     @property
     def training(self) -> Training:
@@ -147,6 +163,11 @@ def _tuned_result(record: RunRecord) -> ModelResult:
     if timings := _torch_timings(record):
         figures |= _picked(timings[0], "speed", *_OF_TIMING) | _picked(record.metrics(MERGE), "bytes")
     return ModelResult(**figures)
+
+
+def _baseline_result(record: RunRecord) -> ModelResult | None:
+    figures = record.metrics(BASELINE)
+    return ModelResult(**_picked(figures, "name", "quality", "intervals", "rows", "macro_f1")) if figures else None
 
 
 def _engine_result(record: RunRecord, name: str) -> ModelResult | None:

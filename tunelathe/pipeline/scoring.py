@@ -1,8 +1,8 @@
 """Pins who is asked and how replies are scored, and makes the steps that do it, for runs and evaluations alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -25,6 +25,8 @@ from tunelathe.store.store import Store
 from tunelathe.work.base import PinnedFiles
 from tunelathe.work.kinds import Asking, FetchModel, Grade, Quality, Toolchain
 from tunelathe.work.step import Output, Role, Step, StepId, Subject
+
+Input = TypeVar("Input", bound=Output | str)
 
 
 class PinnedModel(BaseModel):
@@ -82,23 +84,28 @@ class Scoring(BaseModel):
     def fetching(self) -> list[Step]:
         return self.judge.fetching() if self.judge else []
 
-    def steps(self, replies: Step, columns: Output | str | None) -> list[Step]:
-        """A step that generates replies, and those that score them. `columns` is an output, or its digest.
+    def steps(self, replies: Step, about_rows: Mapping[str, Output | str]) -> list[Step]:
+        """A step that generates replies, and those that score them. Scoring needs no GPU, so it goes to no pool.
 
-        Scoring needs no GPU, so it goes to no pool.
+        `about_rows` has the rows' `columns`, `labels` and `origins` as far as they are known, as outputs or digests.
         """
-        model, steps, read = ("weights", "engine"), [replies], {"replies": Output(replies.id, "replies")}
-        reads = {name: output for name, output in replies.reads.items() if name in model} | read
-        given = {name: digest for name, digest in replies.given.items() if name in model}
+        steps = [replies]
+        read = {"replies": Output(replies.id, "replies")}
+        model = {name: each for name, each in (replies.reads | replies.given).items() if name in ("weights", "engine")}
+        inputs = model | read | self.needed(about_rows)
         if self.judge and self.settings:
             asked = self.settings.model_dump(include={"rubric", "max_new_tokens"})
             steps.append(self.judge.asking(replace(replies.id, role="grades"), Grade, read, **asked))
-            reads["grades"] = Output(steps[-1].id, "grades")
-        if self.quality.files or self.quality.plugins:
-            reads |= {"columns": columns} if isinstance(columns, Output) else {}
-            given |= {"columns": columns} if isinstance(columns, str) else {}
+            inputs["grades"] = Output(steps[-1].id, "grades")
+        reads = {name: each for name, each in inputs.items() if isinstance(each, Output)}
+        given = {name: each for name, each in inputs.items() if isinstance(each, str)}
         steps.append(Step(replace(replies.id, role="scores"), self.quality, reads, given=given))
         return [replace(step, optional=replies.optional) for step in steps]
+
+    def needed(self, about_rows: Mapping[str, Input]) -> dict[str, Input]:
+        """Only a user's own metric reads the rows' other columns."""
+        has_own = bool(self.quality.files or self.quality.plugins)
+        return {name: each for name, each in about_rows.items() if has_own or name != "columns"}
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,8 @@ def _validation_steps(recipe: Recipe, pins: Pins, training: Step, tokens: StepId
     steps = [Step(replace(training.id, role="replies"), work, reads, pins.scoring, optional=True)]
     kind = kind_of(recipe.train.objective)
     if kind.writes_replies(recipe.train.objective):
-        steps = pins.metrics.only(kind.gate_metric(recipe)).steps(steps[0], Output(tokens, "validation_columns"))
+        about_rows = {"columns": Output(tokens, "validation_columns"), "labels": Output(tokens, "labels")}
+        steps = pins.metrics.only(kind.gate_metric(recipe)).steps(steps[0], about_rows)
     return [replace(step, in_stage="finetune") for step in steps]
 
 

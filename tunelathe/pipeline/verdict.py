@@ -1,6 +1,8 @@
 """What the gate decided, as a run's record keeps it."""
 
-from pydantic import BaseModel
+from typing import Literal
+
+from pydantic import BaseModel, computed_field
 
 from tunelathe.pipeline.figures import Figures
 
@@ -28,12 +30,16 @@ class Finding(BaseModel):
     rule: str
     passed: bool
     text: str
+    undecided: bool = False
+    """Whether it fails only for want of rows."""
     figures: FindingFigures = FindingFigures()
     outline: str | None = None
     """What is sent out in place of the text and the figures, where those hold a row's own text."""
 
     def sendable(self) -> "Finding":
-        return Finding(rule=self.rule, passed=self.passed, text=self.outline) if self.outline else self
+        if self.outline is None:
+            return self
+        return Finding(rule=self.rule, passed=self.passed, undecided=self.undecided, text=self.outline)
 
 
 class Verdict(BaseModel):
@@ -47,6 +53,14 @@ class Verdict(BaseModel):
     alias: str | None
     version: int | None
     rules: list[Finding]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def outcome(self) -> Literal["passed", "refused", "undecided"]:
+        """`undecided` is a refusal in which no rule was shown to be broken."""
+        if self.passed:
+            return "passed"
+        return "undecided" if all(finding.passed or finding.undecided for finding in self.rules) else "refused"
 
     def sendable(self) -> "Verdict":
         rules = [finding.sendable() for finding in self.rules]

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from tunelathe.backends.protocol import backend_of
 from tunelathe.data.fetch import gather
 from tunelathe.data.limits import length_problems, longest_sequence, model_length_problems, vocabulary_problems
+from tunelathe.data.origins import ORIGINS
+from tunelathe.data.predictions import parse_rows
 from tunelathe.data.replies import ReplyParser
-from tunelathe.data.tokenize import CASE_ORIGINS
 from tunelathe.data.tokens import CASES, parse_cases
 from tunelathe.errors import DamagedStoreError, Problems
 from tunelathe.evaluation.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
@@ -208,7 +209,7 @@ class Preflight:
             cases, origins = self.sample.held_out.cases, self.sample.held_out.origins
         else:
             cases = parse_cases(self._stored_file(tokens, "eval", CASES) or b"")
-            origins = json.loads(self._stored_file(tokens, "report", CASE_ORIGINS) or b"[]")
+            origins = parse_rows(self._stored_file(tokens, "origins", ORIGINS) or b"")
         if len(cases) == len(origins):  # or else the store is damaged, and the step will run again
             self._add_row_problems(scoring_problems(cases, origins, self.tokenizer, work.metrics))
         self.notices += cut_off_notices(cases, self.recipe.benchmark.max_new_tokens)

@@ -41,8 +41,8 @@ class Judge(ModelOrEndpoint):
 
 class Benchmark(Settings):
     metrics: Annotated[list[Metric], BeforeValidator(as_list)] = Field(["exact_match"], min_length=1)
-    """How replies are scored: `exact_match`, `chrf`, `final_number`, `valid_json`, `json_fields`, `tool_call`, `judge`,
-    FILE.py:FUNCTION, or a plug-in's name."""
+    """How replies are scored: `exact_match`, `chrf`, `final_number`, `valid_json`, `json_fields`, `tool_call`,
+    `macro_f1`, `judge`, FILE.py:FUNCTION, or a plug-in's name."""
     judge: Judge | None = None
     score_base: bool = True
     """Whether the base model is scored too."""

@@ -10,6 +10,7 @@ from tunelathe.recipe.benchmark import Metric
 
 PRODUCTION, FASTEST = "production", "fastest"
 USUAL_QUANTIZATION_LOSS = 0.01
+USUAL_LABEL_DROP = 0.05
 NOT_AN_ALIAS = re.compile(r"latest|v?\d+")
 
 
@@ -28,15 +29,20 @@ class Gate(Settings):
     """What is judged and promoted. `fastest`, the default with several engines, is the fastest that passes every rule.
     With no engine, it is the tuned model."""
     metric: Metric | None = None
-    """The default is the first of benchmark.metrics, or `pair_accuracy` for a reward model."""
+    """Any metric. The default is the first of benchmark.metrics, or `pair_accuracy` for a reward model."""
     at_least: _Share | None = None
     """A floor on the metric, which runs from 0 to 1."""
     margin: _Share = 0.02
     """How much worse than production may pass: 0.02 is 2 points."""
+    strict: bool = False
+    """Promote only what is proven to be within `margin`. Without it, getting more rows better than worse will do."""
     max_label_drop: _Share | None = None
-    """How far any one label's recall may fall below production's, where the answers are a closed set of labels."""
+    """How far any one label's recall, or JSON field's F1, may fall below production's. The default is 0.05."""
+    max_teacher_gap: _Share = 0.1
+    """How far a student may score below its teacher."""
     max_quantization_loss: _Share | None = None
-    """How far the engine may score below the tuned model. With `fastest`, the default is 0.01."""
+    """How far the engine may score below the tuned model. With `fastest`, the default is 0.01. Otherwise it is
+    `margin`, for a loss that is more than chance."""
     max_latency_ms: _Positive | None = None
     """A ceiling on the time of a whole request, at p99."""
     min_tokens_per_s: _Positive | None = None

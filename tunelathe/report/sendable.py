@@ -15,7 +15,7 @@ _MODEL = {
 _RUN = ("run", "name", "kind_name", "status", "started", "finished", "flow_run", "store", "model_labelled", "search")
 _SENDABLE: dict[str, Any] = {
     **dict.fromkeys(_RUN, True),
-    **dict.fromkeys(("teacher", "base", "tuned"), _MODEL),
+    **dict.fromkeys(("teacher", "baseline", "base", "tuned"), _MODEL),
     "engines": {"__all__": _MODEL},
     "steps": {"__all__": {"stage", "name", "subject", "role", "variant", "key", "status", "seconds", "pool"}},
     "candidates": {"__all__": {"name", "settings", "chosen", "score", "loss"}},

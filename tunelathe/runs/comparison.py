@@ -18,7 +18,7 @@ from tunelathe.work.step import TOKENIZE
 def comparison(run: Run, before: EvaluatedModel, after: EvaluatedModel) -> dict[str, Any]:
     """Compare two models that `run` has scored on the same rows. As in the gate, a repeated row counts once."""
     sides = [predictions_of(run.store, run.record.done[each.respondent.step_id("scores")]) for each in (before, after)]
-    pairs, metrics = distinct_pairs(*sides), list(sides[0][0].scores) if sides[0] else []
+    pairs, metrics = distinct_pairs(sides[0], sides[1]), list(sides[0][0].scores) if sides[0] else []
     both_trained = bool(before.record and after.record)
     old, new = (dict(_flat(_making(run.store, each, both_trained), "")) for each in (before, after))
     changed = [key for key in old | new if old.get(key) != new.get(key)]

@@ -26,6 +26,7 @@ from tunelathe.site.model import Site, place, training_labels
 from tunelathe.store.store import Store
 from tunelathe.work.kinds import Generate, Predict, ReadRows
 from tunelathe.work.step import (
+    ABOUT_HELD_OUT,
     BASE_WEIGHTS,
     DATA,
     DATA_FILES,
@@ -41,7 +42,7 @@ from tunelathe.work.step import (
 
 _ENDPOINT = "endpoint:"
 _ROWS = StepId(DATA, "rows")
-_CASES, ROW_COLUMNS = Output(_ROWS, "eval"), Output(_ROWS, "columns")
+_CASES = Output(_ROWS, "eval")
 
 
 class Evaluation(Settings):
@@ -81,10 +82,10 @@ class Evaluator:
         steps = scoring.fetching() + (self.reading(with_answers=True) if self._settings.data else [])
         for model in self.models:
             if self._settings.data:
-                scored = scoring.steps(self.asking(model, Generate, retokenize=True), ROW_COLUMNS)
+                asking = self.asking(model, Generate, retokenize=True)
             else:
-                scored = scoring.steps(*self._asking_held_out(model, record))
-            steps += model.respondent.fetching() + scored
+                asking = self._asking_held_out(model, record)
+            steps += model.respondent.fetching() + scoring.steps(asking, self._about_rows(record))
         return self.begin("evaluate", steps, observer)
 
     def scores(self, run: Run) -> dict[str, Any]:
@@ -170,8 +171,8 @@ class Evaluator:
         settings |= self._as_teacher(model, self._first_trained.record)
         return model.respondent.asking(model.respondent.step_id("replies"), kind, {"eval": _CASES}, **settings)
 
-    def _asking_held_out(self, model: EvaluatedModel, record: RunRecord | None) -> tuple[Step, str | None]:
-        """The step that a run and its gate use for those rows, so that their replies serve. And the rows' columns."""
+    def _asking_held_out(self, model: EvaluatedModel, record: RunRecord | None) -> Step:
+        """The step that a run and its gate use for those rows, so that their replies serve."""
         if record is None or not record.metrics(TOKENIZE).get("eval_rows"):
             raise InputError("There are no held-out rows of a run to score on. Give a file with --data.")
         who, limit = model.respondent, self._settings.benchmark.max_new_tokens
@@ -180,8 +181,14 @@ class Evaluator:
             "retokenize": who.folders.get("tokenizer") != record.digest(TOKENIZER),
         }
         step = who.asking(who.step_id("replies"), Generate, {}, **settings | self._as_teacher(model, record))
-        columns = record.done[TOKENIZE].outputs.get("columns")
-        return replace(step, given=step.given | {"eval": record.digest(EVAL_ROWS)}), columns
+        return replace(step, given=step.given | {"eval": record.digest(EVAL_ROWS)})
+
+    def _about_rows(self, record: RunRecord | None) -> dict[str, Output | str]:
+        """What scoring reads beside the replies. The labels are always those that were trained on."""
+        stored = record.done[TOKENIZE].outputs if record and TOKENIZE in record.done else {}
+        found: dict[str, Output | str] = {name: stored[name] for name in ABOUT_HELD_OUT if name in stored}
+        read = ("columns", "origins") if self._settings.data else ()
+        return found | {name: Output(_ROWS, name) for name in read}
 
     def _as_teacher(self, model: EvaluatedModel, student: RunRecord | None) -> dict[str, Any]:
         """The settings under which a model taught that run, if it did."""

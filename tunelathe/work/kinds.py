@@ -54,7 +54,7 @@ class Split(Work):
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
-    version = 8
+    version = 9
     placement = frozenset({"metrics"})
 
     data: Data
@@ -70,7 +70,7 @@ class Tokenize(Work):
 class ReadRows(Work):
     stage = "tokenize"
     function = "tunelathe.data.questions:read_questions"
-    version = 3
+    version = 4
 
     source: Source
     with_answers: bool
@@ -234,14 +234,25 @@ class Grade(Asking):
 class Quality(Work):
     stage = "benchmark"
     function = "tunelathe.evaluation.quality:score_replies"
-    version = 8
-    opens = frozenset({"replies", "grades", "columns"})
+    version = 9
+    opens = frozenset({"replies", "grades", "columns", "labels", "origins"})
 
     metrics: list[str]
     files: PinnedFiles = {}
     """The file of each metric that comes from one."""
     plugins: dict[str, str] = {}
     """The version of the package that offers each of the others that is not built in."""
+
+
+class Baseline(Work):
+    stage = "benchmark"
+    function = "tunelathe.evaluation.baseline:score_baseline"
+
+    data: Data
+    quality: Quality
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"scoring": Quality.version}
 
 
 class Select(Work):

@@ -11,7 +11,7 @@ from tunelathe.work.base import Stage, Work
 
 Role = Literal[
     "files", "rows", "labels", "split", "tokens", "weights", "adapter", "checkpoint", "engine",
-    "replies", "grades", "scores", "likelihood", "fidelity", "speed", "choice", "verdict",
+    "replies", "grades", "scores", "likelihood", "fidelity", "speed", "baseline", "choice", "verdict",
 ]  # fmt: skip
 
 
@@ -58,6 +58,7 @@ SPLIT = StepId(DATA, "split")
 TOKENIZE = StepId(DATA, "tokens")
 FINETUNE = StepId(TUNED, "adapter")
 MERGE = StepId(TUNED, "weights")
+BASELINE = StepId(DATA, "baseline")
 GATE = StepId(RUN, "verdict")
 CHOICE = StepId(SEARCH, "choice")
 FIRST_CHOICE = StepId(SEARCH, "choice", "of-rate")
@@ -68,6 +69,7 @@ SHORT_NAMES = {
     TOKENIZE: "tokens",
     FINETUNE: "adapter",
     MERGE: "model",
+    BASELINE: "data:baseline",
     GATE: "gate",
 }
 
@@ -79,9 +81,11 @@ TRAINING_ROWS = Output(TOKENIZE, "train")
 EVAL_ROWS = Output(TOKENIZE, "eval")
 TOKENIZER = Output(TOKENIZE, "tokenizer")
 DATA_REPORT = Output(TOKENIZE, "report")
-EVAL_COLUMNS = Output(TOKENIZE, "columns")
+LABELS = Output(TOKENIZE, "labels")
 DEFAULTS = Output(TOKENIZE, "defaults")
 HELD_OUT = {"eval": EVAL_ROWS, "tokenizer": TOKENIZER}
+ABOUT_HELD_OUT = {name: Output(TOKENIZE, name) for name in ("columns", "labels", "origins")}
+"""What scoring reads beside the replies."""
 
 
 def built_engine(title: str) -> Output:
