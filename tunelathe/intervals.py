@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _Z = 1.959964  # 95%, two-sided
+_ONE_SIDED_Z = 1.644854
 _RESAMPLES = 2000
 _MOST_ROWS = 10**7
 
@@ -44,17 +45,19 @@ class Difference:
         rows = len(differences)
         return cls(rows, math.fsum(differences) / rows, math.fsum(each * each for each in differences) / rows)
 
-    def interval(self, rows: int | None = None) -> tuple[float, float]:
+    def interval(self, rows: int | None = None, *, one_sided: bool = False) -> tuple[float, float]:
+        """The 95% interval. With `one_sided` it is each end by itself that holds at 95%."""
+        z = _ONE_SIDED_Z if one_sided else _Z
         rows = rows or self.rows
         centre = rows * self.mean / (rows + 2)
-        spread = _Z * math.sqrt(((rows * self.mean_square + 1) / (rows + 2) - centre**2) / (rows + 2))
+        spread = z * math.sqrt(((rows * self.mean_square + 1) / (rows + 2) - centre**2) / (rows + 2))
         return max(-1.0, centre - spread), min(1.0, centre + spread)
 
-    def rows_to_clear(self, bound: float) -> int | None:
+    def rows_to_clear(self, bound: float, *, one_sided: bool = False) -> int | None:
         """How many rows like these would put the whole interval on the mean's side of `bound`, if any number would."""
 
         def is_clear(rows: int) -> bool:
-            low, high = self.interval(rows)
+            low, high = self.interval(rows, one_sided=one_sided)
             return low > bound if self.mean > bound else high < bound
 
         counts = range(self.rows, _MOST_ROWS)

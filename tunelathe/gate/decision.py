@@ -4,6 +4,7 @@ import time
 
 from tunelathe.gate.evidence import Candidate, Evidence
 from tunelathe.gate.fastest import Contender, choose_fastest
+from tunelathe.gate.regression import becomes_reference
 from tunelathe.gate.rules import CANDIDATE_RULES, RUN_RULES, GateRule
 from tunelathe.pipeline.records import Promotion, gate_step
 from tunelathe.pipeline.run import Run
@@ -11,7 +12,7 @@ from tunelathe.pipeline.verdict import Finding, Verdict
 from tunelathe.store.leases import apart_from_gc
 from tunelathe.store.registry import Version, append, read_log
 from tunelathe.work.base import is_reached
-from tunelathe.work.step import TUNED, StepId
+from tunelathe.work.step import BASE, BASELINE, TEACHER, TUNED, StepId
 
 
 def is_due(run: Run) -> bool:
@@ -29,7 +30,9 @@ def steps_read(evidence: Evidence) -> list[StepId]:
     subjects = [result.subject_of(candidate.result) for candidate in evidence.candidates]
     steps = [StepId(subject, result.kind.judged_role) for subject in dict.fromkeys([TUNED, *subjects])]
     steps += [StepId(subject, "speed") for subject in subjects if subject != TUNED]
-    return steps + [incumbent.step.id for incumbent in evidence.incumbents if incumbent.step]
+    steps += [BASELINE, StepId(BASE, result.kind.judged_role), StepId(TEACHER, result.kind.judged_role)]
+    versions = filter(None, [*evidence.incumbents, evidence.reference])
+    return list(dict.fromkeys(steps + [version.step.id for version in versions if version.step]))
 
 
 def add_incumbent_steps(evidence: Evidence) -> bool:
@@ -38,7 +41,7 @@ def add_incumbent_steps(evidence: Evidence) -> bool:
     failed = {step.id for step in run.record.steps if step.status == "failed"}
     before = len(run.steps)
     for candidate in evidence.candidates:
-        for incumbent in evidence.rivals_of(candidate):
+        for incumbent in filter(None, [*evidence.rivals_of(candidate), evidence.reference_for(candidate)]):
             ways = ({step.id: step for step in way} for way in evidence.ways_to_score(incumbent.version))
             run.steps |= next((way for way in ways if failed.isdisjoint(way)), {})
     return len(run.steps) > before
@@ -66,6 +69,7 @@ def decide(run: Run) -> None:
         rules=findings,
     )
     if change:
+        change.reference = _reference_after(candidate, evidence)
         run.record.promotion = Promotion(change=change.id, gate=verdict)
         run.save()
         with apart_from_gc(run.store):
@@ -74,6 +78,14 @@ def decide(run: Run) -> None:
     run.record.gate = verdict
     run.record.promotion = None
     run.add(gate_step(verdict, time.monotonic() - start))
+
+
+def _reference_after(candidate: Candidate, evidence: Evidence) -> int | None:
+    """The number of the version that stays the reference once the candidate is promoted, if one does."""
+    reference = evidence.reference
+    if reference is None or becomes_reference(evidence.pairs(candidate, reference), evidence.metric):
+        return None
+    return reference.version.number
 
 
 def _judged(evidence: Evidence) -> tuple[Candidate, list[Finding]]:
@@ -104,7 +116,7 @@ def _fastest(evidence: Evidence) -> tuple[Candidate, list[Finding]]:
 
 
 def _applied(rules: list[GateRule], candidate: Candidate, evidence: Evidence) -> list[Finding]:
-    return [finding for rule in rules for finding in rule(candidate, evidence)]
+    return [finding for rule in rules for finding in rule(candidate, evidence) if finding]
 
 
 def _engine_type(version: Version) -> tuple[str, str] | None:

@@ -22,10 +22,14 @@ class Contender:
         failed = [finding.text for finding in self.findings if not finding.passed]
         return failed + ([] if self.milliseconds else ["It was not timed."])
 
+    @property
+    def is_shown_unfit(self) -> bool:
+        return not (self.milliseconds and all(finding.passed or finding.undecided for finding in self.findings))
+
 
 def choose_fastest(contenders: Sequence[Contender]) -> tuple[Contender, Finding]:
     """If none passes, the one with the fewest faults is returned, with a finding that fails."""
-    ranked = sorted(contenders, key=lambda each: (len(each.faults), each.milliseconds or math.inf))
+    ranked = sorted(contenders, key=lambda each: (each.is_shown_unfit, len(each.faults), each.milliseconds or math.inf))
     chosen = fastest = ranked[0]
     if fastest.faults:
         text = "No engine passes every rule." + ("" if fastest.milliseconds else f" {fastest.name} was not timed.")
@@ -43,4 +47,6 @@ def choose_fastest(contenders: Sequence[Contender]) -> tuple[Contender, Finding]
         if each is not chosen
     }
     text += "".join(f" {name} lost: {why}" for name, why in lost.items())
-    return chosen, Finding(rule="fastest", passed=not chosen.faults, text=text, figures=FindingFigures(lost=lost))
+    figures = FindingFigures(lost=lost)
+    is_undecided = bool(chosen.faults) and not chosen.is_shown_unfit
+    return chosen, Finding(rule="fastest", passed=not chosen.faults, undecided=is_undecided, text=text, figures=figures)

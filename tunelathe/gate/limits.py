@@ -1,10 +1,15 @@
-"""Compares a candidate's figures with the numbers in the recipe."""
+"""Compares a candidate's figures with fixed limits, most of which the recipe sets."""
 
+from collections.abc import Sequence
+
+from tunelathe.gate.comparison import ROUNDING
+from tunelathe.intervals import mean_interval
+from tunelathe.metrics.prediction import Prediction
 from tunelathe.pipeline.figures import LoadFigures
 from tunelathe.pipeline.verdict import Finding, FindingFigures
 from tunelathe.recipe.gate import Gate
 
-ROUNDING = 1e-9
+_MOST_ENDLESS = 0.05
 
 
 def limits(
@@ -44,3 +49,21 @@ def _limit(key: str, what: str, value: float | None, form: str, limit: float) ->
         relation = "at or above" if passed else "below"
     text = f"{what} is {form.format(value)}, {relation} the {form.format(limit)} of gate.{key}."
     return Finding(rule=key, passed=passed, text=text, figures=figures)
+
+
+def endless_finding(endless: Sequence[bool], allowed: float = 0) -> Finding | None:
+    """Refuse a candidate whose replies are proven to run on more often than one in twenty, or than is `allowed`."""
+    limit = max(_MOST_ENDLESS, allowed)
+    if not endless or mean_interval(endless)[0] <= limit:
+        return None
+    text = (
+        f"{sum(endless):,} of its {len(endless):,} replies did not end, and were cut off. Raise train.epochs, or "
+        "benchmark.max_new_tokens if right replies can be much longer than the held-out answers."
+    )
+    figures = FindingFigures(value=sum(endless) / len(endless), limit=limit, rows=len(endless))
+    return Finding(rule="replies_end", passed=False, text=text, figures=figures)
+
+
+def running_on(predictions: Sequence[Prediction], *, has_own_limit: bool) -> list[bool]:
+    """Whether each reply had to be cut off. One that the recipe's limit cut short of its answer's length is excused."""
+    return [not (row.stopped or (has_own_limit and len(row.reply) < len(row.reference))) for row in predictions]

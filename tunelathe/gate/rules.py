@@ -1,18 +1,28 @@
-"""The gate's rules. Each says what it found, and a figure that is missing fails its rule.
+"""The gate's rules. Each says what it compared, what it found, and what to do if it fails.
 
 To add one, write a function like those below, and list it at the end of this file.
 """
 
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 
-from tunelathe.gate.comparing import comparisons, label_drop
-from tunelathe.gate.evidence import Candidate, Evidence
-from tunelathe.gate.limits import limits
+from tunelathe.gate import lost_labels, usefulness
+from tunelathe.gate.comparison import Comparison
+from tunelathe.gate.evidence import Candidate, Evidence, Incumbent, Scored
+from tunelathe.gate.limits import endless_finding, limits, running_on
+from tunelathe.gate.regression import regression_findings
+from tunelathe.metrics.prediction import distinct_pairs
+from tunelathe.pipeline.learning import divergence
 from tunelathe.pipeline.names import name_clash
+from tunelathe.pipeline.records import trained_rows
 from tunelathe.pipeline.verdict import Finding, FindingFigures
-from tunelathe.registry.versions import rollback_of
+from tunelathe.recipe.gate import USUAL_LABEL_DROP
+from tunelathe.registry.learned import maker_of
+from tunelathe.registry.rollbacks import NEAR_ROWS, Rollbacks
+from tunelathe.work.step import BASE, BASELINE, TEACHER, TUNED
 
-GateRule = Callable[[Candidate, Evidence], Iterable[Finding]]
+GateRule = Callable[[Candidate, Evidence], Iterable[Finding | None]]
+"""It yields None, or nothing, where it does not apply."""
 
 
 def within_limits(candidate: Candidate, evidence: Evidence) -> Iterable[Finding]:
@@ -23,40 +33,115 @@ def within_limits(candidate: Candidate, evidence: Evidence) -> Iterable[Finding]
 
 
 def no_regression(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
-    """The candidate is within the margin of each incumbent, on the same rows."""
+    """The candidate is within the margin of each incumbent, on rows that neither was trained on."""
     if not evidence.incumbents:
-        yield Finding(rule="no_regression", passed=True, text="No version is in production, so none was compared.")
+        yield Finding(rule="no_regression", passed=True, text="No version is in production, so this is the first.")
+    gate = evidence.gate
     for incumbent in evidence.incumbents:
         if incumbent not in evidence.rivals_of(candidate):
             yield Finding(rule="no_regression", passed=True, text=f"This is the same as {incumbent.title}.")
             continue
-        margin = evidence.gate.margin
-        findings = comparisons(evidence.metric, margin, incumbent.title, candidate.predictions, incumbent.predictions)
+        pairs = evidence.pairs(candidate, incumbent)
+        findings = regression_findings(pairs, evidence.metric, incumbent.title, gate.margin, strict=gate.strict)
         first = findings[0]
         if incumbent.step is None:
-            first.text += " It could not be scored. To replace it anyway, use `tunelathe promote`."
-        elif incumbent.version.engine and incumbent.step.variant == "weights":
-            first.text += " Its engine no longer loads, so it was scored by its merged weights."
-        if share := evidence.run.record.share_left_out:
-            first.text += f" {share:.1%} of the held-out rows were left out when tokenizing."
+            first.undecided = False
+            first.text += " It could not be scored."
+        elif not pairs and candidate.predictions:
+            first.text = (
+                f"{incumbent.title} or this model was trained on every held-out row, so no fair comparison is left. "
+                "Add new rows to data.eval."
+            )
+        else:
+            first.text += _caveats(candidate, incumbent, evidence, len(pairs))
+        if not findings[-1].passed:
+            findings[-1].text += _what_next(incumbent, evidence, can_compare=bool(pairs))
         first.figures.alias = incumbent.alias
         first.figures.version = incumbent.version.number
         first.figures.steps = [each.step.name if each.step else None for each in (candidate, incumbent)]
         yield from findings
 
 
-def no_lost_label(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
-    """No label's recall falls by more than gate.max_label_drop."""
-    if (limit := evidence.gate.max_label_drop) is not None:
-        for incumbent in evidence.rivals_of(candidate):
-            yield label_drop(limit, incumbent.title, candidate.predictions, incumbent.predictions)
+def no_slow_decline(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
+    """The candidate is within the margin of the reference too, or losses that each pass could add up for ever."""
+    reference = evidence.reference_for(candidate)
+    pairs = evidence.pairs(candidate, reference) if reference else []
+    if not (reference and Comparison.of(pairs, evidence.metric)):
+        return
+    for finding in regression_findings(pairs, evidence.metric, reference.title, evidence.gate.margin):
+        finding.rule = "reference"
+        finding.figures.version = reference.version.number
+        if not finding.passed:
+            finding.text += " That version is compared too, so that small losses cannot add up."
+        yield finding
+
+
+def beats_the_obvious(candidate: Candidate, evidence: Evidence) -> Iterator[Finding | None]:
+    """A first version beats the base model, and the commonest answer."""
+    if not evidence.incumbents:
+        metric, has_labels = evidence.metric, evidence.has_labels
+        pairs = evidence.pairs(candidate, evidence.scored(BASE))
+        yield usefulness.base_finding(pairs, metric, has_labels=has_labels, strict=evidence.gate.strict)
+        rows = [row for row, _ in evidence.pairs(candidate, candidate)]
+        yield usefulness.guess_finding(rows, metric, has_labels=has_labels)
+
+
+def keeps_up_with_the_baseline(candidate: Candidate, evidence: Evidence) -> Iterator[Finding | None]:
+    """Where the answers are labels, the candidate does not lose to TF-IDF."""
+    baseline = evidence.result.baseline
+    if baseline and not evidence.is_released(candidate):
+        against = [Comparison.of(evidence.pairs(candidate, each), evidence.metric) for each in evidence.incumbents]
+        beats_production = bool(against and against[-1] and against[-1].is_ahead)
+        pairs = evidence.pairs(candidate, Scored(evidence.run, evidence.run.record.done[BASELINE]))
+        yield usefulness.baseline_finding(pairs, evidence.metric, baseline.name, beats_production=beats_production)
+
+
+def keeps_up_with_its_teacher(candidate: Candidate, evidence: Evidence) -> Iterator[Finding | None]:
+    """A student is not far below its teacher, where there are true answers to score both by."""
+    teacher = next(iter(evidence.run.pins.teachers.values()), None)
+    if teacher and not evidence.is_released(candidate):
+        model = teacher.respondent.model
+        its_run = maker_of(evidence.run.store, model.registered if model else None)
+        pairs = evidence.pairs(candidate, evidence.scored(TEACHER), its_run)
+        yield usefulness.teacher_finding(pairs, evidence.metric, evidence.gate.max_teacher_gap)
+
+
+def keeps_the_tuned_score(candidate: Candidate, evidence: Evidence) -> Iterator[Finding | None]:
+    """An engine scores as its tuned model does. gate.max_quantization_loss takes this rule's place."""
+    if candidate.version.engine and evidence.gate.max_quantization_loss is None:
+        pairs = evidence.pairs(candidate, evidence.scored(TUNED))
+        yield usefulness.engine_finding(pairs, evidence.metric, evidence.gate.margin)
+
+
+def replies_end(candidate: Candidate, evidence: Evidence) -> Iterator[Finding | None]:
+    """The candidate's replies stop by themselves, or at least as often as an incumbent's."""
+    has_own_limit = evidence.run.recipe.benchmark.max_new_tokens is not None
+    models = (candidate, *evidence.incumbents)
+    ours, *theirs = (running_on(each.predictions, has_own_limit=has_own_limit) for each in models)
+    if not evidence.is_released(candidate):
+        yield endless_finding(ours, min(map(statistics.fmean, filter(None, theirs)), default=0))
+
+
+def no_lost_label(candidate: Candidate, evidence: Evidence) -> Iterator[Finding | None]:
+    """No label or JSON field falls by more than gate.max_label_drop, beyond chance, and no label goes untaught."""
+    limit = USUAL_LABEL_DROP if evidence.gate.max_label_drop is None else evidence.gate.max_label_drop
+    if limit == 1:
+        return
+    if not evidence.incumbents:
+        yield lost_labels.untaught_finding(evidence.labels, candidate.predictions)
+    for incumbent in evidence.rivals_of(candidate):
+        theirs = trained_rows(evidence.run.store, incumbent.record).labels() if incumbent.record else {}
+        dropped = lost_labels.dropped_labels(evidence.labels, theirs)
+        pairs = evidence.pairs(candidate, incumbent)
+        yield lost_labels.fall_finding(pairs, incumbent.title, limit, has_labels=evidence.has_labels, dropped=dropped)
+        yield lost_labels.dropped_finding(dropped, incumbent.title)
 
 
 def no_rows_left_out(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
     """The run does not pass by dropping held-out rows that it is worse on, as a lower data.max_length does."""
     ours = evidence.run.record.share_left_out
     for incumbent in evidence.rivals_of(candidate):
-        theirs = incumbent.share_left_out
+        theirs = incumbent.record.share_left_out if incumbent.record else None
         if ours and theirs is not None and ours - theirs > evidence.gate.margin:
             text = (
                 f"{ours:.1%} of the held-out rows were left out when tokenizing, against {theirs:.1%} for "
@@ -74,16 +159,23 @@ def has_own_name(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
         yield Finding(rule="name", passed=False, text=clash)
 
 
+def not_diverged(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
+    """The training's loss did not rise."""
+    diverged = divergence(evidence.result.training, evidence.run.recipe.train.peak_learning_rate)
+    if diverged and not evidence.is_released(candidate):
+        yield Finding(rule="diverged", passed=False, text=diverged)
+
+
 def not_rolled_back(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
     """Promoting undoes no rollback. Another engine of the same weights would undo one just as well."""
-    run, log = evidence.run, evidence.log
-    if log.aliases.get(evidence.gate.promote or "", 0) == log.number_of(candidate.version):
+    if evidence.is_released(candidate):
         return
-    rollbacks = (rollback_of(run.store, log, each.version, run.record) for each in evidence.candidates)
-    if rollback := next(filter(None, rollbacks), None):
+    rollbacks = Rollbacks(evidence.run.store, evidence.log, evidence.run.record)
+    if rollback := next(filter(None, (rollbacks.undone_by(each.version) for each in evidence.candidates)), None):
         text = (
-            f"This is version {rollback.replaced}, which {rollback.who} rolled back on {rollback.when[:10]}, so it is "
-            "never promoted automatically. Change the data or the recipe, or use `tunelathe promote`."
+            f"This is made from the same or nearly the same data and settings as version {rollback.replaced}, which "
+            f"{rollback.who} rolled back on {rollback.when[:10]}, so it is never promoted automatically. Change the "
+            f"recipe, or more than {NEAR_ROWS:.0%} of the rows, or use `tunelathe promote`."
         )
         yield Finding(rule="rolled_back", passed=False, text=text)
 
@@ -98,7 +190,40 @@ def names_agreement(candidate: Candidate, evidence: Evidence) -> Iterator[Findin
         yield Finding(rule="model_labelled", passed=True, text=text)
 
 
-CANDIDATE_RULES: list[GateRule] = [within_limits, no_regression, no_lost_label, no_rows_left_out]
+def _caveats(candidate: Candidate, incumbent: Incumbent, evidence: Evidence, compared: int) -> str:
+    """What a comparison with an incumbent left out, or had to do in another way."""
+    different = len(distinct_pairs(candidate.predictions, incumbent.predictions))
+    caveats = []
+    if learned := different - compared:
+        caveats.append(f" {learned:,} rows that one of them was trained on were not counted.")
+    if repeats := len(candidate.predictions) - different:
+        caveats.append(f" {repeats:,} rows that repeat another were not counted.")
+    if incumbent.version.engine and incumbent.step and incumbent.step.variant == "weights":
+        caveats.append(" Its engine no longer loads, so it was scored by its merged weights.")
+    if share := evidence.run.record.share_left_out:
+        caveats.append(f" {share:.1%} of the held-out rows were left out when tokenizing.")
+    return "".join(caveats)
+
+
+def _what_next(incumbent: Incumbent, evidence: Evidence, *, can_compare: bool) -> str:
+    run = evidence.run.id
+    look = f" `tunelathe compare {evidence.log.name}@{incumbent.alias} {run}` shows what changed."
+    can_look = can_compare and not evidence.result.kind.refusal
+    return f"{look if can_look else ''} To replace it anyway, use `tunelathe promote {run}`."
+
+
+CANDIDATE_RULES: list[GateRule] = [
+    within_limits,
+    no_regression,
+    no_slow_decline,
+    beats_the_obvious,
+    keeps_up_with_the_baseline,
+    keeps_up_with_its_teacher,
+    keeps_the_tuned_score,
+    replies_end,
+    no_lost_label,
+    no_rows_left_out,
+]
 """Each candidate is judged by these, and the fastest that passes them is chosen."""
-RUN_RULES: list[GateRule] = [has_own_name, not_rolled_back, names_agreement]
+RUN_RULES: list[GateRule] = [has_own_name, not_diverged, not_rolled_back, names_agreement]
 """No other choice of engine could pass these, so only the chosen one is judged by them."""

@@ -42,6 +42,7 @@ def upgraded_record(values: dict[str, Any]) -> dict[str, Any]:
     return values | {
         "steps": [step | vars(step_named(step["name"])) for step in values["steps"]],
         "recipe": recipe | {"train": train | {"learning_rate": rate}},
+        "unset_train_keys": [] if train["learning_rate"] else ["learning_rate"],
         "pins": values["pins"] | {"metrics": {"quality": {"metrics": metrics}}},
     }
 

@@ -8,34 +8,54 @@ from typing import Any
 from tunelathe.pipeline.figures import Training
 
 _LEAST_STEPS = 12
+_FEWEST_JUDGED_STEPS = 6
 _LEAST_CHANGE, _LEAST_SHARE, _STANDARD_ERRORS = 0.1, 0.2, 3
 
 
 def learning_notices(training: Training, train: dict[str, Any]) -> list[str]:
     """`train` is the recipe's block, with the rate written out."""
     losses = training.losses
-    is_cut_back = training.kept_step is not None and training.kept_step < len(losses)  # the held-out loss had risen
-    if len(losses) < _LEAST_STEPS or is_cut_back:
+    if diverged := divergence(training, train.get("learning_rate", 0)):
+        return [diverged]
+    if len(losses) < _LEAST_STEPS or _is_cut_back(training):
         return []
-    size = len(losses) // 3
-    middle, last = losses[-2 * size : -size], losses[-size:]
-    lowest = min(losses[:size], middle, last, key=statistics.fmean)
-    said = f" from {train['learning_rate']:g}"
-    # The first step's loss is the base model's. One row may be hard by chance, so it counts only if far exceeded.
-    if _exceeds(last, lowest) or statistics.median(last) > 1.5 * losses[0] + 1:
-        start = min(losses[0], statistics.fmean(lowest))
-        return [
-            f"Training diverged: its loss rose from {start:.2f} to {statistics.fmean(last):.2f}. "
-            f"Lower train.learning_rate{said}, or set `search: auto`."
-        ]
+    _, middle, last = _thirds(losses)
     if _exceeds(middle, last) and statistics.fmean(last) > _LEAST_CHANGE:  # or else little is left to learn
         longer = "train.max_steps" if train["max_steps"] else "train.epochs"
         return [
             f"Training ended while it was still learning fast: its loss fell from {statistics.fmean(middle):.2f} to "
             f"{statistics.fmean(last):.2f} over the last third of its steps. Raise {longer}, or "
-            f"train.learning_rate{said}, or set `search: auto`."
+            f"train.learning_rate from {train['learning_rate']:g}, or set `search: auto`."
         ]
     return []
+
+
+def divergence(training: Training, learning_rate: float) -> str | None:
+    """What shows that a training diverged, with the remedy. None if it did not."""
+    losses = training.losses
+    if len(losses) < _FEWEST_JUDGED_STEPS or _is_cut_back(training):
+        return None
+    first, middle, last = _thirds(losses)
+    lowest = min(first, middle, last, key=statistics.fmean)
+    has_risen = len(losses) >= _LEAST_STEPS and _exceeds(last, lowest)
+    # The first step's loss is the base model's. One row may be hard by chance, so it counts only if far exceeded.
+    if not (has_risen or statistics.median(last) > 1.5 * losses[0] + 1):
+        return None
+    start = min(losses[0], statistics.fmean(lowest))
+    return (
+        f"Training diverged: its loss rose from {start:.2f} to {statistics.fmean(last):.2f}. "
+        f"Lower train.learning_rate from {learning_rate:g}, or set `search: auto`."
+    )
+
+
+def _is_cut_back(training: Training) -> bool:
+    """Whether earlier weights were kept, because the validation loss had risen."""
+    return training.kept_step is not None and training.kept_step < len(training.losses)
+
+
+def _thirds(losses: list[float]) -> tuple[list[float], list[float], list[float]]:
+    size = len(losses) // 3
+    return losses[:size], losses[-2 * size : -size], losses[-size:]
 
 
 def _exceeds(high: Sequence[float], low: Sequence[float]) -> bool:

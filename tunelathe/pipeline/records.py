@@ -85,6 +85,8 @@ class RunRecord(Record):
     recipe_file: str | None = None
     is_named: bool = False
     """Whether its recipe gave the name, rather than taking the default."""
+    unset_train_keys: list[str] = []
+    """Those that its recipe left to their defaults, which `recipe` has written out."""
     started_in: str | None = None
     """The working folder of the command that started it."""
     pins: dict[str, Any] = {}
@@ -121,6 +123,8 @@ class RunRecord(Record):
         self.recipe = recipe.model_dump(mode="json")
         self.recipe_file = recipe.file
         self.is_named = "name" in recipe.model_fields_set
+        written = recipe.train.model_dump(exclude_unset=True, exclude_none=True)
+        self.unset_train_keys = [] if recipe.search else [key for key in self.recipe["train"] if key not in written]
 
     def note_failure(self, error: BaseException) -> None:
         self.status = "failed"

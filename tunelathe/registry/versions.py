@@ -1,4 +1,4 @@
-"""Turns what a run built into a version for the registry, registers versions, and tells whether two are alike."""
+"""Turns what a run built into a version for the registry, and registers versions."""
 
 import json
 from typing import Any
@@ -7,21 +7,15 @@ from tunelathe.errors import InputError, suggestion
 from tunelathe.model_kinds import ModelKind, kind_named, kind_of_config
 from tunelathe.models.folder import CONFIG
 from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.records import RunRecord, made_by
+from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.result import RunResult
-from tunelathe.recipe.model import Recipe
-from tunelathe.store.registry import Change, Log, Version, update
+from tunelathe.store.registry import Version, update
 from tunelathe.store.store import Store
 from tunelathe.work.step import (
-    BASE_WEIGHTS,
-    DATA_FILES,
-    EVAL_ROWS,
     FINETUNE,
     MERGE,
     TOKENIZER,
-    TRAINING_ROWS,
     TUNED_WEIGHTS,
-    Output,
     built_engine,
 )
 
@@ -67,44 +61,3 @@ def register(store: Store, name: str, version: Version, alias: str | None, why: 
         raise InputError("Some of its files were found damaged. Run its recipe again, or see `tunelathe verify`.")
     log, change = update(store, name, lambda log: log.promotion(version, alias, why))
     return {"name": name, "version": log.number_of(version), "alias": alias, "changed": change is not None}
-
-
-def rollback_of(store: Store, log: Log, candidate: Version, record: RunRecord) -> Change | None:
-    """The last rollback away from this version, or from one made in the same way: GPUs never write the same bytes."""
-    for change in reversed(log.changes):
-        if change.action == "rollback" and change.replaced:
-            other = log.versions[change.replaced]
-            if candidate.digest == other.digest:
-                return change
-            if _engine_of(candidate) == _engine_of(other) and _is_same_model(store, candidate, other, record):
-                return change
-    return None
-
-
-def _is_same_model(store: Store, candidate: Version, other: Version, record: RunRecord) -> bool:
-    if candidate.folders["model"] == other.folders.get("model") or candidate.training == other.training:
-        return True
-    theirs = made_by(store, other)
-    return theirs is not None and _trained_alike(record, theirs)
-
-
-def _trained_alike(one: RunRecord, other: RunRecord) -> bool:
-    """Whether two runs trained the same thing. Their recipes are compared, since keys change between releases."""
-    ours, theirs = (Recipe.model_validate(record.recipe) for record in (one, other))
-
-    def same(output: Output) -> bool:
-        return one.digest(output) == other.digest(output)
-
-    same_tokens = same(TRAINING_ROWS) and (same(EVAL_ROWS) or not ours.train.evaluates)
-    same_rows = same(DATA_FILES) and ours.data.identity() == theirs.data.identity()
-    return (
-        ours.train.identity() == theirs.train.identity()
-        and same(BASE_WEIGHTS)
-        and (same_tokens or (same_rows and ours.model.chat_template == theirs.model.chat_template))
-    )
-
-
-def _engine_of(version: Version) -> object:
-    """An engine's settings, less those that change no reply."""
-    engine = version.engine_settings
-    return engine and engine.identity() | {"drafts": None}

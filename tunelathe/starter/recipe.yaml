@@ -15,3 +15,4 @@ engines:  # or `engines: auto`, which tries several and puts the fastest first
 benchmark:
   metrics: [exact_match]
   concurrency: [1, 8]
+gate: {}  # promotes it if it beats the base model and keeps up with TF-IDF, and later if it is no worse than production

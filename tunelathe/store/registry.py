@@ -67,6 +67,8 @@ class Change(Record):
     alias: str | None = None
     replaced: int | None = None
     added: Version | None = None
+    reference: int | None = None
+    """The earlier version that later ones must not fall behind either. None where that is this one."""
     who: str = Field(default_factory=_who)
     when: str = Field(default_factory=now)
     why: str
@@ -118,6 +120,12 @@ class Log(Record):
             }
             | first.model_dump(include={"who", "when", "why"})
         )
+
+    def reference(self, alias: str) -> int:
+        """The last version that was put there by hand, or was proven better than the reference before it."""
+        current = (alias, self.aliases[alias], "promote")
+        change = next(each for each in reversed(self.changes) if (each.alias, each.version, each.action) == current)
+        return change.reference or change.version
 
     def number_of(self, candidate: Version) -> int | None:
         return next((number for number, version in self.versions.items() if version.digest == candidate.digest), None)

@@ -1,0 +1,124 @@
+"""Tells whether a candidate is a version that was rolled back, made again from nearly the same data and settings."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tunelathe.data.example import Job
+from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
+from tunelathe.recipe.model import Recipe
+from tunelathe.store.registry import Change, Log, Version
+from tunelathe.store.store import Store
+from tunelathe.work.step import BASE_WEIGHTS, TRAINING_ROWS
+
+NEAR_ROWS = 0.05
+"""The share of the training rows that may differ."""
+_NEAR_SETTING = 0.1
+_ONLY_WATCHES = frozenset({"eval_steps"})
+_SHAPES_TOKENS = frozenset({"mix", "train_on", "max_length", "too_long"})
+
+
+@dataclass
+class _Training:
+    """How a run's model was made."""
+
+    store: Store
+    record: RunRecord
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        return Recipe.model_validate(self.record.recipe)
+
+    @functools.cached_property
+    def rows(self) -> set[int]:
+        return self._hashes("training")
+
+    @functools.cached_property
+    def all_rows(self) -> set[int]:
+        """With the held-out ones, since a row that only changed its job is no new data."""
+        return self.rows | self._hashes("held_out")
+
+    @property
+    def tokenizing(self) -> object:
+        data = self.recipe.data
+        drawn = [(source.samples, source.weight) for source in data.train if source.samples or source.weight]
+        return self.recipe.model.chat_template, data.model_dump(include=set(_SHAPES_TOKENS)), drawn
+
+    def differing_rows(self, other: "_Training") -> set[int]:
+        return (self.rows - other.all_rows) | (other.rows - self.all_rows)
+
+    def has_settings_of(self, other: "_Training") -> bool:
+        """Whether both have one base model and nearly the same `train`, as it was written: defaults change."""
+        ours, theirs = self.recipe.train.identity(), other.recipe.train.identity()
+        unwritten = set(self.record.unset_train_keys) & set(other.record.unset_train_keys)
+        keys = (ours.keys() | theirs.keys()) - unwritten - _ONLY_WATCHES
+        is_near = all(_is_near(key, ours.get(key), theirs.get(key)) for key in keys)
+        return is_near and self.record.digest(BASE_WEIGHTS) == other.record.digest(BASE_WEIGHTS)
+
+    def _hashes(self, job: Job) -> set[int]:
+        return {hash(repr(example)) for example in trained_rows(self.store, self.record).examples(job)}
+
+
+class Rollbacks:
+    """A name's rollbacks, as they bear on one run."""
+
+    def __init__(self, store: Store, log: Log, record: RunRecord) -> None:
+        self._store = store
+        self._log = log
+        self._ours = _Training(store, record)
+        self._trainings: dict[int, _Training | None] = {}
+
+    def undone_by(self, candidate: Version) -> Change | None:
+        """The last rollback away from this version, or from one made like it: GPUs never write the same bytes."""
+        rollbacks = (change for change in reversed(self._log.changes) if change.action == "rollback")
+        return next((change for change in rollbacks if self._undoes(candidate, change)), None)
+
+    def _undoes(self, candidate: Version, rollback: Change) -> bool:
+        assert rollback.replaced and rollback.alias
+        other = self._log.versions[rollback.replaced]
+        if candidate.digest == other.digest:
+            return True
+        if _engine_of(candidate) != _engine_of(other):
+            return False
+        if candidate.folders["model"] == other.folders.get("model") or candidate.training == other.training:
+            return True
+        if not self._repeats(self._ours, rollback):
+            return False
+        current = self._log.aliases[rollback.alias]
+        is_overruled = current != rollback.version and self._repeats(self._training_of(current), rollback)
+        return not is_overruled  # only a person can have promoted one like it since
+
+    def _repeats(self, ours: _Training | None, rollback: Change) -> bool:
+        theirs = self._training_of(rollback.replaced or 0)
+        if not (ours and theirs and ours.has_settings_of(theirs)):
+            return False
+        if ours.record.digest(TRAINING_ROWS) == theirs.record.digest(TRAINING_ROWS):
+            return True
+        if ours.tokenizing != theirs.tokenizing:
+            return False
+        differing = ours.differing_rows(theirs)
+        if len(differing) > max(1, NEAR_ROWS * len(theirs.rows)):
+            return False
+        # A few bad rows can spoil a version. Taking most of them out again is a repair, however small it is.
+        restored = self._training_of(rollback.version)
+        suspects = theirs.differing_rows(restored) if restored and restored.has_settings_of(theirs) else set()
+        return len(suspects & differing) <= len(suspects) / 2
+
+    def _training_of(self, number: int) -> _Training | None:
+        if number not in self._trainings:
+            record = made_by(self._store, self._log.versions[number])
+            self._trainings[number] = _Training(self._store, record) if record else None
+        return self._trainings[number]
+
+
+def _is_near(key: str, one: Any, other: Any) -> bool:
+    if key != "seed" and {type(one), type(other)} <= {int, float}:
+        return math.isclose(one, other, rel_tol=_NEAR_SETTING)
+    return bool(one == other)
+
+
+def _engine_of(version: Version) -> object:
+    """An engine's settings, less those that change no reply."""
+    engine = version.engine_settings
+    return engine and engine.identity() | {"drafts": None}
