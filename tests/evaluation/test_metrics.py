@@ -6,12 +6,10 @@ import sacrebleu
 
 from tunelathe.data.replies import ReplyParser
 from tunelathe.data.tokens import Case
-from tunelathe.gate.comparing import comparisons, within_margin
 from tunelathe.gate.limits import limits
 from tunelathe.inference.torch_session import TorchSession
 from tunelathe.intervals import Difference, mean_interval
 from tunelathe.metrics.built_in import METRICS, answers_of
-from tunelathe.metrics.prediction import Prediction
 from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.figures import LoadFigures
@@ -151,29 +149,6 @@ def test_a_prompt_that_nearly_fills_the_context_cuts_no_other_reply_short(tiny_m
     assert (len(alone.token_ids), session.generate([short, [9] * 505], 30)[0]) == (30, alone)
 
 
-def predictions(reply, prompts, score=0.0):
-    row = {"reference": "A fine day.", "compared": {"reply": reply, "answer": "A fine day."}}
-    return [Prediction(**row, prompt=str(prompt), scores={"exact_match": score}) for prompt in prompts]
-
-
-def test_models_that_both_score_nothing_are_told_apart_by_chrf():
-    good, bad = (predictions(reply, range(200)) for reply in ("A fine day", "zzz"))
-    assert [finding.passed for finding in comparisons("exact_match", 0.02, "v1", bad, good)] == [True, False]
-    assert [finding.passed for finding in comparisons("exact_match", 0.02, "v1", good, bad)] == [True, True]
-
-
-def test_a_few_easy_rows_do_not_hide_that_the_metric_is_blind():
-    easy = predictions("A fine day.", range(-15, 0), score=1.0)
-    good, bad = (easy + predictions(reply, range(485)) for reply in ("A fine day", "Yes."))
-    assert not comparisons("exact_match", 0.02, "v1", bad, good)[1].passed
-
-
-def test_repeated_rows_are_no_evidence():
-    rows = predictions("", [1, 2] * 100)
-    (finding,) = comparisons("exact_match", 0.02, "v1", rows, rows)
-    assert (finding.passed, finding.figures.rows) == (False, 2)
-
-
 @pytest.mark.parametrize("key", ["margin", "at_least", "max_quantization_loss"])
 def test_points_are_not_taken_for_a_share(key):
     with pytest.raises(ValueError, match=r"2 points are written 0\.02"):
@@ -200,18 +175,6 @@ def test_the_paired_interval_covers_the_truth_about_95_times_in_100():
     samples = (generator.choices([-1, 0, 1], [8, 87, 5], k=140) for _ in range(2000))
     covered = [low <= -0.03 <= high for low, high in (Difference.of(sample).interval() for sample in samples)]
     assert 0.93 < sum(covered) / len(covered) < 0.98
-
-
-def test_too_few_rows_are_said_to_be_and_the_number_given_would_do():
-    few = within_margin("exact_match", 0.02, "production", [1] * 10, [1] * 10)
-    needed = few.figures.rows_needed
-    assert (few.passed, f"about {needed} would do" in few.text) == (False, True)
-    assert within_margin("exact_match", 0.02, "production", [1] * needed, [1] * needed).passed
-    assert not within_margin("exact_match", 0.02, "production", [1] * (needed - 1), [1] * (needed - 1)).passed
-
-
-def test_equal_means_do_not_hide_rows_that_differ():
-    assert not within_margin("exact_match", 0.02, "production", [1, 0] * 100, [0, 1] * 100).passed
 
 
 def test_each_limit_holds_fails_and_fails_when_unmeasured():

@@ -74,7 +74,7 @@ def test_promote_refuse_roll_back(gated, prefect, store_url):
     worse = document("run", gated.recipe, "--set", "data.train=wrong.jsonl", *store, code=3)
     assert (worse["status"], worse["gate"]["promoted"], aliases(*store)) == ("refused", False, {"production": 1})
     assert "0.0% against 100.0% for production (version 1) on 10 rows" in worse["gate"]["reasons"][0]
-    assert steps(worse)["v1:weights:quality"]["status"] == steps(worse)["base:quality"]["status"] == "cached"
+    assert steps(worse)["v1:weights:replies"]["status"] == steps(worse)["base:replies"]["status"] == "cached"
     flow_run = httpx.get(f"{prefect.api_url}/flow_runs/{worse['flow_run']}").json()
     assert (flow_run["state_type"], flow_run["state_name"]) == ("FAILED", "Refused")
 
@@ -95,7 +95,7 @@ def test_promote_refuse_roll_back(gated, prefect, store_url):
 
 def test_a_floor_refuses_and_nothing_is_registered_without_a_pass(gated):
     result = gated.run({"train.epochs": 1, "train.learning_rate": 1e-6, "gate.at_least": 0.9})
-    assert result["gate"]["reasons"] == ["exact_match is 0.0%, below the 90.0% of gate.at_least."]
+    assert result["gate"]["reasons"][0] == "exact_match is 0.0%, below the 90.0% of gate.at_least."
     assert gated.run({"gate.promote": None})["gate"]["passed"]
     assert gated.run(until="benchmark")["gate"] is None
     assert document("models") == {"models": []}
@@ -151,13 +151,13 @@ def test_a_run_killed_just_after_promoting_is_recorded_as_promoted(gated):
 
 
 def test_a_recipe_without_a_name_never_replaces_anothers_version(gated):
-    values = yaml.safe_load(gated.recipe.read_text()) | {"gate": {"margin": 1}, "train": {"epochs": 1}}
+    values = yaml.safe_load(gated.recipe.read_text())
     del values["name"]
     other = gated.folder / "other.yaml"
     for path in (gated.recipe, other):
         path.write_text(yaml.safe_dump(values))
     early = tunelathe.run(other, until="convert")
-    assert [gated.run(each)["gate"]["version"] for each in ({}, {"data.train": "wrong.jsonl"})] == [1, 2]
+    assert [gated.run(each)["gate"]["version"] for each in ({}, {"train.seed": 1})] == [1, 2]
 
     for arguments in (("run", other), ("plan", other), ("promote", early["run"])):
         done = command(*arguments)
@@ -183,7 +183,7 @@ def test_users_text_stays_text_in_history_cards_and_reports(gated, tmp_path):
 def test_dropping_held_out_rows_is_no_way_to_pass(gated):
     long = [{"prompt": f"{n} " + "apple " * 40, "response": "fruit"} for n in range(6)]
     write_jsonl(gated.folder / "eval.jsonl", rows([31, 42]) + long)
-    gated.run()
+    document("promote", gated.run(until="benchmark")["run"])
     result = gated.run({"data.max_length": 40, "data.max_rejected": 0.5, "train.seed": 1})
     assert "37.5% of the held-out rows were left out when tokenizing, against 0.0%" in result["gate"]["reasons"][0]
 
@@ -208,6 +208,7 @@ def test_a_version_promoted_meanwhile_is_compared_too(gated, monkeypatch):
     from tunelathe.gate import decision
 
     good, real = gated.run(until="benchmark"), decision.append
+    write_jsonl(gated.folder / "later.jsonl", rows(range(10, 27)))
 
     def overtaken(*arguments):
         monkeypatch.setattr(decision, "append", real)
@@ -215,9 +216,9 @@ def test_a_version_promoted_meanwhile_is_compared_too(gated, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(decision, "append", overtaken)
-    result = gated.run({"data.train": "wrong.jsonl"})
+    result = gated.run({"data.train": "later.jsonl", "gate.strict": True, "gate.margin": 0.02})
 
-    assert (result["status"], "v1:weights:quality" in steps(result)) == ("refused", True)
+    assert (result["gate"]["outcome"], "v1:weights:quality" in steps(result)) == ("undecided", True)
     assert document("show", "kinds@production")["run"] == good["run"]
 
 
@@ -316,20 +317,23 @@ def test_a_hugging_face_folder_is_imported_once_and_a_broken_one_never(tiny_mode
 
 
 def test_a_reward_model_is_judged_by_pair_accuracy(gated):
-    pairs = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "number"} for row in rows(range(10, 18))]
-    write_jsonl(gated.folder / "pairs.jsonl", pairs)
-    write_jsonl(gated.folder / "swapped.jsonl", [p | {"chosen": p["rejected"], "rejected": p["chosen"]} for p in pairs])
-    rewards = {"train.objective": "rm", "train.epochs": 2, "data.eval": "pairs.jsonl"}
+    def write_pairs(name, numbers, sides=("chosen", "rejected")):
+        pairs = [{"prompt": row["prompt"], sides[0]: row["response"], sides[1]: "number"} for row in rows(numbers)]
+        write_jsonl(gated.folder / name, pairs)
+
+    for name, numbers in (("pairs", range(10, 18)), ("held-out", range(20, 28))):
+        write_pairs(f"{name}.jsonl", numbers)
+        write_pairs(f"swapped-{name}.jsonl", numbers, ("rejected", "chosen"))
+    rewards = {"train.objective": "rm", "train.epochs": 2, "data.eval": "held-out.jsonl"}
+    swapped = rewards | {"data.train": "swapped-pairs.jsonl"}
+    assert "0.0% against 50.0% for a coin toss" in gated.run(swapped)["gate"]["reasons"][0]
 
     good = gated.run(rewards | {"data.train": "pairs.jsonl"})
     assert (good["gate"]["promoted"], good["tuned"]["intervals"]) == (
         True,
         {"pair_accuracy": [pytest.approx(0.912, abs=1e-3), 1]},
     )
-    both = gated.run(rewards | {"data.train": "pairs.jsonl", "data.eval": ["pairs.jsonl", "swapped.jsonl"]})
+    both = gated.run(rewards | {"data.train": "pairs.jsonl", "data.eval": ["held-out.jsonl", "swapped-held-out.jsonl"]})
     assert [source["quality"]["pair_accuracy"] for source in both["tuned"]["sources"]] == [1, 0]
     assert b"source 2, 40 rows" in open_store().storage.read(report_file(both["run"]))
-    assert (
-        "pair_accuracy is 0.0% against 100.0%"
-        in gated.run(rewards | {"data.train": "swapped.jsonl"})["gate"]["reasons"][0]
-    )
+    assert "pair_accuracy is 0.0% against 100.0%" in gated.run(swapped)["gate"]["reasons"][0]

@@ -40,6 +40,7 @@ def noisy(curve, noise, seed=0):
     [
         (lambda t: 3 - 2.5 * t, "still learning fast"),
         (lambda t: 3 if t < 0.05 else 9, "diverged"),
+        (lambda t: 20 if 0.02 < t < 0.3 else 3 - 2 * t, "diverged"),
         (lambda t: 0.3 if 0.1 < t < 0.7 else 4, "diverged"),
     ],
 )

@@ -31,7 +31,7 @@ def random_model(model_type="llama", seed=0, **settings):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | settings)).eval()
 
 
-def save_tokenizer(folder, chat_template=CHATML):
+def save_tokenizer(folder, chat_template=CHATML, texts=(), size=VOCABULARY):
     """Byte-level BPE that splits digits and pads with its stop token, as SmolLM2's does."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -39,13 +39,13 @@ def save_tokenizer(folder, chat_template=CHATML):
     )
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
+        vocab_size=size,
         special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     words = "system\nuser\nassistant\nIs the apple a fruit or animal?\nfruit\nanimal\n pear plum horse tiger number"
-    tokenizer.train_from_iterator([words], trainer)
+    tokenizer.train_from_iterator([words, *texts], trainer)
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "GPT2Tokenizer", "bos_token": "<|im_start|>", "chat_template": chat_template}

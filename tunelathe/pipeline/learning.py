@@ -39,11 +39,14 @@ def divergence(training: Training, learning_rate: float) -> str | None:
     lowest = min(first, middle, last, key=statistics.fmean)
     has_risen = len(losses) >= _LEAST_STEPS and _exceeds(last, lowest)
     # The first step's loss is the base model's. One row may be hard by chance, so it counts only if far exceeded.
-    if not (has_risen or statistics.median(last) > 1.5 * losses[0] + 1):
+    # A loss that falls again after that has still wiped out what the base model knew.
+    highest = max(first, middle, last, key=statistics.median)
+    has_blown_up = statistics.median(highest) > 1.5 * losses[0] + 1
+    if not (has_risen or has_blown_up):
         return None
-    start = min(losses[0], statistics.fmean(lowest))
+    start, peak = (losses[:1], highest) if has_blown_up else (lowest, last)
     return (
-        f"Training diverged: its loss rose from {start:.2f} to {statistics.fmean(last):.2f}. "
+        f"Training diverged: its loss rose from {statistics.fmean(start):.2f} to {statistics.fmean(peak):.2f}. "
         f"Lower train.learning_rate from {learning_rate:g}, or set `search: auto`."
     )
 

@@ -1,0 +1,70 @@
+"""The step that fits TF-IDF."""
+
+import random
+
+import pytest
+
+from tests.support.data import scratch, settings
+from tests.support.projects import write_jsonl
+from tests.support.stages import run_stage
+from tunelathe.data.fetch import pin_data
+from tunelathe.evaluation import baseline
+from tunelathe.site.access import Access
+from tunelathe.work.kinds import Baseline, Quality, Split, Tokenize
+
+WORDS = {"invoice": "billing", "parcel": "delivery", "请退款": "returns", "?!": "other"}
+
+
+@pytest.fixture
+def fitted(tmp_path, tiny_model):
+    def fit(train, held_out, objective="sft", **keys):
+        files = [str(write_jsonl(tmp_path / f"{name}.jsonl", rows)) for name, rows in (("a", train), ("b", held_out))]
+        data = settings(files[0], eval=files[1], **keys)
+        found = run_stage(pin_data(data, Access(), []), {}, scratch())[0].outputs
+        found = run_stage(Split(data=data, objective=objective), found, scratch())[0].outputs
+        tokenize = Tokenize(data=data, objective=objective, chat_template=None)
+        found |= run_stage(tokenize, found | {"tokenizer": tiny_model}, scratch())[0].outputs
+        return run_stage(Baseline(data=data, quality=Quality(metrics=["exact_match"])), found, scratch())[0].metrics
+
+    return fit
+
+
+def tickets(numbers, key="response"):
+    return [{"prompt": f"{n} {word}", key: label} for n in numbers for word, label in WORDS.items()]
+
+
+def test_it_learns_labels_from_any_script_under_a_system_prompt(fitted):
+    figures = fitted(tickets(range(9)), tickets([20]), system="Route the invoice or parcel.")
+    assert (figures["name"], figures["quality"], figures["rows"]) == ("tf-idf", {"exact_match": 1}, 4)
+
+
+def test_it_learns_from_the_chosen_answers_of_preferences(fitted):
+    train, held_out = ([row | {"rejected": "no"} for row in tickets(each, "chosen")] for each in (range(9), [20]))
+    assert fitted(train, held_out, "dpo")["quality"] == {"exact_match": 1}
+
+
+def test_the_commonest_answer_stands_in_where_it_is_better(fitted):
+    train = tickets(range(9)) + [{"prompt": f"hello {n}", "response": "billing"} for n in range(9)]
+    figures = fitted(train, [row | {"response": "billing"} for row in tickets([20])])
+    assert (figures["name"], figures["quality"]) == ("commonest answer", {"exact_match": 1})
+
+
+def test_free_text_has_none(fitted):
+    rows = [{"prompt": f"Question {n}", "response": f"Answer {n}"} for n in range(20)]
+    assert fitted(rows[:15], rows[15:]) == {}
+
+
+def test_it_takes_more_labels_than_a_machine_for_each_would_allow(fitted):
+    generator = random.Random(0)
+    names = ["".join(generator.choices("abcdefgh", k=9)) for _ in range(600)]
+
+    def asked(opening):
+        return [{"prompt": f"{opening} {name}", "response": f"item {n}"} for n, name in enumerate(names)]
+
+    assert fitted(asked("Find") + asked("Order"), asked("Where is")[:50])["quality"] == {"exact_match": 1}
+
+
+def test_a_large_set_is_sampled_from_end_to_end(monkeypatch):
+    monkeypatch.setattr(baseline, "_MOST_ROWS", 100)
+    kept = baseline._sampled(baseline.LabelledRow([], str(n // 1000)) for n in range(5000))
+    assert (60 < len(kept) <= 100, {row.label for row in kept}) == (True, set("01234"))
