@@ -34,12 +34,13 @@ def test_which_turns_are_trained(file, tiny_model):
 
 def test_preferences_and_labels(file, tiny_model):
     pair = file([{"prompt": "p", "chosen": "yes", "rejected": "no"}])
-    done = tokenized(pair, tiny_model, "dpo", eval=str(pair))
+    other = file([{"prompt": "q", "chosen": "yes", "rejected": "no"}], "b.jsonl")
+    done = tokenized(pair, tiny_model, "dpo", eval=str(other))
     assert [(trained(tiny_model, s), s.desirable) for s in done.train[0]] == [("yes$", True), ("no$", False)]
-    assert (done.eval, done.cases[0].reference) == (done.train, "yes")
-    assert "also in the eval rows" in done.notices
+    assert (done.eval, done.cases[0].reference) == (tokenized(other, tiny_model, "dpo").train, "yes")
     labelled = file([{"prompt": "p", "completion": word, "label": word} for word in ("no", "yes")])
-    done = tokenized(labelled, tiny_model, "kto", eval=str(labelled))
+    other = file([{"prompt": "q", "completion": word, "label": word} for word in ("no", "yes")], "b.jsonl")
+    done = tokenized(labelled, tiny_model, "kto", eval=str(other))
     assert ([example[0].desirable for example in done.train], len(done.cases)) == ([False, True], 1)
 
 

@@ -56,7 +56,7 @@ def test_the_best_is_shipped_a_failure_loses_and_widening_trains_only_the_new(pr
 
 def test_no_row_that_the_gate_judges_takes_part_in_the_choice(project, local_runner):
     search = QUICK | {"search.train.learning_rate": [1e-6, 1e-2], "train.keep_best": True, "train.epochs": 2}
-    write_jsonl(project.folder / "eval.jsonl", judged := rows(range(10, 18)))  # half of the training rows too
+    write_jsonl(project.folder / "eval.jsonl", judged := rows(range(30, 38)))
     first = project.run(search, until="finetune")
 
     store, tokens = open_store(), steps(first)["tokens"]
@@ -68,6 +68,23 @@ def test_no_row_that_the_gate_judges_takes_part_in_the_choice(project, local_run
     second = project.run(search, until="finetune")
     assert ran(second) == {"data", "rows", "tokens"}
     assert steps(second)["search:choice"]["key"] == steps(first)["search:choice"]["key"]
+
+
+@pytest.mark.parametrize("setting", [{"train.keep_best": True}, {"train.early_stopping": 2}])
+def test_a_training_chooses_its_weights_by_validation_rows(project, local_runner, setting):
+    settings = setting | {"train.epochs": 1}
+    first = project.run(settings, until="finetune")
+    figures = steps(first)["tokens"]["metrics"]
+    assert (figures["train_rows"], figures["validation_rows"], figures["eval_rows"]) == (72, 8, 10)
+    assert steps(first)["adapter"]["metrics"]["evaluations"]
+
+    without = project.run(settings | {"data.eval": None, "data.holdout": 0}, until="finetune")
+    assert steps(without)["adapter"]["key"] == steps(first)["adapter"]["key"]
+
+
+def test_a_training_that_only_watches_keeps_all_its_rows(project, local_runner):
+    figures = steps(project.run({"train.eval_steps": 5}, until="tokenize"))["tokens"]["metrics"]
+    assert (figures["train_rows"], "validation_rows" in figures) == (80, False)
 
 
 def test_models_are_searched_each_with_its_own_tokens(project, local_runner, tiny_model):

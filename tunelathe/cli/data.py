@@ -112,6 +112,9 @@ def _lines(report: dict[str, Any], tokenizer: "ChatTokenizer | None", coloured: 
     if report["rejected"]:
         yield plain(f"\nRejected{' (--json lists all)' if report['rejected_rows'] > _LISTED else ''}", "bold")
         yield from (f"  {row['source']}, line {row['line']}: {row['reason']}" for row in report["rejected"][:_LISTED])
+    if seen := report["overlap"]["rows"]:
+        yield plain(f"\nHeld out, but not scored{' (--json lists all)' if len(seen) > _LISTED else ''}", "bold")
+        yield from (f"  {row['source']}, line {row['line']}: {row['reason']}" for row in seen[:_LISTED])
     yield from (plain(f"Note: {notice}", "yellow") for notice in report["notices"])
     yield from (plain(f"A run would stop: {problem.splitlines()[0]}", "red") for problem in report["problems"])
 

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tunelathe.data.answer_kinds import AnswerKindFinder
 from tunelathe.data.example import Example, Rejection, RowError
 from tunelathe.data.mix import draw_rows, training_order
 from tunelathe.data.origins import origin_of
 from tunelathe.data.report import Report
+from tunelathe.data.seen import opening_key
 from tunelathe.data.sequences import Sequencer, Tokens
 from tunelathe.data.stored_rows import StoredRows, StoredSource
 from tunelathe.data.tokens import Case
@@ -40,6 +42,7 @@ class Preparation:
     def __init__(self, rows: StoredRows, data: Data, tokenizer: ChatTokenizer | None) -> None:
         self.report = Report(rows.sources, data)
         self._rows = rows
+        self._answers = AnswerKindFinder(tokenizer) if tokenizer else None
         self._data = data
         packs = self.report.objective == "pt"
         self._sequencer = Sequencer(tokenizer, data, packs=packs) if tokenizer else None
@@ -56,6 +59,9 @@ class Preparation:
                 sizes.append(self.report.training_rows - before)
         training = [source for source in self._rows.sources if source.split == "train"]
         self.report.order = training_order(sizes, training, self._data)
+        if self._answers:
+            self.report.answers = self._answers.kind
+            self.report.trained_labels = self._answers.labels
 
     def _counted(self, source: StoredSource) -> Iterator[Prepared]:
         sequencer = self._sequencer
@@ -69,11 +75,14 @@ class Preparation:
             if sequencer and example.text and sequencer.renderer.spelt_control_token(example.text):
                 self.report.flag("control_tokens", example)
             self.report.count(source, example, tokens)
+            if self._answers:
+                self._answers.add(example, tokens)
             yield Prepared(source, example, tokens)
 
     def _examples(self, source: StoredSource) -> Iterator[Example]:
         """A source's usable rows, of those that are drawn. The report gets the others."""
         drawn = self._draw(source, source.samples) if source.samples else None
+        seen = set(source.seen_rows)
         for number, row in enumerate(self._rows.read(source)):
             if drawn is not None and number not in drawn:
                 continue
@@ -81,6 +90,8 @@ class Preparation:
                 self.report.reject(source, row)
             elif row.is_unanswered:
                 self.report.eval_rows_lost += row.job == "held_out"
+            elif number in seen:
+                self.report.leave_unscored(row)
             else:
                 if source.system is not None and row.messages and row.system is None:  # as `serve` would ask it
                     row.messages.insert(0, {"role": "system", "content": source.system})
@@ -92,6 +103,8 @@ class Preparation:
         passed_over = [
             isinstance(row, Rejection) or row.is_unanswered or row.job != job for row in self._rows.read(source)
         ]
+        for number in source.seen_rows:
+            passed_over[number] = True
         drawn = draw_rows(passed_over, wanted, self._data.seed)
         tested: set[int] = set()
         ahead = wanted
@@ -139,14 +152,14 @@ def _case(row: Prepared, tokenizer: ChatTokenizer) -> Case | None:
 
 
 class ValidationSplit:
-    """Splits validation rows off the training rows, for a search to choose by.
+    """Splits validation rows off the training rows, for a search or a training to choose by.
 
     It takes the prompts with the highest hashes, as the holdout takes the lowest, so that equal ones stay together.
     """
 
     def __init__(self) -> None:
         self._judged: set[int] = set()
-        self._hashes = array("Q")
+        self._openings = array("q")
         self._highest: list[tuple[int, int, Prepared]] = []
 
     def add(self, row: Prepared) -> None:
@@ -154,20 +167,22 @@ class ValidationSplit:
         prompt = row.example.prompt_hash
         if row.is_held_out:
             self._judged.add(prompt)
-        elif prompt in self._judged:
-            self._hashes.append(0)
-        else:
-            self._hashes.append(prompt)
+            return
+        self._openings.append(opening_key(row.example))
+        if prompt not in self._judged:
             push = heapq.heappush if len(self._highest) < _MOST_VALIDATION_ROWS else heapq.heappushpop
-            push(self._highest, (prompt, -len(self._hashes), row))
+            push(self._highest, (prompt, -len(self._openings), row))
 
     def split(self, order: np.ndarray | None) -> tuple[list[Prepared], np.ndarray]:
-        """The validation rows, and the order of the training rows without any that have one of their prompts."""
-        taken = heapq.nlargest(max(1, round(_VALIDATION_SHARE * len(self._hashes))), self._highest)
-        order = np.arange(len(self._hashes)) if order is None else order
-        if not taken or not len(order := order[np.array(self._hashes)[order] < np.uint64(taken[-1][0])]):
+        """The validation rows, and the order of the training rows without their prompts, in any case or spacing."""
+        highest = heapq.nlargest(max(1, round(_VALIDATION_SHARE * len(self._openings))), self._highest)
+        taken = [row for *_, row in highest]
+        is_trained = ~np.isin(self._openings, [opening_key(row.example) for row in taken])
+        order = np.flatnonzero(is_trained) if order is None else order[is_trained[order]]
+        if not (taken and len(order)):
             raise InputError(
-                "A search takes training rows with at least two different prompts that are not held out, "
-                "to train on some and choose by the others. Add rows, or remove `search`."
+                "A search, train.keep_best and train.early_stopping take training rows with at least two different "
+                "prompts that are not held out, to train on some and choose by the others. Add rows, or remove those "
+                "settings."
             )
-        return [row for *_, row in taken], order
+        return taken, order

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from tunelathe.data.answer_kinds import AnswerKind
 from tunelathe.data.defaults import Defaults, DefaultsFinder
 from tunelathe.data.example import Example, Rejection
 from tunelathe.data.feedback import is_feedback
 from tunelathe.data.sequences import Tokens
 from tunelathe.data.stored_rows import StoredSource
+from tunelathe.data.trained_answers import Labels
 from tunelathe.files import write_json
 from tunelathe.recipe.data import Data
 
@@ -22,8 +24,8 @@ _BINS = 10
 _FEW_SYSTEM_PROMPTS = 50
 _PLACE = operator.attrgetter("source", "line")
 _SOURCE_KEYS = ("split", "files", "rows", "shapes", "unused_columns")
+_SEEN = "a training row has its prompt"
 _FLAGS = {
-    "overlap": "training rows have a prompt that is also in the eval rows",
     "truncated": "rows were cut to data.max_length",
     "control_tokens": "texts spell a control token, which is trained as that token",
     "thinking": (
@@ -46,6 +48,8 @@ class Report:
         self.training_rows = self.training_tokens = self.eval_rows = self.eval_rows_left_out = 0
         self.eval_rows_lost = 0
         """Held-out prompts to which a teacher gave no usable answer."""
+        self.answers: AnswerKind | None = None
+        self.trained_labels: Labels = {}
         self.largest_id = self.longest_answer = self._longest = 0
         self._first: dict[str, Any] | None = None
         self._used: Counter[str] = Counter()
@@ -53,7 +57,9 @@ class Report:
         self._shared: dict[bool, DefaultsFinder] = defaultdict(DefaultsFinder)
         """By whether the rows come from a request log."""
         self._flagged: dict[str, dict[str, Any]] = {name: {"count": 0, "rows": []} for name in _FLAGS}
-        self._eval_prompts: set[int] = set()
+        self._overlap: list[Rejection] = []
+        """Kept apart from the rejected rows, since a training row may have the same file and line."""
+        self._different_eval_rows: set[int] = set()
         self._training_systems: set[int] = set()
         self._eval_systems: dict[int, list[str]] = defaultdict(list)
         """The held-out rows under each system prompt, by its hash."""
@@ -72,6 +78,10 @@ class Report:
 
     def reject(self, source: StoredSource, rejection: Rejection) -> None:
         self._rejected[source.split].append(rejection)
+
+    def leave_unscored(self, example: Example) -> None:
+        """Account for a held-out row whose prompt a training row has."""
+        self._overlap.append(Rejection(example.source, example.line, _SEEN))
 
     def flag(self, name: str, example: Example) -> None:
         self._flagged[name]["count"] += 1
@@ -95,16 +105,16 @@ class Report:
             self._first = example.as_json(tokens.sequences)
         self._taught["eval_rows" if is_held_out else "train_rows"] += example.is_taught
         system = hash(example.system or "")
-        prompts = hash((example.prompt_hash, *example.prompts[1:]))
         if is_held_out:
             self.eval_rows += 1
-            self._eval_prompts.add(prompts)
+            if example.label is not False:  # an undesirable answer is nothing to score against
+                # A reward model is scored on each pair, and any other on each prompt.
+                asked = (example.prompt_hash, system, *example.prompts[1:])
+                self._different_eval_rows.add(hash(repr(example) if self.objective == "rm" else asked))
             self._eval_systems[system].append(example.origin)
             return
         if len(self._training_systems) <= _FEW_SYSTEM_PROMPTS:
             self._training_systems.add(system)
-        if prompts in self._eval_prompts:
-            self.flag("overlap", example)
         self._count_training(example, tokens)
 
     def _count_training(self, example: Example, tokens: Tokens) -> None:
@@ -156,19 +166,28 @@ class Report:
             "sources": [{key: getattr(source, key) for key in _SOURCE_KEYS} for source in sources],
             "train_rows": self.training_rows if self.order is None else len(self.order),
             "eval_rows": self.eval_rows,
+            "different_eval_rows": len(self._different_eval_rows),
+            "eval_rows_unusable": self._unusable_eval_rows,
+            "has_own_split": any(source.has_own_split for source in sources),
             "rejected_rows": len(rejected),
+            "answers": self.answers,
             "labels": {"desirable": self._labels[True], "undesirable": self._labels[False]} if self._labels else None,
             "lengths": self._histogram(),
             "longest": self._longest or None,
             "defaults": self.defaults.model_dump(),
             **({"model_labelled": self._taught | lost} if any(self._taught.values()) else {}),
             "duplicates": self._duplicates(),
+            "overlap": {"count": len(self._overlap), "rows": _listed(self._overlap)},
             **self._flagged,
             "example": self._first,
-            "rejected": [{"source": each.source, "line": each.line, "reason": each.reason} for each in rejected],
+            "rejected": _listed(rejected),
             "notices": list(dict.fromkeys(self._all_notices(rejected))),
             "problems": self.problems(),
         }
+
+    @property
+    def _unusable_eval_rows(self) -> int:
+        return self.eval_rows_left_out + self.eval_rows_lost
 
     def _all_notices(self, rejected: list[Rejection]) -> list[str]:
         notices = self.notices + self.defaults.notices
@@ -177,11 +196,15 @@ class Report:
         for name, flagged in self._flagged.items():
             for row in flagged["rows"][:1]:
                 notices.append(f"{flagged['count']} {_FLAGS[name]}, first {row['source']}, line {row['line']}.")
-        if self.training_rows and not self.eval_rows and self._data.holdout:
+        if self._overlap and self.eval_rows:
             notices.append(
-                "No row was held out, so quality is not scored: too few rows start with different prompts. "
-                "Raise data.holdout, or set data.eval."
+                f"{len(self._overlap):,} of {len(self._overlap) + self.eval_rows:,} held-out rows are not scored, "
+                "since a training row has the same prompt, apart from case and spacing. The first is "
+                f"{self._overlap[0].source}, line {self._overlap[0].line}, and `tunelathe data` lists them."
             )
+        if self.training_rows and not self.eval_rows and (self._data.eval or self._data.holdout != 0):
+            cause = why_none_is_scored(self._data, len(self._overlap), self._unusable_eval_rows)
+            notices.append(f"No row was held out, so quality is not scored. {cause}")
         # Where most rows have a system prompt of their own, it is a part of the question.
         if 0 < len(self._training_systems) <= min(_FEW_SYSTEM_PROMPTS, max(1, self.training_rows // 2)):
             odd = [row for key, rows in self._eval_systems.items() if key not in self._training_systems for row in rows]
@@ -215,6 +238,24 @@ class Report:
         files, rows = list(self._files), np.flatnonzero(again)
         listed = [{"source": files[self._origins[2 * n]], "line": self._origins[2 * n + 1]} for n in rows[:_LISTED]]
         return {"count": len(rows), "rows": listed}
+
+
+def why_none_is_scored(data: Data, seen: int, unusable: int) -> str:
+    """The cause and the remedy, given how many held-out rows were also trained on, and how many could not be used."""
+    if seen:
+        remedy = "Give data.eval other rows, or remove it." if data.eval else "Remove the repeats, or set data.eval."
+        return (
+            f"All {seen:,} that could be scored have a prompt that a training row has too, apart from case and "
+            f"spacing. {remedy}"
+        )
+    if unusable or data.eval:
+        return "None of those that were set aside can be used. `tunelathe data` says why."
+    wider = "" if data.holdout is None else "raise data.holdout, "
+    return f"Too few rows start with different prompts. Add rows, {wider}or set data.eval."
+
+
+def _listed(rejections: list[Rejection]) -> list[dict[str, Any]]:
+    return [{"source": each.source, "line": each.line, "reason": each.reason} for each in rejections]
 
 
 def _lost_sources(sources: list[StoredSource], faults: list[Rejection]) -> list[str]:

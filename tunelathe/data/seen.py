@@ -32,6 +32,11 @@ def example_key(example: Example) -> PromptKey:
     return _keys_of(example)[-1]
 
 
+def opening_key(example: Example) -> int:
+    """Stands for the user's first turn, which all conversations that teach each other's prompts share."""
+    return _keys_of(example)[0].asked
+
+
 def case_key(case: Case) -> PromptKey:
     return _conversation_keys(case.messages)[-1] if case.messages else _text_key(str(case.prompt_ids))
 

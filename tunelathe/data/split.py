@@ -1,6 +1,7 @@
 """The step that reads and shapes every source, and stores each row with its job. It knows no model."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from tunelathe.data.own_split import find_own_split
 from tunelathe.data.predictions import write_rows
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.rows import shaped_rows
+from tunelathe.data.seen import PromptKey, SeenPrompts, example_key
 from tunelathe.data.shapes import Shaper
 from tunelathe.data.stored_rows import SOURCES, StoredSource, stored_json
 from tunelathe.data.taught import TaughtAnswers, TaughtShaper, read_answers
 from tunelathe.data.values import shown_json
+from tunelathe.data.widening import EARLIER_WIDENING, WIDENING, Widening
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.recipe.data import DataSources, SplitName, source_name
 from tunelathe.recipe.train import Objective
@@ -30,17 +33,40 @@ def split_rows(work: Split, inputs: Inputs, context: Context, limit: int | None 
     A teacher's answers are the input that has its source's name. Without it, a placeholder stands for each.
     """
     folder = context.folder("rows")
-    splitter = _Splitter(work, inputs, limit, context.progress)
-    accounts: list[StoredSource] = []
-    try:
-        for split in ("eval", "train"):
-            for number in range(len(work.data.sources(split))):
-                reading = splitter.open(split, number, accounts[-1].objective if accounts else work.objective)
-                accounts.append(reading.account)
-                write_rows(folder, reading.account.rows_file, map(stored_json, splitter.rows(reading)))
-    finally:  # so that the rows before an error can be read
-        write_rows(folder, SOURCES, map(vars, accounts))
-    return Result({"rows": folder}, {"rows": sum(account.rows for account in accounts)})
+    outputs = {"rows": folder}
+    widening = Widening(inputs.get(WIDENING)) if work.data.widens else None
+    splitter = _Splitter(work, inputs, limit, widening, context.progress)
+    accounts = splitter.store(folder, widening)
+    if widening:
+        knows_answers = all(name in inputs for name in work.data.teachers)
+        may_widen = not any(account.has_own_split or account.rows == limit for account in accounts)
+        if may_widen and widening.widen(knows_answers=knows_answers):
+            # The rows that move need their other columns, which only the sources still have.
+            accounts = splitter.store(folder, None)
+        outputs[WIDENING] = widening.save(context.folder(WIDENING))
+        outputs |= {EARLIER_WIDENING: inputs[WIDENING]} if WIDENING in inputs else {}
+    return Result(outputs, {"rows": sum(account.rows for account in accounts)})
+
+
+class _Overlap:
+    """Finds the held-out rows whose prompt a training row has."""
+
+    def __init__(self) -> None:
+        self._trained = SeenPrompts()
+        self._keys: list[PromptKey] = []
+        self._places: list[tuple[StoredSource, int]] = []
+
+    def add(self, example: Example, account: StoredSource) -> None:
+        """`example` is the last row that the account has counted."""
+        if example.job == "training":
+            self._trained.add(example)
+        else:
+            self._keys.append(example_key(example))
+            self._places.append((account, account.rows - 1))
+
+    def note_in_accounts(self) -> None:
+        for account, number in itertools.compress(self._places, self._trained.has(self._keys)):
+            account.seen_rows.append(number)
 
 
 class _Reading:
@@ -51,11 +77,13 @@ class _Reading:
         files: Path,
         data: DataSources,
         limit: int | None,
+        widening: Widening | None,
         split: SplitName,
         number: int,
         objective: Objective | None,
     ) -> None:
         self._data = data
+        self._widening = widening
         self._is_eval = split == "eval"
         source, self.paths = fetched_source(files, split, number, data.sources(split)[number])
         if limit:
@@ -72,6 +100,7 @@ class _Reading:
             self.paths, source, objective, notices, with_answers=not source.teacher, is_only_use=is_only_use
         )
         self._own_split = find_own_split(self.paths, self.source)
+        self.account.has_own_split = bool(self._own_split and not self._own_split.chosen)
 
     def rows(self, answers: TaughtAnswers | None, log_system: str | None) -> Iterator[Example | Rejection]:
         """`answers` are its teacher's, and `log_system` takes the place of each logged request's system prompt."""
@@ -93,7 +122,9 @@ class _Reading:
         """A hash decides, so that equal prompts stay together and new rows move no old one."""
         if self._data.eval:
             return "held_out" if self._is_eval else "training"
-        return "held_out" if prompt_hash < self._data.holdout * 2**64 else "training"
+        if self._widening:
+            return "held_out" if self._widening.holds_out(prompt_hash) else "training"
+        return "held_out" if prompt_hash < (self._data.holdout or 0) * 2**64 else "training"
 
     def _complete_account(self, shaper: Shaper) -> None:
         account = self.account
@@ -111,13 +142,31 @@ class _Reading:
 class _Splitter:
     """Gives each source what it takes from its teacher and from the other sources."""
 
-    def __init__(self, work: Split, inputs: Inputs, limit: int | None, progress: OnProgress) -> None:
+    def __init__(
+        self, work: Split, inputs: Inputs, limit: int | None, widening: Widening | None, progress: OnProgress
+    ) -> None:
         self._work = work
         self._inputs = inputs
         self._progress = progress
-        self.open = functools.partial(_Reading, inputs["files"], work.data, limit)
+        self.open = functools.partial(_Reading, inputs["files"], work.data, limit, widening)
 
-    def rows(self, reading: _Reading) -> Iterator[Example | Rejection]:
+    def store(self, folder: Path, counting: Widening | None) -> list[StoredSource]:
+        """Write all sources' rows and accounts. `counting` is told of each usable row."""
+        accounts: list[StoredSource] = []
+        overlap = _Overlap()
+        try:
+            for split in ("eval", "train"):
+                for number in range(len(self._work.data.sources(split))):
+                    reading = self.open(split, number, accounts[-1].objective if accounts else self._work.objective)
+                    accounts.append(reading.account)
+                    rows = self._rows(reading, overlap, counting)
+                    write_rows(folder, reading.account.rows_file, map(stored_json, rows))
+            overlap.note_in_accounts()
+        finally:  # so that the rows before an error can be read
+            write_rows(folder, SOURCES, map(vars, accounts))
+        return accounts
+
+    def _rows(self, reading: _Reading, overlap: _Overlap, counting: Widening | None) -> Iterator[Example | Rejection]:
         account = reading.account
         taught = self._inputs.get(source_name(account.split, account.number))
         for row in reading.rows(read_answers(taught) if taught else None, self._log_system(reading)):
@@ -126,6 +175,10 @@ class _Splitter:
                 row.columns = shown_json(row.columns) if is_scored else {}
                 if account.split == "eval" and row.messages and row.system is None:
                     account.system = self._shared_system
+                if not row.is_unanswered:
+                    overlap.add(row, account)
+                    if counting:
+                        counting.add(row)
             if account.rows % 1000 == 0:
                 self._progress(Progress(done=account.rows, unit="row"))
             yield row

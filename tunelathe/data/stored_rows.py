@@ -34,6 +34,10 @@ class StoredSource:
     system: str | None = None
     """Of an eval source: the system prompt that all training rows share, for its rows that have none."""
     notices: list[str] = field(default_factory=list)
+    has_own_split: bool = False
+    """Whether its files say which rows are held out."""
+    seen_rows: list[int] = field(default_factory=list)
+    """Its held-out rows whose prompt a training row has, which are not scored. Rows are numbered from 0."""
 
     @property
     def rows_file(self) -> str:

@@ -1,6 +1,5 @@
 """The step that turns the split rows into training tokens, held-out cases, and an account of every row left out."""
 
-import functools
 import itertools
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -9,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from tunelathe.data.answer_kinds import answer_problems
 from tunelathe.data.defaults import DEFAULTS_FILE
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.origins import ORIGINS
 from tunelathe.data.predictions import COLUMNS, write_rows
 from tunelathe.data.prepare import Preparation, Prepared, ScoredRows, ValidationSplit
-from tunelathe.data.replies import ReplyParser
 from tunelathe.data.stored_rows import StoredRows
 from tunelathe.data.tokens import SEQUENCES, Sequence, SequenceWriter, TokenizedExamples, write_cases, write_sequences
-from tunelathe.data.trained_answers import LABELS_FILE, MOST_LABELS, LabelFinder, reply_cap
+from tunelathe.data.trained_answers import LABELS_FILE, reply_cap
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
 from tunelathe.models.folder import CONFIG
@@ -40,15 +39,11 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     block = work.data.max_length if work.objective == "pt" else None
     held_out = ScoredRows(None if block else tokenizer)
     validation = ValidationSplit()
-    finder = LabelFinder()
-    parse = functools.lru_cache(MOST_LABELS)(ReplyParser.of(tokenizer).parse_answer)
     with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as scored:
         for done, row in enumerate(rows, 1):
             (scored if row.is_held_out else train).add(row.tokens.sequences)
             if row.is_held_out:
                 held_out.add(row)
-            elif row.tokens.last and not finder.is_ruled_out:
-                finder.add(parse(row.tokens.last.messages[-1]["content"]).content, row.example.prompt_hash)
             if work.validation:
                 validation.add(row)
             if done % 1000 == 0:
@@ -65,6 +60,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     problems = report.problems()
     problems += model_length_problems(longest_sequence(document, work.data, work.objective), config)
     problems += vocabulary_problems(tokenizer, config, report.largest_id)
+    problems += answer_problems(report.answers, work.metrics, work.limits_label_drop)
     if problems:
         raise InputError("\n".join(problems))
 
@@ -74,7 +70,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     report.save_origins(outputs["report"], order)
     write_rows(outputs["origins"], ORIGINS, held_out.origins)
     write_json(outputs["report"] / "report.json", document)
-    write_json(outputs["labels"] / LABELS_FILE, finder.labels)
+    write_json(outputs["labels"] / LABELS_FILE, report.trained_labels)
     write_json(outputs["defaults"] / DEFAULTS_FILE, document["defaults"])
     context.notices += document["notices"]
     metrics = {name: document[name] for name in _FIGURES if name in document}

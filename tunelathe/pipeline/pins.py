@@ -19,6 +19,7 @@ from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.scoring import Pinner, Scoring
 from tunelathe.pipeline.teachers import PinnedTeacher, pin_teachers
+from tunelathe.pipeline.widenings import pin_widening
 from tunelathe.recipe.engines import AUTO, AnyEngine, Gguf, Onnx, TensorRtLlm
 from tunelathe.recipe.model import Model, Recipe
 from tunelathe.recipe.search import MODEL, automatic, grid, marked, trial_count, trial_name, with_settings
@@ -77,6 +78,8 @@ class Pins(ModelPins):
     merge: Place = Place()
     scoring: Place = Place()
     teachers: dict[str, PinnedTeacher] = {}
+    widening: str | None = None
+    """The digest of the folder with the prompts that earlier runs held out beyond the usual share."""
     candidates: list[Candidate] = []
     metrics: Scoring = Scoring()
 
@@ -117,6 +120,9 @@ def pin(
         pins.data = pin_data(recipe.data, access, notices)
     with problems.noted():
         pins.teachers = pin_teachers(recipe.data, pins.scoring, pinner)
+    if store and pins.has_data and recipe.data.widens:
+        with problems.noted():
+            pins.widening = pin_widening(recipe, pins.data, pins.teachers, store)
 
     @functools.cache
     def pin_base(source: Model) -> ModelPins:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from tunelathe.data.widening import WIDENING
 from tunelathe.files import canonical_json, sha256
 from tunelathe.model_kinds import kind_of
 from tunelathe.pipeline.pins import Candidate, Pins
@@ -48,6 +49,7 @@ def training_steps(
     """The steps from a base model and the data's files to an adapter. `checked` are metrics to try on the answers."""
     train = recipe.train
     is_search = bool(pins.candidates)
+    validates = is_search or train.chooses
     split = Split(data=recipe.data, objective=train.objective, validation=is_search)
     tokenize = Tokenize(
         data=recipe.data,
@@ -55,15 +57,17 @@ def training_steps(
         chat_template=recipe.model.chat_template,
         added_tokens=train.added_tokens,
         metrics=checked,
-        validation=is_search,
+        limits_label_drop=bool(checked) and recipe.limits_label_drop,
+        validation=validates,
     )
     rows = {"rows": SPLIT_ROWS, "tokenizer": Output(base, "tokenizer")}
     reads = {"weights": Output(base, "weights")} | {name: Output(tokens, name) for name in ("tokenizer", "train")}
-    reads |= {"eval": Output(tokens, "validation" if is_search else "eval")} if train.evaluates else {}
+    reads |= {"eval": Output(tokens, "validation" if validates else "eval")} if train.evaluates else {}
     report = {"report": Output(tokens, "report")}
+    widening = {WIDENING: pins.widening} if pins.widening else {}
     return [
         Step(base, pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
-        Step(SPLIT, split, {"files": DATA_FILES} | taught_rows(pins.teachers)),
+        Step(SPLIT, split, {"files": DATA_FILES} | taught_rows(pins.teachers), given=widening),
         Step(tokens, tokenize, rows),
         Step(StepId(subject, "adapter"), Finetune(train=train), reads, pins.finetune, report),
     ]

@@ -43,7 +43,7 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
         each.check_loads()
         each.check_training()
         notices += each.notices
-    notices += preflight.warnings
+    notices = preflight.gate_warnings + notices + preflight.warnings
     if store:
         problems += name_problems(store, recipe)
     if preflight.sample and not preflight.sample.is_whole:

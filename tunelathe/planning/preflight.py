@@ -30,7 +30,8 @@ from tunelathe.pipeline.names import name_problems
 from tunelathe.pipeline.pins import Candidate, Pins, PlacedEngine, pin
 from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.planning.forecast import Forecast, choices_in, forecast, forecast_steps
-from tunelathe.planning.preview import Sample, fetch_tokenizer, take_sample
+from tunelathe.planning.held_out import held_out_problems, too_few_notices
+from tunelathe.planning.preview import Sample, fetch_tokenizer, take_sample, widening_input
 from tunelathe.privacy import handling_rows
 from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.model import Recipe
@@ -81,7 +82,10 @@ def checked_pins(
                 preflight.check_training()
             else:
                 preflight.check_headers()
+        else:
+            preflight.check_stored_held_out()
     problems.raise_any()
+    notices[:0] = checks[0].gate_warnings
     notices += checks[0].warnings
     return pins
 
@@ -122,6 +126,8 @@ class Preflight:
     notices: list[str] = field(default_factory=list)
     """For `plan` alone, since a run's steps give them again."""
     warnings: list[str] = field(default_factory=list)
+    gate_warnings: list[str] = field(default_factory=list)
+    """They go before all other notices."""
     skeleton: Skeleton | None = None
     sample: Sample | None = None
     longest: int | None = None
@@ -148,10 +154,9 @@ class Preflight:
             is_unsure = recipe.train.objective == "pt" or (self.sample is not None and not self.sample.is_whole)
             self.rows = 1 if recipe.train.objective == "pt" else report["train_rows"]
             self.warnings += recipe.train.warnings_for(self.rows, self.pins.width, at_least=is_unsure)
+        self._check_held_out(report)
         if TOKENIZER not in self.files:
             return
-        if recipe.gate and not report["eval_rows"] and (self.sample is None or self.sample.is_whole):
-            self.problems.append("The gate needs held-out rows, and there are none. Add rows, or set data.eval.")
         with self.problems.noted():
             self._check_scoring(tokens, report)
         self.longest = longest = longest_sequence(report, recipe.data, recipe.train.objective)
@@ -159,6 +164,18 @@ class Preflight:
         for placed in () if too_long else self.pins.engines:
             limit, remedy = backend_of(placed.engine).longest_sequence(placed.engine, engine_config(self.config))
             self.problems += length_problems(longest, limit, f"the engine {placed.engine.title}", remedy)
+
+    def check_stored_held_out(self) -> None:
+        """The gate's settings are in no step's key, so they may be new though every step is stored."""
+        tokens = self.steps.get(TOKENIZE)
+        content = self._stored_file(tokens, "report", "report.json") if tokens else None
+        if content:
+            self._check_held_out(json.loads(content))
+
+    def _check_held_out(self, report: dict[str, Any]) -> None:
+        self.problems += held_out_problems(self.recipe, report)
+        if self.sample is None or self.sample.has_all_held_out:
+            self.gate_warnings += too_few_notices(self.recipe, report)
 
     def check_loads(self) -> None:
         timed = {step.subject.name for step in self.steps if step.role == "speed"}
@@ -236,7 +253,9 @@ class Preflight:
         recipe, tokenizer = self.recipe, self.tokenizer if TOKENIZER in self.files else None
         with temporary_folder() as scratch:
             context = Context(scratch, access=self.pins.access)
-            self.sample = sample = take_sample(gather(self.pins.data, context), recipe, tokenizer)
+            earlier = widening_input(self.store, self.pins.widening, scratch)
+            inputs = {"files": gather(self.pins.data, context)} | earlier
+            self.sample = sample = take_sample(inputs, recipe, tokenizer)
         report = sample.report.as_json()
         self._add_row_problems(report["problems"])
         self.problems += vocabulary_problems(tokenizer, self.config, sample.report.largest_id) if tokenizer else []

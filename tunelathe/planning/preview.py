@@ -10,12 +10,15 @@ from tunelathe.data.prepare import Preparation, ScoredRows
 from tunelathe.data.report import Report
 from tunelathe.data.split import split_rows
 from tunelathe.data.stored_rows import StoredRows
-from tunelathe.errors import InputError
+from tunelathe.data.widening import EARLIER_WIDENING, WIDENING
+from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import temporary_folder
 from tunelathe.models.fetch import pin_model
 from tunelathe.models.folder import CONFIG, TOKENIZER, TOKENIZER_SOURCES
 from tunelathe.models.source import ModelFiles, pinned_files
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.pipeline.widenings import latest_widening
+from tunelathe.planning.held_out import held_out_problems
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.data import Data, Source
 from tunelathe.recipe.load import apply_overrides, load_recipe
@@ -23,7 +26,7 @@ from tunelathe.recipe.model import Model, Recipe
 from tunelathe.recipe.train import Objective, Train
 from tunelathe.store.registry import is_reference
 from tunelathe.store.store import Store
-from tunelathe.work.base import Context
+from tunelathe.work.base import Context, Inputs
 from tunelathe.work.kinds import Split
 
 SAMPLE_ROWS = 2000
@@ -33,6 +36,7 @@ class Target(NamedTuple):
     data: Data
     model: Model | None
     train: Train | None
+    name: str | None = None
 
 
 class Preview(NamedTuple):
@@ -47,20 +51,21 @@ class Sample(NamedTuple):
     report: Report
     held_out: ScoredRows
     is_whole: bool
+    has_all_held_out: bool
 
 
 def preview(
     target: Target, objective: Objective | None, context: Context, store: Callable[[], Store], *, keep_rows: bool
 ) -> Preview:
     """Read every row, and tokenize it too if the target has a model."""
-    data, model, train = target
+    data, model, train, _ = target
     files = gather(pin_data(data, context.access, context.notices, context.progress), context)
     tokenizer = None
     if model:
         opened = store() if is_reference(model.source) else None
         tokenizer = fetch_tokenizer(pinned_files(pin_model(model, context.notices, opened), opened), model, train)
     work = Split(data=data, objective=objective or (train.objective if train else None))
-    stored = StoredRows(split_rows(work, {"files": files}, context).outputs["rows"])
+    stored = StoredRows(split_rows(work, {"files": files} | _earlier(target, store, context), context).outputs["rows"])
     prepared = Preparation(stored, data, tokenizer)
     report = prepared.report
     spool = context.scratch / "spool"
@@ -84,22 +89,40 @@ def preview(
     return Preview(document, not report.training_rows + report.eval_rows, tokenizer, rows())
 
 
+def _earlier(target: Target, store: Callable[[], Store], context: Context) -> dict[str, Path]:
+    """What the split of a recipe's next run would start from."""
+    if not (target.name and target.data.widens):
+        return {}
+    try:
+        opened = store()
+        return widening_input(opened, latest_widening(opened, target.name), context.scratch)
+    except TunelatheError as error:
+        context.notices.append(f"A run may hold out more rows, since earlier runs could not be looked up. {error}")
+        return {}
+
+
+def widening_input(store: Store | None, digest: str | None, scratch: Path) -> dict[str, Path]:
+    return {WIDENING: store.blobs.get_folder(digest, scratch / EARLIER_WIDENING)} if store and digest else {}
+
+
 def take_sample(
-    files: Path, recipe: Recipe, tokenizer: ChatTokenizer | None, limit: int | None = SAMPLE_ROWS
+    inputs: Inputs, recipe: Recipe, tokenizer: ChatTokenizer | None, limit: int | None = SAMPLE_ROWS
 ) -> Sample:
-    """Find what the split and tokenize steps would refuse. `files` comes from `gather`, and no teacher is asked."""
+    """Find what the split and tokenize steps would refuse. `inputs` are the split's, without any teacher's answers."""
     held_out = ScoredRows(tokenizer)
     with temporary_folder() as scratch:
         work = Split(data=recipe.data, objective=recipe.train.objective)
-        stored = StoredRows(split_rows(work, {"files": files}, Context(scratch), limit).outputs["rows"])
+        stored = StoredRows(split_rows(work, inputs, Context(scratch), limit).outputs["rows"])
         rows = Preparation(stored, recipe.data, tokenizer)
         for row in rows:
             if row.is_held_out and not row.example.is_taught:  # whose answer is only a placeholder yet
                 held_out.add(row)
     is_whole = all(source.rows != limit for source in stored.sources)
-    if rows.report.problems() and not is_whole:  # the first rows may be the only bad ones
-        return take_sample(files, recipe, tokenizer, None)
-    return Sample(rows.report, held_out, is_whole)
+    # The first rows may be the only bad ones, or unlike the others.
+    if not is_whole and (rows.report.problems() or held_out_problems(recipe, rows.report.as_json())):
+        return take_sample(inputs, recipe, tokenizer, None)
+    is_eval_whole = all(source.rows != limit for source in stored.sources if source.split == "eval")
+    return Sample(rows.report, held_out, is_whole, is_whole or (bool(recipe.data.eval) and is_eval_whole))
 
 
 def fetch_tokenizer(files: ModelFiles, model: Model, train: Train | None) -> ChatTokenizer:
@@ -116,7 +139,7 @@ def read_target(target: str, overrides: dict[str, Any], model: str | None) -> Ta
     base = validate(Model, model, "--model", Path.cwd()) if model else None
     if target.endswith((".yaml", ".yml")) or ("://" not in target and Path(target, "recipe.yaml").exists()):
         recipe = load_recipe(Path(target), overrides)
-        return Target(recipe.data, base or recipe.model, recipe.train)
+        return Target(recipe.data, base or recipe.model, recipe.train, recipe.name)
     keys = {
         f"train.{key}" if key.partition(".")[0] in Source.model_fields else key.removeprefix("data."): value
         for key, value in overrides.items()

@@ -197,8 +197,14 @@ class DataSources(Settings):
     """For every source that has no `system` of its own."""
     columns: Columns | None = None
     """For every source that has no `columns` of its own, and is no request log or entry of a dataset_info.json."""
-    holdout: Number = Field(0.05, ge=0, lt=1)
-    """The share of prompts to hold out; 0 for none."""
+    holdout: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    """The share of prompts to hold out; 0 for none. The default is 5%, widened until there are
+    [enough for the gate and for each label](data.md#holding-out)."""
+
+    @property
+    def widens(self) -> bool:
+        """Whether the share that is held out is left to be found."""
+        return self.holdout is None and not self.eval
 
     def sources(self, split: SplitName) -> list[Source]:
         """A split's sources, with what they take from this block."""

@@ -100,7 +100,16 @@ class Recipe(Settings):
 
     @property
     def holds_out(self) -> bool:
-        return bool(self.data.eval or self.data.holdout)
+        return bool(self.data.eval) or self.data.holdout != 0
+
+    @property
+    def watches_held_out(self) -> bool:
+        """Whether training measures its loss on the held-out rows, as it may if that chooses nothing."""
+        return self.train.evaluates and not (self.train.chooses or self.search)
+
+    @property
+    def limits_label_drop(self) -> bool:
+        return self.gate is not None and self.gate.max_label_drop is not None
 
     @property
     def metrics(self) -> list[str]:
@@ -122,8 +131,8 @@ class Recipe(Settings):
     def _check_training(self) -> Self:
         if self.train.objective != "sft" and self.data.teachers:
             raise ValueError(f"data: a `teacher` gives answers for sft, and train.objective is {self.train.objective}.")
-        if self.train.evaluates and not (self.holds_out or self.search):
-            raise ValueError("train: evaluating takes held-out rows. Set data.eval, or raise data.holdout above 0.")
+        if self.watches_held_out and not self.holds_out:
+            raise ValueError("train: `eval_steps` takes held-out rows. Set data.eval, or raise data.holdout above 0.")
         return self
 
     @model_validator(mode="after")

@@ -63,11 +63,12 @@ class Train(Settings):
     undesirable_weight: Number = Field(1.0, gt=0)
     """For kto, to balance the two classes."""
     eval_steps: Count | None = None
-    """Measure the held-out loss this often, and at the end. `early_stopping` and `keep_best` default it to an epoch."""
+    """Measure the loss on rows that are not trained on this often, and at the end. `early_stopping` and `keep_best`
+    default it to an epoch."""
     early_stopping: Count | None = None
-    """Stop after this many measurements in a row without a new lowest held-out loss."""
+    """Stop after this many measurements in a row without a new lowest loss on the validation rows."""
     keep_best: bool = False
-    """End with the weights that had the lowest held-out loss, not the last."""
+    """End with the weights that had the lowest loss on the validation rows, not the last."""
     seed: Integer = Field(0, ge=0, lt=2**32)
     checkpoint_steps: Count | None = None
     """The default is a checkpoint every five minutes."""
@@ -130,7 +131,12 @@ class Train(Settings):
 
     @property
     def evaluates(self) -> bool:
-        return bool(self.eval_steps or self.early_stopping or self.keep_best)
+        return bool(self.eval_steps) or self.chooses
+
+    @property
+    def chooses(self) -> bool:
+        """Whether a measured loss decides which weights it ends with."""
+        return bool(self.early_stopping or self.keep_best)
 
     def unused_keys(self) -> list[str]:
         """A notice for each key that is off its default, but that this objective or method never reads."""

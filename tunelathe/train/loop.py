@@ -152,7 +152,7 @@ class Training:
             )
             if not math.isfinite(figures["loss"]):
                 raise TunelatheError(
-                    f"The held-out loss is not finite at step {history.step}. Lower the learning rate."
+                    f"The loss on rows not trained on is not finite at step {history.step}. Lower the learning rate."
                 )
             history.evaluations.append({"step": history.step} | figures)
             if settings.keep_best and history.since_best == 0:

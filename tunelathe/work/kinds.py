@@ -43,6 +43,7 @@ class FetchData(Work):
 class Split(Work):
     stage = "tokenize"
     function = "tunelathe.data.split:split_rows"
+    version = 2
 
     data: DataSources
     objective: Objective | None
@@ -54,8 +55,8 @@ class Split(Work):
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
-    version = 9
-    placement = frozenset({"metrics"})
+    version = 10
+    placement = frozenset({"metrics", "limits_label_drop"})
 
     data: Data
     objective: Objective
@@ -63,8 +64,10 @@ class Tokenize(Work):
     added_tokens: list[str] = []
     metrics: list[str] = []
     """Those that must give the held-out answers full marks. They can fail the step, but never change its result."""
+    limits_label_drop: bool = False
+    """Whether the gate needs answers that are labels or JSON. It too can only fail the step."""
     validation: bool = False
-    """Whether to split rows off the training rows, for a search to choose by."""
+    """Whether to split rows off the training rows, for a search or a training to choose by."""
 
 
 class ReadRows(Work):
