@@ -57,6 +57,8 @@ class Widening:
         """Choose more prompts if too few are held out, and say whether any were chosen."""
         before = len(self.chosen)
         by_label = self._prompts_by_label() if knows_answers and self._finder.labels else []
+        if sum(map(len, by_label)) < 2 * len(by_label):  # free text, which only repeated rows make look like labels
+            by_label = []
         spared = {self._last_taught(prompts) for prompts in by_label}
         prompts = np.unique(self._hashes)
         self._top_up(prompts, min(_WANTED_PROMPTS, int(_MOST_SHARE * len(prompts))), spared)
