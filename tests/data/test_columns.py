@@ -274,13 +274,15 @@ def test_each_spelling_of_a_split_holds_its_rows_out(rows, name, training, held_
 
 
 def test_only_the_held_out_rows_need_have_the_key(rows):
-    found = rows(*split_rows(*[""] * 30, name="note"), *split_rows("test"))
+    found = rows(*split_rows(*[""] * 30, name="note"), split_rows("test")[0] | {"prompt": "another"})
     assert [row.example.line for row in found.rows if row.is_held_out] == [31]
 
 
 def test_a_flag_that_has_two_readings_is_asked_about_and_flags_add_up(rows):
     flags = [(0, 0), (1, 0), (0, 1)]
-    values = [{"prompt": "p", "response": "r", "is_valid": valid, "is_test": test} for valid, test in flags]
+    values = [
+        {"prompt": f"p{valid}{test}", "response": "r", "is_valid": valid, "is_test": test} for valid, test in flags
+    ]
     with pytest.raises(InputError, match=r"{split: is_valid}.*{weight: is_valid}"):
         rows(*values)
     assert [row.is_held_out for row in rows(*values, columns={"split": "is_valid"}).rows] == [False, True, True]

@@ -52,7 +52,8 @@ def parts(tiny_model, tmp_path):
 def recipe_for(folder, model, answer, metric, **benchmark):
     row = {"messages": [QUESTION, answer]} | ({"tools": TOOLS} if "tool_calls" in answer else {})
     write_jsonl(folder / "rows.jsonl", [row])
-    data = {"train": "rows.jsonl", "eval": "rows.jsonl", "max_length": 8000}
+    write_jsonl(folder / "taught.jsonl", [row | {"messages": [QUESTION | {"content": "Is the bus late?"}, answer]}])
+    data = {"train": "taught.jsonl", "eval": "rows.jsonl", "max_length": 8000}
     values = {"model": str(model), "data": data, "engines": [], "benchmark": {"metrics": metric} | benchmark}
     (folder / "recipe.yaml").write_text(yaml.safe_dump(values))
     return folder / "recipe.yaml"

@@ -203,7 +203,7 @@ class Training:
 
     def _progress(self) -> Progress:
         history = self.state.history
-        held_out = {"held_out_loss": history.evaluations[-1]["loss"]} if history.evaluations else {}
+        measured = {"eval_loss": history.evaluations[-1]["loss"]} if history.evaluations else {}
         return Progress(
-            done=history.step, total=self._steps, unit="step", values={"loss": history.losses[-1]} | held_out
+            done=history.step, total=self._steps, unit="step", values={"loss": history.losses[-1]} | measured
         )
