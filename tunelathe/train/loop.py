@@ -152,7 +152,7 @@ class Training:
             )
             if not math.isfinite(figures["loss"]):
                 raise TunelatheError(
-                    f"The held-out loss is not finite at step {history.step}. Lower the learning rate."
+                    f"The loss on rows not trained on is not finite at step {history.step}. Lower the learning rate."
                 )
             history.evaluations.append({"step": history.step} | figures)
             if settings.keep_best and history.since_best == 0:
@@ -203,7 +203,7 @@ class Training:
 
     def _progress(self) -> Progress:
         history = self.state.history
-        held_out = {"held_out_loss": history.evaluations[-1]["loss"]} if history.evaluations else {}
+        measured = {"eval_loss": history.evaluations[-1]["loss"]} if history.evaluations else {}
         return Progress(
-            done=history.step, total=self._steps, unit="step", values={"loss": history.losses[-1]} | held_out
+            done=history.step, total=self._steps, unit="step", values={"loss": history.losses[-1]} | measured
         )
