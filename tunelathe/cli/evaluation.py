@@ -1,7 +1,6 @@
 """The commands that use models with no training: `evaluate`, `compare` and `predict`."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -13,7 +12,6 @@ from tunelathe.cli import options
 from tunelathe.cli.output import console, print_json, print_lines, print_notices, print_table
 
 _NAMES = "A run, RUN/ENGINE, RUN/base, NAME@ALIAS, a Hub id, a model's folder, or endpoint:NAME."
-_SHOWN_ROWS, _SHOWN_CHARACTERS = 10, 80
 
 Data = Annotated[
     str | None,
@@ -66,9 +64,14 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Show what differs between two models: in data and settings, in each score, and row by row."""
+    from tunelathe.cli.comparison import print_comparison
+    from tunelathe.runs.comparison import Comparison
+
     with _working(assignments, store, site) as keywords:
         result = tunelathe.compare(before, after, data, metrics=metrics, **keywords)
-    (print_json if as_json else _print_comparison)(result)
+    if as_json:
+        return print_json(result)
+    return print_comparison(Comparison.model_validate(result), result["notices"])
 
 
 def predict(
@@ -101,30 +104,3 @@ def _working(assignments: list[str] | None, store: str | None, site: str | None)
     # Whatever a library or a user's metric prints must not end up in the JSON.
     with TerminalProgress() as progress, contextlib.redirect_stdout(sys.stderr):
         yield {"overrides": overrides, "store": store, "site": site, "observer": progress}
-
-
-def _print_comparison(result: dict[str, Any]) -> None:
-    from tunelathe.pipeline.figures import ScoreChange
-    from tunelathe.report.table import difference_rows
-
-    print_notices(result["notices"])
-    print_lines("", f"Before: {result['before']}", f"After:  {result['after']}", "")
-    if changes := result["changes"]:
-        sides = ("before", "after")
-        print_table([["changed", *sides], *([each["key"], *(_short(each[s]) for s in sides)] for each in changes)])
-    else:
-        print_lines("Their data and settings are the same.")
-    console().print()
-    print_table(difference_rows({metric: ScoreChange(**each) for metric, each in result["quality"].items()}))
-    rows = result["rows"]
-    rest = f" These are the first {_SHOWN_ROWS}, and --json has them all." if len(rows) > _SHOWN_ROWS else ""
-    print_lines("", f"Rows whose scores changed: {len(rows):,}.{rest}")
-    for row in rows[:_SHOWN_ROWS]:
-        texts = {"question": row["question"], "answer": row["reference"]}
-        texts |= {side: row[side]["reply"] for side in ("before", "after")}
-        print_lines("", *(f"  {label + ':':<10}{_short(text)}" for label, text in texts.items()))
-
-
-def _short(value: Any) -> str:
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 1]}…"

@@ -10,10 +10,13 @@ from rich.text import Text
 from tunelathe.cli.output import console, plain, print_hint, print_json, print_notices
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.result import RunResult
-from tunelathe.report.table import candidate_rows, result_rows, verdict, weak_spots
+from tunelathe.report.table import baseline_note, candidate_rows, finding_mark, result_rows, verdict, weak_spots
 from tunelathe.runs.export import located_result
 from tunelathe.store.store import Store
 from tunelathe.work.step import MERGE
+
+_VERDICT_STYLES = {"passed": "bold green", "undecided": "bold yellow", "refused": "bold red"}
+_MARKS = {"Passed": Text("✓ ", "green"), "Undecided": Text("? ", "yellow"), "Failed": Text("✗ ", "red")}
 
 
 def report_run(store: Store, record: RunRecord, *, as_json: bool, extra: dict[str, Any] | None = None) -> None:
@@ -39,14 +42,15 @@ def print_result(result: RunResult) -> None:
             table.add_row(*map(plain, row))
         out.print(table, crop=False)
         out.print()
+    if note := baseline_note(result):
+        out.print(plain(note, "dim"), end="\n\n", soft_wrap=True)
     shipped = result.shipped() or result.tuned
     if lines := weak_spots(shipped):
         out.print(plain(" ".join(lines)), end="\n\n", soft_wrap=True)
     if gate := result.gate:
-        out.print(plain(verdict(result), "bold green" if gate.passed else "bold red"), soft_wrap=True)
+        out.print(plain(verdict(result), _VERDICT_STYLES[gate.outcome]), soft_wrap=True)
         for rule in gate.rules:
-            mark = Text("✓ ", "green") if rule.passed else Text("✗ ", "red")
-            out.print(mark + plain(rule.text), soft_wrap=True)
+            out.print(_MARKS[finding_mark(rule)] + plain(rule.text), soft_wrap=True)
         out.print()
     for engine in result.engines:
         out.print(plain(f"Engine {engine.name} is in {engine.path or result.store}"), soft_wrap=True)

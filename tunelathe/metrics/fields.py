@@ -1,5 +1,6 @@
 """Compares a JSON reply with its answer leaf by leaf, for the metric `json_fields` and each field's own figures."""
 
+import itertools
 import json
 import unicodedata
 from collections import Counter
@@ -73,6 +74,17 @@ def wrong_fields(reply: Leaves, answer: Leaves) -> list[str]:
 
 def field_counts(leaves: Leaves) -> Counter[str]:
     return Counter(_field(path) for path, _ in leaves)
+
+
+def field_values(leaves: Leaves) -> dict[str, str]:
+    """Each field's values as JSON writes them. Those of a list's items are joined."""
+    found = []
+    for path, leaf in leaves:
+        places = [part for part in path if isinstance(part, int)]
+        written = leaf[0] if isinstance(leaf, tuple) else json.dumps(leaf, ensure_ascii=False)
+        found.append((_field(path), places, written))
+    by_field = itertools.groupby(sorted(found), key=lambda each: each[0])
+    return {field: ", ".join(written for *_, written in values) for field, values in by_field}
 
 
 def field_figures(pairs: Iterable[tuple[Leaves, Leaves]]) -> dict[str, dict[str, Any]]:

@@ -12,40 +12,41 @@ import jinja2
 from tunelathe.errors import DamagedStoreError
 from tunelathe.escapes import visible
 from tunelathe.metrics.prediction import Prediction
-from tunelathe.pipeline.records import RunRecord, predictions_of
+from tunelathe.pipeline.records import RunRecord, made_by, predictions_of
 from tunelathe.pipeline.result import RunResult
+from tunelathe.pipeline.verdict import FindingFigures
 from tunelathe.recipe.gate import PRODUCTION
-from tunelathe.report import charts
+from tunelathe.registry.learned import learned_rows, stored_cases
+from tunelathe.registry.row_changes import row_changes
+from tunelathe.report import charts, table
 from tunelathe.report.data import DataReport
-from tunelathe.report.table import candidate_rows, metric_heading, metrics_of, percent, size_text, verdict
+from tunelathe.report.differences import differing_parts, shortened
+from tunelathe.report.explanation import Explanation, data_sentence, where
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
-from tunelathe.work.step import BASE, DATA_REPORT, TOKENIZE, TUNED, StepId
+from tunelathe.work.step import BASE, DATA_REPORT, EVAL_ROWS, TOKENIZE, TUNED, StepId
 
 _MOST_VERSIONS = 20
 _LARGEST_MATRIX = 40
+_MOST_LABELS = 200
+_MOST_WRONG_ROWS = 2000
 _FULL_MARKS = 1 - 1e-9
 
 
-class ChangedRow(NamedTuple):
-    number: int
-    now: Prediction
-    before: Prediction
-    gain: float
-
-
 class Changes(NamedTuple):
-    baseline: str
-    groups: dict[str, list[ChangedRow]]
+    against: str
+    """The version or the model that the run is compared with."""
+    explanation: Explanation
 
 
 class Mistakes(NamedTuple):
-    rows: list[tuple[Prediction, list[str]]]
-    """Each comes with its tags: its label, or its wrong fields."""
+    total: int
+    rows: list[tuple[Prediction, list[int]]]
+    """The first ones. Each comes with the places of its tags, which are its label or its wrong fields."""
     tags: dict[str, int]
-    """How many rows have each, the commonest first."""
+    """How many of those rows have each, for the commonest."""
     matrix: dict[str, list[int]] | None
-    """By answer, how often each label was the reply, and last how often none was."""
+    """By answer, how often each held-out label was the reply, and last how often something else was."""
 
 
 def report_file(run_id: str) -> str:
@@ -55,25 +56,24 @@ def report_file(run_id: str) -> str:
 def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]], asked: list[tuple[str, str]]) -> bytes:
     """Render the page. `facts` say what the run was made from, and `asked` how its model is to be asked."""
     result = RunResult.of(record, store.url)
-    metrics = metrics_of(result.models)
+    metrics = table.run_metrics(result)
     metric = result.gate.metric if result.gate else next(iter(metrics), "")
     shipped = result.shipped() or result.tuned
     data = changes = mistakes = history = None
     with contextlib.suppress(DamagedStoreError):
         if TOKENIZE in record.done:
             data = DataReport.model_validate_json(store.blobs.read_file(record.digest(DATA_REPORT), "report.json"))
-        changes = _changes(store, result, metric)
         if predictions := predictions_of(store, record.done.get(StepId(result.subject_of(shipped), "scores"))):
             mistakes = mistakes_in(predictions, metric, list(shipped.labels or ()))
         history = _history(store, record)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    heading = functools.partial(metric_heading, is_agreement=result.measures_agreement)
-    environment.filters |= {"percent": percent, "size": size_text, "label": heading}
-    page = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8")).render(
+    with contextlib.suppress(DamagedStoreError):  # apart, since it reads another run's files too
+        changes = _changes(store, record, result, metric)
+    page = _template(result).render(
         run=result,
-        verdict=verdict(result),
+        verdict=table.verdict(result),
+        baseline_note=table.baseline_note(result),
         models=result.models,
-        candidates=candidate_rows(result),
+        candidates=table.candidate_rows(result),
         metrics=metrics,
         metric=metric,
         scatters=charts.quality_against_speed(result.models, metric),
@@ -82,12 +82,30 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         data=data,
         changes=changes,
         shipped=shipped,
+        scores_step=StepId(result.subject_of(shipped), "scores").name,
+        most_labels=_MOST_LABELS,
         mistakes=mistakes,
         history=history,
         facts=facts,
         asked=asked,
     )
     return visible(page).encode()
+
+
+def _template(result: RunResult) -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {
+        "percent": table.percent,
+        "size": table.size_text,
+        "label": functools.partial(table.metric_heading, is_agreement=result.measures_agreement),
+        "model_heading": functools.partial(table.model_heading, result),
+        "mark": table.finding_mark,
+        "where": where,
+        "shortened": shortened,
+        "data_sentence": data_sentence,
+        "differing_parts": differing_parts,
+    }
+    return environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
 
 
 def _history(store: Store, record: RunRecord) -> list[Version]:
@@ -97,38 +115,51 @@ def _history(store: Store, record: RunRecord) -> list[Version]:
     return [log.versions[number] for number in sorted(known, reverse=True)[:_MOST_VERSIONS]]
 
 
-def _changes(store: Store, result: RunResult, metric: str) -> Changes | None:
-    """The rows whose score changed against the version that it fell behind, else production, else the base model."""
-    rules = result.gate.rules if result.gate else []
-    compared = [rule for rule in rules if rule.figures.steps and all(rule.figures.steps)]
-    if compared:
-        figures = min(compared, key=lambda rule: (rule.passed, rule.figures.alias != PRODUCTION)).figures
-        names = figures.steps
-        baseline = f"{figures.alias} (version {figures.version})"
-    else:
-        names = [StepId(subject, "scores").name for subject in (TUNED, BASE)]
-        baseline = "the base model"
+def _changes(store: Store, record: RunRecord, result: RunResult, metric: str) -> Changes | None:
+    """What changed against the version that the gate compared with, or else against the base model."""
+    figures = _compared_version(result)
+    names = figures.steps if figures else [StepId(subject, "scores").name for subject in (TUNED, BASE)]
     steps = {step.name: step for step in result.steps}
     ours, theirs = (predictions_of(store, steps.get(str(name))) for name in names)
     if not (ours and theirs):
         return None
-    rows = []
-    for number, (now, before) in enumerate(zip(ours, theirs, strict=True), 1):
-        new, old = now.scores.get(metric), before.scores.get(metric)
-        if new is not None and old is not None:
-            rows.append(ChangedRow(number, now, before, new - old))
-    rows.sort(key=lambda row: -abs(row.gain))
-    worse = [row for row in rows if row.gain < 0]
-    return Changes(baseline, {"worse": worse, "better": [row for row in rows if row.gain > 0]})
+    against = "the base model"
+    earlier = None
+    if figures and figures.version:
+        against = f"{figures.alias} (version {figures.version})" if figures.alias else f"version {figures.version}"
+        version = read_log(store, record.name).versions.get(figures.version)
+        earlier = made_by(store, version) if version else None
+    cases = stored_cases(store, record.digest(EVAL_ROWS))
+    explanation = Explanation.of(
+        ours,
+        theirs,
+        learned=learned_rows(store, record, cases) | learned_rows(store, earlier, cases),
+        metric=metric,
+        has_labels=bool(steps[str(names[0])].metrics.get("labels")),
+        data=row_changes(store, earlier, record),
+    )
+    return Changes(against, explanation)
+
+
+def _compared_version(result: RunResult) -> FindingFigures | None:
+    """The figures of the comparison with the version that the run fell behind, or else with production."""
+    findings = [each for each in result.gate.rules if each.rule == "no_regression"] if result.gate else []
+    compared = [each for each in findings if each.figures.steps and all(each.figures.steps)]
+    if not compared:
+        return None
+    return min(compared, key=lambda each: (each.passed, each.figures.alias != PRODUCTION)).figures
 
 
 def mistakes_in(predictions: Sequence[Prediction], metric: str, labels: Sequence[str]) -> Mistakes:
-    """What the page shows of one model's mistakes: the confusion matrix, and every wrong row."""
+    """What the page shows of one model's mistakes: the confusion matrix, and the wrong rows."""
     wrong = [row for row in predictions if (score := row.scores.get(metric)) is not None and score < _FULL_MARKS]
-    rows = [(row, [row.label_pair[0]] if labels else row.wrong_fields) for row in wrong]
+    tagged = [(row, [row.label_pair[0]] if labels else row.wrong_fields) for row in wrong[:_MOST_WRONG_ROWS]]
+    tags = dict(Counter(tag for _, own in tagged for tag in own).most_common(_MOST_LABELS))
+    places = {tag: place for place, tag in enumerate(tags)}
+    rows = [(row, [places[tag] for tag in own if tag in places]) for row, own in tagged]
     matrix = None
     if 0 < len(labels) <= _LARGEST_MATRIX:
         pairs = (row.label_pair for row in predictions)
         counts = Counter((answer, reply if reply in labels else None) for answer, reply in pairs)
         matrix = {answer: [counts[answer, reply] for reply in (*labels, None)] for answer in labels}
-    return Mistakes(rows, dict(Counter(tag for _, tags in rows for tag in tags).most_common()), matrix)
+    return Mistakes(len(wrong), rows, tags, matrix)

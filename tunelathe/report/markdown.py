@@ -5,7 +5,7 @@ import shlex
 
 from tunelathe.escapes import visible
 from tunelathe.pipeline.result import RunResult
-from tunelathe.report.table import candidate_rows, result_rows, verdict
+from tunelathe.report.table import baseline_note, candidate_rows, finding_mark, result_rows, verdict
 
 _WIDEST_PADDING = 40
 # Whatever could start markup, a link or a list where it stands. The rest stays bare, so the text reads well as it is.
@@ -22,7 +22,7 @@ def escape(text: object) -> str:
 
 def run_page(result: RunResult, report: str | None) -> str:
     gate = result.gate
-    rules = [rule.text for rule in gate.rules] if gate else []
+    rules = [f"{finding_mark(rule)}: {rule.text}" for rule in gate.rules] if gate else []
     parts = [f"**{escape(result.name)}**: run {escape(result.run)} {result.status}"]
     parts += [escape(text) for text in (verdict(result), *rules, result.error, *result.notices) if text]
     if report:
@@ -35,7 +35,11 @@ def run_page(result: RunResult, report: str | None) -> str:
     for step in result.steps:
         seconds = "" if step.status == "cached" else f"{step.seconds:.1f}"
         steps.append([step.stage, step.name, step.status, seconds, step.pool or "", step.why or ""])
-    parts += [table(rows) for rows in (candidate_rows(result), result_rows(result), steps) if len(rows) > 1]
+    parts += [table(rows) for rows in (candidate_rows(result), result_rows(result)) if len(rows) > 1]
+    if note := baseline_note(result):
+        parts.append(note)
+    if result.steps:
+        parts.append(table(steps))
     return "\n\n".join(parts)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tunelathe.escapes import visible
 from tunelathe.pipeline.result import RunResult
-from tunelathe.report.table import percent, verdict
+from tunelathe.report.table import finding_mark, model_heading, percent, verdict
 from tunelathe.site.model import Outcome
 
 LONGEST_TEXT = 2000
@@ -36,9 +36,9 @@ def verdict_message(result: RunResult, report: str | None) -> Message | None:
         return None
     outcome: Outcome = "promoted" if gate.promoted else "refused"
     scored = [model for model in result.models if model.score(gate.metric) is not None]
-    scores = ", ".join(f"{model.name} {percent(model.score(gate.metric))}" for model in scored)
+    scores = ", ".join(f"{model_heading(result, model)} {percent(model.score(gate.metric))}" for model in scored)
     lines = [f"{result.name}, run {result.run}", verdict(result), f"{gate.metric}: {scores or 'no scores'}."]
-    lines += [f"{'Passed' if rule.passed else 'Failed'}: {rule.text}" for rule in gate.rules]
+    lines += [f"{finding_mark(rule)}: {rule.text}" for rule in gate.rules]
     lines += [f"Report: {report}"] if report else []
     return Message(outcome, subject_of(result.name, outcome), "\n".join(map(_as_text, lines)))
 

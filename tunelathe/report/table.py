@@ -1,9 +1,12 @@
 """Lays results out as rows of text, for the terminal and for Prefect's UI alike."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
+from tunelathe.evaluation.baseline import COMMONEST
 from tunelathe.pipeline.figures import ClassFigures, LoadFigures, ModelResult, Percentiles, ScoreChange
 from tunelathe.pipeline.result import RunResult
+from tunelathe.pipeline.verdict import Finding
 from tunelathe.recipe.benchmark import JUDGE
 
 _WEAKEST = 3
@@ -18,7 +21,8 @@ def result_rows(result: RunResult) -> Table:
     for model in result.models:
         first, *others = [_speed_cells(load) for load in model.speed] or [{}]
         rows += [_model_cells(result, model) | first, *others]
-    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    metrics = [metric_heading(name, is_agreement=result.measures_agreement) for name in run_metrics(result)]
+    headings = list(dict.fromkeys(["model", *metrics, *(heading for row in rows for heading in row)]))
     return [headings, *([row.get(heading, "") for heading in headings] for row in rows)] if rows else []
 
 
@@ -62,6 +66,24 @@ def candidate_rows(result: RunResult) -> Table:
 
 def metrics_of(models: Sequence[ModelResult]) -> list[str]:
     return list(dict.fromkeys(metric for model in models for metric in model.quality or ()))
+
+
+def run_metrics(result: RunResult) -> list[str]:
+    """In the recipe's order. The baseline is listed before the other models, but may lack some of their metrics."""
+    return metrics_of(sorted(result.models, key=lambda model: model is result.baseline))
+
+
+def model_heading(result: RunResult, model: ModelResult) -> str:
+    return f"baseline ({model.name})" if model is result.baseline else model.name
+
+
+def baseline_note(result: RunResult) -> str | None:
+    """What the baseline is, for someone who has not met it."""
+    if result.baseline is None:
+        return None
+    if result.baseline.name == COMMONEST:
+        return "The baseline gives the commonest training answer to every row."
+    return "The baseline is a simple classifier that counts words and letters, fitted to the same training rows."
 
 
 def metric_heading(metric: str, *, is_agreement: bool = False) -> str:
@@ -108,6 +130,8 @@ def verdict(result: RunResult) -> str | None:
     gate, name = result.gate, result.name
     if gate is None:
         return None
+    if gate.outcome == "undecided":
+        return f"Undecided: the rows are too few to tell whether {gate.engine} is good enough, so nothing was promoted."
     if not gate.passed:
         return f"Refused: {gate.engine} was not promoted, and the registry is unchanged."
     if gate.promoted:
@@ -117,13 +141,19 @@ def verdict(result: RunResult) -> str | None:
     return f"Passed: {gate.engine} meets every rule. The recipe promotes nothing."
 
 
+def finding_mark(finding: Finding) -> Literal["Passed", "Undecided", "Failed"]:
+    if finding.passed:
+        return "Passed"
+    return "Undecided" if finding.undecided else "Failed"
+
+
 def _weakest(figures: Mapping[str, ClassFigures], measure: str) -> str:
     ranked = sorted((getattr(each, measure), -each.rows, name) for name, each in figures.items())
     return ", ".join(f"{name} {share:.0%} ({-rows})" for share, rows, name in ranked[:_WEAKEST] if share < 1)
 
 
 def _model_cells(result: RunResult, model: ModelResult) -> dict[str, str]:
-    cells = {"model": model.name}
+    cells = {"model": model_heading(result, model)}
     for metric, score in (model.quality or {}).items():
         cells[metric_heading(metric, is_agreement=result.measures_agreement)] = percent(score)
     lost = result.model_labelled.eval_rows_lost if result.model_labelled else 0

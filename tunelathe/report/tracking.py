@@ -99,7 +99,9 @@ def _points(training: Training, result: RunResult) -> Iterator[tuple[str, float,
     for model in result.models:
         figures = (model.quality or {}) | {"loss": model.loss, "bytes": model.bytes}
         figures |= {f"tokens_per_s_at_{load.concurrency}": load.output_tokens_per_s for load in model.speed}
-        yield from ((f"{model.name}/{name}", value, 0) for name, value in figures.items() if value is not None)
+        # One key for either kind of baseline, so that runs can be charted together. A tag says which it was.
+        owner = "baseline" if model is result.baseline else model.name
+        yield from ((f"{owner}/{name}", value, 0) for name, value in figures.items() if value is not None)
 
 
 def _tags(result: RunResult) -> dict[str, object]:
@@ -107,6 +109,7 @@ def _tags(result: RunResult) -> dict[str, object]:
         "report": None if result.status == "failed" else f"{result.store}/{report_file(result.run)}",
         "verdict": verdict(result),
         "rules": result.gate and " ".join(rule.text for rule in result.gate.rules),
+        "baseline": result.baseline and result.baseline.name,
         "version": result.gate and result.gate.version,
     }
 

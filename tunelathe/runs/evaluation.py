@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.data.fetch import pin_data
-from tunelathe.errors import InputError
+from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.metrics.built_in import METRICS
 from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, trained_rows
+from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, predictions_of, trained_rows
 from tunelathe.pipeline.result import scores_of
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scoring import PinnedModel, Pinner
@@ -19,6 +19,7 @@ from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.data import Data, Source
 from tunelathe.recipe.model import Recipe
 from tunelathe.registry.defaults import defaults_of
+from tunelathe.registry.learned import LearnedRows, learned_rows, maker_of, stored_cases
 from tunelathe.registry.reference import require_replies, resolve
 from tunelathe.runs.driver import new_run_id
 from tunelathe.site.machine import Place
@@ -62,6 +63,8 @@ class EvaluatedModel:
     record: RunRecord | None = None
     """Of the run that made it."""
     defaults: dict[str, Any] | None = None
+    trained_in: RunRecord | None = None
+    """The last run whose rows it learned. For a run's base model, that is not the run itself."""
 
 
 class Evaluator:
@@ -94,6 +97,8 @@ class Evaluator:
             | scores_of(run.record, Subject("respondent", model.respondent.name))
             for model in self.models
         ]
+        for model in self.models:
+            _note_learned_rows(run, model)
         return {"results": results} | account(run)
 
     @property
@@ -115,7 +120,8 @@ class Evaluator:
             folders = {"weights": record.digest(BASE_WEIGHTS), "tokenizer": record.digest(TOKENIZER)}
             base = PinnedModel(name=reference, folders=folders, place=self._place())
             defaults = trained_rows(store, record).defaults()
-            return EvaluatedModel(base, f"{record.run}/base", record, defaults.model_dump())
+            earlier = maker_of(store, Pins.model_validate(record.pins).model.registered)
+            return EvaluatedModel(base, f"{record.run}/base", record, defaults.model_dump(), trained_in=earlier)
         resolved = resolve(store, reference)
         require_replies(store, resolved)
         version = resolved.version
@@ -128,7 +134,8 @@ class Evaluator:
             place=self._place(engine.needed_labels if engine else None),
         )
         maker = made_by(store, version)
-        return EvaluatedModel(respondent, resolved.reference, maker, defaults_of(store, version).model_dump())
+        asked_with = defaults_of(store, version).model_dump()
+        return EvaluatedModel(respondent, resolved.reference, maker, asked_with, trained_in=maker)
 
     def _is_base_model(self, reference: str) -> bool:
         """Whether a REF is a folder or a Hub id. RUN/ENGINE looks like OWNER/NAME, and comes first."""
@@ -209,6 +216,32 @@ class Evaluator:
         name = f"_{command}"  # which no recipe can have
         record = RunRecord(run=new_run_id(), name=name, is_evaluation=True, pins=pins, notices=self._pinner.notices)
         return Run(self._site, self._store, record, observer, steps)
+
+
+def learned_by(run: Run, model: EvaluatedModel) -> LearnedRows:
+    """Of the rows that `run` has scored a model on, those that it was trained on."""
+    if model.trained_in is None:
+        return set()
+    asking = run.steps[model.respondent.step_id("replies")]
+    cases = stored_cases(run.store, asking.given.get("eval") or run.record.digest(_CASES))
+    try:
+        return learned_rows(run.store, model.trained_in, cases)
+    except DamagedStoreError as error:  # the model itself is whole, and has been scored
+        run.record.notices.append(f"{model.respondent.name} may have been trained on some of these rows. {error}")
+        return set()
+
+
+def _note_learned_rows(run: Run, model: EvaluatedModel) -> None:
+    """They stay in its figures, so that every model in the table has the same rows."""
+    learned = learned_by(run, model)
+    if not learned:
+        return
+    predictions = predictions_of(run.store, run.record.done[model.respondent.step_id("scores")])
+    count = sum(row.prompt in learned for row in predictions)
+    run.record.notices.append(
+        f"{model.respondent.name} was trained on {count:,} of these {len(predictions):,} rows, so its scores "
+        "may be higher than on new rows. `tunelathe compare` leaves such rows out."
+    )
 
 
 def account(run: Run) -> dict[str, Any]:
