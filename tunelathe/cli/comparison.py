@@ -57,7 +57,7 @@ def _as_text(value: object) -> str:
 
 def _data_lines(changes: RowChanges) -> Iterator[str]:
     yield from _listed("Added", changes.added, changes.first_added)
-    yield from _listed("Removed", changes.removed, changes.first_removed)
+    yield from _listed("Removed (with their old lines)", changes.removed, changes.first_removed)
     if changes.relabelled:
         yield _heading("Relabelled", changes.relabelled)
     for row in changes.first_relabelled[:_DATA_ROWS]:

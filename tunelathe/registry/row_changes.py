@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from tunelathe.data.example import Example, Message
 from tunelathe.data.origins import origin_of
 from tunelathe.data.seen import example_key, systems_are_questions
+from tunelathe.data.taught import PLACEHOLDER
 from tunelathe.pipeline.records import RunRecord, trained_rows
 from tunelathe.store.store import Store
 
@@ -91,6 +92,10 @@ def changes_between(read_old: ReadExamples, read_new: ReadExamples) -> RowChange
     removed = np.delete(old_rest, old_paired)
     added = np.delete(new_rest, new_paired)
     relabelled = np.stack([old_rest[old_paired], new_rest[new_paired]], axis=1)
+    # An earlier release's rows are read again without their teacher's answers, which may well be the same.
+    unknown = hash(PLACEHOLDER)
+    are_known = (old.answers[relabelled[:, 0]] != unknown) & (new.answers[relabelled[:, 1]] != unknown)
+    relabelled = relabelled[are_known]
 
     moves = _mixed(old.answers[relabelled[:, 0]], new.answers[relabelled[:, 1]])
     _, firsts, counts = np.unique(moves, return_index=True, return_counts=True)

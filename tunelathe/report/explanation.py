@@ -10,7 +10,7 @@ from tunelathe.metrics.prediction import Pair, Prediction, distinct_pairs
 from tunelathe.metrics.shifts import Shift, field_shifts, label_shifts
 from tunelathe.registry.learned import LearnedRows
 from tunelathe.registry.row_changes import DataRow, RowChanges
-from tunelathe.report.differences import DifferingPart, differing_parts
+from tunelathe.report.differences import WIDTH, DifferingPart, differing_parts
 from tunelathe.report.table import Table, metric_heading, percent
 
 
@@ -63,11 +63,15 @@ class Explanation(BaseModel):
         metric: str,
         has_labels: bool,
         data: RowChanges | None,
+        width: int = WIDTH,
     ) -> Self:
-        """Ours are the later model's predictions. As in the gate, a repeated row counts once."""
+        """Ours are the later model's predictions. As in the gate, a repeated row counts once.
+
+        `width` is how many characters of a differing part are kept.
+        """
         pairs = distinct_pairs(ours, theirs, learned)
         numbers = {id(row): number for number, row in enumerate(ours, 1)}
-        rows = [_changed(pair, metric, numbers[id(pair[0])]) for pair in pairs if _scores_differ(pair)]
+        rows = [_changed(pair, metric, numbers[id(pair[0])], width) for pair in pairs if _scores_differ(pair)]
         rows.sort(key=lambda row: (row.gain == 0, row.gain > 0, -abs(row.gain)))
         return cls(
             data=data,
@@ -120,7 +124,7 @@ def _scores_differ(pair: Pair) -> bool:
     return any(score != theirs.scores[name] for name, score in ours.scores.items() if name in theirs.scores)
 
 
-def _changed(pair: Pair, metric: str, number: int) -> ChangedRow:
+def _changed(pair: Pair, metric: str, number: int, width: int) -> ChangedRow:
     ours, theirs = pair
     new = ours.scores.get(metric)
     old = theirs.scores.get(metric)
@@ -130,17 +134,17 @@ def _changed(pair: Pair, metric: str, number: int) -> ChangedRow:
         before=ScoredReply(reply=theirs.reply, scores=theirs.scores),
         after=ScoredReply(reply=ours.reply, scores=ours.scores),
         gain=0 if new is None or old is None else new - old,
-        differences=_differences(ours, theirs),
+        differences=_differences(ours, theirs, width),
     )
 
 
-def _differences(ours: Prediction, theirs: Prediction) -> list[DifferingPart]:
+def _differences(ours: Prediction, theirs: Prediction, width: int) -> list[DifferingPart]:
     if not (ours.compared and theirs.compared):
         return []
     answer = ours.compared.answer or json.dumps(ours.model_dump()["tool_calls"], ensure_ascii=False)
     if ours.compared.reply == theirs.compared.reply:  # then it is their tool calls that differ
-        return differing_parts(theirs.reply, ours.reply, answer)
-    return differing_parts(theirs.compared.reply, ours.compared.reply, answer)
+        return differing_parts(theirs.reply, ours.reply, answer, width)
+    return differing_parts(theirs.compared.reply, ours.compared.reply, answer, width)
 
 
 def _shift_table(kind: str, measure: str, shifts: list[Shift], most: int) -> tuple[str, Table]:

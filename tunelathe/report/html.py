@@ -30,6 +30,7 @@ _MOST_VERSIONS = 20
 _LARGEST_MATRIX = 40
 _MOST_LABELS = 200
 _MOST_WRONG_ROWS = 2000
+_WIDEST_PART = 600
 _FULL_MARKS = 1 - 1e-9
 
 
@@ -103,7 +104,7 @@ def _template(result: RunResult) -> jinja2.Template:
         "where": where,
         "shortened": shortened,
         "data_sentence": data_sentence,
-        "differing_parts": differing_parts,
+        "differing_parts": functools.partial(differing_parts, width=_WIDEST_PART),
     }
     return environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
 
@@ -137,6 +138,7 @@ def _changes(store: Store, record: RunRecord, result: RunResult, metric: str) ->
         metric=metric,
         has_labels=bool(steps[str(names[0])].metrics.get("labels")),
         data=row_changes(store, earlier, record),
+        width=_WIDEST_PART,
     )
     return Changes(against, explanation)
 
