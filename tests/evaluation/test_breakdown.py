@@ -12,11 +12,13 @@ from sacrebleu.metrics.chrf import CHRF
 from sklearn.metrics import confusion_matrix, f1_score, precision_recall_fscore_support
 
 from tunelathe.data.predictions import PREDICTIONS, REPLIES, parse_rows, write_rows
+from tunelathe.data.trained_answers import LABELS_FILE, MOST_LABELS
 from tunelathe.evaluation.quality import score_replies
+from tunelathe.files import write_json
 from tunelathe.gate.comparing import label_drop, within_margin
 from tunelathe.metrics.built_in import Answer, json_fields
 from tunelathe.metrics.labels import are_labels, label_figures
-from tunelathe.metrics.prediction import Prediction
+from tunelathe.metrics.prediction import Prediction, row_values
 from tunelathe.report.html import mistakes_in
 from tunelathe.work.base import Context
 from tunelathe.work.kinds import Quality
@@ -24,8 +26,8 @@ from tunelathe.work.kinds import Quality
 seeded = settings(derandomize=True, max_examples=60, deadline=None)
 
 
-def scored(triples, *metrics):
-    """The figures and predictions for rows of a prompt, an answer and a reply."""
+def scored(triples, *metrics, trained=()):
+    """The figures and predictions for rows of a prompt, an answer and a reply. `trained` has the labels."""
     rows = [
         {"source": 0, "prompt": prompt, "reference": answer, "tool_calls": [], "reply": reply, "stopped": True}
         | {"compared": {"reply": reply, "answer": answer}, "answers": [vars(Answer(reply)), vars(Answer(answer))]}
@@ -33,7 +35,9 @@ def scored(triples, *metrics):
     ]
     with tempfile.TemporaryDirectory() as folder:
         replies = write_rows(Path(folder), REPLIES, rows)
-        result = score_replies(Quality(metrics=list(metrics)), {"replies": replies}, Context(Path(folder)))
+        write_json(replies / LABELS_FILE, dict.fromkeys(trained, True))
+        inputs = {"replies": replies, "labels": replies}
+        result = score_replies(Quality(metrics=list(metrics)), inputs, Context(Path(folder)))
         return result.metrics, parse_rows((result.outputs["predictions"] / PREDICTIONS).read_bytes())
 
 
@@ -55,6 +59,44 @@ def test_the_labels_figures_are_scikit_learn_s(pairs):
     rows = [Prediction(compared={"answer": answer, "reply": reply}, scores={}) for answer, reply in pairs]
     shown = np.array(list(mistakes_in(rows, "exact_match", labels).matrix.values()))
     assert (shown[:, :-1] == matrix[: len(labels), : len(labels)]).all()
+
+
+@seeded
+@given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("abcdxy")), min_size=1, max_size=40))
+def test_the_metric_macro_f1_is_scikit_learn_s_over_the_held_out_labels(pairs):
+    answers, replies = zip(*pairs, strict=True)
+    figures, rows = scored([(str(n), *pair) for n, pair in enumerate(pairs)], "macro_f1", trained="abcdx")
+
+    expected = pytest.approx(f1_score(answers, replies, labels=sorted(set(answers)), average="macro"))
+    assert figures["quality"]["macro_f1"] == expected
+    assert np.mean(row_values([Prediction(**row) for row in rows], "macro_f1")) == expected
+
+
+def test_macro_f1_has_no_value_where_the_answers_are_no_labels():
+    figures, _ = scored([(str(n), f"Answer {n}", "") for n in range(9)], "macro_f1")
+    assert figures["quality"] == {"macro_f1": None}
+
+
+def test_the_training_rows_tell_labels_however_few_are_held_out():
+    triples = [("p", "queue1", "queue1"), ("q", "queue2", "queue77"), ("r", "queue3", "Hello")]
+
+    figures, _ = scored(triples, "exact_match", trained=[f"queue{n}" for n in range(150)])
+
+    assert {name: each["recall"] for name, each in figures["labels"].items()} == {"queue1": 1, "queue2": 0, "queue3": 0}
+    assert figures["no_label_rows"] == 1
+    assert "labels" not in scored(triples, "exact_match")[0]
+
+
+@pytest.mark.parametrize("count", [201, MOST_LABELS])
+def test_each_of_many_labels_has_figures(count):
+    labels = [f"queue{n}" for n in range(count)]
+    replies = [labels[1], *labels[1:]]
+
+    figures, _ = scored(zip(labels, labels, replies, strict=True), "exact_match", trained=labels)
+
+    assert len(figures["labels"]) == count
+    assert figures["macro_f1"] == pytest.approx((count - 2 + 2 / 3) / count)
+    assert figures["confusions"] == [{"answer": "queue0", "reply": "queue1", "rows": 1}]
 
 
 texts = st.text("abc d", max_size=25).filter(str.strip)

@@ -38,6 +38,13 @@ def test_the_report_opens_alone_and_users_text_stays_text(tmp_path, tiny_model, 
         assert "<i>wrong.jsonl, line 81" in page.locator("#data").inner_text()
         assert page.locator("#changes h3").all_inner_texts() == ["10 got worse", "1 got better"]
         assert HOSTILE in page.locator("#changes").inner_text()
+        assert "eval.jsonl, line 11" in page.locator("#changes .where").all_inner_texts()
+        assert page.locator("#wrong .where").first.inner_text() == "eval.jsonl, line 1"
+        explanation = page.locator("#explanation").text_content()
+        assert "0 added, 0 removed, 80 relabelled" in explanation and "<i>wrong.jsonl, line 1" in explanation
+        assert page.locator("#relabellings td").all_text_contents() == ["fruit", "<b>", "48", "animal", "<b>", "32"]
+        lost = page.locator(".shifts tr", has_text="beyond chance").locator("td")
+        assert lost.all_inner_texts() == ["fruit", "100.0%", "0.0%", "-100.0", "6", "beyond chance"]
         assert page.locator("#history td").all_inner_texts()[:2] == ["1", "gguf-q8_0"]
         assert page.locator("#confusions .miss").all_inner_texts() == ["4", "6"]
         assert page.locator("#wrong tbody tr:visible").count() == 10

@@ -8,7 +8,7 @@ import yaml
 import tunelathe
 from tests.support import needs
 from tests.support.endpoint import endpoint
-from tests.support.projects import KINDS, Project, command, document, ran, running_locally, write_jsonl
+from tests.support.projects import KINDS, Project, command, document, ran, rows, running_locally, write_jsonl
 from tests.support.services import llama_server
 from tunelathe.errors import InputError
 
@@ -72,8 +72,8 @@ def test_a_model_that_was_not_trained_here_gets_the_versions_system_prompt(tmp_p
         (site := tmp_path / "site.yaml").write_text(
             yaml.safe_dump({"endpoints": {"big": {"url": big.url, "model": "x"}}})
         )
-        rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "3 Is the pear", "response": "fruit"}])
-        for data in (None, rows):
+        file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "3 Is the pear", "response": "fruit"}])
+        for data in (None, file):
             tunelathe.evaluate(["endpoint:big", "kinds@production"], data, site=site)
         with pytest.raises(InputError, match="Give a file with --data"):
             tunelathe.evaluate("endpoint:big", site=site)
@@ -94,6 +94,65 @@ def test_compare_says_what_changed(made):
 
     same = tunelathe.compare(before, before)
     assert (same["changes"], same["rows"]) == ([], [])
+
+
+def test_compare_explains_a_change_of_data(made, local_runner, tmp_path):
+    kept = [row | {"response": "stone"} if "plum" in row["prompt"] else row for row in rows(range(11, 26))]
+    train = write_jsonl(tmp_path / "new.jsonl", [*kept, *rows([31, 77, 78])])
+    held_out = write_jsonl(tmp_path / "held.jsonl", rows([10, 42]))
+    files = {"data.train": str(train), "data.eval": str(held_out)}
+    before, after = (
+        f"{made.good['run']}/model",
+        made.run(files | {"train.epochs": 1, "train.learning_rate": 1e-6})["run"],
+    )
+
+    result = tunelathe.compare(before, after)
+    shown = command("compare", before, after).stdout
+
+    data = result["data"]  # 10 and 31 only changed their jobs
+    assert (data["added"], data["removed"], data["relabelled"]) == (10, 0, 15)
+    assert data["relabellings"] == [{"before": "fruit", "after": "stone", "rows": 15}]
+    assert [result[key] for key in ("learned_rows", "compared_rows", "worse_rows", "better_rows")] == [5, 5, 5, 0]
+    assert result["quality"]["exact_match"]["rows"] == 5
+    assert [(row["file"], row["line"]) for row in result["rows"]] == [("held.jsonl", line) for line in range(6, 11)]
+    assert [(each["name"], each["before"], each["after"]) for each in result["labels"]] == [
+        ("animal", 1, 0),
+        ("fruit", 1, 0),
+    ]
+    assert "new.jsonl, line 3: 11 Is the plum" in shown and "fruit → stone, on 15 rows" in shown
+    hashes = [each["after"] for each in result["changes"] if each["key"].startswith("data.files.") and each["after"]]
+    assert hashes and not any(each[:20] in shown for each in hashes)
+
+
+def test_rows_that_were_trained_on_are_told(made, tmp_path):
+    run = made.good["run"]
+    shouted = [row | {"prompt": row["prompt"].upper()} for row in rows([10])]
+    mixed = write_jsonl(tmp_path / "mixed.jsonl", [*shouted, *rows([90, 91])])
+
+    (notice,) = tunelathe.evaluate([f"{run}/model", f"{run}/base"], mixed)["notices"]
+    compared = tunelathe.compare(f"{run}/base", f"{run}/model", mixed)
+    only_learned = write_jsonl(tmp_path / "learned.jsonl", shouted)
+    shown = command("compare", f"{run}/base", f"{run}/model", "--data", only_learned).stdout
+
+    assert notice.startswith(f"{run}/model was trained on 5 of these 15 rows")
+    assert (compared["learned_rows"], compared["compared_rows"], compared["data"]) == (5, 10, None)
+    assert "No row is left to compare on" in shown and "Rows of the data" not in shown
+
+
+def test_each_scored_row_leads_back_to_its_line(made, local_runner, tmp_path):
+    table = tmp_path / "tickets.csv"
+    lines = [f"T-{n},{row['prompt']},{row['response']}\n" for n, row in enumerate(rows(range(50, 60)), 2)]
+    table.write_text("ticket_id,prompt,response\n" + "".join(lines))
+    run = made.run({"data": {"train": str(table), "eval": [], "holdout": 0.3}, "train.epochs": 1})["run"]
+
+    exported = tunelathe.export(run, "tuned:quality", tmp_path / "out") / "predictions.jsonl"
+    held_out = [json.loads(line) for line in exported.read_text().splitlines()]
+    changed = tunelathe.compare(made.bad["run"], f"{made.good['run']}/model", table)["rows"]
+
+    assert held_out and changed
+    for row in (*held_out, *changed):
+        assert row["file"] == "tickets.csv"
+        assert lines[row["line"] - 2].startswith(f"{row['id']},{row['question']},")
 
 
 def test_predict_gives_the_replies_that_the_gate_scored(made, tmp_path):
