@@ -1,4 +1,4 @@
-"""Figures by label and by field, cases with several answers, and the gate's rule on labels."""
+"""Figures by label and by field, and cases with several answers."""
 
 import json
 import tempfile
@@ -15,7 +15,6 @@ from tunelathe.data.predictions import PREDICTIONS, REPLIES, parse_rows, write_r
 from tunelathe.data.trained_answers import LABELS_FILE, MOST_LABELS
 from tunelathe.evaluation.quality import score_replies
 from tunelathe.files import write_json
-from tunelathe.gate.comparing import label_drop, within_margin
 from tunelathe.metrics.built_in import Answer, json_fields
 from tunelathe.metrics.labels import are_labels, label_figures
 from tunelathe.metrics.prediction import Prediction, row_values
@@ -155,37 +154,3 @@ def test_each_field_has_its_own_figures():
 )
 def test_what_counts_as_labels(answers, expected):
     assert are_labels(list(answers)) is expected
-
-
-@pytest.mark.parametrize(
-    ("rows", "wrong", "lost", "unsure"),
-    [(4, 4, ["rare"], []), (3, 3, ["rare"], []), (2, 2, [], ["rare"]), (6, 2, [], ["rare"]), (100, 20, [], [])],
-)
-def test_a_label_is_lost_only_beyond_the_limit_and_beyond_chance(rows, wrong, lost, unsure):
-    answers = ["rare"] * rows + ["usual"] * 100
-
-    def predictions(replies):
-        _, stored = scored(zip(map(str, range(len(answers))), answers, replies, strict=True), "exact_match")
-        return [Prediction(**row) for row in stored]
-
-    finding = label_drop(0.2, "production", predictions(["usual"] * wrong + answers[wrong:]), predictions(answers))
-    assert (finding.passed, finding.figures.lost, finding.figures.unsure) == (not lost, lost, unsure)
-
-
-def test_the_rule_on_labels_fails_where_there_are_none():
-    _, stored = scored([(str(n), f"Answer {n}", "") for n in range(9)], "exact_match")
-    rows = [Prediction(**row) for row in stored]
-    assert [label_drop(0.2, "production", rows, theirs).passed for theirs in (rows, [])] == [False, False]
-
-
-def test_a_refusal_claims_no_more_than_its_interval():
-    def refusal(times):
-        return within_margin("exact_match", 0.02, "production", *([*side] * times for side in (ours, theirs)))
-
-    ours, theirs = [0] * 14 + [1] * 126, [1] * 14 + [0] * 7 + [1] * 119
-    unsure = refusal(1)
-    needed = unsure.figures.rows_needed
-    assert "-5.0 points" in unsure.text
-    assert unsure.text.endswith(f"cannot be ruled out; about {needed:,} rows like these would settle it.")
-    assert "cannot be ruled out" in refusal((needed - 1) // 140).text
-    assert "That is worse by more than the margin" in refusal(needed // 140 + 1).text

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunelathe.data.tokens import TokenizedExamples
+from tunelathe.models.template import THINK_END
 from tunelathe.privacy import FEWEST_SHARING_ROWS
 
 Labels = dict[str, bool]
@@ -26,6 +27,11 @@ def stored_answers(folder: Path) -> Iterator[tuple[list[int], list[int]]]:
     for sequence in TokenizedExamples(folder).sequences():
         for start, end in sequence.trained_spans if sequence.desirable else ():
             yield sequence.input_ids[:start], sequence.input_ids[start:end]
+
+
+def label_in(answer: str) -> str:
+    """An answer without its reasoning, for code that has no model's parser at hand."""
+    return answer.rpartition(THINK_END)[2].strip()
 
 
 class LabelFinder:

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tunelathe.data.example import Example
-from tunelathe.data.trained_answers import LabelFinder
+from tunelathe.data.trained_answers import LabelFinder, label_in
 from tunelathe.files import read_json, write_json
-from tunelathe.models.template import THINK_END
 
 USUAL_SHARE = 0.05
 WIDENING = "widening"
@@ -49,7 +48,7 @@ class Widening:
         if answer is None:
             self._labels.append(-1)
             return
-        label = answer["content"].rpartition(THINK_END)[2].strip()
+        label = label_in(answer["content"])
         self._finder.add(label, example.prompt_hash)
         self._labels.append(self._label_numbers.setdefault(label, len(self._label_numbers)))
 

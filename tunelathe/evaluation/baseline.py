@@ -11,13 +11,12 @@ from tunelathe.data.prepare import Preparation
 from tunelathe.data.replies import ParsedReply
 from tunelathe.data.stored_rows import StoredRows
 from tunelathe.data.tokens import Case, read_cases
-from tunelathe.data.trained_answers import LABELS_FILE, Labels
+from tunelathe.data.trained_answers import LABELS_FILE, Labels, label_in
 from tunelathe.evaluation.generate import reply_row
 from tunelathe.evaluation.quality import score_replies
 from tunelathe.files import read_json
 from tunelathe.metrics.built_in import Answer
 from tunelathe.metrics.fields import nfc
-from tunelathe.models.template import THINK_END
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Baseline
 
@@ -49,7 +48,7 @@ def score_baseline(work: Baseline, inputs: Inputs, context: Context) -> Result:
     rows = _sampled(_labelled_rows(work, inputs, labels)) if cases else []
     if not rows:
         return Result({})
-    answers = [_label_in(case.reference) for case in cases]
+    answers = [label_in(case.reference) for case in cases]
     commonest = statistics.mode(row.label for row in rows)
     replies = {TF_IDF: classify(rows, cases), COMMONEST: [commonest] * len(cases)}
     name = max(replies, key=lambda each: sum(map(str.__eq__, replies[each], answers)))
@@ -107,7 +106,7 @@ def _nearest_mean(features: "csr_matrix", numbers: list[int], asked: "csr_matrix
 def _labelled_rows(work: Baseline, inputs: Inputs, labels: Labels) -> Iterable[LabelledRow]:
     for row in Preparation(StoredRows(inputs["rows"]), work.data, None):
         answer = row.example.answer
-        label = _label_in(answer["content"]) if answer else ""
+        label = label_in(answer["content"]) if answer else ""
         if label in labels and not row.is_held_out:
             turns = row.example.messages
             end = next((place for place, turn in enumerate(turns) if turn is answer), len(turns))
@@ -144,7 +143,3 @@ def _parsed(label: str) -> ParsedReply:
     reply = ParsedReply(label)
     reply.raw = reply.content = label
     return reply
-
-
-def _label_in(answer: str) -> str:
-    return answer.rpartition(THINK_END)[2].strip()

@@ -16,12 +16,15 @@ _INPUTS = {
     "eval": "the held-out rows",
     "files": "the data files",
     "grades": "the judge's grades",
+    "labels": "the labels",
     "model": "the tuned model",
+    "origins": "the held-out rows' files or lines",
     "replies": "the replies",
     "rows": "the rows",
     "tokenizer": "the tokenizer",
     "train": "the training rows",
     "weights": "the weights",
+    "widening": "the rows that were held out earlier",
 }
 _MOST_REASONS = 4
 _ABSENT = object()

@@ -121,7 +121,7 @@ class Training(Figures):
     losses: list[float] = []
     evaluations: list[HeldOutLoss] = []
     kept_step: int | None = None
-    """The step whose weights were kept, where the held-out loss chose them."""
+    """The step whose weights were kept, where the validation loss chose them."""
     tokens: int = 0
     computed_tokens: int = 0
     train_seconds: float = 0
