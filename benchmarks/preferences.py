@@ -2,8 +2,8 @@
 
     python -m benchmarks.preferences
 
-DPO must begin at ln 2 and raise the share of training pairs whose chosen answer is the likelier. The held-out figure
-is only reported. The pairs are PandaLM's test set (Apache-2.0; Wang et al. 2023), judged by people.
+DPO's loss must begin at ln 2, and fall. The share of held-out pairs whose chosen answer is the likelier is only
+reported. The pairs are PandaLM's test set (Apache-2.0; Wang et al. 2023), judged by people.
 """
 
 import json
@@ -40,18 +40,13 @@ def main(folder: Path) -> bool:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
     run(folder, {"name": "sft", "model": MODEL, "data": {"train": "sft.jsonl", "holdout": 0}})
     tunelathe("promote", "latest")
-    held = []
-    for name in ("train", "test"):
-        data, train = (
-            {"train": "train.jsonl", "eval": f"{name}.jsonl"},
-            {"objective": "dpo", "learning_rate": 5e-4, "epochs": 2},
-        )
-        result = run(folder, {"name": "dpo", "model": "sft@production", "data": data, "train": train})
-        before, after = (result[model]["quality"]["preference_accuracy"] for model in ("base", "tuned"))
-        text = f"preference accuracy on {name}.jsonl: {before:.1%} before, {after:.1%} after"
-        held.append(report(text, after > before) if name == "train" else not print(f"       {text}"))
-    first = next(step for step in result["steps"] if step["name"] == "adapter")["metrics"]["losses"][0]
-    return all([*held, report(f"the first loss is {first:.6f}", abs(first - math.log(2)) < 1e-4)])
+    data = {"train": "train.jsonl", "eval": "test.jsonl"}
+    train = {"objective": "dpo", "learning_rate": 5e-4, "epochs": 2}
+    result = run(folder, {"name": "dpo", "model": "sft@production", "data": data, "train": train})
+    before, after = (result[model]["quality"]["preference_accuracy"] for model in ("base", "tuned"))
+    print(f"       held-out preference accuracy: {before:.1%} before, {after:.1%} after")
+    first, *_, last = next(step for step in result["steps"] if step["name"] == "adapter")["metrics"]["losses"]
+    return report(f"the loss falls from {first:.6f} to {last:.3f}", abs(first - math.log(2)) < 1e-4 and last < first)
 
 
 if __name__ == "__main__":

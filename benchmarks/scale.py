@@ -86,7 +86,7 @@ def history(folder: Path):
     with minio(folder) as server:
         os.environ.update(server.environment | {"TUNELATHE_HOME": str(folder / "home")})
         for url in (str(folder / "store"), server.new_bucket()):
-            tunelathe(*run, "--store", url)
+            tunelathe(*run, "--store", url, codes=(0, 3))  # the gate refuses so short a training
             store = open_store(url)
             record = find_run(store, "latest")
             copies = [record.model_copy(update={"run": f"20200101-000000-{number:06d}"}) for number in range(RUNS)]
@@ -99,7 +99,7 @@ def history(folder: Path):
                 folders = version.folders | {"engine": store.blobs.put_folder(own)}
                 register(store, record.name, version.model_copy(update={"folders": folders}), "staging", "")
             for command in (("runs",), ("models",), run):
-                seconds = tunelathe(*command, "--store", url).seconds
+                seconds = tunelathe(*command, "--store", url, codes=(0, 3)).seconds
                 yield report(f"{command[0]} on {'MinIO' if '://' in url else 'a folder'}: {seconds:.1f} s", seconds < 5)
 
 

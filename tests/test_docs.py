@@ -95,7 +95,9 @@ def test_the_quick_start_as_written(tmp_path, monkeypatch, tiny_model, local_run
     monkeypatch.chdir(tmp_path)
     for arguments in commands("".join(blocks(page, "sh"))):
         done = command(*arguments)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == (3 if arguments[0] == "run" else 0), done.stderr
+        if arguments[0] == "run":  # the gate rightly refuses a random model
+            assert command("promote", "latest").returncode == 0
         if arguments[0] == "init":
             with_model(Path(arguments[1], "recipe.yaml"), tiny_model)
     names = {}
@@ -142,16 +144,15 @@ def test_the_tool_calling_example(examples, tmp_path, local_runner):
     templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     random_model(max_position_embeddings=2048).save_pretrained(tmp_path / "model")
     save_tokenizer(tmp_path / "model", (templates / "qwen2_5.jinja").read_text())
-    # A random model can only learn calls by heart, so it is scored on its own few rows.
-    settings = [
-        f"model={tmp_path / 'model'}",
-        "data.train.max_samples=2",
-        "data.eval={source: calls.jsonl, max_samples: 2}",
-    ]
-    settings += ["train={method: full, epochs: 120, learning_rate: 5e-3}", "benchmark.max_new_tokens=128"]
+    settings = [f"model={tmp_path / 'model'}", "data.train.max_samples=2", "data.holdout=0"]
+    settings += ["train={method: full, epochs: 120, learning_rate: 5e-3}"]
     result = document("run", examples / "tool-calling", *(f"--set={each}" for each in settings))
     assert steps(result)["tokens"]["metrics"]["rejected_rows"] == 0
-    assert (result["base"]["quality"]["tool_call"], result["tuned"]["quality"]["tool_call"]) == (0, 1)
+
+    # A random model can only learn calls by heart, so it is asked for its own few rows.
+    own_rows = ["--data", examples / "tool-calling" / "calls.jsonl", "--set=data.max_samples=2"]
+    scored = document("evaluate", "latest/base", "latest/model", *own_rows, "--set=benchmark.max_new_tokens=128")
+    assert [each["quality"]["tool_call"] for each in scored["results"]] == [0, 1]
 
 
 @pytest.mark.slow
@@ -178,7 +179,8 @@ def test_the_feedback_loop_example_on_its_real_model(examples, local_runner, mon
 def test_the_nightly_example_plans(examples, tmp_path):
     write_json(tmp_path / "config.json", MODELS["Llama-2-7B"][0])
     data = write_jsonl(tmp_path / "rows.jsonl", rows([1]))
-    settings = (f"model={tmp_path / 'config.json'}", f"data.train={data}", f"data.eval={data}")
+    held_out = write_jsonl(tmp_path / "held-out.jsonl", rows([2]))
+    settings = (f"model={tmp_path / 'config.json'}", f"data.train={data}", f"data.eval={held_out}")
     options = ["--site", examples / "nightly-llama" / "site.yaml", "--store", tmp_path / "store"]
     plan = document(
         "plan", examples / "nightly-llama", *options, *(part for each in settings for part in ("--set", each))

@@ -48,7 +48,13 @@ def test_an_installed_copy_runs_beside_a_users_own_flows_and_tasks(requirement, 
     assert call(python, "-c", "import tunelathe.tasks as t; print(t.__file__)", cwd=theirs).startswith(str(packages))
 
     call(program, "init", cwd=theirs)
-    small = ["--set", f"model={tiny_model}", "--set", "benchmark={concurrency: 1, max_new_tokens: 8}"]
+    small = [
+        "--set",
+        f"model={tiny_model}",
+        "--set",
+        "benchmark={concurrency: 1, max_new_tokens: 8}",
+        "--set=gate=null",
+    ]
     result = json.loads(call(program, "run", "recipe.yaml", *small, "--json", cwd=theirs))
 
     assert result["status"] == "completed"

@@ -16,6 +16,8 @@ from tunelathe.store.store import open_store
 RELEASED = json.loads(RECORDING.read_bytes())
 GIVEN_UP = {
     "Read `timings` or `cached_tokens`": r"serve: (chat|completions) \.timings",
+    "promoting any first version": r"run student --site site.yaml (exit code 0|\.gate\.version)",
+    "the recorded `holdout` is then null": r"show \S+ \.lineage\.recipe\.data\.holdout: number",
     "such as `/slots`": "serve: the engine's slots status 200",
     "Read llama.cpp's own fields": r"serve: models \.(models|data\[\]\.(meta|aliases|tags))",
 }

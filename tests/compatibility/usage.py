@@ -42,6 +42,7 @@ inspect base --save smol.json
 plan recipe.yaml --set model=smol.json
 plan recipe.yaml --set train.epoch=2
 run student --site site.yaml
+promote latest
 export student@production train-1:labels labels
 run recipe.yaml --until tokenize
 run recipe.yaml

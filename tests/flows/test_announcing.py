@@ -73,10 +73,11 @@ def test_a_promotion_a_refusal_and_a_failure_reach_everyone_once(project, prefec
         f"tunelathe: heard {end}" for end in ("was promoted", "was refused", "failed")
     ]
     score = promoted["tuned"]["quality"]["exact_match"]
+    scores = f"exact_match: baseline (tf-idf) 100.0%, base 0.0%, tuned {score:.1%}"
     for post, result, words in zip(
         hook.posts,
         (promoted, refused, failed),
-        (f"now heard@production.\nexact_match: base 0.0%, tuned {score:.1%}", "below the 50.0%", "ZeroDivisionError"),
+        (f"now heard@production.\n{scores}", "below the 50.0%", "ZeroDivisionError"),
         strict=True,
     ):
         assert words in post["text"]

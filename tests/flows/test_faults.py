@@ -20,7 +20,7 @@ from tunelathe.work.base import STAGES
 pytestmark = pytest.mark.slow
 
 SETTINGS = {
-    "train": {"epochs": 3, "learning_rate": 1e-2, "checkpoint_steps": 7},
+    "train": {"epochs": 8, "learning_rate": 1e-2, "checkpoint_steps": 17},
     "engines": [{"backend": "gguf"}],
     "benchmark": {"concurrency": []},
     "gate": {},

@@ -81,6 +81,7 @@ def test_a_changed_row_reruns_tokenize_onwards(project, local_runner):
         "tuned:replies": "the weights changed",
         "tuned:quality": "the weights changed",
         "tuned:likelihood": "the weights changed",
+        "data:baseline": "the rows changed",
     }
 
 
@@ -93,7 +94,7 @@ def test_moving_or_renaming_data_trains_nothing(project, local_runner):
     moved.rename(project.folder / "renamed.jsonl")
     result = project.run({"data.train": "renamed.jsonl"})
 
-    assert ran(result) == {"data", "rows", "tokens"}
+    assert ran(result) == {"data", "rows", "tokens", "data:baseline"}
     assert steps(result)["data"]["why"] == "train.jsonl was renamed to renamed.jsonl"
 
 
@@ -168,7 +169,8 @@ def test_bad_rows_fail_the_step_once_and_commit_nothing_of_it(project, prefect, 
 def test_a_new_metric_generates_nothing(project, local_runner):
     project.run()
     result = project.run({"benchmark.metrics": ["exact_match", "chrf"]})
-    assert (ran(result), result["tuned"]["quality"]["chrf"] > 0.9) == ({"base:quality", "tuned:quality"}, True)
+    assert ran(result) == {"base:quality", "tuned:quality", "data:baseline"}
+    assert result["tuned"]["quality"]["chrf"] > 0.9
 
 
 def test_a_run_that_is_refused_for_bad_input_is_listed_but_is_not_the_latest(project, local_runner, tmp_path):
@@ -202,7 +204,13 @@ def test_what_a_user_sees_of_a_run(project, prefect):
     expected = {"tokens": {"rows", "base"}, "adapter": {"base", "tokens"}, "onnx-int8": {"model", "tokens"}}
     assert edges | expected == edges
     assert edges["onnx-int8:fidelity"] == {"tokens", "model", "onnx-int8"}
-    assert edges["promote"] == {"tuned:quality", "onnx-int8:quality", "onnx-int8:speed"}
+    assert edges["promote"] == {
+        "base:quality",
+        "data:baseline",
+        "tuned:quality",
+        "onnx-int8:quality",
+        "onnx-int8:speed",
+    }
 
     logs = "\n".join(log["message"] for log in found("logs", {"logs": {"flow_run_id": ours["flow_runs"]["id"]}}))
     assert all(len(re.findall(r"step \d+/80, loss \d", text)) >= 10 for text in (logs, done.stderr))

@@ -20,6 +20,11 @@ ANSWERS = {
 }
 
 
+def rows(opening):
+    made = [{"messages": [{"role": "user", "content": f"{opening} {asked}"}, said]} for asked, said in ANSWERS.items()]
+    return [*made[:2], made[2] | {"tools": TOOLS}]
+
+
 @pytest.mark.parametrize(("name", "backend"), [("qwen3", "onnx"), ("gemma4_v5", "gguf")])
 def test_reasoning_and_calls_are_read_back(name, backend, tiny_model, tmp_path, local_runner):
     if backend == "gguf":
@@ -29,13 +34,13 @@ def test_reasoning_and_calls_are_read_back(name, backend, tiny_model, tmp_path, 
     project = Project(
         tmp_path / "project",
         model,
-        data={"train": "rows.jsonl", "eval": "rows.jsonl"},
-        train={"method": "full", "epochs": 150, "learning_rate": 3e-3},
+        data={"train": "rows.jsonl", "eval": "held-out.jsonl"},
+        train={"method": "full", "epochs": 150, "batch_size": 9, "learning_rate": 3e-3},
         engines=[{"backend": backend}],
         benchmark={"metrics": ["exact_match", "chrf", "tool_call"], "concurrency": []},
     )
-    rows = [{"messages": [{"role": "user", "content": question}, answer]} for question, answer in ANSWERS.items()]
-    write_jsonl(project.folder / "rows.jsonl", [*rows[:2], rows[2] | {"tools": TOOLS}])
+    write_jsonl(project.folder / "rows.jsonl", rows("1") + rows("2") + rows("3"))
+    write_jsonl(project.folder / "held-out.jsonl", rows("4"))
 
     result = project.run()
 
@@ -43,11 +48,11 @@ def test_reasoning_and_calls_are_read_back(name, backend, tiny_model, tmp_path, 
     assert result["tuned"]["quality"] == result["engines"][0]["quality"] == perfect
     assert result["base"]["quality"]["exact_match"] == 0
     with tunelathe.load_engine("latest") as engine:
-        reasoned, called = engine.chat("Why?"), engine.chat("Where?", tools=TOOLS)
-        assert (engine.chat("Late?"), reasoned, reasoned.reasoning) == ("No.", "Fog.", "It is grey.")
+        reasoned, called = engine.chat("4 Why?"), engine.chat("4 Where?", tools=TOOLS)
+        assert (engine.chat("4 Late?"), reasoned, reasoned.reasoning) == ("No.", "Fog.", "It is grey.")
     assert (called.content, called.tool_calls) == ("", [{"type": "function", "function": FIND}])
     assert "north" in called
-    said = command("chat", "-p", "Why?")
+    said = command("chat", "-p", "4 Why?")
     assert (said.stdout, said.stderr) == ("Fog.\n", "It is grey.\n")
     answer = {"role": "assistant", "content": "Fog.", "reasoning_content": "It is grey."}
-    assert document("chat", "-p", "Why?")["messages"][1] == answer
+    assert document("chat", "-p", "4 Why?")["messages"][1] == answer

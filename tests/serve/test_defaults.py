@@ -174,14 +174,14 @@ def test_a_run_that_kept_no_defaults_gets_them_from_its_rows(trained, store):
 
 
 @pytest.mark.slow
-def test_a_run_that_kept_no_cap_and_no_labels_gets_them_from_its_tokens(trained, store, monkeypatch):
+def test_a_run_that_kept_no_cap_and_no_labels_gets_them_from_its_tokens(trained, store):
     opened = open_store()
     version = resolve(opened, "kinds@1").version
     assert labels_of(opened, version) == {"animal": True, "fruit": True}
 
-    monkeypatch.setattr("tunelathe.pipeline.format_1.LABELS_FILE", "absent.json")
-    assert labels_of(opened, version) == {"animal": True, "fruit": True}
     record = find_run(opened, trained.id)
+    del record.done[TOKENIZE].outputs["labels"]
+    assert trained_rows(opened, record).labels() == {"animal": True, "fruit": True}
     cap = record.done[TOKENIZE].metrics["defaults"].pop("max_new_tokens")
     assert trained_rows(opened, record).defaults().max_new_tokens == cap
 

@@ -136,8 +136,8 @@ def test_a_crash_that_is_reported_twice_sends_one_message_and_rescheduling_sends
     assert not any(obeyed in text for obeyed in ("<", ">", "@everyone", "]("))
 
 
-def gated(cluster, rule):
-    settings = ("data.holdout=0.2", "train.epochs=1", "train.labels=[]", "train.learning_rate=1e-6", rule)
+def gated(cluster, rule, epochs=1, rate=1e-6):
+    settings = ("data.holdout=0.2", f"train.epochs={epochs}", "train.labels=[]", f"train.learning_rate={rate}", rule)
     return cluster.cli("trigger", "kinds", *(part for each in settings for part in ("--set", each)), "--wait", "--json")
 
 
@@ -165,13 +165,14 @@ def test_a_promotion_reaches_the_webhook_and_mlflow_whatever_other_notifiers_do(
             with monkeypatch.context() as patch:
                 patch.setitem(cluster.site, "mlflow", {"uri": mlflow.url, "experiment": "team"})
                 cluster.deploy()
-            result = json.loads(gated(cluster, "gate.promote=staging").stdout)
+            result = json.loads(gated(cluster, "gate.promote=staging", epochs=10, rate=0.01).stdout)
         finally:
             cluster.deploy()
         assert "now kinds@staging" in mlflow.runs("team")[result["run"]]["tags"]["tunelathe.verdict"]
 
     assert result["status"] == "completed"
-    assert "now kinds@staging.\nexact_match: base 0.0%, tuned 0.0%." in cluster.message(result["flow_run"])["text"]
+    scores = "exact_match: baseline (tf-idf) 100.0%, base 0.0%, tuned 100.0%."
+    assert f"now kinds@staging.\n{scores}" in cluster.message(result["flow_run"])["text"]
     (event,) = eventually(
         lambda: [each for each in cluster.events("tunelathe.model.promoted") if each["payload"]["alias"] == "staging"]
     )

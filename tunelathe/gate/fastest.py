@@ -42,7 +42,7 @@ def choose_fastest(contenders: Sequence[Contender]) -> tuple[Contender, Finding]
             f"{chosen.name} is {how} of the engines that pass every rule, at {chosen.milliseconds:,.1f} ms a request."
         )
     lost = {
-        each.name: " ".join(each.faults) or f"It takes {each.milliseconds:,.1f} ms."
+        each.name: each.faults[0] if each.faults else f"It takes {each.milliseconds:,.1f} ms."
         for each in ranked
         if each is not chosen
     }
