@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from tunelathe.flows.patience import patient
 from tunelathe.web_pages import is_from_foreign_page
 
 _REFUSAL = (
@@ -65,7 +66,8 @@ if __name__ == "__main__":
     from prefect.server.api.server import create_app
 
     port = int(sys.argv[-1])
+    app = patient(create_app())
     if os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
-        uvicorn.run(create_app(), host="127.0.0.1", port=port, log_level="error")
+        uvicorn.run(app, host="127.0.0.1", port=port, log_level="error")
     else:
-        uvicorn.run(_guarded(create_app()), host="127.0.0.1", port=port, log_level="error", http=_Protocol)
+        uvicorn.run(_guarded(app), host="127.0.0.1", port=port, log_level="error", http=_Protocol)

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tunelathe.environment import home
-from tunelathe.errors import InputError, TunelatheError
+from tunelathe.errors import InputError, RunCancelledError, TunelatheError
 from tunelathe.flows.server import EmbeddedServer
 from tunelathe.pipeline.run import Run
 
 _FLUSH_SECONDS = 10
+_STOPPED = "The run was stopped in Prefect. The same command continues it."
 
 
 def launch(run: Run, embedded: EmbeddedServer) -> None:
@@ -30,6 +31,8 @@ def launch(run: Run, embedded: EmbeddedServer) -> None:
     else:
         server = _embedded_server(run, embedded)
     with server:
+        from prefect.exceptions import Abort
+
         from tunelathe.flows.evaluate import evaluate
         from tunelathe.flows.lifecycle import begun_run
         from tunelathe.flows.retrain import retrain
@@ -42,8 +45,12 @@ def launch(run: Run, embedded: EmbeddedServer) -> None:
                 state = evaluate.with_options(flow_run_name=run.id)(return_state=True)
             else:
                 state = retrain.with_options(flow_run_name=run.id)(run.record.name, return_state=True)
+            if state.is_cancelled():
+                raise RunCancelledError(_STOPPED)
             if run.record.finished is None:
                 raise TunelatheError(f"Prefect ended the run as {state.name}: {state.message}")
+        except Abort:
+            raise RunCancelledError(_STOPPED) from None
         finally:
             begun_run.reset(token)
             _flush()

@@ -12,9 +12,8 @@ from typing import Any
 from prefect import flow
 from prefect.client.schemas import State
 
-from tunelathe.flows.lifecycle import final_state, open_run
+from tunelathe.flows.lifecycle import run_to_its_end
 from tunelathe.runs.driver import drive
-from tunelathe.tasks.failures import failed_state
 from tunelathe.tasks.names import RETRAIN_FLOW
 from tunelathe.tasks.stages import TaskRunner, benchmark, build, convert, fetch, finetune, gate, tokenize
 
@@ -29,9 +28,5 @@ def retrain(recipe: str, data: str = "", model: str = "", overrides: dict[str, A
         model: A base model to use instead of the recipe's: a Hub id or an s3:// folder. Leave empty to keep it.
         overrides: Any other recipe keys to change, such as {"train": {"epochs": 2}}. The rest stay as deployed.
     """
-    try:
-        with open_run(recipe, data, model, overrides) as run:
-            drive(run, TaskRunner(run, [fetch, tokenize, finetune, convert, build, benchmark], gate))
-    except Exception as error:
-        return failed_state(error)
-    return final_state(run)
+    stages = [fetch, tokenize, finetune, convert, build, benchmark]
+    return run_to_its_end((recipe, data, model, overrides), lambda run: drive(run, TaskRunner(run, stages, gate)))

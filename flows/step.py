@@ -15,6 +15,7 @@ from tunelathe.progress import Progress, as_lines
 from tunelathe.store.store import open_store
 from tunelathe.tasks.failures import failed_state
 from tunelathe.tasks.names import STEP_FLOW, STORE_VARIABLE
+from tunelathe.tasks.orders import obeying
 from tunelathe.tasks.page import PROGRESS, Page
 
 
@@ -25,6 +26,10 @@ def step(request: str) -> State[Any]:
     Args:
         request: The digest under which the run stored the step's settings and inputs.
     """
+    return obeying(lambda: _perform(request))
+
+
+def _perform(request: str) -> State[Any]:
     logger = get_run_logger()
     log = as_lines(lambda line: logger.info("%s", line))
     try:

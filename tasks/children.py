@@ -20,6 +20,7 @@ from tunelathe.progress import OnProgress, Progress
 from tunelathe.site.model import describe_pools
 from tunelathe.tasks.cloud import poll_seconds
 from tunelathe.tasks.failures import error_of
+from tunelathe.tasks.orders import read_if_there
 from tunelathe.tasks.page import PROGRESS, progress_in, read_artifacts
 from tunelathe.work.step import Step
 
@@ -63,30 +64,45 @@ class Children:
         """Return when all have ended. `on_started` is called once none is still to start."""
         while not self._run.stopping.wait(poll_seconds()):
             try:
-                self._runs = [self._client.read_flow_run(child.id) for child in self._runs]
+                self._runs = list(map(self._as_it_stands, self._runs))
                 if any(is_lost(child, rank) for rank, child in enumerate(self._runs)):
                     self._drop_waiting("Another of its nodes has ended.")
                 if all(_state(child).is_final() or child.id in self._dropped for child in self._runs):
                     return
                 if waiting := [child for child in self._runs if _is_waiting(child) and child.id not in self._dropped]:
-                    progress(Progress(f"waiting for a worker of {self._pool}"))
-                    self._check_worker()
-                    self._check_start(waiting)
+                    self._wait_for_start(waiting, progress)
                     continue
                 on_started()
-                if artifact := read_artifacts(self._client, self._runs[0].id).get(PROGRESS):
+                if _state(self._runs[0]).is_paused():
+                    progress(Progress("paused in Prefect"))
+                elif artifact := read_artifacts(self._client, self._runs[0].id).get(PROGRESS):
                     progress(progress_in(artifact))
             except httpx.HTTPError:
                 pass  # the server is away, and the children carry on without it
             self._worker_seen = self._moved = time.monotonic()
         for child in self._runs if self._run.cancelled else ():
             with contextlib.suppress(httpx.HTTPError):
-                self._cancel(self._client.read_flow_run(child.id), "Its parent was cancelled.")
+                self._cancel(self._as_it_stands(child), "Its parent was stopped.")
         self._run.raise_if_stopped()
 
-    def _check_worker(self) -> None:
+    def _as_it_stands(self, child: FlowRun) -> FlowRun:
+        """One that was deleted counts as cancelled."""
+        found = read_if_there(self._client, child.id)
+        return found or child.model_copy(update={"state": Cancelled(message="It was deleted.")})
+
+    def _wait_for_start(self, waiting: list[FlowRun], progress: OnProgress) -> None:
+        status = self._client.read_work_pool(self._pool).status
+        if status == WorkPoolStatus.PAUSED:  # however many workers it has
+            progress(Progress(f"waiting, since the pool {self._pool} is paused"))
+            self._worker_seen = self._moved = time.monotonic()
+            return
+        progress(Progress(f"waiting for a worker of {self._pool}"))
+        self._check_worker(has_worker=status == WorkPoolStatus.READY)
+        self._check_start(waiting)
+
+    def _check_worker(self, *, has_worker: bool) -> None:
         site, pool = self._run.site, self._pool
-        if self._client.read_work_pool(pool).status == WorkPoolStatus.READY:
+        if has_worker:
             self._worker_seen = time.monotonic()
         elif time.monotonic() - self._worker_seen > (patience := site.dispatch.worker_wait_seconds):
             for child in filter(_is_waiting, self._runs):
@@ -126,7 +142,7 @@ class Children:
 
     def _drop_waiting(self, why: str) -> None:
         for child in self._runs:
-            if _is_waiting(child) and child.id not in self._dropped:
+            if (_is_waiting(child) or _state(child).is_paused()) and child.id not in self._dropped:
                 self._cancel(child, why)
                 self._dropped.add(child.id)
 

@@ -13,11 +13,11 @@ from prefect import get_client, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import FlowRun, State
 from prefect.client.schemas.actions import ArtifactCreate
-from prefect.exceptions import FailedRun
+from prefect.exceptions import CancelledRun, FailedRun
 from prefect.runtime import flow_run
-from prefect.states import Failed
+from prefect.states import Cancelled, Failed
 
-from tunelathe.errors import TransientError, TunelatheError, describe
+from tunelathe.errors import RunCancelledError, TransientError, TunelatheError, describe
 from tunelathe.privacy import outline
 from tunelathe.report.markdown import escape
 from tunelathe.tasks.names import FAILED_STATES
@@ -32,8 +32,16 @@ def failed(name: str, message: str) -> State[Any]:
     return Failed(name=name, message=message)
 
 
+def cancelled(message: str) -> State[Any]:
+    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
+    return Cancelled(message=message)
+
+
 def failed_state(error: Exception) -> State[Any]:
     """The state that ends this flow run for an error."""
+    if isinstance(error, RunCancelledError):
+        get_run_logger().warning("%s", error)
+        return cancelled(str(error))
     whole = describe(error)
     message = outline(error)
     if message != whole:
@@ -58,7 +66,7 @@ def error_of(client: SyncPrefectClient, ended: FlowRun, what: str) -> TunelatheE
     if state.is_crashed():
         return TransientError(f"{what} crashed: {state.message or 'its process died'}")
     if state.is_cancelled():
-        return TunelatheError(f"{what} was cancelled.")
+        return RunCancelledError(f"{what} was cancelled.")
     whole = _whole_error(client, ended.id, state.message)
     error = FAILED_STATES.get(state.name or "", TunelatheError)(whole or state.message or f"{what} failed.")
     error.may_quote_rows = whole is not None
@@ -75,4 +83,4 @@ def _whole_error(client: SyncPrefectClient, ended: UUID, message: str | None) ->
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun | CancelledRun))

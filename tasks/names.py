@@ -10,6 +10,7 @@ TAG = "tunelathe"
 REFUSED_STATE = "Refused"
 DATA_EVENT = "tunelathe.data.arrived"
 MODEL_EVENTS = {what: f"tunelathe.model.{what}" for what in ("promoted", "refused", "rolled-back")}
+HALTED_EVENT = "tunelathe.run.halted"
 RUN_LABEL = "tunelathe.run"
 
 STORE_VARIABLE = "TUNELATHE_STORE"

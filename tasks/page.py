@@ -2,6 +2,7 @@
 
 import contextvars
 import json
+import math
 import threading
 from typing import Any, Self
 from uuid import UUID
@@ -9,7 +10,7 @@ from uuid import UUID
 import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.client.schemas.objects import Artifact
 
@@ -23,6 +24,7 @@ from tunelathe.tasks.cloud import largest_artifact_bytes, poll_seconds
 PROGRESS, TRAINING, RESULT, SUMMARY = "progress", "training", "result", "summary-json"
 _FENCE = "```json\n", "\n```"
 _CLOSING_SECONDS = 60
+_MOST_LOSSES = 10_000
 
 
 def read_artifacts(client: SyncPrefectClient, flow_run: UUID) -> dict[str, Artifact]:
@@ -76,8 +78,9 @@ class Page:
         existing = read_artifacts(client, self._flow_run) if changed else {}
         for key, artifact in changed.items():
             if key in existing:
-                values = artifact.model_dump(include={"data", "description", "metadata_"})
-                client.update_artifact(existing[key].id, ArtifactUpdate(**values))
+                # `update_artifact` would send it all as an event too, and raise where that is over 1.5 MB.
+                values = artifact.model_dump(mode="json", include={"data", "description", "metadata_"})
+                client.request("PATCH", "/artifacts/{id}", path_params={"id": existing[key].id}, json=values)
             else:
                 client.create_artifact(artifact)
 
@@ -116,7 +119,7 @@ class PageObserver(Observer):
     def step_finished(self, record: StepRecord) -> None:
         if record.role == "adapter" and record.status == "ran":
             self._page.put_progress(
-                TRAINING, "Fine-tuning", Progress(f"done after {len(record.metrics['losses'])} steps", 1, 1)
+                TRAINING, "Fine-tuning", Progress(f"done at step {len(record.metrics['losses']):,}", 1, 1)
             )
         self._next.step_finished(record)
         self._running.pop(record.name, None)
@@ -124,10 +127,20 @@ class PageObserver(Observer):
 
     def refresh(self, report: str | None = None) -> None:
         result = RunResult.of(self._run.record, self._run.store.url)
-        summary = _fitted(result.to_json() | {"running": self._running.copy()})
+        summary = _fitted(_thinned(result.to_json()) | {"running": self._running.copy()})
         self._page.put(RESULT, "markdown", run_page(result, report), "Results and steps")
         # One line of JSON cannot close the fence, whatever text is in it.
         self._page.put(SUMMARY, "markdown", json.dumps(summary).join(_FENCE), "The same as JSON")
+
+
+def _thinned(summary: dict[str, Any]) -> dict[str, Any]:
+    """The summary with only some of a long training's losses, since it is sent again after every step."""
+    for metrics in (step["metrics"] for step in summary["steps"]):
+        every = math.ceil(len(metrics.get("losses") or ()) / _MOST_LOSSES)
+        if every > 1 and isinstance(metrics["losses"], list):
+            metrics["losses"] = metrics["losses"][::every]
+            summary["notices"].append(f"This has one in {every} of the losses. `tunelathe show --json` has them all.")
+    return summary
 
 
 def _fitted(summary: dict[str, Any]) -> dict[str, Any]:

@@ -1,36 +1,49 @@
 """The Prefect tasks of a run: the one that begins it, one for each stage, and the gate's."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
-from uuid import UUID
 
-from prefect import Task, get_client, get_run_logger, task
+from prefect import Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
 from prefect.context import FlowRunContext
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
+from prefect.states import Cancelled, Failed
 from prefect.utilities.annotations import quote
 
-from tunelathe.errors import InputError, TransientError
+from tunelathe.errors import InputError, TransientError, TunelatheError
 from tunelathe.gate.decision import decide, evidence_of, steps_read
 from tunelathe.pipeline.deployed import read_deployed, requested_recipe
 from tunelathe.pipeline.execute import execute
-from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.records import RunRecord, run_file
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.progress import Progress, as_lines
 from tunelathe.recipe.model import UNNAMED
+from tunelathe.report.table import finding_mark
 from tunelathe.runs import driver
 from tunelathe.site.model import Site
-from tunelathe.store.store import open_store
+from tunelathe.store.store import Store, open_store
 from tunelathe.tasks.dispatch import dispatch
-from tunelathe.tasks.names import DEPLOYED_VARIABLE, STORE_VARIABLE
+from tunelathe.tasks.names import DEPLOYED_VARIABLE, REFUSED_STATE, STORE_VARIABLE
+from tunelathe.tasks.orders import Halted, current_order
 from tunelathe.work.step import Step, StepId
 
 BACKOFF_SECONDS = [2.0, 10.0, 30.0, 60.0]
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Ended:
+    """A run that had already come to its end when it was retried."""
+
+    store: Store
+    record: RunRecord
 
 
 def _is_transient(_task: object, _task_run: object, state: State[Any]) -> bool:
@@ -52,7 +65,7 @@ def retrying_task(name: str, run_name: str, description: str | None = None) -> C
 
 
 @retrying_task("begin", "check and pin")
-def begin(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> Run:
+def begin(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> Run | Ended:
     """Begin a deployed run, or pick up the one that an earlier try of the same flow run began."""
     if DEPLOYED_VARIABLE not in os.environ:
         raise InputError("This flow is started by `tunelathe run`, or by a deployment that `tunelathe deploy` made.")
@@ -62,8 +75,11 @@ def begin(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> Run:
     context = FlowRunContext.get()
     assert context is not None and context.flow_run is not None
     run_id = f"{context.flow_run.expected_start_time:%Y%m%d-%H%M%S}-{context.flow_run.id.hex[-8:]}"
-    if run := driver.resume(run_id, site, store):
-        return run
+    earlier = store.read(RunRecord, run_file(run_id))
+    if earlier and earlier.status in ("completed", "refused"):
+        return Ended(store, earlier)
+    if earlier and not earlier.rejected:
+        return driver.resume(earlier, site, store)
     name = deployed.recipes.get(recipe, {}).get("name", UNNAMED)
     record = RunRecord(run=run_id, name=name, flow_run=flow_run.id, flow_run_name=flow_run.name)
     with driver.recording_rejection(store, record):
@@ -71,21 +87,28 @@ def begin(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> Run:
     return driver.begin(record, requested, site, store, access, Observer())
 
 
-def _perform(run: Run, step: Step, name: str) -> None:
-    logger, (request, why) = get_run_logger(), run.start(step)
-    logger.info("Running because: %s", why)
-    log = as_lines(lambda line: logger.info("%s", line))
+def _perform(run: Run, step: Step, name: str) -> State[Any] | None:
+    logger = get_run_logger()
+    request, why = run.start(step)
+    logger.info("Running %s because: %s", name, why)
+    log = as_lines(lambda line: logger.info("%s: %s", name, line))
 
     def progress(event: Progress) -> None:
         run.observer.step_progress(name, event)
         log(event)
 
-    run.succeed(
-        step, dispatch(run, step, request, progress) if step.place.pool else execute(request, run.store, progress)
-    )
+    try:
+        manifest = dispatch(run, step, request, progress) if step.place.pool else execute(request, run.store, progress)
+    except (TerminationSignal, TunelatheError) as error:
+        is_ordered = current_order() if isinstance(error, TerminationSignal) else run.stopping.is_set()
+        if not is_ordered:
+            raise
+        return Cancelled(message="Its run was stopped.")
+    run.succeed(step, manifest)
+    return None
 
 
-def _stage(name: str, description: str) -> Task[[Run, Step, str], None]:
+def _stage(name: str, description: str) -> Task[[Run, Step, str], State[Any] | None]:
     return retrying_task(name, f"{name} {{name}}", description)(_perform)
 
 
@@ -98,17 +121,23 @@ benchmark = _stage("benchmark", "Generate or score replies, or measure the fidel
 
 
 @retrying_task("gate", "gate and promote")
-def gate(run: Run) -> None:
+def gate(run: Run) -> State[Any] | None:
     """Judge the result by the recipe's rules and against production, and promote it if it passes."""
-    decide(run)
-    for rule in run.record.gate.rules if run.record.gate else ():
-        get_run_logger().info("%s: %s", "Passed" if rule.passed else "Failed", rule.text)
+    try:
+        decide(run)
+    except Halted:
+        return Cancelled(message="Its run was stopped.")
+    verdict = run.record.gate
+    for rule in verdict.rules if verdict else ():
+        level = logging.INFO if rule.passed else logging.WARNING
+        get_run_logger().log(level, "%s: %s", finding_mark(rule), rule.text)
+    return Failed(name=REFUSED_STATE, message="Nothing was promoted.") if verdict and not verdict.passed else None
 
 
 class TaskRunner:
     """Does a run's work as Prefect tasks, and tells Prefect which ones each of them reads from."""
 
-    def __init__(self, run: Run, stages: list[Task[..., None]], judge: Task[..., None]) -> None:
+    def __init__(self, run: Run, stages: list[Task[..., Any]], judge: Task[..., Any]) -> None:
         self._run, self._stages, self._judge = run, {each.name: each for each in stages}, judge
         self._states: dict[StepId, State[Any]] = {}
 
@@ -119,15 +148,17 @@ class TaskRunner:
         self._call(self._judge, steps_read(evidence_of(self._run)))
 
     def is_being_cancelled(self) -> bool:
-        with get_client(sync_client=True) as client:
-            state = client.read_flow_run(UUID(flow_run.id)).state
-        return state is not None and (state.is_cancelling() or state.is_cancelled())
+        """A process that only gives way leaves its children to the next."""
+        return current_order() in ("cancel", "pause", "delete")
 
-    def _call(self, task: Task[..., None], sources: Iterable[StepId], *arguments: object) -> State[Any]:
+    def _call(self, task: Task[..., Any], sources: Iterable[StepId], *arguments: object) -> State[Any]:
         upstream = [self._states[source] for source in sources if source in self._states]
         # Unquoted, the run draws an edge from the task that began it. That is for steps whose inputs were all stored.
         state: State[Any] = task(
             quote(self._run) if upstream else self._run, *arguments, wait_for=upstream, return_state=True
         )
-        state.result()
+        if state.is_cancelled():
+            raise Halted
+        if state.name != REFUSED_STATE:
+            state.result()
         return state

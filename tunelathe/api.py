@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunelathe.destinations import local_path
 from tunelathe.environment import configure_libraries
-from tunelathe.errors import InputError, TunelatheError, suggestion
+from tunelathe.errors import InputError, RunCancelledError, TunelatheError, suggestion
 from tunelathe.flows.server import EmbeddedServer
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.run import Observer, Run
@@ -281,7 +281,8 @@ def _announce(run: Run, error: Exception | None) -> list[str]:
     link = None
     report = None if error else f"{run.store.url}/{report_file(run.id)}"
     verdict = verdict_message(sendable_result(record, run.store.url), report)
-    failure = failure_message(record.name, run.id, outline(error)) if error else None
+    is_cancelled = isinstance(error, RunCancelledError)
+    failure = failure_message(record.name, run.id, outline(error)) if error and not is_cancelled else None
     if _has_server() and record.flow_run:
         from tunelathe.flows.client import run_url
         from tunelathe.flows.events import emit_verdict

@@ -35,6 +35,10 @@ class DamagedStoreError(TunelatheError):
     """Something stored is missing, or is not what its name says."""
 
 
+class RunCancelledError(TunelatheError):
+    """Someone stopped the run, or a step that it needs, in Prefect. Nobody is told of that as of a failure."""
+
+
 REFUSED_EXIT_CODE = 3
 _REMEDIES = {
     **dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM), "Check its permissions, or choose another place."),

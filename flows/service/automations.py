@@ -6,13 +6,14 @@ from uuid import UUID
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.events.schemas.automations import AutomationCore
 
-from tunelathe.tasks.names import DATA_EVENT, FAILED_STATES, REFUSED_STATE, RETRAIN_FLOW, STEP_FLOW, TAG
+from tunelathe.tasks.names import DATA_EVENT, FAILED_STATES, HALTED_EVENT, REFUSED_STATE, RETRAIN_FLOW, STEP_FLOW, TAG
 
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
 _LEAST_WAIT_SECONDS = 10  # of a proactive trigger
 _LAST_STATES = ("Completed", REFUSED_STATE, "Cancelled", "Crashed", "TimedOut", *FAILED_STATES)
 _RESCHEDULED_STATES = ("AwaitingRetry", "Scheduled", "Late", "Pending", "Submitting", "InfrastructurePending")
 """An evicted run passes through these, with no heartbeat, until its next pod starts."""
+_PAUSED_STATES = ("Paused", "Suspended", "Resuming")
 
 
 def reaper() -> dict[str, Any]:
@@ -20,6 +21,7 @@ def reaper() -> dict[str, Any]:
 
     It watches only deployed runs of our flows: any other beats too slowly, and would be reaped while healthy.
     """
+    signs = ("heartbeat", *_LAST_STATES, *_RESCHEDULED_STATES, *_PAUSED_STATES)
     return {
         "name": "tunelathe: reap dead runs",
         "trigger": {
@@ -34,7 +36,7 @@ def reaper() -> dict[str, Any]:
             ],
             "for_each": ["prefect.resource.id"],
             "after": ["prefect.flow-run.heartbeat"],
-            "expect": [f"prefect.flow-run.{name}" for name in ("heartbeat", *_LAST_STATES, *_RESCHEDULED_STATES)],
+            "expect": [HALTED_EVENT, *(f"prefect.flow-run.{name}" for name in signs)],
         },
         "actions": [{"type": "change-flow-run-state", "state": "CRASHED", "message": "its worker stopped answering."}],
     }
@@ -89,8 +91,14 @@ def data_trigger(name: str, deployment: UUID) -> dict[str, Any]:
 
 
 def apply_automation(client: SyncPrefectClient, settings: dict[str, Any]) -> None:
+    """Create an automation, or update it if it differs: an update makes the server forget its running countdowns."""
     automation = AutomationCore.model_validate(settings)
-    if existing := client.read_automations_by_name(automation.name):
-        client.update_automation(existing[0].id, automation)
-    else:
+    existing = client.read_automations_by_name(automation.name)
+    if not existing:
         client.create_automation(automation)
+    elif _behaviour(existing[0]) != _behaviour(automation):
+        client.update_automation(existing[0].id, automation)
+
+
+def _behaviour(automation: AutomationCore) -> object:
+    return automation.trigger.model_dump(exclude={"id"}), [action.model_dump() for action in automation.actions]

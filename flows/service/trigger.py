@@ -10,13 +10,14 @@ from prefect.client.schemas import FlowRun
 from prefect.client.schemas.filters import FlowFilter, FlowFilterName
 from prefect.client.schemas.objects import WorkPoolStatus
 
-from tunelathe.errors import InputError, TunelatheError, suggestion
+from tunelathe.errors import InputError, RunCancelledError, TunelatheError, suggestion
 from tunelathe.flows.client import read_all
 from tunelathe.pipeline.records import StepRecord
 from tunelathe.pipeline.run import Observer
 from tunelathe.tasks.cloud import poll_seconds
 from tunelathe.tasks.failures import error_of
 from tunelathe.tasks.names import REFUSED_STATE, RETRAIN_FLOW, deployed_store
+from tunelathe.tasks.orders import read_if_there
 from tunelathe.tasks.page import SUMMARY, TRAINING, progress_in, read_artifacts, summary_in
 
 
@@ -49,10 +50,14 @@ def follow(
     replay = _Replay(observer)
     while True:
         try:
-            flow_run = client.read_flow_run(flow_run.id)
+            found = read_if_there(client, flow_run.id)
+            if found is None:
+                return None, RunCancelledError("The run was deleted.")
+            flow_run = found
             state = flow_run.state
             assert state is not None
-            observer.activity(None if replay.summary else _waiting_for(client, flow_run, state.is_scheduled()))
+            waiting = None if replay.summary else _waiting_for(client, flow_run, state.is_scheduled())
+            observer.activity("The run is paused" if state.is_paused() else waiting)
             replay.catch_up(read_artifacts(client, flow_run.id))
             if state.is_final():
                 break
@@ -61,14 +66,18 @@ def follow(
         time.sleep(poll_seconds())
     has_finished = state.is_completed() or state.name == REFUSED_STATE
     error = None if has_finished else error_of(client, flow_run, "The run")
-    if replay.summary and replay.summary["status"] == "running":  # its process died before it could say so
-        replay.summary |= {"status": "failed", "error": str(error)}
+    if replay.summary and replay.summary["status"] == "running":  # its last page was never sent
+        ending = "refused" if state.name == REFUSED_STATE else "completed"
+        replay.summary |= {"status": "failed", "error": str(error)} if error else {"status": ending}
     return replay.summary, error
 
 
 def _waiting_for(client: SyncPrefectClient, flow_run: FlowRun, scheduled: bool) -> str:
     pool = flow_run.work_pool_name
-    if scheduled and pool and client.read_work_pool(pool).status != WorkPoolStatus.READY:
+    status = client.read_work_pool(pool).status if scheduled and pool else WorkPoolStatus.READY
+    if status == WorkPoolStatus.PAUSED:
+        return f"Waiting: the pool {pool} is paused"
+    if status != WorkPoolStatus.READY:
         return f"Waiting for a worker: the pool {pool} has none"
     return "Starting"
 

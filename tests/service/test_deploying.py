@@ -1,21 +1,28 @@
 """`deploy` and `trigger` on a server that others use too, and what differs on Prefect Cloud."""
 
 import json
+import threading
 import uuid
 from types import SimpleNamespace
 
 import pytest
 import yaml
+from prefect import flow, get_client
+from prefect.runtime import flow_run
 from prefect.settings import temporary_settings
+from prefect.states import Completed, Scheduled
 
 from tests.support import services
 from tests.support.projects import command, document
 from tests.support.web import web_server
 from tunelathe.flows.client import connect, run_url
+from tunelathe.gate import decision
 from tunelathe.pipeline.records import RunRecord, StepRecord
 from tunelathe.pipeline.run import Observer
+from tunelathe.site.model import Site
+from tunelathe.tasks.children import Children
 from tunelathe.tasks.cloud import poll_seconds
-from tunelathe.tasks.page import SUMMARY, PageObserver, summary_in
+from tunelathe.tasks.page import SUMMARY, Page, PageObserver, read_artifacts, summary_in
 from tunelathe.work.step import FINETUNE
 
 CLOUD = "https://api.prefect.cloud/api/accounts/a/workspaces/w"
@@ -112,21 +119,79 @@ def test_a_refused_login_to_cloud_names_its_api_key(monkeypatch):
         assert "Set PREFECT_API_KEY" in command("trigger", "nightly").stderr
 
 
-@pytest.mark.parametrize("server", [CLOUD, "http://127.0.0.1:1/api"])
-def test_a_long_trainings_summary_fits_clouds_artifacts(server):
-    metrics = {"losses": [1 / 3] * 400_000, "tokens": 7}
+def summary_of(metrics, server):
     training = StepRecord.of(FINETUNE, stage="finetune", key="k", status="ran", seconds=1, metrics=metrics)
-    record, sent = (
-        RunRecord(
-            recipe={"train": {"learning_rate": 1e-3, "max_steps": None}}, run="1", name="kinds", steps=[training]
-        ),
-        {},
-    )
+    recipe = {"train": {"learning_rate": 1e-3, "max_steps": None}}
+    record = RunRecord(recipe=recipe, run="1", name="kinds", steps=[training])
     run = SimpleNamespace(record=record, store=SimpleNamespace(url="s3://b"), observer=Observer())
-
+    sent = {}
     with temporary_settings({"api.url": server}):
         PageObserver(run, SimpleNamespace(put=lambda key, _kind, data, _text: sent.update({key: data}))).refresh()
+    assert training.metrics == metrics
+    return sent[SUMMARY]
 
-    summary = summary_in(sent[SUMMARY])
-    assert (len(json.dumps(sent[SUMMARY])) < 5e6) == ("tunelathe show" in str(summary["notices"])) == (server == CLOUD)
-    assert (summary["steps"][0]["metrics"]["tokens"], len(training.metrics["losses"])) == (7, 400_000)
+
+@pytest.mark.parametrize("server", [CLOUD, "http://127.0.0.1:1/api"])
+def test_a_large_summary_fits_clouds_artifacts(server):
+    sent = summary_of({"large": [1 / 3] * 400_000, "tokens": 7}, server)
+    summary = summary_in(sent)
+    assert (len(json.dumps(sent)) < 5e6) == ("tunelathe show" in str(summary["notices"])) == (server == CLOUD)
+    assert summary["steps"][0]["metrics"]["tokens"] == 7
+
+
+def test_a_long_trainings_losses_are_thinned():
+    summary = summary_in(summary_of({"losses": [1 / 3] * 100_000}, "http://127.0.0.1:1/api"))
+    assert (len(summary["steps"][0]["metrics"]["losses"]), "one in 10" in summary["notices"][-1]) == (10_000, True)
+
+
+def test_an_artifact_over_the_limit_of_an_event_is_updated(prefect):
+    @flow
+    def paged():
+        for text in ("short", "x" * 2_000_000):
+            with Page(uuid.UUID(flow_run.id)) as page:
+                page.put(SUMMARY, "markdown", text, "")
+        with get_client(sync_client=True) as client:
+            return len(read_artifacts(client, uuid.UUID(flow_run.id))[SUMMARY].data)
+
+    with connect():
+        assert paged() == 2_000_000
+
+
+def test_a_pool_may_not_have_a_name_that_prefect_keeps(deploy):
+    done = deploy("Prefect-gpu", "reserved", "store")
+    assert (done.returncode, "Rename 'Prefect-gpu'" in done.stderr) == (2, True)
+
+
+def test_a_step_waits_for_a_paused_pool_and_says_so(monkeypatch):
+    child = SimpleNamespace(id=uuid.uuid4(), state=Scheduled())
+    said = []
+
+    def read_flow_run(_):
+        child.state = Completed() if len(said) == 3 else child.state
+        return child
+
+    client = SimpleNamespace(read_flow_run=read_flow_run, read_work_pool=lambda _: SimpleNamespace(status="PAUSED"))
+    run = SimpleNamespace(stopping=threading.Event(), site=Site(dispatch={"worker_wait_seconds": 0.001}))
+    monkeypatch.setattr("tunelathe.tasks.children.poll_seconds", lambda: 0.01)
+    children = Children(client, run, SimpleNamespace(name="adapter", place=SimpleNamespace(pool="gpus")), [child])
+
+    children.wait(said.append, lambda: None)
+
+    assert (children.completed, set(map(str, said))) == (True, {"waiting, since the pool gpus is paused"})
+
+
+@pytest.mark.parametrize("order", ["delete", "CANCELLING"])
+def test_a_run_checks_that_it_is_still_wanted_just_before_it_promotes(project, api, monkeypatch, order):
+    real = decision._reference_after
+
+    def ordered_meanwhile(candidate, evidence):
+        address = f"/flow_runs/{evidence.run.record.flow_run}"
+        api.delete(address) if order == "delete" else api.post(f"{address}/set_state", json={"state": {"type": order}})
+        return real(candidate, evidence)
+
+    monkeypatch.setattr(decision, "_reference_after", ordered_meanwhile)
+    monkeypatch.setattr("tunelathe.tasks.orders.poll_seconds", lambda: 600)  # so that only that check can see it
+    done = command("run", project.recipe, "--set", "gate={}")
+
+    assert (done.returncode, "stopped in Prefect" in done.stderr) == (1, True)
+    assert (document("models")["models"], document("show", "latest")["status"]) == ([], "cancelled")

@@ -84,8 +84,7 @@ def test_cancelling_the_parent_leaves_no_process(cluster):
 
     assert cluster.ended(flow_run)["type"] == "CANCELLED"
     eventually(lambda: not alive(processes), 120)
-    # A busy child that takes over a second to hear of it is shown as crashed, until its worker corrects that.
-    eventually(lambda: [child["state_type"] for child in cluster.children(flow_run)] == ["CANCELLED"], 120)
+    assert [child["state_type"] for child in cluster.children(flow_run)] == ["CANCELLED"]
     assert not cluster.hook.about(flow_run)
 
 

@@ -14,6 +14,7 @@ from tests.support import needs
 from tests.support.cluster import PASSWORD, UNSCORED, eventually
 from tests.support.listeners import TOKEN, mlflow_server
 from tests.support.projects import Project, cli, ran, rows, steps, write_jsonl
+from tests.support.ui import browser_page
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
@@ -53,7 +54,7 @@ def test_deploying_again_changes_nothing(cluster):
         return {
             kind: sorted(x["id"] for x in cluster.post(f"/{kind}/filter"))
             for kind in ("deployments", "work_pools", "automations")
-        }
+        } | {"countdowns": sorted(x["trigger"]["id"] for x in cluster.post("/automations/filter"))}
 
     before = everything()
     others = {each["name"] for each in cluster.post("/deployments/filter")} - {"kinds", *cluster.site["pools"]}
@@ -207,19 +208,14 @@ def test_trigger_reports_a_forbidden_source_as_bad_input(cluster, tmp_path):
 
 
 def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
     cluster.result(cluster.start({"train": {"seed": 1}}))  # something for the new file to differ from
     source = f"{cluster.bucket}/incoming/<b>new.jsonl"
     body = "".join(json.dumps(row) + "\n" for row in rows(range(70, 73)))
     cluster.s3.client().put_object(Bucket=cluster.bucket[5:], Key="incoming/<b>new.jsonl", Body=body.encode())
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
     expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=needs.program("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1300, "height": 1100})
-        page.set_default_timeout(60_000)
-        page.route("**/*", lambda route: route.continue_() if "//127.0.0.1" in route.request.url else route.abort())
+    with browser_page() as page:
         page.goto(cluster.server.url)
         page.locator("input[type=password]").fill(PASSWORD)
         page.keyboard.press("Enter")
@@ -230,11 +226,8 @@ def test_a_person_starts_a_run_from_the_form(cluster, tmp_path):
         page.get_by_label("data (Optional)").fill(source)
         page.wait_for_timeout(3000)  # the form takes a value in only once typing has paused
         page.screenshot(path=tmp_path / "form.png")
-        for _ in range(10):  # SQLite answers 503 while it is locked, and the form does not try again
-            with page.expect_response("**/create_flow_run") as submitted:
-                page.get_by_role("button", name="Submit").click()
-            if submitted.value.status != 503:
-                break
+        with page.expect_response("**/create_flow_run") as submitted:
+            page.get_by_role("button", name="Submit").click()
         assert submitted.value.status == 201, submitted.value.text()
 
         (run,) = [r for r in cluster.post("/flow_runs/filter") if r["parameters"].get("data") == source]
@@ -266,6 +259,6 @@ def test_no_secret_reaches_prefect_or_the_store(cluster):
     ]
     texts += [client.get_object(Bucket=bucket, Key=key)["Body"].read().decode() for key in records]
 
-    assert "Running because" in "".join(texts)
+    assert "Running adapter because" in "".join(texts)
     for secret in (cluster.s3.environment["AWS_SECRET_ACCESS_KEY"], PASSWORD.split(":")[1], TOKEN):
         assert secret not in "".join(texts)

@@ -44,7 +44,59 @@ def kill(processes):
             process.kill()
 
 
-class Cluster:
+class Api:
+    """Asks a Prefect server at `url` through `http`. Its messages go to `hook`."""
+
+    def get(self, path):
+        return self.http.get(path).raise_for_status().json()
+
+    def post(self, path, body=None):
+        response = self.http.post(path, json=body or {})
+        return response.raise_for_status().json() if response.content else None
+
+    def deployment(self, name="kinds"):
+        return self.get(f"/deployments/name/tunelathe-retrain/{name}")["id"]
+
+    def start(self, overrides=None, key=None, **parameters):
+        body = {"parameters": parameters | {"overrides": overrides or {}}, "idempotency_key": key}
+        return self.post(f"/deployments/{self.deployment()}/create_flow_run", body)["id"]
+
+    def state(self, flow_run):
+        return self.get(f"/flow_runs/{flow_run}")["state"]
+
+    def set_state(self, flow_run, kind):
+        self.post(f"/flow_runs/{flow_run}/set_state", {"state": {"type": kind}})
+
+    def ended(self, flow_run):
+        final = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+        return eventually(lambda: (state := self.state(flow_run))["type"] in final and state, 400)
+
+    def children(self, flow_run):
+        query = {"flow_runs": {"parent_flow_run_id": {"any_": [flow_run]}}, "sort": "EXPECTED_START_TIME_ASC"}
+        return self.post("/flow_runs/filter", query)
+
+    def artifacts(self, flow_run):
+        found = self.post("/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run]}}})
+        return {artifact["key"]: artifact["data"] for artifact in found}
+
+    def message(self, flow_run):
+        """The one message that the webhook gets about a run."""
+        (post,) = eventually(lambda: self.hook.about(flow_run))
+        assert post["text"].endswith(f"\n{self.url}/v2/runs/flow-run/{flow_run}")
+        return post
+
+    def events(self, *names):
+        return self.post("/events/filter", {"filter": {"event": {"name": names}}})["events"]
+
+    def training(self, flow_run):
+        """Returns once the parent's page shows training under way."""
+        assert eventually(lambda: self.artifacts(flow_run).get("training")) < 100
+
+    def logs(self, flow_run):
+        return self.post("/logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run]}}, "sort": "TIMESTAMP_ASC"})
+
+
+class Cluster(Api):
     def __init__(self, folder, s3_server, model):
         self.folder, self.s3, self._model = folder, s3_server, model
         self.bucket = s3_server.new_bucket()
@@ -75,6 +127,7 @@ class Cluster:
             patch.setenv("TUNELATHE_HOME", str(self.folder / "server"))
             self.server = lasting_server(self._port, PASSWORD)
         self.server.wait_until_healthy()
+        self.url = self.server.url
 
     def start_worker(self, pool):
         own = self.folder / f"worker-{pool}-{time.monotonic_ns()}"
@@ -108,53 +161,6 @@ class Cluster:
         shutil.rmtree(project)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
-
-    def get(self, path):
-        return self.http.get(path).raise_for_status().json()
-
-    def post(self, path, body=None):
-        for _ in range(10):  # SQLite answers 503 while it is locked
-            if (response := self.http.post(path, json=body or {})).status_code != 503:
-                break
-        return response.raise_for_status().json() if response.content else None
-
-    def deployment(self, name="kinds"):
-        return self.get(f"/deployments/name/tunelathe-retrain/{name}")["id"]
-
-    def start(self, overrides=None, key=None, **parameters):
-        body = {"parameters": parameters | {"overrides": overrides or {}}, "idempotency_key": key}
-        return self.post(f"/deployments/{self.deployment()}/create_flow_run", body)["id"]
-
-    def state(self, flow_run):
-        return self.get(f"/flow_runs/{flow_run}")["state"]
-
-    def set_state(self, flow_run, kind):
-        self.post(f"/flow_runs/{flow_run}/set_state", {"state": {"type": kind}})
-
-    def ended(self, flow_run):
-        final = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
-        return eventually(lambda: (state := self.state(flow_run))["type"] in final and state, 400)
-
-    def children(self, flow_run):
-        query = {"flow_runs": {"parent_flow_run_id": {"any_": [flow_run]}}, "sort": "EXPECTED_START_TIME_ASC"}
-        return self.post("/flow_runs/filter", query)
-
-    def artifacts(self, flow_run):
-        found = self.post("/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run]}}})
-        return {artifact["key"]: artifact["data"] for artifact in found}
-
-    def message(self, flow_run):
-        """The one message that the webhook gets about a run."""
-        (post,) = eventually(lambda: self.hook.about(flow_run))
-        assert post["text"].endswith(f"\n{self.server.url}/v2/runs/flow-run/{flow_run}")
-        return post
-
-    def events(self, *names):
-        return self.post("/events/filter", {"filter": {"event": {"name": names}}})["events"]
-
-    def training(self, flow_run):
-        """Returns once the parent's page shows training under way."""
-        assert eventually(lambda: self.artifacts(flow_run).get("training")) < 100
 
     def result(self, flow_run):
         """The run as the store has it, once it has completed."""

@@ -70,6 +70,7 @@ def decide(run: Run) -> None:
     )
     if change:
         change.reference = _reference_after(candidate, evidence)
+        run.require_wanted()
         run.record.promotion = Promotion(change=change.id, gate=verdict)
         run.save()
         with apart_from_gc(run.store):

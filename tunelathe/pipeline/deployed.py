@@ -31,6 +31,8 @@ from tunelathe.store.store import Record, Store
 class Deployed(Record):
     site: dict[str, Any]
     recipes: dict[str, dict[str, Any]]
+    site_file: str | None = None
+    reads_in_place: bool = False
 
 
 class InUse(Record):
@@ -49,7 +51,7 @@ def site_to_deploy(site: str | None, recipes: list[Path] | None) -> Site:
     values = loaded.model_dump()
     values["pools"] = values["pools"] or {"tunelathe": {}}
     values["deployments"] |= {load_recipe(path).name: str(path.absolute()) for path in recipes or []}
-    return validate(Site, values, "The site")
+    return validate(Site, values, "The site").read_from(loaded.file)
 
 
 def publish(site: Site, store: Store, *, reads_in_place: bool = False) -> str:
@@ -67,12 +69,14 @@ def publish(site: Site, store: Store, *, reads_in_place: bool = False) -> str:
     # Job settings stay with Prefect: they are where operators put credentials.
     settings = site.model_dump(mode="json", exclude={"pools": {"__all__": {"job", "template"}}})
     del settings["notify"]  # the server sends the messages
+    if reads_in_place and not site.allow.sources:
+        settings["allow"]["sources"] = sorted({str(_folder_of(each.recipe)) for each in site.deployments.values()})
     store.mark_format()
     with apart_from_gc(store):
         uploaded = {
             name: _in_place(recipe) if reads_in_place else _uploaded(recipe, store) for name, recipe in recipes.items()
         }
-        deployed = Deployed(site=settings, recipes=uploaded)
+        deployed = Deployed(site=settings, recipes=uploaded, site_file=site.file, reads_in_place=reads_in_place)
         digest = sha256(canonical_json(deployed.model_dump()))
         store.write(f"deployed/{digest}.json", deployed)
         for name in recipes:
@@ -92,7 +96,7 @@ def requested_recipe(
     deployed: Deployed, recipe: str, data: str, model: str, overrides: Mapping[str, Any]
 ) -> tuple[Recipe, Access]:
     """The recipe that a caller's parameters ask for, and what it may read. Only the operator's sources are trusted."""
-    site = Site.model_validate(deployed.site)
+    site = Site.model_validate(deployed.site).read_from(deployed.site_file)
     if recipe in deployed.recipes:
         values = deployed.recipes[recipe]
         access = site.access(_sources(Recipe.model_validate(values)))
@@ -106,10 +110,17 @@ def requested_recipe(
     if data.strip():  # a lone source keeps its columns and system prompt
         several = isinstance(train := (values.get("data") or {}).get("train"), list) and len(train) != 1
         values = apply_overrides(values, {"data.train" if several else "data.train.source": data.strip()})
-    requested = validate(Recipe, apply_overrides(values, overrides), "The requested recipe")
+    is_here = deployed.reads_in_place and recipe in site.deployments
+    folder = _folder_of(site.deployments[recipe].recipe) if is_here else None
+    requested = validate(Recipe, apply_overrides(values, overrides), "The requested recipe", folder)
     if recipe in site.deployments:
         requested.read_from(Path(site.deployments[recipe].recipe))
     return requested, access
+
+
+def _folder_of(recipe: str) -> Path:
+    """Where a recipe's relative paths start. It may be named by its file or by that folder."""
+    return Path(recipe) if Path(recipe).is_dir() else Path(recipe).parent
 
 
 def _callers_recipe(recipe: str, deployed: Deployed, access: Access) -> dict[str, Any]:

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, Self
 
 from tunelathe.environment import now
-from tunelathe.errors import TransientError, TunelatheError, describe
+from tunelathe.errors import RunCancelledError, TransientError, TunelatheError, describe
 from tunelathe.pipeline import records
 from tunelathe.pipeline.execute import Request
 from tunelathe.pipeline.explain import why_it_runs
@@ -54,6 +54,9 @@ class Run:
         self.steps = {step.id: step for step in steps or self._lay_out()}
         self.stopping = threading.Event()
         self.cancelled = False
+        self.is_paused = False
+        self.require_wanted: Callable[[], None] = self.raise_if_stopped
+        """Is called just before a promotion, and raises if that must not happen."""
         self.errors: list[BaseException] = []
         self._latest = records.latest_keys(store, record.name)
         self._why: dict[StepId, str] = {}
@@ -226,10 +229,10 @@ class Run:
             records.settle_promotion(self.store, self.record)
         if error is None:
             self.record.status = "refused" if self.record.gate and not self.record.gate.passed else "completed"
-        elif isinstance(error, Exception):
+        elif isinstance(error, Exception) and not isinstance(error, RunCancelledError):
             self.record.note_failure(error)
         else:
-            self.record.status = "cancelled"
+            self.record.status = "interrupted" if self.is_paused else "cancelled"
         self.record.finished = now()
         self.save()
         keys = {step.name: step.key for step in self.record.done.values()}

@@ -17,7 +17,7 @@ class Settings(BaseModel):
     """A block of settings. Every field enters cache keys unless declared otherwise, so none can give a stale hit."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True
     )
 
     placement: ClassVar[frozenset[str]] = frozenset()

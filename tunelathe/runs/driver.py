@@ -83,11 +83,8 @@ def recording_rejection(store: Store, record: RunRecord) -> Iterator[None]:
         raise
 
 
-def resume(run_id: str, site: Site, store: Store) -> Run | None:
+def resume(record: RunRecord, site: Site, store: Store) -> Run:
     """Open another try at a run that was begun before, with the pins that it had then."""
-    record = store.read(RunRecord, run_file(run_id))
-    if record is None or record.rejected:
-        return None
     record.steps = list(record.done.values())
     settle_promotion(store, record)
     record.status = "running"

@@ -18,6 +18,7 @@ class Allow(Settings):
 class Access(Allow):
     trusted: list[str] | None = None
     """The sources that the operator wrote. None trusts them all, as when someone runs a recipe on their own machine."""
+    site_file: str | None = None
 
     @property
     def is_deployed(self) -> bool:
@@ -32,9 +33,10 @@ class Access(Allow):
         if self._trusts(source) or any(_is_under(address, prefix) for prefix in self.sources):
             return
         allowed = ", ".join(self.sources) or "none"
+        where = self.site_file or "a site file that is given as --site"
         raise InputError(
-            f"This site does not let API callers read {address}. Its allow.sources are: {allowed}. "
-            "Use one of those, or ask its operator."
+            f"This site does not let API callers read {address}. Its allow.sources are: {allowed}. Use one of those, "
+            f"or have its operator add this one to allow.sources in {where}, and run `deploy` or `up` again."
         )
 
     def check_code(self, source: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from tunelathe.errors import InputError, suggestion
 from tunelathe.recipe.base import Count, Labels, Location, Name, Number, Settings, as_list, validate
@@ -105,6 +105,17 @@ class Site(Settings):
     mlflow: Mlflow | None = None
     """Where each run's settings, figures and report are copied to."""
 
+    _file: str | None = PrivateAttr(None)
+
+    @property
+    def file(self) -> str | None:
+        """Where it was read from."""
+        return self._file
+
+    def read_from(self, file: str | None) -> Self:
+        self._file = file
+        return self
+
     @property
     def notifiers(self) -> dict[str, list[Outcome]]:
         """What each notifier is told of, by its variable. One that is listed twice still gets one message."""
@@ -124,10 +135,12 @@ class Site(Settings):
         return self.endpoints[name]
 
     def access(self, trusted: list[str] | None = None) -> Access:
-        return Access(sources=self.allow.sources, code=self.allow.code, trusted=trusted)
+        return Access(sources=self.allow.sources, code=self.allow.code, trusted=trusted, site_file=self.file)
 
     @model_validator(mode="after")
     def _check_pools(self) -> Self:
+        if reserved := next((name for name in self.pools if name.lower().startswith("prefect")), None):
+            raise ValueError(f"pools: Prefect keeps names that begin with 'prefect' for itself. Rename '{reserved}'.")
         if self.deployments and self.pools and self.parent_pool is None:
             raise ValueError("pools: one pool must have no labels, to run the parent flows.")
         return self
@@ -139,7 +152,7 @@ def load_site(path: str | os.PathLike[str] | None = None) -> Site:
     if not location:
         return Site()
     file = Path(location).expanduser()
-    return validate(Site, read_yaml(file), str(file), file.absolute().parent)
+    return validate(Site, read_yaml(file), str(file), file.absolute().parent).read_from(str(file.absolute()))
 
 
 def place(site: Site, labels: Iterable[str], what: str, *, gpu: str | None = None) -> Place:
