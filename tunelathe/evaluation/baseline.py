@@ -1,7 +1,9 @@
 """The step that fits the obvious alternative where the answers are labels: TF-IDF with a linear head."""
 
+import math
 import random
 import statistics
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,6 +35,7 @@ _MOST_FEATURES = 50_000
 _MOST_SVM_LABELS = 500
 _MOST_SVM_WORK = 500_000_000
 """Characters times labels, since a machine is fitted for each label."""
+_PASSES_FOR_ONE_ROW = 600
 _ROWS_AT_ONCE = 1024
 
 
@@ -69,7 +72,6 @@ def classify(rows: Sequence[LabelledRow], cases: Sequence[Case]) -> list[str]:
     import numpy as np
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.pipeline import make_union
-    from sklearn.svm import LinearSVC
 
     has_one_system = len({row.prompt[0]["content"] for row in rows if row.prompt[0]["role"] == "system"}) <= 1
     texts = [_text(row.prompt, with_system=not has_one_system) for row in rows]
@@ -84,10 +86,21 @@ def classify(rows: Sequence[LabelledRow], cases: Sequence[Case]) -> list[str]:
     features = vectorizer.fit_transform(texts)
     asked = vectorizer.transform([_text(case.messages, with_system=not has_one_system) for case in cases])
     if len(names) <= _MOST_SVM_LABELS and len(names) * sum(map(len, texts)) <= _MOST_SVM_WORK:
-        chosen = LinearSVC(dual=True, tol=0.1, random_state=0).fit(features, numbers).predict(asked)
+        chosen = _best_machine(features, numbers.tolist(), asked)
     else:
         chosen = _nearest_mean(features, numbers.tolist(), asked)
     return [str(names[number]) for number in chosen]
+
+
+def _best_machine(features: "csr_matrix", numbers: list[int], asked: "csr_matrix") -> list[int]:
+    """The label by a linear SVM. More rows need fewer passes, which keeps its time in step with their number."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.svm import LinearSVC
+
+    passes = max(2, round(_PASSES_FOR_ONE_ROW / math.sqrt(len(numbers))))
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        machine = LinearSVC(dual=True, tol=0.1, max_iter=passes, random_state=0).fit(features, numbers)
+    return list(machine.predict(asked))
 
 
 def _nearest_mean(features: "csr_matrix", numbers: list[int], asked: "csr_matrix") -> list[int]:

@@ -49,8 +49,8 @@ def no_regression(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]
             first.text += " It could not be scored."
         elif not pairs and candidate.predictions:
             first.text = (
-                f"{incumbent.title} or this model was trained on every held-out row, so no fair comparison is left. "
-                "Add new rows to data.eval."
+                f"Every held-out row was trained on by {incumbent.title}, or by the model that this run started from, "
+                "so no fair comparison is left. Add new rows to data.eval."
             )
         else:
             first.text += _caveats(candidate, incumbent, evidence, len(pairs))
