@@ -1,5 +1,6 @@
 """What S3's faults cost, with each injected by a proxy in front of a real server."""
 
+import hashlib
 import json
 import random
 import re
@@ -7,14 +8,18 @@ import shlex
 from collections import Counter
 from types import SimpleNamespace
 
+import boto3
 import pytest
 import s3fs
 import torch
 
 from tests.support.faulty_s3 import faulty_s3
 from tests.support.projects import command
+from tests.support.serving import eventually
 from tests.support.training import examples_for, flat_weights, inputs_for, train
 from tunelathe.errors import InputError, TransientError
+from tunelathe.serve.metrics import Metrics
+from tunelathe.serve.request_log import Entry, RequestLog
 from tunelathe.store import multipart, s3_client
 from tunelathe.store.checkpoints import StoredCheckpoints
 from tunelathe.store.s3 import S3Storage
@@ -228,6 +233,7 @@ def test_a_server_without_conditional_writes_is_refused_before_any_work(
 
     assert done.returncode == 2
     assert re.search(r"does not honour conditional writes \(If-None-Match\).*Upgrade the server", done.stderr)
+    assert "Google Cloud Storage cannot be a store" in done.stderr
     assert all("/leases/" in path for method, path, _ in proxy.requests if method in ("PUT", "POST"))
     assert (S3Storage(bucket).objects("", deep=True), proxy.pauses) == ({}, [])
 
@@ -258,3 +264,68 @@ def test_the_files_of_a_source_share_one_client(bucket, tmp_path, monkeypatch):
         fetch_file(file, tmp_path / name)
 
     assert ({name: (tmp_path / name).read_bytes() for name in files}, made) == (files, [])
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (400, "XAmzContentSHA256Mismatch"),
+        (403, "SignatureDoesNotMatch"),
+        (400, "InvalidArgument", "Unsupported header 'x-amz-sdk-checksum-algorithm' received for this API call."),
+    ],
+    ids=lambda refusal: refusal[1],
+)
+def test_a_server_that_knows_no_checksums_gets_signed_bodies_instead(proxy, bucket, tmp_path, refusal):
+    is_signed = []
+
+    def refuse_checksums(request):
+        if request.headers["x-amz-sdk-checksum-algorithm"]:
+            request.refuse(*refusal)
+        elif request.command == "PUT":
+            is_signed.append(request.headers["X-Amz-Content-SHA256"] == hashlib.sha256(request.body).hexdigest())
+
+    proxy.fault = refuse_checksums
+    storage = S3Storage(bucket)
+
+    storage.upload(large_file(tmp_path), "large")
+
+    assert storage.read("large") == LARGE
+    assert (set(is_signed), proxy.pauses) == ({True}, [])
+
+
+def test_a_signature_that_is_wrong_without_a_checksum_too_blames_the_keys(proxy, bucket):
+    proxy.fault = lambda request: request.refuse(403, "SignatureDoesNotMatch")
+
+    with pytest.raises(InputError, match="Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY"):
+        S3Storage(bucket).write("result", b"")
+
+    assert proxy.pauses == []
+
+
+def test_an_error_names_the_server_that_a_profile_chose(proxy, bucket, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(f"[default]\nendpoint_url = {proxy.url}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert boto3.Session().client("s3").meta.endpoint_url == proxy.url  # before anything is sent
+    proxy.fault = lambda request: request.refuse(403, "AccessDenied")
+
+    with pytest.raises(InputError, match=rf"^127\.0\.0\.1:{proxy.server_port} refused access"):
+        S3Storage(bucket).read("result")
+
+
+def test_a_request_log_writes_no_name_twice(proxy, bucket, monkeypatch):
+    """A bucket with versioning would keep and bill each write."""
+    monkeypatch.setattr("tunelathe.serve.request_log.FLUSH_SECONDS", 0.01)
+
+    def written():
+        return [path for method, path, _ in proxy.requests if method == "PUT"]
+
+    with RequestLog(bucket, Metrics()) as log:
+        for _ in range(3):
+            before = len(written())
+            entry = Entry(log, "chatcmpl", "model", {})
+            entry.write({})
+            log.add_feedback({"id": entry.id})
+            eventually(lambda before=before: len(written()) == before + 2)
+
+    assert len(written()) == len(set(written())) == 7

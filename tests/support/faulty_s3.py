@@ -19,8 +19,8 @@ class Request(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    def refuse(self, status, code):
-        body = f"<Error><Code>{code}</Code><Message>Injected.</Message></Error>".encode()
+    def refuse(self, status, code, message="Injected."):
+        body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
         self.answer = status, {"Content-Length": len(body)}, body
 
     def cut_after(self, count):

@@ -12,7 +12,7 @@ from fsspec.asyn import sync
 from tunelathe.errors import InputError, TransientError
 from tunelathe.store import multipart
 from tunelathe.store.s3_client import Mode, S3Client
-from tunelathe.store.s3_errors import AWAY, code_of, endpoint, status_of
+from tunelathe.store.s3_errors import AWAY, code_of, status_of
 from tunelathe.store.storage import Stat, Unfinished
 
 _FRESH_STARTS = 3
@@ -33,7 +33,8 @@ class S3Storage:
             self._request("list_objects_v2", prefix, "quick", Prefix=prefix, MaxKeys=1)
         except FileNotFoundError as error:  # a missing bucket is named as such, so this is no answer of S3's
             raise InputError(
-                f"The bucket '{self._bucket}' does not exist at {endpoint()}. Check AWS_ENDPOINT_URL and {self.url}."
+                f"The bucket '{self._bucket}' does not exist at {self._client.server}. "
+                f"Check AWS_ENDPOINT_URL and {self.url}."
             ) from error
 
     def check_writable(self) -> None:
@@ -49,9 +50,9 @@ class S3Storage:
         self.delete(name)
         if not is_conditional:
             raise InputError(
-                f"{endpoint()} does not honour conditional writes (If-None-Match), so runs would overwrite each "
-                f"other's promotions in {self.url}. Upgrade the server, let that header through any proxy, "
-                "or choose another --store."
+                f"{self._client.server} does not honour conditional writes (If-None-Match), so runs would overwrite "
+                f"each other's promotions in {self.url}. Upgrade the server, let that header through any proxy, "
+                "or choose another --store. Google Cloud Storage cannot be a store, since its writes ignore the header."
             )
         self._is_probed = True
 
@@ -137,7 +138,7 @@ class S3Storage:
             except FileNotFoundError as error:
                 if code_of(error) != "NoSuchUpload":  # which also answers a completion that is sent twice
                     raise
-        raise TransientError(f"{endpoint()} keeps discarding the upload of {self.url}/{name}. Try again.")
+        raise TransientError(f"{self._client.server} keeps discarding the upload of {self.url}/{name}. Try again.")
 
     def download(self, name: str, target: Path) -> str:
         """Download one whole version of an object, even if it is replaced meanwhile, and return its ETag."""

@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 import s3fs
 from aiobotocore.session import AioSession
+from botocore.awsrequest import AWSPreparedRequest
 from botocore.loaders import create_loader
 
 from tunelathe.errors import TransientError, UnreachableError
-from tunelathe.store.s3_errors import ExpiredError, code_of, explain, status_of
+from tunelathe.store.s3_errors import ExpiredError, code_of, explain, may_be_about_checksum, status_of
 
 T = TypeVar("T")
 Mode = Literal["patient", "upload", "quick"]
@@ -26,6 +28,10 @@ _CONFIGS: dict[Mode, dict[str, Any]] = {
     "upload": {"retries": _RETRIES, "s3": {"payload_signing_enabled": False}},
     "quick": {"retries": {"mode": "standard", "total_max_attempts": 1}, "connect_timeout": 4, "read_timeout": 4},
 }
+# The signature then covers the body, in place of the checksum.
+_WITHOUT_CHECKSUMS = {"request_checksum_calculation": "when_required", "s3": {"payload_signing_enabled": True}}
+_AMAZON = "Amazon S3"
+_AMAZON_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn")
 # Each session would otherwise parse S3's description again, which is most of what a new client costs.
 _LOADER = create_loader(os.environ.get("AWS_DATA_PATH"))
 
@@ -36,16 +42,24 @@ class S3Client:
         self._filesystems: dict[Mode, s3fs.S3FileSystem] = {}
         self._lock = threading.Lock()
         self._has_worked = False
+        self._sends_checksums = True
+        self.server = "the S3 server"
+        """Where the last request went, for messages. A variable, a profile or the region may have chosen it."""
 
     def call(self, key: str, request: Callable[[s3fs.S3FileSystem], T], mode: Mode = "patient") -> T:
         """Make a request about `key`, and repeat it for as long as its failure may pass."""
         deadline, is_first = None, True
         while True:
+            has_checksum = self._sends_checksums
             filesystem = self._filesystem(mode)
             try:
                 answer = self._attempt(filesystem, key, request)
             except Exception as error:
-                fault = explain(error, f"s3://{self._bucket}/{key}".rstrip("/"), has_worked=self._has_worked)
+                if has_checksum and self.server != _AMAZON and may_be_about_checksum(error):
+                    self._stop_sending_checksums()
+                    continue
+                url = f"s3://{self._bucket}/{key}".rstrip("/")
+                fault = explain(error, url, self.server, has_worked=self._has_worked)
                 if fault is None:
                     raise
                 deadline = deadline or time.monotonic() + _OUTAGE_SECONDS
@@ -85,13 +99,25 @@ class S3Client:
             if mode not in self._filesystems:
                 session = AioSession()
                 session.register_component("data_loader", _LOADER)
+                session.register("before-send.s3", self._note_server)
+                config = _CONFIGS[mode] | ({} if self._sends_checksums else _WITHOUT_CHECKSUMS)
                 # The listing cache hides what other workers wrote; the instance cache would keep old credentials.
                 made = s3fs.S3FileSystem(
-                    session=session, use_listings_cache=False, skip_instance_cache=True, config_kwargs=_CONFIGS[mode]
+                    session=session, use_listings_cache=False, skip_instance_cache=True, config_kwargs=config
                 )
                 made.retries = 1  # botocore repeats a request, and so does `call`
                 self._filesystems[mode] = made
             return self._filesystems[mode]
+
+    def _note_server(self, request: AWSPreparedRequest, **_: object) -> None:
+        host = urlsplit(request.url).netloc.rpartition("@")[2]
+        self.server = _AMAZON if host.endswith(_AMAZON_DOMAINS) else host
+
+    def _stop_sending_checksums(self) -> None:
+        with self._lock:
+            if self._sends_checksums:
+                self._sends_checksums = False
+                self._filesystems.clear()
 
     def _forget(self, mode: Mode, filesystem: s3fs.S3FileSystem) -> None:
         with self._lock:

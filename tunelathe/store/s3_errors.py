@@ -1,8 +1,6 @@
 """Puts the errors of S3 and its clients into words, and decides which of them may pass."""
 
-import os
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 import botocore.exceptions
@@ -36,6 +34,8 @@ _PASSING = (
     "XAmzContentChecksumMismatch",
     "XAmzContentSHA256Mismatch",
 )
+# How servers that do not know botocore's checksums answer a request that carries one.
+_MISREAD_CHECKSUM = ("SignatureDoesNotMatch", "XAmzContentSHA256Mismatch")
 _ACTIONS = {
     **dict.fromkeys(("GetObject", "HeadObject"), "s3:GetObject"),
     **dict.fromkeys(("PutObject", "CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"), "s3:PutObject"),
@@ -66,12 +66,14 @@ def status_of(error: BaseException) -> int | None:
     return status
 
 
-def endpoint() -> str:
-    url = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    return urlsplit(url).netloc.rpartition("@")[2] or url if url else "Amazon S3"
+def may_be_about_checksum(error: BaseException) -> bool:
+    """Whether a write was refused as it is by a server that does not know botocore's checksums."""
+    is_write = getattr(error.__cause__, "operation_name", "") in ("PutObject", "UploadPart")
+    said = _response(error).get("Error", {}).get("Message") or ""
+    return is_write and (code_of(error) in _MISREAD_CHECKSUM or "x-amz-sdk-checksum-algorithm" in said)
 
 
-def explain(error: Exception, url: str, *, has_worked: bool) -> TunelatheError | None:
+def explain(error: Exception, url: str, server: str, *, has_worked: bool) -> TunelatheError | None:
     """The error to show for a failed request, or None if it is the caller's to handle, like an absent object.
 
     Credentials that `has_worked` vouches for cannot be mistyped, so when they are unknown or gone they have expired.
@@ -87,47 +89,45 @@ def explain(error: Exception, url: str, *, has_worked: bool) -> TunelatheError |
     if isinstance(error, _NO_CREDENTIALS):
         return InputError(f"No credentials for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.")
     if status := status_of(error):
-        return _explain_answer(error, status, url)
+        return _explain_answer(error, status, url, server)
     if isinstance(error, botocore.exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return InputError(
-            f"The certificate of {endpoint()} is not trusted. Check AWS_ENDPOINT_URL, or set AWS_CA_BUNDLE."
-        )
+        return InputError(f"The certificate of {server} is not trusted. Check AWS_ENDPOINT_URL, or set AWS_CA_BUNDLE.")
     if isinstance(error, AWAY):
         return UnreachableError(
-            f"Cannot reach {url} at {endpoint()}. Check AWS_ENDPOINT_URL, the network, and that the server is up."
+            f"Cannot reach {url} at {server}. Check AWS_ENDPOINT_URL, the network, and that the server is up."
         )
     if isinstance(error, (botocore.exceptions.BotoCoreError, ValueError)):
         return InputError(f"Cannot use {url}: {_last_line(error)}. Check it and the AWS_* variables.")
     return None
 
 
-def _explain_answer(error: Exception, status: int, url: str) -> TunelatheError | None:
+def _explain_answer(error: Exception, status: int, url: str, server: str) -> TunelatheError | None:
     code, operation = code_of(error), getattr(error.__cause__, "operation_name", "")
     if code == "NoSuchBucket":
         bucket = url.removeprefix("s3://").partition("/")[0]
-        return InputError(f"The bucket '{bucket}' does not exist at {endpoint()}. Create it, or correct {url}.")
+        return InputError(f"The bucket '{bucket}' does not exist at {server}. Create it, or correct {url}.")
     if status in (404, 412, 416):
         return None
     if code == "RequestTimeTooSkewed":
         return TransientError(
-            f"{endpoint()} refused a request for {url}, since its clock and this machine's differ. "
+            f"{server} refused a request for {url}, since its clock and this machine's differ. "
             "Set the clock, and run the same command again."
         )
     said = f"{code}: {_response(error)['Error'].get('Message') or status}".rstrip(".")
     if code in _PASSING or status in (408, 429) or (status >= 500 and status != 501):
-        return TransientError(f"{endpoint()} failed on {url} ({said}). Try again.")
+        return TransientError(f"{server} failed on {url} ({said}). Try again.")
     if code in ("AccessDenied", "403") and operation in _ACTIONS:
         return DeniedError(
-            f"{endpoint()} refused access to {url} ({code}). "
+            f"{server} refused access to {url} ({code}). "
             f"Check that AWS_ACCESS_KEY_ID or AWS_PROFILE names a user whose policy allows {_ACTIONS[operation]}."
         )
     if status in (401, 403) or code in _UNKNOWN_KEY:
         return InputError(
-            f"{endpoint()} refused access to {url} ({said}). "
+            f"{server} refused access to {url} ({said}). "
             "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and the bucket's policy."
         )
     return InputError(
-        f"{endpoint()} rejected a request for {url} ({said}). "
+        f"{server} rejected a request for {url} ({said}). "
         "Check the address, AWS_ENDPOINT_URL, AWS_DEFAULT_REGION and the bucket's settings."
     )
 
