@@ -3,9 +3,12 @@
 import contextlib
 import json
 import random
+import re
+import socket
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,7 +51,8 @@ def ask(served, prompts, answers, max_new_tokens=None, **settings):
     """The chat model by itself, which spares a run's steps."""
     endpoint = Endpoint(url=served.url, model="some-model", **settings)
     work = Generate(engine=None, endpoint=endpoint, max_new_tokens=max_new_tokens)
-    questions = [Question([{"role": "user", "content": prompt}]) for prompt in prompts]
+    conversations = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
+    questions = list(map(Question, conversations))
     with open_endpoint(endpoint, work, answers) as chat_model:
         return chat_model.answer(questions, max_new_tokens or 512, lambda _: None)
 
@@ -149,6 +153,7 @@ PASSING = {
     "throttled in a 200": lambda text: (200, {}, {"message": "Slow down.", "code": 429}),
     "timed out in a 200": lambda text: {"error": "The request took too long."},
     "throttled": lambda text: (429, {"Retry-After-Ms": "1"}, "Slow down."),
+    "throttled, with an offer": lambda text: (429, {}, "Rate limit reached. Upgrade in your billing settings."),
     "no key for the ending": lambda text: {"choices": [{"message": {"content": f"{text[:2]}{random.random()}"}}]},
     "long queue": lambda text: (400, {}, "The queue is too long."),
     "busy": lambda text: (400, {}, "All context window slots are busy."),
@@ -434,3 +439,62 @@ def test_any_mix_of_faults_ends_with_the_clean_results_or_the_servers_own_messag
 
     big.reply, big.bodies, paid = kind, [], len(stored)
     assert (texts(ask(big, prompts, stored)), len(big.bodies)) == (clean, len(prompts) - paid)
+
+
+def test_headers_that_are_meant_for_openais_client_go_nowhere(big, monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway-Key: the-gateways\nAuthorization: Bearer the-gateways")
+    monkeypatch.setenv("BIG_KEY", "its-own")
+
+    ask(big, [TIGER], {}, key_env="BIG_KEY")
+
+    (headers,) = big.headers
+    assert headers["Authorization"] == "Bearer its-own"
+    assert "gateway" not in str(headers).lower()
+
+
+def test_a_429_for_spent_credit_is_not_tried_again_and_names_billing(big):
+    big.reply = lambda body: (429, {}, {"message": "You exceeded your current quota.", "type": "insufficient_quota"})
+
+    with pytest.raises(InputError, match=r"current quota\. Check the account's billing") as caught:
+        ask(big, [TIGER], {})
+
+    assert len(big.bodies) == 1
+    assert not isinstance(caught.value, TransientError)
+
+
+def test_connecting_has_a_shorter_limit_than_a_reply(monkeypatch):
+    monkeypatch.setattr("tunelathe.inference.endpoint.connection._CONNECT_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # it never takes part in the handshake
+        served = SimpleNamespace(url=f"https://127.0.0.1:{silent.getsockname()[1]}/v1")
+        with pytest.raises(TransientError, match=r"does not answer \(ConnectTimeout\)"):
+            ask(served, [TIGER], {}, timeout_seconds=20, retries=0)
+
+
+@pytest.mark.parametrize(
+    ("calls", "results", "order"),
+    [
+        ([None, None], [None, None], [0, 1]),
+        (["call_a", "call_b"], ["call_b", "call_a"], [1, 0]),
+        (["call_a", "call_b"], ["call_a", None], [0, 1]),
+        (["call_a", "call_b"], ["call_b", "call_b"], [1, 1]),
+        (["same", "same"], ["same", "same"], [0, 1]),
+        ([None, None], ["x", "y"], [0, 1]),
+    ],
+)
+def test_calls_and_their_results_are_tied_by_ids_that_mistral_takes(big, calls, results, order):
+    call = {"type": "function", "function": {"name": "look", "arguments": {}}}
+    turn = [
+        {"role": "user", "content": "Look twice."},
+        {"role": "assistant", "content": "", "tool_calls": [call | {"id": own} if own else call for own in calls]},
+        *({"role": "tool", "content": "Seen."} | ({"tool_call_id": own} if own else {}) for own in results),
+    ]
+    big.reply = lambda body: "animal"
+
+    ask(big, [turn * 2], {})
+
+    sent = big.bodies[0]["messages"]
+    ids = [each["id"] for message in sent for each in message.get("tool_calls", ())]
+    answered = [message["tool_call_id"] for message in sent if message["role"] == "tool"]
+    assert all(re.fullmatch("[a-zA-Z0-9]{9}", each) for each in ids)
+    assert len(set(ids)) == 4
+    assert answered == [ids[first + place] for first in (0, 2) for place in order]

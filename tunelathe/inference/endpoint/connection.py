@@ -19,6 +19,7 @@ from tunelathe.site.endpoint import Endpoint
 
 MOST_REPLY_BYTES = 8 * 2**20
 _TOO_LARGE = EndOfRun(f"gave a reply over the limit of {MOST_REPLY_BYTES >> 20} MiB. Check its server.")
+_CONNECT_SECONDS = 10
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 8
 _LONGEST_TOLD_WAIT_SECONDS = 120
@@ -34,7 +35,7 @@ def connect(endpoint: Endpoint) -> Iterator["Connection"]:
     key = endpoint.key()
     client = httpx2.AsyncClient(
         headers={"Authorization": f"Bearer {key or 'none'}"},
-        timeout=None,
+        timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),  # a firewall may drop packets, and never refuse
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=endpoint.concurrency),
         follow_redirects=True,
     )

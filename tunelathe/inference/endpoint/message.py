@@ -127,17 +127,40 @@ def _call_of(function: dict[str, Any]) -> Call:
 
 def wire_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Turns as the API takes them: with arguments as text, and an id that ties each result to its call."""
-    wire, unanswered = [], list[str]()
-    for number, turn in enumerate(messages):
-        message = {key: turn[key] for key in ("role", "content", "name", "tool_call_id") if key in turn}
+    wire = []
+    ids = _CallIds()
+    for turn in messages:
+        message = {key: turn[key] for key in ("role", "content", "name") if key in turn}
         if calls := turn.get("tool_calls"):
-            unanswered = [call.get("id") or f"call_{number}_{at}" for at, call in enumerate(calls)]
             functions = [call["function"] | {"arguments": json.dumps(call["function"]["arguments"])} for call in calls]
             message["tool_calls"] = [
                 {"id": name, "type": "function", "function": each}
-                for name, each in zip(unanswered, functions, strict=True)
+                for name, each in zip(ids.of_calls(calls), functions, strict=True)
             ]
-        elif turn["role"] == "tool" and unanswered:
-            message.setdefault("tool_call_id", unanswered.pop(0))
+        elif turn["role"] == "tool" and (name := ids.of_result(turn.get("tool_call_id"))):
+            message["tool_call_id"] = name
         wire.append(message)
     return wire
+
+
+class _CallIds:
+    """The ids that one conversation's calls are sent with. Mistral's API takes only nine letters and digits."""
+
+    def __init__(self) -> None:
+        self._own_ids: dict[str, str | None] = {}
+        """The id that the row gave each call, by the one that is sent."""
+        self._unanswered: list[str] = []
+
+    def of_calls(self, calls: Sequence[Mapping[str, Any]]) -> list[str]:
+        named = {f"call{number:05}": call.get("id") for number, call in enumerate(calls, len(self._own_ids))}
+        self._own_ids |= named
+        self._unanswered = list(named)
+        return list(named)
+
+    def of_result(self, own_id: str | None) -> str | None:
+        """The id of the call that a result names, or else of the first that has no result yet."""
+        known = [*self._unanswered, *reversed(self._own_ids)]
+        named = [name for name in known if own_id and self._own_ids[name] == own_id]
+        chosen = next(iter(named or self._unanswered), own_id)
+        self._unanswered = [name for name in self._unanswered if name != chosen]
+        return chosen

@@ -158,6 +158,8 @@ def _of_error(status: int, error: Any) -> Outcome:
         return read_message({}, is_cut=True)
     if status == 413 or "request too large" in complaint:  # for a rate limit too, which no wait would cure
         return Rejected(reason, complaint=complaint)
+    if "insufficient_quota" in complaint and not _MAY_PASS.search(complaint):  # OpenAI sends it with a 429
+        return EndOfRun(f"{reason} Check the account's billing: its credit and its spending limit.")
     if status in _PASSING or status >= 500 or (not remedy and _MAY_PASS.search(complaint)):
         return AskAgain(reason)
     if _ACCOUNT.search(complaint) or (status >= 300 and status not in _REJECTING):
