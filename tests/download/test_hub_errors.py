@@ -58,6 +58,35 @@ def test_a_token_that_may_not_read_gated_repositories_is_named(server, tmp_path,
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    ("status", "code", "said", "message"),
+    [
+        (401, None, "Invalid credentials in Authorization header", "refused the token in HF_TOKEN"),
+        (401, None, 'User Access Token "ci" is expired', "refused the token in HF_TOKEN"),
+        (401, None, "Invalid username or password.", "is not on the Hugging Face Hub"),
+        (402, "EgressLimitReached", "You've downloaded 9 TB.", r"402: You've downloaded 9 TB\)\. Raise"),
+        (451, None, "Not in this country.", r"451: Not in this country\)"),
+    ],
+    ids=["revoked", "expired", "absent", "allowance", "other"],
+)
+def test_a_refusal_that_no_wait_cures_is_named(server, tmp_path, call, status, code, said, message):
+    server.route = lambda request: (status, {"X-Error-Message": said} | ({"X-Error-Code": code} if code else {}), b"")
+
+    with pytest.raises(InputError, match=message) as caught:
+        CALLS[call](tmp_path)
+
+    assert not isinstance(caught.value, TransientError)
+
+
+@pytest.mark.parametrize("status", [408, 500, 503])
+def test_a_fault_of_the_hubs_may_pass(server, tmp_path, status):
+    server.route = lambda request: (status, {}, b"")
+
+    with pytest.raises(TransientError, match=f"answered HTTP {status}"):
+        CALLS["pin"](tmp_path)
+
+
+@pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("headers", [{"Retry-After": "120"}, {"RateLimit": '"api";r=0;t=120'}], ids=str)
 def test_a_rate_limit_is_named_with_its_wait(server, tmp_path, call, headers):
     server.route = lambda request: (429, headers, b"")

@@ -10,6 +10,9 @@ from tunelathe.errors import InputError, TransientError, TunelatheError, Unreach
 if TYPE_CHECKING:
     import httpx2
 
+# A repository that is private or absent gets a 401 too, with "Invalid username or password".
+_REFUSED_TOKEN = re.compile("invalid credentials|token.* expired", re.IGNORECASE)
+
 
 @contextmanager
 def explained(repository: str, kind: Literal["model", "dataset"]) -> Iterator[None]:
@@ -35,6 +38,17 @@ def _explain(error: BaseException, repository: str, is_model: bool) -> Tunelathe
         case errors.RevisionNotFoundError():
             key = "model.revision" if is_model else "the source's `revision`"
             return InputError(f"{repository} has no such revision on the Hub. Check {key}.")
+        case errors.HfHubHTTPError() if _has_refused_token(error.response):
+            return InputError(
+                f"The Hub refused the token in HF_TOKEN, or else the saved login, for {repository} (HTTP 401). It has "
+                "expired or was revoked. Set a new one, or run `hf auth login --force`. A public repository needs none."
+            )
+        case errors.EgressLimitError():
+            reason = " ".join((error.server_message or "The account has used its allowance").split()).rstrip(".")
+            return InputError(
+                f"The Hub refuses further downloads, such as of {repository} (HTTP 402: {reason}). "
+                "Raise the account's allowance, or name a copy in a folder or on S3."
+            )
         case errors.GatedRepoError():
             return InputError(f"{repository} is gated. Accept its licence on the Hub, and set HF_TOKEN.")
         case errors.HfHubHTTPError():
@@ -56,14 +70,19 @@ def _explain(error: BaseException, repository: str, is_model: bool) -> Tunelathe
     return None
 
 
+def _has_refused_token(response: "httpx2.Response") -> bool:
+    return response.status_code == 401 and bool(_REFUSED_TOKEN.search(response.headers.get("X-Error-Message", "")))
+
+
 def _explain_answer(response: "httpx2.Response", repository: str, subject: str) -> TunelatheError:
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     status = response.status_code
+    reason = response.headers.get("X-Error-Message", "").rstrip(".")
+    answer = f"HTTP {status}: {reason}" if reason else f"HTTP {status}"
     if status == 403:
-        reason = response.headers.get("X-Error-Message", "").rstrip(".")
         return InputError(
-            f"The Hub refused access to {repository} (HTTP 403{reason and f': {reason}'}). If it is gated, accept "
+            f"The Hub refused access to {repository} ({answer}). If it is gated, accept "
             "its licence on the Hub, and set HF_TOKEN to a token that may read gated repositories."
         )
     if status in (401, 404):
@@ -78,4 +97,6 @@ def _explain_answer(response: "httpx2.Response", repository: str, subject: str) 
             f"The Hub's rate limit was reached for {repository} (HTTP 429). "
             f"Try again {f'in {wait} s' if wait.isdigit() else 'later'}; with HF_TOKEN set, the limit is higher."
         )
-    return TransientError(f"The Hub answered HTTP {status} for {repository}. Try again later.")
+    if status == 408 or status >= 500:
+        return TransientError(f"The Hub answered HTTP {status} for {repository}. Try again later.")
+    return InputError(f"The Hub refused a request for {repository} ({answer}). Check its page there, and HF_ENDPOINT.")
