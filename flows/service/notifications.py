@@ -15,8 +15,8 @@ from prefect.client.orchestration import SyncPrefectClient
 from tunelathe.files import sha256
 from tunelathe.flows.client import read_all, run_url
 from tunelathe.flows.service.automations import apply_automation
-from tunelathe.report.message import DISARMED, LONGEST_TEXT, subject_of
-from tunelathe.report.notify import notifier_url
+from tunelathe.report.message import DISARMED, LONGEST_BODY, subject_of
+from tunelathe.report.notify import line_break, notifier_url
 from tunelathe.site.model import Outcome, Site
 from tunelathe.tasks.names import FAILED_STATES, MODEL_EVENTS, RUN_LABEL
 
@@ -40,9 +40,10 @@ class Notifications:
         """Make the automations of the site's deployment `name` match the site. `recipe` is its recipe's name."""
         prefix = f"tunelathe: report {name} to "
         for variable, outcomes in self._notifiers.items():
+            url = self._urls[variable]
             # Of Prefect's blocks, this one passes any address on to Apprise. Its custom webhook logs its URL.
-            block = SlackWebhook(url=self._urls[variable]).save(_block_name(name, variable), overwrite=True)
-            action = {"type": "send-notification", "block_document_id": block} | _templates(name, recipe)
+            block = SlackWebhook(url=url).save(_block_name(name, variable), overwrite=True)
+            action = {"type": "send-notification", "block_document_id": block} | _templates(name, recipe, url)
             settings = {"name": prefix + variable, "trigger": _trigger(outcomes, deployments), "actions": [action]}
             apply_automation(self._client, settings)
         for old in self._existing:
@@ -69,21 +70,31 @@ def _trigger(outcomes: Collection[Outcome], deployments: Collection[UUID]) -> di
     }
 
 
-def _templates(name: str, recipe: str) -> dict[str, str]:
+def _templates(name: str, recipe: str, url: str) -> dict[str, str]:
     """A verdict's event brings its message along. A failure's is made here, from the state that the run ended in."""
     whose = f"{{{{ '{recipe}' if flow_run.parameters.recipe == '{name}' else 'another recipe' }}}}"
     run, state, error = (
         _as_text(f"event.resource['prefect.{label}']") for label in ("resource.name", "state-name", "state-message")
     )
     failure = f"{whose}, run {run} of the deployment {name}\n{state}: {error}"
+    failure = _filtered(failure, f"truncate({LONGEST_BODY}, true, leeway=0)")
     subject, body = (
         f"{{% if event.payload.{part} %}}{{{{ event.payload.{part} }}}}{{% else %}}{otherwise}{{% endif %}}"
         for part, otherwise in (("subject", subject_of(whose, "failed")), ("body", failure))
     )
-    return {"subject": subject, "body": f"{body}\n{run_url('{{ flow_run.id }}')}"}
+    linked = f"{body}\n{run_url('{{ flow_run.id }}')}"
+    return {"subject": subject, "body": _filtered(linked, _replacing("\n", line_break(url)))}
 
 
 def _as_text(expression: str) -> str:
     """The Jinja that shows a value as `report.message` would."""
-    filters = [f"replace({json.dumps(obeyed)}, {json.dumps(harmless)})" for obeyed, harmless in DISARMED.items()]
-    return "{{ " + " | ".join([expression, f"truncate({LONGEST_TEXT}, true)", *filters]) + " }}"
+    filters = [_replacing(obeyed, harmless) for obeyed, harmless in DISARMED.items()]
+    return "{{ " + " | ".join([expression, *filters]) + " }}"
+
+
+def _replacing(old: str, new: str) -> str:
+    return f"replace({json.dumps(old)}, {json.dumps(new)})"
+
+
+def _filtered(template: str, jinja_filter: str) -> str:
+    return f"{{% filter {jinja_filter} %}}{template}{{% endfilter %}}"

@@ -7,7 +7,11 @@ from tunelathe.pipeline.result import RunResult
 from tunelathe.report.table import finding_mark, model_heading, percent, verdict
 from tunelathe.site.model import Outcome
 
-LONGEST_TEXT = 2000
+# Discord takes 2,000 characters in all. These leave about 300 for the link that follows the body.
+LONGEST_BODY = 1500
+_LONGEST_NAME = 170
+_LONGEST_REPORT_LINE = 400
+_ELLIPSIS = "..."
 DISARMED = {
     "<": "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}",
     ">": "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}",
@@ -39,19 +43,30 @@ def verdict_message(result: RunResult, report: str | None) -> Message | None:
     scores = ", ".join(f"{model_heading(result, model)} {percent(model.score(gate.metric))}" for model in scored)
     lines = [f"{result.name}, run {result.run}", verdict(result), f"{gate.metric}: {scores or 'no scores'}."]
     lines += [f"{finding_mark(rule)}: {rule.text}" for rule in gate.rules]
-    lines += [f"Report: {report}"] if report else []
-    return Message(outcome, subject_of(result.name, outcome), "\n".join(map(_as_text, lines)))
+    ending = "\n" + _cut(_as_text(f"Report: {report}"), _LONGEST_REPORT_LINE) if report else ""
+    return Message(outcome, subject_of(result.name, outcome), _fitted(lines, LONGEST_BODY - len(ending)) + ending)
 
 
 def failure_message(name: str, run: str | None, error: str) -> Message:
-    """The message about a run that failed. One whose recipe could not be read has no id."""
+    """The message about a run that failed. One whose recipe could not be read has no id, and a path for a name."""
     lines = [f"{name}, run {run}" if run else name, f"Failed: {error}"]
-    return Message("failed", _as_text(subject_of(name, "failed")), "\n".join(map(_as_text, lines)))
+    return Message("failed", subject_of(_cut(_as_text(name), _LONGEST_NAME), "failed"), _fitted(lines, LONGEST_BODY))
 
 
-def _as_text(text: object) -> str:
+def _fitted(lines: list[str], room: int) -> str:
+    """The lines as text of at most `room` characters. The longest are cut, so that none pushes another out."""
+    shown = list(map(_as_text, lines))
+    widths = range(room, len(_ELLIPSIS), -1)
+    width = next((width for width in widths if sum(min(len(line), width) + 1 for line in shown) <= room), room)
+    return _cut("\n".join(_cut(line, width) for line in shown), room)
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - len(_ELLIPSIS)] + _ELLIPSIS
+
+
+def _as_text(text: str) -> str:
     shown = visible(text)
-    shown = shown if len(shown) <= LONGEST_TEXT else f"{shown[:LONGEST_TEXT]}..."
     for obeyed, harmless in DISARMED.items():
         shown = shown.replace(obeyed, harmless)
     return shown

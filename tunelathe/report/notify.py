@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
@@ -11,6 +12,7 @@ from tunelathe.report.message import Message
 from tunelathe.site.model import Site
 
 _LOGGERS_OF_ADDRESSES = ("apprise", "urllib3.connection", "urllib3.connectionpool")
+_GOV_SLACK = re.compile(r"https://hooks\.slack-gov\.com/services/(?P<tokens>\w+/\w+/\w+)/?(\?(?P<query>.*))?", re.I)
 
 
 def send(site: Site, message: Message, link: str | None = None) -> list[str]:
@@ -24,8 +26,9 @@ def send(site: Site, message: Message, link: str | None = None) -> list[str]:
         except InputError as error:
             notices.append(f"No message was sent. {error}")
             continue
+        body = "\n".join(filter(None, [message.body, link])).replace("\n", line_break(url))
         with _unlogged():
-            if not Apprise(url).notify("\n".join(filter(None, [message.body, link])), message.subject):
+            if not Apprise(url).notify(body, message.subject):
                 notices.append(
                     f"The notifier in {variable} did not take the message. Check that it is up, and its URL."
                 )
@@ -38,15 +41,31 @@ def notifier_url(variable: str) -> str:
 
     if not (url := os.environ.get(variable, "").strip()):
         raise InputError(f"The site's `notify` names the variable {variable}, which is not set. Set it to the URL.")
+    if slack := _GOV_SLACK.fullmatch(url):  # Apprise garbles such an address once it has a query
+        url = _with_query(f"slack://{slack['tokens']}/", "&".join(filter(None, [slack["query"], "mode=gov-hook"])))
     with _unlogged():
         try:
             known = Apprise.instantiate(url) is not None
             url = url if known or not url.startswith(("http://", "https://")) else _plain_webhook(url)
+            url = _with_query(url, "format=text&image=no")
             if Apprise.instantiate(url) is not None:
-                return f"{url}{'&' if '?' in url else '?'}format=text&image=no"
+                return url
         except ValueError:
             pass
     raise InputError(f"{variable} holds no notifier's address. Set it to a webhook's URL, or to one of Apprise's.")
+
+
+def line_break(url: str) -> str:
+    """What starts a new line at a notifier. Teams reads every text as Markdown, where one newline is a space."""
+    from apprise import Apprise
+    from apprise.plugins.workflows import NotifyWorkflows
+
+    with _unlogged():
+        return "\n\n" if isinstance(Apprise.instantiate(url), NotifyWorkflows) else "\n"
+
+
+def _with_query(url: str, query: str) -> str:
+    return f"{url}{'&' if '?' in url else '?'}{query}"
 
 
 def _plain_webhook(url: str) -> str:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tunelathe.errors import describe
+from tunelathe.errors import InputError, describe
 from tunelathe.pipeline.figures import Training
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.result import RunResult
@@ -19,6 +19,9 @@ from tunelathe.report.sendable import sendable_result
 from tunelathe.report.table import verdict
 from tunelathe.site.model import Mlflow
 from tunelathe.store.store import Store
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 _RUN_TAG = "tunelathe.run"
 _LONGEST_VALUE = 6000
@@ -38,12 +41,13 @@ def track(settings: Mlflow | None, store: Store, record: RunRecord) -> list[str]
         return []
     try:
         with _client_settings():
-            _copy(settings, store, record)
+            return _copy(settings, store, record)
+    except InputError as error:
+        return [f"The run was not sent to MLflow. {error}"]
     except ModuleNotFoundError as error:
         return [f"The run was not sent to MLflow, since {error.name} is missing: pip install mlflow-skinny."]
     except Exception as error:  # it raises those of requests, boto3 and others besides its own
         return [f"The run was not sent to MLflow. Check the server at {settings.uri}, and its login. {_cause(error)}"]
-    return []
 
 
 def _cause(error: BaseException) -> str:
@@ -66,16 +70,14 @@ def _client_settings() -> Iterator[None]:
             del os.environ[name]
 
 
-def _copy(settings: Mlflow, store: Store, record: RunRecord) -> None:
+def _copy(settings: Mlflow, store: Store, record: RunRecord) -> list[str]:
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param, RunTag
 
     client = MlflowClient(settings.uri)
     result = sendable_result(record, store.url)
     started, finished = _milliseconds(record.started), _milliseconds(record.finished or record.started)
-    name = settings.experiment or record.name
-    found = client.get_experiment_by_name(name)
-    experiment = found.experiment_id if found else client.create_experiment(name)
+    experiment = _experiment_id(client, settings.experiment or record.name)
     # A retried run fills in the copy that it has. MLflow passes over a point that it already holds.
     earlier = client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{record.run}'")
     copy = earlier[0] if earlier else client.create_run(experiment, started, {_RUN_TAG: record.run}, record.run)
@@ -87,9 +89,40 @@ def _copy(settings: Mlflow, store: Store, record: RunRecord) -> None:
         [RunTag(f"tunelathe.{key}", _value(value)) for key, value in _tags(result).items() if value],
     )
     client.set_terminated(copy.info.run_id, "FAILED" if record.status == "failed" else "FINISHED", finished)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "summary.json").write_text(json.dumps(result.to_json(), indent=2))
-        client.log_artifacts(copy.info.run_id, folder)
+    return _upload_summary(client, copy.info.run_id, result)
+
+
+def _experiment_id(client: "MlflowClient", name: str) -> str:
+    """The experiment with that name, which is made if there is none."""
+    from mlflow.exceptions import MlflowException
+
+    found = client.get_experiment_by_name(name)
+    if found is None:
+        try:
+            return client.create_experiment(name)
+        except MlflowException as error:
+            if error.error_code == "INVALID_PARAMETER_VALUE":
+                raise InputError(f"Set mlflow.experiment to a name that the server takes. {_cause(error)}") from error
+            found = client.get_experiment_by_name(name)  # another run may have just made it
+            if found is None:
+                raise
+    if found.lifecycle_stage == "deleted":
+        raise InputError(f"The experiment '{name}' was deleted there. Restore it, or set mlflow.experiment to another.")
+    return str(found.experiment_id)
+
+
+def _upload_summary(client: "MlflowClient", run_id: str, result: RunResult) -> list[str]:
+    """It fails apart from the rest, since a server may have its clients write files straight to a bucket."""
+    lacking = "The run is in MLflow without its summary.json"
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "summary.json").write_text(json.dumps(result.to_json(), indent=2))
+            client.log_artifacts(run_id, folder)
+    except ModuleNotFoundError as error:
+        return [f"{lacking}, since the experiment's artifact store needs the module {error.name}. Install that."]
+    except Exception as error:
+        return [f"{lacking}. Check the experiment's artifact store, and its login. {_cause(error)}"]
+    return []
 
 
 def _points(training: Training, result: RunResult) -> Iterator[tuple[str, float, int]]:
