@@ -28,6 +28,7 @@ HOW_TO_GET = (
 )
 USUAL_SLOTS = 8
 
+_SYSTEM_SETTINGS = Path("/etc/llama.cpp/config.ini")
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has room for about 100 bytes
 _USUAL_BATCH = 2048
 _SECONDS = 12 * 3600
@@ -77,13 +78,14 @@ def server(folder: Path, context: Context, key: str, capacity: Capacity, tokens:
     if capacity.served_as:
         # A slot whose prompt has to wait for the next batch would keep its last conversation in the shared context.
         settings |= {"KV_UNIFIED": 1, "BATCH": max(tokens, _USUAL_BATCH)}
-    env = _without_user_settings() | {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()}
+    own = {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()} | {"LLAMA_API_KEY": key}
+    _note_system_settings(context)
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
     with tempfile.TemporaryDirectory(prefix="tunelathe-", dir=None if is_short else "/tmp") as private:
         address = Path(private, "llama.sock")
         command = [_require("llama-server", context), "--model", str(folder / MODEL_FILE), "--offline", *_threads()]
         command += ["--host", str(address), "--alias", capacity.served_as or "tuned"]
-        with started_server(command, address, env | {"LLAMA_API_KEY": key}, context.log) as program:
+        with started_server(command, address, _without_user_settings(private) | own, context.log) as program:
             yield address, program
 
 
@@ -93,7 +95,9 @@ def _run(name: str, arguments: list[Any], cwd: Path, context: Context) -> None:
     These programs record the names of their input files in what they write, so those are given from `cwd`.
     """
     command = [_require(name, context), *arguments]
-    run_program(command, timeout=_SECONDS, env=_without_user_settings(), cwd=cwd, on_line=context.log)
+    _note_system_settings(context)
+    with tempfile.TemporaryDirectory(dir=context.scratch) as empty:
+        run_program(command, timeout=_SECONDS, env=_without_user_settings(empty), cwd=cwd, on_line=context.log)
 
 
 def _require(name: str, context: Context) -> str:
@@ -102,9 +106,20 @@ def _require(name: str, context: Context) -> str:
     raise InputError(f"This machine has no {name}. {HOW_TO_GET}")
 
 
-def _without_user_settings() -> dict[str, str]:
-    """The environment without llama.cpp's own variables, which could change a scored reply."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+def _without_user_settings(empty_folder: str) -> dict[str, str]:
+    """The environment without llama.cpp's own variables or the user's config.ini, which could change a scored reply."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    return kept | {"XDG_CONFIG_HOME": empty_folder}
+
+
+def _note_system_settings(context: Context) -> None:
+    """No option or variable keeps llama.cpp from reading this file."""
+    notice = (
+        f"Recent builds of llama.cpp apply {_SYSTEM_SETTINGS}, where a setting such as a cache type changes replies "
+        "and speed. Remove it for figures that hold on other machines."
+    )
+    if os.access(_SYSTEM_SETTINGS, os.R_OK) and notice not in context.notices:
+        context.notices.append(notice)
 
 
 def _threads() -> list[str]:

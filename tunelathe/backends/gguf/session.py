@@ -15,6 +15,16 @@ from tunelathe.process import Program
 _LIKELIEST = 512
 # The server parses even a plain completion as a chat message, and fails the request if that is not valid UTF-8.
 _PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
+# The samplers that can pass over the likeliest token, turned off. A config.ini may have set other defaults.
+_NEUTRAL_SAMPLERS = {
+    "repeat_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "dry_multiplier": 0,
+    "xtc_probability": 0,
+    "typical_p": 1,
+    "mirostat": 0,
+}
 _SAMPLING_OPTIONS = """
     adaptive_decay adaptive_target cache_prompt dry_allowed_length dry_base dry_multiplier dry_penalty_last_n
     dry_sequence_breakers dynatemp_exponent dynatemp_range frequency_penalty grammar ignore_eos json_schema
@@ -30,7 +40,7 @@ _ROUTE_OPTIONS = """
 
 
 class LlamaSession(ServerSession):
-    fields = {"chat_parser": _PARSE_NOTHING}
+    fields = {"chat_parser": _PARSE_NOTHING} | _NEUTRAL_SAMPLERS
     timing_fields = {"cache_prompt": False}
     sampling_options = frozenset(_SAMPLING_OPTIONS.split())
     route_options = frozenset(_ROUTE_OPTIONS.split())

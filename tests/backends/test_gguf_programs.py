@@ -1,0 +1,69 @@
+"""What llama.cpp's programs are started with, and what they must not pick up from the machine."""
+
+import pytest
+
+from tests.support import needs
+from tests.support.engines import Workbench, cases_for, save_merged
+from tunelathe.backends.gguf import programs
+from tunelathe.errors import InputError
+from tunelathe.inference.session import Capacity
+from tunelathe.recipe.engines import Gguf
+from tunelathe.site.machine import Machine, Tools
+
+# Recent builds read both files of settings. Here each holds options of the command line.
+READS_SETTINGS = """#!/bin/sh
+exec {program} $(cat {system} "${{XDG_CONFIG_HOME:-$HOME/.config}}/llama.cpp/config.ini" 2>/dev/null) "$@"
+"""
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    system = tmp_path / "system.ini"
+    monkeypatch.setattr(programs, "_SYSTEM_SETTINGS", system)
+    (tmp_path / "tools").mkdir()
+    for name in ("llama-server", "llama-imatrix", "llama-quantize"):
+        (tmp_path / "tools" / name).write_text(READS_SETTINGS.format(program=needs.program(name), system=system))
+        (tmp_path / "tools" / name).chmod(0o755)
+    machine = Machine(tools=Tools(llama_cpp=str(tmp_path / "tools")))
+    return lambda quantization: Workbench(
+        Gguf(quantization=quantization), save_merged(tmp_path / "model"), tmp_path, machine
+    )
+
+
+def replies(bench):
+    with bench.session(Capacity()) as session:
+        return [session._reply(case.prompt_ids, 16) for case in cases_for(bench.model)]
+
+
+def test_no_program_reads_the_users_settings(bench, tmp_path, monkeypatch):
+    (tmp_path / "config" / "llama.cpp").mkdir(parents=True)
+    (tmp_path / "config" / "llama.cpp" / "config.ini").write_text("--no-such-option")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    engine = bench("q6_k")
+
+    engine.build()
+
+    assert replies(engine)
+    assert engine.notices == []
+
+
+def test_the_systems_penalties_change_no_reply_and_its_file_is_named(bench, tmp_path):
+    engine = bench("f16")
+    engine.build()
+    plain = replies(engine)
+
+    (tmp_path / "system.ini").write_text("--presence-penalty -50 --frequency-penalty -50 --repeat-penalty 0.1")
+
+    assert replies(engine) == plain
+    assert [str(tmp_path / "system.ini") in notice for notice in engine.notices] == [True]
+
+
+def test_the_server_is_asked_for_no_more_slots_than_it_starts_with(bench):
+    engine = bench("f16")
+    engine.build()
+
+    with engine.session(Capacity(256, 8)) as session:
+        assert session.slots == engine.backend.most_at_once
+    refusal = pytest.raises(InputError, match=r"at most 256 replies at once\. Lower --slots")
+    with refusal, engine.session(Capacity(257, 8, "served")):
+        pass
