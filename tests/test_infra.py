@@ -1,18 +1,22 @@
 """infra/ as far as it can be checked with no Docker engine and no cluster."""
 
 import asyncio
+import inspect
 import json
 import os
 import subprocess
 import uuid
 
 import pytest
+import yaml
 
 from tests.support import needs
 from tests.support.kubernetes.images import image
 from tunelathe.errors import InputError
 from tunelathe.flows.client import connect
 from tunelathe.flows.service.pools import job_template
+from tunelathe.serve.connections import _DRAIN_SECONDS
+from tunelathe.serve.request_log import _LAST_FLUSH_SECONDS
 from tunelathe.site.model import Pool, load_site
 
 INFRA = needs.ROOT / "infra"
@@ -31,6 +35,16 @@ def job(site, name, worker):
     return configuration
 
 
+@pytest.fixture
+def pods(prefect):
+    """The pod of each pool of the Kubernetes site."""
+    from prefect_kubernetes.worker import KubernetesWorker
+
+    with connect():
+        jobs = {name: job("kubernetes.yaml", name, KubernetesWorker) for name in ("general", "training", "h100s")}
+    return {name: each.job_manifest["spec"]["template"]["spec"] for name, each in jobs.items()}
+
+
 @pytest.mark.parametrize("path", sorted((INFRA / "sites").iterdir()), ids=lambda path: path.name)
 def test_every_site_loads_and_has_a_parent_pool(path):
     site = load_site(path)
@@ -38,13 +52,7 @@ def test_every_site_loads_and_has_a_parent_pool(path):
     assert all(job_template(name, pool)["job_configuration"] for name, pool in site.pools.items())
 
 
-def test_kubernetes_jobs_ask_for_their_gpus_and_nodes(prefect):
-    from prefect_kubernetes.worker import KubernetesWorker
-
-    with connect():
-        jobs = {name: job("kubernetes.yaml", name, KubernetesWorker) for name in ("general", "h100s")}
-    pods = {name: each.job_manifest["spec"]["template"]["spec"] for name, each in jobs.items()}
-
+def test_kubernetes_jobs_ask_for_their_gpus_and_nodes(pods):
     (container,) = pods["h100s"]["containers"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
     assert {"name": "TUNELATHE_STORE", "value": "s3://corp-ml/tunelathe"} in container["env"]
@@ -53,6 +61,42 @@ def test_kubernetes_jobs_ask_for_their_gpus_and_nodes(prefect):
     assert {"name": "cache", "emptyDir": {}} in pods["h100s"]["volumes"]
     assert "nodeSelector" not in pods["general"]
     assert "{{" not in json.dumps(pods)
+
+
+def test_training_needs_no_label_that_the_device_plugin_does_not_set(pods):
+    assert pods["training"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    assert "nodeSelector" not in pods["training"]
+
+
+def test_all_pods_run_one_named_version_and_leave_pulling_to_kubernetes(pods):
+    containers = [pod["containers"][0] for pod in pods.values()]
+    (served,) = yaml.safe_load((INFRA / "kubernetes" / "kustomization.yaml").read_text())["images"]
+
+    assert not any("imagePullPolicy" in container for container in containers)
+    assert {container["image"].rpartition(":")[2] for container in containers} == {served["newTag"]} != {"latest"}
+
+
+def test_a_job_has_all_the_time_that_prefect_gives_it_to_stop(pods):
+    from prefect.runner._process_manager import ProcessManager
+
+    prefects = inspect.signature(ProcessManager.kill).parameters["grace_seconds"].default
+    assert prefects == 30  # as docs/cluster.md says
+    assert all(pod["terminationGracePeriodSeconds"] > prefects for pod in pods.values())
+
+
+def test_serve_has_time_to_drain_and_write_its_log():
+    deployment = next(yaml.safe_load_all((INFRA / "kubernetes" / "serve.yaml").read_text()))
+    seconds = deployment["spec"]["template"]["spec"].get("terminationGracePeriodSeconds", 30)
+    assert seconds > _DRAIN_SECONDS + _LAST_FLUSH_SECONDS
+
+
+@pytest.mark.parametrize(("name", "libraries"), [("training", []), ("tensorrt-llm", ["/usr/local/cuda/lib64"])])
+def test_the_gpu_images_find_a_driver_that_is_only_mounted(name, libraries):
+    variables = image(f"tunelathe-{name}", PATH="/usr/bin", LD_LIBRARY_PATH=":".join(libraries)).environment
+
+    assert variables["PATH"] == "/usr/bin:/usr/local/nvidia/bin"
+    assert variables["LD_LIBRARY_PATH"].split(":") == [*libraries, "/usr/local/nvidia/lib64"]
+    assert variables["TUNELATHE_HOME"] == "/var/lib/tunelathe"
 
 
 def test_docker_containers_get_gpus_and_their_credentials(prefect):

@@ -18,3 +18,5 @@ RUN useradd --create-home --uid 10001 worker && install --directory --owner work
 USER 10001
 WORKDIR /srv/empty
 ENV TUNELATHE_HOME=/var/lib/tunelathe HF_HOME=/var/lib/tunelathe/huggingface DO_NOT_TRACK=1 TRTLLM_NO_USAGE_STATS=1
+# GKE only mounts the driver in these two folders, and tells neither the shell nor the linker.
+ENV PATH=${PATH}:/usr/local/nvidia/bin LD_LIBRARY_PATH=${LD_LIBRARY_PATH}:/usr/local/nvidia/lib64

@@ -15,3 +15,5 @@ USER 10001
 WORKDIR /srv/empty
 ENV TUNELATHE_HOME=/var/lib/tunelathe HF_HOME=/var/lib/tunelathe/huggingface DO_NOT_TRACK=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE only mounts the driver in these two folders, and tells neither the shell nor the linker.
+ENV PATH=${PATH}:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64

@@ -6,7 +6,7 @@ namespace: tunelathe
 resources: [namespace.yaml, prefect.yaml, workers.yaml, serve.yaml]
 
 images:
-  - {name: tunelathe-worker, newName: tunelathe-worker, newTag: latest}  # as it is called in your registry
+  - {name: tunelathe-worker, newName: tunelathe-worker, newTag: 0.2.0}  # as it is called in your registry
 
 configMapGenerator:
   - name: workers

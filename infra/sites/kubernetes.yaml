@@ -1,11 +1,11 @@
 # One Job for each run, on the cluster that infra/kubernetes sets up, which has a worker for each of these pools.
-# Push the images of infra/docker to your registry, and name them here.
+# Push the images of infra/docker to your registry, and name them here. Give each build a new tag.
 store: s3://corp-ml/tunelathe
 pools:
   general:
     type: kubernetes
     template: ../templates/kubernetes.json
-    job: {namespace: tunelathe, image: "tunelathe-worker:latest", cpu: "4", memory: 32Gi, disk: 200Gi, restarts: 3}
+    job: {namespace: tunelathe, image: "tunelathe-worker:0.2.0", cpu: "4", memory: 32Gi, disk: 200Gi, restarts: 3}
   training:
     type: kubernetes
     labels: [gpu]
@@ -13,11 +13,10 @@ pools:
     template: ../templates/kubernetes.json
     job:
       namespace: tunelathe
-      image: "tunelathe-training:latest"
+      image: "tunelathe-training:0.2.0"
       gpus: 1
       memory: 64Gi
       disk: 200Gi
-      node_selector: {nvidia.com/gpu.present: "true"}
       tolerations: &gpu-nodes [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   h100s:
     type: kubernetes
@@ -30,10 +29,11 @@ pools:
     template: ../templates/kubernetes.json
     job:
       namespace: tunelathe
-      image: "tunelathe-tensorrt-llm:latest"
+      image: "tunelathe-tensorrt-llm:0.2.0"
       gpus: 1
       memory: 128Gi
       disk: 200Gi
+      # A label of GPU Feature Discovery. docs/cluster.md has those of GKE and Karpenter.
       node_selector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
       tolerations: *gpu-nodes
 allow:

@@ -32,7 +32,7 @@ def installation(folder, model):
                 kubelet.add_node("main")
                 for name in GPU_NODES:
                     taint = {"key": "nvidia.com/gpu", "effect": "NoSchedule"}
-                    kubelet.add_node(name, {"nvidia.com/gpu.present": "true"}, [taint], **{"nvidia.com/gpu": "1"})
+                    kubelet.add_node(name, taints=[taint], **{"nvidia.com/gpu": "1"})  # the device plugin sets no label
                 yield Installation(folder, s3, kubelet, model)
 
 

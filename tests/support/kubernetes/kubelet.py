@@ -153,9 +153,8 @@ class Pod:
             data = self._plane.get(f"{NAMESPACE}/{kind}/{name}")["data"]
             return {key: base64.b64decode(value).decode() for key, value in data.items()} if kind == "secrets" else data
 
-        found = {name: os.environ[name] for name in ("PATH", "AWS_EC2_METADATA_DISABLED", "OMP_NUM_THREADS")}
-        found["PATH"] = f"{Path(sys.executable).parent}:{found['PATH']}"
-        found |= {"HOME": "/tmp", "PYTHONPATH": str(needs.ROOT), "LANG": "C.UTF-8"} | built.environment
+        found = {name: os.environ[name] for name in ("AWS_EC2_METADATA_DISABLED", "OMP_NUM_THREADS")}
+        found |= {"PATH": _path(), "HOME": "/tmp", "PYTHONPATH": str(needs.ROOT), "LANG": "C.UTF-8"} | built.environment
         found |= {"KUBERNETES_SERVICE_HOST": self._plane.address, "KUBERNETES_SERVICE_PORT": str(PORT)}
         for source in container.get("envFrom", ()):
             ((kind, reference),) = source.items()
@@ -167,7 +166,8 @@ class Pod:
         return found
 
     def _start(self, container):
-        built, security = image(container["image"]), self._spec["securityContext"]
+        built = image(container["image"], PATH=_path())
+        security = self._spec["securityContext"]
         environment, user = self._environment(container, built), security.get("runAsUser", built.user)
         assert user or not security.get("runAsNonRoot")
         programs = Path(needs.program("postgres")).parents[1]
@@ -194,6 +194,10 @@ class Pod:
                 print(line, file=file)
 
         return Program(command, env=environment, on_line=log, grace_seconds=0)
+
+
+def _path():
+    return f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
 def _expanded(text, variables):
