@@ -65,7 +65,9 @@ def test_an_undecided_verdict_has_its_own_headline_and_mark(made, capsys):
 
     texts = views(store, undecided, capsys)
 
-    headline = "Undecided: the rows are too few to tell whether model is good enough, so nothing was promoted."
+    headline = (
+        "Undecided: the rows are too few to tell whether the tuned model is good enough, so nothing was promoted."
+    )
     assert [name for name, text in texts.items() if headline not in text] == []
     assert "? Too few." in texts["terminal"] and "Undecided</b> Too few." in texts["report"]
     assert "Undecided: Too few." in texts["message"] and "Undecided: Too few." in texts["page"]

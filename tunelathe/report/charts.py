@@ -1,14 +1,19 @@
-"""Turns figures into places on a chart. The page draws them."""
+"""Turns figures into places on a chart. The page draws them.
+
+Places across are percentages and heights are pixels, so a chart fits any width and its text keeps its size.
+"""
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunelathe.pipeline.figures import ModelResult, Training
 
-LEFT, RIGHT, TOP, BOTTOM = 52, 540, 14, 216
+LEFT, RIGHT = 0, 100
+TOP, BOTTOM = 14, 216
 _MOST_POINTS = 400
-_LABEL_HEIGHT, _LABEL_WIDTH = 14, 110
+_LABEL_HEIGHT = 14
+_LETTER_WIDTH = 2.6  # as a percentage of a chart on a phone
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Axis:
 
     def at(self, value: float) -> float:
         share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
-        return round(self.start + share * (self.end - self.start), 1)
+        return round(self.start + share * (self.end - self.start), 2)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,19 @@ class Point:
     """The ends of its interval."""
     label: float
     """The height of its name."""
+
+    @property
+    def is_named_on_left(self) -> bool:
+        return self.x > RIGHT / 2
+
+    @property
+    def label_span(self) -> tuple[float, float]:
+        width = (len(self.name) + 1) * _LETTER_WIDTH
+        return (self.x - width, self.x) if self.is_named_on_left else (self.x, self.x + width)
+
+    def covers_label_of(self, other: "Point") -> bool:
+        starts, ends = zip(self.label_span, other.label_span, strict=True)
+        return max(starts) < min(ends) and abs(self.label - other.label) < _LABEL_HEIGHT
 
 
 @dataclass(frozen=True)
@@ -54,7 +72,7 @@ class Scatter:
 class Curve:
     x: Axis
     y: Axis
-    line: str
+    line: list[tuple[float, float]]
     held_out: list[tuple[float, float]]
 
 
@@ -74,7 +92,7 @@ def loss_curve(training: Training) -> Curve | None:
     held_out = [(point.step, point.loss) for point in training.evaluations]
     x = Axis.covering(0, len(losses), LEFT, RIGHT, 1)
     y = Axis.covering(0, max(loss for _, loss in line + held_out), BOTTOM, TOP)
-    drawn = " ".join(f"{x.at(step)},{y.at(loss)}" for step, loss in line)
+    drawn = [(x.at(step), y.at(loss)) for step, loss in line]
     return Curve(x, y, drawn, [(x.at(step), y.at(loss)) for step, loss in held_out])
 
 
@@ -87,9 +105,9 @@ def _scatter(models: list[ModelResult], metric: str) -> Scatter:
     y = Axis.covering(max(0, min(map(min, spans)) - 2), min(100, max(map(max, spans)) + 2), BOTTOM, TOP)
     points: list[Point] = []
     for model, rate, score, span in zip(models, rates, scores, spans, strict=True):
-        left = x.at(rate)
         label = y.at(score) + (16 if y.at(score) < BOTTOM - 40 else -6)
-        while any(abs(each.x - left) < _LABEL_WIDTH and abs(each.label - label) < _LABEL_HEIGHT for each in points):
-            label += _LABEL_HEIGHT
-        points.append(Point(model.name, left, y.at(score), list(map(y.at, span)), label))
+        point = Point(model.name, x.at(rate), y.at(score), list(map(y.at, span)), label)
+        while any(map(point.covers_label_of, points)):
+            point = replace(point, label=point.label + _LABEL_HEIGHT)
+        points.append(point)
     return Scatter(x, y, points, models[0].hardware)

@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
 import jinja2
+from markupsafe import Markup
 
 from tunelathe.errors import DamagedStoreError
 from tunelathe.escapes import visible
 from tunelathe.metrics.prediction import Prediction
 from tunelathe.pipeline.records import RunRecord, made_by, predictions_of
-from tunelathe.pipeline.result import RunResult
+from tunelathe.pipeline.result import MERGED, RunResult
 from tunelathe.pipeline.verdict import FindingFigures
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.registry.learned import learned_rows, stored_cases
@@ -21,7 +23,7 @@ from tunelathe.registry.row_changes import row_changes
 from tunelathe.report import charts, table
 from tunelathe.report.data import DataReport
 from tunelathe.report.differences import differing_parts, shortened
-from tunelathe.report.explanation import Explanation, data_sentence, where
+from tunelathe.report.explanation import Explanation, counted, data_sentence, where
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
 from tunelathe.work.step import BASE, DATA_REPORT, EVAL_ROWS, TOKENIZE, TUNED, StepId
@@ -31,6 +33,7 @@ _LARGEST_MATRIX = 40
 _MOST_LABELS = 200
 _MOST_WRONG_ROWS = 2000
 _WIDEST_PART = 600
+_WORD_PART = re.compile(r"(?<=[_/])(?=\w)|(?<=[a-z])(?=[A-Z])")
 _FULL_MARKS = 1 - 1e-9
 
 
@@ -87,7 +90,7 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         most_labels=_MOST_LABELS,
         mistakes=mistakes,
         history=history,
-        facts=facts,
+        facts=facts + _started_by(record),
         asked=asked,
     )
     return visible(page).encode()
@@ -102,11 +105,24 @@ def _template(result: RunResult) -> jinja2.Template:
         "model_heading": functools.partial(table.model_heading, result),
         "mark": table.finding_mark,
         "where": where,
+        "counted": counted,
+        "breakable": _breakable,
+        "as_in_tables": lambda title: TUNED.name if title == MERGED else title,
         "shortened": shortened,
         "data_sentence": data_sentence,
         "differing_parts": functools.partial(differing_parts, width=_WIDEST_PART),
     }
     return environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
+
+
+def _breakable(name: str) -> Markup:
+    """A name such as card_not_working, escaped, which a narrow column may break between its words."""
+    return Markup("<wbr>").join(_WORD_PART.split(name))
+
+
+def _started_by(record: RunRecord) -> list[tuple[str, str]]:
+    """What tells this run from others of its recipe."""
+    return [("Prefect run", f"{record.flow_run_name} ({record.flow_run})")] if record.flow_run_name else []
 
 
 def _history(store: Store, record: RunRecord) -> list[Version]:

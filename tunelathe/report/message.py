@@ -41,7 +41,7 @@ def verdict_message(result: RunResult, report: str | None) -> Message | None:
     outcome: Outcome = "promoted" if gate.promoted else "refused"
     scored = [model for model in result.models if model.score(gate.metric) is not None]
     scores = ", ".join(f"{model_heading(result, model)} {percent(model.score(gate.metric))}" for model in scored)
-    lines = [f"{result.name}, run {result.run}", verdict(result), f"{gate.metric}: {scores or 'no scores'}."]
+    lines = [f"{result.name}, run {result.run}", verdict(result) or "", f"{gate.metric}: {scores or 'no scores'}."]
     lines += [f"{finding_mark(rule)}: {rule.text}" for rule in gate.rules]
     ending = "\n" + _cut(_as_text(f"Report: {report}"), _LONGEST_REPORT_LINE) if report else ""
     return Message(outcome, subject_of(result.name, outcome), _fitted(lines, LONGEST_BODY - len(ending)) + ending)

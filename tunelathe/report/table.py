@@ -5,7 +5,7 @@ from typing import Literal
 
 from tunelathe.evaluation.baseline import COMMONEST
 from tunelathe.pipeline.figures import ClassFigures, LoadFigures, ModelResult, Percentiles, ScoreChange
-from tunelathe.pipeline.result import RunResult
+from tunelathe.pipeline.result import MERGED, RunResult
 from tunelathe.pipeline.verdict import Finding
 from tunelathe.recipe.benchmark import JUDGE
 
@@ -130,15 +130,16 @@ def verdict(result: RunResult) -> str | None:
     gate, name = result.gate, result.name
     if gate is None:
         return None
+    judged = "the tuned model" if gate.engine == MERGED else gate.engine
     if gate.outcome == "undecided":
-        return f"Undecided: the rows are too few to tell whether {gate.engine} is good enough, so nothing was promoted."
+        return f"Undecided: the rows are too few to tell whether {judged} is good enough, so nothing was promoted."
     if not gate.passed:
-        return f"Refused: {gate.engine} was not promoted, and the registry is unchanged."
+        return f"Refused: {judged} was not promoted, and the registry is unchanged."
     if gate.promoted:
-        return f"Promoted: {gate.engine} is version {gate.version} of {name}, and now {name}@{gate.alias}."
+        return f"Promoted: {judged} is version {gate.version} of {name}, and now {name}@{gate.alias}."
     if gate.alias:
-        return f"Passed: {gate.engine} is already {name}@{gate.alias}, as version {gate.version}."
-    return f"Passed: {gate.engine} meets every rule. The recipe promotes nothing."
+        return f"Passed: {judged} is already {name}@{gate.alias}, as version {gate.version}."
+    return f"Passed: {judged} meets every rule. The recipe promotes nothing."
 
 
 def finding_mark(finding: Finding) -> Literal["Passed", "Undecided", "Failed"]:
