@@ -81,3 +81,15 @@ def test_the_whole_check_passes(tmp_path):
     found = GpuCheck(tmp_path, print).run()
     print(found)
     assert found["faults"] == []
+
+
+def test_flex_attention_trains_heads_that_are_256_wide():
+    model = random_model("gemma2", **WIDE | {"head_dim": 256}).to(torch.bfloat16)
+    add_adapter(model, Lora())
+    scorer, notices = Scorer(model.eval(), torch.device("cuda")).cuda(), []
+
+    scorer.choose_layout(ROWS[0], notices)
+    _, gradient = loss_and_gradient(scorer, -scorer(ROWS).mean())
+
+    assert (scorer.layout, notices) == (FlexLayout, [])
+    assert gradient.isfinite().all()

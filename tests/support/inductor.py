@@ -1,4 +1,4 @@
-"""Compiles our attention for an H100 that is not there: Dynamo, AOTAutograd, and Inductor's lowering to kernels.
+"""Compiles our attention for a GPU that is not there: Dynamo, AOTAutograd, and Inductor's lowering to kernels.
 
 Tensors on the meta device are traced, and then called CUDA's. It stops before Triton, so it shows that each kernel can
 be chosen and filled in with our mask and soft cap, and not what that kernel computes.
@@ -24,13 +24,30 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tunelathe.train.kernels import attention
 
 CUDA = torch.device("cuda", 0)
-H100 = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=232448)
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+"""The most shared memory that one block of a kernel may take, by compute capability."""
+
+
+def card(sm):
+    """What torch would say of a GPU of this compute capability."""
+    return types.SimpleNamespace(
+        major=sm // 10, minor=sm % 10, multi_processor_count=132, shared_memory_per_block_optin=SHARED_BYTES[sm]
+    )
 
 
 @contextlib.contextmanager
-def compiler():
-    """Yields what has been compiled: Dynamo's `graphs`, and the names of the `kernels` that Inductor chose."""
-    made = types.SimpleNamespace(graphs=[], kernels=[])
+def compiler(sm=90, decorator=lambda kernel: ""):
+    """Yields what has been compiled: Dynamo's `graphs`, and the names and `sources` of Inductor's `kernels`.
+
+    `decorator` gives the line above each kernel's function, since Inductor's own needs Triton and a driver.
+    """
+    gpu = card(sm)
+    made = types.SimpleNamespace(graphs=[], kernels=[], sources=[])
+
+    def load(source, *_, **__):
+        ast.parse(source)
+        made.sources.append(source)
+        return types.SimpleNamespace(__file__="kernel.py", key=str(hash(source)))
 
     def choose(name, choices, *_, **__):
         if not choices:
@@ -53,11 +70,11 @@ def compiler():
     patches = {
         "torch.compile": functools.partial(torch.compile, backend=backend),
         "torch.nn.attention.flex_attention._validate_device": lambda *_: None,
-        "torch.cuda.get_device_capability": lambda *_: (H100.major, H100.minor),
-        "torch.cuda.get_device_properties": lambda *_: H100,
-        "torch._dynamo.device_interface.CudaInterface.get_device_properties": lambda *_: H100,
-        "torch._inductor.select_algorithm.TritonTemplateKernel.jit_lines": lambda _: "",
-        "torch._inductor.select_algorithm.PyCodeCache": types.SimpleNamespace(load=_parsed),
+        "torch.cuda.get_device_capability": lambda *_: (gpu.major, gpu.minor),
+        "torch.cuda.get_device_properties": lambda *_: gpu,
+        "torch._dynamo.device_interface.CudaInterface.get_device_properties": lambda *_: gpu,
+        "torch._inductor.select_algorithm.TritonTemplateKernel.jit_lines": decorator,
+        "torch._inductor.select_algorithm.PyCodeCache": types.SimpleNamespace(load=load),
         "torch._inductor.kernel.flex.flex_attention.autotune_select_algorithm": choose,
         "torch._inductor.kernel.flex.flex_decoding.autotune_select_algorithm": choose,
     }
@@ -68,11 +85,6 @@ def compiler():
             forget()
             stack.callback(forget)
         yield made
-
-
-def _parsed(code, *_, **__):
-    ast.parse(code)
-    return types.SimpleNamespace(__file__="kernel.py", key=str(hash(code)))
 
 
 def _shapes_only(graph):

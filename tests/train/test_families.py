@@ -81,6 +81,19 @@ def test_flex_attentions_mask_is_the_same_tree(name):
     assert relative_error(scorer(ROWS), expected) < 1e-5
 
 
+@pytest.mark.parametrize(("trains", "layout"), [(True, BlockLayout), (False, FlexLayout)])
+def test_a_layout_with_no_backward_pass_only_scores(trains, layout, monkeypatch):
+    """A CPU has Flex's forward pass alone, as does a card that its backward kernel does not fit."""
+    monkeypatch.setattr("tunelathe.train.scorer.layouts_for", lambda _: (FlexLayout, BlockLayout))
+    scorer, notices = scorer_for("gemma2"), []
+
+    scorer.choose_layout(ROWS[0], notices, trains=trains)
+
+    assert scorer.layout is layout
+    assert ["without FlexAttention" in notice for notice in notices] == [True] * trains
+    assert all(weight.grad is None for weight in scorer.parameters())
+
+
 def test_a_window_that_attention_is_not_told_of_forces_the_fallback():
     scorer = scorer_for("llama")
     scorer.model.config.sliding_window = 100

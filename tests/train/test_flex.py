@@ -1,5 +1,6 @@
-"""What a CPU can show of FlexAttention: its block mask, how often it compiles, and Inductor's lowering for an H100."""
+"""What a CPU can show of FlexAttention: its block mask, how often it compiles, and Inductor's lowering to kernels."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -8,42 +9,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.inductor import compiler
+from tests.support.heads import HEADS, attend, states_for, tree_of
+from tests.support.inductor import card, compiler
 from tests.support.training import noise, row
-from tunelathe.train.kernels.attention import FlexLayout, block_mask
+from tunelathe.train.kernels.attention import FlexLayout, block_mask, kernel_options
 from tunelathe.train.tree import build_tree
-
-HEADS = {  # for queries, for keys, their width, the window and the soft cap
-    "Llama 3 8B": (32, 8, 128, None, None),
-    "Llama 3 70B": (64, 8, 128, None, None),
-    "Qwen3 1.7B": (16, 8, 128, None, None),
-    "Qwen3 14B": (40, 8, 128, None, None),
-    "Mistral 7B": (32, 8, 128, 4096, None),
-    "Gemma 2 9B": (16, 8, 256, 4096, 50.0),
-    "Gemma 3 1B": (4, 1, 256, 512, None),
-    "Gemma 3 27B": (32, 16, 128, 1024, None),
-}
-
-
-def tree_of(seed, rows, shared, longest):
-    lengths = np.random.default_rng(seed).integers(3, longest, rows).tolist()
-    return build_tree([row(noise(n % 2, shared) + noise(seed + n + 2, length)) for n, length in enumerate(lengths)])
-
-
-def attend(tree, name, *, trains=True, frozen_keys=False, window=...):
-    """One layer's attention on the meta device, with its tensors laid out as transformers lays them out."""
-    queries, keys, width, usual_window, cap = HEADS[name]
-    layout = FlexLayout(tree)
-    states = [
-        torch.empty(1, len(layout.tree), heads, width, device="meta", dtype=torch.bfloat16).transpose(1, 2)
-        for heads in (queries, keys, keys)
-    ]
-    for state in states[:: 1 + frozen_keys]:
-        state.requires_grad_(trains)
-    with torch.set_grad_enabled(trains):
-        output = layout.attend(*states, width**-0.5, usual_window if window is ... else window, cap)
-    assert output.shape == (1, len(layout.tree), queries, width)
-    return output
 
 
 @pytest.mark.slow
@@ -56,11 +26,44 @@ def test_inductor_has_a_kernel_for_each_pass(name, trees):
     assert made.kernels == ["flex_attention", "flex_attention", "flex_attention_backward"]
 
 
+def test_wide_heads_get_small_backward_tiles_on_an_l4():
+    with compiler(89) as made:
+        attend(tree_of(0, 3, 20, 20), "Gemma 3 1B").sum().backward()
+    tiles = dict(re.findall(r"BLOCK_([MN][12]) : tl.constexpr = (\d+)", made.sources[-1]))
+    assert tiles == {"M1": "32", "N1": "32", "M2": "32", "N2": "32"}
+
+
+@pytest.mark.slow
+def test_trying_the_backward_pass_compiles_nothing_that_training_would_not():
+    layout = FlexLayout(tree_of(0, 3, 20, 20))
+    with compiler(89) as made:
+        layout.try_backward(*states_for(layout, "Gemma 3 1B"), 256**-0.5, 512, None)
+        attend(tree_of(1, 40, 300, 700), "Gemma 3 1B").sum().backward()
+    assert made.kernels == ["flex_attention", "flex_attention_backward"]
+
+
+@pytest.mark.parametrize(
+    ("sm", "width", "dtype", "are_ours"),
+    [
+        *((sm, 256, torch.bfloat16, True) for sm in (86, 89, 120)),
+        *((sm, 256, torch.bfloat16, False) for sm in (80, 90, 100)),
+        (89, 128, torch.bfloat16, False),
+        (89, 192, torch.bfloat16, True),
+        (89, 512, torch.bfloat16, False),
+        (89, 256, torch.float32, False),
+    ],
+)
+def test_inductor_keeps_its_own_tiles_where_they_fit(sm, width, dtype, are_ours, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card(sm))
+    assert bool(kernel_options(torch.empty(1, 1, 256, width, dtype=dtype, device="meta"))) == are_ours
+
+
 @pytest.mark.slow
 @pytest.mark.long
-def test_500_varied_batches_compile_three_times():
+@pytest.mark.parametrize("sm", [89, 90])
+def test_500_varied_batches_compile_three_times(sm):
     random = np.random.default_rng(0)
-    with compiler() as made:
+    with compiler(sm) as made:
         for seed in range(500):
             tree = tree_of(
                 seed, random.choice([1, 2, 8, 30]), random.choice([0, 100, 900]), random.choice([4, 99, 600])

@@ -44,7 +44,7 @@ def score_sequences(
     model = load(inputs["weights"])
     use_for_inference(model)
     scorer = Scorer(model, device, cast(torch.nn.Linear, model.score) if has_head else None)
-    scorer.choose_layout(rows.examples([0])[0][0], [])
+    scorer.choose_layout(rows.examples([0])[0][0], [], trains=False)
     shared = shared_tokens(rows.examples(in_batches(len(rows), _EXAMPLES_AT_ONCE)[0]))
     passes = Passes(
         scorer, scorer, Train(objective=objective), World(device), memory.choose_budget(scorer, 0, 1, shared)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from tunelathe.data.tokens import Sequence
 from tunelathe.models.architecture import blocks_of
-from tunelathe.train.kernels.attention import IMPLEMENTATION, BlockLayout, FlexLayout, Layout
+from tunelathe.train.kernels.attention import IMPLEMENTATION, FlexLayout, Layout, layouts_for
 from tunelathe.train.kernels.fused import fuse, trim_last_block, unfuse
 from tunelathe.train.kernels.head import pick, target_log_probs
 from tunelathe.train.tree import build_tree
@@ -37,6 +37,7 @@ class Scorer(torch.nn.Module):
         self.recomputes = False
         self.computed_tokens = 0
         self._windows_seen: set[int | None] = set()
+        self._tries_backward = False
 
     @property
     def blocks(self) -> list[torch.nn.Module]:
@@ -54,8 +55,11 @@ class Scorer(torch.nn.Module):
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     @torch.no_grad()
-    def choose_layout(self, sample: Sequence, notices: list[str]) -> None:
-        """Take the fastest layout that gives the model's own numbers, on rows that branch and rows that do not."""
+    def choose_layout(self, sample: Sequence, notices: list[str], *, trains: bool = True) -> None:
+        """Take the fastest layout that gives the model's own numbers, on rows that branch and rows that do not.
+
+        One that `trains` must have a backward pass too, whose kernel may not fit a card that the forward one fits.
+        """
         ids = sample.input_ids[:_PROBE_TOKENS]
         half = ids[: len(ids) // 2]
         rows = [ids, half + half[::-1] + ids[:1], ids[::-1]]
@@ -66,7 +70,8 @@ class Scorer(torch.nn.Module):
         is_exact = self.model.dtype == torch.float32 and not self.autocast
         limit = _FLOAT32_LIMIT + (0 if is_exact else _TIMES_THE_NOISE * self._rounding_noise(probe, expected))
         fuse(self.model)
-        for layout in (FlexLayout, BlockLayout) if self.device.type == "cuda" else (BlockLayout,):
+        self._tries_backward = trains
+        for layout in layouts_for(self.device):
             self.layout = layout
             if not (fault := self._fault(probe, expected, limit)):
                 break
@@ -78,6 +83,7 @@ class Scorer(torch.nn.Module):
             self.layout = None
             unfuse(self.model)
             self.model.set_attn_implementation(original)
+        self._tries_backward = False
         if self.layout and self.device.type == "cpu":
             trim_last_block(self.blocks[-1])
         self.computed_tokens = 0
@@ -114,6 +120,7 @@ class Scorer(torch.nn.Module):
 
     def _tree(self, sequences: list[Sequence], layout_type: type[Layout]) -> Tensor:
         layout = layout_type(build_tree(sequences))
+        layout.tries_backward = self._tries_backward
         tree = layout.tree
         arrays = (tree.tokens, tree.depth, tree.target_node, tree.target_token)
         tokens, depth, nodes, targets = (torch.from_numpy(array).to(self.device) for array in arrays)

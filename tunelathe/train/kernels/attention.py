@@ -27,6 +27,9 @@ IMPLEMENTATION = "tunelathe_tree"
 _SMALLEST_BLOCK = 48
 _TILE = 128
 _MOST_COMPILES = 64
+_WIDE_BACKWARD_BYTES = 114_688
+"""The shared memory that Inductor's own backward tiles take for 16-bit heads that are 129 to 256 wide."""
+_SMALL_BACKWARD_TILES = {f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")}
 
 
 class Layout(abc.ABC):
@@ -36,12 +39,23 @@ class Layout(abc.ABC):
         self.tree = tree
         self.masks: dict[tuple[int | None, torch.device], Any] = {}
         """By the window and the device of the layers that have asked for them."""
+        self.tries_backward = False
+        """Whether each layer also runs its attention's backward pass, only to see that it can."""
 
     @abc.abstractmethod
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
         """Attend over [1, heads, nodes, width], and give [1, nodes, heads, width]."""
+
+    @torch.enable_grad()
+    def try_backward(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
+    ) -> None:
+        """Raise if there is no backward pass for these states. No weight gets a gradient, so FSDP takes no part."""
+        query, key, value = (states.detach().requires_grad_() for states in (query, key, value))
+        output = self.attend(query, key, value, scale, window, cap)
+        torch.autograd.grad(output, (query, key, value), torch.ones_like(output))
 
 
 class BlockLayout(Layout):
@@ -100,10 +114,26 @@ class FlexLayout(Layout):
     ) -> Tensor:
         if (window, value.device) not in self.masks:
             self.masks[window, value.device] = block_mask(self.tree, window, value.device)
+        mask = self.masks[window, value.device]
         attend: Any = flex_attention if query.is_cpu else compiled_flex_attention
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotating them has widened them
-        output: Any = attend(query, key, value, _soft_cap(cap), self.masks[window, value.device], scale, True)
+        output: Any = attend(query, key, value, _soft_cap(cap), mask, scale, True, kernel_options=kernel_options(value))
         return torch.transpose(output, 1, 2)
+
+
+def layouts_for(device: torch.device) -> tuple[type[Layout], ...]:
+    """The layouts that a device may be able to run, the fastest first."""
+    return (FlexLayout, BlockLayout) if device.type == "cuda" else (BlockLayout,)
+
+
+def kernel_options(value: Tensor) -> dict[str, int] | None:
+    """Smaller tiles for the backward pass, where Inductor's own would not fit the card's shared memory."""
+    # For float32, and for still wider heads, Inductor's tiles are smaller than ours.
+    if value.is_cpu or value.dtype == torch.float32 or not 128 < value.shape[-1] <= 256:
+        return None
+    card = torch.cuda.get_device_properties(value.device)
+    room = getattr(card, "shared_memory_per_block_optin", math.inf)  # only NVIDIA's cards say
+    return _SMALL_BACKWARD_TILES if room < _WIDE_BACKWARD_BYTES else None
 
 
 def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMask:
@@ -124,7 +154,7 @@ def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMas
     return BlockMask.from_kv_blocks(*listed[:4], BLOCK_SIZE=_TILE, mask_mod=sees)  # type: ignore[misc]
 
 
-def compiled_flex_attention(*arguments: Any) -> Any:
+def compiled_flex_attention(*arguments: Any, **options: Any) -> Any:
     """FlexAttention, compiled with gradients, without, and for a first layer whose inputs do not all have one."""
     with (
         # A soft cap that is a symbol cannot be lowered.
@@ -132,7 +162,7 @@ def compiled_flex_attention(*arguments: Any) -> Any:
         # Sizes that are equal by chance would be taken for always equal, until another compile.
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
-        return _compiled()(*arguments)
+        return _compiled()(*arguments, **options)
 
 
 @functools.cache
@@ -160,6 +190,8 @@ def _tree_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if tree_layout.tries_backward:
+        tree_layout.try_backward(query, key, value, scale, sliding_window, softcap)
     return tree_layout.attend(query, key, value, scale, sliding_window, softcap), None
 
 
