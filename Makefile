@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEMO ?= build/demo
+TRITON_VERSION = 3.7.1
+TRITON = build/triton-$(TRITON_VERSION)
 PYTEST = $(VENV)/bin/pytest --dist=loadgroup --no-loadscope-reorder
 IS_SHALLOW = $(filter true,$(shell git rev-parse --is-shallow-repository))
 LONG_SHARE ?= $(if $(IS_SHALLOW),0x$(shell git rev-parse --short HEAD),$(or $(shell git rev-list --count HEAD),0))
 
-.PHONY: demo test test-slow test-long test-faults test-architectures lint install
+.PHONY: demo test test-slow test-long test-faults test-architectures test-cubins lint install
 
 demo: install
 	@test -f $(DEMO)/recipe.yaml || $(VENV)/bin/tunelathe init $(DEMO) > /dev/null
@@ -27,6 +29,14 @@ test-faults: install
 
 test-architectures: install
 	ARCHITECTURES=all $(VENV)/bin/pytest --quiet --capture=no tests/models/test_architectures.py
+
+test-cubins: install $(TRITON)/installed
+	PYTHONPATH=$(TRITON) TRITON_CACHE_DIR=$(abspath $(TRITON))/cache $(VENV)/bin/python -m tests.train.cubins $(CUBINS)
+
+# The version that goes with torch's in constraints.txt. It stays out of the environment, since torch acts on finding it.
+$(TRITON)/installed: | install
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(TRITON) triton==$(TRITON_VERSION)
+	@touch $@
 
 lint: install
 	$(VENV)/bin/ruff check .
