@@ -162,6 +162,11 @@ FAULTS = {
     "a quantization": (TENSORRT % "quantization: nvfp4", None, "needs compute capability 10.0"),
     "a missing tool": ("engines=[{backend: gguf, quantization: q4_k_m}]", None, "need llama-quantize"),
     "a load": ("benchmark.concurrency=[1,5000]", None, "at most 4,096 requests at once"),
+    "a load on GGUF": (
+        ("engines=[{backend: gguf, labels: [gpu]}]", "benchmark.concurrency=[257]"),
+        None,
+        "gguf-q8_0 takes at most 256 requests at once",
+    ),
     "a timed prompt": ("benchmark.prompt_tokens=510", None, "has a context of 512"),
     "a timed reply": ("benchmark.output_tokens=600", None, "has a context of 512"),
     "a cache": (
@@ -188,11 +193,12 @@ def test_run_refuses_before_any_weights_are_fetched(tmp_path, tiny_model, home, 
     if spoil:
         spoil(model)
     monkeypatch.setenv("PATH", str(tmp_path))
-    engines = [{"backend": "onnx"}] if "benchmark" in (setting or "") else []
+    settings = [setting] if isinstance(setting, str) else setting or []
+    engines = [{"backend": "onnx"}] if any("benchmark" in each for each in settings) else []
     arguments = (
         Project(tmp_path, model, engines=engines).recipe,
         *site(tmp_path),
-        *(("--set", setting) if setting else ()),
+        *(part for each in settings for part in ("--set", each)),
     )
 
     refused = command("run", *arguments)

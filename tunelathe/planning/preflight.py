@@ -46,7 +46,6 @@ if TYPE_CHECKING:
     from tunelathe.train.estimate import Footprint
 _LEAST_CACHE_BYTES = 2  # for each number, as float16
 _FEWEST_OUTPUT_TOKENS = 8
-_MOST_AT_ONCE = 4096
 
 
 def checked_pins(
@@ -277,9 +276,9 @@ def _load_problems(benchmark: Benchmark, placed: PlacedEngine, config: Mapping[s
             f"A timed prompt and its reply would take at least {asked:,} tokens, and {engine.title} has a context of "
             f"{limit:,}. Lower benchmark.prompt_tokens or benchmark.output_tokens."
         )
-    if at_once > _MOST_AT_ONCE:
+    if at_once > engine.most_at_once:
         problems.append(
-            f"{engine.title} takes at most {_MOST_AT_ONCE:,} requests at once, not {at_once:,}. "
+            f"{engine.title} takes at most {engine.most_at_once:,} requests at once, not {at_once:,}. "
             "Lower benchmark.concurrency."
         )
     tokens = min(asked if benchmark.prompt_tokens else max(asked, longest), limit or 2**63)

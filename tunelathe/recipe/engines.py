@@ -1,7 +1,7 @@
 """The recipe's `engines` list: one type of settings for each backend."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, ClassVar, Final, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -20,6 +20,8 @@ TensorRtMode = Literal["none", "w8a16", "w4a16", "w4a16_awq", "w4a8_awq", "w4a16
 
 class EngineSettings(Settings):
     placement = frozenset({"name", "labels"})
+    most_at_once: ClassVar[int] = 4096
+    """The most requests that it can be timed with at once."""
 
     backend: str
     quantization: str
@@ -46,6 +48,8 @@ class Onnx(EngineSettings):
 
 
 class Gguf(EngineSettings):
+    most_at_once = 256  # each takes a slot, and llama-server does not start with more
+
     backend: Literal["gguf"] = "gguf"
     quantization: Annotated[Literal[GgufType, KQuant], _AnyCase] = "q8_0"
     """The K-quants need llama.cpp's programs, and are calibrated on the training rows."""
