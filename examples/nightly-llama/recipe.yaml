@@ -6,7 +6,7 @@ data:
   eval: s3://corp-ml/data/support/held-out.jsonl
 train: {epochs: 2, batch_size: 32}
 engines:
-  - {backend: tensorrt-llm, runtime: pytorch, quantization: fp8, kv_cache: float8, labels: [h100]}
+  - {backend: tensorrt-llm, quantization: fp8, kv_cache: float8, labels: [h100]}
 benchmark:
   metrics: [chrf]
   concurrency: [1, 32]

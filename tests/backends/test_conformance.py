@@ -27,7 +27,10 @@ ENGINES = {
     "onnx": (Onnx(quantization="none"), None),
     "onnx-w8a8": (Onnx(quantization="w8a8"), None),
     "gguf": (Gguf(quantization="f16"), None),
-    "tensorrt-engine": (TensorRtLlm(quantization="fp8", kv_cache="float8", tensor_parallel=2), "1.2.1"),
+    "tensorrt-engine": (
+        TensorRtLlm(runtime="engine", quantization="fp8", kv_cache="float8", tensor_parallel=2),
+        "1.2.1",
+    ),
     "tensorrt-pytorch": (TensorRtLlm(scheduling="static"), "1.3.0"),
 }
 NEW_TOKENS = 6

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.needs import ROOT
 from tests.support.tensorrt import HERE, contract_file
-from tests.support.tensorrt.contract import Violation, check_options, parse
+from tests.support.tensorrt.contract import Violation, check_build, check_options, parse
 from tunelathe.backends.protocol import ModelFacts, backend_of
 from tunelathe.backends.tensorrt_llm import commands
 from tunelathe.backends.tensorrt_llm.gpus import compute_capability, is_model
@@ -28,6 +28,11 @@ SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads":
 def check(settings, version="1.2.1", gpu="H100", **config):
     engine, place = TensorRtLlm(**settings), Place(pool="gpus", machine=Machine(gpu=gpu, tensorrt_llm=version))
     return backend_of(engine).check(engine, ModelFacts(LLAMA | config, 2048), place)
+
+
+def gpu_with(mode):
+    """A GPU for which trtllm-build has a mode, with an int8 KV cache too. None has them all."""
+    return "RTX 5090" if mode == "nvfp4" else "H100"
 
 
 def family(name):
@@ -49,9 +54,19 @@ def family(name):
         ({"quantization": "w4a16_gptq", "kv_cache": "int8"}, {}, "imported"),
         ({"quantization": "fp8"}, {"gpu": "A100"}, "needs compute capability 8.9"),
         ({"quantization": "w4a8_awq"}, {"gpu": "A10G"}, "needs compute capability 8.9"),
-        ({"kv_cache": "float8"}, {"gpu": "A100"}, "needs compute capability 8.9"),
+        ({"runtime": "engine", "kv_cache": "float8"}, {"gpu": "A100"}, "needs compute capability 8.9"),
         ({"quantization": "nvfp4"}, {}, "needs compute capability 10.0"),
         ({"quantization": "w4a16_awq"}, {"gpu": "RTX 5090"}, "no AWQ or GPTQ"),
+        ({"quantization": "w4a16_awq"}, {"gpu": "RTX PRO 6000"}, "no AWQ or GPTQ"),
+        *(
+            ({"quantization": mode}, {"gpu": gpu}, f"no {mode} for the {gpu}. Choose fp8 or nvfp4.")
+            for mode in ("w8a16", "w4a16", "w4a16_gptq", "int8")
+            for gpu in ("B200", "GB300")
+        ),
+        ({"runtime": "engine", "quantization": "w4a16_awq"}, {"gpu": "B200"}, "nvfp4, or `runtime: pytorch`"),
+        ({"runtime": "engine", "quantization": "w4a8_awq"}, {"gpu": "B300"}, "nvfp4, or `runtime: pytorch`"),
+        ({"kv_cache": "int8"}, {"gpu": "B200"}, "no int8 KV cache for the B200"),
+        ({"runtime": "pytorch", "kv_cache": "int8"}, {"gpu": "B200"}, "no int8 KV cache. Choose float8."),
         ({}, {"gpu": "T4"}, "needs compute capability 8.0"),
         ({}, family("BloomForCausalLM"), "cannot run BloomForCausalLM"),
         *(
@@ -86,12 +101,43 @@ def test_every_calibration_that_is_allowed_has_a_flow_in_the_converter(name, mon
     monkeypatch.syspath_prepend(HERE)
     package, allowed = importlib.import_module("package"), 0
     for mode, cache in itertools.product(MODES, KV_CACHES):
-        checked = check({"quantization": mode, "kv_cache": cache}, gpu="B200", **family(f"{name}ForCausalLM"))
+        settings = {"runtime": "engine", "quantization": mode, "kv_cache": cache}
+        checked = check(settings, gpu=gpu_with(mode), **family(f"{name}ForCausalLM"))
         asked = package.QuantConfig(quant_algo=MODES[mode].algorithm, kv_cache_quant_algo=KV_CACHES[cache])
         if asked.calibrated and not checked.problems:
             package.check_quantization(name, asked, 512)
             allowed += 1
     assert allowed >= 12
+
+
+@pytest.mark.parametrize("gpu", ["H100", "B200", "B300"])
+def test_every_engine_that_is_allowed_can_be_built_on_its_gpu(gpu):
+    allowed = set()
+    for mode, cache in itertools.product(MODES, KV_CACHES):
+        if not check({"runtime": "engine", "quantization": mode, "kv_cache": cache}, gpu=gpu).problems:
+            quantization = {"quant_algo": MODES[mode].algorithm, "kv_cache_quant_algo": KV_CACHES[cache]}
+            check_build(quantization, compute_capability(gpu))
+            allowed.add(mode)
+    assert allowed == (set(MODES) - {"nvfp4"} if gpu == "H100" else {"none", "fp8", "nvfp4"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "circumstances", "runtime"),
+    [
+        *(({"quantization": mode}, {}, "pytorch") for mode in ("none", "fp8", "w4a16_awq", "w4a8_awq")),
+        *(({"quantization": mode}, {"gpu": "B200"}, "pytorch") for mode in ("nvfp4", "w4a16_awq")),
+        *(({"quantization": mode}, {}, "engine") for mode in ("w8a16", "w4a16", "w4a16_gptq", "int8")),
+        ({"kv_cache": "float8"}, {}, "pytorch"),
+        ({"kv_cache": "int8"}, {}, "engine"),
+        ({}, family("Gemma3ForCausalLM"), "pytorch"),
+        ({}, family("Gemma2ForCausalLM"), "engine"),
+        ({}, {"version": "1.3.0"}, "pytorch"),
+        ({"runtime": "engine"}, {}, "engine"),
+    ],
+)
+def test_pytorch_is_the_default_wherever_it_has_the_model_and_the_mode(settings, circumstances, runtime):
+    checked = check(settings, **circumstances)
+    assert (checked.engine.runtime, checked.problems) == (runtime, [])
 
 
 def test_the_requirements_name_torchs_build_for_cuda_13():
@@ -100,7 +146,7 @@ def test_the_requirements_name_torchs_build_for_cuda_13():
 
 def test_defaults_follow_the_toolchain_and_the_model():
     old, new = (check({"quantization": "W4A16_AWQ"}, version, **SMOLLM2) for version in ("1.2.1", "1.3.0"))
-    assert (old.engine.runtime, new.engine.runtime) == ("engine", "pytorch")
+    assert (old.engine.runtime, new.engine.runtime) == ("pytorch", "pytorch")
     assert (old.engine.group_size, old.engine.dtype, old.engine.max_seq_len) == (64, "bfloat16", 4096)
     assert (old.problems, old.engine.title) == ([], "tensorrt-llm-w4a16_awq")
     assert old.toolchain.model_dump() == {"version": "1.2.1", "gpu": "H100"}
@@ -111,7 +157,7 @@ def test_defaults_follow_the_toolchain_and_the_model():
 
 def test_limits_and_scheduling_do_not_change_the_checkpoint():
     one, other, wider = (
-        backend_of(TensorRtLlm()).checkpoint_of(check({"quantization": "fp8"} | settings).engine)
+        backend_of(TensorRtLlm()).checkpoint_of(check({"runtime": "engine", "quantization": "fp8"} | settings).engine)
         for settings in ({}, {"max_batch_size": 3, "scheduling": "static", "name": "x"}, {"tensor_parallel": 2})
     )
     assert one == other != wider
@@ -142,6 +188,7 @@ def test_bad_settings_name_their_place(engine, message):
 def test_every_command_line_keeps_the_contract(version, count, tmp_path):
     generation = json.loads(contract_file().read_text())["generations"][version[:3]]
     (tmp_path / "requests.jsonl").touch()
+    options_file = tmp_path / commands.OPTIONS_FILE
     choices = {
         "runtime": ["engine", "pytorch"],
         "quantization": get_args(TensorRtMode),
@@ -151,9 +198,8 @@ def test_every_command_line_keeps_the_contract(version, count, tmp_path):
         "tensor_parallel": [1, 2],
         "pipeline_parallel": [1, 2],
     }
-    checked = (
-        check(dict(zip(choices, row, strict=True)), version, "B200") for row in itertools.product(*choices.values())
-    )
+    combinations = (dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values()))
+    checked = (check(settings, version, gpu_with(settings["quantization"])) for settings in combinations)
     engines = [each.engine for each in checked if not each.problems]
     assert len(engines) == count
 
@@ -161,8 +207,9 @@ def test_every_command_line_keeps_the_contract(version, count, tmp_path):
         backend = "tensorrt" if engine.runtime == "engine" else "pytorch"
         if engine.runtime == "engine":
             parse(generation, commands.build(engine, tmp_path, tmp_path, tmp_path))
-        flags = parse(generation, commands.serve(engine, tmp_path, "127.0.0.1", 8000))
-        check_options(commands.options(engine, reuse=True), flags)
+        flags = parse(generation, commands.serve(engine, tmp_path, options_file, "127.0.0.1", 8000))
+        commands.write_options(commands.options(engine, reuse=True), options_file)
+        check_options(commands.serving_options(tmp_path), flags)
         assert flags.get("--backend", "pytorch") == backend
         for at_once in (1, 8):
             flags = parse(generation, commands.bench(engine, tmp_path, tmp_path, 16, at_once))

@@ -37,7 +37,11 @@ def tools(tmp_path, monkeypatch):
 
 @pytest.fixture
 def workbench(model, tools, tmp_path):
-    return lambda **settings: Workbench(TensorRtLlm(**settings), model, tmp_path, tools.machine)
+    return lambda **settings: Workbench(on_engine(**settings), model, tmp_path, tools.machine)
+
+
+def on_engine(**settings):
+    return TensorRtLlm(runtime="engine", **settings)
 
 
 def time(bench):
@@ -47,7 +51,7 @@ def time(bench):
 @pytest.mark.parametrize("mode", ["W4A16_AWQ", "INT8"])
 def test_calibration_uses_every_training_row_with_no_padding(mode, model, tools, tmp_path):
     (folder := tmp_path / "attempt").mkdir()  # "mpt" in a path is taken for the model's family
-    bench, examples = Workbench(TensorRtLlm(quantization=mode), model, folder, tools.machine), examples_for("sft", 40)
+    bench, examples = Workbench(on_engine(quantization=mode), model, folder, tools.machine), examples_for("sft", 40)
     bench.inputs["train"] = inputs_for(tmp_path, model, examples)["train"]
     bench.convert()
     (call,) = tools.calls("convert")
@@ -64,7 +68,7 @@ def test_qwens_int8_cache_is_calibrated_on_few_rows(tools, tmp_path):
 def test_the_server_knows_every_stop_token_and_reuses_blocks(tools, tmp_path):
     model = save_merged(tmp_path / "model")
     write_json(model / "generation_config.json", {"eos_token_id": list(range(VOCABULARY))})
-    bench = Workbench(TensorRtLlm(), model, tmp_path, tools.machine)
+    bench = Workbench(on_engine(), model, tmp_path, tools.machine)
     bench.build()
     with bench.session(Capacity()) as session:
         assert session._tokens([5, 6], 4) == ([], "stop")  # asked as its own clients ask, with no stop_token_ids
@@ -132,6 +136,14 @@ def test_faults(program, fault, message, workbench, tools, monkeypatch):
     assert not any(psutil.pid_exists(call["pid"]) for call in tools.calls(program))
 
 
+def test_trtllm_build_has_no_integers_for_a_b200(workbench, tmp_path, monkeypatch):
+    bench = workbench(quantization="w8a16")
+    bench.machine = StandIn(tmp_path / "other", monkeypatch, gpus=["NVIDIA B200, 10.0"]).machine
+    bench.toolchain = Toolchain(version="1.2.1", gpu="B200")
+    with pytest.raises(TunelatheError, match="not supported on SM>=100"):
+        bench.build()
+
+
 @pytest.mark.parametrize(("version", "gpu"), [("1.2.0", "H100"), ("1.2.1", "H200")])
 def test_a_worker_with_another_toolchain_refuses_the_step(version, gpu, workbench, tools):
     bench = workbench()
@@ -155,7 +167,7 @@ def test_every_command_goes_through_a_containers_prefix(model, tools, tmp_path, 
     container.chmod(0o755)
     machine = Machine(tools=Tools(tensorrt_llm={"python": tools.python, "prefix": [str(container), "{home}"]}))
 
-    Workbench(TensorRtLlm(), model, tmp_path, machine).build()
+    Workbench(on_engine(), model, tmp_path, machine).build()
 
     entered = (tmp_path / "entered").read_text()
     assert f"{home} env TRTLLM_NO_USAGE_STATS=1" in entered

@@ -71,6 +71,16 @@ def test_a_tensorrt_llm_pool_gets_the_modes_that_its_gpu_has(project, tmp_path):
     assert any(notice.startswith("Not tried: tensorrt-llm-fp8") for notice in plan["notices"])
 
 
+def test_a_blackwell_pool_gets_no_integer_engine(project, tmp_path):
+    (site := tmp_path / "site.yaml").write_text(
+        "pools: {trt: {labels: [gpu, tensorrt-llm], gpu: NVIDIA B200, tensorrt_llm: 1.2.1}}"
+    )
+    plan = document("plan", project.recipe, "--set", "engines=auto", "--site", site, "--store", tmp_path / "store")
+    built = [step["name"] for step in plan["steps"] if step["stage"] == "build"]
+    assert built == ["tensorrt-llm-fp8", "tensorrt-llm-none"]
+    assert any(notice.startswith("Not tried: tensorrt-llm-w8a16") for notice in plan["notices"])
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from tunelathe.data.defaults import Defaults
-from tunelathe.inference.session import Capacity, Session
+from tunelathe.inference.session import Capacity, Sampling, Session
 from tunelathe.models.skeleton.model import Weight
 from tunelathe.recipe.engines import EngineSettings
 from tunelathe.site.machine import Machine, Place, Tools
@@ -128,6 +128,17 @@ class TimesItself(Protocol):
         self, engine: Any, folder: Path, context: Context, prompts: list[list[int]], output_tokens: int, at_once: int
     ) -> dict[str, Any]:
         """Time the engine, and return the same figures as `evaluate.speed.speed_figures`."""
+
+
+@runtime_checkable
+class ScreensOptions(Protocol):
+    """A session whose server accepts options that it then ignores, misreads or fails on."""
+
+    def refusals(self, sampling: Sampling) -> dict[str, str]:
+        """The options of a request that must not reach the server, each with a sentence that says why."""
+
+    def respelt(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A request's options, as the server needs them written."""
 
 
 def backend_named(name: str) -> Backend[Any]:

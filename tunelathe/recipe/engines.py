@@ -58,7 +58,7 @@ class Gguf(EngineSettings):
 class TensorRtLlm(EngineSettings):
     backend: Literal["tensorrt-llm"] = "tensorrt-llm"
     runtime: Annotated[Literal["engine", "pytorch"] | None, _AnyCase] = None
-    """The default is `engine` where the toolchain can build one (1.2), and `pytorch` otherwise."""
+    """The default is `pytorch`, or on 1.2 `engine` for a model, quantization or KV cache that `pytorch` lacks."""
     quantization: Annotated[TensorRtMode, _AnyCase, _NullIsNone] = "none"
     dtype: Annotated[Literal["auto", "float16", "bfloat16"], _AnyCase] = "auto"
     """The type to compute in. `auto` is bfloat16 for a model that was published in it, and float16 otherwise."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tunelathe.backends.protocol import ScreensOptions
 from tunelathe.backends.server import ServerSession
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemMark
@@ -48,6 +49,8 @@ def forwarded_job(job: Job, chat: LocalChatModel) -> Forwarded:
         body = {key: value for key, value in body.items() if value or key not in ("tools", "chat_template_kwargs")}
         refuse_control_tokens(body, chat)
         must_call = force_call(body, chat)
+    if isinstance(chat.session, ScreensOptions):
+        body = chat.session.respelt(body)
     tokens = limit_reply(body, "max_tokens", job.prompt_lengths, chat)
     return Forwarded(CHAT if job.is_chat else TEXT, body, tokens, must_call, job.system_mark)
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tunelathe.backends.protocol import ScreensOptions
 from tunelathe.backends.server import ServerSession
 from tunelathe.data.values import as_text
 from tunelathe.inference.chat import LocalChatModel
@@ -99,6 +100,8 @@ def read_job(given: Json, chat: LocalChatModel, *, is_chat: bool) -> Job:
     asked = {key: value for key, value in given.items() if not (key in ignored or _asks_nothing(key, value))}
     job, beyond = (_chat_job if is_chat else _text_job)(asked, chat)
     session = chat.session
+    if isinstance(session, ScreensOptions):
+        _refuse_any(session.refusals(job.sampling))
     extra = set(job.options.model_extra or ()) - session.sampling_options
     if not (extra or beyond):
         return job
@@ -109,6 +112,13 @@ def read_job(given: Json, chat: LocalChatModel, *, is_chat: bool) -> Job:
         message = f"This engine cannot honour {f'`{min(extra):.80}`' if extra else beyond}. Leave it out."
         raise ApiError(400, message, param=min(extra)[:80] if extra else None, code="unsupported_parameter")
     return replace(job, is_forwarded=True)
+
+
+def _refuse_any(refusals: dict[str, str]) -> None:
+    if refusals:
+        name = min(refusals)
+        message = f"This engine cannot honour `{name}`. {refusals[name]} Leave it out."
+        raise ApiError(400, message, param=name, code="unsupported_parameter")
 
 
 def _asks_nothing(key: str, value: Any) -> bool:

@@ -31,7 +31,8 @@ class StandIn:
             (packages / f"{name}-{number}.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {number}\n")
             (packages / name).mkdir()
             shutil.copyfile(HERE / "package.py", packages / name / "__init__.py")
-        self._settings = {"contract": str(contract_file()), "generation": version[:3]}
+        self._settings = {"contract": str(contract_file()), "generation": version[:3], "version": version}
+        self._settings["capability"] = float(gpus[0].rpartition(",")[2]) if gpus else None
         self.misbehave()
         self.python = self._script(
             "bin/python3",

@@ -11,6 +11,7 @@ _OPTIONS = {
     **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size"], int),
     "scheduler_config": {"capacity_scheduler_policy": ["GUARANTEED_NO_EVICT", "MAX_UTILIZATION", "STATIC_BATCH"]},
     "kv_cache_config": {"dtype": ["auto", "fp8"], "enable_block_reuse": [True, False]},
+    "guided_decoding_backend": ["xgrammar"],
 }
 
 
@@ -56,6 +57,8 @@ def check_options(options, flags):
         require(key in _OPTIONS, f"unknown option {key}")
         if _OPTIONS[key] is int:
             require(type(value) is int and flags.get(f"--{key}", value) == value, f"{key} disagrees with its flag")
+        elif isinstance(_OPTIONS[key], list):
+            require(value in _OPTIONS[key], f"bad {key}")
         else:
             require(all(item in _OPTIONS[key].get(name, []) for name, item in value.items()), f"bad {key}")
     if flags.get("--backend") == "tensorrt":
@@ -64,13 +67,29 @@ def check_options(options, flags):
     require(flags.get("--scheduler_policy", policy).upper() == policy, "the policy disagrees with its flag")
 
 
+def check_build(quantization, capability):
+    """builder.py, `build`. AWQ and GPTQ count there as INT4 weights."""
+    if 10 <= capability < 12:
+        algorithm = quantization["quant_algo"] or ""
+        require(not algorithm.startswith("W8A8_SQ"), "SmoothQuant is not supported on SM>=100.")
+        is_integer = algorithm.startswith(("W4A", "W8A16")) or quantization["kv_cache_quant_algo"] == "INT8"
+        require(not is_integer, "INT8/INT4 quantization is not supported on SM>=100.")
+
+
+def installed():
+    """The stand-in's settings, such as its `version` and its GPU's `capability`."""
+    return json.loads(Path(os.environ["STAND_IN"], "settings.json").read_text())
+
+
+def note(name, **call):
+    with Path(os.environ["STAND_IN"], "calls.jsonl").open("a") as file:
+        file.write(json.dumps({"name": name, "pid": os.getpid()} | call) + "\n")
+
+
 def begin(name, **call):
     """Note a call to the stand-in, and fail or hang if it was told to. Returns its generation and any other fault."""
-    folder = Path(os.environ["STAND_IN"])
-    settings = json.loads((folder / "settings.json").read_text())
-    with (folder / "calls.jsonl").open("a") as file:
-        variables = [key for key in os.environ if key.startswith(("SLURM_", "PMIX_", "TRTLLM_"))]
-        file.write(json.dumps({"name": name, "pid": os.getpid(), "variables": variables} | call) + "\n")
+    settings = installed()
+    note(name, variables=[key for key in os.environ if key.startswith(("SLURM_", "PMIX_", "TRTLLM_"))], **call)
     fault = settings["faults"].get(name)
     if fault == "fail":
         print("[TensorRT-LLM][ERROR] out of memory")

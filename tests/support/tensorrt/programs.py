@@ -1,18 +1,22 @@
 """Stand-ins for trtllm-build, trtllm-bench and trtllm-serve."""
 
 import json
+import os
 import shutil
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import safetensors
+import sampling
 import yaml
-from contract import begin, check_options, parse, require
+from contract import Violation, begin, check_build, check_options, installed, note, parse, require
 
 _FIELDS = {"model", "prompt", "max_tokens", "temperature", "stream", "stream_options"}
 _FIELDS |= {"ignore_eos", "min_tokens", "detokenize", "stop_token_ids"}
-_FIELDS |= {"skip_special_tokens", "spaces_between_special_tokens"}
+_FIELDS |= {"skip_special_tokens", "spaces_between_special_tokens", "n", *sampling.FIELDS}
+_SAMPLED = 40
+"""The token that stands for any sampled one, so that a reply that should have been greedy is wrong."""
 
 
 def read(path):
@@ -22,6 +26,7 @@ def read(path):
 def build(flags, generation, fault):
     config, target = read(Path(flags["--checkpoint_dir"], "config.json")), Path(flags["--output_dir"])
     require((flags["--gemm_plugin"] == "nvfp4") == (config["quantization"]["quant_algo"] == "NVFP4"), "wrong plugin")
+    check_build(config["quantization"], installed()["capability"])
     for rank in range(config["mapping"]["world_size"]):
         shutil.copyfile(Path(flags["--checkpoint_dir"], f"rank{rank}.safetensors"), target / f"rank{rank}.engine")
     (target / "config.json").write_text(json.dumps({"pretrained_config": config}))
@@ -69,6 +74,7 @@ def serve(flags, generation, fault):
     stop_ids = [tokenizer.token_to_id(read(Path(flags["--tokenizer"], "tokenizer_config.json"))["eos_token"])]
     if (folder / "generation_config.json").exists():
         stop_ids += read(folder / "generation_config.json")["eos_token_id"]
+    options = yaml.safe_load(Path(flags["--config"]).read_text())
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -78,14 +84,23 @@ def serve(flags, generation, fault):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             valid = self.path == "/v1/completions" and "model" in body and set(body) <= _FIELDS
-            if not (valid and body.get("temperature") == 0 and len(body["prompt"]) < flags["--max_seq_len"]):
+            if not (valid and "temperature" in body and len(body["prompt"]) < flags["--max_seq_len"]):
                 self.send_error(400)
                 return
+            try:
+                used = sampling.applied(body, options, is_engine=engine, version=installed()["version"])
+            except Violation as error:
+                self.send_error(400, str(error))
+                return
+            except sampling.BatchFailure:
+                os._exit(1)
+            if used or body["temperature"]:
+                note("request", applied=used)
             self.send_response(200)
             self.end_headers()
             ids = []
             while len(ids) < body["max_tokens"]:
-                ids.append(model.next_token(body["prompt"] + ids))
+                ids.append(model.next_token(body["prompt"] + ids) if body["temperature"] == 0 else _SAMPLED)
                 if ids[-1] in body.get("stop_token_ids", []) + ([] if body.get("ignore_eos") else stop_ids):
                     self.event({"choices": [{"text": "", "token_ids": [], "finish_reason": "stop"}]})
                     break

@@ -1,9 +1,10 @@
-"""NVIDIA TensorRT-LLM, on its engine runtime (1.2) and its PyTorch runtime (1.2 and later).
+"""NVIDIA TensorRT-LLM, on its PyTorch runtime (1.2 and later) and its engine runtime (1.2).
 
 It cannot share our environment, and importing it starts MPI, so it only ever runs as a child process.
 """
 
 import importlib.util
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -142,11 +143,13 @@ class TensorRtBackend(Backend[TensorRtLlm]):
         def encode(texts: list[str]) -> Any:
             return drive(installation.environment, "encode", {"tokenizer": tokenizer, "texts": texts}, context, 1800)
 
+        options_file = Path(tempfile.mkdtemp(dir=context.scratch, prefix="serve-"), commands.OPTIONS_FILE)
+        commands.write_options(commands.serving_options(folder), options_file)
         port = free_port()
         url = url_of(LOOPBACK, port)
         check_port(LOOPBACK, port)  # or the health check might be answered by someone else's server
-        with installation.serve(commands.serve(engine, folder, LOOPBACK, port), url, context) as server:
-            yield TensorRtSession(url, stop_ids, server, engine, encode)
+        with installation.serve(commands.serve(engine, folder, options_file, LOOPBACK, port), url, context) as server:
+            yield TensorRtSession(url, stop_ids, server, engine, installation.version, encode)
 
     def capabilities(self, tools: Tools) -> list[Capability]:
         try:

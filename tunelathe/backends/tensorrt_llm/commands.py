@@ -39,6 +39,15 @@ def options(engine: TensorRtLlm, *, batching: bool = True, reuse: bool = False) 
     return values
 
 
+def serving_options(built: Path) -> dict[str, Any]:
+    """The options that an engine was stored with, and the grammar backend that `response_format` needs.
+
+    That is added here, so that an engine has it whenever it was built.
+    """
+    stored: dict[str, Any] = yaml.safe_load((built / OPTIONS_FILE).read_text())
+    return stored | {"guided_decoding_backend": "xgrammar"}
+
+
 def write_options(values: dict[str, Any], path: Path) -> None:
     path.write_text(yaml.safe_dump(values))
 
@@ -54,13 +63,13 @@ def build(engine: TensorRtLlm, checkpoint: Path, target: Path, scratch: Path) ->
     ]
 
 
-def serve(engine: TensorRtLlm, folder: Path, host: str, port: int) -> Arguments:
+def serve(engine: TensorRtLlm, folder: Path, options_file: Path, host: str, port: int) -> Arguments:
     # 1.3 deprecates --backend, and PyTorch is the default in both.
     runtime: Arguments = ["--backend", "tensorrt"] if engine.runtime == "engine" else []
     return [
         *("trtllm-serve", folder, "--tokenizer", tokenizer_folder(folder)),
         *runtime,
-        *("--host", host, "--port", str(port), "--config", folder / OPTIONS_FILE),
+        *("--host", host, "--port", str(port), "--config", options_file),
         *_limits(engine),
         *("--max_seq_len", str(engine.max_seq_len)),
         *("--tp_size", str(engine.tensor_parallel), "--pp_size", str(engine.pipeline_parallel)),

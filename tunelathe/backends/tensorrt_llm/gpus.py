@@ -10,7 +10,7 @@ from tunelathe.process import ProgramError, output_of
 _CAPABILITIES = {
     r"Ada|L4|L20|L40S?|RTX ?40\d0": 8.9,
     r"T4|Quadro RTX|TITAN RTX|RTX ?20\d0": 7.5,
-    r"RTX PRO|RTX ?50[5-9]0": 12.0,
+    r"RTX PRO|RTX ?50[5-9]0D?": 12.0,
     r"GB10": 12.1,
     r"G?B300": 10.3,
     r"G?B[12]00": 10.0,

@@ -22,6 +22,11 @@ class Target:
     """None for a GPU that we do not know."""
     gpu_count: int | None = None
 
+    @property
+    def builds_integers(self) -> bool:
+        """Whether trtllm-build takes integer weights or an int8 KV cache for this GPU: not for the B200's family."""
+        return self.capability is None or not 10 <= self.capability < 12
+
 
 ANY_TARGET = Target("1.2", True, "", None)
 
@@ -35,18 +40,23 @@ class Mode:
     """ModelOpt's configuration, for the modes that the PyTorch runtime loads."""
     capability: float = 8.0
     grouped: bool = False
+    is_integer: bool = True
+
+    @property
+    def is_on_pytorch(self) -> bool:
+        return self.algorithm is None or self.modelopt is not None
 
 
 MODES = {
-    "none": Mode(None, calibrated=False),
+    "none": Mode(None, calibrated=False, is_integer=False),
     "w8a16": Mode("W8A16", calibrated=False),
     "w4a16": Mode("W4A16", calibrated=False),
     "w4a16_awq": Mode("W4A16_AWQ", modelopt="INT4_AWQ_CFG", grouped=True),
     "w4a8_awq": Mode("W4A8_AWQ", modelopt="W4A8_AWQ_BETA_CFG", capability=8.9, grouped=True),
     "w4a16_gptq": Mode("W4A16_GPTQ", grouped=True),
-    "fp8": Mode("FP8", modelopt="FP8_DEFAULT_CFG", capability=8.9),
+    "fp8": Mode("FP8", modelopt="FP8_DEFAULT_CFG", capability=8.9, is_integer=False),
     "int8": Mode("W8A8_SQ_PER_CHANNEL"),  # its own INT8 is a type of KV cache
-    "nvfp4": Mode("NVFP4", modelopt="NVFP4_DEFAULT_CFG", capability=10.0),
+    "nvfp4": Mode("NVFP4", modelopt="NVFP4_DEFAULT_CFG", capability=10.0, is_integer=False),
 }
 KV_CACHES = {"float16": None, "float8": "FP8", "int8": "INT8"}
 
@@ -69,7 +79,7 @@ def settle(engine: TensorRtLlm, model: ModelFacts, target: Target) -> TensorRtLl
     wanted = max(_USUAL_SEQUENCE, 2 * model.max_length)
     sequence = engine.max_seq_len or min(wanted, context_of(model.config) or wanted)
     values: dict[str, Any] = {
-        "runtime": engine.runtime or ("engine" if target.builds else "pytorch"),
+        "runtime": engine.runtime or _default_runtime(engine, model, target),
         "max_seq_len": sequence,
         "max_num_tokens": engine.max_num_tokens or max(_USUAL_BATCH_TOKENS, sequence, engine.max_batch_size),
     }
@@ -81,6 +91,13 @@ def settle(engine: TensorRtLlm, model: ModelFacts, target: Target) -> TensorRtLl
     return engine.model_copy(update=values)
 
 
+def _default_runtime(engine: TensorRtLlm, model: ModelFacts, target: Target) -> str:
+    """PyTorch, which is NVIDIA's own default and the only runtime after 1.2, unless only an engine might do."""
+    has_model = _family(model) in _ARCHITECTURES["pytorch"]
+    has_mode = MODES[engine.quantization].is_on_pytorch and engine.kv_cache != "int8"
+    return "pytorch" if (has_model and has_mode) or not target.builds else "engine"
+
+
 def reuses_blocks(config: Mapping[str, Any]) -> bool:
     """Whether a server may reuse the cache of a shared prefix. NVIDIA switches that off for Gemma 3's windows."""
     return not str(text_config(config).get("model_type")).startswith("gemma3")
@@ -90,7 +107,7 @@ def problems(engine: TensorRtLlm, model: ModelFacts, target: Target) -> list[str
     """Why an engine, with its defaults filled in, cannot be built."""
     return [
         *toolchain_problems(engine, target),
-        *_runtime_problems(engine),
+        *_runtime_problems(engine, target),
         *(_architecture_problems(engine, model) or _shape_problems(engine, model)),
     ]
 
@@ -114,21 +131,38 @@ def toolchain_problems(engine: TensorRtLlm, target: Target) -> list[str]:
         ]
         if mode.grouped and capability >= 12:
             found.append(f"TensorRT-LLM has no AWQ or GPTQ for the {target.gpu}. Choose fp8 or nvfp4.")
+    if engine.runtime == "engine" and not target.builds_integers:
+        found += _integer_problems(engine, target)
     ranks = engine.tensor_parallel * engine.pipeline_parallel
     if target.gpu_count is not None and ranks > target.gpu_count:
         found.append(f"Its parallelism needs {ranks} GPUs, and this machine has {target.gpu_count}. Lower it.")
     return found
 
 
-def _runtime_problems(engine: TensorRtLlm) -> list[str]:
+def _integer_problems(engine: TensorRtLlm, target: Target) -> list[str]:
+    """What trtllm-build refuses on a GPU for which it builds no integers."""
+    found = []
+    mode = MODES[engine.quantization]
+    if mode.is_integer:
+        other = ", or `runtime: pytorch`" if mode.is_on_pytorch else ""
+        found.append(
+            f"The engine runtime has no {engine.quantization} for the {target.gpu}. Choose fp8 or nvfp4{other}."
+        )
+    if engine.kv_cache == "int8":
+        found.append(f"The engine runtime has no int8 KV cache for the {target.gpu}. Choose float8 or float16.")
+    return found
+
+
+def _runtime_problems(engine: TensorRtLlm, target: Target) -> list[str]:
     found, name, mode = [], engine.quantization, MODES[engine.quantization]
     if engine.runtime == "pytorch":
-        if mode.algorithm and not mode.modelopt:
+        or_engine = ", or `runtime: engine` on 1.2" if target.builds_integers else ""  # all that it lacks are integers
+        if not mode.is_on_pytorch:
             lacks = "is not known to load" if name == "w8a16" else "has no"
             usable = ", ".join(each for each, other in MODES.items() if other.modelopt)
-            found.append(f"The PyTorch runtime {lacks} {name}. Choose from {usable}, or `runtime: engine` on 1.2.")
+            found.append(f"The PyTorch runtime {lacks} {name}. Choose from {usable}{or_engine}.")
         if engine.kv_cache == "int8":
-            found.append("The PyTorch runtime has no int8 KV cache. Choose float8, or `runtime: engine` on 1.2.")
+            found.append(f"The PyTorch runtime has no int8 KV cache. Choose float8{or_engine}.")
     elif engine.kv_cache != "float16" and name == "w4a16_gptq":
         found.append("GPTQ weights are imported, so no KV cache can be calibrated with them. Use `kv_cache: float16`.")
     elif engine.kv_cache == "float8" and name in ("w8a16", "w4a16"):
@@ -143,7 +177,7 @@ def _runtime_problems(engine: TensorRtLlm) -> list[str]:
 
 
 def _architecture_problems(engine: TensorRtLlm, model: ModelFacts) -> list[str]:
-    family = model.architecture.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+    family = _family(model)
     known = _ARCHITECTURES[engine.runtime or "engine"]
     if family not in known:
         remedy = "Use `runtime: engine` on 1.2." if family in _ARCHITECTURES["engine"] else "Choose another backend."
@@ -199,6 +233,10 @@ def _input_widths(engine: TensorRtLlm, model: ModelFacts) -> list[int]:
     attention = _size(model, "head_dim") * _size(model, "num_attention_heads") or width
     inner = _size(model, "intermediate_size", "ffn_hidden_size", "n_inner") or 4 * width
     return [width, attention // engine.tensor_parallel, inner // engine.tensor_parallel]
+
+
+def _family(model: ModelFacts) -> str:
+    return model.architecture.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
 
 
 def _size(model: ModelFacts, *keys: str) -> int:

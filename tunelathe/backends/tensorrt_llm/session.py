@@ -1,15 +1,16 @@
 """Generation through `trtllm-serve`, which rejects unknown fields and gives no probabilities by token id."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tunelathe.backends.server import ServerSession
+from tunelathe.backends.tensorrt_llm import request_options
 from tunelathe.errors import InputError
 from tunelathe.inference.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
 from tunelathe.process import Program
 from tunelathe.recipe.engines import TensorRtLlm
 
-_SAMPLING_OPTIONS = "frequency_penalty logit_bias min_p min_tokens presence_penalty repetition_penalty response_format"
+_SAMPLING_OPTIONS = "frequency_penalty min_p min_tokens presence_penalty repetition_penalty response_format"
 
 
 class TensorRtSession(ServerSession):
@@ -18,12 +19,26 @@ class TensorRtSession(ServerSession):
     sampling_options = frozenset(_SAMPLING_OPTIONS.split())
 
     def __init__(
-        self, url: str, stop_ids: list[int], server: Program, engine: TensorRtLlm, encode: Callable[[list[str]], Any]
+        self,
+        url: str,
+        stop_ids: list[int],
+        server: Program,
+        engine: TensorRtLlm,
+        version: str,
+        encode: Callable[[list[str]], Any],
     ) -> None:
         super().__init__(url, stop_ids, server)
         assert engine.max_seq_len is not None
         self.context_length, self.slots = engine.max_seq_len, engine.max_batch_size
+        self._runtime = engine.runtime
+        self._version = version
         self._encode = encode
+
+    def refusals(self, sampling: Sampling) -> dict[str, str]:
+        return request_options.refusals(sampling, self._runtime, self._version)
+
+    def respelt(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return request_options.respelt(options)
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         prompts = (prompt + answer[:length] for length in range(len(answer)))
@@ -39,8 +54,9 @@ class TensorRtSession(ServerSession):
         fields: dict[str, Any] = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         if sampling.temperature:
             fields |= {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
+        fields |= self.respelt(sampling.extra)
         tokens, ending = 0, None
-        for chunk in self._chunks(prompt, max_new_tokens, stop_token_ids=self._stop_ids, **fields, **sampling.extra):
+        for chunk in self._chunks(prompt, max_new_tokens, stop_token_ids=self._stop_ids, **fields):
             tokens = (chunk.get("usage") or {}).get("completion_tokens") or tokens + len(chunk["choices"])
             for choice in chunk["choices"]:
                 on_text(choice.get("text") or "", tokens)
