@@ -3,10 +3,16 @@
 python -m docs.generate
 """
 
+import ast
+import functools
+import inspect
+import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tunelathe.recipe.base import Settings
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.model import Site
 
@@ -18,6 +24,33 @@ item will do, and a string stands for a model's or a source's `source`.""",
     "site": """The site file belongs to the operator, and says where things run: see [Running as a service](service.md).
 Give it with `--site` or `TUNELATHE_SITE`. Without one, everything runs on this machine.""",
 }
+
+
+def _field_docstrings(model: type) -> Iterator[tuple[str, str]]:
+    for owner in reversed(model.__mro__[: model.__mro__.index(Settings)]):
+        (definition,) = ast.parse(inspect.getsource(owner)).body
+        for field, following in itertools.pairwise(definition.body):
+            if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr):
+                yield field.target.id, inspect.cleandoc(following.value.value)
+
+
+@functools.cache
+def _described_schema(model: Any) -> dict[str, Any]:
+    """The model's JSON Schema, with the docstring under each field as its description.
+
+    pydantic could read those as each class is made. But that slows every start, and in Python 3.11 it can crash a flow
+    run whose other thread is parsing source too.
+    """
+    schema = model.model_json_schema()
+    blocks = {schema["title"]: schema} | schema["$defs"]
+    classes = [Settings]
+    for each in classes:
+        classes += [kind for kind in each.__subclasses__() if kind.__module__.startswith("tunelathe.")]
+        for name, text in _field_docstrings(each) if each.__name__ in blocks else ():
+            if (field := blocks[each.__name__]["properties"].get(name)) is not None:
+                field["description"] = text
+                blocks[each.__name__]["properties"][name] = dict(sorted(field.items()))
+    return schema
 
 
 def schema_of(model: Any) -> dict[str, Any]:
@@ -45,7 +78,7 @@ def schema_of(model: Any) -> dict[str, Any]:
             return node | {"type": ["number", "string"], "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
         return node
 
-    schema = loosened(model.model_json_schema())
+    schema = loosened(_described_schema(model))
     if model is Recipe:  # one that searches over models need not name one
         schema["required"].remove("model")
         searches = {"required": ["search"], "properties": {"search": {"type": "object", "required": ["model"]}}}
@@ -72,7 +105,7 @@ def _kind(node: dict[str, Any]) -> str:
 
 
 def page_of(name: str, model: Any) -> str:
-    schema = model.model_json_schema()
+    schema = _described_schema(model)
     blocks = {schema["title"]: schema} | schema["$defs"]
     lines = [f"# The {name} file", "", "<!-- Written by docs/generate.py. -->", "", _INTRODUCTIONS[name], ""]
     lines += ["For an editor's checks, begin the file with `# yaml-language-server: $schema=PATH`, where PATH leads to"]

@@ -84,6 +84,8 @@ def begin(recipe: str, data: str, model: str, overrides: dict[str, Any]) -> Run 
     record = RunRecord(run=run_id, name=name, flow_run=flow_run.id, flow_run_name=flow_run.name)
     with driver.recording_rejection(store, record):
         requested, access = requested_recipe(deployed, recipe, data, model, overrides)
+    named = {key: value for key, value in (("data.train", data), ("model", model)) if value.strip()}
+    record.note_overrides(named | overrides)
     return driver.begin(record, requested, site, store, access, Observer())
 
 

@@ -243,6 +243,7 @@ def _run(
         try:
             checked = load_recipe(Path(recipe).expanduser(), overrides)
             record.name = checked.name
+            record.note_overrides(overrides or {})
             with full_disk_explained():
                 opened = open_store(store, settings)
                 begun = driver.begin(record, checked, settings, opened, settings.access(), observer, start_prefect)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 ENGINES = [
     {"backend": "onnx", "quantization": "int4"},
-    {"backend": "tensorrt-llm", "quantization": "FP8", "name": "engine"},
+    {"backend": "tensorrt-llm", "runtime": "engine", "quantization": "FP8", "name": "engine"},
     {"backend": "gguf", "quantization": "Q8_0"},
 ]
 BUILT_AND_MEASURED = {"engine", "engine:replies", "engine:quality", "engine:fidelity", "engine:speed"}
@@ -63,8 +63,9 @@ def test_every_engine_has_every_figure(finished):
 
 def test_a_new_toolchain_redoes_its_own_engine_alone(finished, tmp_path, monkeypatch):
     site = site_file(tmp_path, StandIn(tmp_path / "tools", monkeypatch, "1.3.0"))
+    engines = [{key: value for key, value in each.items() if key != "runtime"} for each in ENGINES]
 
-    result = finished.run(site=site)
+    result = finished.run({"engines": engines}, site=site)
 
     assert ran(result) == {"engine:checkpoint", *BUILT_AND_MEASURED}
     assert 'toolchain.version changed from "1.2.1" to "1.3.0"' in steps(result)["engine"]["why"]

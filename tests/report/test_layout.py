@@ -155,3 +155,7 @@ def test_it_uses_one_name_for_the_model_and_shows_nothing_empty(opened):
     assert page.locator("#quality").evaluate(EMPTY_COLUMNS) == []
     assert lengths and all(len(set(ends)) == len(ends) for ends in lengths)
     assert "brisk-otter" in page.locator("#facts").inner_text()
+
+
+def test_it_says_what_the_caller_changed(opened):
+    assert 'train={"max_steps": 1}' in opened("12 labels", DESK).locator("#facts").inner_text()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
@@ -83,6 +84,8 @@ class RunRecord(Record):
     rerun: str | None = None
     recipe: dict[str, Any] = {}
     recipe_file: str | None = None
+    overrides: list[str] = []
+    """What its caller changed of the recipe, each as `--set` takes it."""
     is_named: bool = False
     """Whether its recipe gave the name, rather than taking the default."""
     unset_train_keys: list[str] = []
@@ -125,6 +128,9 @@ class RunRecord(Record):
         self.is_named = "name" in recipe.model_fields_set
         written = recipe.train.model_dump(exclude_unset=True, exclude_none=True)
         self.unset_train_keys = [] if recipe.search else [key for key in self.recipe["train"] if key not in written]
+
+    def note_overrides(self, overrides: Mapping[str, Any]) -> None:
+        self.overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in overrides.items()]
 
     def note_failure(self, error: BaseException) -> None:
         self.status = "failed"

@@ -16,9 +16,7 @@ _LONGEST_PATH, _LONGEST_NAME = 4000, 255
 class Settings(BaseModel):
     """A block of settings. Every field enters cache keys unless declared otherwise, so none can give a stale hit."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     placement: ClassVar[frozenset[str]] = frozenset()
     """Fields that say where or how work runs, and cannot change its result."""

@@ -122,7 +122,10 @@ def _breakable(name: str) -> Markup:
 
 def _started_by(record: RunRecord) -> list[tuple[str, str]]:
     """What tells this run from others of its recipe."""
-    return [("Prefect run", f"{record.flow_run_name} ({record.flow_run})")] if record.flow_run_name else []
+    facts = [("overrides", "\n".join(record.overrides))] if record.overrides else []
+    if record.flow_run_name:
+        facts.append(("Prefect run", f"{record.flow_run_name} ({record.flow_run})"))
+    return facts
 
 
 def _history(store: Store, record: RunRecord) -> list[Version]:

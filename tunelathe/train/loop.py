@@ -56,7 +56,9 @@ class Training:
         self._steps = settings.total_steps(len(self.splits["train"]))
         self.notices += settings.unused_keys()
         if settings.warmup >= self._steps:
-            self.notices.append(f"train.warmup outlasts the run's {self._steps} steps, so the rate never peaks.")
+            self.notices.append(
+                f"train.warmup outlasts the run, which ends at step {self._steps:,}, so the rate never peaks."
+            )
         sample = self.splits["train"].examples([0])[0][0]
         self._model = prepare(job.inputs["weights"], tokenizer, sample, settings, world, self.notices)
 

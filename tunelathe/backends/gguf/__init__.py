@@ -36,8 +36,6 @@ _SHARED_TOKENS_PER_SLOT = 1024
 
 
 class GgufBackend(Backend[Gguf]):
-    most_at_once = 256  # llama.cpp's LLAMA_MAX_SEQ
-
     def check(self, engine: Gguf, model: ModelFacts, place: Place) -> Checked[Gguf]:
         problems = family_problems(model.architecture, model.config)
         if not problems and (tokenizer := model.read_file("tokenizer.json")):
@@ -98,9 +96,9 @@ class GgufBackend(Backend[Gguf]):
 
     @contextmanager
     def open_session(self, engine: Gguf, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:
-        if capacity.at_once and capacity.at_once > self.most_at_once:
+        if capacity.at_once and capacity.at_once > Gguf.most_at_once:
             setting = "--slots" if capacity.served_as else "benchmark.concurrency"
-            raise InputError(f"llama-server writes at most {self.most_at_once} replies at once. Lower {setting}.")
+            raise InputError(f"llama-server writes at most {Gguf.most_at_once} replies at once. Lower {setting}.")
         key = secrets.token_hex()
         tokens = _context_tokens(read_json(folder / CONTEXT_FILE), capacity)
         stop_ids = read_json(folder / "generation_config.json")["eos_token_id"]
