@@ -63,7 +63,7 @@ def test_the_server_is_asked_for_no_more_slots_than_it_starts_with(bench):
     engine.build()
 
     with engine.session(Capacity(256, 8)) as session:
-        assert session.slots == engine.backend.most_at_once
+        assert session.slots == Gguf.most_at_once
     refusal = pytest.raises(InputError, match=r"at most 256 replies at once\. Lower --slots")
     with refusal, engine.session(Capacity(257, 8, "served")):
         pass
