@@ -47,7 +47,8 @@ SPOILT = {4: shuffled_labels, 7: without_a_label, 9: leaked_test_rows}
 def tiny_settings(folder, rows):
     random_model(vocab_size=VOCABULARY, hidden_size=128, initializer_range=0.02).save_pretrained(folder)
     save_tokenizer(folder, texts=[text for row in rows for text in row.values()], size=VOCABULARY)
-    return {"model": str(folder), "train": {"method": "full", "epochs": 5, "batch_size": 32, "learning_rate": 3e-3}}
+    train = {"method": "full", "epochs": 5, "batch_size": 32, "learning_rate": 1e-3, "warmup": 0.1}  # by valid.csv
+    return {"model": str(folder), "train": train}
 
 
 def main(folder, is_tiny):
