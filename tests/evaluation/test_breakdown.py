@@ -150,7 +150,11 @@ def test_each_field_has_its_own_figures():
 
 @pytest.mark.parametrize(
     ("answers", "expected"),
-    [("aabb", True), ("aabc", False), ("aaaa", False), (["{}", "[]"] * 2, False), (["a\nb", "c"] * 2, False)],
+    [("aabb", True), ("aabc", False), ("aaaa", False), (["{}", "[]"] * 2, False), (["a\nb", "c"] * 2, False)]
+    + [
+        ([*"ab" * rows, *["a\nb"] * strays], fits)
+        for rows, strays, fits in ((2, 1, True), (100, 2, True), (100, 3, False))
+    ],
 )
 def test_what_counts_as_labels(answers, expected):
     assert are_labels(list(answers)) is expected

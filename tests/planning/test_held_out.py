@@ -121,7 +121,7 @@ def test_the_first_rows_do_not_decide_whether_answers_are_labels(project, local_
     write_jsonl(project.folder / "train.jsonl", tickets(4200, lambda n: f"queue{n % 2100}"))
     assert planned(project, "gate.max_label_drop=0.1")["ok"]
 
-    write_jsonl(project.folder / "train.jsonl", tickets(2001, lambda n: "two\nlines" if n == 2000 else f"queue{n % 2}"))
+    write_jsonl(project.folder / "train.jsonl", tickets(2030, lambda n: "two\nlines" if n >= 2000 else f"queue{n % 2}"))
     with pytest.raises(InputError, match=r"gate\.max_label_drop is for"):
         project.run({"gate.max_label_drop": 0.1})
 

@@ -16,7 +16,7 @@ AnswerKind = Literal["labels", "json", "text"]
 
 _WHAT_LABELS_ARE = (
     f"Labels are single lines of up to {LONGEST_LABEL} characters, of 2 to {MOST_LABELS:,} kinds, that come twice "
-    "each on average."
+    "each on average. Few answers may be anything else."
 )
 
 

@@ -15,6 +15,8 @@ LABELS_FILE = "trained_labels.json"
 """In the tokenize step's output `labels`, which stays in the store."""
 MOST_LABELS = 10_000
 LONGEST_LABEL = 80
+_MOST_STRAYS = 100
+_STRAY_SHARE = 0.01
 
 
 def reply_cap(longest_answer: int) -> int:
@@ -37,27 +39,36 @@ def label_in(answer: str) -> str:
 class LabelFinder:
     """Tells from the training answers, one at a time, whether they are labels.
 
-    They are if all are short lines other than JSON, and if they come twice each on average.
+    They are if they are short lines other than JSON, and come twice each on average. A few may be strays, such as a
+    label with a note under it, or else one such row would turn off every rule for labels.
     """
 
     def __init__(self) -> None:
-        self.is_ruled_out = False
         self._answers = 0
+        self._strays = 0
         self._prompts: dict[str, set[int]] = defaultdict(set)
         """For each label, the hashes of its first few prompts."""
 
     def add(self, answer: str, prompt_hash: int) -> None:
         label = answer.strip()
+        is_json = label.startswith(("{", '["', "[{", "[]"))
+        is_short_line = 0 < len(label) <= LONGEST_LABEL and "\n" not in label
+        if is_json or not is_short_line:
+            self._strays += 1
+            return
         self._answers += 1
         if len(self._prompts[label]) < FEWEST_SHARING_ROWS:
             self._prompts[label].add(prompt_hash)
-        is_json = label.startswith(("{", '["', "[{", "[]"))
-        is_short_line = 0 < len(label) <= LONGEST_LABEL and "\n" not in label
-        self.is_ruled_out |= is_json or not is_short_line or len(self._prompts) > MOST_LABELS
+
+    @property
+    def is_ruled_out(self) -> bool:
+        """Whether no further answers could make them labels."""
+        return self._strays > _MOST_STRAYS or len(self._prompts) > MOST_LABELS
 
     @property
     def labels(self) -> Labels:
         """In order, or empty if the answers are not labels."""
-        if self.is_ruled_out or not 2 <= len(self._prompts) <= self._answers / 2:
+        has_many_strays = self._strays > max(1, _STRAY_SHARE * self._answers)
+        if self.is_ruled_out or has_many_strays or not 2 <= len(self._prompts) <= self._answers / 2:
             return {}
         return {label: len(self._prompts[label]) == FEWEST_SHARING_ROWS for label in sorted(self._prompts)}
