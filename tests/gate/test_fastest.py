@@ -26,3 +26,9 @@ def test_only_a_near_tie_keeps_productions_kind():
 
 def test_it_fails_if_none_passes():
     assert not choose_fastest([Contender("a", 10, FAULT), Contender("b", None, [])])[1].passed
+
+
+def test_why_an_engine_lost_quotes_no_rows_own_text():
+    fault = [Finding(rule="max_label_drop", passed=False, text="It lost 12 Elm St.", outline="It lost a rare label.")]
+    _, finding = choose_fastest([Contender("a", 10, fault), Contender("b", 20, [])])
+    assert (finding.figures.lost, "Elm" in finding.text) == ({"a": "It lost a rare label."}, False)

@@ -84,6 +84,13 @@ def test_models_that_both_score_next_to_nothing_are_told_apart_by_chrf(easy):
     assert [becomes_reference(paired(answers, *sides), EXACT) for sides in ((good, bad), (good, good))] == [True, False]
 
 
+def test_one_exact_match_by_luck_does_not_hold_back_far_better_text():
+    answers = [f"The parcel {n} left on a fine day." for n in range(72)]
+    near, lucky = [answer[:-1] for answer in answers], answers[:1] + ["Yes."] * 71
+    assert [finding.passed for finding in against_production(paired(answers, near, lucky))] == [True]
+    assert not against_production(paired(answers, ["Yes."] * 72, lucky))[0].passed
+
+
 def test_repeated_rows_are_no_evidence():
     (finding,) = against_production(paired(*[["a"] * 200] * 3, prompts=[1, 2] * 100), strict=True)
     assert (finding.passed, finding.figures.rows) == (False, 2)
@@ -142,7 +149,7 @@ def test_free_text_has_no_label_to_lose():
 def test_a_first_version_must_be_proven_to_beat_the_commonest_answer(right, expected):
     answers = list("abcd") * 25
     rows = predictions(answers, answers[:right] + ["e"] * (100 - right))
-    assert outcome(usefulness.guess_finding(rows, EXACT, has_labels=True)) == expected
+    assert outcome(usefulness.guess_finding(rows, EXACT, has_labels=True, needs_proof=True)) == expected
 
 
 def test_on_free_text_a_first_version_is_judged_by_chrf():
@@ -150,7 +157,10 @@ def test_on_free_text_a_first_version_is_judged_by_chrf():
         f"The parcel of {name} {n} left {name * 2}." for n in range(5) for name in ("Ab", "Cdef", "Ghijkl", "Mn")
     ]
     near, noise = [answer[:-1] for answer in answers], ["zzzz"] * 20
-    found = [usefulness.guess_finding(predictions(answers, each), EXACT, has_labels=False) for each in (near, noise)]
+    found = [
+        usefulness.guess_finding(predictions(answers, each), EXACT, has_labels=False, needs_proof=True)
+        for each in (near, noise)
+    ]
     found += [
         usefulness.base_finding(paired(answers, near, each), EXACT, has_labels=False, strict=False)
         for each in (noise, near)
@@ -173,6 +183,11 @@ def test_an_engine_is_refused_for_a_loss_beyond_chance_and_the_margin(worse, row
 
 def test_a_student_may_be_a_little_below_its_teacher():
     assert [usefulness.teacher_finding(changed(0, n, 100), EXACT, 0.1).passed for n in (12, 25)] == [True, False]
+
+
+def test_on_free_text_a_student_is_compared_by_chrf():
+    pairs = paired(["A fine day."] * 40, ["Yes."] * 40, ["A fine day"] * 40)
+    assert not usefulness.teacher_finding(pairs, EXACT, 0.1).passed
 
 
 def test_a_few_replies_may_run_on_and_a_users_own_limit_is_no_fault():

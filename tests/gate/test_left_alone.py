@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.projects import Project, command, document, rows, steps, write_jsonl
+from tunelathe.evaluation.selection import select_best
 from tunelathe.pipeline.format_1 import upgraded_record
 from tunelathe.recipe.train import Train
 from tunelathe.store.registry import read_log
@@ -62,6 +63,26 @@ def test_a_label_that_no_training_row_has_is_refused_whether_or_not_it_is_held_o
     assert nightly.run({"gate.max_label_drop": 1})["gate"]["promoted"]
 
 
+def test_a_retrain_on_ruined_answers_is_refused_although_production_does_worse_on_them(nightly):
+    def ruined(numbers):
+        return [row | {"response": "mineral"} for row in rows(numbers)]
+
+    assert nightly.run()["gate"]["promoted"]
+    data = {"train": with_rows(nightly, "a.jsonl", ruined(range(10, 26)))}
+    data["eval"] = with_rows(nightly, "b.jsonl", ruined(range(30, 42)))
+    result = nightly.run({"data": data, "train": FULL})
+    assert list(failed(result)) == ["guess"]
+    assert "check today's answers, since production (version 1) does not beat it" in failed(result)["guess"]
+
+
+def test_a_stray_answer_turns_off_no_rule_for_labels(nightly):
+    everything = with_rows(nightly, "all.jsonl", rows(range(10, 26)) + stones(range(10, 26)))
+    assert nightly.run({"data.train": everything})["gate"]["promoted"]
+    stray = {"prompt": "Is the moss", "response": "plant\n(check this)"}
+    result = nightly.run({"data.train": with_rows(nightly, "stray.jsonl", [*rows(range(10, 26)), stray])})
+    assert ("mineral" in failed(result)["max_label_drop"], result["baseline"]["name"]) == (True, "tf-idf")
+
+
 def test_a_student_far_below_its_teacher_is_refused_with_both_scores(nightly):
     nightly.run()
     prompts = with_rows(nightly, "prompts.jsonl", [{"prompt": row["prompt"]} for row in rows(range(10, 26))])
@@ -94,6 +115,9 @@ def test_what_the_version_that_it_went_on_from_saw_is_not_compared_either(nightl
     onwards |= {"data.train": with_rows(nightly, "later.jsonl", rows(range(60, 70)))}
     result = nightly.run(onwards | {"data.eval": with_rows(nightly, "old.jsonl", rows(range(20, 30)))})
     assert "commonest answer on 20 rows" in said(result)
+
+    unjudged = nightly.run(onwards | {"name": "third", "data.eval": "train.jsonl"})
+    assert (unjudged["gate"]["outcome"], "no fair comparison is left" in said(unjudged)) == ("undecided", True)
 
 
 def test_a_retrain_that_gains_a_row_and_loses_none_passes_unless_the_gate_is_strict(nightly):
@@ -131,6 +155,7 @@ def test_a_rollback_lasts_against_nearly_the_same_data_and_settings(nightly):
 
     assert is_held_back(rows([70])[:1])
     assert is_held_back(rows([70])[:2], learning_rate=0.0105)
+    assert is_held_back(**{"lora.alpha": 17})
     assert not is_held_back(rows([70, 71]))
     assert not is_held_back(epochs=12)
 
@@ -149,6 +174,21 @@ def test_a_rollback_ends_when_the_rows_that_caused_it_are_gone_or_a_person_overr
     assert list(failed(run(70, 73))) == ["rolled_back"]
     assert command("promote", held_back["run"]).returncode == 0
     assert run(70, 71, 74)["gate"]["promoted"]
+
+
+def test_a_rollback_outlasts_another_winner_of_the_same_search(nightly, monkeypatch):
+    def searched(winner, extra_rows):
+        def select(work, *others):
+            return select_best(work.model_copy(update={"candidates": [work.candidates[winner]]}), *others)
+
+        monkeypatch.setattr("tunelathe.evaluation.selection.select_best", select)
+        data = with_rows(nightly, "grown.jsonl", [*extra_rows, *rows(range(10, 26))])
+        return nightly.run({"data.train": data, "search": {"train.epochs": [10, 14]}})
+
+    nightly.run()
+    assert searched(0, [])["gate"]["version"] == 2
+    document("rollback", "kinds")
+    assert "rolled_back" in failed(searched(1, rows([70])[:1]))
 
 
 def test_a_rollback_outlasts_a_change_of_the_default_rate(nightly, monkeypatch):

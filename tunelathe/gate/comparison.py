@@ -68,7 +68,8 @@ class Comparison:
 
     def described(self, rival: str) -> str:
         """What was compared, and what was found."""
-        reason = f"{too_blind(self.in_place_of)} " if self.in_place_of else ""
+        blind = self.in_place_of
+        reason = f"Both score so little by {blind} that it cannot tell them apart. " if blind else ""
         return reason + (
             f"{self.metric} is {self.ours:.1%} against {self.theirs:.1%} for {rival} on {self.difference.rows:,} rows: "
             f"better on {self.better_rows:,}, and worse on {self.worse_rows:,}."
@@ -94,10 +95,6 @@ def telling(pairs: Sequence[Pair], metric: str) -> Comparison | None:
         return comparison
     by_text = Comparison.of(rescored(pairs, "chrf"), "chrf")
     return replace(by_text, in_place_of=metric) if by_text else comparison
-
-
-def too_blind(metric: str) -> str:
-    return f"Both score so little by {metric} that it cannot tell them apart."
 
 
 def points(share: float) -> str:

@@ -74,7 +74,8 @@ class Evidence:
         self.result = RunResult.of(run.record)
         self.metric = self.result.kind.gate_metric(run.recipe)
         self.chooses_fastest = run.recipe.promotes_fastest and bool(self.result.engines)
-        self.gate: Gate = run.recipe.gate
+        self.written_gate: Gate = run.recipe.gate
+        self.gate = self.written_gate
         self._learned: dict[str, LearnedRows] = {}
         if self.chooses_fastest and self.gate.max_quantization_loss is None:
             self.gate = self.gate.model_copy(update={"max_quantization_loss": USUAL_QUANTIZATION_LOSS})

@@ -19,7 +19,7 @@ class Contender:
 
     @property
     def faults(self) -> list[str]:
-        failed = [finding.text for finding in self.findings if not finding.passed]
+        failed = [finding.sendable().text for finding in self.findings if not finding.passed]
         return failed + ([] if self.milliseconds else ["It was not timed."])
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunelathe.gate.comparison import Comparison, points, rescored, telling, too_blind
+from tunelathe.gate.comparison import Comparison, points, telling
 from tunelathe.metrics.prediction import Pair
 from tunelathe.pipeline.verdict import Finding
 
@@ -12,17 +12,22 @@ MORE_ROWS = "Add rows to data.eval, or raise data.holdout."
 def regression_findings(
     pairs: Sequence[Pair], metric: str, rival: str, margin: float, *, strict: bool = False
 ) -> list[Finding]:
-    """One finding by the metric, and a second by chrF where the first could not have told a loss."""
+    """One finding by the metric, and a second by chrF where the first could not have told a loss.
+
+    Which few texts match exactly is luck, so a clear gain by chrF overrules that.
+    """
     comparison = Comparison.of(pairs, metric)
     if comparison is None:
         text = f"{rival} has no {metric} score on today's rows, so a regression cannot be ruled out."
         return [Finding(rule="no_regression", passed=False, undecided=True, text=text)]
     finding = _within_margin(comparison, rival, margin, strict=strict)
-    if not (finding.passed and comparison.is_blind) or metric == "chrf" or pairs[0][0].compared is None:
+    by_text = telling(pairs, metric)
+    if not (by_text and by_text.in_place_of):
         return [finding]
-    (second,) = regression_findings(rescored(pairs, "chrf"), "chrf", rival, margin, strict=strict)
-    second.text = f"{too_blind(metric)} {second.text}"
-    return [finding, second]
+    second = _within_margin(by_text, rival, margin, strict=strict)
+    if finding.passed:
+        return [finding, second]
+    return [second] if metric == "exact_match" and by_text.is_proven_better else [finding]
 
 
 def _within_margin(comparison: Comparison, rival: str, margin: float, *, strict: bool) -> Finding:

@@ -23,6 +23,7 @@ from tunelathe.work.step import BASE, BASELINE, TEACHER, TUNED
 
 GateRule = Callable[[Candidate, Evidence], Iterable[Finding | None]]
 """It yields None, or nothing, where it does not apply."""
+_STARTED_FROM = "the model that this run started from"
 
 
 def within_limits(candidate: Candidate, evidence: Evidence) -> Iterable[Finding]:
@@ -48,10 +49,7 @@ def no_regression(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]
             first.undecided = False
             first.text += " It could not be scored."
         elif not pairs and candidate.predictions:
-            first.text = (
-                f"Every held-out row was trained on by {incumbent.title}, or by the model that this run started from, "
-                "so no fair comparison is left. Add new rows to data.eval."
-            )
+            first.text = _all_trained_on(f"{incumbent.title}, or by {_STARTED_FROM}")
         else:
             first.text += _caveats(candidate, incumbent, evidence, len(pairs))
         if not findings[-1].passed:
@@ -73,17 +71,34 @@ def no_slow_decline(candidate: Candidate, evidence: Evidence) -> Iterator[Findin
         finding.figures.version = reference.version.number
         if not finding.passed:
             finding.text += " That version is compared too, so that small losses cannot add up."
+            finding.text += _what_next(reference, evidence, can_compare=True)
         yield finding
 
 
 def beats_the_obvious(candidate: Candidate, evidence: Evidence) -> Iterator[Finding | None]:
     """A first version beats the base model, and the commonest answer."""
-    if not evidence.incumbents:
-        metric, has_labels = evidence.metric, evidence.has_labels
-        pairs = evidence.pairs(candidate, evidence.scored(BASE))
-        yield usefulness.base_finding(pairs, metric, has_labels=has_labels, strict=evidence.gate.strict)
-        rows = [row for row, _ in evidence.pairs(candidate, candidate)]
-        yield usefulness.guess_finding(rows, metric, has_labels=has_labels)
+    if evidence.incumbents:
+        return
+    if candidate.predictions and not evidence.pairs(candidate, candidate):
+        yield Finding(rule="guess", passed=False, undecided=True, text=_all_trained_on(_STARTED_FROM))
+    pairs = evidence.pairs(candidate, evidence.scored(BASE))
+    yield usefulness.base_finding(pairs, evidence.metric, has_labels=evidence.has_labels, strict=evidence.gate.strict)
+    yield _against_a_guess(candidate, evidence, needs_proof=True)
+
+
+def still_beats_a_guess(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
+    """A retrain beats the commonest answer too. Keeping up with production means nothing where answers are ruined.
+
+    Where production does not beat it either, the retrain needs the proof that a first version does.
+    """
+    if not evidence.incumbents or evidence.is_released(candidate):
+        return
+    theirs = _against_a_guess(evidence.incumbents[-1], evidence, needs_proof=False)
+    ours = _against_a_guess(candidate, evidence, needs_proof=not (theirs and theirs.passed))
+    if ours and not ours.passed:
+        if theirs and not theirs.passed:
+            ours.text += f" But first check today's answers, since {evidence.incumbents[-1].title} does not beat it."
+        yield ours
 
 
 def keeps_up_with_the_baseline(candidate: Candidate, evidence: Evidence) -> Iterator[Finding | None]:
@@ -107,8 +122,8 @@ def keeps_up_with_its_teacher(candidate: Candidate, evidence: Evidence) -> Itera
 
 
 def keeps_the_tuned_score(candidate: Candidate, evidence: Evidence) -> Iterator[Finding | None]:
-    """An engine scores as its tuned model does. gate.max_quantization_loss takes this rule's place."""
-    if candidate.version.engine and evidence.gate.max_quantization_loss is None:
+    """An engine scores as its tuned model does. A gate.max_quantization_loss in the recipe takes this rule's place."""
+    if candidate.version.engine and evidence.written_gate.max_quantization_loss is None:
         pairs = evidence.pairs(candidate, evidence.scored(TUNED))
         yield usefulness.engine_finding(pairs, evidence.metric, evidence.gate.margin)
 
@@ -190,6 +205,15 @@ def names_agreement(candidate: Candidate, evidence: Evidence) -> Iterator[Findin
         yield Finding(rule="model_labelled", passed=True, text=text)
 
 
+def _against_a_guess(model: Scored, evidence: Evidence, *, needs_proof: bool) -> Finding | None:
+    rows = [row for row, _ in evidence.pairs(model, model)]
+    return usefulness.guess_finding(rows, evidence.metric, has_labels=evidence.has_labels, needs_proof=needs_proof)
+
+
+def _all_trained_on(by: str) -> str:
+    return f"Every held-out row was trained on by {by}, so no fair comparison is left. Add new rows to data.eval."
+
+
 def _caveats(candidate: Candidate, incumbent: Incumbent, evidence: Evidence, compared: int) -> str:
     """What a comparison with an incumbent left out, or had to do in another way."""
     different = len(distinct_pairs(candidate.predictions, incumbent.predictions))
@@ -207,9 +231,10 @@ def _caveats(candidate: Candidate, incumbent: Incumbent, evidence: Evidence, com
 
 def _what_next(incumbent: Incumbent, evidence: Evidence, *, can_compare: bool) -> str:
     run = evidence.run.id
-    look = f" `tunelathe compare {evidence.log.name}@{incumbent.alias} {run}` shows what changed."
+    version = f"{evidence.log.name}@{incumbent.alias or incumbent.version.number}"
+    look = f" `tunelathe compare {version} {run}` shows what changed."
     can_look = can_compare and not evidence.result.kind.refusal
-    return f"{look if can_look else ''} To replace it anyway, use `tunelathe promote {run}`."
+    return f"{look if can_look else ''} To promote it anyway, use `tunelathe promote {run}`."
 
 
 CANDIDATE_RULES: list[GateRule] = [
@@ -217,6 +242,7 @@ CANDIDATE_RULES: list[GateRule] = [
     no_regression,
     no_slow_decline,
     beats_the_obvious,
+    still_beats_a_guess,
     keeps_up_with_the_baseline,
     keeps_up_with_its_teacher,
     keeps_the_tuned_score,

@@ -19,11 +19,13 @@ def base_finding(pairs: Sequence[Pair], metric: str, *, has_labels: bool, strict
     return _beats("base", "the base model", pairs, metric, has_labels=has_labels, needs_proof=strict)
 
 
-def guess_finding(predictions: Sequence[Prediction], metric: str, *, has_labels: bool) -> Finding | None:
-    """A first version is proven to score more than a guess, which one that has learned nothing often does by luck."""
+def guess_finding(
+    predictions: Sequence[Prediction], metric: str, *, has_labels: bool, needs_proof: bool
+) -> Finding | None:
+    """A model scores more than a guess. One that has learned nothing often does so by luck, unless it needs proof."""
     if all(row.compared is None for row in predictions):
         pairs = [(row, Prediction(scores={metric: 0.5})) for row in predictions]
-        return _beats("guess", "a coin toss", pairs, metric, has_labels=False, needs_proof=True)
+        return _beats("guess", "a coin toss", pairs, metric, has_labels=False, needs_proof=needs_proof)
     if metric not in METRICS or metric == "valid_json":  # by which a constant reply may well be perfect
         if not has_labels:
             return None
@@ -33,7 +35,7 @@ def guess_finding(predictions: Sequence[Prediction], metric: str, *, has_labels:
     commonest = answers[keys.index(statistics.mode(keys))]
     pairs = [(row, _guessed(commonest, answer, metric)) for row, answer in zip(predictions, answers, strict=True)]
     rival = "always giving the commonest answer"
-    return _beats("guess", rival, rescored(pairs, metric), metric, has_labels=has_labels, needs_proof=True)
+    return _beats("guess", rival, rescored(pairs, metric), metric, has_labels=has_labels, needs_proof=needs_proof)
 
 
 def baseline_finding(pairs: Sequence[Pair], metric: str, name: str, *, beats_production: bool) -> Finding | None:
@@ -54,7 +56,7 @@ def baseline_finding(pairs: Sequence[Pair], metric: str, name: str, *, beats_pro
 
 def teacher_finding(pairs: Sequence[Pair], metric: str, limit: float) -> Finding | None:
     """A student is not proven to be further below its teacher than the limit."""
-    comparison = Comparison.of(pairs, metric)
+    comparison = telling(pairs, metric)
     if comparison is None:
         return None
     is_far_below = comparison.difference.interval(one_sided=True)[1] < -limit
@@ -87,9 +89,9 @@ def _beats(
     is_undecided = comparison.is_ahead and not passed
     text = comparison.described(rival)
     if is_undecided:
-        text += f" A first version must beat that, and on so few rows this lead could be chance. {MORE_ROWS}"
+        text += f" A model must beat that, and on so few rows this lead could be chance. {MORE_ROWS}"
     elif not passed:
-        text += f" A first version must beat that. {_TRAIN_MORE}"
+        text += f" A model must beat that. {_TRAIN_MORE}"
     return Finding(rule=rule, passed=passed, undecided=is_undecided, text=text, figures=comparison.figures)
 
 

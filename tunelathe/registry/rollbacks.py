@@ -2,12 +2,15 @@
 
 import functools
 import math
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
 from tunelathe.data.example import Job
+from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
 from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.train import Train
 from tunelathe.store.registry import Change, Log, Version
 from tunelathe.store.store import Store
 from tunelathe.work.step import BASE_WEIGHTS, TRAINING_ROWS
@@ -50,11 +53,16 @@ class _Training:
 
     def has_settings_of(self, other: "_Training") -> bool:
         """Whether both have one base model and nearly the same `train`, as it was written: defaults change."""
-        ours, theirs = self.recipe.train.identity(), other.recipe.train.identity()
-        unwritten = set(self.record.unset_train_keys) & set(other.record.unset_train_keys)
-        keys = (ours.keys() | theirs.keys()) - unwritten - _ONLY_WATCHES
-        is_near = all(_is_near(key, ours.get(key), theirs.get(key)) for key in keys)
+        compared = [(self.recipe.train, other.recipe.train)]
+        if self.recipe.search and self.recipe.search == other.recipe.search:  # whose winner one row may change
+            compared.append((self._first_searched, other._first_searched))
+        ignored = (set(self.record.unset_train_keys) & set(other.record.unset_train_keys)) | _ONLY_WATCHES
+        is_near = any(_are_near(ours.identity(), theirs.identity(), ignored) for ours, theirs in compared)
         return is_near and self.record.digest(BASE_WEIGHTS) == other.record.digest(BASE_WEIGHTS)
+
+    @property
+    def _first_searched(self) -> Train:
+        return Pins.model_validate(self.record.pins).candidates[0].train
 
     def _hashes(self, job: Job) -> set[int]:
         return {hash(repr(example)) for example in trained_rows(self.store, self.record).examples(job)}
@@ -112,7 +120,14 @@ class Rollbacks:
         return self._trainings[number]
 
 
+def _are_near(ours: dict[str, Any], theirs: dict[str, Any], ignored: Set[str] = frozenset()) -> bool:
+    keys = (ours.keys() | theirs.keys()) - ignored
+    return all(_is_near(key, ours.get(key), theirs.get(key)) for key in keys)
+
+
 def _is_near(key: str, one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return _are_near(one, other)
     if key != "seed" and {type(one), type(other)} <= {int, float}:
         return math.isclose(one, other, rel_tol=_NEAR_SETTING)
     return bool(one == other)
