@@ -25,6 +25,9 @@ class Settings(BaseModel):
     """Fields that came after a release, each with the value that does what that release did. At that value a field
     is left out of keys, so adding it reruns nothing. The value never changes, even if the default does."""
 
+    shorthand: ClassVar[str | None] = None
+    """The field that a string stands for, where one is written in place of the block."""
+
     def identity(self) -> dict[str, Any]:
         """The settings as they are hashed: JSON values, without placement or unused additions at any depth."""
         return self.model_dump(mode="json", context=_IDENTITY)
@@ -48,7 +51,7 @@ class Settings(BaseModel):
     @classmethod
     def expand(cls, value: Any) -> Any:
         """Turn a shorthand into the mapping that it stands for."""
-        return value
+        return {cls.shorthand: value} if cls.shorthand and isinstance(value, str) else value
 
 
 def as_list(value: Any) -> Any:

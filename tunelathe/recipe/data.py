@@ -92,6 +92,7 @@ class Tags(Settings):
 class Source(Settings):
     placement = frozenset({"source", "force_download", "teacher"})  # a teacher enters keys through its answers
     added = {"header": None}
+    shorthand = "source"
 
     source: Location
     """A file, folder, glob or archive, here or on s3://; an http(s) URL; hf://OWNER/NAME; or ms://OWNER/NAME."""
@@ -137,7 +138,7 @@ class Source(Settings):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        value = {"source": value} if isinstance(value, str) else value
+        value = super().expand(value)
         if isinstance(value, dict) and (
             named := re.fullmatch(r"(.*dataset_info\.json)#(.+)", str(value.get("source")))
         ):

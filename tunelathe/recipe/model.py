@@ -22,16 +22,14 @@ RESERVED_STEP_NAMES = frozenset({"data", "base", "tokens", "adapter", "model", "
 
 
 class Model(Settings):
+    shorthand = "source"
+
     source: ModelSource
     """A Hugging Face Hub id, a folder, an s3:// folder, or NAME@ALIAS from the registry."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
     chat_template: str | None = None
     """Jinja text to use instead of the model's own template. It ships with the tuned model."""
-
-    @classmethod
-    def expand(cls, value: Any) -> Any:
-        return {"source": value} if isinstance(value, str) else value
 
 
 class ConvertSettings(Settings):

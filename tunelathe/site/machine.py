@@ -12,14 +12,12 @@ from tunelathe.recipe.engines import ENGINE_TYPES
 class PythonEnvironment(Settings):
     """An environment for a package that cannot share tunelathe's own. A string stands for `python`."""
 
+    shorthand = "python"
+
     python: str = Field("python3", min_length=1)
     """Its interpreter."""
     prefix: list[str] = []
     """Goes before every command, to enter a container. `{home}` is the folder to mount, and `{user}` is UID:GID."""
-
-    @classmethod
-    def expand(cls, value: Any) -> Any:
-        return {"python": value} if isinstance(value, str) else value
 
     @field_validator("python")
     @classmethod

@@ -38,13 +38,11 @@ class Pool(Equipment):
 
 
 class Deployment(Settings):
+    shorthand = "recipe"
+
     recipe: Location
     cron: str | None = None
     timezone: str = "UTC"
-
-    @classmethod
-    def expand(cls, value: Any) -> Any:
-        return {"recipe": value} if isinstance(value, str) else value
 
     @field_validator("timezone")
     @classmethod
