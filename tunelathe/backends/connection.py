@@ -71,12 +71,6 @@ class Connection(http.client.HTTPConnection):
         self._address = address
         self._seconds = timeout
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def connect(self) -> None:
         if isinstance(self._address, Path):
             self.sock = socket.socket(socket.AF_UNIX)
@@ -93,7 +87,7 @@ class Connection(http.client.HTTPConnection):
 
 def is_healthy(address: Address, timeout: float) -> bool:
     try:
-        with Connection(address, timeout) as connection:
+        with contextlib.closing(Connection(address, timeout)) as connection:
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
     except (OSError, http.client.HTTPException):

@@ -132,7 +132,7 @@ class ServerSession(Session):
         """The server's answer to one request. A server that gives none is stopped."""
         # A connection for each request: servers drop idle ones, and one in use holds a thread of llama-server's.
         try:
-            with self.waiting(), Connection(self._address, REPLY_SECONDS) as connection:
+            with self.waiting(), contextlib.closing(Connection(self._address, REPLY_SECONDS)) as connection:
                 connection.request(method, path, data, self._headers)
                 with connection.getresponse() as response:
                     yield response

@@ -3,12 +3,11 @@
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel, ValidationError
 
 from tunelathe.download.credentials import redact
@@ -76,11 +75,8 @@ class CachedUrl:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._folder / digest, target)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        make_folder(self._folder)
-        with FileLock(self._folder / "lock"):
-            yield
+    def _locked(self) -> BaseFileLock:
+        return FileLock(make_folder(self._folder) / "lock")
 
     def _copy(self) -> Copy | None:
         try:
