@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 from tunelathe.data.tokens import Sequence, TokenizedExamples
-from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.models.tokenizer import ChatTokenizer, without_prefix
 
 MOST_TOKENS = 2048
 
@@ -26,7 +26,4 @@ def added_prefix(tokenizer: ChatTokenizer) -> list[int]:
 def calibration_texts(rows: list[Sequence], tokenizer: ChatTokenizer) -> list[str]:
     """The rows as text, for tools that tokenize again and so add a BOS token of their own."""
     prefix = added_prefix(tokenizer)
-    return [
-        tokenizer.decode(row.input_ids[len(prefix) :] if row.input_ids[: len(prefix)] == prefix else row.input_ids)
-        for row in rows
-    ]
+    return [tokenizer.decode(without_prefix(row.input_ids, prefix)) for row in rows]

@@ -11,7 +11,7 @@ from tunelathe.data.example import Example, Message, RowError
 from tunelathe.data.render import Renderer, Turn
 from tunelathe.data.tokens import Sequence
 from tunelathe.errors import InputError
-from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.models.tokenizer import ChatTokenizer, without_prefix
 from tunelathe.recipe.data import Data
 
 LONGEST_WORD = 1_000_000
@@ -156,7 +156,7 @@ class Sequencer:
 
     def _text(self, ids: list[int]) -> Tokens:
         """A pre-training text, with one start token and one end token whether or not it spells them."""
-        text = _without_prefix(ids, self._tokenizer.start_ids)
+        text = without_prefix(ids, self._tokenizer.start_ids)
         ending = [] if text[-1:] == [self._end] else [self._end]
         ids = self._tokenizer.start_ids + text + ending
         return Tokens([Sequence(ids, [False] + [True] * (len(ids) - 1))])
@@ -187,7 +187,7 @@ class Sequencer:
         wanted = self._tokenizer.decode(whole)
         for lead in ("", self._tokenizer.decode([self._end]), "\n", "0"):
             before, both = self._tokenizer.encode([lead, lead + turn.answer])
-            answer = _without_prefix(both, before)
+            answer = without_prefix(both, before)
             if prompt and self._tokenizer.decode(prompt + answer) == wanted:
                 return answer
         raise RowError("the answer cannot be tokenized apart from its prompt")
@@ -238,10 +238,6 @@ def _refuse_long_word(*texts: str) -> None:
     for text in texts:
         if len(text) > LONGEST_WORD and _LONG_WORD.search(text):
             raise RowError(f"one word, or one run of white space, is over the limit of {LONGEST_WORD:,} characters")
-
-
-def _without_prefix(ids: list[int], prefix: list[int]) -> list[int]:
-    return ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
 
 
 def _join(turns: list[_Encoded], desirable: bool, everything: bool) -> list[Sequence]:

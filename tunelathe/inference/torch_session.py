@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from transformers import (
 from tunelathe.inference.session import BATCH_SIZE, BatchSession, NextTokens, OnStep, Sampling
 from tunelathe.models.load import load_model
 from tunelathe.models.products import use_for_inference
-from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.models.tokenizer import ChatTokenizer, common_prefix
 
 _LEAST_SHARED = 8  # fewer tokens are not worth a pass of their own
 _MOST_ROWS, _BATCH_TOKENS = 32, 4096
@@ -62,10 +61,6 @@ class _Draw(LogitsProcessor):
 def torch_next_tokens(model: Any, prompt: list[int], answer: list[int]) -> NextTokens:
     output = model(input_ids=torch.tensor([prompt + answer[:-1]], device=model.device), use_cache=False)
     return NextTokens.from_logits(output.logits[0, len(prompt) - 1 :].float().cpu().numpy())
-
-
-def _common_prefix(rows: list[list[int]]) -> list[int]:
-    return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
 
 
 def _repeated(cache: Any, length: int, rows: int) -> Any:
@@ -123,8 +118,8 @@ class TorchSession(BatchSession):
     def _shared_cache(self, prompts: list[list[int]]) -> Any:
         """The keys and values of the tokens that these prompts share with each other, or a lone one with the last."""
         others, self._previous = [self._previous] if len(prompts) == 1 else [], prompts[0]
-        shared = _common_prefix([prompt[:-1] for prompt in prompts] + others)
-        known = _common_prefix([self._prefix[0], *(prompt[:-1] for prompt in prompts)])
+        shared = common_prefix([prompt[:-1] for prompt in prompts] + others)
+        known = common_prefix([self._prefix[0], *(prompt[:-1] for prompt in prompts)])
         if len(shared) - len(known) >= _LEAST_SHARED and self._continues_as_trained:
             self._prefix, known = (shared, self._cache_of(shared)), shared
         return _repeated(self._prefix[1], len(known), len(prompts)) if known else None

@@ -3,6 +3,7 @@
 transformers' AutoTokenizer rebuilds some tokenizers by their class name and then gives other ids, so it is never used.
 """
 
+import itertools
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -188,6 +189,15 @@ class ChatTokenizer:
         except TemplateRefusal:
             return ""
         return text.partition("Pondering")[2].rpartition("Answer")[0]
+
+
+def common_prefix(rows: list[list[int]]) -> list[int]:
+    shared = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))
+    return [column[0] for column in shared]
+
+
+def without_prefix(ids: list[int], prefix: list[int]) -> list[int]:
+    return ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
 
 
 def _content(token: str | dict[str, str]) -> str:

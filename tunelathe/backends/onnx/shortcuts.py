@@ -4,7 +4,6 @@ The prefix is what the template and a version's defaults put before a question. 
 so how a prompt is computed never depends on the requests before it.
 """
 
-import itertools
 from pathlib import Path
 
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafts
@@ -13,7 +12,7 @@ from tunelathe.data.defaults import Defaults
 from tunelathe.data.tokens import Sequence
 from tunelathe.files import read_json, write_json
 from tunelathe.models.template import TemplateRefusal
-from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.models.tokenizer import ChatTokenizer, common_prefix
 from tunelathe.recipe.engines import Onnx
 
 PREFIX_FILE = "prefix.json"
@@ -45,5 +44,4 @@ def shared_prefix(tokenizer: ChatTokenizer, defaults: Defaults) -> list[int]:
             texts.append(tokenizer.template.render(messages, prompt=True, tools=tools, options=options))
         except TemplateRefusal:
             return []
-    pairs = zip(*tokenizer.encode(texts), strict=False)
-    return [token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    return common_prefix(tokenizer.encode(texts))
