@@ -33,7 +33,7 @@ def _flush_often(monkeypatch):
 
 
 def logged(place, suffix=".requests.jsonl"):
-    storage = open_storage(str(place), "The log")
+    storage = open_storage(str(place))
     names = [name for name in storage.names("") if name.endswith(suffix)]
     return [json.loads(line) for name in names for line in storage.read(name).splitlines()]
 
@@ -119,7 +119,7 @@ def test_feedback_that_could_not_be_trained_on_is_refused(scripted, tmp_path, mo
 
 def test_an_erased_line_stays_erased_and_no_other_is_lost(scripted, store_url, monkeypatch):
     monkeypatch.setattr("tunelathe.serve.feedback._LOOKS", 1)
-    api, storage = scripted(log=store_url), open_storage(store_url, "The log")
+    api, storage = scripted(log=store_url), open_storage(store_url)
 
     def ask_and_approve(text):
         key = api.ask(text).id

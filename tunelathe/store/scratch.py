@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunelathe.environment import home
 from tunelathe.errors import TunelatheError
-from tunelathe.working_folders import abandoned_in, working_folder
+from tunelathe.working_folders import working_folder
 
 
 @contextlib.contextmanager
@@ -20,10 +20,6 @@ def scratch_folder() -> Iterator[Path]:
     """
     with full_disk_explained(), working_folder(home() / "scratch" / secrets.token_hex(6)) as folder:
         yield folder
-
-
-def abandoned_folders() -> list[Path]:
-    return abandoned_in(home() / "scratch")
 
 
 @contextlib.contextmanager

@@ -129,20 +129,20 @@ def _with_checksum(record: Record) -> bytes:
     return b'{"check":"%s",%s' % (sha256(rest).encode(), rest)
 
 
-def open_storage(location: str, what: str) -> Storage:
+def open_storage(location: str) -> Storage:
     if location.startswith("s3://"):
         from tunelathe.store.s3 import S3Storage
 
         return S3Storage(location)
     if "://" in location:
-        raise InputError(f"{what} {location} is neither a folder nor an s3://BUCKET/PREFIX address.")
+        raise InputError(f"The store {location} is neither a folder nor an s3://BUCKET/PREFIX address.")
     return LocalStorage(Path(location).expanduser().absolute())
 
 
 def open_store(url: str | os.PathLike[str] | None = None, site: Site | None = None) -> Store:
     """The store at `url`, else TUNELATHE_STORE, else the site's, else under TUNELATHE_HOME. Opening writes nothing."""
     location = os.fspath(url or os.environ.get("TUNELATHE_STORE") or (site or load_site()).store or home() / "store")
-    storage = open_storage(location, "The store")
+    storage = open_storage(location)
     storage.check()
     store = Store(storage)
     try:

@@ -20,9 +20,9 @@ from tunelathe.store import registry
 from tunelathe.store.answers import ANSWERS
 from tunelathe.store.blobs import DAMAGED, blob_name
 from tunelathe.store.leases import apart_from_writers, live_holders
-from tunelathe.store.scratch import abandoned_folders
 from tunelathe.store.storage import Stat
 from tunelathe.store.store import Manifest, Store, manifest_file
+from tunelathe.working_folders import abandoned_in
 
 _UPLOAD = re.compile(r"/uploads/([0-9a-f]{64})")
 
@@ -177,10 +177,11 @@ def _on_this_machine(roots: Roots, stored: set[str], whole_cache: bool) -> Itera
 
     The cache serves every store, so while any step is at work here only this store's own garbage leaves it.
     """
-    abandoned, cache = abandoned_folders(), home() / "cache"
-    is_idle = set(abandoned) >= set((home() / "scratch").glob("*"))
+    scratch = home() / "scratch"
+    abandoned = abandoned_in(scratch)
+    is_idle = set(abandoned) >= set(scratch.glob("*"))
     found = dict.fromkeys(abandoned, "abandoned working folders")
-    for name, path in files_under(cache).items():
+    for name, path in files_under(home() / "cache").items():
         if name.startswith("blobs/") and path.name not in roots.blobs:
             found |= {path: "cached files"} if is_idle or name in stored else {}
         elif whole_cache and is_idle and not name.startswith("pins/"):

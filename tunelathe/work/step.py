@@ -81,7 +81,6 @@ TRAINING_ROWS = Output(TOKENIZE, "train")
 EVAL_ROWS = Output(TOKENIZE, "eval")
 TOKENIZER = Output(TOKENIZE, "tokenizer")
 DATA_REPORT = Output(TOKENIZE, "report")
-LABELS = Output(TOKENIZE, "labels")
 DEFAULTS = Output(TOKENIZE, "defaults")
 HELD_OUT = {"eval": EVAL_ROWS, "tokenizer": TOKENIZER}
 ABOUT_HELD_OUT = {name: Output(TOKENIZE, name) for name in ("columns", "labels", "origins")}

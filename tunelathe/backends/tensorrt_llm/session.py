@@ -1,6 +1,6 @@
 """Generation through `trtllm-serve`, which rejects unknown fields and gives no probabilities by token id."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tunelathe.backends.server import ServerSession
@@ -17,6 +17,7 @@ class TensorRtSession(ServerSession):
     timing_fields = {"detokenize": False}
     takes_named_call = True
     sampling_options = frozenset(_SAMPLING_OPTIONS.split())
+    respelt = staticmethod(request_options.respelt)
 
     def __init__(
         self,
@@ -36,9 +37,6 @@ class TensorRtSession(ServerSession):
 
     def refusals(self, sampling: Sampling) -> dict[str, str]:
         return request_options.refusals(sampling, self._runtime, self._version)
-
-    def respelt(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        return request_options.respelt(options)
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         prompts = (prompt + answer[:length] for length in range(len(answer)))
