@@ -127,7 +127,7 @@ class TimesItself(Protocol):
     def time(
         self, engine: Any, folder: Path, context: Context, prompts: list[list[int]], output_tokens: int, at_once: int
     ) -> dict[str, Any]:
-        """Time the engine, and return the same figures as `evaluate.speed.speed_figures`."""
+        """Time the engine, and return the same figures as `evaluation.speed.speed_figures`."""
 
 
 @runtime_checkable

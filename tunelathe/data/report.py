@@ -13,6 +13,7 @@ from tunelathe.data.answer_kinds import AnswerKind
 from tunelathe.data.defaults import Defaults, DefaultsFinder
 from tunelathe.data.example import Example, Rejection
 from tunelathe.data.feedback import is_feedback
+from tunelathe.data.seen import FEW_SYSTEM_PROMPTS, systems_are_questions
 from tunelathe.data.sequences import Tokens
 from tunelathe.data.stored_rows import StoredSource
 from tunelathe.data.trained_answers import Labels
@@ -21,7 +22,6 @@ from tunelathe.recipe.data import Data
 
 _LISTED = 20
 _BINS = 10
-_FEW_SYSTEM_PROMPTS = 50
 _PLACE = operator.attrgetter("source", "line")
 _SOURCE_KEYS = ("split", "files", "rows", "shapes", "unused_columns")
 _SEEN = "a training row has its prompt"
@@ -113,7 +113,7 @@ class Report:
                 self._different_eval_rows.add(hash(repr(example) if self.objective == "rm" else asked))
             self._eval_systems[system].append(example.origin)
             return
-        if len(self._training_systems) <= _FEW_SYSTEM_PROMPTS:
+        if len(self._training_systems) <= FEW_SYSTEM_PROMPTS:
             self._training_systems.add(system)
         self._count_training(example, tokens)
 
@@ -205,8 +205,7 @@ class Report:
         if self.training_rows and not self.eval_rows and (self._data.eval or self._data.holdout != 0):
             cause = why_none_is_scored(self._data, len(self._overlap), self._unusable_eval_rows)
             notices.append(f"No row was held out, so quality is not scored. {cause}")
-        # Where most rows have a system prompt of their own, it is a part of the question.
-        if 0 < len(self._training_systems) <= min(_FEW_SYSTEM_PROMPTS, max(1, self.training_rows // 2)):
+        if self._training_systems and not systems_are_questions(len(self._training_systems), self.training_rows):
             odd = [row for key, rows in self._eval_systems.items() if key not in self._training_systems for row in rows]
             if odd:
                 notices.append(

@@ -11,7 +11,7 @@ import numpy as np
 from tunelathe.data.example import Example, Message
 from tunelathe.data.tokens import Case
 
-_FEW_SYSTEM_PROMPTS = 50
+FEW_SYSTEM_PROMPTS = 50
 
 
 class PromptKey(NamedTuple):
@@ -43,7 +43,7 @@ def case_key(case: Case) -> PromptKey:
 
 def systems_are_questions(different: int, rows: int) -> bool:
     """Whether so many rows have a system prompt of their own that it is a part of the question."""
-    return different > min(_FEW_SYSTEM_PROMPTS, max(1, rows // 2))
+    return different > min(FEW_SYSTEM_PROMPTS, max(1, rows // 2))
 
 
 class SeenPrompts:
@@ -59,7 +59,7 @@ class SeenPrompts:
 
     def add(self, example: Example) -> None:
         self._rows += 1
-        if len(self._systems) <= _FEW_SYSTEM_PROMPTS:
+        if len(self._systems) <= FEW_SYSTEM_PROMPTS:
             self._systems.add(hash(example.system))
         for key in _keys_of(example):
             self._asked.append(key.asked)
@@ -97,6 +97,6 @@ def _conversation_keys(messages: list[Message]) -> list[PromptKey]:
     return keys or [PromptKey(system, system)]
 
 
-@functools.lru_cache(_FEW_SYSTEM_PROMPTS)
+@functools.lru_cache(FEW_SYSTEM_PROMPTS)
 def _system_key(text: str) -> int:
     return hash(folded(text))

@@ -22,12 +22,13 @@ from tunelathe.evaluation.generate import room_for
 from tunelathe.inference.session import Capacity, Session, Timing
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import OnProgress, Progress
+from tunelathe.recipe.benchmark import FEWEST_OUTPUT_TOKENS
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Speed
 
 _FEWEST_REQUESTS = 16
 _FEWEST_ROUNDS = 2
-_FEWEST_OUTPUT_TOKENS = 8  # one-word answers leave too few gaps between tokens to time
+
 _STAND_IN_PROMPT_TOKENS = 64
 _REPLAYED, _WARM_UP = 16, 2
 
@@ -42,7 +43,7 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     lengths = [len(case.prompt_ids) for case in cases] or [_STAND_IN_PROMPT_TOKENS]
     lengths = [work.benchmark.prompt_tokens] if work.benchmark.prompt_tokens else lengths
     usual_output = round(statistics.fmean([len(case.answer_ids) for case in cases] or [0]))
-    output_tokens = work.benchmark.output_tokens or max(_FEWEST_OUTPUT_TOKENS, usual_output)
+    output_tokens = work.benchmark.output_tokens or max(FEWEST_OUTPUT_TOKENS, usual_output)
 
     timed_lengths: list[int] = []
 

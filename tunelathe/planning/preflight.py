@@ -33,7 +33,7 @@ from tunelathe.planning.forecast import Forecast, choices_in, forecast, forecast
 from tunelathe.planning.held_out import held_out_problems, too_few_notices
 from tunelathe.planning.preview import Sample, fetch_tokenizer, take_sample, widening_input
 from tunelathe.privacy import handling_rows
-from tunelathe.recipe.benchmark import Benchmark
+from tunelathe.recipe.benchmark import FEWEST_OUTPUT_TOKENS, Benchmark
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
@@ -45,7 +45,6 @@ from tunelathe.work.step import CHOICE, FETCH_BASE, FINETUNE, MERGE, TOKENIZE, S
 if TYPE_CHECKING:
     from tunelathe.train.estimate import Footprint
 _LEAST_CACHE_BYTES = 2  # for each number, as float16
-_FEWEST_OUTPUT_TOKENS = 8
 
 
 def checked_pins(
@@ -270,7 +269,7 @@ def _load_problems(benchmark: Benchmark, placed: PlacedEngine, config: Mapping[s
     engine, backend, at_once = placed.engine, backend_of(placed.engine), max(benchmark.concurrency)
     problems = []
     limit = min(filter(None, [context_of(config), backend.longest_sequence(engine, config)[0]]), default=None)
-    asked = (benchmark.prompt_tokens or 0) + (benchmark.output_tokens or _FEWEST_OUTPUT_TOKENS)
+    asked = (benchmark.prompt_tokens or 0) + (benchmark.output_tokens or FEWEST_OUTPUT_TOKENS)
     if limit and asked > limit:
         problems.append(
             f"A timed prompt and its reply would take at least {asked:,} tokens, and {engine.title} has a context of "

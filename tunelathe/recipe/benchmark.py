@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 from tunelathe.recipe.base import Count, Labels, ModelOrEndpoint, Settings, as_list, resolve_location
 
 JUDGE = "judge"
+FEWEST_OUTPUT_TOKENS = 8  # one-word answers leave too few gaps between tokens to time
 
 
 def metric_file(metric: str) -> str | None:

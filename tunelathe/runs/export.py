@@ -136,7 +136,7 @@ def _model_card(store: Store, reference: str, version: Version, record: RunRecor
     header: dict[str, object] = {"tags": ["tunelathe"]}
     parts = [f"# {escape(reference)}", f"The digest of this version in its store is `{version.digest}`."]
     if record is None:
-        parts.append("They were imported, so their training is not recorded.")
+        parts.append("It was imported, so its training is not recorded.")
     else:
         lineage = lineage_of(store, record)
         train = Train.model_validate(record.recipe["train"]).model_dump()
