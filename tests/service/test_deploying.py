@@ -144,17 +144,18 @@ def test_a_long_trainings_losses_are_thinned():
     assert (len(summary["steps"][0]["metrics"]["losses"]), "one in 10" in summary["notices"][-1]) == (10_000, True)
 
 
-def test_an_artifact_over_the_limit_of_an_event_is_updated(prefect):
+def test_an_artifact_over_the_limit_of_an_event_is_updated_and_so_is_the_next(prefect):
     @flow
     def paged():
         for text in ("short", "x" * 2_000_000):
             with Page(uuid.UUID(flow_run.id)) as page:
                 page.put(SUMMARY, "markdown", text, "")
+                page.put("next", "markdown", text[:9], "")
         with get_client(sync_client=True) as client:
-            return len(read_artifacts(client, uuid.UUID(flow_run.id))[SUMMARY].data)
+            return {key: len(each.data) for key, each in read_artifacts(client, uuid.UUID(flow_run.id)).items()}
 
     with connect():
-        assert paged() == 2_000_000
+        assert paged() == {SUMMARY: 2_000_000, "next": 9}
 
 
 def test_a_pool_may_not_have_a_name_that_prefect_keeps(deploy):
