@@ -24,6 +24,7 @@ def test_the_nightly_example_retrains_and_promotes_with_a_tiny_model_and_onnx(cl
         bucket, key = url.removeprefix("s3://").split("/", 1)
         cluster.s3.client().upload_file(write_jsonl(tmp_path / "rows.jsonl", rows(numbers)), bucket, key)
     recipe |= {"model": str(tiny_model), "engines": [{"backend": "onnx", "quantization": "none"}]}
+    recipe["train"] = {"epochs": 8, "learning_rate": 1e-2}  # a random model needs more to learn what the gate passes
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     try:
         cluster.deploy(support=site["deployments"]["support"] | {"recipe": str(tmp_path / "recipe.yaml")})
