@@ -207,12 +207,13 @@ def test_a_record_of_the_first_release_says_whether_its_rate_was_written(rate, u
     assert upgraded_record({"pins": {"data": {}}, "recipe": recipe, "steps": []})["unset_train_keys"] == unset
 
 
-def test_a_broken_engine_is_refused_as_a_first_version(nightly, monkeypatch, tiny_model):
+@pytest.mark.parametrize("choice", [None, "fastest"])
+def test_a_broken_engine_is_refused_as_a_first_version(nightly, monkeypatch, tiny_model, choice):
     from tunelathe.backends import build
 
     real = build.build
     monkeypatch.setattr(
         build, "build", lambda work, inputs, context: real(work, inputs | {"model": tiny_model}, context)
     )
-    result = nightly.run({"engines": [{"backend": "onnx"}], "benchmark.concurrency": []})
+    result = nightly.run({"engines": [{"backend": "onnx"}], "benchmark.concurrency": [1], "gate.engine": choice})
     assert "0.0% against 100.0% for the tuned model" in failed(result)["engine"]
