@@ -36,7 +36,8 @@ from tunelathe.store.store import Store, open_store
 from tunelathe.work.base import STAGES
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    import torch
+    from transformers import PreTrainedTokenizerBase
 
     from tunelathe.inference.chat import ChatReply, LocalChatModel
 
@@ -62,7 +63,7 @@ class Engine:
 
         The version's own system prompt, tools, template arguments and cap on a reply apply unless others are given.
         The reply is a string that also has `reasoning`, `content` (its text without calls), `tool_calls`, `raw`,
-        `finish_reason` (`length` if it was cut off) and `system_prompt`, which are those of a reply from `serve`.
+        `finish_reason` (`length` if it was cut off), `system_prompt` and `truncated`, as a reply from `serve` has.
         """
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         return self._chat.reply_to(turns, tools, chat_template_kwargs, max_new_tokens)
@@ -95,7 +96,7 @@ def export(run: str, step: str, folder: _Path, *, store: _Path | None = None, si
 
 def load_model(
     reference: str, *, store: _Path | None = None, site: _Path | None = None
-) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
+) -> "tuple[torch.nn.Module, PreTrainedTokenizerBase]":
     """The merged model of a run or of NAME@ALIAS, on a GPU if there is one, and its tokenizer."""
     configure_libraries()
     from transformers import PreTrainedTokenizerFast

@@ -8,16 +8,32 @@ from pathlib import Path
 from tunelathe.backends.build import model_folder
 from tunelathe.backends.protocol import backend_of
 from tunelathe.data.defaults import Defaults
+from tunelathe.data.label_tokenizer import LabelTokenizer, open_tokenizer
+from tunelathe.errors import InputError
+from tunelathe.files import files_under, read_json
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.chat_model import ChatModel
 from tunelathe.inference.pool import SessionPool
 from tunelathe.inference.session import BATCH_SIZE, Capacity, Session
 from tunelathe.inference.teacher import TeacherChatModel
-from tunelathe.models.folder import TOKENIZER
+from tunelathe.models.encoder_folder import is_classifier, is_encoder
+from tunelathe.models.folder import CONFIG, TOKENIZER
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.work.base import Context, Inputs
 from tunelathe.work.kinds import Asking
+
+
+def torch_session(folder: Path, tokenizer: Path) -> Session:
+    if is_classifier(folder):
+        from tunelathe.inference.torch_label_session import TorchLabelSession
+
+        return TorchLabelSession(folder, LabelTokenizer(tokenizer))
+    if is_encoder(read_json(folder / CONFIG), files_under(folder)):
+        raise InputError("That model is an encoder, which gives no replies until it is trained as a classifier.")
+    from tunelathe.inference.torch_session import TorchSession
+
+    return TorchSession(folder, ChatTokenizer(tokenizer))
 
 
 @contextmanager
@@ -30,9 +46,7 @@ def open_session(
         def load() -> Session:
             if engine:
                 return stack.enter_context(backend_of(engine).open_session(engine, folder, context, capacity))
-            from tunelathe.inference.torch_session import TorchSession
-
-            return TorchSession(folder, ChatTokenizer(tokenizer))
+            return torch_session(folder, tokenizer)
 
         session = load()
         slots = capacity.at_once or 1
@@ -47,7 +61,7 @@ def open_chat(
 ) -> Iterator[LocalChatModel]:
     with open_session(engine, folder, tokenizer, context, capacity) as session:
         if (tokenizer / TOKENIZER).exists():
-            yield LocalChatModel(session, ChatTokenizer(tokenizer))
+            yield LocalChatModel(session, open_tokenizer(tokenizer))
         else:  # an imported GGUF file, whose only tokenizer is inside it
             from tunelathe.backends.gguf.server_tokenizer import ServerTokenizer
 

@@ -28,7 +28,7 @@ _SHOWN_CHARACTERS = 1500
 def data(
     target: Annotated[str, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe, or any source.")] = "recipe.yaml",
     tokens: Annotated[bool, typer.Option("--tokens", help="Tokenize too, with the model's own template.")] = False,
-    objective: Annotated[str | None, typer.Option(metavar="O", help="pt, sft, rm, kto or dpo.")] = None,
+    objective: Annotated[str | None, typer.Option(metavar="O", help="pt, sft, rm, kto, dpo or classify.")] = None,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="Tokenize for this model.")] = None,
     assignments: options.Set = None,
     site: options.Site = None,
@@ -46,7 +46,7 @@ def data(
         raise InputError(f"There is no objective '{objective}'. {suggestion(objective, get_args(Objective))}")
     asked = read_target(target, parse_assignments(assignments or []), model)
     if tokens and not asked.model:
-        raise InputError("--tokens needs a model. Give a recipe, or add --model.")
+        raise InputError("--tokens needs a model. Give a recipe that names one, or add --model.")
     # A recipe's report is a run's, but its JSON lists tokens only if asked.
     if as_json and not tokens and model is None:
         asked = asked._replace(model=None)

@@ -58,6 +58,8 @@ def chat(
                 print()
             if reply.finish_reason == "length":
                 print_warning("The reply was cut off at its limit of tokens. --max-new-tokens sets another.")
+            if reply.truncated:
+                print_warning("The text is longer than the classifier reads, so only its start was read.")
             if reply.system_prompt and len(history) == 1:
                 print_warning(_SYSTEM_NOTES[reply.system_prompt])
             answer = {"role": "assistant", "content": str(reply)}

@@ -33,7 +33,7 @@ Reference = Annotated[
     str,
     typer.Argument(metavar="REF", help="A run, `latest` or NAME@ALIAS. Add /ENGINE or /model to choose a part of it."),
 ]
-Recipe = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file.")]
+Recipe = Annotated[Path, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe, or a data file.")]
 Why = Annotated[str | None, typer.Option(help="The reason, which the registry keeps.")]
 
 

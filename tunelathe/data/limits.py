@@ -11,6 +11,8 @@ from tunelathe.recipe.train import Objective
 
 def longest_sequence(report: Mapping[str, Any], data: Data, objective: Objective) -> int:
     """In tokens, by a tokenizing report. Pre-training text is packed into blocks, whatever its rows' lengths."""
+    if objective == "classify":  # whose rows are cut to fit
+        return 0
     if objective != "pt":
         return int(report["longest"] or 0)
     most = sum(each["rows"] * each["to"] for each in report["lengths"]["histogram"]) if report["lengths"] else 0
@@ -35,6 +37,7 @@ def vocabulary_problems(tokenizer: ChatTokenizer, config: Mapping[str, Any], lar
     rows = text_config(config).get("vocab_size")
     if not rows:
         return []
+    largest_used = largest_used if tokenizer.has_token(largest_used) else 0  # a label has no embedding
     rows = max([rows, *(number + 1 for number in tokenizer.added_ids)])  # training makes room for those
     beyond = {number: token for token, number in tokenizer.backend.get_vocab().items() if number >= rows}
     needed = [number for number in beyond if number not in tokenizer.control_tokens or number <= largest_used]

@@ -9,6 +9,8 @@ import numpy as np
 
 from tunelathe.data.answer_kinds import AnswerKindFinder
 from tunelathe.data.example import Example, Rejection, RowError
+from tunelathe.data.label_sequences import LabelSequencer, Survey
+from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.data.mix import draw_rows, training_order
 from tunelathe.data.origins import origin_of
 from tunelathe.data.report import Report
@@ -45,7 +47,14 @@ class Preparation:
         self._answers = AnswerKindFinder(tokenizer) if tokenizer else None
         self._data = data
         packs = self.report.objective == "pt"
-        self._sequencer = Sequencer(tokenizer, data, packs=packs) if tokenizer else None
+        self._sequencer: Sequencer | LabelSequencer | None = None
+        if isinstance(tokenizer, LabelTokenizer):
+            survey = Survey(training_examples(rows, data))
+            self._sequencer = LabelSequencer(tokenizer, data, survey)
+            self.report.unfit_answers = survey.problems
+            self.report.cut_to = f"the {tokenizer.settings.max_length:,} tokens that the classifier reads"
+        elif tokenizer:
+            self._sequencer = Sequencer(tokenizer, data, packs=packs)
         if tokenizer and tokenizer.has_plain_template and not packs:
             notice = "The model has no chat template, so it gets a plain one, which ships with it."
             self.report.notices.insert(0, notice)
@@ -72,7 +81,8 @@ class Preparation:
                 self.report.eval_rows_left_out += example.job == "held_out"
                 self.report.reject(source, tokens.at(example.source, example.line))
                 continue
-            if sequencer and example.text and sequencer.renderer.spelt_control_token(example.text):
+            renderer = sequencer.renderer if example.text and isinstance(sequencer, Sequencer) else None
+            if renderer and example.text and renderer.spelt_control_token(example.text):
                 self.report.flag("control_tokens", example)
             self.report.count(source, example, tokens)
             if self._answers:
@@ -119,6 +129,11 @@ class Preparation:
             drawn = draw_rows(passed_over, wanted, self._data.seed)
             ahead *= 2
         return drawn
+
+
+def training_examples(rows: StoredRows, data: Data) -> Iterator[Example]:
+    """The rows that are drawn for training, before any tokenizer has a say."""
+    return (row.example for row in Preparation(rows, data, None) if not row.is_held_out)
 
 
 class ScoredRows:

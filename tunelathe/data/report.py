@@ -26,7 +26,7 @@ _PLACE = operator.attrgetter("source", "line")
 _SOURCE_KEYS = ("split", "files", "rows", "shapes", "unused_columns")
 _SEEN = "a training row has its prompt"
 _FLAGS = {
-    "truncated": "rows were cut to data.max_length",
+    "truncated": "rows were cut to {limit}",
     "control_tokens": "texts spell a control token, which is trained as that token",
     "thinking": (
         "rows hold reasoning, for which the chat template's thinking is switched on (unless all do, a request must "
@@ -49,6 +49,9 @@ class Report:
         self.eval_rows_lost = 0
         """Held-out prompts to which a teacher gave no usable answer."""
         self.answers: AnswerKind | None = None
+        self.unfit_answers: list[str] = []
+        """Why the answers cannot be learned by this kind of model."""
+        self.cut_to = "data.max_length"
         self.trained_labels: Labels = {}
         self.largest_id = self.longest_answer = self._longest = 0
         self._first: dict[str, Any] | None = None
@@ -154,7 +157,7 @@ class Report:
         if len(self._labels) == 1:
             label = str(next(iter(self._labels))).lower()
             problems.append(f"Every label is {label}, and KTO needs both kinds. Add rows with the other label.")
-        return problems
+        return problems or list(self.unfit_answers)
 
     def as_json(self) -> dict[str, Any]:
         """The document that the tokenize step stores, and `tunelathe data` prints."""
@@ -195,7 +198,8 @@ class Report:
             notices.append(f"{len(rejected)} rows were left out, the first at {rejected[0]}.")
         for name, flagged in self._flagged.items():
             for row in flagged["rows"][:1]:
-                notices.append(f"{flagged['count']} {_FLAGS[name]}, first {row['source']}, line {row['line']}.")
+                what = _FLAGS[name].format(limit=self.cut_to)
+                notices.append(f"{flagged['count']} {what}, first {row['source']}, line {row['line']}.")
         if self._overlap and self.eval_rows:
             notices.append(
                 f"{len(self._overlap):,} of {len(self._overlap) + self.eval_rows:,} held-out rows are not scored, "

@@ -10,6 +10,7 @@ import numpy as np
 
 from tunelathe.data.answer_kinds import answer_problems
 from tunelathe.data.defaults import DEFAULTS_FILE
+from tunelathe.data.label_tokenizer import base_tokenizer
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.origins import ORIGINS
 from tunelathe.data.predictions import COLUMNS, write_rows
@@ -31,10 +32,10 @@ _FIGURES = ("train_rows", "eval_rows", "validation_rows", "rejected_rows", "mode
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     """Tokenize the input `rows` with the input `tokenizer`."""
-    tokenizer = ChatTokenizer(inputs["tokenizer"], work.chat_template, added_tokens=work.added_tokens)
+    tokenizer = base_tokenizer(inputs["tokenizer"], work.objective, work.chat_template, work.added_tokens)
     outputs = {name: context.folder(name) for name in _OUTPUTS}
-    tokenizer.save(outputs["tokenizer"])
     rows = Preparation(StoredRows(inputs["rows"]), work.data, tokenizer)
+    tokenizer.save(outputs["tokenizer"])
     report = rows.report
     block = work.data.max_length if work.objective == "pt" else None
     held_out = ScoredRows(None if block else tokenizer)

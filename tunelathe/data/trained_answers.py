@@ -60,6 +60,8 @@ class LabelFinder:
         if len(self._prompts[label]) < FEWEST_SHARING_ROWS:
             self._prompts[label].add(prompt_hash)
 
+    are_tags = False
+
     @property
     def is_ruled_out(self) -> bool:
         """Whether no further answers could make them labels."""

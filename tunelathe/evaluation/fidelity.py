@@ -1,13 +1,11 @@
 """The step that measures how closely an engine follows the tuned model, token by token, on held-out answers."""
 
 from tunelathe.backends.build import model_folder
-from tunelathe.backends.opening import open_session
+from tunelathe.backends.opening import open_session, torch_session
 from tunelathe.data.tokens import read_cases
 from tunelathe.inference.agreement import agreement
 from tunelathe.inference.session import Capacity, NextTokens
-from tunelathe.inference.torch_session import TorchSession
 from tunelathe.models.load import release_memory
-from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Fidelity
@@ -39,12 +37,12 @@ def measure_fidelity(work: Fidelity, inputs: Inputs, context: Context) -> Result
             "differently from training. Give it token ids made with its tokenizer.json, as this benchmark does."
         )
     fidelity = agreement(zip(expected, actual, strict=True)) | {"token_ids_match": not differing}
-    return Result({}, {"fidelity": fidelity, "tokens": sum(len(answer) for _, answer in rows)})
+    return Result({}, {"fidelity": fidelity, "tokens": sum(len(each.best) for each in actual)})
 
 
 def _tuned_predictions(rows: list[tuple[list[int], list[int]]], inputs: Inputs, context: Context) -> list[NextTokens]:
     """The tuned model's predictions, made all at once so that it never needs memory beside the engine."""
-    tuned = TorchSession(inputs["weights"], ChatTokenizer(inputs["tokenizer"]))
+    tuned = torch_session(inputs["weights"], inputs["tokenizer"])
     predictions = []
     for done, row in enumerate(rows):
         context.progress(Progress("the tuned model", done, 2 * len(rows)))

@@ -9,7 +9,14 @@ from tunelathe.data.replies import ParsedReply
 from tunelathe.data.tokens import Case, read_cases
 from tunelathe.evaluation.self_check import cut_off_notices
 from tunelathe.inference.chat import LocalChatModel
-from tunelathe.inference.chat_model import DEFAULT_NEW_TOKENS, ChatAnswer, ChatModel, Question, refusal_notices
+from tunelathe.inference.chat_model import (
+    DEFAULT_NEW_TOKENS,
+    ChatAnswer,
+    ChatModel,
+    Question,
+    refusal_notices,
+    truncation_notices,
+)
 from tunelathe.inference.prompts import Prompt
 from tunelathe.metrics.built_in import Answer, answers_of
 from tunelathe.progress import OnProgress
@@ -28,6 +35,7 @@ def generate_replies(work: Generate, inputs: Inputs, context: Context) -> Result
     with open_chat_model(work, inputs, context, _most_tokens(work, cases)) as chat_model:
         replies = _ask(work, cases, chat_model, context.progress)
     context.notices += refusal_notices([each.refusal for each in replies], "count as wrong")
+    context.notices += truncation_notices(sum(each.is_truncated for each in replies))
     rows = []
     for case, answered in zip(cases, replies, strict=True):
         made, answer = answers_of(case, answered.reply, chat_model.parser)

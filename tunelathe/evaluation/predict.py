@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from tunelathe.backends.opening import open_chat_model
 from tunelathe.data.defaults import Defaults
 from tunelathe.data.predictions import REPLIES, line_of, stream_rows
 from tunelathe.data.tokens import CASES, Case
-from tunelathe.inference.chat_model import ChatAnswer, Question, refusal_notices
+from tunelathe.inference.chat_model import ChatAnswer, Question, refusal_notices, truncation_notices
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Predict
@@ -46,12 +47,20 @@ def predict_replies(work: Predict, inputs: Inputs, context: Context) -> Result:
             if (start := time.monotonic()) > due:
                 _save(folder, done, context)
                 due = start + max(_LEAST_SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / _MOST_TIME_SAVING)
-    refusals = [row["refusal"] for row in stream_rows(folder / REPLIES) if "refusal" in row]
-    context.notices += refusal_notices(refusals, "have no reply")
-    cut = sum("is_cut" in row for row in stream_rows(folder / REPLIES))
-    if cut:
-        context.notices.append(f"{cut:,} replies were cut off, as `cut_off` marks. Raise benchmark.max_new_tokens.")
+    context.notices += _notices(folder / REPLIES)
     return Result({"replies": folder}, {"rows": total, "continued_at": continued})
+
+
+def _notices(replies: Path) -> list[str]:
+    refusals = []
+    marks = Counter[str]()
+    for row in stream_rows(replies):
+        refusals += [row["refusal"]] if "refusal" in row else []
+        marks.update(row.keys())
+    notices = refusal_notices(refusals, "have no reply") + truncation_notices(marks["is_truncated"])
+    if cut := marks["is_cut"]:
+        notices.append(f"{cut:,} replies were cut off, as `cut_off` marks. Raise benchmark.max_new_tokens.")
+    return notices
 
 
 def _questions(folder: Path) -> Iterator[Question | None]:
@@ -62,6 +71,7 @@ def _row(answered: ChatAnswer) -> dict[str, Any]:
     if answered.refusal:
         return {"reply": None, "refusal": answered.refusal}
     row: dict[str, Any] = {"reply": str(answered.reply)} | ({} if answered.stopped else {"is_cut": True})
+    row |= {"is_truncated": True} if answered.is_truncated else {}
     return row | ({"tool_calls": answered.reply.calls} if answered.reply.calls else {})
 
 

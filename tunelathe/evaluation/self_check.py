@@ -29,6 +29,8 @@ _SHOWN_CHARACTERS = 300
 def tokenize_and_check(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     """The tokenize step. Planning has checked only the first rows of a large source."""
     result = tokenize(work, inputs, context)
+    if not work.metrics:
+        return result
     cases = read_cases(result.outputs["eval"])
     origins = list(stream_rows(result.outputs["origins"] / ORIGINS))
     tokenizer = ChatTokenizer(result.outputs["tokenizer"])

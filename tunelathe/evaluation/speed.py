@@ -16,11 +16,11 @@ import numpy as np
 from tunelathe.backends.build import model_folder
 from tunelathe.backends.opening import open_session
 from tunelathe.backends.protocol import TimesItself, backend_of
+from tunelathe.data.label_tokenizer import open_tokenizer
 from tunelathe.data.tokens import Case, read_cases
 from tunelathe.errors import TunelatheError
 from tunelathe.evaluation.generate import room_for
 from tunelathe.inference.session import Capacity, Session, Timing
-from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.recipe.benchmark import FEWEST_OUTPUT_TOKENS
 from tunelathe.work.base import Context, Inputs, Result
@@ -37,7 +37,7 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     if work.engine is None and context.machine.gpu:
         _require_cuda(context.machine.gpu)
     cases = read_cases(inputs["eval"])
-    tokenizer = ChatTokenizer(inputs["tokenizer"])
+    tokenizer = open_tokenizer(inputs["tokenizer"])
     ordinary = sorted(set(range(tokenizer.backend.get_vocab_size())) - set(tokenizer.control_tokens))
     generator = random.Random(0)
     lengths = [len(case.prompt_ids) for case in cases] or [_STAND_IN_PROMPT_TOKENS]
@@ -63,6 +63,7 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     open_with = functools.partial(open_session, work.engine, folder, inputs["tokenizer"], context)
     with open_with(Capacity(max(levels), max(lengths) + output_tokens, is_cold=True)) as session:
         load_seconds = time.perf_counter() - start
+        output_tokens = session.reply_tokens or output_tokens
         alone: list[Timing] = []
         for done, at_once in enumerate(() if isinstance(backend, TimesItself) else levels):
             if session.batching == "continuous":

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.example import Message, RowError
+from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.shapes import read_options
@@ -14,7 +15,7 @@ from tunelathe.data.turns import read_tools
 from tunelathe.errors import InputError
 from tunelathe.inference.chat_model import ChatAnswer, Question
 from tunelathe.inference.conversation import TURNS, Conversation, SystemMark, SystemPrompts
-from tunelathe.inference.prompts import Prompt, PromptWriter, check_fits
+from tunelathe.inference.prompts import LabelPromptWriter, Prompt, PromptWriter, check_fits
 from tunelathe.inference.session import GREEDY, Ending, Sampling, Session
 from tunelathe.models.tokenizer import Tokenizer
 from tunelathe.progress import OnProgress, Progress
@@ -29,6 +30,8 @@ class ChatReply(ParsedReply):
 
     finish_reason: FinishReason = "stop"
     system_prompt: SystemMark | None = None
+    truncated: bool = False
+    """Whether a classifier read only the start of the text."""
 
 
 class _StopText(Exception):
@@ -46,7 +49,9 @@ class LocalChatModel:
         self.defaults = Defaults()
         self.system_prompts: SystemPrompts | None = None
         """None for a version that has no one prompt to compare with."""
-        self._writer = PromptWriter(tokenizer, self.renderer)
+        self._writer: PromptWriter | LabelPromptWriter = PromptWriter(tokenizer, self.renderer)
+        if isinstance(tokenizer, LabelTokenizer):
+            self._writer = LabelPromptWriter(tokenizer)
 
     def read(self, messages: Turns, tools: Turns | None, options: Mapping[str, Any] | None) -> Conversation:
         """Read a caller's messages, in any spelling that training reads, and fill in the defaults."""
@@ -109,7 +114,7 @@ class LocalChatModel:
     def parse(self, text: str, ending: Ending, prompt: Prompt) -> ChatReply:
         parsed = self.parser.parse(text, prompt.text, prompt.tools)
         reply = ChatReply(parsed)
-        vars(reply).update(vars(parsed))
+        vars(reply).update(vars(parsed), truncated=prompt.is_truncated)
         if not ending.stopped:
             reply.finish_reason = "length"
         elif parsed.tool_calls:
@@ -184,4 +189,7 @@ class LocalChatModel:
             for at, reply in zip(batch, self.session.generate([prompts[at].ids for at in batch], limit), strict=True):
                 written[at] = self.tokenizer.decode(reply.token_ids), reply.stopped
         pairs = zip(prompts, written, strict=True)
-        return [ChatAnswer(self.parser.parse(text, each.text, each.tools), stopped) for each, (text, stopped) in pairs]
+        return [
+            ChatAnswer(self.parser.parse(text, each.text, each.tools), stopped, is_truncated=each.is_truncated)
+            for each, (text, stopped) in pairs
+        ]

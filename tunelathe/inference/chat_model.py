@@ -40,6 +40,8 @@ class ChatAnswer:
     """Whether the model ended the reply itself."""
     refusal: str | None = None
     """Why the question got no usable reply. Its reply is then empty."""
+    is_truncated: bool = False
+    """Whether a classifier read only the start of the question."""
 
 
 class ChatModel(Protocol):
@@ -53,3 +55,7 @@ class ChatModel(Protocol):
 def refusal_notices(refusals: Sequence[str | None], outcome: str) -> list[str]:
     reasons = [reason for reason in refusals if reason]
     return [f"{len(reasons):,} rows got no usable reply, and {outcome}. The first: {reasons[0]}"] if reasons else []
+
+
+def truncation_notices(rows: int) -> list[str]:
+    return [f"{rows:,} rows are longer than the classifier reads, so only their start was read."] if rows else []

@@ -10,6 +10,7 @@ from typing import Any
 
 from tunelathe.data.defaults import Turns
 from tunelathe.data.example import RowError
+from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.data.render import Renderer
 from tunelathe.errors import InputError
 from tunelathe.models.template import TemplateRefusal
@@ -26,6 +27,8 @@ class Prompt:
     ids: list[int]
     """Empty for one that cannot be asked, which gets an empty reply."""
     tools: Sequence[Mapping[str, Any]] | None = None
+    is_truncated: bool = False
+    """Whether it is longer than a classifier reads."""
 
 
 class PromptTooLongError(InputError):
@@ -53,6 +56,19 @@ def refuse_huge(text: str, tokenizer: Tokenizer, context_length: int) -> None:
         least += len(ids) - _TOKENS_FOR_A_CUT
         if least >= context_length:
             raise PromptTooLongError(f"over {least:,}", context_length)
+
+
+class LabelPromptWriter:
+    """Gives a classifier what it reads of a conversation, cut as its training rows were."""
+
+    def __init__(self, tokenizer: LabelTokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def write(self, messages: Turns, tools: Turns | None, options: Mapping[str, Any], context_length: int) -> Prompt:
+        text = self._tokenizer.text_of(messages)
+        ((ids, is_cut),) = self._tokenizer.encode_to_fit([text])
+        check_fits(len(ids), context_length)
+        return Prompt(text, ids, is_truncated=is_cut)
 
 
 class PromptWriter:

@@ -101,6 +101,8 @@ class Session(ABC):
     """The options of a request that it honours beyond Sampling's own."""
     context_length: int
     """The most tokens in a prompt and its reply."""
+    reply_tokens: ClassVar[int | None] = None
+    """How many tokens every reply counts as, if it does not write text."""
     slots = 1
     """How many replies it streams at once."""
     shared_tokens: int | None = None

@@ -72,4 +72,4 @@ def _as_json(answered: ChatAnswer) -> dict[str, Any]:
 
 def _from_json(stored: dict[str, Any]) -> ChatAnswer:
     vars(reply := ParsedReply(stored["reply"])).update(stored["parts"])
-    return ChatAnswer(reply, stored["stopped"], stored["refusal"])
+    return ChatAnswer(reply, stored["stopped"], stored["refusal"], stored.get("is_truncated", False))

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunelathe.model_kinds.base import ModelKind
+from tunelathe.model_kinds.classifier import Classifier
 from tunelathe.model_kinds.generator import Generator
 from tunelathe.model_kinds.reward import Reward
 
 __all__ = ["KINDS", "ModelKind", "kind_named", "kind_of", "kind_of_config"]
 
-KINDS: tuple[ModelKind, ...] = (Reward(), Generator())
+KINDS: tuple[ModelKind, ...] = (Classifier(), Reward(), Generator())
 """The first that claims an objective or a config has it, and the last claims all."""
 
 

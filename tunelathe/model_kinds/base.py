@@ -6,15 +6,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from tunelathe.backends.protocol import Checked, ModelFacts, backend_of
+from tunelathe.models.skeleton.model import Skeleton
+from tunelathe.models.source import ModelFiles
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Recipe
+from tunelathe.recipe.train import Objective, Train
 from tunelathe.site.machine import Place
 from tunelathe.work.base import Context, Inputs, Result, Work
-from tunelathe.work.kinds import Toolchain
+from tunelathe.work.kinds import Finetune, Toolchain
 from tunelathe.work.step import Output, Role, Step, StepId, Subject
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    import torch
+
+    from tunelathe.train.estimate import Footprint
 
 ScoreReplies = Callable[[Step], list[Step]]
 """Gives a step that writes replies, and the steps that score them."""
@@ -48,6 +54,13 @@ class ModelKind(ABC):
     accuracy_metric: ClassVar[str]
     """What the share of held-out pairs that it ranks rightly is called."""
     has_engines: ClassVar[bool]
+    has_template: ClassVar[bool] = True
+    """Whether a chat template renders its rows, and so could change an answer on the way."""
+    refits: ClassVar[bool] = False
+    """Whether its training may learn the validation rows too, once they have made their choices."""
+    cpu_engines: ClassVar[tuple[AnyEngine, ...]] = ()
+    gpu_engines: ClassVar[tuple[AnyEngine, ...]] = ()
+    """What `engines: auto` tries. Each has an engine that loses next to nothing, in case the fastest loses too much."""
     refusal: ClassVar[str | None] = None
     """Why it cannot be asked for a reply, if it cannot."""
 
@@ -61,9 +74,35 @@ class ModelKind(ABC):
     def check(self, recipe: Recipe) -> list[str]:
         """The recipe's engines and rules that do not fit this kind."""
 
-    def check_model(self, config: Mapping[str, Any]) -> list[str]:
+    def with_defaults(self, recipe: Recipe) -> Recipe:
+        """The recipe, with whatever this kind fills in otherwise than the others."""
+        return recipe
+
+    def check_model(self, config: Mapping[str, Any], files: ModelFiles) -> list[str]:
         """Why a base model cannot become one of this kind."""
         return []
+
+    def check_training(self, train: Train) -> list[str]:
+        """The settings of one training that do not fit this kind."""
+        if train.method in ("frozen", "auto"):
+            return [f"train.method: `{train.method}` is for a classifier. Use lora, qlora or full."]
+        return []
+
+    def check_engine(self, engine: AnyEngine, model: ModelFacts, place: Place) -> Checked[AnyEngine]:
+        return backend_of(engine).check(engine, model, place)
+
+    def footprint(
+        self, config: dict[str, Any], skeleton: Skeleton | None, train: Train, longest: int, problems: list[str]
+    ) -> "Footprint":
+        """Size up its training, and add to `problems` why it would fail."""
+        from tunelathe.train.estimate import footprint_of
+
+        return footprint_of(config, skeleton, train, longest, problems)
+
+    def train(self, work: Finetune, inputs: Inputs, context: Context) -> Result:
+        from tunelathe.train.finetune import finetune
+
+        return finetune(work, inputs, context)
 
     @abstractmethod
     def metrics(self, recipe: Recipe) -> list[str]:
@@ -85,11 +124,18 @@ class ModelKind(ABC):
         """Turn what training left into a Hugging Face folder."""
 
     @abstractmethod
-    def load(self, folder: Path) -> "PreTrainedModel": ...
+    def load(self, folder: Path) -> "torch.nn.Module": ...
 
-    @abstractmethod
+    def likelihood(self, objective: Objective, inputs: Inputs, context: Context) -> Result:
+        """Score the given answers of the rows in `eval`."""
+        from tunelathe.train.likelihood import score_sequences
+
+        return score_sequences(self.load, objective, self.accuracy_metric, inputs, context)  # type: ignore[arg-type]
+
     def validation_loss(self, measured: Result) -> float | None:
         """The loss that a search chooses by, from what measuring the likelihood gave."""
+        loss: float | None = measured.metrics["loss"]
+        return loss
 
     def complete_adapter(self, folder: Path) -> None:  # noqa: B027 - most kinds add nothing
         """Put into an exported adapter whatever else training changed."""

@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunelathe.model_kinds.base import ModelKind, ModelToScore, ScoreReplies
 from tunelathe.model_kinds.reward import PAIR_ACCURACY, WRONG_METRIC
 from tunelathe.recipe.benchmark import metric_name
+from tunelathe.recipe.engines import AnyEngine, Gguf, Onnx, TensorRtLlm
 from tunelathe.recipe.model import Recipe
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Generate, Likelihood
 from tunelathe.work.step import Step
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    import torch
 
 
 class Generator(ModelKind):
@@ -21,6 +22,12 @@ class Generator(ModelKind):
     judged_role = "scores"
     accuracy_metric = "preference_accuracy"
     has_engines = True
+    cpu_engines: ClassVar[tuple[AnyEngine, ...]] = (Onnx(quantization="w8a8"), Onnx(), Gguf())
+    gpu_engines: ClassVar[tuple[AnyEngine, ...]] = (
+        TensorRtLlm(quantization="fp8"),
+        TensorRtLlm(quantization="w8a16"),
+        TensorRtLlm(),
+    )
 
     def is_trained_by(self, objective: str) -> bool:
         return True
@@ -41,27 +48,25 @@ class Generator(ModelKind):
         return objective != "pt"
 
     def scoring(self, recipe: Recipe, model: ModelToScore, score: ScoreReplies) -> list[Step]:
-        steps = []
-        if model.engine or self.writes_replies(recipe.train.objective):
-            limit = recipe.benchmark.max_new_tokens
-            generate = Generate(
-                engine=model.engine, toolchain=model.toolchain, max_new_tokens=limit, retokenize=model.retokenize
-            )
-            steps += score(model.step("replies", generate))
+        is_asked = model.engine or self.writes_replies(recipe.train.objective)
+        steps = self.reply_steps(recipe, model, score) if is_asked else []
         if not (model.engine or model.given):
             steps.append(model.step("likelihood", Likelihood(objective=recipe.train.objective)))
         return steps
+
+    def reply_steps(self, recipe: Recipe, model: ModelToScore, score: ScoreReplies) -> list[Step]:
+        limit = recipe.benchmark.max_new_tokens
+        generate = Generate(
+            engine=model.engine, toolchain=model.toolchain, max_new_tokens=limit, retokenize=model.retokenize
+        )
+        return score(model.step("replies", generate))
 
     def merge(self, inputs: Inputs, context: Context) -> Result:
         from tunelathe.models.merge import merge
 
         return merge(inputs, context)
 
-    def load(self, folder: Path) -> "PreTrainedModel":
+    def load(self, folder: Path) -> "torch.nn.Module":
         from tunelathe.models.load import load_model
 
         return load_model(folder)
-
-    def validation_loss(self, measured: Result) -> float | None:
-        loss: float | None = measured.metrics["loss"]
-        return loss

@@ -19,6 +19,7 @@ from tunelathe.models.folder import (
     TOKENIZER,
     TunedFacts,
 )
+from tunelathe.models.source import ModelFiles
 from tunelathe.recipe.model import Recipe
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Likelihood
@@ -57,7 +58,7 @@ class Reward(ModelKind):
             problems.append("gate: a reward model gives no labels. Remove `max_label_drop`.")
         return problems
 
-    def check_model(self, config: Mapping[str, Any]) -> list[str]:
+    def check_model(self, config: Mapping[str, Any], files: ModelFiles) -> list[str]:
         if config.get("model_type") in _classifiers():
             return []
         return [f"transformers has no reward model of the type {config.get('model_type')}. Choose another model."]

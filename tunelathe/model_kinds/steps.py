@@ -4,22 +4,26 @@ from tunelathe.evaluation.generate import generate_replies
 from tunelathe.evaluation.selection import LOSS_FILE
 from tunelathe.files import write_json
 from tunelathe.model_kinds import kind_of
+from tunelathe.models.encoder_folder import TRIAL
 from tunelathe.models.folder import REWARD_HEAD
 from tunelathe.models.load import release_memory
-from tunelathe.train.likelihood import score_sequences
 from tunelathe.work.base import Context, Inputs, Result
-from tunelathe.work.kinds import Generate, Likelihood, Merge, Validate
+from tunelathe.work.kinds import Finetune, Generate, Likelihood, Merge, Validate
+
+
+def train(work: Finetune, inputs: Inputs, context: Context) -> Result:
+    return kind_of(work.train.objective).train(work, inputs, context)
 
 
 def merge(work: Merge, inputs: Inputs, context: Context) -> Result:
     """Its key holds no settings, so what training left says what kind it is."""
-    has_head = (inputs["adapter"] / REWARD_HEAD).exists()
-    return kind_of("rm" if has_head else "sft").merge(inputs, context)
+    marks = {"rm": REWARD_HEAD, "classify": TRIAL}
+    objective = next((objective for objective, name in marks.items() if (inputs["adapter"] / name).exists()), "sft")
+    return kind_of(objective).merge(inputs, context)
 
 
 def measure_likelihood(work: Likelihood, inputs: Inputs, context: Context) -> Result:
-    kind = kind_of(work.objective)
-    return score_sequences(kind.load, work.objective, kind.accuracy_metric, inputs, context)
+    return kind_of(work.objective).likelihood(work.objective, inputs, context)
 
 
 def validate_candidate(work: Validate, inputs: Inputs, context: Context) -> Result:

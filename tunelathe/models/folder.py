@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from tunelathe.errors import InputError
 from tunelathe.files import files_under, link_or_copy, parse_json
+from tunelathe.models.encoder_folder import READING_FILES, module_files
 
 Read = Callable[[str], bytes]
 
@@ -29,6 +30,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     TEMPLATE,
     GENERATION_CONFIG,
+    *READING_FILES,
 )
 """What travels with a tuned model and with each of its engines."""
 PROCESSOR_FILES = (
@@ -76,7 +78,8 @@ def model_files(names: Collection[str], source: str, read: Read) -> list[str]:
     if CONFIG not in names and ADAPTER_CONFIG not in names:
         raise InputError(f"{source} has no {CONFIG}. `model` must be a Hugging Face model, or a LoRA adapter.")
     adapter = ADAPTER_FILES if ADAPTER_CONFIG in names else ()
-    return sorted({CONFIG, *TOKENIZER_SOURCES, *weight_files(names, read), *adapter}.intersection(names))
+    used = {CONFIG, *TOKENIZER_SOURCES, *weight_files(names, read), *module_files(names, read), *adapter}
+    return sorted(used.intersection(names))
 
 
 def has_weights(names: Collection[str]) -> bool:

@@ -16,8 +16,10 @@ from tunelathe.errors import InputError, Problems, suggestion
 from tunelathe.files import canonical_json, sha256
 from tunelathe.model_kinds import kind_of
 from tunelathe.models.fetch import pin_model
+from tunelathe.models.usual import USUAL_MODELS
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.benchmark import metric_file
+from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.load import MOST_YAML_BYTES, apply_overrides, load_recipe, parse_yaml
 from tunelathe.recipe.model import Model, Recipe
 from tunelathe.recipe.search import MODEL, Search
@@ -142,6 +144,7 @@ def _callers_recipe(recipe: str, deployed: Deployed, access: Access) -> dict[str
 def _sources(recipe: Recipe) -> list[str]:
     sources = [recipe.model.source, *(source.source for source in recipe.data.train + recipe.data.eval)]
     sources += [each["source"] for each in _searched_models(recipe.search)]
+    sources += USUAL_MODELS if recipe.model.source == AUTO else ()
     for asked in filter(None, [recipe.benchmark.judge, *(each.teacher for each in recipe.data.teachers.values())]):
         sources.append(asked.model or f"endpoint://{asked.endpoint}")
     return [*sources, *filter(None, map(metric_file, recipe.metrics))]
@@ -195,7 +198,8 @@ def _in_place(recipe: Recipe) -> dict[str, Any]:
 
 def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_unset=True)
-    values["model"]["source"] = _uploaded_model(recipe.model, store)
+    if "model" in values:
+        values["model"]["source"] = _uploaded_model(recipe.model, store)
     for each in _searched_models(values.get("search")):
         each["source"] = _uploaded_model(Model.model_validate(each), store)
     if (judge := recipe.benchmark.judge) and judge.model:

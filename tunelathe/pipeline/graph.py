@@ -48,9 +48,10 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chose
     A search's candidates come first, and then the steps of a plain run of the winner, whose training is stored by then.
     """
     recipe, pins = as_chosen(recipe, pins, chosen or {})
-    writes_replies = kind_of(recipe.train.objective).writes_replies(recipe.train.objective)
+    kind = kind_of(recipe.train.objective)
+    writes_replies = kind.writes_replies(recipe.train.objective)
     scores_replies = writes_replies and recipe.holds_out and is_reached("benchmark", until)
-    checked = pins.metrics.built_in if scores_replies else []
+    checked = pins.metrics.built_in if scores_replies and kind.has_template else []
     steps = [Step(FETCH_DATA, pins.data), *labelling_steps(recipe.data, pins.teachers)]
     steps += pins.metrics.fetching() if scores_replies or (pins.candidates and writes_replies) else ()
     searching = list(search_steps(recipe, pins, chosen or {}, checked))

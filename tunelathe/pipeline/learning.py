@@ -1,15 +1,12 @@
 """Reads a training's losses for signs that it diverged, or that it ended while it was still learning fast."""
 
-import math
 import statistics
-from collections.abc import Sequence
 from typing import Any
 
 from tunelathe.pipeline.figures import Training
+from tunelathe.train.trend import LEAST_STEPS, exceeds, is_falling_fast, thirds
 
-_LEAST_STEPS = 12
 _FEWEST_JUDGED_STEPS = 6
-_LEAST_CHANGE, _LEAST_SHARE, _STANDARD_ERRORS = 0.1, 0.2, 3
 
 
 def learning_notices(training: Training, train: dict[str, Any]) -> list[str]:
@@ -17,10 +14,8 @@ def learning_notices(training: Training, train: dict[str, Any]) -> list[str]:
     losses = training.losses
     if diverged := divergence(training, train.get("learning_rate", 0)):
         return [diverged]
-    if len(losses) < _LEAST_STEPS or _is_cut_back(training):
-        return []
-    _, middle, last = _thirds(losses)
-    if _exceeds(middle, last) and statistics.fmean(last) > _LEAST_CHANGE:  # or else little is left to learn
+    if is_falling_fast(losses) and not _is_cut_back(training):
+        _, middle, last = thirds(losses)
         longer = "train.max_steps" if train["max_steps"] else "train.epochs"
         return [
             f"Training ended while it was still learning fast: its loss fell from {statistics.fmean(middle):.2f} to "
@@ -35,9 +30,9 @@ def divergence(training: Training, learning_rate: float) -> str | None:
     losses = training.losses
     if len(losses) < _FEWEST_JUDGED_STEPS or _is_cut_back(training):
         return None
-    first, middle, last = _thirds(losses)
+    first, middle, last = thirds(losses)
     lowest = min(first, middle, last, key=statistics.fmean)
-    has_risen = len(losses) >= _LEAST_STEPS and _exceeds(last, lowest)
+    has_risen = len(losses) >= LEAST_STEPS and exceeds(last, lowest)
     # The first step's loss is the base model's. One row may be hard by chance, so it counts only if far exceeded.
     # A loss that falls again after that has still wiped out what the base model knew.
     highest = max(first, middle, last, key=statistics.median)
@@ -54,15 +49,3 @@ def divergence(training: Training, learning_rate: float) -> str | None:
 def _is_cut_back(training: Training) -> bool:
     """Whether earlier weights were kept, because the validation loss had risen."""
     return training.kept_step is not None and training.kept_step < len(training.losses)
-
-
-def _thirds(losses: list[float]) -> tuple[list[float], list[float], list[float]]:
-    size = len(losses) // 3
-    return losses[:size], losses[-2 * size : -size], losses[-size:]
-
-
-def _exceeds(high: Sequence[float], low: Sequence[float]) -> bool:
-    """Whether one run of losses lies above another by much, and by more than their noise."""
-    gap = statistics.fmean(high) - statistics.fmean(low)
-    error = math.sqrt(sum(statistics.variance(part) / len(part) for part in (high, low)))
-    return gap > max(_LEAST_CHANGE, _LEAST_SHARE * statistics.fmean(high), _STANDARD_ERRORS * error)

@@ -20,7 +20,7 @@ from tunelathe.models.text_model import engine_config
 from tunelathe.pipeline.scoring import Pinner, Scoring
 from tunelathe.pipeline.teachers import PinnedTeacher, pin_teachers
 from tunelathe.pipeline.widenings import pin_widening
-from tunelathe.recipe.engines import AUTO, AnyEngine, Gguf, Onnx, TensorRtLlm
+from tunelathe.recipe.engines import AUTO, AnyEngine
 from tunelathe.recipe.model import Model, Recipe
 from tunelathe.recipe.search import MODEL, automatic, grid, marked, trial_count, trial_name, with_settings
 from tunelathe.recipe.train import Train
@@ -30,10 +30,6 @@ from tunelathe.site.model import Site, place, training_labels
 from tunelathe.store.store import Store
 from tunelathe.work.base import is_reached
 from tunelathe.work.kinds import FetchData, FetchModel, Toolchain
-
-# What `engines: auto` tries. Each list has an engine that loses next to nothing, in case the fastest loses too much.
-_GPU_CANDIDATES = (TensorRtLlm(quantization="fp8"), TensorRtLlm(quantization="w8a16"), TensorRtLlm())
-_CPU_CANDIDATES = (Onnx(quantization="w8a8"), Onnx(), Gguf())
 
 
 class PlacedEngine(BaseModel):
@@ -133,11 +129,13 @@ def pin(
         config = read_config(files)
         facts = ModelFacts(engine_config(config), recipe.data.max_length, read_file)
         engines, found = _place_engines(recipe, facts, site, notices, until) if kind.has_engines else ([], [])
-        problems.extend([*kind.check_model(config), *found])
+        problems.extend([*kind.check_model(config, files), *found])
         return ModelPins(model=model, width=_width(config), engines=engines)
 
     with problems.noted():
         pins.candidates = _candidates(recipe, site, pin_base)
+        for train in [each.train for each in pins.candidates] or [recipe.train]:
+            problems += kind.check_training(train)
         if pins.candidates and all(each.model.source != recipe.model.source for each in pins.candidates):
             notices.append(f"{recipe.model.source} is not tried, since search.model does not list it.")
         return pins.model_copy(update=dict(pins.candidates[0].pins if pins.candidates else pin_base(recipe.model)))
@@ -185,7 +183,8 @@ def _place_engines(
         placed, problems = _place_each(recipe.listed_engines, recipe, facts, site, until)
     else:
         placed, problems = [], []
-        for candidates in (_GPU_CANDIDATES, _CPU_CANDIDATES)[0 if _has_gpu(site) else 1 :]:
+        kind = kind_of(recipe.train.objective)
+        for candidates in (kind.gpu_engines, kind.cpu_engines)[0 if _has_gpu(site) else 1 :]:
             if not placed:
                 placed, found = _place_each(candidates, recipe, facts, site, until)
                 problems += found
@@ -215,7 +214,7 @@ def _place_each(
         except InputError as error:
             problems.append(str(error))
             continue
-        checked = backend.check(engine, facts, build)
+        checked = kind_of(recipe.train.objective).check_engine(engine, facts, build)
         found = checked.problems + (backend.running_problems(benchmark, build) if measured else [])
         problems += [f"{engine.title}: {problem}" for problem in found]
         if not found:

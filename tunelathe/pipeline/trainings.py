@@ -50,7 +50,7 @@ def training_steps(
     train = recipe.train
     is_search = bool(pins.candidates)
     validates = is_search or train.chooses
-    split = Split(data=recipe.data, objective=train.objective, validation=is_search)
+    split = Split(data=recipe.data, objective=train.rows_objective, validation=is_search)
     tokenize = Tokenize(
         data=recipe.data,
         objective=train.objective,
@@ -63,13 +63,15 @@ def training_steps(
     rows = {"rows": SPLIT_ROWS, "tokenizer": Output(base, "tokenizer")}
     reads = {"weights": Output(base, "weights")} | {name: Output(tokens, name) for name in ("tokenizer", "train")}
     reads |= {"eval": Output(tokens, "validation" if validates else "eval")} if train.evaluates else {}
+    reads |= {} if train.epochs else {"labels": Output(tokens, "labels")}
+    finetune = Finetune(train=train, refits=kind_of(train.objective).refits and not is_search)
     report = {"report": Output(tokens, "report")}
     widening = {WIDENING: pins.widening} if pins.widening else {}
     return [
         Step(base, pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
         Step(SPLIT, split, {"files": DATA_FILES} | taught_rows(pins.teachers), given=widening),
         Step(tokens, tokenize, rows),
-        Step(StepId(subject, "adapter"), Finetune(train=train), reads, pins.finetune, report),
+        Step(StepId(subject, "adapter"), finetune, reads, pins.finetune, report),
     ]
 
 

@@ -25,7 +25,7 @@ def pin_widening(recipe: Recipe, data: FetchData, teachers: dict[str, PinnedTeac
         return None
     earlier = last.outputs.get(EARLIER_WIDENING)
     inputs = _stored_inputs(recipe, data, teachers, store) | ({WIDENING: earlier} if earlier else {})
-    work = Split(data=recipe.data, objective=recipe.train.objective, validation=bool(recipe.search))
+    work = Split(data=recipe.data, objective=recipe.train.rows_objective, validation=bool(recipe.search))
     return earlier if Request(work, inputs).key == last.key else last.outputs[WIDENING]
 
 

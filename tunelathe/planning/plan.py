@@ -8,9 +8,10 @@ from tunelathe.errors import InputError, Problems
 from tunelathe.models.folder import TOKENIZER, TOKENIZER_SOURCES, missing_parts
 from tunelathe.pipeline.names import name_problems
 from tunelathe.pipeline.pins import pin
+from tunelathe.planning.choice import settled
 from tunelathe.planning.forecast import Forecast
 from tunelathe.planning.preflight import Preflight, is_checked_alike, preflights
-from tunelathe.recipe.engines import AnyEngine
+from tunelathe.recipe.engines import AUTO, AnyEngine
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.train import Train
 from tunelathe.site.model import Site
@@ -31,6 +32,11 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
         store.storage.check_writable()
     except InputError as error:
         problems.append(str(error))
+    with problems.noted():
+        recipe = settled(recipe, site, store, site.access(), notices)
+    if recipe.model.source == AUTO:  # the rows could not be read, and all else follows from the model
+        model = dict.fromkeys(("architecture", "parameters"))
+        return {"ok": False, "name": recipe.name, "model": model, "steps": [], "problems": problems, "notices": notices}
     pins = pin(recipe, site, store, site.access(), notices, problems)
     checks = preflights(recipe, pins, store, problems, None)
     preflight = checks[0]
@@ -133,7 +139,7 @@ def _estimate(step: Step, preflight: Preflight) -> tuple[float | None, float | N
             each = 2 if "16" in str(preflight.config.get("dtype") or preflight.config.get("torch_dtype")) else 4
             return PROCESS_BYTES, (stored or each * model.parameters) + tokenizer
         case kinds.Finetune():
-            return peak_bytes(model, train, device), 4 * (model.parameters if train.method == "full" else model.adapter)
+            return peak_bytes(model, train, device), 4 * (model.adapter if "lora" in train.method else model.parameters)
         case kinds.Merge():
             return tensor_by_tensor, merged + tokenizer
         case kinds.Build(engine=engine) if engine.backend == "gguf":

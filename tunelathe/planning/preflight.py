@@ -18,6 +18,7 @@ from tunelathe.data.tokens import CASES, parse_cases
 from tunelathe.errors import DamagedStoreError, Problems
 from tunelathe.evaluation.self_check import UNREADABLE_CALLS, cut_off_notices, scoring_problems
 from tunelathe.files import temporary_folder
+from tunelathe.model_kinds import kind_of
 from tunelathe.models.folder import TOKENIZER, has_weights, missing_parts
 from tunelathe.models.portable import context_of, text_config
 from tunelathe.models.skeleton.model import Skeleton
@@ -191,7 +192,6 @@ class Preflight:
     def check_training(self) -> None:
         if not self.pins.has_model:
             return
-        from tunelathe.train.estimate import footprint_of
         from tunelathe.train.fit import device_of, fit_problems, merging_problems, scoring_problems
 
         with self.problems.noted():
@@ -200,7 +200,8 @@ class Preflight:
         self.notices += train.unused_keys()
         with self.problems.noted():
             longest = self.longest or self.recipe.data.max_length
-            self.footprint = footprint_of(self.config, self.skeleton, train, longest, self.problems)
+            kind = kind_of(train.objective)
+            self.footprint = kind.footprint(self.config, self.skeleton, train, longest, self.problems)
             found = fit_problems(self.footprint, train, device_of(place, train.processes))
             scorers = {s.place.pool: s.place for each in self.steps.values() if _loads_the_model(s := each.step)}
             for scorer in scorers.values():

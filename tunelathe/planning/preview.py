@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunelathe.data.fetch import gather, pin_data
+from tunelathe.data.label_tokenizer import base_tokenizer
 from tunelathe.data.predictions import line_of
 from tunelathe.data.prepare import Preparation, ScoredRows
 from tunelathe.data.report import Report
@@ -13,14 +14,17 @@ from tunelathe.data.stored_rows import StoredRows
 from tunelathe.data.widening import EARLIER_WIDENING, WIDENING
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import temporary_folder
+from tunelathe.models.encoder_folder import is_encoder
 from tunelathe.models.fetch import pin_model
 from tunelathe.models.folder import CONFIG, TOKENIZER, TOKENIZER_SOURCES
+from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import ModelFiles, pinned_files
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.widenings import latest_widening
 from tunelathe.planning.held_out import held_out_problems
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.data import Data, Source
+from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.load import apply_overrides, load_recipe
 from tunelathe.recipe.model import Model, Recipe
 from tunelathe.recipe.train import Objective, Train
@@ -59,12 +63,16 @@ def preview(
 ) -> Preview:
     """Read every row, and tokenize it too if the target has a model."""
     data, model, train, _ = target
+    train = (train or Train()).with_objective(objective) if objective else train
     files = gather(pin_data(data, context.access, context.notices, context.progress), context)
     tokenizer = None
     if model:
         opened = store() if is_reference(model.source) else None
-        tokenizer = fetch_tokenizer(pinned_files(pin_model(model, context.notices, opened), opened), model, train)
-    work = Split(data=data, objective=objective or (train.objective if train else None))
+        model_files = pinned_files(pin_model(model, context.notices, opened), opened)
+        if CONFIG in model_files and is_encoder(read_config(model_files), model_files):
+            train = (train or Train()).for_an_encoder()
+        tokenizer = fetch_tokenizer(model_files, model, train)
+    work = Split(data=data, objective=train.rows_objective if train else None)
     stored = StoredRows(split_rows(work, {"files": files} | _earlier(target, store, context), context).outputs["rows"])
     prepared = Preparation(stored, data, tokenizer)
     report = prepared.report
@@ -111,7 +119,7 @@ def take_sample(
     """Find what the split and tokenize steps would refuse. `inputs` are the split's, without any teacher's answers."""
     held_out = ScoredRows(tokenizer)
     with temporary_folder() as scratch:
-        work = Split(data=recipe.data, objective=recipe.train.objective)
+        work = Split(data=recipe.data, objective=recipe.train.rows_objective)
         stored = StoredRows(split_rows(work, inputs, Context(scratch), limit).outputs["rows"])
         rows = Preparation(stored, recipe.data, tokenizer)
         for row in rows:
@@ -131,7 +139,8 @@ def fetch_tokenizer(files: ModelFiles, model: Model, train: Train | None) -> Cha
     with temporary_folder() as folder:
         for name in {CONFIG, *TOKENIZER_SOURCES}.intersection(files):
             files[name].copy_to(folder / name)
-        return ChatTokenizer(folder, model.chat_template, added_tokens=train.added_tokens if train else ())
+        settings = train or Train()
+        return base_tokenizer(folder, settings.objective, model.chat_template, settings.added_tokens)
 
 
 def read_target(target: str, overrides: dict[str, Any], model: str | None) -> Target:
@@ -139,7 +148,8 @@ def read_target(target: str, overrides: dict[str, Any], model: str | None) -> Ta
     base = validate(Model, model, "--model", Path.cwd()) if model else None
     if target.endswith((".yaml", ".yml")) or ("://" not in target and Path(target, "recipe.yaml").exists()):
         recipe = load_recipe(Path(target), overrides)
-        return Target(recipe.data, base or recipe.model, recipe.train, recipe.name)
+        named = None if recipe.model.source == AUTO else recipe.model
+        return Target(recipe.data, base or named, recipe.train, recipe.name)
     keys = {
         f"train.{key}" if key.partition(".")[0] in Source.model_fields else key.removeprefix("data."): value
         for key, value in overrides.items()

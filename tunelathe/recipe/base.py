@@ -85,6 +85,8 @@ def resolve_location(location: str, info: ValidationInfo) -> str:
 
 def _resolve_model(source: str, info: ValidationInfo) -> str:
     """Take `a/b` for a folder when there is one, and for a Hub id otherwise."""
+    if source == "auto":
+        return source
     path = resolve_location(source, info)
     return path if source.startswith((".", "~")) or Path(path).exists() else source
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import re
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -12,12 +13,15 @@ from typing import Any
 import yaml
 
 from tunelathe.errors import InputError
+from tunelathe.files import sha256
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.model import RECIPE_FILE, UNNAMED, Recipe
 
 MOST_YAML_BYTES = 2**20
 _MOST_VALUES = 100_000
 _CHARACTERS_PER_VALUE = 100
+_YAML = (".yaml", ".yml")
+_LONGEST_NAME = 70
 
 
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
@@ -77,13 +81,45 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def load_recipe(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """`path` is a recipe, or a folder with a recipe.yaml. Relative paths, overridden ones too, start beside it."""
+    """`path` is a recipe, or a folder with a recipe.yaml. Relative paths, overridden ones too, start beside it.
+
+    It may also be a data file, which stands for the default recipe. Paths then start in the working folder.
+    """
     if path.is_dir():
         path = path / RECIPE_FILE
     if not path.exists():
-        raise InputError(f"There is no recipe at {path}. Check the path, or write one with `tunelathe init`.")
+        what = "recipe" if path.suffix in (*_YAML, "") else "recipe or data file"
+        raise InputError(f"There is no {what} at {path}. Check the path, or write a recipe with `tunelathe init`.")
+    if not _is_recipe(path):
+        return _default_recipe(path, overrides or {})
     values = apply_overrides(read_yaml(path), overrides or {})
     return validate(Recipe, values, str(path), path.absolute().parent).read_from(path)
+
+
+def _is_recipe(path: Path) -> bool:
+    """Whether a file is YAML by its name, or holds a mapping whose `data` is a block and not a list of rows."""
+    if path.suffix.lower() in _YAML or not path.is_file():
+        return True
+    with contextlib.suppress(InputError):
+        return path.suffix.lower() in ("", ".json", ".txt") and isinstance(read_yaml(path).get("data"), dict)
+    return False
+
+
+def _default_recipe(file: Path, overrides: Mapping[str, Any]) -> Recipe:
+    values = apply_overrides({"data": {"train": str(file.absolute())}, "gate": {}}, overrides)
+    recipe = validate(Recipe, {"name": _name_after(file)} | values, str(file), Path.cwd()).read_from(file)
+    if "name" not in values:  # so that another file of that name cannot replace its versions unasked
+        recipe.model_fields_set.discard("name")
+    return recipe
+
+
+def _name_after(file: Path) -> str:
+    """A name that the registry takes. Letters that it cannot hold still tell two files apart, by a hash."""
+    stem = Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", file.name, flags=re.IGNORECASE)).stem
+    plain = re.sub(r"[^A-Za-z0-9._-]+", "-", stem).strip("._-")[:_LONGEST_NAME]
+    if plain and stem.isascii():
+        return plain
+    return f"{plain or 'data'}-{sha256(os.fsencode(stem))[:6]}"
 
 
 def recipe_names_in(folder: Path) -> set[str]:
@@ -92,7 +128,7 @@ def recipe_names_in(folder: Path) -> set[str]:
     for path in chain(folder.glob("*.yaml"), folder.glob("*.yml")):
         with contextlib.suppress(InputError):
             values = read_yaml(path)
-            if "data" in values and values.keys() & {"model", "search"}:
+            if isinstance(values.get("data"), dict) and "train" in values["data"]:
                 names.add(str(values.get("name", UNNAMED)))
     return names
 

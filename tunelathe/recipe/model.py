@@ -64,7 +64,8 @@ def _auto_or_values(value: Any, _: object, info: ValidationInfo) -> Any:
 class Recipe(Settings):
     name: Name = UNNAMED
     """What its runs are listed under, and its name in the registry. Only one recipe can promote under the default."""
-    model: Model
+    model: Model = Model(source=AUTO)
+    """The default, `auto`, is [chosen](models.md#when-no-model-is-named) by the answers and the hardware."""
     data: Data
     train: Train = Train()
     search: Annotated[Search | None, WrapValidator(_auto_or_values)] = None
@@ -72,8 +73,8 @@ class Recipe(Settings):
     epochs. See [Searching](search.md)."""
     convert: ConvertSettings = ConvertSettings()
     engines: Annotated[list[AnyEngine] | Literal["auto"] | None, WrapValidator(_auto_or_list)] = None
-    """`auto` tries those that suit the model and the site. The default is ONNX int8 where that can be built, and []
-    builds none."""
+    """`auto` tries those that suit the model and the site. The default is ONNX int8 where that can be built, or for
+    a classifier `auto`. [] builds none."""
     benchmark: Benchmark = Benchmark()
     gate: Gate | None = None
     """Without it, nothing is promoted."""
@@ -127,7 +128,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:
-        if self.train.objective != "sft" and self.data.teachers:
+        if self.train.rows_objective != "sft" and self.data.teachers:
             raise ValueError(f"data: a `teacher` gives answers for sft, and train.objective is {self.train.objective}.")
         if self.watches_held_out and not self.holds_out:
             raise ValueError("train: `eval_steps` takes held-out rows. Set data.eval, or raise data.holdout above 0.")

@@ -80,7 +80,8 @@ def grid(search: Mapping[str, list[Any]]) -> list[Trial]:
 
 def automatic(train: Train) -> Iterator[Trial]:
     """Short probes around the recipe's rate, each with the long training that follows if it wins."""
-    longer: dict[str, Any] = {"train.epochs": train.epochs * _LONGER, "train.keep_best": True}
+    longer: dict[str, Any] = {"train.epochs": train.epochs * _LONGER} if train.epochs else {}
+    longer |= {} if train.objective == "classify" else {"train.keep_best": True}
     if isinstance(limit := train.max_steps, int):
         short: float = math.ceil(limit * _PROBE_SHARE)
         longer["train.max_steps"] = limit * _LONGER

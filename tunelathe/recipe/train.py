@@ -7,10 +7,12 @@ from pydantic import Field, TypeAdapter, WrapValidator, model_validator
 
 from tunelathe.recipe.base import Count, Integer, Labels, Number, Settings
 
-Objective = Literal["pt", "sft", "rm", "kto", "dpo"]
+Objective = Literal["pt", "sft", "rm", "kto", "dpo", "classify"]
 
 # With LoRA, and with every weight trained.
 _USUAL_RATES = {"pt": (2e-4, 1e-5), "sft": (2e-4, 1e-5), "rm": (1e-4, 1e-5), "kto": (2e-5, 1e-6), "dpo": (2e-5, 1e-6)}
+_CLASSIFIER_DEFAULTS = {"method": "auto", "batch_size": 32, "warmup": 0.1}
+_ENCODER_RATE, _ENCODER_WIDTH = 2e-4, 384  # MiniLM's best. A wider encoder takes less, by the square of its width.
 # tinker-cookbook's rule for Llama models, at its alpha. Nothing narrower than SmolLM2-135M has been tried.
 _RULE_RATE, _RULE_WIDTH, _RULE_EXPONENT, _RULE_ALPHA, _NARROWEST = 5e-4, 2000, 0.781, 32, 576
 _NARROW_GAIN = 2  # SmolLM2-135M and -360M learn best near twice that rule's rate
@@ -37,23 +39,26 @@ class Train(Settings):
     placement = frozenset({"labels", "checkpoint_steps", "nodes", "processes", "sharding"})
 
     objective: Objective = "sft"
-    """Pre-training, supervised fine-tuning, a reward model, KTO or DPO."""
-    method: Literal["lora", "qlora", "full"] = "lora"
-    """`qlora` trains LoRA on 4-bit weights, and needs the extra of that name."""
+    """Pre-training, supervised fine-tuning, a reward model, KTO, DPO or a [classifier](classifiers.md). An encoder's
+    default is `classify`."""
+    method: Literal["lora", "qlora", "full", "frozen", "auto"] = "lora"
+    """`qlora` trains LoRA on 4-bit weights, and needs the extra of that name. A classifier takes `full`, `frozen` or
+    its default, `auto`, which lets the validation rows choose between those."""
     lora: Lora = Lora()
     added_tokens: list[Annotated[str, Field(min_length=1)]] = []
     """Strings to add to the vocabulary as tokens of their own, whose embeddings are trained."""
-    epochs: Count = 1
+    epochs: Count | None = None
+    """The default is 1, or for sft and classify [as many as the rows need](training.md#how-long-it-trains)."""
     max_steps: Annotated[int | float | None, WrapValidator(_count_or_share)] = None
     """Stop after this many optimizer steps, if the epochs have not ended sooner. Below 1 it is a share of them."""
     batch_size: Count = 8
-    """Examples per optimizer step, however many devices share them."""
+    """Examples per optimizer step, however many devices share them. A classifier's default is 32."""
     learning_rate: Annotated[Number, Field(gt=0)] | None = None
     """The default follows the objective and the method, and for sft and pt with LoRA the model's width and alpha."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup: Number = Field(0.0, ge=0)
-    """A number of steps, or below 1 a share of them."""
+    """A number of steps, or below 1 a share of them. A classifier's default is 0.1."""
     weight_decay: Number = Field(0.0, ge=0)
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = 1.0
     """Where the gradient is clipped; null for no clipping."""
@@ -81,11 +86,30 @@ class Train(Settings):
     labels: Labels | None = None
     """What its pool must have. The default is `gpu` when the site has such a pool."""
 
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        is_classifier = isinstance(value, dict) and value.get("objective") == "classify"
+        return _CLASSIFIER_DEFAULTS | value if is_classifier else value
+
+    def with_objective(self, objective: Objective) -> Self:
+        """What was written, with the defaults of that objective for the rest."""
+        return self.model_validate(self.model_dump(exclude_unset=True) | {"objective": objective})
+
+    def for_an_encoder(self) -> Self:
+        return self if "objective" in self.model_fields_set else self.with_objective("classify")
+
+    @property
+    def rows_objective(self) -> Objective:
+        """The objective that its rows are read for. A classifier reads the same ones as sft."""
+        return "sft" if self.objective == "classify" else self.objective
+
     @property
     def peak_learning_rate(self) -> float:
         return self.learning_rate or self._usual_rate(None)
 
     def _usual_rate(self, width: int | None) -> float:
+        if self.objective == "classify":
+            return float(f"{_ENCODER_RATE * min(1, _ENCODER_WIDTH / (width or _ENCODER_WIDTH)) ** 2:.2g}")
         if not width or self.method == "full" or self.objective not in ("pt", "sft"):
             return _USUAL_RATES[self.objective][self.method == "full"]
         narrowness = _RULE_WIDTH / max(width, _NARROWEST)
@@ -93,17 +117,37 @@ class Train(Settings):
         return float(f"{_RULE_RATE * by_width * math.sqrt(_RULE_ALPHA / self.lora.alpha):.2g}")
 
     def resolved(self, width: int | None = None) -> Self:
-        """These settings with the default rate written out, as keys and records need it.
+        """These settings with the defaults written out that do not follow the rows, as keys and records need them.
 
         Without the model's width, the rate is one that suits any.
         """
-        return self.model_copy(update={"learning_rate": self.learning_rate or self._usual_rate(width)})
+        rate = self.learning_rate or self._usual_rate(width)
+        return self.model_copy(update={"learning_rate": rate, "epochs": self._fixed_epochs})
+
+    @property
+    def _fixed_epochs(self) -> int | None:
+        follows_rows = self.objective == "classify" or (self.objective == "sft" and not isinstance(self.max_steps, int))
+        return self.epochs or (None if follows_rows else 1)
+
+    def epochs_for(self, rows: int, labels: int = 0) -> int:
+        """Its epochs, or else enough for so many rows. `labels` counts the different answers, if they are labels."""
+        if self._fixed_epochs:
+            return self._fixed_epochs
+        per_epoch = self.steps_per_epoch(max(1, rows))
+
+        def to_reach(steps: int, most: int) -> int:
+            return min(math.ceil(steps / per_epoch), most)
+
+        if self.objective == "classify":
+            return max(to_reach(1000, most=6), to_reach(60, most=20))
+        epochs = to_reach(max(60, 7 * labels), most=10 if labels else 3)
+        return max(epochs, 3) if self.chooses else epochs
 
     def steps_per_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)
 
     def total_steps(self, rows: int) -> int:
-        steps, most = self.epochs * self.steps_per_epoch(rows), self.max_steps or math.inf
+        steps, most = self.epochs_for(rows) * self.steps_per_epoch(rows), self.max_steps or math.inf
         return int(min(steps, math.ceil(round(most * steps, 6)) if most < 1 else most))
 
     def warnings_for(self, rows: int, width: int | None = None, *, at_least: bool = False) -> list[str]:
@@ -123,7 +167,7 @@ class Train(Settings):
             )
         elif self.max_steps and self.max_steps > steps and not at_least:
             notices.append(f"train.max_steps is {self.max_steps:,}, but train.epochs ends training at step {steps:,}.")
-        elif steps < _FEW_STEPS and not (self.max_steps or at_least):
+        elif steps < _FEW_STEPS and self._fixed_epochs and not (self.max_steps or at_least):
             notices.append(
                 f"Training ends at step {steps}, too soon to learn much. Raise train.epochs, or lower train.batch_size."
             )
@@ -135,13 +179,14 @@ class Train(Settings):
 
     @property
     def chooses(self) -> bool:
-        """Whether a measured loss decides which weights it ends with."""
-        return bool(self.early_stopping or self.keep_best)
+        """Whether validation rows have a say in the weights that it ends with."""
+        return bool(self.early_stopping or self.keep_best) or self.objective == "classify"
 
     def unused_keys(self) -> list[str]:
         """A notice for each key that is off its default, but that this objective or method never reads."""
         is_read = {
-            "lora": self.method != "full",
+            "lora": self.method in ("lora", "qlora"),
+            **dict.fromkeys(("eval_steps", "early_stopping", "keep_best"), self.objective != "classify"),
             "beta": self.objective in ("dpo", "kto"),
             "desirable_weight": self.objective == "kto",
             "undesirable_weight": self.objective == "kto",

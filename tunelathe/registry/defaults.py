@@ -9,6 +9,7 @@ from tunelathe.data.defaults import Defaults
 from tunelathe.errors import DamagedStoreError
 from tunelathe.files import read_json, replacing, write_json
 from tunelathe.inference.conversation import SystemPrompts
+from tunelathe.models.encoder_folder import is_classifier
 from tunelathe.models.folder import GENERATION_CONFIG, PROCESSOR_TEMPLATES, TEMPLATE
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
@@ -63,6 +64,8 @@ def write_defaults(folder: Path, version: Version, defaults: Defaults) -> bool:
 
     Returns whether the chat template could take the defaults.
     """
+    if is_classifier(folder):  # which decodes nothing, and needs no system prompt
+        return True
     settings = tokenizer_folder(folder)
     generation = read_json(settings / GENERATION_CONFIG)
     kept = {key: value for key, value in generation.items() if key.endswith(_NOT_DECODING)}

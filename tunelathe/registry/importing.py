@@ -5,6 +5,7 @@ from typing import Any
 
 from tunelathe.backends.gguf.adopt import adopt
 from tunelathe.backends.gguf.programs import MODEL_FILE
+from tunelathe.data.label_tokenizer import open_tokenizer
 from tunelathe.errors import InputError
 from tunelathe.files import copy_files, read_json
 from tunelathe.model_kinds import kind_of_config
@@ -12,7 +13,6 @@ from tunelathe.models.fetch import fetch_model, pin_model
 from tunelathe.models.folder import CONFIG, missing_parts
 from tunelathe.models.skeleton.read import read_skeleton
 from tunelathe.models.source import pinned_files
-from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.model import Model
 from tunelathe.registry.versions import register
@@ -47,7 +47,7 @@ def _hugging_face(model: Model, store: Store, context: Context) -> tuple[dict[st
     inputs = {"model": store.blobs.get_folder(pin.stored, context.scratch / "base")} if pin.stored else {}
     fetched = fetch_model(pin, inputs, context).outputs
     tokenizer = context.folder("as-served")
-    ChatTokenizer(fetched["tokenizer"]).save(tokenizer)
+    open_tokenizer(fetched["tokenizer"]).save(tokenizer)
     copy_files(tokenizer, fetched["weights"])
     kind = kind_of_config(read_json(fetched["weights"] / CONFIG))
     hub = (pin.adapter or pin).hub

@@ -13,6 +13,7 @@ from tunelathe.pipeline.execute import execute
 from tunelathe.pipeline.records import RunRecord, run_file, settle_promotion
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scheduler import Runner, Scheduler
+from tunelathe.planning.choice import settled
 from tunelathe.planning.preflight import checked_pins
 from tunelathe.privacy import handling_rows
 from tunelathe.recipe.model import Recipe
@@ -61,6 +62,8 @@ def begin(
     """Check and pin a recipe, and open its run. `record` gives the run's id, and the stages that it is asked for."""
     record.note_recipe(recipe)
     with recording_rejection(store, record):
+        recipe = settled(recipe, site, store, access, record.notices)
+        record.recipe = recipe.model_dump(mode="json")
         pins = checked_pins(recipe, site, store, access, record.notices, record.until, will_train)
     record.pins = pins.model_dump(mode="json")
     return Run(site, store, record, observer)

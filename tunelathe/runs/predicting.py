@@ -17,7 +17,7 @@ from tunelathe.store.scratch import scratch_folder
 from tunelathe.work.kinds import Predict, ReadRows
 from tunelathe.work.step import DATA_FILES
 
-_COLUMNS = ("reply", "tool_calls", "cut_off")
+_COLUMNS = ("reply", "tool_calls", "cut_off", "truncated")
 """What is added, in this order. A column that no row needs is left out."""
 
 
@@ -63,5 +63,5 @@ def _added(replies: Path, count: int) -> Added:
 def _cells(replied: dict[str, Any]) -> dict[str, Any]:
     """The added cells of one row, from its line of the step's replies."""
     calls = {"tool_calls": replied["tool_calls"]} if "tool_calls" in replied else {}
-    is_cut = None if replied["reply"] is None else "is_cut" in replied
-    return {"reply": replied["reply"], **calls, "cut_off": is_cut}
+    marks = {"cut_off": "is_cut" in replied, "truncated": "is_truncated" in replied}
+    return {"reply": replied["reply"], **calls} | (dict.fromkeys(marks) if replied["reply"] is None else marks)

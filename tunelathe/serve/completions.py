@@ -105,13 +105,14 @@ class Completion:
         return self._document("text_completion", {"text": delta.get("content", "")}, finish)
 
     def _document(self, kind: str, said: Json, finish: str | None) -> Json:
+        marks = system_marks(self._job.system_mark) | ({"truncated": True} if self._job.prompt.is_truncated else {})
         return {
             "id": self._entry.id,
             "created": self._created,
             "model": self._exchange.served.name,
             "object": kind,
             "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish}],
-        } | system_marks(self._job.system_mark)
+        } | marks
 
 
 def _message(reply: ParsedReply) -> Json:

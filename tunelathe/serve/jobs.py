@@ -143,6 +143,8 @@ def _chat_job(asked: Json, chat: LocalChatModel) -> tuple[Job, str]:
 
 
 def _text_job(asked: Json, chat: LocalChatModel) -> tuple[Job, str]:
+    if chat.session.reply_tokens:
+        raise ApiError(400, "A classifier continues no text, so it has no /v1/completions. Use /v1/chat/completions.")
     options = validated(_TextOptions, asked)
     is_list = isinstance(options.prompt, list) and not all(isinstance(each, int) for each in options.prompt)
     prompts: Any = options.prompt if is_list else [options.prompt]

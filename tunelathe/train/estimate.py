@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoModel, PreTrainedModel
 
 from tunelathe.errors import InputError
 from tunelathe.models.architecture import loaded_names, why_unfit
+from tunelathe.models.encoder_folder import is_encoder
 from tunelathe.models.portable import text_config
 from tunelathe.models.skeleton.meta import meta_model
 from tunelathe.models.skeleton.model import Skeleton, Weight
@@ -39,9 +40,8 @@ def footprint_of(
     if "quantization_config" in config:
         raise InputError("The model is already quantized. Start from its float weights; `method: qlora` saves memory.")
     if cause := why_unfit(config):
-        raise InputError(
-            f"A {config['model_type']} model cannot be fine-tuned on text, because {cause}. Choose another."
-        )
+        remedy = "Choose another" + (", or set `train.objective: classify`." if is_encoder(config, ()) else ".")
+        raise InputError(f"A {config['model_type']} model cannot be fine-tuned on text, because {cause}. {remedy}")
     model = meta_model(config)
     tables = {id(model.get_input_embeddings().weight): "embedding"}
     tables.setdefault(id(model.get_output_embeddings().weight), "head")
@@ -63,6 +63,18 @@ def footprint_of(
     adapter = sum(value.numel() for value in model.parameters() if value.requires_grad)
     text = model.config.get_text_config()
     return Footprint(weights, adapter, text.num_hidden_layers, text.hidden_size, kept_per_block(text), longest)
+
+
+def encoder_footprint(config: dict[str, Any], longest: int) -> Footprint:
+    model = meta_model(config, AutoModel)
+    table = model.get_input_embeddings().weight
+    weights = [
+        Weight(name, tuple(value.shape), "embedding" if value is table else "linear" if value.dim() > 1 else "other")
+        for name, value in model.named_parameters()
+    ]
+    text = model.config
+    longest = min(longest, getattr(text, "max_position_embeddings", longest))
+    return Footprint(weights, 0, text.num_hidden_layers, text.hidden_size, kept_per_block(text), longest)
 
 
 def _disagreements(model: PreTrainedModel, skeleton: Skeleton) -> list[str]:

@@ -3,7 +3,7 @@
 import shutil
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,9 +31,14 @@ _NO_CUDA = (
 _SHRINKING = "A process ran out of memory, so all start again with smaller micro-batches."
 
 
-def finetune(work: Finetune, inputs: Inputs, context: Context) -> Result:
+Trainer = Callable[[Job, Hooks, Context], Outcome]
+
+
+def finetune(work: Finetune, inputs: Inputs, context: Context, trainer: Trainer | None = None) -> Result:
+    """Without a `trainer`, it trains a model that writes or scores text."""
     _check_gpus(context)
-    job = Job(settings=work.train, inputs=dict(inputs), scratch=context.scratch, output=context.folder("adapter"))
+    output = context.folder("adapter")
+    job = Job(settings=work.train, refits=work.refits, inputs=dict(inputs), scratch=context.scratch, output=output)
 
     def checkpoint(step: int, folder: Path) -> None:
         context.checkpoints.save(step, folder)
@@ -41,12 +46,14 @@ def finetune(work: Finetune, inputs: Inputs, context: Context) -> Result:
 
     try:
         with _signals_deferred() as signalled:
-            metrics, notices = _train(job, Hooks(context.progress, checkpoint, lambda: bool(signalled)), context)
+            hooks = Hooks(context.progress, checkpoint, lambda: bool(signalled))
+            metrics, notices = (trainer or _train)(job, hooks, context)
     except StoppedError:
         raise TransientError("Training was stopped by a signal. It will continue from its checkpoint.") from None
     except NonFiniteError as error:
         rows = "; ".join(_origin(inputs, number) for number in error.examples[:_MOST_ROWS_NAMED])
-        raise TunelatheError(f"{error} Look at {rows}, or lower train.learning_rate.") from None
+        remedy = f"Look at {rows}, or lower" if rows else "Lower"
+        raise TunelatheError(f"{error} {remedy} train.learning_rate.") from None
     context.notices += notices
     if step := metrics["resumed_from_step"]:
         context.log(f"Continued from the checkpoint of step {step}.")

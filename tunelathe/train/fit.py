@@ -47,14 +47,14 @@ def peak_bytes(model: Footprint, train: Train, device: Device, *, least: bool = 
     state = {
         "lora": model.parameters * width + model.adapter * 16,
         "qlora": linear * _FOUR_BIT_BYTES + (model.parameters - linear) * width + model.adapter * 16,
-        "full": model.parameters * 16,
-    }[train.method]
+        "frozen": model.parameters * 4,
+    }.get(train.method, model.parameters * 16)
     is_large = device.bytes is not None and state > ONE_GPU_SHARE * device.bytes
     if train.method != "qlora" and (train.sharding == "fsdp" or (train.sharding == "auto" and is_large)):
         state /= device.count * train.nodes
     largest = max(weight.elements for weight in model.weights)
     fixed = PROCESS_BYTES + state + (8 * largest if train.method == "full" else 0)
-    sequence = model.longest * (2 if RULES[train.objective].paired else 1)
+    sequence = model.longest * (2 if RULES[train.rows_objective].paired else 1)
     smallest = fixed + sequence * (model.layers * model.width + 2 * model.kept_per_block) * width
     tokens = max(sequence, min(memory.MOST_TOKENS["cuda" if device.is_gpu else "cpu"], sequence * train.batch_size))
     usual = fixed + tokens * (model.layers + 1) * model.kept_per_block * width
@@ -72,7 +72,11 @@ def fit_problems(model: Footprint, train: Train, device: Device) -> list[str]:
 
     if device.bytes is None or fits():
         return []
-    cheaper = {"full": ("lora", "qlora"), "lora": ("qlora",), "qlora": ()}[train.method]
+    cheaper = {"full": ("lora", "qlora"), "lora": ("qlora",)}.get(train.method, ())
+    if train.objective == "classify":  # which is never sharded
+        remedy = "Use `method: frozen`, or a smaller model."
+        size = needed(train, device) / 2**30
+        return [f"Training needs at least {size:,.1f} GiB, more than {device.what} has. {remedy}"]
     ways = [
         f"{name} (`method: {name.lower()}`)"
         for name in ("LoRA", "QLoRA")

@@ -13,6 +13,7 @@ from tunelathe.recipe.train import Train
 
 class Job(BaseModel):
     settings: Train
+    refits: bool = False
     inputs: dict[str, Path]
     scratch: Path
     output: Path

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from tunelathe.data.trained_answers import LABELS_FILE
 from tunelathe.errors import InputError, TunelatheError
+from tunelathe.files import read_json
 from tunelathe.models.load import release_memory
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
@@ -24,9 +26,11 @@ from tunelathe.train.objectives import RULES
 from tunelathe.train.passes import Passes
 from tunelathe.train.rows import Rows
 from tunelathe.train.state import State
+from tunelathe.train.trend import is_falling_fast
 
-_CHECKPOINT_SECONDS = 300
+CHECKPOINT_SECONDS = 300
 _SMALLEST_BUDGET = 64
+_MOST_ROUNDS = 3
 
 T = TypeVar("T")
 
@@ -53,11 +57,11 @@ class Training:
         self.splits = {name: Rows(job.inputs[name], settings.objective, tokenizer, settings.seed) for name in names}
         if not all(self.splits.values()):
             raise InputError("There are no held-out rows to evaluate on. Set data.eval, or raise data.holdout.")
-        self._steps = settings.total_steps(len(self.splits["train"]))
+        self._plan_rounds()
         self.notices += settings.unused_keys()
-        if settings.warmup >= self._steps:
+        if settings.warmup >= self._round:
             self.notices.append(
-                f"train.warmup outlasts the run, which ends at step {self._steps:,}, so the rate never peaks."
+                f"train.warmup outlasts the run, which ends at step {self._round:,}, so the rate never peaks."
             )
         sample = self.splits["train"].examples([0])[0][0]
         self._model = prepare(job.inputs["weights"], tokenizer, sample, settings, world, self.notices)
@@ -90,7 +94,31 @@ class Training:
         self._optimizer = torch.optim.AdamW(groups, fused=True)
         if job.resume:
             self.state.load(self._optimizer, job.resume)
-        self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
+        self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+
+    def _plan_rounds(self) -> None:
+        """A round is one whole schedule of the rate. Only a training whose length is left to us may take more."""
+        settings = self._settings
+        rows = len(self.splits["train"])
+        labels = len(read_json(self._job.inputs["labels"] / LABELS_FILE)) if "labels" in self._job.inputs else 0
+        epochs = settings.epochs_for(rows, labels)
+        self._round = settings.model_copy(update={"epochs": epochs}).total_steps(rows)
+        is_open = settings.objective == "sft" and not (settings.epochs or settings.max_steps or settings.chooses)
+        # On free text that comes again, a falling loss only shows that the rows are being learned by heart.
+        rounds = _MOST_ROUNDS if labels else 2 if epochs == 1 else 1
+        self._most_rounds = rounds if is_open else 1
+        self._settings = settings.model_copy(update={"epochs": epochs * self._most_rounds})
+
+    @property
+    def _steps(self) -> int:
+        """Where it ends, as far as is known: after the first round at whose end it no longer learns fast."""
+        losses = self.state.history.losses
+        end = self._round
+        while end <= len(losses) and end < self._round * self._most_rounds:
+            if end == len(losses) and not is_falling_fast(losses[-self._round :]):
+                break
+            end += self._round
+        return end
 
     def run(self) -> dict[str, Any]:
         """Train to the end, leave the result in the job's output folder, and return the metrics."""
@@ -99,6 +127,8 @@ class Training:
         if not resumed_from and RULES[settings.objective].needs_reference:
             self._note_references()
         for numbers in step_examples(len(self.splits["train"]), settings, resumed_from):
+            if history.step == self._steps:
+                break
             if settings.early_stopping and history.since_best >= settings.early_stopping:
                 self.notices.append(f"Stopped early, at step {history.step} of {self._steps}.")
                 break
@@ -122,7 +152,7 @@ class Training:
         if not math.isfinite(loss + norm.item()):
             raise NonFiniteError(history.step + 1, self.passes.culprits(rows, numbers) or numbers)
         for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate(self._settings, history.step, self._steps)
+            group["lr"] = learning_rate(self._settings, history.step % self._round, self._round)
         self._optimizer.step()
         history.losses.append(loss)
         history.tokens += rows.tokens(numbers)
@@ -170,7 +200,7 @@ class Training:
             if self._world.local_rank == 0:
                 self._hooks.checkpoint(step, folder)
             # A large model's checkpoints may take a twentieth of the time, no more.
-            self._next_checkpoint = time.monotonic() + max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - start))
+            self._next_checkpoint = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - start))
         if stop:
             raise StoppedError
 

@@ -107,10 +107,13 @@ class FetchModel(Work):
 
 class Finetune(Work):
     stage = "finetune"
-    function = "tunelathe.train.finetune:finetune"
+    function = "tunelathe.model_kinds.steps:train"
     handles_text = False
+    added = {"refits": False}
 
     train: Train
+    refits: bool = False
+    """Whether the validation rows may be trained on, once they have made their choices."""
 
     @property
     def nodes(self) -> int:

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU, built by onnxruntime-genai's builder."""
+"""ONNX Runtime on the CPU, where onnxruntime-genai builds and runs a generator."""
 
 import importlib.metadata
 import itertools
@@ -16,6 +16,7 @@ from tunelathe.data.defaults import DEFAULTS_FILE, Defaults
 from tunelathe.data.tokens import Sequence
 from tunelathe.files import read_json, write_json
 from tunelathe.inference.session import Capacity, Session
+from tunelathe.models.encoder_folder import is_classifier
 from tunelathe.models.folder import CONFIG, GENERATION_CONFIG, copy_tokenizer
 from tunelathe.models.portable import portable_copy, rope_of, text_config, window_of
 from tunelathe.models.skeleton.model import Weight, elements
@@ -104,6 +105,14 @@ class OnnxBackend(Backend[Onnx]):
         return None if is_right else window_of(config), ", or choose another backend"
 
     def build(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
+        if is_classifier(inputs["model"]):
+            from tunelathe.backends.onnx.classifier import build_classifier
+
+            build_classifier(engine, inputs["model"], target, context)
+        else:
+            self._build_generator(engine, inputs, target, context)
+
+    def _build_generator(self, engine: Onnx, inputs: Inputs, target: Path, context: Context) -> None:
         built = target if engine.quantization == "none" else context.folder("built")
         model = portable_copy(inputs["model"], context.folder("model"))
         write_json(model / CONFIG, _for_builder(read_json(model / CONFIG)))
@@ -145,7 +154,11 @@ class OnnxBackend(Backend[Onnx]):
 
     @contextmanager
     def open_session(self, engine: Onnx, folder: Path, context: Context, capacity: Capacity) -> Iterator[Session]:
-        if capacity.served_as:
+        if is_classifier(folder):
+            from tunelathe.backends.onnx.label_session import OnnxLabelSession
+
+            yield OnnxLabelSession(folder, capacity.at_once)
+        elif capacity.served_as:
             from tunelathe.backends.onnx.worker import worker_session
 
             with worker_session(folder, context.log, capacity.at_once) as session:

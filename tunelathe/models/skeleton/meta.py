@@ -17,7 +17,8 @@ from tunelathe.models.skeleton.model import Tensor
 _MOST_LAYERS = 2000
 
 
-def meta_model(config: dict[str, Any]) -> PreTrainedModel:
+def meta_model(config: dict[str, Any], auto: Any = None) -> PreTrainedModel:
+    """`auto` is the class that builds it, if it is not to write text."""
     if (kind := str(config.get("model_type"))) not in CONFIG_MAPPING:
         raise InputError(
             f"transformers has no model of the type {kind!r}, and a model's own code is never run. "
@@ -30,14 +31,13 @@ def meta_model(config: dict[str, Any]) -> PreTrainedModel:
         if getattr(settings.get_text_config(), "num_hidden_layers", 0) > _MOST_LAYERS:
             raise ValueError(f"it has over {_MOST_LAYERS} layers")
         with torch.device("meta"):
-            model: PreTrainedModel = auto_class(config).from_config(settings, trust_remote_code=False)
+            model: PreTrainedModel = (auto or auto_class(config)).from_config(settings, trust_remote_code=False)
     except ImportError as error:
         raise InputError(f"This model needs another package. {' '.join(str(error).split())}") from error
     except Exception as error:  # each architecture checks its settings in its own way
         reason = " ".join(str(error).split())[:200]
-        raise InputError(
-            f"config.json is not that of a causal language model: {reason} Repair or replace it."
-        ) from error
+        what = "an encoder" if auto else "a causal language model"
+        raise InputError(f"config.json is not that of {what}: {reason} Repair or replace it.") from error
     return model
 
 

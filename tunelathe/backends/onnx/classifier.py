@@ -1,0 +1,64 @@
+"""Builds a classifier's engine: one graph from token ids to each label's logit."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from tunelathe.backends.onnx.graph import GRAPH, WEIGHTS
+from tunelathe.backends.onnx.integers import quantize_graph
+from tunelathe.backends.onnx.label_session import load_graph
+from tunelathe.data.label_tokenizer import LabelTokenizer
+from tunelathe.errors import TunelatheError
+from tunelathe.models.classifier import Encoder, load_encoder
+from tunelathe.models.folder import copy_tokenizer
+from tunelathe.progress import Progress
+from tunelathe.recipe.engines import Onnx
+from tunelathe.work.base import Context
+
+_INPUTS = ["input_ids", "attention_mask"]
+_OPSET = 18
+_LONGEST_CHECKED = 300
+"""Tokens, which is past the window of ModernBERT's local attention."""
+_TOLERANCE = 0.01
+
+
+def build_classifier(engine: Onnx, model: Path, target: Path, context: Context) -> None:
+    tokenizer = LabelTokenizer(model)
+    classifier = load_encoder(model, tokenizer.prompt_tokens, torch.device("cpu"), attn_implementation="eager")
+    exported = context.folder("exported") / GRAPH
+    context.progress(Progress("exporting"))
+    _export(classifier, tokenizer.encode(["a b c d", "a"]), exported)
+    _check(classifier, tokenizer.encode(["a", "one 2 three, " * (_LONGEST_CHECKED // 4), "b c d e f"]), exported)
+    graph = ir.load(exported)
+    if engine.quantization != "none":
+        context.progress(Progress(f"quantizing to {engine.quantization}"))
+        # The head is a Gemm, and so stays in floats. Uncalibrated ranges leave no trace of any row in the engine.
+        quantize_graph(graph.graph, lambda _, channels: np.ones(channels, np.float32))
+        graph.opset_imports["com.microsoft"] = 1
+    ir.save(graph, target / GRAPH, external_data=WEIGHTS)
+    copy_tokenizer(model, target)
+
+
+def _export(classifier: Encoder, rows: list[list[int]], path: Path) -> None:
+    """Trace the model. torch's newer exporter would need another package."""
+    axes = {name: {0: "rows", 1: "tokens"} for name in _INPUTS} | {"logits": {0: "rows"}}
+    names = {"input_names": _INPUTS, "output_names": ["logits"], "dynamic_axes": axes}
+    try:
+        torch.onnx.export(classifier, classifier.padded(rows), str(path), dynamo=False, opset_version=_OPSET, **names)  # type: ignore[arg-type]
+    except RuntimeError as error:
+        reason = str(error).splitlines()[0]
+        raise TunelatheError(f"This encoder cannot be exported to ONNX ({reason:.200}). Set `engines: []`.") from error
+
+
+def _check(classifier: Encoder, rows: list[list[int]], path: Path) -> None:
+    """A trace keeps only the path that its own rows took, so try it on rows of other lengths, padded and alone."""
+    graph = load_graph(path)
+    for batch in (rows, rows[:1]):
+        inputs = {name: tensor.numpy() for name, tensor in zip(_INPUTS, classifier.padded(batch), strict=True)}
+        difference = np.abs(graph.run(None, inputs)[0] - classifier.outputs(batch).numpy()).max()
+        if not difference <= _TOLERANCE:
+            raise TunelatheError(
+                f"In ONNX, this encoder's logits differ from torch's by {difference:.2g}. Set `engines: []`."
+            )
