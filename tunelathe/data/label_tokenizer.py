@@ -33,6 +33,18 @@ class ClassifierSettings(BaseModel):
     reads_history: bool = False
     reads_system: bool = False
 
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        """Labelled lines for the card and the report."""
+        text = "the turns from the last to the first, a line each" if self.reads_history else "the last message"
+        count = f"{len(self.labels):,}"
+        reply = f"those of its {count} tags whose logit is above 0" if self.are_tags else f"one of its {count} labels"
+        return [
+            ("text", text + (", and then the system prompt" if self.reads_system else "")),
+            ("longest text", f"{self.max_length:,} tokens; the rest is not read"),
+            ("reply", reply),
+        ]
+
 
 class EncodedText(NamedTuple):
     ids: list[int]

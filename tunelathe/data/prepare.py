@@ -2,6 +2,7 @@
 
 import heapq
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -188,13 +189,20 @@ class ValidationSplit:
             push = heapq.heappush if len(self._highest) < _MOST_VALIDATION_ROWS else heapq.heappushpop
             push(self._highest, (prompt, -len(self._openings), row))
 
-    def split(self, order: np.ndarray | None) -> tuple[list[Prepared], np.ndarray]:
-        """The validation rows, and the order of the training rows without their prompts, in any case or spacing."""
-        highest = heapq.nlargest(max(1, round(_VALIDATION_SHARE * len(self._openings))), self._highest)
+    def split(self, order: np.ndarray | None, *, only_lone: bool = False) -> tuple[list[Prepared], np.ndarray]:
+        """The validation rows, and the order of the training rows without their prompts, in any case or spacing.
+
+        With `only_lone` it takes no prompt that comes twice, so that no row is lost to both. It may then take none.
+        """
+        candidates = self._highest
+        if only_lone:
+            counts = Counter(self._openings)
+            candidates = [each for each in candidates if counts[opening_key(each[-1].example)] == 1]
+        highest = heapq.nlargest(max(1, round(_VALIDATION_SHARE * len(self._openings))), candidates)
         taken = [row for *_, row in highest]
         is_trained = ~np.isin(self._openings, [opening_key(row.example) for row in taken])
         order = np.flatnonzero(is_trained) if order is None else order[is_trained[order]]
-        if not (taken and len(order)):
+        if not ((taken or only_lone) and len(order)):
             raise InputError(
                 "A search, train.keep_best and train.early_stopping take training rows with at least two different "
                 "prompts that are not held out, to train on some and choose by the others. Add rows, or remove those "

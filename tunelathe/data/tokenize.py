@@ -53,7 +53,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
 
     counts = {}
     if work.validation and not report.problems():
-        taken, report.order = validation.split(report.order)
+        taken, report.order = validation.split(report.order, only_lone=work.objective == "classify")
         outputs |= _write_validation(taken, tokenizer, block, context)
         counts["validation_rows"] = len(taken)
     document: dict[str, Any] = report.as_json() | counts

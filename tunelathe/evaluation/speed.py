@@ -31,6 +31,8 @@ _FEWEST_ROUNDS = 2
 
 _STAND_IN_PROMPT_TOKENS = 64
 _REPLAYED, _WARM_UP = 16, 2
+_REPLAYED_LABELS = 100
+"""A classifier's requests are so short that a few of them would time the machine's noise."""
 
 
 def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
@@ -64,6 +66,7 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     with open_with(Capacity(max(levels), max(lengths) + output_tokens, is_cold=True)) as session:
         load_seconds = time.perf_counter() - start
         output_tokens = session.reply_tokens or output_tokens
+        replayed = _REPLAYED_LABELS if session.reply_tokens else _REPLAYED
         alone: list[Timing] = []
         for done, at_once in enumerate(() if isinstance(backend, TimesItself) else levels):
             if session.batching == "continuous":
@@ -76,27 +79,30 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
                 timings = queued(alone, at_once)
             figures.append({"concurrency": at_once, "batching": session.batching} | speed_figures(timings))
         if cases and session.batching == "none":
-            replay = replay_figures(lambda _: nullcontext(session), cases, context.progress)
+            replay = replay_figures(lambda _: nullcontext(session), cases, context.progress, replayed)
     if isinstance(backend, TimesItself):  # it loads the engine again, so the server must be gone
         for done, at_once in enumerate(levels):
             own = backend.time(work.engine, inputs["engine"], context, load(done, at_once), output_tokens, at_once)
             figures.append({"concurrency": at_once} | own)
     if cases and session.batching == "continuous":  # a server takes drafts only if it is started with them
-        replay = replay_figures(open_with, cases, context.progress)
+        replay = replay_figures(open_with, cases, context.progress, replayed)
     mean_length = statistics.fmean(timed_lengths)
     conditions = {"hardware": work.hardware, "prompt_tokens": mean_length, "output_tokens": output_tokens}
     return Result({}, {"speed": figures, "replay": replay, "load_seconds": load_seconds} | conditions)
 
 
 def replay_figures(
-    open_with: Callable[[Capacity], AbstractContextManager[Session]], cases: list[Case], progress: OnProgress
+    open_with: Callable[[Capacity], AbstractContextManager[Session]],
+    cases: list[Case],
+    progress: OnProgress,
+    count: int = _REPLAYED,
 ) -> dict[str, Any]:
     """Time held-out prompts as they are served: one at a time, with the shared prefix and drafts, to a stop.
 
     No prompt is sent twice unless there are too few, since a server would remember the whole of it.
     """
     distinct = list({case.prompt_text: case.prompt_ids for case in cases}.values())
-    prompts = distinct[:: max(1, len(distinct) // (_REPLAYED + _WARM_UP))][: _REPLAYED + _WARM_UP]
+    prompts = distinct[:: max(1, len(distinct) // (count + _WARM_UP))][: count + _WARM_UP]
     prompts += prompts[:1] * (_WARM_UP + 1 - len(prompts))
     limit, seconds = room_for([case.answer_ids for case in cases]), list[float]()
     with open_with(Capacity(tokens=max(map(len, prompts)) + limit)) as session:

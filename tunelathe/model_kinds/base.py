@@ -137,5 +137,11 @@ class ModelKind(ABC):
         loss: float | None = measured.metrics["loss"]
         return loss
 
+    def usage(self, *, has_defaults: bool) -> str:
+        """What an export's card says after the table of how it is asked."""
+        if has_defaults:
+            return "The chat template beside this card fills these in where a request gives none."
+        return "The chat template beside this card cannot hold these, so send them with each request."
+
     def complete_adapter(self, folder: Path) -> None:  # noqa: B027 - most kinds add nothing
         """Put into an exported adapter whatever else training changed."""

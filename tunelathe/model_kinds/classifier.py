@@ -113,3 +113,10 @@ class Classifier(Generator):
     def likelihood(self, objective: Objective, inputs: Inputs, context: Context) -> Result:
         """Only a search asks, for the loss on the validation rows, which training has measured."""
         return Result({}, {"loss": read_json(inputs["adapter"] / TRIAL)["loss"]})
+
+    def usage(self, *, has_defaults: bool) -> str:
+        return (
+            "It gives a logit for each of the `labels` in classifier.json. The tuned model loads in "
+            "sentence-transformers, whose `encode` returns those logits. An engine's model.onnx takes `input_ids` and "
+            "`attention_mask` from its tokenizer.json, and returns `logits`."
+        )

@@ -96,7 +96,10 @@ class Encoder(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         states = self.transformer(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-        outputs: Tensor = self.layers(self.pooling(states.float(), attention_mask))
+        return self.from_states(states.float(), attention_mask)
+
+    def from_states(self, states: Tensor, attention_mask: Tensor) -> Tensor:
+        outputs: Tensor = self.layers(self.pooling(states, attention_mask))
         return outputs
 
     def padded(self, rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from tunelathe.store.store import Store
 
 def name_problems(store: Store, recipe: Recipe) -> list[str]:
     """Why a recipe's gate could promote nothing under its name."""
-    if not recipe.gate or "name" in recipe.model_fields_set:
+    if not recipe.gate or recipe.is_named:
         return []
     record = RunRecord(run="", name=recipe.name)
     record.note_recipe(recipe)

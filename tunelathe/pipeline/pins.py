@@ -31,6 +31,9 @@ from tunelathe.store.store import Store
 from tunelathe.work.base import is_reached
 from tunelathe.work.kinds import FetchData, FetchModel, Toolchain
 
+PinnedBases = dict[Model, FetchModel]
+"""Base models that this run has pinned already, so that the Hub is asked once."""
+
 
 class PlacedEngine(BaseModel):
     engine: AnyEngine
@@ -96,6 +99,7 @@ def pin(
     notices: list[str],
     problems: Problems,
     until: str | None = None,
+    pinned: PinnedBases | None = None,
 ) -> Pins:
     kind = kind_of(recipe.train.objective)
     problems += kind.check(recipe)
@@ -123,7 +127,7 @@ def pin(
     @functools.cache
     def pin_base(source: Model) -> ModelPins:
         access.check(source.source, address_of(source.source))
-        model = pin_model(source, notices, store, access)
+        model = (pinned or {}).get(source) or pin_model(source, notices, store, access)
         files = pinned_files(model, store)
         read_file = functools.cache(lambda name: files[name].read() if name in files else None)
         config = read_config(files)

@@ -125,7 +125,7 @@ class RunRecord(Record):
         self.name = recipe.name
         self.recipe = recipe.model_dump(mode="json")
         self.recipe_file = recipe.file
-        self.is_named = "name" in recipe.model_fields_set
+        self.is_named = recipe.is_named
         written = recipe.train.model_dump(exclude_unset=True, exclude_none=True)
         self.unset_train_keys = [] if recipe.search else [key for key in self.recipe["train"] if key not in written]
 

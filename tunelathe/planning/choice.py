@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import deque
 from collections.abc import Sequence
 
 from tunelathe import hardware
@@ -9,6 +10,7 @@ from tunelathe.data.example import Example
 from tunelathe.data.fetch import gather, pin_data
 from tunelathe.data.label_sequences import Survey
 from tunelathe.data.languages import other_language
+from tunelathe.data.prepare import Preparation
 from tunelathe.data.split import split_rows
 from tunelathe.data.stored_rows import StoredRows
 from tunelathe.errors import DamagedStoreError, InputError, TransientError
@@ -19,6 +21,7 @@ from tunelathe.models.fetch import address_of, pin_model
 from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import pinned_files
 from tunelathe.models.usual import CHAT_MODEL, ENCODER, GPU_CHAT_MODEL, MULTILINGUAL_CHAT_MODEL, MULTILINGUAL_ENCODER
+from tunelathe.pipeline.pins import PinnedBases
 from tunelathe.pipeline.records import made_by
 from tunelathe.planning.preview import SAMPLE_ROWS
 from tunelathe.privacy import handling_rows
@@ -33,28 +36,29 @@ from tunelathe.work.base import Context
 from tunelathe.work.kinds import Split
 
 
-def settled(recipe: Recipe, site: Site, store: Store | None, access: Access, notices: list[str]) -> Recipe:
-    """The recipe with its model and its objective, and with the defaults of that kind of model."""
+def settled(
+    recipe: Recipe, site: Site, store: Store | None, access: Access, notices: list[str]
+) -> tuple[Recipe, PinnedBases]:
+    """The recipe with its model, its objective and the defaults of that kind, and the pin of any model looked at."""
     if recipe.model.source == AUTO:
         with handling_rows():
             model, why = _in_production(recipe, store) or _by_the_rows(recipe, site, access)
         notices.append(f"The recipe names no model, so it is {model.source}: {why}.")
         template = recipe.model.chat_template or model.chat_template
         recipe = recipe.model_copy(update={"model": model.model_copy(update={"chat_template": template})})
-    if "objective" not in recipe.train.model_fields_set and _is_encoder(recipe.model, store, access):
-        recipe = recipe.model_copy(update={"train": recipe.train.for_an_encoder()})
-    return kind_of(recipe.train.objective).with_defaults(recipe)
-
-
-def _is_encoder(model: Model, store: Store | None, access: Access) -> bool:
-    try:
-        access.check(model.source, address_of(model.source))
-        files = pinned_files(pin_model(model, [], store, access), store)
-        return is_encoder(read_config(files), files)
-    except TransientError:
-        raise
-    except InputError:  # pinning meets it again, and reports it with all other problems
-        return False
+    pinned = {}
+    if "objective" not in recipe.train.model_fields_set:
+        try:
+            access.check(recipe.model.source, address_of(recipe.model.source))
+            pinned[recipe.model] = pin_model(recipe.model, notices, store, access)
+            files = pinned_files(pinned[recipe.model], store)
+            if is_encoder(read_config(files), files):
+                recipe = recipe.model_copy(update={"train": recipe.train.for_an_encoder()})
+        except TransientError:
+            raise
+        except InputError:
+            pass  # pinning meets it again, and reports it with all other problems
+    return kind_of(recipe.train.objective).with_defaults(recipe), pinned
 
 
 def _in_production(recipe: Recipe, store: Store | None) -> tuple[Model, str] | None:
@@ -100,4 +104,8 @@ def _looked_at(recipe: Recipe, access: Access) -> tuple[Survey, Sequence[Example
             is_whole = all(source.rows != limit for source in rows.sources)
             if is_whole or survey.finder.labels or survey.finder.is_ruled_out or survey.awaits_teacher:
                 break
+        if not any(rows.examples("training")):
+            prepared = Preparation(rows, recipe.data, None)
+            deque(prepared, 0)
+            raise InputError("\n".join(prepared.report.problems()))
         return survey, list(itertools.islice(rows.examples("training"), SAMPLE_ROWS))

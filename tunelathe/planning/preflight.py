@@ -28,7 +28,7 @@ from tunelathe.models.text_model import engine_config
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.names import name_problems
-from tunelathe.pipeline.pins import Candidate, Pins, PlacedEngine, pin
+from tunelathe.pipeline.pins import Candidate, PinnedBases, Pins, PlacedEngine, pin
 from tunelathe.pipeline.trainings import as_chosen
 from tunelathe.planning.forecast import Forecast, choices_in, forecast, forecast_steps
 from tunelathe.planning.held_out import held_out_problems, too_few_notices
@@ -56,13 +56,14 @@ def checked_pins(
     notices: list[str],
     until: str | None,
     will_train: Callable[[], object] = lambda: None,
+    pinned: PinnedBases | None = None,
 ) -> Pins:
     """Pin a recipe and check it, or raise its problems. What a stored step has shown is not checked again.
 
     `will_train` is called before the slowest check, if the quick ones have passed, to start what the run will need.
     """
     problems = Problems()
-    pins = pin(recipe, site, store, access, notices, problems, until)
+    pins = pin(recipe, site, store, access, notices, problems, until, pinned)
     if not (pins.has_data and pins.has_model):
         problems.raise_any()
     checks = preflights(recipe, pins, store, problems, until)

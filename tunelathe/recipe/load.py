@@ -107,10 +107,8 @@ def _is_recipe(path: Path) -> bool:
 
 def _default_recipe(file: Path, overrides: Mapping[str, Any]) -> Recipe:
     values = apply_overrides({"data": {"train": str(file.absolute())}, "gate": {}}, overrides)
-    recipe = validate(Recipe, {"name": _name_after(file)} | values, str(file), Path.cwd()).read_from(file)
-    if "name" not in values:  # so that another file of that name cannot replace its versions unasked
-        recipe.model_fields_set.discard("name")
-    return recipe
+    recipe = validate(Recipe, {"name": _name_after(file)} | values, str(file), Path.cwd())
+    return recipe.read_from(file, is_named_after_it="name" not in values)
 
 
 def _name_after(file: Path) -> str:

@@ -80,6 +80,7 @@ class Recipe(Settings):
     """Without it, nothing is promoted."""
 
     _file: str | None = PrivateAttr(None)
+    _is_named_after_file: bool = PrivateAttr(False)
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -93,7 +94,13 @@ class Recipe(Settings):
         """Where it was read from, which tells apart recipes that have no name."""
         return self._file
 
-    def read_from(self, path: Path) -> Self:
+    @property
+    def is_named(self) -> bool:
+        """Whether its user gave it its name."""
+        return "name" in self.model_fields_set and not self._is_named_after_file
+
+    def read_from(self, path: Path, *, is_named_after_it: bool = False) -> Self:
+        self._is_named_after_file = is_named_after_it
         self._file = str((path / RECIPE_FILE if path.is_dir() else path).resolve())
         return self
 

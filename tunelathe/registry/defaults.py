@@ -6,16 +6,18 @@ from pathlib import Path
 
 from tunelathe.backends.protocol import backend_of, tokenizer_folder
 from tunelathe.data.defaults import Defaults
+from tunelathe.data.label_tokenizer import ClassifierSettings
 from tunelathe.errors import DamagedStoreError
 from tunelathe.files import read_json, replacing, write_json
 from tunelathe.inference.conversation import SystemPrompts
-from tunelathe.models.encoder_folder import is_classifier
+from tunelathe.models.encoder_folder import CLASSIFIER, is_classifier
 from tunelathe.models.folder import GENERATION_CONFIG, PROCESSOR_TEMPLATES, TEMPLATE
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
 from tunelathe.registry.exported_template import exported_template
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
+from tunelathe.work.step import TOKENIZER
 
 _NOT_DECODING = ("_token_id", "_version", "max_length", "max_new_tokens", "cache_implementation", "use_cache")
 
@@ -46,6 +48,9 @@ def system_prompts_of(store: Store, name: str, version: Version, defaults: Defau
 def defaults_facts(store: Store, record: RunRecord) -> list[tuple[str, str]]:
     """How a run's model is asked, as labelled lines for the card and the report."""
     rows = trained_rows(store, record)
+    tokenizer = record.digest(TOKENIZER)
+    if CLASSIFIER in store.blobs.listing(tokenizer):
+        return ClassifierSettings.model_validate_json(store.blobs.read_file(tokenizer, CLASSIFIER)).facts
     defaults = rows.defaults()
     differ = "none: the training rows have several, so each request must bring its own"
     tools = ", ".join(tool["function"]["name"] for tool in defaults.tools or ())

@@ -145,11 +145,7 @@ def _model_card(store: Store, reference: str, version: Version, record: RunRecor
         facts = [("recipe", record.name), ("run", f"{record.run}, started {record.started}")]
         facts += lineage.facts(whole_paths=False)
         parts += ["## How to ask it", table([["what", "default"], *map(list, defaults_facts(store, record))])]
-        parts.append(
-            "The chat template beside this card fills these in where a request gives none."
-            if has_defaults
-            else "The chat template beside this card cannot hold these, so send them with each request."
-        )
+        parts.append(record.kind.usage(has_defaults=has_defaults))
         parts += ["## Made from", table([["what", "which"], *map(list, facts)])]
         parts += ["The base model's licence and those of the data apply to these weights."]
         if rows := result_rows(RunResult.of(record)):

@@ -24,12 +24,20 @@ _LONGEST_CHECKED = 300
 _TOLERANCE = 0.01
 
 
+class _AlikeInAnyBatch(Encoder):
+    """The runtime sums a lone row in another order than one of several. So the last layers always get a spare row."""
+
+    def from_states(self, states: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        return super().from_states(*(torch.cat([each[:1], each]) for each in (states, attention_mask)))[1:]
+
+
 def build_classifier(engine: Onnx, model: Path, target: Path, context: Context) -> None:
     tokenizer = LabelTokenizer(model)
     classifier = load_encoder(model, tokenizer.prompt_tokens, torch.device("cpu"), attn_implementation="eager")
     exported = context.folder("exported") / GRAPH
     context.progress(Progress("exporting"))
-    _export(classifier, tokenizer.encode(["a b c d", "a"]), exported)
+    traced = _AlikeInAnyBatch(classifier.transformer, classifier.pooling, list(classifier.layers)).eval()
+    _export(traced, tokenizer.encode(["a b c d", "a"]), exported)
     _check(classifier, tokenizer.encode(["a", "one 2 three, " * (_LONGEST_CHECKED // 4), "b c d e f"]), exported)
     graph = ir.load(exported)
     if engine.quantization != "none":

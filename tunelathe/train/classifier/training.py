@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import Counter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from tunelathe.data.label_tokenizer import LabelTokenizer
+from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
 from tunelathe.models.classifier import Dense, Encoder, Normalize, load_encoder
 from tunelathe.models.encoder_folder import CLASSIFIER_MARK, TRAINED_MODEL, TRIAL
@@ -27,6 +29,7 @@ from tunelathe.work.base import Context
 Method = Literal["frozen", "full"]
 _MOST_REFITTED_ROWS = 5000
 """Above this, the validation rows are under a tenth, and would add too little to be worth a second training."""
+_FEW_ROWS = 20
 _MOST_HEAD_ROWS = 100_000
 _MOST_HEAD_TARGETS = 20_000_000
 """Rows times labels."""
@@ -51,7 +54,17 @@ class Fitted(NamedTuple):
 
 def train_classifier(job: Job, hooks: Hooks, context: Context) -> Outcome:
     job.resume = job.scratch / "resume" if context.checkpoints.load(job.scratch / "resume") else None
-    return _Training(job, hooks).run(), job.settings.unused_keys()
+    history, trial, resumed_from = _Training(job, hooks).run()
+    metrics = dataclasses.asdict(history) | {"resumed_from_step": resumed_from, "kept_step": history.step}
+    metrics |= {"method": trial.method, "validation_scores": trial.scores}
+    metrics |= {"thresholds": torch.tensor(trial.thresholds).sigmoid().tolist()} if trial.thresholds else {}
+    notices = job.settings.unused_keys()
+    if trial.method == "frozen" and "full" in trial.scores:
+        notices.append(
+            f"The encoder stays frozen: so it scores {trial.scores['frozen']:.1%} on the validation rows, against "
+            f"{trial.scores['full']:.1%} when it is tuned."
+        )
+    return metrics, notices
 
 
 class _Training:
@@ -67,11 +80,18 @@ class _Training:
         self._known: dict[bytes, Tensor] = {}
         """The base encoder's embedding of each text that it has been given."""
 
-    def run(self) -> dict[str, object]:
+    def run(self) -> tuple[History, Trial, int]:
+        """Save the classifier. Returns its history, its trial, and the step that it continued from."""
         job = self._job
         training, validation = (LabelledRows.stored(job.inputs[name], self._tokenizer) for name in ("train", "eval"))
-        if job.refits and job.settings.method in ("frozen", "full") and not self._are_tags:
-            self._trial = Trial(method=job.settings.method)  # nothing is left to choose
+        if not (validation or job.refits):
+            raise InputError("A search takes training prompts that come only once, to choose by. Remove `search`.")
+        if job.refits and len(training) > _MOST_REFITTED_ROWS:
+            training, validation = _with_rare_labels(training, validation)
+        asked = job.settings.method
+        has_a_choice = asked == "auto" or self._are_tags
+        if job.refits and not (validation and has_a_choice):
+            self._trial = Trial(method="frozen" if asked == "frozen" else "full")
         fitted = None
         if self._trial is None:
             self._trial, fitted = self._try_out(training, validation)
@@ -80,12 +100,7 @@ class _Training:
         if fitted is None or (job.refits and is_cheap):
             fitted = self._fit(trial.method, training + validation)
         self._save(fitted, trial)
-        figures = {"resumed_from_step": self._resumed_from, "kept_step": fitted.history.step}
-        chosen = {"method": trial.method, "validation_scores": trial.scores}
-        if self._are_tags:
-            shares = torch.tensor(trial.thresholds).sigmoid().tolist()
-            figures |= {"thresholds": dict(zip(self._tokenizer.settings.labels, shares, strict=True))}  # type: ignore[dict-item]
-        return dataclasses.asdict(fitted.history) | figures | chosen
+        return fitted.history, trial, self._resumed_from
 
     def _try_out(self, training: LabelledRows, validation: LabelledRows) -> tuple[Trial, Fitted]:
         asked = self._job.settings.method
@@ -169,12 +184,20 @@ class _Training:
     def _save(self, fitted: Fitted, trial: Trial) -> None:
         """Each tag's threshold goes into the head's bias, so that any program can compare the logits with 0."""
         encoder, head, _ = fitted
-        if self._are_tags:
+        if trial.thresholds:
             head.bias.data -= torch.tensor(trial.thresholds)
         encoder.layers.append(head)
         setattr(encoder.transformer.config, CLASSIFIER_MARK, True)
         encoder.save(self._job.output / TRAINED_MODEL)
         write_json(self._job.output / TRIAL, trial.model_dump())
+
+
+def _with_rare_labels(training: LabelledRows, validation: LabelledRows) -> tuple[LabelledRows, LabelledRows]:
+    """Give training back the validation rows of labels that cannot spare them."""
+    counts = Counter(number for numbers in training.labels for number in numbers)
+    is_rare = np.array([any(counts[each] < _FEW_ROWS for each in numbers) for numbers in validation.labels], bool)
+    rare, others = (validation.take(np.flatnonzero(side).tolist()) for side in (is_rare, ~is_rare))
+    return training + rare, others
 
 
 def _head_sample(rows: LabelledRows) -> LabelledRows:
