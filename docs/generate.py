@@ -18,7 +18,7 @@ from tunelathe.site.model import Site
 
 _SHORTHANDS = ("Model", "Source", "Deployment", "PythonEnvironment")  # a string stands for their first key
 _INTRODUCTIONS = {
-    "recipe": """A recipe says what to make. Only `model` and `data.train` are required. Unknown keys are errors, and
+    "recipe": """A recipe says what to make. Only `data.train` is required. Unknown keys are errors, and
 relative paths start at the recipe's folder. `--set train.epochs=2` overrides any key. Where a list is expected, one
 item will do, and a string stands for a model's or a source's `source`.""",
     "site": """The site file belongs to the operator, and says where things run: see [Running as a service](service.md).
@@ -79,10 +79,6 @@ def schema_of(model: Any) -> dict[str, Any]:
         return node
 
     schema = loosened(_described_schema(model))
-    if model is Recipe:  # one that searches over models need not name one
-        schema["required"].remove("model")
-        searches = {"required": ["search"], "properties": {"search": {"type": "object", "required": ["model"]}}}
-        schema["anyOf"] = [{"required": ["model"]}, searches]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
 
 

@@ -51,12 +51,6 @@ def test_the_reference_is_current():
         assert (ROOT / "docs" / name).read_text() == text, "run `python -m docs.generate`"
 
 
-def test_the_schema_needs_a_model_unless_one_is_searched_for():
-    jsonschema.validate({"data": {"train": "t"}, "search": {"model": ["a", "b"]}}, schema_of(Recipe))
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate({"data": {"train": "t"}, "search": "auto"}, schema_of(Recipe))
-
-
 def test_the_schema_refuses_what_a_run_would():
     for wrong in ({"train": {"epoch": 1}}, {"train": {"epochs": 0}}, {"engines": [{"quantization": "int3"}]}):
         with pytest.raises(jsonschema.ValidationError):

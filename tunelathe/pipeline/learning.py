@@ -14,7 +14,8 @@ def learning_notices(training: Training, train: dict[str, Any]) -> list[str]:
     losses = training.losses
     if diverged := divergence(training, train.get("learning_rate", 0)):
         return [diverged]
-    if is_falling_fast(losses) and not _is_cut_back(training):
+    # A classifier learns its rows by heart well after it has stopped getting better.
+    if train.get("objective") != "classify" and is_falling_fast(losses) and not _is_cut_back(training):
         _, middle, last = thirds(losses)
         longer = "train.max_steps" if train["max_steps"] else "train.epochs"
         return [
