@@ -1,14 +1,18 @@
 """The step that fits TF-IDF."""
 
+import itertools
+import json
 import random
 
+import numpy as np
 import pytest
+from scipy.sparse import csr_matrix
 
 from tests.support.data import scratch, settings
 from tests.support.projects import write_jsonl
 from tests.support.stages import run_stage
 from tunelathe.data.fetch import pin_data
-from tunelathe.evaluation import baseline
+from tunelathe.evaluation import baseline, linear
 from tunelathe.site.access import Access
 from tunelathe.work.kinds import Baseline, Quality, Split, Tokenize
 
@@ -68,3 +72,37 @@ def test_a_large_set_is_sampled_from_end_to_end(monkeypatch):
     monkeypatch.setattr(baseline, "_MOST_ROWS", 100)
     kept = baseline._sampled(baseline.LabelledRow([], str(n // 1000)) for n in range(5000))
     assert (60 < len(kept) <= 100, {row.label for row in kept}) == (True, set("01234"))
+
+
+def tagged(numbers, sizes):
+    chosen = [words for size in sizes for words in itertools.combinations(WORDS, size)]
+    return [
+        {"prompt": f"{n} {' '.join(words)}", "response": json.dumps([WORDS[word] for word in reversed(words)])}
+        for n in numbers
+        for words in chosen
+    ]
+
+
+def test_it_gives_sets_of_tags_that_no_training_row_has(fitted):
+    figures = fitted(tagged(range(9), [0, 1, 2]), tagged([20], [0, 3]))
+    assert (figures["name"], figures["quality"]) == ("tf-idf", {"exact_match": 1, "macro_f1": 1})
+
+
+def test_it_gives_some_tag_where_every_training_row_has_one(fitted):
+    unclear = [{"prompt": "20", "response": "[]"}, *tagged([20], [2])]
+    assert fitted(tagged(range(9), [1, 2]), unclear)["quality"]["exact_match"] == 6 / 7
+
+
+@pytest.mark.parametrize("most_machines", [500, 0])
+@pytest.mark.parametrize("kind", [np.asarray, csr_matrix])
+@pytest.mark.parametrize("used", [2, 3])
+def test_a_head_scores_any_features_and_labels_that_its_rows_lack(monkeypatch, most_machines, kind, used):
+    monkeypatch.setattr(linear, "_MOST_SVM_LABELS", most_machines)
+    corners = np.eye(used, dtype=np.float32)
+    features, asked = kind(np.tile(corners, (5, 1))), kind(corners)
+    own = [[number + 1] for number in range(used)]
+    scores = linear.fit_head(features, own * 5, 5, are_tags=False)(asked)
+    assert (scores.argmax(axis=1, keepdims=True).tolist(), set(scores[:, 0])) == (own, {-np.inf})
+    tags = [[*each, 4] for each in own]
+    scores = linear.fit_head(features, tags * 5, 5, are_tags=True)(asked)
+    assert [np.flatnonzero(row > 0).tolist() for row in scores] == tags

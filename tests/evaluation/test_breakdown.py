@@ -12,11 +12,11 @@ from sacrebleu.metrics.chrf import CHRF
 from sklearn.metrics import confusion_matrix, f1_score, precision_recall_fscore_support
 
 from tunelathe.data.predictions import PREDICTIONS, REPLIES, parse_rows, write_rows
-from tunelathe.data.trained_answers import LABELS_FILE, MOST_LABELS
+from tunelathe.data.trained_answers import LABELS_FILE, MOST_LABELS, finder_of
 from tunelathe.evaluation.quality import score_replies
 from tunelathe.files import write_json
 from tunelathe.metrics.built_in import Answer, json_fields
-from tunelathe.metrics.labels import are_labels, label_figures
+from tunelathe.metrics.labels import label_figures
 from tunelathe.metrics.prediction import Prediction, row_values
 from tunelathe.report.html import mistakes_in
 from tunelathe.work.base import Context
@@ -157,4 +157,4 @@ def test_each_field_has_its_own_figures():
     ],
 )
 def test_what_counts_as_labels(answers, expected):
-    assert are_labels(list(answers)) is expected
+    assert bool(finder_of(answers).labels) is expected

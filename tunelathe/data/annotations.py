@@ -40,8 +40,8 @@ def read_annotated(row: dict[str, Any], given: Columns, *, with_answer: bool) ->
     if not (verdict and with_answer and is_verdict(row[verdict])) or "answer" in map(column_key, given.names):
         return Annotated(row, {})
     # With none of these signs, accept and reject may as well be the answers.
-    is_export = has_usual_column(row, "text") or not _PRODIGY_KEYS.isdisjoint(row) or given.says("response")
-    return _prodigy(row, verdict) if is_export else Annotated(row, {})
+    is_export = has_usual_column(row, "text") or not _PRODIGY_KEYS.isdisjoint(row) or given.says("response", "tags")
+    return _prodigy(row, verdict, given) if is_export else Annotated(row, {})
 
 
 def is_verdict(value: Any) -> bool:
@@ -53,7 +53,7 @@ def _verdict_column(row: dict[str, Any]) -> str | None:
     return None if names.keys().isdisjoint({"label", "accept", "spans", *_PRODIGY_KEYS}) else names.get("answer")
 
 
-def _prodigy(row: dict[str, Any], verdict: str) -> Annotated:
+def _prodigy(row: dict[str, Any], verdict: str, given: Columns) -> Annotated:
     reason = _VERDICTS[str(row[verdict]).strip().lower()]
     if reason:
         raise PassedOverError(reason)
@@ -63,7 +63,7 @@ def _prodigy(row: dict[str, Any], verdict: str) -> Annotated:
         return Annotated(row, {})
     prompt = {"prompt": names["text"]} if "text" in names else {}
     if isinstance(row.get("accept"), list):
-        return Annotated(row | {"accept": _only(row["accept"])}, prompt | {"response": "accept"})
+        return Annotated(row | {"accept": _chosen(row["accept"], "accept", given)}, prompt | {"response": "accept"})
     return Annotated(row, prompt | {"response": names["label"]} if "label" in names else {})
 
 
@@ -72,10 +72,10 @@ def _label_studio(row: dict[str, Any], data: dict[str, Any], annotations: list[A
     if not kept:
         raise PassedOverError("it has no annotation, or that was skipped")
     kept = [each for each in kept if each.get("ground_truth")] or kept
-    answers = [_answers(each["result"]) for each in kept]
+    answers = [_answers(each["result"], given) for each in kept]
     if any(each != answers[0] for each in answers):
         answers[0] = dict.fromkeys(answers[0], RowError("its annotators disagree; mark one as the ground truth"))
-    if len(answers[0]) > 1 and not given.says("response"):
+    if len(answers[0]) > 1 and not given.says("response", "tags"):
         raise RowError(f"any of {listed(answers[0])} could be the response; choose with `columns: {{response: ...}}`")
     roles = _labelled_text(data, kept[0]["result"][0].get("to_name"))
     # An answer that has the name of a field of the data must not hide the prompt.
@@ -90,7 +90,7 @@ def _labelled_text(data: dict[str, Any], target: Any) -> dict[str, str]:
     return {"prompt": fitting[0]} if len(fitting) == 1 else {}
 
 
-def _answers(results: Any) -> dict[str, Any]:
+def _answers(results: Any, given: Columns) -> dict[str, Any]:
     """What an annotator gave each control of the form. A fault spoils the row only if that control is read."""
     if not (isinstance(results, list) and all(isinstance(each, dict) for each in results)):
         raise RowError("an annotation's `result` is not a list of objects")
@@ -100,13 +100,18 @@ def _answers(results: Any) -> dict[str, Any]:
         value = result.get("value")
         key = _VALUE_KEYS.get(str(result.get("type")))
         if isinstance(value, dict) and key in value and "start" not in value and name not in answers:
-            answers[name] = _only(value[key])
+            answers[name] = _chosen(value[key], name, given)
         else:
             answers[name] = _NOT_PLAIN
     return answers
 
 
-def _only(value: Any) -> Any:
+def _chosen(value: Any, name: str, given: Columns) -> Any:
+    """The one thing that an annotator chose, or all of them if they are tags."""
     if not isinstance(value, list):
         return value
-    return value[0] if len(value) == 1 else _NOT_PLAIN
+    if given.says("tags"):
+        return sorted(value, key=str)  # so that annotators agree in any order
+    if len(value) == 1:
+        return value[0]
+    return RowError(f"{_NOT_PLAIN}, or read several choices with `columns: {{tags: {name}}}`")

@@ -13,10 +13,11 @@ from tunelathe.data.trained_answers import LONGEST_LABEL, MOST_LABELS, LabelFind
 from tunelathe.models.tokenizer import ChatTokenizer
 
 AnswerKind = Literal["labels", "json", "text"]
+"""Tags count as labels."""
 
 _WHAT_LABELS_ARE = (
     f"Labels are single lines of up to {LONGEST_LABEL} characters, of 2 to {MOST_LABELS:,} kinds, that come twice "
-    "each on average. Few answers may be anything else."
+    "each on average. Tags are JSON lists of such labels. Few answers may be anything else."
 )
 
 

@@ -8,6 +8,8 @@ from tunelathe.data.column_names import is_path, listed, with_paths
 from tunelathe.data.columns import ColumnMap, ShapeError, map_columns, map_question, parse_label
 from tunelathe.data.example import RowError
 from tunelathe.data.masks import check_masks, is_mask
+from tunelathe.data.tag_cells import flagged_tags, listed_tags
+from tunelathe.data.tags import tags_answer
 from tunelathe.data.values import dump_json
 from tunelathe.recipe.data import Columns, Shape
 from tunelathe.recipe.train import Objective
@@ -48,7 +50,12 @@ class CellFinder:
         for value in (*cells.values(), *fields.values()):
             if type(value) is RowError:
                 raise RowError(str(value))
-        return mapping, cells | {"response": dump_json(fields)} if fields else cells
+        if "response" in cells and self._columns.says("tags"):
+            tags = flagged_tags(fields) if fields else listed_tags(cells["response"], mapping.columns["response"])
+            cells["response"] = tags_answer(tags)
+        elif fields:
+            cells["response"] = dump_json(fields)
+        return mapping, cells
 
     def forget(self) -> None:
         """Find the columns again, as another objective needs."""

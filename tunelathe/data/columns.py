@@ -42,7 +42,7 @@ _TOKEN_COLUMNS = {
 }
 KNOWN_COLUMNS = frozenset(name for names in _USUAL.values() for name in names) | {"input_ids"}
 
-_ANSWERS = ("response", "chosen", "rejected", "label")
+_ANSWERS = ("response", "tags", "chosen", "rejected", "label")
 _MAY_BE_ABSENT = ("input", "system", "history", "tools", "weight", "split")  # rows of JSON may leave these out
 _CONTEXT = ("messages", "prompt", "input", "system", "history", "tools", "options")
 _READS: dict[Shape, tuple[str, ...]] = {
@@ -83,7 +83,7 @@ class ColumnMap:
     passed_label: str | None
     """A label column that was passed over only because this row's value is neither true nor false."""
     fields: dict[str, str]
-    """Where several columns make the answer, the row's own name for each of its keys."""
+    """Where several columns make the answer, the row's own name for each of its keys or tags."""
     named: frozenset[str]
     """The roles that were not found by a usual name."""
 
@@ -98,8 +98,12 @@ def has_usual_column(row: dict[str, Any], *roles: str) -> bool:
 
 def map_columns(row: dict[str, Any], given: Columns, asked: Shape | None, objective: Objective | None) -> ColumnMap:
     """Find which of a row's columns play which part. Without an objective, the most specific shape that fits wins."""
+    if given.says("tags"):
+        given = given.model_copy(update={"response": given.tags, "tags": None})
     fields = _fields(row, given)
     found = _candidates(row, given, fields)
+    if given.says("response") and "text" in found and found.keys().isdisjoint({"messages", "prompt"}):
+        found["prompt"] = found["text"]
     named = _named_roles(given)
     tokens = {_TOKEN_COLUMNS[column_key(name)]: name for name in row if column_key(name) in _TOKEN_COLUMNS}
     shapes = [shape for shape in _fitting_shapes(found, tokens) if asked in (None, shape)]
@@ -128,6 +132,7 @@ def map_columns(row: dict[str, Any], given: Columns, asked: Shape | None, object
 
 def map_question(row: dict[str, Any], given: Columns) -> ColumnMap:
     """Find the columns of a row that need have no answer. Without a prompt's, its `text` or its only column is one."""
+    row = _without_tags(row, given)
     given = given.model_copy(update=dict.fromkeys(_ANSWERS))
     found = _candidates(row, given, {})
     if not found.keys() & {"messages", "prompt"}:
@@ -140,6 +145,14 @@ def map_question(row: dict[str, Any], given: Columns) -> ColumnMap:
     columns = _settle(row, found, shape, frozenset())
     media = tuple(name for name in row if column_key(name) in MEDIA_COLUMNS)
     return ColumnMap(shape, columns, _unused(row, {*columns.values(), *answers}), media, None, {}, _named_roles(given))
+
+
+def _without_tags(row: dict[str, Any], given: Columns) -> dict[str, Any]:
+    """A tag's own column may have a name that would give it a role, such as `system` or `video`."""
+    if not isinstance(given.tags, list) or given.positions:
+        return row
+    tags = {name for wanted in given.tags for name in matches(row, wanted)}
+    return {name: value for name, value in row.items() if name not in tags}
 
 
 def _named_roles(given: Columns) -> frozenset[str]:

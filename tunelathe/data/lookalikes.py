@@ -1,27 +1,20 @@
 """Looks at a source's first rows, where its columns' names fit more than one reading. A tie is never guessed."""
 
-import functools
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tunelathe.data.annotations import is_verdict
-from tunelathe.data.cells import CellFinder
 from tunelathe.data.column_names import column_key
-from tunelathe.data.columns import ColumnMap
-from tunelathe.data.example import RowError
+from tunelathe.data.first_rows import FirstRows, mostly
 from tunelathe.data.own_split import is_split_name
 from tunelathe.data.rows import looking_at
+from tunelathe.data.tag_lookalikes import TagColumns, setting
 from tunelathe.data.turns import is_role
 from tunelathe.errors import InputError
 from tunelathe.recipe.data import Source
 from tunelathe.recipe.train import Objective
 
-_ROWS_LOOKED_AT = 2000
-_ROWS_TRIED = 20
-_CHARACTERS_KEPT = 1000
 _LONGEST_CLASS = 60
 _CLASS_WORD = re.compile("label|categor|intent|class|sentiment|topic|target")
 _CLASS_NAME = re.compile(r"(gold_|true_)?((label|intent|sentiment|topic|target)s?|category|class)(_?(name|text))?")
@@ -55,61 +48,11 @@ def settle_columns(
         _check_prompt(top)
         _check_verdicts(top)
         _check_system(top, has_default=has_default, is_only_use=is_only_use)
+        if with_answers and objective in (None, "sft") and not source.columns.says("tags"):
+            _propose_flags(top)
+            if column := _response_column(top):
+                return _with_tags_as_response(top, column, notices)
         return _with_class(top, objective, notices)
-
-
-class FirstRows:
-    """The top of a source, which is read further only for a question that its first row leaves open."""
-
-    def __init__(self, rows: Iterator[tuple[str, int, Any]], source: Source, *, with_answers: bool) -> None:
-        self.source = source
-        self.name = ""
-        self.mapping: ColumnMap | None = None
-        """Of the first row that has one."""
-        self.first: dict[str, Any] = {}
-        self._rest = itertools.islice(rows, min(_ROWS_LOOKED_AT, source.max_samples or _ROWS_LOOKED_AT))
-        finder = CellFinder(source.columns, source.shape, with_answers=with_answers, for_training=False)
-        for name, line, row in itertools.islice(self._rest, _ROWS_TRIED):
-            try:
-                self.mapping = finder.find(row, None, name, line)[0] if type(row) is dict else None
-            except RowError:
-                continue
-            if self.mapping:
-                self.name = name
-                self.first = row
-                break
-
-    @property
-    def names(self) -> dict[str, str]:
-        """The columns, by their keys."""
-        return {column_key(name): name for name in self.first}
-
-    @property
-    def unused(self) -> tuple[str, ...]:
-        return self.mapping.unused if self.mapping else ()
-
-    def values(self, column: str) -> list[Any]:
-        """A column's cells that are not empty."""
-        return [row[column] for row in self.rows if row.get(column) not in (None, "")]
-
-    def texts(self, column: str) -> list[str]:
-        return [value for value in self.values(column) if isinstance(value, str)]
-
-    def guessed(self, role: str) -> str | None:
-        """The column that has a role only by its usual name."""
-        return self.mapping.columns.get(role) if self.mapping and role not in self.mapping.named else None
-
-    @functools.cached_property
-    def rows(self) -> list[dict[str, Any]]:
-        """Without what would fill memory: texts are cut, and objects and lists are emptied."""
-        rows = itertools.chain([self.first], (row for _, _, row in self._rest if type(row) is dict))
-        return [{name: _shortened(value) for name, value in row.items()} for row in rows]
-
-
-def _shortened(value: Any) -> Any:
-    if isinstance(value, dict | list):
-        return ()
-    return value[:_CHARACTERS_KEPT] if isinstance(value, str) else value
 
 
 def _check_prompt(top: FirstRows) -> None:
@@ -151,28 +94,24 @@ def _rivals(top: FirstRows, prompt: str) -> Iterator[str]:
 
 def _holds(top: FirstRows, column: str, prompt: str) -> bool:
     """Whether a column repeats the prompt, as many sets keep the whole example as a `text` too."""
-    return _mostly([str(row.get(prompt)).strip()[:100] in str(row.get(column)) for row in top.rows])
+    return mostly([str(row.get(prompt)).strip()[:100] in str(row.get(column)) for row in top.rows])
 
 
 def _is_prose(texts: list[str]) -> bool:
-    return _mostly([len(_WORD.findall(text)) >= _LEAST_WORDS_OF_PROSE for text in texts])
+    return mostly([len(_WORD.findall(text)) >= _LEAST_WORDS_OF_PROSE for text in texts])
 
 
 def _says_little(top: FirstRows, column: str) -> bool:
     texts = top.texts(column)
     is_constant = len(texts) > 1 and len(set(texts)) == 1
-    return is_constant or _mostly([_HEADING.fullmatch(text.strip()) for text in texts])
-
-
-def _mostly(findings: list[Any]) -> bool:
-    return 2 * sum(map(bool, findings)) > len(findings)
+    return is_constant or mostly([_HEADING.fullmatch(text.strip()) for text in texts])
 
 
 def _check_verdicts(top: FirstRows) -> None:
     """Refuse an `answer` that may only say whether an annotator accepted the row's `label`."""
     answer = top.guessed("response")
     label = top.names.get("label")
-    if answer and label and column_key(answer) == "answer" and _mostly(list(map(is_verdict, top.values(answer)))):
+    if answer and label and column_key(answer) == "answer" and mostly(list(map(is_verdict, top.values(answer)))):
         raise InputError(
             f"In {top.name}, '{answer}' could be the response, or a verdict on '{label}'. Give the source "
             f"`columns: {{response: {label}}}` to learn from the accepted rows, or `columns: {{response: {answer}}}`."
@@ -188,7 +127,7 @@ def _check_system(top: FirstRows, *, has_default: bool, is_only_use: bool) -> No
     if not texts:
         return
     is_in_every_row = bool(top.source.system) and is_only_use and len(texts) == len(top.rows)
-    holds_names = column_key(column) == "system" and _mostly(list(map(_NAME.fullmatch, texts)))
+    holds_names = column_key(column) == "system" and mostly(list(map(_NAME.fullmatch, texts)))
     if is_in_every_row or holds_names:
         other = "`system`" if top.source.system else "the model's default"
         raise InputError(
@@ -207,12 +146,16 @@ def _with_class(top: FirstRows, objective: Objective | None, notices: list[str])
     if objective not in (None, "sft"):
         return source
     classes = [name for name in top.unused if _may_be_class(top, name)]
-    if not classes:
-        return source
     # A name such as `labeler` or `predicted_label` makes a column a rival, but never the response.
     hinted = [name for name in classes if _CLASS_WORD.search(column_key(name))]
     is_named = len(hinted) == 1 and _CLASS_NAME.fullmatch(column_key(hinted[0]))
     classes = hinted if is_named else list(dict.fromkeys(hinted + classes))
+    tags = _tags_beside(top, text, classes, is_named=bool(is_named))
+    if tags:
+        notices.append(f"{top.name} is read as texts with tags, by {setting(prompt=text, tags=tags)}. {_PRE_TRAINING}")
+        return top.reading(prompt=text, tags=tags)
+    if not classes:
+        return source
     readings = " or ".join(f"`columns: {{prompt: {text}, response: {name}}}`" for name in classes[:6])
     if not is_named and (objective or hinted or len(classes) > 1):
         raise InputError(
@@ -223,8 +166,66 @@ def _with_class(top: FirstRows, objective: Objective | None, notices: list[str])
     notices.append(
         f"{top.name} is read with '{text}' as the prompt and '{classes[0]}' as the response.{training} {_PRE_TRAINING}"
     )
-    columns = source.columns.model_copy(update={"prompt": text, "response": classes[0]})
-    return source.model_copy(update={"columns": columns})
+    return top.reading(prompt=text, response=classes[0])
+
+
+def _tags_beside(top: FirstRows, text: str, classes: list[str], *, is_named: bool) -> str | list[str] | None:
+    """What holds a text's tags, if that is beyond doubt. `is_named` says that its one class has a class's name."""
+    if "input_ids" in top.names:  # its `labels` are tokens
+        return None
+    found = TagColumns(top)
+    columns = classes if is_named else top.unused
+    listing = [name for name in columns if found.are_named_tags(name)]
+    if len(listing) == 1:
+        return listing[0]
+    doubtful = listing or [name for name in columns if found.may_be_tags(name)]
+    if doubtful:
+        raise InputError(f"{found.question(doubtful[0], prompt=text)} {_PRE_TRAINING}")
+    flags = found.flags(columns)
+    others = [name for name in classes if name not in flags]
+    if flags and (others or not found.are_alike(flags)):
+        raise InputError(f"{found.proposal(text, flags, others)} {_PRE_TRAINING}")
+    return flags or None
+
+
+def _response_column(top: FirstRows) -> str | None:
+    """The one column that is the answer, unless a list in it would mean something other than tags."""
+    if not top.mapping or top.mapping.fields:
+        return None
+    column = top.mapping.columns.get("response")
+    if top.source.columns.says("response"):
+        return None if column_key(column) == "accept" else column  # Prodigy lists even a single choice
+    # A list called `answers` has several ways to say one answer.
+    is_plain = top.mapping.shape == "prompt_response" and column_key(column) != "answers"
+    return top.guessed("response") if is_plain else None
+
+
+def _with_tags_as_response(top: FirstRows, column: str, notices: list[str]) -> Source:
+    """How to read a source whose response may list tags. Text that was given as the response stays one."""
+    found = TagColumns(top)
+    if not found.has_tags(top.first.get(column)):  # which spares free text a look at more rows
+        return top.source
+    if found.are_given_tags(column):
+        return top.reading(response=None, tags=top.source.columns.given.get("response", column))
+    if found.may_be_tags(column) and not found.are_json(column):
+        notices.append(found.question(column, prompt=top.source.columns.prompt))
+    return top.source
+
+
+def _propose_flags(top: FirstRows) -> None:
+    """Where a text has no usual name, and so no shape fits, show how the columns of 0 and 1 beside it are read."""
+    given = top.source.columns
+    is_unanswered = not top.mapping or (top.mapping.shape == "text" and given.says("prompt"))
+    if not is_unanswered or top.source.shape or given.given.keys() - {"prompt"}:
+        return
+    if not top.rows or () in top.rows[0].values():  # it may hold other rows, or a request
+        return
+    found = TagColumns(top)
+    flags = found.flags(top.rows[0])
+    texts = [name for name in top.rows[0] if _is_prose(top.texts(name))] if flags else []
+    if texts:
+        longest = max(texts, key=lambda name: sum(map(len, top.texts(name))))
+        raise InputError(found.proposal(given.given.get("prompt", longest), flags, []))
 
 
 def _refuse_single_messages(top: FirstRows) -> None:

@@ -37,6 +37,11 @@ def speaks_of_training(key: object) -> bool:
     return _SPEAKS_OF_TRAINING.search(str(key)) is not None
 
 
+def speaks_of_row(name: str) -> bool:
+    """Whether a column's name says, in any table, how its row is trained."""
+    return _meaning(name, False) is not None
+
+
 def is_mask(name: str, mapping: ColumnMap) -> bool:
     return _meaning(name, "messages" in mapping.columns) not in (None, "vague")
 

@@ -84,12 +84,16 @@ def source_of(work: ReadRows, files: Path) -> tuple[Source, dict[str, Path]]:
 def _with_trained_columns(source: Source, paths: dict[str, Path], work: ReadRows) -> Source:
     """The source with the model's own columns, if it has them. Nothing could show that their positions fit it."""
     columns = work.trained_columns
-    if not columns or columns.positions or source.columns.says("messages", "prompt", "response"):
+    if not columns or columns.positions or source.columns.says("messages", "prompt", "response", "tags"):
         return source
     trained = source.model_copy(update={"columns": columns.model_copy(update=source.columns.given)})
     with looking_at(paths, trained) as rows:
         first: dict[str, Any] = next((row for *_, row in itertools.islice(rows, 100) if isinstance(row, dict)), {})
-    wanted = [columns.messages, columns.prompt, *as_list(columns.response if work.with_answers else None)]
+    wanted = [
+        columns.messages,
+        columns.prompt,
+        *as_list((columns.tags or columns.response) if work.with_answers else None),
+    ]
     needed = [str(name) for name in wanted if name]
     first = with_paths(first, filter(is_path, needed))
     return trained if all(matches(first, name) for name in needed) else source

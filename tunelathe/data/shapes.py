@@ -175,7 +175,7 @@ class Shaper:
         """The turns that the response's column adds. Beside a conversation that has its answer, it adds none."""
         column = mapping.columns["response"]
         is_answered = prompt[-1]["role"] == "assistant"
-        is_stray = "messages" in cells and not self._source.columns.says("response")
+        is_stray = "messages" in cells and not self._source.columns.says("response", "tags")
         if is_stray and is_answered:
             return []
         value = cells["response"]
@@ -192,6 +192,8 @@ class Shaper:
             _untrain(prompt)  # each earlier reply was the response of a request of its own
         elif is_stray and has_replies and not answers_last_turn:
             return []
+        if isinstance(value, list) and any(isinstance(item, str | int) for item in value):
+            raise RowError(f"'{column}' is a list, not text; if it is a set of tags, name it in `columns.tags`")
         answer = self._said(turn or _span_text(value), "assistant", column)
         if not (is_answered and answer[0]["role"] == "assistant"):
             return answer

@@ -1,7 +1,7 @@
 """Tags: an answer that is a set of labels, written as their JSON list."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def tags_answer(tags: Iterable[str]) -> str:
@@ -18,3 +18,14 @@ def tags_in(answer: str) -> list[str] | None:
     except (ValueError, RecursionError):
         return None
     return items if all(isinstance(item, str) for item in items) else None
+
+
+def respelt(answer: str) -> str:
+    """A list of tags in its one spelling. Any other text stays as it is."""
+    tags = tags_in(answer)
+    return answer if tags is None else tags_answer(tags)
+
+
+def are_lists(answers: Sequence[str]) -> bool:
+    """Whether most answers are JSON lists. Of answers that are known to be labels or tags, that says which."""
+    return 2 * sum(tags_in(answer) is not None for answer in answers) > len(answers)

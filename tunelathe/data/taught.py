@@ -6,6 +6,7 @@ from typing import Any
 from tunelathe.data.example import Example, Message, Rejection, RowError
 from tunelathe.data.predictions import stream_rows
 from tunelathe.data.shapes import Shaper
+from tunelathe.data.tags import tags_answer
 from tunelathe.files import canonical_json, sha256
 from tunelathe.recipe.data import Source
 
@@ -43,7 +44,7 @@ class TaughtShaper(Shaper):
 
     def examples(self, row: Any, name: str, line: int) -> list[Example | Rejection]:
         own = super().examples(row, name, line)
-        if any(isinstance(each, Example) and (each.tokens or each.messages[-1]["role"] == "assistant") for each in own):
+        if any(isinstance(each, Example) and self._is_answered(each) for each in own):
             return own
         try:
             example = self.question(row, name, line)
@@ -56,3 +57,11 @@ class TaughtShaper(Shaper):
         example.messages.append(dict(answer or _PENDING))
         example.is_taught = True
         return [example]
+
+    def _is_answered(self, example: Example) -> bool:
+        """Beside a teacher, a row without tags is one that has yet to get them."""
+        if example.tokens:
+            return True
+        last = example.messages[-1]
+        lacks_tags = self._source.columns.says("tags") and last["content"] == tags_answer([])
+        return last["role"] == "assistant" and not lacks_tags

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tunelathe.data.example import Example
+from tunelathe.data.tags import tags_in
 from tunelathe.data.trained_answers import LabelFinder, label_in
 from tunelathe.files import read_json, write_json
 
@@ -35,22 +36,24 @@ class Widening:
         self._label_numbers: dict[str, int] = {}
         self._hashes = array("Q")
         self._labels = array("i")
-        """Each row's label by its number, for as long as the answers may be labels."""
+        """Each use of a label or a tag, by its number, for as long as the answers may be such."""
+        self._labelled = array("Q")
+        """The hash of the row of each of those."""
 
     def holds_out(self, prompt_hash: int) -> bool:
         return prompt_hash < USUAL_SHARE * 2**64 or prompt_hash in self.chosen
 
     def add(self, example: Example) -> None:
         self._hashes.append(example.prompt_hash)
-        if self._finder.is_ruled_out:
-            return
-        answer = example.answer
+        answer = None if self._finder.is_ruled_out else example.answer
         if answer is None:
-            self._labels.append(-1)
             return
-        label = label_in(answer["content"])
-        self._finder.add(label, example.prompt_hash)
-        self._labels.append(self._label_numbers.setdefault(label, len(self._label_numbers)))
+        text = label_in(answer["content"])
+        self._finder.add(text, example.prompt_hash)
+        tags = tags_in(text)
+        for label in [text] if tags is None else tags:
+            self._labels.append(self._label_numbers.setdefault(label, len(self._label_numbers)))
+            self._labelled.append(example.prompt_hash)
 
     def widen(self, *, knows_answers: bool) -> bool:
         """Choose more prompts if too few are held out, and say whether any were chosen."""
@@ -77,7 +80,7 @@ class Widening:
         labels = np.array(self._labels)
         order = np.argsort(labels)
         starts = np.searchsorted(labels[order], range(len(self._label_numbers) + 1))
-        hashes = np.array(self._hashes)[order]
+        hashes = np.array(self._labelled)[order]
         return [np.unique(hashes[starts[n] : starts[n + 1]]) for _, n in sorted(self._label_numbers.items())]
 
     def _last_taught(self, prompts: np.ndarray) -> int | None:

@@ -1,60 +1,58 @@
-"""The step that fits the obvious alternative where the answers are labels: TF-IDF with a linear head."""
+"""The step that fits the obvious alternative where the answers are labels or tags: TF-IDF with a linear head."""
 
-import math
 import random
 import statistics
-import warnings
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from tunelathe.data.example import Message
 from tunelathe.data.predictions import REPLIES, write_rows
 from tunelathe.data.prepare import Preparation
 from tunelathe.data.replies import ParsedReply
 from tunelathe.data.stored_rows import StoredRows
+from tunelathe.data.tags import are_lists, respelt, tags_answer, tags_in
 from tunelathe.data.tokens import Case, read_cases
 from tunelathe.data.trained_answers import LABELS_FILE, Labels, label_in
 from tunelathe.evaluation.generate import reply_row
+from tunelathe.evaluation.linear import fit_head, fit_tf_idf
 from tunelathe.evaluation.quality import score_replies
 from tunelathe.files import read_json
 from tunelathe.metrics.built_in import Answer
 from tunelathe.metrics.fields import nfc
+from tunelathe.metrics.labels import MACRO_F1
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Baseline
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_matrix
 
 TF_IDF = "tf-idf"
 COMMONEST = "commonest answer"
 _MOST_ROWS = 200_000
 _MOST_CHARACTERS = 20_000_000
 _LONGEST_TEXT = 20_000
-_MOST_FEATURES = 50_000
-"""Of words, and as many of characters."""
-_MOST_SVM_LABELS = 500
-_MOST_SVM_WORK = 500_000_000
-"""Characters times labels, since a machine is fitted for each label."""
-_PASSES_FOR_ONE_ROW = 600
 _ROWS_AT_ONCE = 1024
 
 
 class LabelledRow(NamedTuple):
     prompt: list[Message]
     label: str
+    """Or its tags, as their JSON list."""
 
 
 def score_baseline(work: Baseline, inputs: Inputs, context: Context) -> Result:
     """Score TF-IDF on the held-out rows, or the commonest training answer if that is right more often."""
     labels: Labels = read_json(inputs["labels"] / LABELS_FILE)
     cases = read_cases(inputs["eval"]) if labels else []
-    rows = _sampled(_labelled_rows(work, inputs, labels)) if cases else []
+    answers = [respelt(label_in(case.reference)) for case in cases]
+    are_tags = are_lists(answers)
+    rows = _sampled(_labelled_rows(work, inputs, labels, are_tags=are_tags)) if cases else []
     if not rows:
         return Result({})
-    answers = [label_in(case.reference) for case in cases]
     commonest = statistics.mode(row.label for row in rows)
     replies = {TF_IDF: classify(rows, cases), COMMONEST: [commonest] * len(cases)}
     name = max(replies, key=lambda each: sum(map(str.__eq__, replies[each], answers)))
+    if are_tags and MACRO_F1 in work.quality.metrics:
+        name = TF_IDF  # giving no tags is often right, and has an F1 of 0
     written = (
         reply_row(case, _parsed(reply), Answer(nfc(reply)), Answer(nfc(answer)), stopped=True)
         for case, reply, answer in zip(cases, replies[name], answers, strict=True)
@@ -65,62 +63,46 @@ def score_baseline(work: Baseline, inputs: Inputs, context: Context) -> Result:
 
 
 def classify(rows: Sequence[LabelledRow], cases: Sequence[Case]) -> list[str]:
-    """Fit TF-IDF on words and characters, and give each case a label.
-
-    The head is a linear SVM. With too many labels or too much text for that, it is each label's mean.
-    """
-    import numpy as np
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.pipeline import make_union
-
+    """Fit TF-IDF with a linear head, and give each case a label, or its list of tags."""
     has_one_system = len({row.prompt[0]["content"] for row in rows if row.prompt[0]["role"] == "system"}) <= 1
     texts = [_text(row.prompt, with_system=not has_one_system) for row in rows]
-    names, numbers = np.unique([row.label for row in rows], return_inverse=True)
-    if len(names) == 1 or not any(text.strip() for text in texts):
+    if len({row.label for row in rows}) == 1 or not any(text.strip() for text in texts):
         return [rows[0].label] * len(cases)
-    shared = {"sublinear_tf": True, "max_features": _MOST_FEATURES, "dtype": np.float32}
-    vectorizer = make_union(
-        TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **shared),
-        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **shared),
-    )
-    features = vectorizer.fit_transform(texts)
-    asked = vectorizer.transform([_text(case.messages, with_system=not has_one_system) for case in cases])
-    if len(names) <= _MOST_SVM_LABELS and len(names) * sum(map(len, texts)) <= _MOST_SVM_WORK:
-        chosen = _best_machine(features, numbers.tolist(), asked)
-    else:
-        chosen = _nearest_mean(features, numbers.tolist(), asked)
-    return [str(names[number]) for number in chosen]
+    are_tags = tags_in(rows[0].label) is not None
+    answers = [_labels_in(row.label) for row in rows]
+    names = sorted({name for answer in answers for name in answer})
+    numbers = {name: number for number, name in enumerate(names)}
+    features, features_of = fit_tf_idf(texts)
+    head = fit_head(features, [[numbers[name] for name in each] for each in answers], len(names), are_tags=are_tags)
+    always_has_one = all(answers)
+
+    def reply(scores: np.ndarray) -> str:
+        best = names[scores.argmax()]
+        if not are_tags:
+            return best
+        tags = [names[number] for number in np.flatnonzero(scores > 0)]
+        return tags_answer([best, *tags] if always_has_one else tags)
+
+    replies: list[str] = []
+    for start in range(0, len(cases), _ROWS_AT_ONCE):
+        asked = [_text(case.messages, with_system=not has_one_system) for case in cases[start : start + _ROWS_AT_ONCE]]
+        replies += map(reply, head(features_of(asked)))
+    return replies
 
 
-def _best_machine(features: "csr_matrix", numbers: list[int], asked: "csr_matrix") -> list[int]:
-    """The label by a linear SVM. More rows need fewer passes, which keeps its time in step with their number."""
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.svm import LinearSVC
-
-    passes = max(2, round(_PASSES_FOR_ONE_ROW / math.sqrt(len(numbers))))
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        machine = LinearSVC(dual=True, tol=0.1, max_iter=passes, random_state=0).fit(features, numbers)
-    return list(machine.predict(asked))
+def _labels_in(answer: str) -> list[str]:
+    tags = tags_in(answer)
+    return [answer] if tags is None else tags
 
 
-def _nearest_mean(features: "csr_matrix", numbers: list[int], asked: "csr_matrix") -> list[int]:
-    """The label whose mean is nearest by cosine. The means stay sparse, which scikit-learn's own do not."""
-    from scipy.sparse import csr_matrix
-    from sklearn.preprocessing import normalize
-
-    members = csr_matrix(([1.0] * len(numbers), (numbers, range(len(numbers)))), dtype=features.dtype)
-    means = normalize(members @ features).T.tocsr()
-    chosen: list[int] = []
-    for start in range(0, asked.shape[0], _ROWS_AT_ONCE):
-        chosen += (asked[start : start + _ROWS_AT_ONCE] @ means).toarray().argmax(axis=1).tolist()
-    return chosen
-
-
-def _labelled_rows(work: Baseline, inputs: Inputs, labels: Labels) -> Iterable[LabelledRow]:
+def _labelled_rows(work: Baseline, inputs: Inputs, labels: Labels, *, are_tags: bool) -> Iterable[LabelledRow]:
+    """The training rows, without any stray answers."""
     for row in Preparation(StoredRows(inputs["rows"]), work.data, None):
         answer = row.example.answer
-        label = label_in(answer["content"]) if answer else ""
-        if label in labels and not row.is_held_out:
+        label = respelt(label_in(answer["content"])) if answer else ""
+        tags = tags_in(label)
+        is_known = (tags is not None and labels.keys() >= set(tags)) if are_tags else label in labels
+        if is_known and not row.is_held_out:
             turns = row.example.messages
             end = next((place for place, turn in enumerate(turns) if turn is answer), len(turns))
             yield LabelledRow([turn | {"content": turn["content"][:_LONGEST_TEXT]} for turn in turns[:end]], label)

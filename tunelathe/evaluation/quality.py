@@ -7,12 +7,13 @@ from typing import Any
 
 from tunelathe.data.origins import ORIGINS
 from tunelathe.data.predictions import COLUMNS, GRADES, PREDICTIONS, REPLIES, parse_rows, stream_rows, write_rows
-from tunelathe.data.trained_answers import LABELS_FILE
+from tunelathe.data.tags import are_lists, respelt
+from tunelathe.data.trained_answers import LABELS_FILE, finder_of
 from tunelathe.files import read_json
 from tunelathe.intervals import mean_interval
 from tunelathe.metrics.built_in import METRICS, Answer
 from tunelathe.metrics.fields import field_figures, leaves_of, reply_leaves, wrong_fields
-from tunelathe.metrics.labels import MACRO_F1, are_labels, label_figures
+from tunelathe.metrics.labels import MACRO_F1, label_figures, tag_figures
 from tunelathe.metrics.own import load_own_metrics, own_score
 from tunelathe.metrics.prediction import Prediction, row_values
 from tunelathe.recipe.benchmark import JUDGE
@@ -28,26 +29,45 @@ def score_replies(work: Quality, inputs: Inputs, context: Context) -> Result:
     rows = parse_rows((inputs["replies"] / REPLIES).read_bytes())
     if not rows:
         return Result({}, {"quality": None, "rows": 0})
+    trained = read_json(inputs["labels"] / LABELS_FILE) if "labels" in inputs else {}
+    answers = [row["answers"][1]["text"] for row in rows]
+    has_tags = are_lists(answers) if trained else finder_of(answers).are_tags
+    # Few rows have all their tags right, so the mean F1 is given beside any other metric.
+    metrics = list(dict.fromkeys([*work.metrics, MACRO_F1])) if has_tags else work.metrics
     scorers = _scorers(work, rows, inputs, context)
+    if has_tags:
+        scorers |= {name: _same_tags for name in metrics if name in ("exact_match", MACRO_F1)}
     if "origins" in inputs:
         rows = [row | origin for row, origin in zip(rows, stream_rows(inputs["origins"] / ORIGINS), strict=True)]
     rows = [_scored(case, rows, scorers) for case in _cases(rows)]
+    if has_tags:
+        rows = list(map(_as_tags, rows))
     pairs = [Prediction.model_validate(row).label_pair for row in rows]
-    trained = read_json(inputs["labels"] / LABELS_FILE) if "labels" in inputs else {}
-    has_labels = bool(trained) or are_labels([answer for answer, _ in pairs])
-    if MACRO_F1 in work.metrics and not has_labels:
+    has_labels = has_tags or bool(trained or finder_of(answer for answer, _ in pairs).labels)
+    if MACRO_F1 in metrics and not has_labels:
         rows = [row | {"scores": row["scores"] | {MACRO_F1: None}} for row in rows]
-    figures = _figures(rows, work.metrics) | (label_figures(pairs, trained) if has_labels else {})
+    figures = _figures(rows, metrics)
+    if has_labels:
+        figures |= tag_figures(pairs, trained) if has_tags else label_figures(pairs, trained)
     if "json_fields" in work.metrics:
         leaves = [(reply_leaves(reply), leaves_of(answer)) for answer, reply in pairs]
         figures["fields"] = field_figures((reply, answer) for reply, answer in leaves if answer)
         for row, (reply, answer) in zip(rows, leaves, strict=True):
             row["wrong_fields"] = wrong_fields(reply, answer) if answer else []
     figures["sources"] = [
-        {"source": source} | _figures([row for row in rows if row["source"] == source], work.metrics)
+        {"source": source} | _figures([row for row in rows if row["source"] == source], metrics)
         for source in sorted({row["source"] for row in rows})
     ]
     return Result({"predictions": write_rows(context.folder("predictions"), PREDICTIONS, rows)}, figures)
+
+
+def _same_tags(reply: Answer, answer: Answer, _: int) -> float:
+    return float(respelt(reply.text.strip()) == respelt(answer.text.strip()))
+
+
+def _as_tags(row: Row) -> Row:
+    """A prediction whose compared texts are equal if their sets are, so that the gate can score them again."""
+    return row | {"has_tags": True, "compared": {side: respelt(text) for side, text in row["compared"].items()}}
 
 
 def _scorers(work: Quality, rows: list[Row], inputs: Inputs, context: Context) -> dict[str, Scorer]:

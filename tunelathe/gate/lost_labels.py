@@ -1,11 +1,11 @@
-"""Judges whether a candidate has lost a label or a JSON field, which its average could hide."""
+"""Judges whether a candidate has lost a label, a tag or a JSON field, which its average could hide."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from tunelathe.data.trained_answers import Labels
 from tunelathe.gate.comparison import ROUNDING, points
-from tunelathe.metrics.prediction import Pair, Prediction
+from tunelathe.metrics.prediction import Pair, Prediction, have_tags
 from tunelathe.metrics.shifts import Shift, field_shifts, label_shifts
 from tunelathe.pipeline.verdict import Finding, FindingFigures
 from tunelathe.privacy import FEWEST_SHARING_ROWS
@@ -30,15 +30,16 @@ def fall_finding(
     lost = [shift for shift in falls if shift.is_beyond_chance or shift.name in dropped]
     suspects = [shift for shift in falls if shift not in lost and shift.worse_rows > 1]
     unsure = sorted(suspects, key=lambda shift: shift.better_rows - shift.worse_rows)[:_MOST_LISTED]
-    noun = "label" if has_labels else "field"
+    noun = "tag" if have_tags(pairs) else "label" if has_labels else "field"
+    by_recall = noun == "label"
     allowed = f"by more than the {points(limit)} of gate.max_label_drop against {rival}"
 
     def worded(name_of: Callable[[Shift], str]) -> str:
         def listed(some: list[Shift]) -> str:
-            return _listed([f"{name_of(each)} {_fall(each, has_labels=has_labels)}" for each in some])
+            return _listed([f"{name_of(each)} {_fall(each, by_recall=by_recall)}" for each in some])
 
         if lost:
-            text = f"{'Recall' if has_labels else 'F1'} falls {allowed}, and that is more than chance: {listed(lost)}."
+            text = f"{'Recall' if by_recall else 'F1'} falls {allowed}, and that is more than chance: {listed(lost)}."
             text += f" Check the training rows of {f'that {noun}' if len(lost) == 1 else f'those {noun}s'}."
         else:
             text = f"No {noun} is shown to fall {allowed}."
@@ -75,9 +76,9 @@ def dropped_finding(dropped: list[str], rival: str) -> Finding | None:
 
 def untaught_finding(ours: Labels, predictions: Sequence[Prediction]) -> Finding | None:
     """Refuse a first version that was never taught a label which many held-out rows have, and never gives it."""
-    rows = {row.prompt: row.label_pair for row in predictions}.values()
-    given = {reply for _, reply in rows}
-    counts = Counter(answer for answer, _ in rows if answer not in ours and answer not in given)
+    rows = {row.prompt: row.label_sets for row in predictions}.values()
+    known = {*ours, *(label for _, reply in rows for label in reply)}
+    counts = Counter(label for answer, _ in rows for label in sorted(answer - known))
     untaught = {label: count for label, count in counts.most_common() if count >= _FEWEST_UNTAUGHT_ROWS}
     if not (ours and untaught):
         return None
@@ -86,8 +87,8 @@ def untaught_finding(ours: Labels, predictions: Sequence[Prediction]) -> Finding
     return Finding(rule=_RULE, passed=False, text=text, figures=FindingFigures(lost=list(untaught)))
 
 
-def _fall(shift: Shift, *, has_labels: bool) -> str:
-    if has_labels:
+def _fall(shift: Shift, *, by_recall: bool) -> str:
+    if by_recall:
         before, after = (round(share * shift.rows) for share in (shift.before, shift.after))
         return f"from {before:,} to {after:,} of {shift.rows:,} rows right"
     return f"from {shift.before:.0%} to {shift.after:.0%} on {shift.rows:,} rows"

@@ -33,7 +33,7 @@ def guess_finding(
     answers = [_answer_of(row) for row in predictions]
     keys = [repr((answer.text.strip(), answer.calls)) for answer in answers]
     commonest = answers[keys.index(statistics.mode(keys))]
-    pairs = [(row, _guessed(commonest, answer, metric)) for row, answer in zip(predictions, answers, strict=True)]
+    pairs = [(row, _guessed(commonest, row, metric)) for row in predictions]
     rival = "always giving the commonest answer"
     return _beats("guess", rival, rescored(pairs, metric), metric, has_labels=has_labels, needs_proof=needs_proof)
 
@@ -100,6 +100,7 @@ def _answer_of(row: Prediction) -> Answer:
     return Answer(text, row.tool_calls or calls_in_text(text), is_call=bool(row.tool_calls))
 
 
-def _guessed(reply: Answer, answer: Answer, metric: str) -> Prediction:
+def _guessed(reply: Answer, row: Prediction, metric: str) -> Prediction:
+    answer = _answer_of(row)
     compared = Compared(reply=reply.text, answer=answer.text)
-    return Prediction(scores={metric: METRICS[metric](reply, answer)}, compared=compared)
+    return Prediction(scores={metric: METRICS[metric](reply, answer)}, compared=compared, has_tags=row.has_tags)

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from pydantic import BaseModel
 
 from tunelathe.data.call_syntax import Call
-from tunelathe.metrics.labels import MACRO_F1, macro_f1_by_row
+from tunelathe.metrics.labels import MACRO_F1, LabelSets, macro_f1_by_row, tag_set
 
 
 class Compared(BaseModel):
@@ -27,6 +27,8 @@ class Prediction(BaseModel):
     tool_calls: list[Call] = []
     reply: str = ""
     compared: Compared | None = None
+    has_tags: bool = False
+    """Whether the answers are tags. The lists in `compared` are then in their one spelling."""
     wrong_fields: list[str] = []
     stopped: bool = True
     file: str | None = None
@@ -37,6 +39,11 @@ class Prediction(BaseModel):
     def label_pair(self) -> tuple[str, str]:
         """Its answer and its reply, as labels."""
         return (self.compared.answer.strip(), self.compared.reply.strip()) if self.compared else ("", "")
+
+    @property
+    def label_sets(self) -> LabelSets:
+        answer, reply = self.label_pair
+        return (tag_set(answer), tag_set(reply)) if self.has_tags else ({answer}, {reply})
 
 
 Pair = tuple[Prediction, Prediction]
@@ -58,11 +65,15 @@ def distinct_pairs(
     return list(pairs.values())
 
 
+def have_tags(pairs: Sequence[Pair]) -> bool:
+    return any(ours.has_tags for ours, _ in pairs)
+
+
 def row_values(predictions: Sequence[Prediction], metric: str) -> list[float | None]:
     """A value for each row, whose mean is the metric. It is None for a row that the metric does not count."""
     scores = [row.scores.get(metric) for row in predictions]
     if metric == MACRO_F1 and scores and None not in scores:
-        return list(macro_f1_by_row([row.label_pair for row in predictions]))
+        return macro_f1_by_row([row.label_sets for row in predictions])
     return scores
 
 

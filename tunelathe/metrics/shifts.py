@@ -1,12 +1,12 @@
-"""How each label or JSON field differs between two models, and which of those differences are more than chance."""
+"""How each label, tag or JSON field differs between two models, and which of those differences are more than chance."""
 
 import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tunelathe.metrics.fields import Leaves, field_counts, leaves_of, reply_leaves
-from tunelathe.metrics.prediction import Pair
+from tunelathe.metrics.fields import Leaves, f1, field_counts, leaves_of, reply_leaves
+from tunelathe.metrics.prediction import Pair, have_tags
 
 _FALSE_ALARMS = 0.05
 """How often chance alone may make some label or field seem to fall, however many there are."""
@@ -14,7 +14,7 @@ _FALSE_ALARMS = 0.05
 
 @dataclass(frozen=True)
 class Shift:
-    """One label's recall, or one field's F1."""
+    """One label's recall, or the F1 of one tag or field."""
 
     name: str
     rows: int
@@ -31,7 +31,9 @@ class Shift:
 
 
 def label_shifts(pairs: Sequence[Pair]) -> list[Shift]:
-    """Every held-out label, the largest fall first. In each pair, ours is the later model."""
+    """Every held-out label or tag, the largest fall first. In each pair, ours is the later model."""
+    if have_tags(pairs):
+        return _tag_shifts(pairs)
     rows, before, after, better, worse = (Counter[str]() for _ in range(5))
     for ours, theirs in pairs:
         label, reply = ours.label_pair
@@ -48,13 +50,52 @@ def label_shifts(pairs: Sequence[Pair]) -> list[Shift]:
     )
 
 
+def _tag_shifts(pairs: Sequence[Pair]) -> list[Shift]:
+    """Rows that have a tag are tested apart from those that lack it.
+
+    Together they could cancel: a model that never gives a tag also never gives it wrongly.
+    """
+    rows = Counter[str]()
+    ours_right, ours_wrong, theirs_right, theirs_wrong = (Counter[str]() for _ in range(4))
+    better, worse = Counter[tuple[str, bool]](), Counter[tuple[str, bool]]()
+    for ours, theirs in pairs:
+        answer, reply = ours.label_sets
+        their_reply = theirs.label_sets[1]
+        rows.update(answer)
+        ours_right.update(reply & answer)
+        ours_wrong.update(reply - answer)
+        theirs_right.update(their_reply & answer)
+        theirs_wrong.update(their_reply - answer)
+        for tag in reply ^ their_reply:
+            is_due = tag in answer
+            moved = better if (tag in reply) == is_due else worse
+            moved[tag, is_due] += 1
+
+    def part(tag: str, is_due: bool) -> Shift:
+        before = f1(theirs_right[tag], rows[tag], theirs_right[tag] + theirs_wrong[tag])
+        after = f1(ours_right[tag], rows[tag], ours_right[tag] + ours_wrong[tag])
+        return Shift(tag, rows[tag], before, after, better[tag, is_due], worse[tag, is_due])
+
+    parts = _tested([part(tag, is_due) for tag in rows for is_due in (True, False)])
+    return list(map(_joined, parts[::2], parts[1::2]))  # a tag's two parts are sorted side by side
+
+
+def _joined(one: Shift, other: Shift) -> Shift:
+    return replace(
+        one,
+        better_rows=one.better_rows + other.better_rows,
+        worse_rows=one.worse_rows + other.worse_rows,
+        is_beyond_chance=one.is_beyond_chance or other.is_beyond_chance,
+    )
+
+
 def field_shifts(pairs: Sequence[Pair]) -> list[Shift]:
     """Every field of the answers that are JSON, the largest fall first. In each pair, ours is the later model."""
     rows, better, worse = (Counter[str]() for _ in range(3))
     before, after = _FieldTally(), _FieldTally()
     for ours, theirs in pairs:
         answer = leaves_of(ours.label_pair[0])
-        if not answer:
+        if not answer or ours.has_tags:
             continue
         rows.update(field_counts(answer).keys())
         errors = after.add(reply_leaves(ours.label_pair[1]), answer)

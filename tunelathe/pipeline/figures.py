@@ -51,7 +51,7 @@ class Agreement(Figures):
 
 
 class ClassFigures(Figures):
-    """The figures of one label or field."""
+    """The figures of one label, tag or field."""
 
     rows: int
     precision: float | None
@@ -80,6 +80,11 @@ class Scores(Figures):
     no_label_rows: int | None = None
     fields: dict[str, ClassFigures] | None = None
     loss: float | None = None
+
+    @property
+    def has_tags(self) -> bool:
+        """Tags have figures under `labels` too, but no confusions."""
+        return bool(self.labels) and self.confusions is None
 
     def score(self, metric: str) -> float | None:
         return (self.quality or {}).get(metric)

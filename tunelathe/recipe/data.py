@@ -25,6 +25,7 @@ Column = str | StrictInt
 _Checked = BeforeValidator(_check_column)
 _Needed = Annotated[Column | None, _Checked]
 _Optional = Annotated[Column | Literal[False] | None, _Checked]
+_OneOrSeveral = Annotated[Column | Annotated[list[Column], Field(min_length=1)] | None, _Checked]
 
 
 class Columns(Settings):
@@ -33,14 +34,17 @@ class Columns(Settings):
     `false` says that no column does, whatever the columns are called.
     """
 
-    added = {"weight": None, "split": None}
+    added = {"weight": None, "split": None, "tags": None}
 
     messages: _Needed = None
     prompt: _Needed = None
     input: _Optional = None
     """Text that follows the prompt on a new line."""
-    response: Annotated[Column | Annotated[list[Column], Field(min_length=1)] | None, _Checked] = None
+    response: _OneOrSeveral = None
     """A list of columns makes one JSON answer, with their names as its keys."""
+    tags: _OneOrSeveral = None
+    """In place of `response`, a row's [several labels](data.md#tags): one column that lists them, or a list of columns
+    of 0 and 1."""
     system: _Optional = None
     history: _Optional = None
     """Earlier [prompt, response] pairs."""
@@ -54,6 +58,12 @@ class Columns(Settings):
     """Whether the row is trained on, as 0 or 1."""
     split: _Optional = None
     """Whether the row is for training or held out, as in `train` and `test`."""
+
+    @model_validator(mode="after")
+    def _check_one_answer(self) -> Self:
+        if self.says("response") and self.says("tags"):
+            raise ValueError("`response` and `tags` both name the answer. Remove one.")
+        return self
 
     @property
     def given(self) -> dict[str, Any]:

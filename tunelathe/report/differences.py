@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from tunelathe.data.tags import tags_in
 from tunelathe.metrics.fields import field_values, reply_leaves, wrong_fields
 
 WIDTH = 80
@@ -30,7 +31,8 @@ def differing_parts(before: str, after: str, answer: str = "", width: int = WIDT
     """Each field that differs if both texts are JSON, and otherwise the stretch where they first differ."""
     old = reply_leaves(before)
     new = reply_leaves(after)
-    if not (old and new) or old == new:
+    are_lists = tags_in(before) is not None and tags_in(after) is not None  # which have no fields to name
+    if are_lists or not (old and new) or old == new:
         return [differing_stretch(before, after, answer, width)]
     sides = [field_values(leaves) for leaves in (old, new, reply_leaves(answer))]
     parts = []

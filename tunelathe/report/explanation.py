@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from tunelathe.metrics.prediction import Pair, Prediction, distinct_pairs
+from tunelathe.metrics.prediction import Pair, Prediction, distinct_pairs, have_tags
 from tunelathe.metrics.shifts import Shift, field_shifts, label_shifts
 from tunelathe.registry.learned import LearnedRows
 from tunelathe.registry.row_changes import DataRow, RowChanges
@@ -47,6 +47,8 @@ class Explanation(BaseModel):
     """Those that were left out, since one of the models was trained on them."""
     better_rows: int
     worse_rows: int
+    has_tags: bool
+    """Whether the labels are tags, which go by F1 and not by recall."""
     labels: list[Shift]
     """Those that rose or fell, the largest fall first. So are the fields."""
     fields: list[Shift]
@@ -80,6 +82,7 @@ class Explanation(BaseModel):
             learned_rows=len(distinct_pairs(ours, theirs)) - len(pairs),
             better_rows=sum(row.gain > 0 for row in rows),
             worse_rows=sum(row.gain < 0 for row in rows),
+            has_tags=have_tags(pairs),
             labels=[shift for shift in label_shifts(pairs) if shift.change] if has_labels else [],
             fields=[shift for shift in field_shifts(pairs) if shift.change],
             rows=rows,
@@ -99,7 +102,8 @@ class Explanation(BaseModel):
 
     def shift_tables(self, most: int) -> list[tuple[str, Table]]:
         """A sentence and a table for the labels and for the fields, where some rose or fell."""
-        kinds = (("label", "recall", self.labels), ("field", "F1", self.fields))
+        labels = ("tag", "F1", self.labels) if self.has_tags else ("label", "recall", self.labels)
+        kinds = (labels, ("field", "F1", self.fields))
         return [_shift_table(kind, measure, shifts, most) for kind, measure, shifts in kinds if shifts]
 
 

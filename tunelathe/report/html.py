@@ -46,7 +46,7 @@ class Changes(NamedTuple):
 class Mistakes(NamedTuple):
     total: int
     rows: list[tuple[Prediction, list[int]]]
-    """The first ones. Each comes with the places of its tags, which are its label or its wrong fields."""
+    """The first ones. Each comes with the places of its tags, which are its label, or its wrong tags or fields."""
     tags: dict[str, int]
     """How many of those rows have each, for the commonest."""
     matrix: dict[str, list[int]] | None
@@ -174,13 +174,20 @@ def _compared_version(result: RunResult) -> FindingFigures | None:
 def mistakes_in(predictions: Sequence[Prediction], metric: str, labels: Sequence[str]) -> Mistakes:
     """What the page shows of one model's mistakes: the confusion matrix, and the wrong rows."""
     wrong = [row for row in predictions if (score := row.scores.get(metric)) is not None and score < _FULL_MARKS]
-    tagged = [(row, [row.label_pair[0]] if labels else row.wrong_fields) for row in wrong[:_MOST_WRONG_ROWS]]
+    tagged = [(row, _wrong_in(row, has_labels=bool(labels))) for row in wrong[:_MOST_WRONG_ROWS]]
     tags = dict(Counter(tag for _, own in tagged for tag in own).most_common(_MOST_LABELS))
     places = {tag: place for place, tag in enumerate(tags)}
     rows = [(row, [places[tag] for tag in own if tag in places]) for row, own in tagged]
     matrix = None
-    if 0 < len(labels) <= _LARGEST_MATRIX:
+    if 0 < len(labels) <= _LARGEST_MATRIX and not predictions[0].has_tags:
         pairs = (row.label_pair for row in predictions)
         counts = Counter((answer, reply if reply in labels else None) for answer, reply in pairs)
         matrix = {answer: [counts[answer, reply] for reply in (*labels, None)] for answer in labels}
     return Mistakes(len(wrong), rows, tags, matrix)
+
+
+def _wrong_in(row: Prediction, *, has_labels: bool) -> list[str]:
+    answer, reply = row.label_sets
+    if row.has_tags:
+        return sorted(answer ^ reply)
+    return list(answer) if has_labels else row.wrong_fields

@@ -94,8 +94,9 @@ def metric_heading(metric: str, *, is_agreement: bool = False) -> str:
 def weak_spots(model: ModelResult) -> list[str]:
     """A sentence each on the labels, confusions and fields that an average would hide."""
     lines = []
-    if labels := _weakest(model.labels or {}, "recall"):
-        lines.append(f"The weakest labels of {model.name}, by recall (and rows): {labels}.")
+    noun, measure = ("tags", "F1") if model.has_tags else ("labels", "recall")
+    if labels := _weakest(model.labels or {}, measure.lower()):
+        lines.append(f"The weakest {noun} of {model.name}, by {measure} (and rows): {labels}.")
     if fields := _weakest(model.fields or {}, "f1"):
         lines.append(f"The weakest fields of {model.name}, by F1 (and rows): {fields}.")
     if model.confusions:

@@ -43,7 +43,7 @@ class FetchData(Work):
 class Split(Work):
     stage = "tokenize"
     function = "tunelathe.data.split:split_rows"
-    version = 2
+    version = 3
 
     data: DataSources
     objective: Objective | None
@@ -55,7 +55,7 @@ class Split(Work):
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
-    version = 10
+    version = 11
     placement = frozenset({"metrics", "limits_label_drop"})
 
     data: Data
@@ -73,7 +73,7 @@ class Tokenize(Work):
 class ReadRows(Work):
     stage = "tokenize"
     function = "tunelathe.data.questions:read_questions"
-    version = 4
+    version = 5
 
     source: Source
     with_answers: bool
@@ -240,7 +240,7 @@ class Grade(Asking):
 class Quality(Work):
     stage = "benchmark"
     function = "tunelathe.evaluation.quality:score_replies"
-    version = 9
+    version = 10
     opens = frozenset({"replies", "grades", "columns", "labels", "origins"})
 
     metrics: list[str]
@@ -253,6 +253,7 @@ class Quality(Work):
 class Baseline(Work):
     stage = "benchmark"
     function = "tunelathe.evaluation.baseline:score_baseline"
+    version = 2
 
     data: Data
     quality: Quality

@@ -126,9 +126,19 @@ def _converters(schema: pa.Schema, names: list[str]) -> dict[str, Converter]:
     converters = {name: convert for name, convert in found if convert}
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     for name, feature in described.get("info", {}).get("features", {}).items():
-        if name in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-            converters[name] = dict(enumerate(feature["names"])).get
+        if name in schema.names and (convert := _class_names(feature)):
+            converters[name] = convert
     return converters
+
+
+def _class_names(feature: Any) -> Converter | None:
+    """The function that names the numbers of a Hugging Face ClassLabel, or those of a list of them."""
+    if not isinstance(feature, dict):
+        return None
+    if feature.get("_type") == "ClassLabel":
+        return dict(enumerate(feature["names"])).get
+    name_of = _class_names(feature.get("feature"))
+    return (lambda numbers: numbers and list(map(name_of, numbers))) if name_of else None
 
 
 def _converter(kind: pa.DataType) -> Converter | None:
