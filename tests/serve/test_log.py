@@ -199,6 +199,22 @@ def test_an_answer_that_is_no_label_is_refused_unless_it_is_meant_to_be_new(scri
     assert [answer and answer["content"] for answer in answers] == ["fruit", "plant", None]
 
 
+def test_each_tag_of_a_correction_is_checked_and_their_list_is_stored_in_one_spelling(scripted, tmp_path):
+    api = scripted(log=tmp_path / "log", labels={"animal": True, "fruit": True})
+    api.model.script = "fruit"
+    assert api.feedback(api.ask("Hi").id, correction=["fruit"]).status_code == 400  # as plain labels are answered
+    api.model.script = '["fruit","animal"]'
+    key = api.ask("Hi").id
+    assert "Did you mean 'fruit'" in api.feedback(key, correction=["animal", "frut"]).json()["error"]["message"]
+    assert "Give a JSON list" in api.feedback(key, correction="fruit").json()["error"]["message"]
+
+    new = {"correction": '["plant", "fruit", "plant"]', "new_label": True}
+    for fields in ({"good": True}, {"correction": []}, new):
+        assert api.feedback(key, **fields).is_success
+    answers = [line["answer"]["content"] for line in logged(tmp_path / "log", ".feedback.jsonl")]
+    assert answers == ['["animal", "fruit"]', "[]", '["fruit", "plant"]']
+
+
 def test_a_label_that_few_rows_have_is_taken_but_never_named(scripted, tmp_path):
     api = scripted(log=tmp_path / "log", labels={"billing": True, "call Ada Byron back": False})
     key = api.ask("Hi").id

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from tunelathe.data.example import Message, RowError
+from tunelathe.data.tags import tags_answer, tags_in
 from tunelathe.data.turns import check_turns
 from tunelathe.data.values import DECODER, dump_json
 from tunelathe.errors import TunelatheError
@@ -31,7 +32,7 @@ class _Feedback(BaseModel, strict=True, extra="forbid"):
     """The right answer: its text, its JSON, or a message, which may hold tool calls and reasoning."""
     good: bool | None = None
     new_label: bool = False
-    """Whether the answer is meant to be none of the version's labels."""
+    """Whether the answer is meant to have a label or a tag that the version lacks."""
 
 
 async def record_feedback(body: bytes, log: RequestLog, served: LoadedVersion) -> dict[str, str]:
@@ -102,14 +103,48 @@ def _answer(given: _Feedback, logged: Json, served: LoadedVersion) -> Message | 
         served.chat.renderer.turn(*conversation)
     except RowError as error:
         raise ApiError(400, f"This cannot be trained on: {error}.") from None
-    return _as_label(turns[0], served) if served.labels and not given.new_label else turns[0]
+    if not served.labels:
+        return turns[0]
+    if _are_tags(turns[0], logged, served):
+        return _as_tags(turns[0], served, allows_new=given.new_label)
+    return turns[0] if given.new_label else _as_label(turns[0], served)
+
+
+def _are_tags(turn: Message, logged: Json, served: LoadedVersion) -> bool:
+    """Whether the version's labels are tags. Its reply shows that, or else the correction does."""
+    reply = ((logged.get("reply") or {}).get("content") or "").strip()
+    if reply in served.labels:
+        return False
+    return tags_in(reply) is not None or tags_in(_content(turn, served)) is not None
+
+
+def _as_tags(turn: Message, served: LoadedVersion, *, allows_new: bool) -> Message:
+    """The turn, with its tags in their one spelling. Refuses one that is no list of the version's tags."""
+    content = _content(turn, served)
+    tags = tags_in(content)
+    if tags is None or "tool_calls" in turn:
+        message = f"{served.name} answers with tags. Give a JSON list of strings, which may be empty."
+        raise ApiError(400, message, param="correction")
+    for tag in tags:
+        if not (allows_new or tag in served.labels):
+            raise _unknown_label(tag, served)
+    reasoning = turn["content"].rpartition(content)[0].lstrip()
+    return turn | {"content": reasoning + tags_answer(tags)}
 
 
 def _as_label(turn: Message, served: LoadedVersion) -> Message:
     """The turn, without any white space around its label. Refuses one whose answer is not a label of the version."""
-    label = served.chat.parser.parse_answer(turn["content"]).content.strip()
-    if label in served.labels and "tool_calls" not in turn:
-        return turn | {"content": turn["content"].strip()}
+    label = _content(turn, served)
+    if label not in served.labels or "tool_calls" in turn:
+        raise _unknown_label(label, served)
+    return turn | {"content": turn["content"].strip()}
+
+
+def _content(turn: Message, served: LoadedVersion) -> str:
+    return served.chat.parser.parse_answer(turn["content"]).content.strip()
+
+
+def _unknown_label(label: str, served: LoadedVersion) -> ApiError:
     labels = [name for name, is_shared in served.labels.items() if is_shared]
     message = f"{label!r:.100} is not a label of {served.name}."
     if nearest := difflib.get_close_matches(label[:100], labels, n=1):
@@ -121,4 +156,4 @@ def _as_label(turn: Message, served: LoadedVersion) -> Message:
     if len(labels) < len(served.labels):
         message += f" Those that fewer than {FEWEST_SHARING_ROWS} training rows have are not named."
     message += ' To teach it a new one, add `"new_label": true`.'
-    raise ApiError(400, message, param="correction", code="unknown_label", details={"labels": labels})
+    return ApiError(400, message, param="correction", code="unknown_label", details={"labels": labels})
