@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Any
 from tunelathe.errors import InputError, TunelatheError
 
 if TYPE_CHECKING:
-    from tunelathe.api import Engine, compare, evaluate, export, import_model, load_engine, load_model, predict, run
+    from tunelathe.api import (
+        Engine,
+        compare,
+        evaluate,
+        export,
+        import_model,
+        load_engine,
+        load_model,
+        predict,
+        review,
+        run,
+    )
 
 __all__ = [
     "Engine",
@@ -22,6 +33,7 @@ __all__ = [
     "load_engine",
     "load_model",
     "predict",
+    "review",
     "run",
 ]
 

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunelathe.destinations import local_path
+from tunelathe.data.writers import check_suffix
+from tunelathe.destinations import local_path, output_file
 from tunelathe.environment import configure_libraries
 from tunelathe.errors import InputError, RunCancelledError, TunelatheError, suggestion
 from tunelathe.flows.server import EmbeddedServer
-from tunelathe.pipeline.records import RunRecord
+from tunelathe.pipeline.records import RunRecord, find_run
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.pipeline.scheduler import Scheduler
 from tunelathe.privacy import outline
@@ -30,6 +31,7 @@ from tunelathe.runs.comparison import comparison
 from tunelathe.runs.evaluation import Evaluation, Evaluator
 from tunelathe.runs.export import export_files, located_result
 from tunelathe.runs.predicting import begin_predicting, checked_output, write_predictions
+from tunelathe.runs.reviewing import write_review
 from tunelathe.site.model import load_site
 from tunelathe.store.scratch import full_disk_explained, scratch_folder
 from tunelathe.store.store import Store, open_store
@@ -188,6 +190,14 @@ def predict(
     target = checked_output(data, output)
     evaluator = _evaluator([reference], data, None, overrides, store, site)
     return write_predictions(evaluator, _finished(begin_predicting(evaluator, observer)), target)
+
+
+def review(run: str, output: _Path, *, store: _Path | None = None, site: _Path | None = None) -> dict[str, Any]:
+    """Write the training rows that are likeliest to be mislabelled, and return what `review --json` prints."""
+    check_suffix(local_path(output))
+    target = output_file(output, "review")
+    opened = open_store(store, load_site(site))
+    return write_review(opened, find_run(opened, run), target)
 
 
 def _evaluator(

@@ -12,7 +12,7 @@ from tests.support.data import scratch, settings
 from tests.support.projects import write_jsonl
 from tests.support.stages import run_stage
 from tunelathe.data.fetch import pin_data
-from tunelathe.evaluation import baseline, linear
+from tunelathe.evaluation import labelled_rows, linear
 from tunelathe.site.access import Access
 from tunelathe.work.kinds import Baseline, Quality, Split, Tokenize
 
@@ -69,8 +69,8 @@ def test_it_takes_more_labels_than_a_machine_for_each_would_allow(fitted):
 
 
 def test_a_large_set_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr(baseline, "_MOST_ROWS", 100)
-    kept = baseline._sampled(baseline.LabelledRow([], str(n // 1000)) for n in range(5000))
+    monkeypatch.setattr(labelled_rows, "_MOST_ROWS", 100)
+    kept = labelled_rows._sampled(labelled_rows.LabelledRow([], str(n // 1000)) for n in range(5000))
     assert (60 < len(kept) <= 100, {row.label for row in kept}) == (True, set("01234"))
 
 

@@ -1,4 +1,4 @@
-"""The commands that use models with no training: `evaluate`, `compare` and `predict`."""
+"""The commands that use models with no training: `evaluate`, `compare`, `predict` and `review`."""
 
 import contextlib
 import sys
@@ -20,6 +20,9 @@ Data = Annotated[
 Metrics = Annotated[
     list[str] | None,
     typer.Option("--metric", metavar="M", help="Repeat it for several. Default: the run's built-in metrics."),
+]
+Output = Annotated[
+    str, typer.Option("--output", "-o", metavar="OUT", help="A .jsonl, .json, .csv, .tsv, .xlsx or .parquet file.")
 ]
 Set = Annotated[
     list[str] | None,
@@ -77,9 +80,7 @@ def compare(
 def predict(
     reference: Annotated[str, typer.Argument(metavar="REF", help=_NAMES)],
     data: Annotated[str, typer.Argument(metavar="FILE", help="Rows in any format, with or without answers.")],
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="OUT", help="A .jsonl, .json, .csv, .tsv, .xlsx or .parquet file.")
-    ],
+    output: Output,
     assignments: Set = None,
     store: options.Store = None,
     site: options.Site = None,
@@ -92,6 +93,20 @@ def predict(
         return print_json(result)
     print_notices(result["notices"])
     return print_lines(f"Wrote {result['rows']:,} rows to {result['output']}")
+
+
+def review(
+    run: options.RunReference,
+    output: Output,
+    store: options.Store = None,
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write the training rows that are likeliest to be mislabelled, worst first."""
+    result = tunelathe.review(run, output, store=store, site=site)
+    if as_json:
+        return print_json(result)
+    return print_lines(f"Wrote {result['rows']:,} of {result['reviewed_rows']:,} reviewed rows to {result['output']}")
 
 
 @contextlib.contextmanager

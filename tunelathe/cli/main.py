@@ -26,7 +26,7 @@ _COMMANDS: list[list[Callable[..., None]]] = [
     [start.init, start.run, planning.plan, planning.inspect, data.data],
     [history.runs, history.show, history.report, history.export],
     [engines.chat, engines.serve, doctor.doctor],
-    [evaluation.evaluate, evaluation.compare, evaluation.predict],
+    [evaluation.evaluate, evaluation.compare, evaluation.predict, evaluation.review],
     [registry.models, registry.promote, registry.rollback, registry.import_],
     [service.up, service.deploy, service.trigger, upkeep.verify, upkeep.gc],
 ]

@@ -15,7 +15,7 @@ from tunelathe.models.tokenizer import ChatTokenizer
 AnswerKind = Literal["labels", "json", "text"]
 """Tags count as labels."""
 
-_WHAT_LABELS_ARE = (
+WHAT_LABELS_ARE = (
     f"Labels are single lines of up to {LONGEST_LABEL} characters, of 2 to {MOST_LABELS:,} kinds, that come twice "
     "each on average. Tags are JSON lists of such labels. Few answers may be anything else."
 )
@@ -67,12 +67,12 @@ def answer_problems(kind: AnswerKind | None, metrics: Collection[str], limits_la
     if limits_label_drop and kind == "text":
         problems.append(
             "gate.max_label_drop is for answers that are labels or JSON, and these are free text. Remove it, or "
-            f"repair the answers. {_WHAT_LABELS_ARE}"
+            f"repair the answers. {WHAT_LABELS_ARE}"
         )
     if "macro_f1" in metrics and kind in ("json", "text"):
         found, other = ("JSON", "json_fields") if kind == "json" else ("free text", "chrf")
         problems.append(
             f"The metric macro_f1 is for answers that are labels, and these are {found}. Use another metric, such as "
-            f"{other}. {_WHAT_LABELS_ARE}"
+            f"{other}. {WHAT_LABELS_ARE}"
         )
     return problems

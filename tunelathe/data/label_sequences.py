@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from tunelathe.data.answer_kinds import _WHAT_LABELS_ARE
+from tunelathe.data.answer_kinds import WHAT_LABELS_ARE
 from tunelathe.data.example import Example, Message, RowError
 from tunelathe.data.label_tokenizer import ClassifierSettings, EncodedText, LabelTokenizer
 from tunelathe.data.render import Turn
@@ -58,7 +58,7 @@ class Survey:
         if self.finder.labels or self.awaits_teacher or not any(self._systems.values()):
             return []
         return [
-            f"A classifier learns labels or tags, and these answers are neither. {_WHAT_LABELS_ARE} "
+            f"A classifier learns labels or tags, and these answers are neither. {WHAT_LABELS_ARE} "
             f"To learn other answers, set `model` to a chat model, such as {CHAT_MODEL}."
         ]
 
@@ -100,10 +100,10 @@ class LabelSequencer:
         are_tags = self._tokenizer.settings.are_tags
         text = label_in(answer["content"])
         labels = tags_in(text) if are_tags else [text]
-        is_known = labels is not None and all(label.strip() in known for label in labels)
+        is_known = labels is not None and all(label in known for label in labels)
         if known and example.job == "training" and not is_known:
             raise RowError(f"its answer is not {'a list of tags' if are_tags else 'a label'}, as the others are")
-        return sorted({known[label.strip()] for label in labels or () if label.strip() in known})
+        return sorted({known[label] for label in labels or () if label in known})
 
 
 def _prompt_of(example: Example) -> list[Message]:

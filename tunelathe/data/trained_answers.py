@@ -92,8 +92,6 @@ class _Tally:
             if len(self._prompts[label]) < FEWEST_SHARING_ROWS:
                 self._prompts[label].add(prompt_hash)
 
-    are_tags = False
-
     @property
     def is_ruled_out(self) -> bool:
         return self._strays > _MOST_STRAYS or len(self._prompts) > MOST_LABELS

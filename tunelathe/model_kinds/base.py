@@ -56,6 +56,8 @@ class ModelKind(ABC):
     has_engines: ClassVar[bool]
     has_template: ClassVar[bool] = True
     """Whether a chat template renders its rows, and so could change an answer on the way."""
+    has_embeddings: ClassVar[bool] = False
+    """Whether its base model gives each text one, by which its rows can be reviewed."""
     refits: ClassVar[bool] = False
     """Whether its training may learn the validation rows too, once they have made their choices."""
     cpu_engines: ClassVar[tuple[AnyEngine, ...]] = ()

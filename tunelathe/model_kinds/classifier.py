@@ -32,6 +32,7 @@ _OR_A_CHAT_MODEL = "Remove it, or set `model` to a chat model."
 class Classifier(Generator):
     name = "classifier"
     has_template = False
+    has_embeddings = True
     refits = True
     cpu_engines = (Onnx(), Onnx(quantization="none"))
     gpu_engines = ()

@@ -14,6 +14,7 @@ from transformers import AutoModel, PreTrainedModel
 from tunelathe.errors import InputError
 from tunelathe.files import files_under, write_json
 from tunelathe.models.encoder_folder import (
+    CLASSIFIER_MARK,
     MODULE_CONFIG,
     MODULE_WEIGHTS,
     MODULES,
@@ -22,6 +23,7 @@ from tunelathe.models.encoder_folder import (
     checked_modules,
     pooling_modes,
 )
+from tunelathe.models.load import best_device
 
 _TOKENS_AT_ONCE = 4096
 """With padding. It bounds memory, in training too."""
@@ -160,6 +162,16 @@ def load_encoder(folder: Path, prompt_tokens: int, device: torch.device, **optio
         else:
             layers.append(Normalize())
     return Encoder(transformer, pooling, layers).to(device).eval()
+
+
+def load_base_encoder(folder: Path, prompt_tokens: int) -> Encoder:
+    """Load an encoder so that it gives embeddings of length 1, on the best device. A classifier loses its head."""
+    encoder = load_encoder(folder, prompt_tokens, best_device())
+    if getattr(encoder.transformer.config, CLASSIFIER_MARK, False):
+        del encoder.layers[-1]
+    if not (encoder.layers and isinstance(encoder.layers[-1], Normalize)):
+        encoder.layers.append(Normalize())
+    return encoder
 
 
 def _load_transformer(folder: Path, options: dict[str, Any]) -> PreTrainedModel:

@@ -57,6 +57,8 @@ class ClassFigures(Figures):
     precision: float | None
     recall: float
     f1: float
+    threshold: float | None = None
+    """The probability above which a classifier gives this tag."""
 
 
 class Confusion(Figures):

@@ -14,7 +14,7 @@ from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.machine import Place
 from tunelathe.work.base import is_reached
-from tunelathe.work.kinds import Baseline, Build, Convert, Fidelity, Load, Merge, Speed
+from tunelathe.work.kinds import Baseline, Build, Convert, Fidelity, Load, Merge, Review, Speed
 from tunelathe.work.step import (
     ABOUT_HELD_OUT,
     BASE,
@@ -28,6 +28,7 @@ from tunelathe.work.step import (
     FINETUNE,
     HELD_OUT,
     MERGE,
+    REVIEW,
     SPLIT_ROWS,
     TOKENIZE,
     TOKENIZER,
@@ -64,6 +65,8 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chose
     merged = {"weights": BASE_WEIGHTS, "tokenizer": TOKENIZER, "adapter": Output(FINETUNE, "adapter")}
     steps.append(Step(MERGE, Merge(), merged, pins.merge))
     steps += [replace(step, after=after) for step in _held_out_steps(recipe, pins)] if recipe.holds_out else ()
+    if recipe.train.rows_objective == "sft":
+        steps.append(replace(_review_step(recipe, pins), after=after))
     for placed in pins.engines:
         # One of `auto`'s may fail, and only loses.
         steps += [replace(step, optional=recipe.engines == AUTO) for step in _engine_steps(placed, recipe, pins)]
@@ -93,6 +96,15 @@ def _baseline_step(recipe: Recipe, pins: Pins) -> Step:
     metrics = [name for name in quality.metrics if name != JUDGE] or ["exact_match"]
     work = Baseline(data=recipe.data, quality=quality.model_copy(update={"metrics": metrics}))
     return Step(BASELINE, work, {"rows": SPLIT_ROWS, "eval": EVAL_ROWS} | pins.metrics.needed(ABOUT_HELD_OUT))
+
+
+def _review_step(recipe: Recipe, pins: Pins) -> Step:
+    """It lists no rows unless the answers turn out to be labels or tags."""
+    reads = {"rows": SPLIT_ROWS, "labels": Output(TOKENIZE, "labels")}
+    step = Step(REVIEW, Review(data=recipe.data), reads, optional=True)
+    if kind_of(recipe.train.objective).has_embeddings:
+        return replace(step, reads=reads | {"weights": BASE_WEIGHTS, "tokenizer": TOKENIZER}, place=pins.scoring)
+    return step
 
 
 def _engine_steps(placed: PlacedEngine, recipe: Recipe, pins: Pins) -> Iterator[Step]:

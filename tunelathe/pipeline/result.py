@@ -20,6 +20,7 @@ from tunelathe.work.step import (
     FINETUNE,
     FIRST_CHOICE,
     MERGE,
+    REVIEW,
     TEACHER,
     TOKENIZE,
     TUNED,
@@ -103,6 +104,7 @@ class RunResult(Figures):
         if rows.get("model_labelled"):
             result.model_labelled = TaughtRows(**rows["model_labelled"])
             result.teacher = ModelResult(name=TEACHER.name, **scores_of(record, TEACHER))
+        _add_thresholds(result, record.metrics(FINETUNE).get("thresholds", {}))
         result.notices = list(dict.fromkeys(_notices(record, result)))
         return result
 
@@ -156,6 +158,13 @@ class RunResult(Figures):
             if model := getattr(self, key):
                 model.name = key
         return self
+
+
+def _add_thresholds(result: RunResult, thresholds: dict[str, float]) -> None:
+    for model in (result.tuned, *result.engines):
+        for tag, figures in (model.labels or {}).items():
+            if tag in thresholds:
+                figures.threshold = thresholds[tag]
 
 
 def _tuned_result(record: RunRecord) -> ModelResult:
@@ -279,6 +288,8 @@ def _notices(record: RunRecord, result: RunResult) -> list[str]:
 def _consequence(record: RunRecord, failed: StepRecord) -> str | None:
     """What follows from a failed step that the run could do without."""
     subject = failed.subject
+    if failed.id == REVIEW:
+        return "The training rows could not be reviewed."
     if subject == TUNED:
         return "The tuned model was not timed, so no speed-up is given." if failed.role == "speed" else None
     if subject.kind == "candidate" or (subject.kind == "engine" and record.recipe["engines"] == AUTO):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from markupsafe import Markup
 
 from tunelathe.errors import DamagedStoreError
 from tunelathe.escapes import visible
+from tunelathe.evaluation.review import SUSPECTS, Suspect
 from tunelathe.metrics.prediction import Prediction
 from tunelathe.pipeline.records import RunRecord, made_by, predictions_of
 from tunelathe.pipeline.result import MERGED, RunResult
@@ -26,12 +28,13 @@ from tunelathe.report.differences import differing_parts, shortened
 from tunelathe.report.explanation import Explanation, counted, data_sentence, where
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
-from tunelathe.work.step import BASE, DATA_REPORT, EVAL_ROWS, TOKENIZE, TUNED, StepId
+from tunelathe.work.step import BASE, DATA_REPORT, EVAL_ROWS, REVIEW, TOKENIZE, TUNED, StepId
 
 _MOST_VERSIONS = 20
 _LARGEST_MATRIX = 40
 _MOST_LABELS = 200
 _MOST_WRONG_ROWS = 2000
+_MOST_SUSPECTS = 20
 _WIDEST_PART = 600
 _WORD_PART = re.compile(r"(?<=[_/])(?=\w)|(?<=[a-z])(?=[A-Z])")
 _FULL_MARKS = 1 - 1e-9
@@ -70,6 +73,9 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         if predictions := predictions_of(store, record.done.get(StepId(result.subject_of(shipped), "scores"))):
             mistakes = mistakes_in(predictions, metric, list(shipped.labels or ()))
         history = _history(store, record)
+    suspects = []
+    with contextlib.suppress(DamagedStoreError):
+        suspects = _first_suspects(store, record)
     with contextlib.suppress(DamagedStoreError):  # apart, since it reads another run's files too
         changes = _changes(store, record, result, metric)
     page = _template(result).render(
@@ -89,6 +95,8 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         scores_step=StepId(result.subject_of(shipped), "scores").name,
         most_labels=_MOST_LABELS,
         mistakes=mistakes,
+        suspects=suspects,
+        review=record.metrics(REVIEW),
         history=history,
         facts=facts + _started_by(record),
         asked=asked,
@@ -126,6 +134,19 @@ def _started_by(record: RunRecord) -> list[tuple[str, str]]:
     if record.flow_run_name:
         facts.append(("Prefect run", f"{record.flow_run_name} ({record.flow_run})"))
     return facts
+
+
+def _first_suspects(store: Store, record: RunRecord) -> list[Prediction]:
+    """Each has the suggested answer as its reply."""
+    if not record.metrics(REVIEW):
+        return []
+    lines = store.blobs.read_file(record.done[REVIEW].outputs["suspects"], SUSPECTS).splitlines()
+    return [
+        Prediction(
+            scores={}, question=row.prompt, reference=row.answer, reply=row.suggested, file=row.file, line=row.line
+        )
+        for row in (Suspect(**json.loads(line)) for line in lines[:_MOST_SUSPECTS])
+    ]
 
 
 def _history(store: Store, record: RunRecord) -> list[Version]:

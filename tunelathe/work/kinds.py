@@ -262,6 +262,13 @@ class Baseline(Work):
         return super().identity() | {"scoring": Quality.version}
 
 
+class Review(Work):
+    stage = "benchmark"
+    function = "tunelathe.evaluation.review:review_rows"
+
+    data: Data
+
+
 class Select(Work):
     stage = "finetune"
     function = "tunelathe.evaluation.selection:select_best"

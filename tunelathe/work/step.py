@@ -11,7 +11,7 @@ from tunelathe.work.base import Stage, Work
 
 Role = Literal[
     "files", "rows", "labels", "split", "tokens", "weights", "adapter", "checkpoint", "engine",
-    "replies", "grades", "scores", "likelihood", "fidelity", "speed", "baseline", "choice", "verdict",
+    "replies", "grades", "scores", "likelihood", "fidelity", "speed", "baseline", "review", "choice", "verdict",
 ]  # fmt: skip
 
 
@@ -59,6 +59,7 @@ TOKENIZE = StepId(DATA, "tokens")
 FINETUNE = StepId(TUNED, "adapter")
 MERGE = StepId(TUNED, "weights")
 BASELINE = StepId(DATA, "baseline")
+REVIEW = StepId(DATA, "review")
 GATE = StepId(RUN, "verdict")
 CHOICE = StepId(SEARCH, "choice")
 FIRST_CHOICE = StepId(SEARCH, "choice", "of-rate")

@@ -5,7 +5,7 @@ A file that stays in its format is copied. Otherwise its cells keep their places
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -17,10 +17,10 @@ from tunelathe.data.example import RowError
 from tunelathe.data.readers import File, Format, file_format, open_records, read_rows
 from tunelathe.data.rows import source_rows
 from tunelathe.data.values import Repeated
-from tunelathe.data.writers import DELIMITERS, GRID_SUFFIXES, Line, write_grid, write_json_rows
+from tunelathe.data.writers import DELIMITERS, GRID_SUFFIXES, Line, Rows, write_grid, write_json_rows
 from tunelathe.recipe.data import Source
 
-__all__ = ["Added", "carry"]
+__all__ = ["Added", "carry", "write_table"]
 
 
 def carry(paths: dict[str, Path], source: Source, added: Added, target: Path, suffix: str) -> None:
@@ -75,13 +75,20 @@ def _carry_objects(paths: dict[str, Path], file: File, added: Added, target: Pat
     if suffix in (".jsonl", ".json"):
         return write_json_rows(target, rows, file.wrapper if suffix == ".json" else None)
     names = [name for name in dict.fromkeys(name for row in rows() for name in row) if name not in added.names]
+    return write_table(target, suffix, rows, names, added.names)
+
+
+def write_table(target: Path, suffix: str, rows: Rows, names: list[str], added: Sequence[str] = ()) -> None:
+    """Write rows in the format that `suffix` names. The columns `added` hold a model's text, and come last."""
+    if suffix in (".jsonl", ".json"):
+        return write_json_rows(target, rows, ("", "") if suffix == ".json" else None)
     if suffix == ".parquet":
-        return write_parquet(target, rows, names + added.names)
+        return write_parquet(target, rows, [*names, *added])
 
     def lines() -> Iterator[Line]:
-        yield Line(names, added.names)
+        yield Line(names, list(added))
         for row in rows():
-            yield Line([row.get(name) for name in names], [row.get(name) for name in added.names])
+            yield Line([row.get(name) for name in names], [row.get(name) for name in added])
 
     return write_grid(target, suffix, lines)
 

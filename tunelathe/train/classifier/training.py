@@ -13,9 +13,8 @@ from torch import Tensor
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
-from tunelathe.models.classifier import Dense, Encoder, Normalize, load_encoder
+from tunelathe.models.classifier import Dense, Encoder, load_base_encoder
 from tunelathe.models.encoder_folder import CLASSIFIER_MARK, TRAINED_MODEL, TRIAL
-from tunelathe.models.load import best_device
 from tunelathe.progress import Progress
 from tunelathe.train.classifier.heads import CosineHead, linear_head, row_losses, tag_thresholds
 from tunelathe.train.classifier.rows import LabelledRows
@@ -57,7 +56,10 @@ def train_classifier(job: Job, hooks: Hooks, context: Context) -> Outcome:
     history, trial, resumed_from = _Training(job, hooks).run()
     metrics = dataclasses.asdict(history) | {"resumed_from_step": resumed_from, "kept_step": history.step}
     metrics |= {"method": trial.method, "validation_scores": trial.scores}
-    metrics |= {"thresholds": torch.tensor(trial.thresholds).sigmoid().tolist()} if trial.thresholds else {}
+    settings = LabelTokenizer(job.inputs["tokenizer"]).settings
+    if settings.are_tags:
+        logits = torch.tensor(trial.thresholds or [0.0] * len(settings.labels))
+        metrics["thresholds"] = dict(zip(settings.labels, logits.sigmoid().round(decimals=3).tolist(), strict=True))
     notices = job.settings.unused_keys()
     if trial.method == "frozen" and "full" in trial.scores:
         notices.append(
@@ -121,7 +123,7 @@ class _Training:
         return trial, fitted[trial.method]
 
     def _fit(self, method: Method, rows: LabelledRows) -> Fitted:
-        encoder = self._base_encoder()
+        encoder = load_base_encoder(self._job.inputs["weights"], self._tokenizer.prompt_tokens)
         sample = _head_sample(rows) + self._names
         embeddings = self._base_embeddings(encoder, sample)
         if method == "frozen":
@@ -131,15 +133,6 @@ class _Training:
         tuning = Tuning(encoder, head, rows + self._names, job.settings, job.scratch, are_tags=self._are_tags)
         self._tune(tuning)
         return Fitted(encoder, head.as_dense(), tuning.state.history)
-
-    def _base_encoder(self) -> Encoder:
-        folder = self._job.inputs["weights"]
-        encoder = load_encoder(folder, self._tokenizer.prompt_tokens, best_device())
-        if getattr(encoder.transformer.config, CLASSIFIER_MARK, False):  # it goes on from a version, less its head
-            del encoder.layers[-1]
-        if not (encoder.layers and isinstance(encoder.layers[-1], Normalize)):
-            encoder.layers.append(Normalize())
-        return encoder
 
     def _base_embeddings(self, encoder: Encoder, rows: LabelledRows) -> Tensor:
         keys = [text.tobytes() for text in rows.texts]
