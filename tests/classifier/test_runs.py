@@ -58,10 +58,10 @@ def test_every_way_of_asking_gives_the_replies_that_were_scored(made, tmp_path):
         written = list(csv.DictReader(file))
     assert {row["prompt"]: row["reply"] for row in written} == scored
     assert [row["prompt"] for row in written if row["truncated"].lower() == "true"] == [LONG]
-    assert any("1 rows are longer" in notice for notice in predicted["notices"])
+    assert any("only the start of 1 of the texts" in notice for notice in predicted["notices"])
 
     with serving("kinds@production", "--store", store, "--log", tmp_path / "log") as api:
-        assert {question: api.reply(question, temperature=1.5) for question in scored} == scored
+        assert {question: api.reply(question, temperature=1.5, stop="i") for question in scored} == scored
         assert api.reply(LONG, stream=True) == scored[LONG]
         assert [api.post(text).json().get("truncated") for text in (LONG, "plum")] == [True, None]
         key = api.ask("plum [SEP]").id
@@ -176,3 +176,13 @@ def test_free_text_is_refused_and_plan_sizes_up_labels(project, encoder):
 def test_a_generator_refuses_the_methods_of_a_classifier(project, tiny_model):
     with pytest.raises(InputError, match="is for a classifier"):
         project.run({"model": str(tiny_model), "train.method": "frozen"})
+
+
+def test_a_slip_of_case_is_no_label_of_its_own_and_a_lone_label_is_named(project):
+    odd = [{"prompt": "7 Is the plum", "response": "Fruit"}, {"prompt": "red", "response": "ask Ann"}]
+    write_jsonl(project.folder / "train.jsonl", rows(range(10, 26)) + odd)
+    write_jsonl(project.folder / "eval.jsonl", [{"prompt": "31 Is the plum", "response": "Fruit"}])
+    result = project.run()
+    assert result["tuned"]["labels"] == {"fruit": {"rows": 1, "precision": 1, "recall": 1, "f1": 1}}
+    assert "The label 'Fruit' is taken for 'fruit', first at train.jsonl, line 81." in result["notices"]
+    assert any("such as 'ask Ann' at train.jsonl, line 82" in notice for notice in result["notices"])

@@ -7,7 +7,7 @@ import json
 from sentence_transformers import SentenceTransformer
 
 import tunelathe
-from tests.support.projects import command
+from tests.support.projects import command, rows, write_jsonl
 from tests.support.serving import stored_replies
 
 TAGS = {"apple": "fruit", "horse": "animal", "red": "größe, farbe"}
@@ -43,3 +43,10 @@ def test_tags_are_learned_thresholded_and_exported(project, tmp_path):
     assert given == list(map(json.loads, scored.values()))
     assert command("report", "latest", "-o", tmp_path / "report.html").returncode == 0
     assert "<th>threshold</th>" in (tmp_path / "report.html").read_text()
+
+
+def test_a_single_tag_is_learned(project):
+    for name, numbers in (("train", range(10, 26)), ("eval", [31])):
+        tagged = [{"text": row["prompt"], "tags": "eaten" * (row["response"] == "fruit")} for row in rows(numbers)]
+        write_jsonl(project.folder / f"{name}.jsonl", tagged)
+    assert project.run({"train.epochs": 20})["tuned"]["quality"] == {"exact_match": 1, "macro_f1": 1}

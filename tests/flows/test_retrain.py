@@ -82,6 +82,7 @@ def test_a_changed_row_reruns_tokenize_onwards(project, local_runner):
         "tuned:quality": "the weights changed",
         "tuned:likelihood": "the weights changed",
         "data:baseline": "the rows changed",
+        "data:review": "the rows changed",
     }
 
 
@@ -94,7 +95,7 @@ def test_moving_or_renaming_data_trains_nothing(project, local_runner):
     moved.rename(project.folder / "renamed.jsonl")
     result = project.run({"data.train": "renamed.jsonl"})
 
-    assert ran(result) == {"data", "rows", "tokens", "data:baseline"}
+    assert ran(result) == {"data", "rows", "tokens", "data:baseline", "data:review"}
     assert steps(result)["data"]["why"] == "train.jsonl was renamed to renamed.jsonl"
 
 

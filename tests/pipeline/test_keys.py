@@ -26,6 +26,7 @@ GOLDEN = {
     "tuned:quality": "7c2f6a45571b",
     "tuned:likelihood": "82561663011f",
     "data:baseline": "d23ecb5c4428",
+    "data:review": "abaa40ad382c",
     "small:checkpoint": "7ca648360977",
     "small": "ccfcda0f57ac",
     "small:replies": "b86e0520d849",
@@ -37,6 +38,7 @@ GOLDEN = {
 
 
 def keys(where="/data/rows.jsonl", pool=None, **train):
+    train = {"epochs": 1} | train
     engine = {"backend": "gguf", "quantization": "q4_k_m", "name": "small", "labels": [pool] if pool else []}
     recipe = Recipe(model="owner/model", data={"train": where}, train=train, engines=[engine])
     place = Place(pool=pool, machine={"cpu": "A processor"})
@@ -85,3 +87,7 @@ def test_a_later_setting_is_in_keys_only_away_from_its_declared_value(monkeypatc
     assert {name for name, key in keys(later=2).items() if key != GOLDEN[name]} == {"adapter"}
     monkeypatch.setattr(LaterTrain, "added", {})
     assert keys()["adapter"] != GOLDEN["adapter"]
+
+
+def test_epochs_that_follow_the_rows_are_another_training():
+    assert {name for name, key in keys(epochs=None).items() if key != GOLDEN[name]} == {"adapter"}

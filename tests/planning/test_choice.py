@@ -13,9 +13,12 @@ from tests.support.projects import command, document, ran, rows, write_jsonl
 from tunelathe.data.languages import other_language
 from tunelathe.errors import InputError
 from tunelathe.models import usual
+from tunelathe.pipeline.deployed import publish, read_deployed, requested_recipe, site_to_deploy
+from tunelathe.pipeline.names import name_problems
 from tunelathe.planning import choice
 from tunelathe.recipe.load import load_recipe
 from tunelathe.site.model import Site
+from tunelathe.store.store import open_store
 
 # Model-written.
 ENGLISH = ["Where is my parcel?", "I was charged twice this month", "Please cancel my order", "The app keeps crashing"]
@@ -70,6 +73,7 @@ def test_a_long_file_that_is_sorted_by_label_has_labels(tmp_path):
 def test_short_requests_with_foreign_names_are_english():
     with needs.shared_data("hwu64/train_10.csv").open() as file:
         assert other_language([row["prompt"] for row in csv.DictReader(file)]) is None
+    assert other_language(["set an alarm for two pm", "wake me up at five am", "cancel my alarm for six am"]) is None
     lines = needs.shared_data("snips/train.jsonl").read_text().splitlines()
     assert other_language([json.loads(line)["messages"][-2]["content"] for line in lines]) is None
 
@@ -94,7 +98,7 @@ def test_a_file_is_run_under_its_name_which_keeps_its_base_model(tmp_path, local
 
 def test_rows_that_cannot_be_read_stop_a_run_and_a_plan(tmp_path):
     file = write_jsonl(tmp_path / "rows.jsonl", [{"a": "x", "b": "y"}] * 9)
-    with pytest.raises(InputError, match="say which holds what"):
+    with pytest.raises(InputError, match=r"--set data\.columns\.prompt=NAME"):
         tunelathe.run(file)
     assert "say which holds what" in document("plan", file, code=2)["problems"][0]
 
@@ -115,3 +119,31 @@ def test_a_file_is_a_recipe_or_gives_one_its_name(tmp_path, name, content, expec
     recipe = load_recipe(tmp_path / name)
     assert recipe.name.startswith(expected)
     assert (recipe.gate is None) == (expected == "own")
+
+
+def test_a_table_of_sentences_and_labels_is_read_whatever_its_header(tmp_path):
+    lines = [f"{n},{ENGLISH[n % 4]} {n},team {n % 3}\n" for n in range(30)]
+    (tmp_path / "named.csv").write_text("".join(["No,Ticket,Team\n", *lines]))
+    read = document("data", tmp_path / "named.csv")
+    assert [turn["content"] for turn in read["example"]["messages"]][1] in ("team 0", "team 1")
+    assert any("'Ticket' as the prompt and 'Team' as the response" in notice for notice in read["notices"])
+    (tmp_path / "bare.csv").write_text("".join(lines))
+    assert command("data", tmp_path / "bare.csv").returncode == 2
+
+
+def test_a_deployed_file_may_use_productions_base_but_not_replace_another_files_version(tmp_path, local_runner):
+    encoder = save_tiny_encoder(tmp_path / "encoder")
+    first, other = (write_jsonl(tmp_path / name / "things.jsonl", rows(range(10, 70))) for name in "ab")
+    tunelathe.run(first, overrides={"model": str(encoder), "engines": [], "train.method": "frozen"})
+    store = open_store()
+
+    def problems_of(file):
+        site = site_to_deploy(None, [file])
+        recipe, access = requested_recipe(read_deployed(store, publish(site, store)), "things", "", "", {})
+        recipe, access, _ = choice.settled(recipe, site, store, access, [])
+        assert recipe.model.source == str(encoder)
+        access.check(recipe.model.source)
+        return name_problems(store, recipe)
+
+    assert problems_of(first) == []
+    assert "named after its file" in problems_of(other)[0]

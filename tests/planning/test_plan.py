@@ -239,7 +239,7 @@ def test_what_could_be_trained_but_not_merged_is_refused(tmp_path):
         ({"learning_rate": 2}, "may diverge"),
         ({"learning_rate": 2e-9}, "may learn next to nothing"),
         ({"epochs": 100_000}, "1,000,000 steps, which is 100,000 passes"),
-        ({"batch_size": 4096}, "ends at step 1, too soon"),
+        ({"batch_size": 4096, "epochs": 1}, "ends at step 1, too soon"),
         ({"max_steps": 5000}, "train.epochs ends training at step 10"),
         ({"learning_rate": 2e-3, "epochs": 3}, None),
     ],

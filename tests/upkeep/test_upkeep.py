@@ -58,7 +58,7 @@ def test_a_run_that_meets_a_flipped_byte_mends_it_by_itself(project, local_runne
 
     result = project.run(QUICK)
 
-    assert (ran(result), steps(result)["model"]["outputs"]) == ({"base", "adapter", "model"}, expected)
+    assert (ran(result), steps(result)["model"]["outputs"]) == ({"base", "adapter", "model", "data:review"}, expected)
     assert "were damaged" in result["notices"][0]
     assert document("verify")["damaged"] == []
 

@@ -1,5 +1,6 @@
 """The one type that every file's rows become, and the account of a row that did not."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -75,6 +76,12 @@ class Example:
         """The last turn that it teaches, if it teaches one."""
         turns = () if self.label is False else reversed(self.messages + (self.chosen or []))
         return next((turn for turn in turns if turn["role"] == "assistant" and "weight" not in turn), None)
+
+    @property
+    def before_answer(self) -> list[Message]:
+        """The turns that lead up to its `answer`."""
+        answer = self.answer
+        return list(itertools.takewhile(lambda turn: turn is not answer, self.messages))
 
     def as_json(self, sequences: list[Sequence] | None) -> dict[str, Any]:
         """Its origin and its text, with these tokens."""

@@ -52,6 +52,8 @@ def settle_columns(
             _propose_flags(top)
             if column := _response_column(top):
                 return _with_tags_as_response(top, column, notices)
+        if not (top.mapping or source.columns.names or source.shape) and objective in (None, "sft"):
+            return _by_content(top, notices)
         return _with_class(top, objective, notices)
 
 
@@ -167,6 +169,21 @@ def _with_class(top: FirstRows, objective: Objective | None, notices: list[str])
         f"{top.name} is read with '{text}' as the prompt and '{classes[0]}' as the response.{training} {_PRE_TRAINING}"
     )
     return top.reading(prompt=text, response=classes[0])
+
+
+def _by_content(top: FirstRows, notices: list[str]) -> Source:
+    """How to read a table whose names say nothing: by its one column of sentences and its one of repeating labels."""
+    names = list(top.rows[0]) if top.rows and () not in top.rows[0].values() else []
+    classes = [name for name in names if _may_be_class(top, name)]
+    texts = [name for name in names if name not in classes and _is_prose(top.texts(name))]
+    if len(classes) != 1 or len(texts) != 1:
+        return top.source
+    (text,), (label,) = texts, classes
+    is_a_row = label in map(str, top.values(label)) or _is_prose([text])  # the table has no header
+    if is_a_row or TagColumns(top).may_be_tags(label):
+        return top.source
+    notices.append(f"{top.name} is read with '{text}' as the prompt and '{label}' as the response.")
+    return top.reading(prompt=text, response=label)
 
 
 def _tags_beside(top: FirstRows, text: str, classes: list[str], *, is_named: bool) -> str | list[str] | None:

@@ -10,7 +10,8 @@ import numpy as np
 
 from tunelathe.data.answer_kinds import AnswerKindFinder
 from tunelathe.data.example import Example, Rejection, RowError
-from tunelathe.data.label_sequences import LabelSequencer, Survey
+from tunelathe.data.label_sequences import LabelSequencer
+from tunelathe.data.label_survey import Survey
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.data.mix import draw_rows, training_order
 from tunelathe.data.origins import origin_of
@@ -53,6 +54,7 @@ class Preparation:
             survey = Survey(training_examples(rows, data))
             self._sequencer = LabelSequencer(tokenizer, data, survey)
             self.report.unfit_answers = survey.problems
+            self.report.notices += survey.notices
             self.report.cut_to = f"the {tokenizer.settings.max_length:,} tokens that the classifier reads"
         elif tokenizer:
             self._sequencer = Sequencer(tokenizer, data, packs=packs)

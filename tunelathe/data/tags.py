@@ -20,6 +20,12 @@ def tags_in(answer: str) -> list[str] | None:
     return items if all(isinstance(item, str) for item in items) else None
 
 
+def labels_in(answer: str) -> list[str]:
+    """An answer's tags, or else the one label that it is."""
+    tags = tags_in(answer)
+    return [answer] if tags is None else tags
+
+
 def respelt(answer: str) -> str:
     """A list of tags in its one spelling. Any other text stays as it is."""
     tags = tags_in(answer)

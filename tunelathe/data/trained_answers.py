@@ -99,7 +99,8 @@ class _Tally:
     @property
     def labels(self) -> Labels:
         has_many_strays = self._strays > max(1, _STRAY_SHARE * self._answers)
-        if self.is_ruled_out or has_many_strays or not 2 <= len(self._prompts) <= self._uses / 2:
+        fewest = 1 if self._uses < self._answers else 2  # a lone tag tells apart the rows that lack it
+        if self.is_ruled_out or has_many_strays or not fewest <= len(self._prompts) <= self._uses / 2:
             return {}
         return {label: len(self._prompts[label]) == FEWEST_SHARING_ROWS for label in sorted(self._prompts)}
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tunelathe.data.example import Message
 from tunelathe.data.prepare import training_examples
 from tunelathe.data.stored_rows import StoredRows
-from tunelathe.data.tags import are_lists, respelt, tags_in
+from tunelathe.data.tags import are_lists, labels_in, respelt, tags_in
 from tunelathe.data.trained_answers import Labels, label_in
 from tunelathe.recipe.data import Data
 
@@ -27,8 +27,7 @@ class LabelledRow(NamedTuple):
 
     @property
     def labels(self) -> list[str]:
-        tags = tags_in(self.label)
-        return [self.label] if tags is None else tags
+        return labels_in(self.label)
 
 
 def labelled_rows(folder: Path, data: Data, labels: Labels) -> list[LabelledRow]:
@@ -41,9 +40,7 @@ def labelled_rows(folder: Path, data: Data, labels: Labels) -> list[LabelledRow]
 def _known_rows(folder: Path, data: Data, labels: Labels) -> Iterator[LabelledRow]:
     for example in training_examples(StoredRows(folder), data):
         answer = example.answer
-        turns = example.messages
-        end = next((place for place, turn in enumerate(turns) if turn is answer), len(turns))
-        prompt = [turn | {"content": turn["content"][:_LONGEST_TEXT]} for turn in turns[:end]]
+        prompt = [turn | {"content": turn["content"][:_LONGEST_TEXT]} for turn in example.before_answer]
         label = respelt(label_in(answer["content"])) if answer else ""
         row = LabelledRow(prompt, label, example.source, example.line, example.prompt_hash)
         if labels.keys() >= set(row.labels):

@@ -135,6 +135,7 @@ class LocalChatModel:
 
         At each step `on_growth` gets the text so far, less any end that may become a stop.
         """
+        stops = () if self.session.reply_tokens else stops  # a label is whole or nothing
         written, count, lead = "", 0, "" if continues else self._dropped_lead
         any_stop, longest = re.compile("|".join(map(re.escape, stops))), max(map(len, stops), default=0)
 

@@ -58,4 +58,8 @@ def refusal_notices(refusals: Sequence[str | None], outcome: str) -> list[str]:
 
 
 def truncation_notices(rows: int) -> list[str]:
-    return [f"{rows:,} rows are longer than the classifier reads, so only their start was read."] if rows else []
+    return (
+        [f"The classifier read only the start of {rows:,} of the texts, which are longer than it takes."]
+        if rows
+        else []
+    )

@@ -16,10 +16,8 @@ from tunelathe.errors import InputError, Problems, suggestion
 from tunelathe.files import canonical_json, sha256
 from tunelathe.model_kinds import kind_of
 from tunelathe.models.fetch import pin_model
-from tunelathe.models.usual import USUAL_MODELS
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.benchmark import metric_file
-from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.load import MOST_YAML_BYTES, apply_overrides, load_recipe, parse_yaml
 from tunelathe.recipe.model import Model, Recipe
 from tunelathe.recipe.search import MODEL, Search
@@ -35,6 +33,8 @@ class Deployed(Record):
     recipes: dict[str, dict[str, Any]]
     site_file: str | None = None
     reads_in_place: bool = False
+    named_after_files: list[str] = []
+    """The deployments of bare data files."""
 
 
 class InUse(Record):
@@ -79,6 +79,7 @@ def publish(site: Site, store: Store, *, reads_in_place: bool = False) -> str:
             name: _in_place(recipe) if reads_in_place else _uploaded(recipe, store) for name, recipe in recipes.items()
         }
         deployed = Deployed(site=settings, recipes=uploaded, site_file=site.file, reads_in_place=reads_in_place)
+        deployed.named_after_files = [name for name, recipe in recipes.items() if recipe.is_named_after_file]
         digest = sha256(canonical_json(deployed.model_dump()))
         store.write(f"deployed/{digest}.json", deployed)
         for name in recipes:
@@ -116,7 +117,8 @@ def requested_recipe(
     folder = _folder_of(site.deployments[recipe].recipe) if is_here else None
     requested = validate(Recipe, apply_overrides(values, overrides), "The requested recipe", folder)
     if recipe in site.deployments:
-        requested.read_from(Path(site.deployments[recipe].recipe))
+        is_named_after_it = recipe in deployed.named_after_files and "name" not in overrides
+        requested.read_from(Path(site.deployments[recipe].recipe), is_named_after_it=is_named_after_it)
     return requested, access
 
 
@@ -144,7 +146,6 @@ def _callers_recipe(recipe: str, deployed: Deployed, access: Access) -> dict[str
 def _sources(recipe: Recipe) -> list[str]:
     sources = [recipe.model.source, *(source.source for source in recipe.data.train + recipe.data.eval)]
     sources += [each["source"] for each in _searched_models(recipe.search)]
-    sources += USUAL_MODELS if recipe.model.source == AUTO else ()
     for asked in filter(None, [recipe.benchmark.judge, *(each.teacher for each in recipe.data.teachers.values())]):
         sources.append(asked.model or f"endpoint://{asked.endpoint}")
     return [*sources, *filter(None, map(metric_file, recipe.metrics))]

@@ -25,7 +25,7 @@ from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context
 from tunelathe.work.kinds import Split
-from tunelathe.work.step import BASE, SHORT_NAMES, TUNED, Role, StepId, Subject
+from tunelathe.work.step import BASE, DATA, SHORT_NAMES, TUNED, Role, StepId, Subject
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def step_named(name: str) -> StepId:
     role, _, variant = (parts[-1] if parts else "engine").replace("quality", "scores").partition("-")
     if len(parts) == 2:
         return StepId(Subject("version", owner.removeprefix("v")), cast(Role, role), parts[0])
-    subject = {BASE.name: BASE, TUNED.name: TUNED}.get(owner, Subject("engine", owner))
+    subject = {each.name: each for each in (BASE, DATA, TUNED)}.get(owner, Subject("engine", owner))
     return StepId(subject, cast(Role, role), variant)
 
 

@@ -4,11 +4,12 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tunelathe import hardware
 from tunelathe.data.example import Example
 from tunelathe.data.fetch import gather, pin_data
-from tunelathe.data.label_sequences import Survey
+from tunelathe.data.label_survey import Survey
 from tunelathe.data.languages import other_language
 from tunelathe.data.prepare import Preparation
 from tunelathe.data.split import split_rows
@@ -35,15 +36,23 @@ from tunelathe.store.store import Store
 from tunelathe.work.base import Context
 from tunelathe.work.kinds import Split
 
+_NAMING_COLUMNS = "To name a file's columns, add `--set data.columns.prompt=NAME --set data.columns.response=NAME`."
 
-def settled(
-    recipe: Recipe, site: Site, store: Store | None, access: Access, notices: list[str]
-) -> tuple[Recipe, PinnedBases]:
-    """The recipe with its model, its objective and the defaults of that kind, and the pin of any model looked at."""
+
+class Settled(NamedTuple):
+    recipe: Recipe
+    """With its model, its objective, and the defaults of that kind of model."""
+    access: Access
+    pinned: PinnedBases
+
+
+def settled(recipe: Recipe, site: Site, store: Store | None, access: Access, notices: list[str]) -> Settled:
     if recipe.model.source == AUTO:
         with handling_rows():
             model, why = _in_production(recipe, store) or _by_the_rows(recipe, site, access)
         notices.append(f"The recipe names no model, so it is {model.source}: {why}.")
+        if access.trusted and AUTO in access.trusted:  # the operator left the choice to us
+            access = access.model_copy(update={"trusted": [*access.trusted, model.source]})
         template = recipe.model.chat_template or model.chat_template
         recipe = recipe.model_copy(update={"model": model.model_copy(update={"chat_template": template})})
     pinned = {}
@@ -58,7 +67,7 @@ def settled(
             raise
         except InputError:
             pass  # pinning meets it again, and reports it with all other problems
-    return kind_of(recipe.train.objective).with_defaults(recipe), pinned
+    return Settled(kind_of(recipe.train.objective).with_defaults(recipe), access, pinned)
 
 
 def _in_production(recipe: Recipe, store: Store | None) -> tuple[Model, str] | None:
@@ -84,7 +93,7 @@ def _by_the_rows(recipe: Recipe, site: Site, access: Access) -> tuple[Model, str
         what = "tags" if survey.finder.are_tags else "labels"
         why = f"the answers are {what}, which an encoder learns best and fastest{in_language}"
         return Model(source=MULTILINGUAL_ENCODER if language else ENCODER), why
-    reason = f"train.objective is {objective}" if objective else "the answers are not labels"
+    reason = f"train.objective is {objective}" if objective else "the answers are not labels that come again"
     has_gpu = bool(training_labels(site)) if site.pools else hardware.gpu() is not None
     if has_gpu:
         return Model(source=GPU_CHAT_MODEL), f"{reason}, and a GPU can train a chat model of this size"
@@ -107,5 +116,5 @@ def _looked_at(recipe: Recipe, access: Access) -> tuple[Survey, Sequence[Example
         if not any(rows.examples("training")):
             prepared = Preparation(rows, recipe.data, None)
             deque(prepared, 0)
-            raise InputError("\n".join(prepared.report.problems()))
+            raise InputError("\n".join(prepared.report.problems() + [_NAMING_COLUMNS] * recipe.is_named_after_file))
         return survey, list(itertools.islice(rows.examples("training"), SAMPLE_ROWS))

@@ -32,13 +32,14 @@ def make_plan(recipe: Recipe, site: Site, store_url: str | os.PathLike[str] | No
         store.storage.check_writable()
     except InputError as error:
         problems.append(str(error))
+    access = site.access()
     pinned = None
     with problems.noted():
-        recipe, pinned = settled(recipe, site, store, site.access(), notices)
+        recipe, access, pinned = settled(recipe, site, store, access, notices)
     if recipe.model.source == AUTO:  # the rows could not be read, and all else follows from the model
         model = dict.fromkeys(("architecture", "parameters"))
         return {"ok": False, "name": recipe.name, "model": model, "steps": [], "problems": problems, "notices": notices}
-    pins = pin(recipe, site, store, site.access(), notices, problems, pinned=pinned)
+    pins = pin(recipe, site, store, access, notices, problems, pinned=pinned)
     checks = preflights(recipe, pins, store, problems, None)
     preflight = checks[0]
     if pins.has_model and missing_parts(preflight.files, ""):

@@ -95,6 +95,10 @@ class Recipe(Settings):
         return self._file
 
     @property
+    def is_named_after_file(self) -> bool:
+        return self._is_named_after_file
+
+    @property
     def is_named(self) -> bool:
         """Whether its user gave it its name."""
         return "name" in self.model_fields_set and not self._is_named_after_file

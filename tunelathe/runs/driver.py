@@ -62,7 +62,7 @@ def begin(
     """Check and pin a recipe, and open its run. `record` gives the run's id, and the stages that it is asked for."""
     record.note_recipe(recipe)
     with recording_rejection(store, record):
-        recipe, pinned = settled(recipe, site, store, access, record.notices)
+        recipe, access, pinned = settled(recipe, site, store, access, record.notices)
         record.recipe = recipe.model_dump(mode="json")
         pins = checked_pins(recipe, site, store, access, record.notices, record.until, will_train, pinned)
     record.pins = pins.model_dump(mode="json")

@@ -70,7 +70,6 @@ SHORT_NAMES = {
     TOKENIZE: "tokens",
     FINETUNE: "adapter",
     MERGE: "model",
-    BASELINE: "data:baseline",
     GATE: "gate",
 }
 
