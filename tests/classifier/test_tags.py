@@ -49,4 +49,7 @@ def test_a_single_tag_is_learned(project):
     for name, numbers in (("train", range(10, 26)), ("eval", [31])):
         tagged = [{"text": row["prompt"], "tags": "eaten" * (row["response"] == "fruit")} for row in rows(numbers)]
         write_jsonl(project.folder / f"{name}.jsonl", tagged)
-    assert project.run({"train.epochs": 20})["tuned"]["quality"] == {"exact_match": 1, "macro_f1": 1}
+    assert project.run({"train.epochs": 20, "train.learning_rate": 5e-3})["tuned"]["quality"] == {
+        "exact_match": 1,
+        "macro_f1": 1,
+    }

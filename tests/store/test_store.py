@@ -58,7 +58,8 @@ def test_a_digest_depends_on_names_and_bytes_alone(store_url, tmp_path):
 def test_a_changed_blob_is_refused_until_it_is_stored_again(store_url, tmp_path, other_worker):
     store = open_store(store_url)
     digest = store.blobs.put_folder(folder_of(tmp_path / "in"))
-    store.storage.write(blob_name(sha256(b"first")), b"firsT")
+    content = FILES["deep/er/b.bin"]  # which only one file has, or else a second reader might find it gone
+    store.storage.write(blob_name(sha256(content)), content[::-1])
 
     with pytest.raises(DamagedStoreError, match="does not match its SHA-256"):
         other_worker().blobs.get_folder(digest, tmp_path / "out")

@@ -129,7 +129,7 @@ class Train(Settings):
         follows_rows = self.objective == "classify" or (self.objective == "sft" and not isinstance(self.max_steps, int))
         return self.epochs or (None if follows_rows else 1)
 
-    def epochs_for(self, rows: int, labels: int = 0) -> int:
+    def epochs_for(self, rows: int, labels: int = 0, *, are_tags: bool = False) -> int:
         """Its epochs, or else enough for so many rows. `labels` counts the different answers, if they are labels."""
         if self._fixed_epochs:
             return self._fixed_epochs
@@ -139,7 +139,7 @@ class Train(Settings):
             return min(math.ceil(steps / per_epoch), most)
 
         if self.objective == "classify":
-            return max(to_reach(1000, most=6), to_reach(60, most=20))
+            return max(to_reach(1000, most=12 if are_tags else 6), to_reach(60, most=20))
         epochs = to_reach(max(60, 7 * labels), most=10 if labels else 3)
         return max(epochs, 3) if self.chooses else epochs
 

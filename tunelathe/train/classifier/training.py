@@ -63,8 +63,8 @@ def train_classifier(job: Job, hooks: Hooks, context: Context) -> Outcome:
     notices = job.settings.unused_keys()
     if trial.method == "frozen" and "full" in trial.scores:
         notices.append(
-            f"The encoder stays frozen, since it then scores {trial.scores['frozen']:.1%} on the validation rows, against "
-            f"{trial.scores['full']:.1%} when it is tuned."
+            f"The encoder stays frozen, since it then scores {trial.scores['frozen']:.1%} on the validation rows, "
+            f"against {trial.scores['full']:.1%} when it is tuned."
         )
     return metrics, notices
 

@@ -35,7 +35,8 @@ class Tuning:
         self._rows = rows
         self._settings = settings
         self._are_tags = are_tags
-        self.steps = settings.total_steps(len(rows))
+        epochs = settings.epochs_for(len(rows), are_tags=are_tags)
+        self.steps = settings.model_copy(update={"epochs": epochs}).total_steps(len(rows))
         # The table of words is most of a small encoder. Left as it is, words that no row has keep their meaning.
         encoder.transformer.get_input_embeddings().requires_grad_(False)
         self.state = State(torch.nn.ModuleList([encoder, head]), {}, World(self._device), scratch)
