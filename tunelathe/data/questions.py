@@ -1,6 +1,5 @@
 """The step that reads a source for `evaluate` and `predict`, a row at a time and with no model's tokenizer."""
 
-import dataclasses
 import itertools
 import json
 from collections.abc import Iterator
@@ -52,7 +51,7 @@ def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
                 cases.write(b"" if work.with_answers else line_of(None))
             else:
                 example, case = row
-                cases.write(line_of(dataclasses.asdict(case)))
+                cases.write(line_of({name: getattr(case, name) for name in Case.__slots__}))
                 if work.with_answers:  # `predict` reads the file again
                     shown = shown_json(example.columns)
                     columns.write(line_of(shown))
