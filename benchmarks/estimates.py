@@ -77,7 +77,7 @@ def memory(folder: Path):
     measure("-c", _LARGER, MODEL, folder / "larger")
     for name, model in (("135M", MODEL), ("401M", folder / "larger")):
         for method in ("lora", "full"):
-            recipe = write_recipe(folder, model, train={"method": method})
+            recipe = write_recipe(folder, model, train={"method": method, "epochs": 1})
             estimates = planned(recipe, home)
             tunelathe("run", recipe, "--until", "tokenize", TUNELATHE_HOME=home)
             peak = measure("-c", _ONE_STEP, "adapter", TUNELATHE_HOME=home).megabytes

@@ -25,7 +25,7 @@ SWEPT = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": (4.3e-4, 1.3e-3, 2.5e-3, 3.9e-3),
 }
 SNIPS = {"data.train": str(DATA / "snips" / "train.jsonl"), "data.eval": str(DATA / "snips" / "test.jsonl")}
-SLOTS = {key: value for key, value in extraction.OVERRIDES.items() if key != "train.epochs"}
+SLOTS = extraction.OVERRIDES | {"train.epochs": 1}
 TASKS = {"intents": SNIPS, "slots": SLOTS | {"data.columns.prompt": "text"}}
 
 

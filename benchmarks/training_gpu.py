@@ -69,7 +69,7 @@ def peer(attention):
         lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
         model = get_peft_model(AutoModelForCausalLM.from_pretrained(inputs["weights"], **options), lora)
         optimizer, ends = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 2e-4, fused=True), []
-        for numbers in step_examples(len(examples), Train(batch_size=BATCH)):
+        for numbers in step_examples(len(examples), Train(epochs=1, batch_size=BATCH)):
             rows = [examples[number][0] for number in numbers]
             targets = sum(sum(each.trained) for each in rows)
             for pack in packs(rows):

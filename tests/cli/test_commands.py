@@ -129,7 +129,7 @@ def test_a_run_on_the_embedded_server_shows_progress_and_one_table(project, tmp_
     again = cli("run", project.recipe, "--set", "engines=[{backend: onnx}]", "--json")
     assert not ran(json.loads(again.stdout))
     newest, first = json.loads(cli("runs", "--json").stdout)["runs"]
-    assert (newest["run"], len(ran(first))) == (json.loads(again.stdout)["run"], 19)
+    assert (newest["run"], len(ran(first))) == (json.loads(again.stdout)["run"], 20)
     assert first["run"] in cli("runs").stdout
     assert "train.jsonl (sha256:" in cli("show", first["run"][-6:]).stdout
     assert cli("export", "latest", "model", tmp_path / "model").returncode == 0

@@ -82,7 +82,7 @@ def test_one_engine_is_measured_while_another_is_built(project, slow_labels):
 def test_training_shares_a_pool_only_if_that_says_how_many_steps_it_holds(project):
     project.recipe.write_text(project.recipe.read_text().replace("epochs:", "labels: [a]\n  epochs:"))
     alone = Rehearsal(project, {})
-    assert alone.company["adapter"] <= {"data:baseline"}  # which the parent fits
+    assert alone.company["adapter"] <= {"data:baseline", "data:review"}  # which the parent does
     assert list(alone.statuses).index("adapter") < list(alone.statuses).index("base:replies")
 
 

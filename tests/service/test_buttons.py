@@ -1,5 +1,6 @@
 """Cancel, Pause, Resume, Delete and Retry, pressed in a browser under `up` while a run is training."""
 
+import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,6 +89,8 @@ def test_cancel_is_no_crash_retry_trains_on_and_delete_stops_it(service, choose,
         assert "Crashed" not in service.state_names(each)
     assert any("was cancelled" in log["message"] for log in service.logs(flow_run))
 
+    with contextlib.suppress(AssertionError):  # Prefect's runner may mark it again, which would undo a Retry
+        eventually(lambda: "cancelled successfully" in service.state(flow_run)["message"], 15)
     choose("Retry", flow_run)
     until_it_trains_again(service, flow_run)
     children = [child["id"] for child in service.children(flow_run)]

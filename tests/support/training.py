@@ -19,6 +19,7 @@ from tunelathe.work.base import Context
 from tunelathe.work.kinds import Finetune, Merge
 
 CPU = World(torch.device("cpu"))
+ONE_EPOCH = {"epochs": 1}
 NO_HOOKS = Hooks(lambda *_: None, lambda *_: None, lambda: False)
 
 
@@ -80,13 +81,14 @@ def inputs_for(folder, model, train, held_out=()):
 
 def training_for(inputs, world=CPU, **settings):
     scratch = Path(tempfile.mkdtemp(dir=inputs["train"].parent))
-    return Training(Job(settings=Train(**settings), inputs=inputs, scratch=scratch, output=scratch), world, NO_HOOKS)
+    job = Job(settings=Train(**ONE_EPOCH | settings), inputs=inputs, scratch=scratch, output=scratch)
+    return Training(job, world, NO_HOOKS)
 
 
 def train(inputs, context=None, **settings):
     """The whole step. Returns its metrics and its output folder."""
     context = Context(Path(tempfile.mkdtemp(dir=inputs["train"].parent)), **context or {})
-    result = finetune(Finetune(train=Train(**settings)), inputs, context)
+    result = finetune(Finetune(train=Train(**ONE_EPOCH | settings)), inputs, context)
     return result.metrics | {"notices": context.notices}, result.outputs["adapter"]
 
 

@@ -136,5 +136,5 @@ def test_micro_batches_keep_to_the_budget_and_in_step(processes, trees):
 def test_a_prefix_longer_than_a_micro_batch_is_still_computed_once(tmp_path, tiny_model, monkeypatch):
     monkeypatch.setitem(memory.MOST_TOKENS, "cpu", 64)
     examples = [[row([*noise(0, 100), *noise(number, 5)])] for number in range(1, 9)]
-    metrics, _ = train(inputs_for(tmp_path, tiny_model, examples), epochs=1)
+    metrics, _ = train(inputs_for(tmp_path, tiny_model, examples))
     assert (metrics["tokens"], metrics["computed_tokens"] <= 100 + 8 * 4) == (840, True)

@@ -117,7 +117,9 @@ class GpuCheck:
         """Returns the metrics and the adapter of an unbroken training, and its tokens per second."""
         ends: list[float] = []
         rows = self._size.rows * self._processes
-        train = Train(batch_size=rows, learning_rate=1e-3, eval_steps=_STEPS, checkpoint_steps=_CHECKPOINT_STEP)
+        train = Train(
+            epochs=1, batch_size=rows, learning_rate=1e-3, eval_steps=_STEPS, checkpoint_steps=_CHECKPOINT_STEP
+        )
         work = Finetune(train=train)
         checkpoints = KeptCheckpoint(self.scratch / "checkpoint")
         context = self._context(progress=lambda _: ends.append(time.perf_counter()), checkpoints=checkpoints)
