@@ -115,7 +115,8 @@ def test_encoders_are_told_from_generators(config, names, expected):
         ("modernbert", {"max_position_embeddings": 512, "local_attention": 16, "bos_token_id": 2, "eos_token_id": 3}),
     ],
 )
-def test_an_engine_follows_torch_and_no_row_changes_another(tmp_path, family, settings):
+def test_an_engine_follows_torch_and_no_row_changes_another(tmp_path, family, settings, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     base = save_tiny_encoder(tmp_path / "base", family, **settings)
     encoder = load_encoder(base, 0, CPU)
     encoder.layers.append(Dense(torch.randn(5, 32), None))

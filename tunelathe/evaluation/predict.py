@@ -12,7 +12,8 @@ from tunelathe.backends.opening import open_chat_model
 from tunelathe.data.defaults import Defaults
 from tunelathe.data.predictions import REPLIES, line_of, stream_rows
 from tunelathe.data.tokens import CASES, Case
-from tunelathe.inference.chat_model import ChatAnswer, Question, refusal_notices, truncation_notices
+from tunelathe.inference.chat import LocalChatModel
+from tunelathe.inference.chat_model import ChatAnswer, ChatModel, Question, refusal_notices, truncation_notices
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Predict
@@ -40,7 +41,8 @@ def predict_replies(work: Predict, inputs: Inputs, context: Context) -> Result:
         def progress(event: Progress) -> None:
             context.progress(Progress(done=done + event.done, total=total, unit="row"))
 
-        while chunk := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
+        size = _rows_at_once(chat_model)
+        while chunk := list(itertools.islice(waiting, size)):
             answers = iter(chat_model.answer([question for question in chunk if question], limit, progress))
             file.write(b"".join(line_of(_row(next(answers)) if question else {"reply": None}) for question in chunk))
             done += len(chunk)
@@ -49,6 +51,13 @@ def predict_replies(work: Predict, inputs: Inputs, context: Context) -> Result:
                 due = start + max(_LEAST_SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / _MOST_TIME_SAVING)
     context.notices += _notices(folder / REPLIES)
     return Result({"replies": folder}, {"rows": total, "continued_at": continued})
+
+
+def _rows_at_once(chat_model: ChatModel) -> int:
+    """A classifier takes more, since it needs many rows of each length to keep the cores busy."""
+    if isinstance(chat_model, LocalChatModel) and chat_model.session.reply_tokens:
+        return chat_model.session.batch_size(0)
+    return _ROWS_AT_ONCE
 
 
 def _notices(replies: Path) -> list[str]:

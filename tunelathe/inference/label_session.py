@@ -8,7 +8,7 @@ import numpy as np
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.inference.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling, Session, Timing
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 2048
 
 
 class LabelSession(Session):

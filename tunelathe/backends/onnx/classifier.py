@@ -42,8 +42,8 @@ def build_classifier(engine: Onnx, model: Path, target: Path, context: Context) 
     graph = ir.load(exported)
     if engine.quantization != "none":
         context.progress(Progress(f"quantizing to {engine.quantization}"))
-        # The head is a Gemm, and so stays in floats. Uncalibrated ranges leave no trace of any row in the engine.
-        quantize_graph(graph.graph, lambda _, channels: np.ones(channels, np.float32))
+        # The head is a Gemm, and so stays in floats. Rotating alone is as exact here as smoothing too.
+        quantize_graph(graph.graph, products=True, ranges={})
         graph.opset_imports["com.microsoft"] = 1
     ir.save(graph, target / GRAPH, external_data=WEIGHTS)
     copy_tokenizer(model, target)

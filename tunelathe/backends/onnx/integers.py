@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,10 @@ _LEAST_SHARE = 1e-3  # a channel that calibration never saw at work may still be
 Array = np.ndarray[Any, Any]
 
 
-def quantize_graph(graph: ir.Graph, ranges: Callable[[ir.Value, int], Array] | None) -> None:
-    """Quantize the embedding. With `ranges`, which gives those of an input's so many channels, the products too."""
-    if ranges:
-        for value, products in weight_products(graph).items():
-            _quantize_products(graph, value, products, ranges(value, len(weights_of(products[0]))))
+def quantize_graph(graph: ir.Graph, *, products: bool, ranges: Mapping[str, Array]) -> None:
+    """Quantize the embedding, and the `products` if asked. Inputs whose channels' `ranges` are known are smoothed."""
+    for value, nodes in weight_products(graph).items() if products else ():
+        _quantize_products(graph, value, nodes, ranges.get(str(value.name)))
     for node in list(graph):
         if node.op_type == "Gather" and _is_matrix(node.inputs[0]) and node.inputs[1].is_graph_input():  # type: ignore[union-attr]
             _quantize_embedding(graph, node)
@@ -46,14 +45,22 @@ def weight_products(graph: ir.Graph) -> dict[ir.Value, list[ir.Node]]:
     return found
 
 
-def _quantize_products(graph: ir.Graph, value: ir.Value, products: list[ir.Node], ranges: Array) -> None:
-    """Each token gets a scale of its own, so no reply depends on what it is computed beside."""
+def _smoothing(products: list[ir.Node], ranges: Array) -> Array:
+    """What each of an input's channels is divided by, and its weights multiplied by."""
     weight_ranges = np.max([np.abs(weights_of(node)).max(1) for node in products], 0)
     sides = [np.maximum(each / (each.max() or 1), _LEAST_SHARE) for each in (np.nan_to_num(ranges), weight_ranges)]
-    smoothing = (sides[0] ** _SMOOTHING / sides[1] ** (1 - _SMOOTHING)).astype(np.float32)
+    return np.asarray(sides[0] ** _SMOOTHING / sides[1] ** (1 - _SMOOTHING), np.float32)
+
+
+def _quantize_products(graph: ir.Graph, value: ir.Value, products: list[ir.Node], ranges: Array | None) -> None:
+    """Each token gets a scale of its own, so no reply depends on what it is computed beside."""
     add = Nodes(graph, products[0], f"{value.name}/w8a8")
+    smoothing = np.ones(len(weights_of(products[0])), np.float32)
+    if ranges is not None:
+        smoothing = _smoothing(products, ranges)
+        value = add("Mul", value, 1 / smoothing)
     rotation = _hadamard(math.gcd(len(smoothing), _ROTATED_TOGETHER))
-    groups = add("Reshape", add("Mul", value, 1 / smoothing), np.array([0, 0, -1, len(rotation)]))
+    groups = add("Reshape", value, np.array([0, 0, -1, len(rotation)]))
     smoothed = add("Reshape", add("MatMul", groups, rotation), np.array([0, 0, -1]))
     # A row of zeros gives NaN, which becomes some integer and is multiplied by 0 again.
     largest = add("ReduceMax", add("Abs", smoothed), np.array([-1]))

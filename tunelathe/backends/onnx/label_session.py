@@ -1,5 +1,6 @@
 """A classifier's engine, run by ONNX Runtime."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,41 +14,57 @@ from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.hardware import compute_threads
 from tunelathe.inference.label_session import LabelSession
 
-_TOKENS_AT_ONCE = 256
-"""More would push a batch out of the processor's cache."""
+_TOKENS_AT_ONCE = 1024
+_FEWEST_SHARED_TOKENS = 32
+"""A shorter row takes less time than handing its parts to other cores."""
 _ONLY_ERRORS = 3
 
 
-def load_graph(path: Path) -> onnxruntime.InferenceSession:
-    """Each call computes on its caller's thread. Cores are used better by a row each than by sharing one."""
+def load_graph(path: Path, threads: int = 1) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # the cores are needed between calls
     options.log_severity_level = _ONLY_ERRORS
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 class OnnxLabelSession(LabelSession):
-    """Only rows of one length share a batch, and each token is quantized alone. So no row changes another's reply."""
+    """Only rows of one length share a batch, and each token is quantized alone. So no row changes another's reply.
+
+    Cores are used best by a call each. Only a long row that is asked about by itself is spread over them all.
+    """
 
     batching = "continuous"
 
     def __init__(self, folder: Path, at_once: int | None) -> None:
         super().__init__(LabelTokenizer(folder))
-        self._graph = load_graph(folder / GRAPH)
-        self.slots = at_once or compute_threads()
+        self._threads = compute_threads()
+        self._on_one_core = load_graph(folder / GRAPH)
+        self._on_all_cores = load_graph(folder / GRAPH, self._threads) if self._threads > 1 else self._on_one_core
+        self._callers: set[int] = set()
+        self.slots = at_once or self._threads
 
     def logits(self, prompts: list[list[int]]) -> np.ndarray:
         if len(prompts) == 1:
-            return self._run(prompts)
-        batches = list(_equally_long(prompts))
-        with ThreadPoolExecutor(compute_threads()) as pool:
-            found = list(pool.map(lambda batch: self._run([prompts[at] for at in batch]), batches))
+            return self._of_one_row(prompts[0])
+        batches = sorted(_equally_long(prompts), key=lambda batch: -len(batch) * len(prompts[batch[0]]))
+        with ThreadPoolExecutor(self._threads) as pool:
+            found = list(pool.map(lambda batch: _run(self._on_one_core, [prompts[at] for at in batch]), batches))
         return np.concatenate(found)[np.concatenate(batches).argsort()]
 
-    def _run(self, prompts: list[list[int]]) -> np.ndarray:
-        ids = np.array(prompts, np.int64)
-        logits: np.ndarray = self._graph.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0]
-        return logits
+    def _of_one_row(self, prompt: list[int]) -> np.ndarray:
+        self._callers.add(threading.get_ident())
+        try:
+            is_spread = len(self._callers) == 1 and len(prompt) >= _FEWEST_SHARED_TOKENS
+            return _run(self._on_all_cores if is_spread else self._on_one_core, [prompt])
+        finally:
+            self._callers.remove(threading.get_ident())
+
+
+def _run(graph: onnxruntime.InferenceSession, prompts: list[list[int]]) -> np.ndarray:
+    ids = np.array(prompts, np.int64)
+    logits: np.ndarray = graph.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0]
+    return logits
 
 
 def _equally_long(prompts: list[list[int]]) -> Iterator[list[int]]:

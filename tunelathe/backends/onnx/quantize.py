@@ -19,7 +19,7 @@ def quantize(built: Path, target: Path, calibration: Sequence[list[int]] | None)
     """Write the engine in `built` to `target`. With rows to calibrate on, its float products become w8a8."""
     ranges = {} if calibration is None else _input_ranges(built, calibration)
     model = ir.load(built / GRAPH)
-    quantize_graph(model.graph, (lambda value, _: ranges[str(value.name)]) if ranges else None)
+    quantize_graph(model.graph, products=bool(ranges), ranges=ranges)
     shutil.copytree(built, target, ignore=shutil.ignore_patterns(GRAPH, WEIGHTS, _PROBED), dirs_exist_ok=True)
     ir.save(model, target / GRAPH, external_data=WEIGHTS)
 
