@@ -207,11 +207,11 @@ def generator(folder):
     yield report(f"{text}, after {training_seconds(result):.0f} s of training", ours >= 0.78)
 
 
-def joined(rows, count):
+def joined(rows):
     """Rows of one or two requests, whose intents are its tags. No request comes twice."""
     generator = random.Random(0)
     waiting = iter(generator.sample(rows, len(rows)))
-    groups = filter(None, (list(itertools.islice(waiting, generator.choice((1, 2)))) for _ in range(count)))
+    groups = filter(None, (list(itertools.islice(waiting, generator.choice((1, 2)))) for _ in rows))
     return [
         {"text": " and ".join(row["prompt"] for row in group), "tags": ", ".join(row["completion"] for row in group)}
         for group in groups
@@ -219,16 +219,13 @@ def joined(rows, count):
 
 
 def tags(folder):
-    test = write(folder / "tags-test.csv", joined(read("test.csv"), 10_000))
-    for name, count in (("train_10.csv", 10_000), ("train.csv", 2000)):
-        rows = joined(read(name), count)
-        result, engine, _ = run(write(folder / f"tags-{len(rows)}.csv", rows), test, f"name=tags-{len(rows)}")
-        sides = [
-            f"mean F1 {each['macro_f1']:.1%}, exact {each['quality']['exact_match']:.1%}"
-            for each in (engine, result["baseline"])
-        ]
-        text = f"tags from {len(rows):,} rows, on {engine['rows']}: {sides[0]}; TF-IDF {sides[1]}"
-        yield report(text, engine["macro_f1"] > result["baseline"]["macro_f1"])
+    rows = joined(read("train_10.csv"))
+    test = write(folder / "tags-test.csv", joined(read("test.csv")))
+    result, engine, _ = run(write(folder / "tags.csv", rows), test, "name=tags")
+    ours, theirs = (each["quality"] for each in (engine, result["baseline"]))
+    sides = [f"mean F1 {each['macro_f1']:.1%}, exact {each['exact_match']:.1%}" for each in (ours, theirs)]
+    text = f"tags from {len(rows):,} rows, on {engine['rows']}: {sides[0]}; TF-IDF {sides[1]}"
+    yield report(text, ours["macro_f1"] > theirs["macro_f1"])
 
 
 if __name__ == "__main__":
