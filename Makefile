@@ -3,11 +3,12 @@ VENV ?= .venv
 DEMO ?= build/demo
 TRITON_VERSION = 3.7.1
 TRITON = build/triton-$(TRITON_VERSION)
-PYTEST = $(VENV)/bin/pytest --dist=loadgroup --no-loadscope-reorder
+# Tests compare float32's numbers, so only those of `make test-gpu` are shown a GPU.
+PYTEST = CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest --dist=loadgroup --no-loadscope-reorder
 IS_SHALLOW = $(filter true,$(shell git rev-parse --is-shallow-repository))
 LONG_SHARE ?= $(if $(IS_SHALLOW),0x$(shell git rev-parse --short HEAD),$(or $(shell git rev-list --count HEAD),0))
 
-.PHONY: demo test test-slow test-long test-faults test-architectures test-cubins lint install
+.PHONY: demo test test-slow test-long test-faults test-architectures test-gpu test-cubins lint install
 
 demo: install
 	@test -f $(DEMO)/recipe.yaml || $(VENV)/bin/tunelathe init $(DEMO) > /dev/null
@@ -25,10 +26,13 @@ test-long: install
 	$(PYTEST) -m long
 
 test-faults: install
-	ALL_FAULTS=1 $(VENV)/bin/pytest tests/flows/test_faults.py
+	ALL_FAULTS=1 CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest tests/flows/test_faults.py
 
 test-architectures: install
-	ARCHITECTURES=all $(VENV)/bin/pytest --quiet --capture=no tests/models/test_architectures.py
+	ARCHITECTURES=all CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest --quiet --capture=no tests/models/test_architectures.py
+
+test-gpu: install
+	$(VENV)/bin/pytest tests/gpu
 
 test-cubins: install $(TRITON)/installed
 	PYTHONPATH=$(TRITON) TRITON_CACHE_DIR=$(abspath $(TRITON))/cache $(VENV)/bin/python -m tests.train.cubins $(CUBINS)

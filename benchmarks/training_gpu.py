@@ -1,16 +1,23 @@
-"""Times LoRA training on a GPU against transformers' own forward pass with PEFT on packed rows, with no download.
+"""Times LoRA training on a GPU against transformers with PEFT on packed rows, with no download.
 
-    python -m benchmarks.training_gpu [--layers N] [--width N]
+    python -m benchmarks.training_gpu [--models NAME ...] [--steps N] [--runs N]
 
-The model has Llama 3 8B's shape and random weights, and the rows are random tokens. The sides take turns, and each
-turn's first steps, which compile, are not timed. The peer gets the fastest attention that transformers has here.
+A model has its namesake's shape and random weights, and the rows are random tokens. PEFT is first tried in each
+setting, with Liger's kernels too if they are installed. Its fastest and tunelathe then take turns. A turn's figure is
+the median over its steps, so the few that compile or record do not count. The whole turn's seconds are printed too.
 """
 
 import argparse
+import importlib.util
+import math
 import statistics
+import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -22,15 +29,32 @@ from benchmarks.measuring import RUNS, report, spread
 from tests.support.models import random_model, save_tokenizer
 from tests.support.training import inputs_for, noise, row, train
 from tunelathe.environment import configure_libraries
+from tunelathe.evaluation.gpu_check import matmul_rate
 from tunelathe.models.load import best_device, best_dtype, release_memory
 from tunelathe.recipe.train import Train
 from tunelathe.train.batching import step_examples
 
-BATCH, WARM_UP_STEPS, PACKED_TOKENS = 16, 3, 4096
+BATCH, PACKED_TOKENS = 16, 5120
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+MODELS = {
+    "Llama-3-8B": ("llama", (4096, 14336, 32, 32, 8), {"vocab_size": 128_256}),
+    "Qwen2.5-1.5B": ("qwen2", (1536, 8960, 28, 12, 2), {"vocab_size": 151_936, "tie_word_embeddings": True}),
+    "tiny": ("llama", (128, 256, 1, 2, 1), {"vocab_size": 512}),  # to try the benchmark itself
+}
 CASES = {"unrelated rows": (0, (40, 400), 1.3), "a shared prompt": (1000, (20, 80), 6)}
 """The tokens that rows share, the range of their own, and the target."""
 DEVICE = best_device()
 GPU = DEVICE.type == "cuda"
+
+
+class Turn(NamedTuple):
+    steps: np.ndarray
+    """The seconds of each but the first."""
+    seconds: float
+    gigabytes: float
+
+    def __str__(self):
+        return f"{np.median(self.steps) * 1000:.0f} ms a step, {self.seconds:.0f} s in all, {self.gigabytes:.1f} GB"
 
 
 def clock():
@@ -47,85 +71,125 @@ def ours(inputs, examples):
 
 
 def packs(rows):
-    """Micro-batches of rows laid end to end, which transformers keeps apart by their positions."""
-    groups = [[]]
-    for each in rows:
-        if groups[-1] and sum(len(other.input_ids) for other in (*groups[-1], each)) > PACKED_TOKENS:
-            groups.append([])
-        groups[-1].append(each)
-    for group in groups:
-        tokens = [
-            (token, place, token if is_trained else -100)
-            for each in group
-            for place, (token, is_trained) in enumerate(zip(each.input_ids, each.trained, strict=True))
-        ]
-        columns = torch.tensor(tokens, device=DEVICE).T.contiguous()[:, None]
-        yield dict(zip(("input_ids", "position_ids", "labels"), columns, strict=True))
+    """Even micro-batches of rows laid end to end, which transformers keeps apart by their positions.
+
+    Only the places that predict a target get logits.
+    """
+    count = math.ceil(sum(len(each.input_ids) for each in rows) / PACKED_TOKENS)
+    for numbers in np.array_split(range(len(rows)), count):
+        group = [rows[number] for number in numbers]
+        ids = np.concatenate([each.input_ids for each in group])
+        targets = np.flatnonzero(np.concatenate([each.trained for each in group]))
+        positions = np.concatenate([np.arange(len(each.input_ids)) for each in group])
+        pack = {"input_ids": ids[None], "position_ids": positions[None], "logits_to_keep": targets - 1}
+        pack |= dict.fromkeys(("labels", "shift_labels"), ids[None, targets])
+        yield {name: torch.from_numpy(values).to(DEVICE) for name, values in pack.items()}
 
 
-def peer(attention):
-    def run(inputs, examples):
-        options = {"dtype": best_dtype(DEVICE), "device_map": {"": DEVICE}, "attn_implementation": attention}
+@dataclass(frozen=True)
+class Peft:
+    attention: str = "flash_attention_2" if is_flash_attn_2_available() else "flex_attention"
+    float32_adapter: bool = True
+    """As tunelathe's is, and PEFT's by default. In bfloat16, small updates are rounded away."""
+    liger: bool = False
+    compiled: bool = False
+
+    def __call__(self, inputs, examples):
+        options = {"dtype": best_dtype(DEVICE), "device_map": {"": DEVICE}, "attn_implementation": self.attention}
+        base = AutoModelForCausalLM.from_pretrained(inputs["weights"], **options)
         lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
-        model = get_peft_model(AutoModelForCausalLM.from_pretrained(inputs["weights"], **options), lora)
-        optimizer, ends = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 2e-4, fused=True), []
+        with mock.patch.dict(vars(sys.modules[type(base).__module__])):  # Liger changes that module for everyone
+            if self.liger:
+                from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+                _apply_liger_kernel_to_instance(base, fused_linear_cross_entropy=False)  # which is leaner, but slower
+            model = get_peft_model(base, lora, autocast_adapter_dtype=self.float32_adapter)
+            for block in base.model.layers if self.compiled else ():
+                block.compile(dynamic=True)
+            return list(self._steps(model, examples))
+
+    def _steps(self, model, examples):
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        optimizer = torch.optim.AdamW(weights, 2e-4, fused=True)
         for numbers in step_examples(len(examples), Train(epochs=1, batch_size=BATCH)):
             rows = [examples[number][0] for number in numbers]
             targets = sum(sum(each.trained) for each in rows)
             for pack in packs(rows):
-                with torch.autocast(DEVICE.type, torch.bfloat16, enabled=GPU):
+                with torch.autocast(DEVICE.type, torch.bfloat16, enabled=GPU and self.float32_adapter):
                     loss = model(**pack, num_items_in_batch=targets, use_cache=False).loss
                 loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            ends.append(clock())
-        return ends
-
-    return run
+            yield clock()
 
 
-def measure(side, inputs, examples):
-    """Seconds, and a GPU's peak in GB."""
+PEERS = {"PEFT with SDPA": Peft("sdpa")}
+if GPU:
+    PEERS["PEFT"] = Peft()
+    PEERS["PEFT compiled, in bfloat16"] = Peft(compiled=True, float32_adapter=False)
+if GPU and importlib.util.find_spec("liger_kernel"):
+    PEERS["PEFT with Liger, in bfloat16"] = Peft(liger=True, float32_adapter=False)
+
+
+def measure(name, inputs, examples):
     release_memory()
     if GPU:
         torch.cuda.reset_peak_memory_stats()
-    ends = side(inputs, examples)
-    return ends[-1] - ends[WARM_UP_STEPS - 1], torch.cuda.max_memory_allocated() / 1e9 if GPU else 0
+    start = clock()
+    ends = PEERS.get(name, ours)(inputs, examples)
+    turn = Turn(np.diff(ends), ends[-1] - start, torch.cuda.max_memory_reserved() / 1e9 if GPU else 0)
+    print(f"  {name}: {turn}", flush=True)
+    return turn
 
 
-def save_model(folder, arguments):
-    width = arguments.width
-    shape = {"hidden_size": width, "intermediate_size": width * 7 // 2, "num_hidden_layers": arguments.layers}
-    shape |= {"num_attention_heads": width // 128, "num_key_value_heads": width // 512}
+def save_model(folder, name, layers=None):
+    model_type, sizes, settings = MODELS[name]
+    shape = dict(zip(SIZES, sizes, strict=True)) | settings | ({"num_hidden_layers": layers} if layers else {})
     with DEVICE:
-        model = random_model(
-            vocab_size=arguments.vocabulary, max_position_embeddings=8192, initializer_range=0.02, **shape
-        )
-    model.to(best_dtype(DEVICE)).save_pretrained(folder)
+        model = random_model(model_type, max_position_embeddings=8192, initializer_range=0.02, **shape)
+    model.bfloat16().save_pretrained(folder)
     return save_tokenizer(folder)
+
+
+def rows_for(case, steps):
+    shared, own, _ = CASES[case]
+    lengths = np.random.default_rng(1).integers(*own, BATCH * steps).tolist()
+    return [[row(noise(0, shared) + noise(n + 1, size), size // 2)] for n, size in enumerate(lengths)]
+
+
+def compare(case, model, arguments):
+    few, many = (rows_for(case, steps) for steps in (arguments.trial_steps, arguments.steps))
+    trials = {name: measure(name, inputs_for(model.parent, model, few), few) for name in arguments.peers}
+    fastest = min(trials, key=lambda name: np.median(trials[name].steps))
+    job = inputs_for(model.parent, model, many), many
+    rounds = [(measure("tunelathe", *job), measure(fastest, *job)) for _ in range(arguments.runs)]
+    gains = [float(np.median(theirs.steps / mine.steps)) for mine, theirs in rounds]
+    mine, theirs = (max(turn.gigabytes for turn in side) for side in zip(*rounds, strict=True))
+    target = CASES[case][-1]
+    text = f"{spread(gains)} times as fast as {fastest} (target {target}), in {mine:.1f} GB against {theirs:.1f}"
+    report(text, statistics.median(gains) >= target and mine <= theirs)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"layers": 32, "width": 4096, "vocabulary": 128_256, "steps": 8, "runs": RUNS}.items():
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:-1])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    for name, default in {"steps": 24, "trial-steps": 6, "runs": RUNS, "layers": None}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     configure_libraries()
-    print(torch.cuda.get_device_name() if GPU else "No GPU: these figures are the CPU's, and the targets do not apply.")
-    attentions = ["sdpa", *["flex_attention"] * GPU, *["flash_attention_2"] * is_flash_attn_2_available()]
-    with tempfile.TemporaryDirectory() as scratch:
-        model = save_model(Path(scratch, "model"), arguments)
-        for name, (shared, own, target) in CASES.items():
-            lengths = np.random.default_rng(0).integers(*own, BATCH * (WARM_UP_STEPS + arguments.steps)).tolist()
-            examples = [[row(noise(0, shared) + noise(n + 1, size), size // 2)] for n, size in enumerate(lengths)]
-            case = inputs_for(Path(scratch), model, examples), examples
-            fastest = min(attentions, key=lambda each: measure(peer(each), *case)[0]) if GPU else attentions[0]
-            rounds = [(measure(ours, *case), measure(peer(fastest), *case)) for _ in range(arguments.runs)]
-            gains = [theirs[0] / mine[0] for mine, theirs in rounds]
-            mine, theirs = (max(peak for _, peak in side) for side in zip(*rounds, strict=True))
-            figures = f"{spread(gains)} times as fast as {fastest}, in {mine:.1f} GB against {theirs:.1f}"
-            report(f"{name}: {figures}; the target is {target}", statistics.median(gains) >= target and mine <= theirs)
+    if GPU:
+        print(f"{torch.cuda.get_device_name()} multiplies at {matmul_rate(DEVICE, 8192) / 1e12:.0f} TFLOP/s.")
+    else:
+        print("No GPU: these figures are the CPU's, and the targets do not apply.")
+    for name in arguments.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            model = save_model(Path(scratch, "model"), name, arguments.layers)
+            for case in arguments.cases:
+                print(f"\n{name}, {case}")
+                compare(case, model, arguments)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ runpy.run_module(sys.argv[0], run_name="__main__")
     [
         ("pytest tests/gpu --disable-plugin-autoload -W ignore", "skipped"),
         pytest.param(
-            "benchmarks.training_gpu --layers 1 --width 512 --vocabulary 512 --steps 1 --runs 1",
+            "benchmarks.training_gpu --models tiny --steps 2 --trial-steps 2 --runs 1",
             "times as fast",
             marks=pytest.mark.long,
         ),

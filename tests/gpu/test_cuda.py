@@ -32,6 +32,7 @@ ROWS = [row(PROMPT + noise(1, 150), 140), row(PROMPT + noise(2, 9), 9), row(nois
     ("model_type", "settings"),
     [
         ("llama", {}),
+        ("qwen3", {"num_attention_heads": 16, "num_key_value_heads": 8}),
         ("mistral", {"sliding_window": 60}),
         ("gemma2", {"sliding_window": 60, "attn_logit_softcapping": 0.5}),
     ],

@@ -32,6 +32,7 @@ FAMILIES = {
     ),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 60, "max_window_layers": 1}, True),
     "qwen3": ("qwen3", {"head_dim": 32}, True),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 60}, True),
     "gemma": ("gemma", {"head_dim": 16}, True),
     "phi3": ("phi3", {"resid_pdrop": 0.5, "sliding_window": 60}, True),
     "gpt2": ("gpt2", {}, True),
@@ -105,7 +106,7 @@ def test_the_fallback_is_the_models_own_code_and_names_its_cause(monkeypatch):
     def broken(*_):
         raise RuntimeError("no kernel")
 
-    monkeypatch.setattr("tunelathe.train.kernels.fused._project", broken)
+    monkeypatch.setattr("tunelathe.train.kernels.functions.Adapted.project", broken)
     scorer, notices = scorer_for("llama"), []
     expected = padded_loss(scorer.model, ROWS).item()
 

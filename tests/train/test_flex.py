@@ -55,7 +55,8 @@ def test_trying_the_backward_pass_compiles_nothing_that_training_would_not():
 )
 def test_inductor_keeps_its_own_tiles_where_they_fit(sm, width, dtype, are_ours, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card(sm))
-    assert bool(kernel_options(torch.empty(1, 1, 256, width, dtype=dtype, device="meta"))) == are_ours
+    options = kernel_options(torch.empty(1, 1, 256, width, dtype=dtype, device="meta"))
+    assert ("bwd_BLOCK_M1" in options) == are_ours
 
 
 @pytest.mark.slow
@@ -75,8 +76,9 @@ def test_500_varied_batches_compile_three_times(sm):
 @pytest.mark.parametrize("window", [None, 1, 100, 128, 300])
 @pytest.mark.parametrize("trees", [(0, 1, 0, 9), (1, 9, 0, 300), (2, 8, 600, 400), (3, 3, 256, 900), (4, 60, 130, 9)])
 def test_the_block_mask_is_the_dense_one(trees, window):
-    tree = FlexLayout(tree_of(*trees)).tree
-    mask, nodes = block_mask(tree, window, torch.device("cpu")), torch.arange(len(tree))
+    layout = FlexLayout(tree_of(*trees))
+    tree = layout.tree
+    mask, nodes = block_mask(layout.nodes, window), torch.arange(len(tree))
     dense = np.eye(len(tree), dtype=bool)
     path = []
     for node, depth in enumerate(tree.depth):  # in depth-first order, a node's ancestors are the last at each depth
@@ -113,7 +115,7 @@ def test_the_mask_of_64000_nodes_takes_under_100_mb():
     assert len(tree) == 64_000
     tracemalloc.start()
     with Allocations() as by_torch:  # as if none were ever freed
-        block_mask(tree, 4096, torch.device("cpu"))
+        block_mask(FlexLayout(tree).nodes, 4096)
     by_numpy = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     print(f"{(by_torch.total + by_numpy) / 1e6:.0f} MB")

@@ -21,6 +21,7 @@ from tunelathe.train.batching import in_batches, shared_tokens, step_examples
 from tunelathe.train.distributed.loading import read_whole
 from tunelathe.train.distributed.parallel import World, replicate, require_sharded, shard, whole
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
+from tunelathe.train.kernels.attention import FlexLayout
 from tunelathe.train.model import prepare
 from tunelathe.train.objectives import RULES
 from tunelathe.train.passes import Passes
@@ -80,6 +81,8 @@ class Training:
         rows = self.splits["train"]
         shared = shared_tokens(rows.examples(next(iter(step_examples(len(rows), settings)))))
         budget = world.least(memory.choose_budget(scorer, rows.longest, world.size if sharded else 1, shared))
+        if scorer.layout is FlexLayout and world.size == 1 and settings.method != "full" and not scorer.recomputes:
+            scorer.use_graphs(sample, budget // 2)  # recordings keep memory of their own
         module = replicate(scorer) if world.size > 1 and not sharded else scorer
         self.passes = Passes(scorer, module, settings, world, budget)
         for _ in range(job.shrinks):
@@ -221,7 +224,9 @@ class Training:
 
     def _shrink(self) -> None:
         scorer = self.passes.scorer
-        if self.passes.budget > max(_SMALLEST_BUDGET, self.splits["train"].longest // 2):
+        if scorer.graphs:
+            scorer.graphs = None
+        elif self.passes.budget > max(_SMALLEST_BUDGET, self.splits["train"].longest // 2):
             self.passes.budget //= 2
         elif not scorer.recomputes:
             scorer.recompute_activations()

@@ -16,7 +16,9 @@ from tunelathe.data.tokens import Sequence
 from tunelathe.models.architecture import blocks_of
 from tunelathe.train.kernels.attention import IMPLEMENTATION, FlexLayout, Layout, layouts_for
 from tunelathe.train.kernels.fused import fuse, trim_last_block, unfuse
+from tunelathe.train.kernels.graphs import Graphs
 from tunelathe.train.kernels.head import pick, target_log_probs
+from tunelathe.train.kernels.pointwise import Pointwise, compiled_pointwise
 from tunelathe.train.tree import build_tree
 
 _PROBE_TOKENS = 48
@@ -35,6 +37,7 @@ class Scorer(torch.nn.Module):
         """None runs padded batches."""
         self.autocast = False
         self.recomputes = False
+        self.graphs: Graphs | None = None
         self.computed_tokens = 0
         self._windows_seen: set[int | None] = set()
         self._tries_backward = False
@@ -69,10 +72,11 @@ class Scorer(torch.nn.Module):
         expected = self(probe)
         is_exact = self.model.dtype == torch.float32 and not self.autocast
         limit = _FLOAT32_LIMIT + (0 if is_exact else _TIMES_THE_NOISE * self._rounding_noise(probe, expected))
-        fuse(self.model)
         self._tries_backward = trains
         for layout in layouts_for(self.device):
             self.layout = layout
+            compiles = layout is FlexLayout and self.device.type == "cuda"
+            fuse(self.model, compiled_pointwise() if compiles else Pointwise())
             if not (fault := self._fault(probe, expected, limit)):
                 break
             slower = "without FlexAttention" if self.layout is FlexLayout else "on padded batches"
@@ -87,6 +91,13 @@ class Scorer(torch.nn.Module):
         if self.layout and self.device.type == "cpu":
             trim_last_block(self.blocks[-1])
         self.computed_tokens = 0
+
+    def use_graphs(self, sample: Sequence, most_nodes: int) -> None:
+        """Replay the passes over trees up to that size as CUDA graphs, if the model can be recorded."""
+        layout = FlexLayout(build_tree([Sequence(sample.input_ids[:2], [False, True])]))
+        layout.nodes = layout.nodes.to(self.device)
+        graphs = Graphs(self.model.base_model, most_nodes)
+        self.graphs = graphs if graphs.can_record(layout) else None
 
     def _rounding_noise(self, probe: list[Sequence], expected: Tensor) -> float:
         """How far the model's own numbers move when its embeddings move by bfloat16's last digit."""
@@ -122,10 +133,12 @@ class Scorer(torch.nn.Module):
         layout = layout_type(build_tree(sequences))
         layout.tries_backward = self._tries_backward
         tree = layout.tree
-        arrays = (tree.tokens, tree.depth, tree.target_node, tree.target_token)
-        tokens, depth, nodes, targets = (torch.from_numpy(array).to(self.device) for array in arrays)
-        inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": depth[None], "tree_layout": layout}
-        hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0]
+        layout.nodes = layout.nodes.to(self.device)
+        nodes, targets = (torch.from_numpy(array).to(self.device) for array in (tree.target_node, tree.target_token))
+        if self.graphs and torch.is_grad_enabled():
+            hidden = self.graphs(layout)
+        else:
+            hidden = self.model.base_model(**layout.inputs).last_hidden_state[0]
         hidden = hidden.index_select(0, nodes.to(hidden.device))  # a model may be spread over several GPUs
         self.computed_tokens += len(tree)
         self._windows_seen.update(window for window, _ in layout.masks)

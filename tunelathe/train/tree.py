@@ -35,7 +35,7 @@ class Tree:
 
 
 def build_tree(sequences: list[Sequence]) -> Tree:
-    inputs = [_inputs(sequence) for sequence in sequences]
+    inputs = [np.array(_inputs(sequence), np.int64) for sequence in sequences]
     paths: dict[int, Integers] = {}
     tokens, depth = [], []
     size, previous, previous_path = 0, np.empty(0, np.int64), np.empty(0, np.int64)
@@ -63,19 +63,19 @@ def added_nodes(examples: list[list[Sequence]]) -> list[int]:
     for example in examples:
         counts.append(0)
         for index in _sorted_order(example):
-            inputs = _inputs(example[index])
+            inputs = np.array(_inputs(example[index]), np.int64)
             counts[-1] += len(inputs) - _shared_length(previous, inputs)
             previous = inputs
     return counts
 
 
-def _inputs(sequence: Sequence) -> Integers:
+def _inputs(sequence: Sequence) -> list[int]:
     """The tokens that come before some target. The last target itself predicts nothing."""
-    return np.array(sequence.input_ids[: np.flatnonzero(sequence.trained)[-1]], np.int64)
+    return sequence.input_ids[: -1 - sequence.trained[::-1].index(True)]
 
 
 def _sorted_order(sequences: list[Sequence]) -> list[int]:
-    return sorted(range(len(sequences)), key=lambda index: _inputs(sequences[index]).tolist())
+    return sorted(range(len(sequences)), key=lambda index: _inputs(sequences[index]))
 
 
 def _shared_length(first: Integers, second: Integers) -> int:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,9 +27,22 @@ IMPLEMENTATION = "tunelathe_tree"
 _SMALLEST_BLOCK = 48
 _TILE = 128
 _MOST_COMPILES = 64
+_FEWEST_KEY_HEADS = 8
+"""Flex's backward pass shares out its work by key head. With fewer, most of a GPU would wait, so they are repeated."""
 _WIDE_BACKWARD_BYTES = 114_688
 """The shared memory that Inductor's own backward tiles take for 16-bit heads that are 129 to 256 wide."""
 _SMALL_BACKWARD_TILES = {f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")}
+
+
+class Nodes(NamedTuple):
+    """All that the model's layers read of a tree."""
+
+    tokens: Tensor
+    depth: Tensor
+    end: Tensor
+
+    def to(self, device: torch.device) -> "Nodes":
+        return Nodes(*(values.to(device) for values in self))
 
 
 class Layout(abc.ABC):
@@ -37,10 +50,17 @@ class Layout(abc.ABC):
 
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
+        self.nodes = Nodes(*map(torch.from_numpy, (tree.tokens, tree.depth, tree.end)))
         self.masks: dict[tuple[int | None, torch.device], Any] = {}
         """By the window and the device of the layers that have asked for them."""
         self.tries_backward = False
         """Whether each layer also runs its attention's backward pass, only to see that it can."""
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """What a model is given to run the tree."""
+        tokens, depth, _ = self.nodes
+        return {"input_ids": tokens[None], "position_ids": depth[None], "tree_layout": self, "use_cache": False}
 
     @abc.abstractmethod
     def attend(
@@ -113,12 +133,12 @@ class FlexLayout(Layout):
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
         if (window, value.device) not in self.masks:
-            self.masks[window, value.device] = block_mask(self.tree, window, value.device)
+            self.masks[window, value.device] = block_mask(self.nodes.to(value.device), window)
         mask = self.masks[window, value.device]
-        attend: Any = flex_attention if query.is_cpu else compiled_flex_attention
+        attend: Any = _flex if query.is_cpu else _compiled_flex
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotating them has widened them
-        output: Any = attend(query, key, value, _soft_cap(cap), mask, scale, True, kernel_options=kernel_options(value))
-        return torch.transpose(output, 1, 2)
+        output: Tensor = attend(*map(_by_node, (query, key, value)), _soft_cap(cap), mask, scale, kernel_options(value))
+        return output
 
 
 def layouts_for(device: torch.device) -> tuple[type[Layout], ...]:
@@ -126,49 +146,76 @@ def layouts_for(device: torch.device) -> tuple[type[Layout], ...]:
     return (FlexLayout, BlockLayout) if device.type == "cuda" else (BlockLayout,)
 
 
-def kernel_options(value: Tensor) -> dict[str, int] | None:
-    """Smaller tiles for the backward pass, where Inductor's own would not fit the card's shared memory."""
+def kernel_options(value: Tensor) -> dict[str, int]:
+    """Tell Flex that there are only whole tiles, so that it checks no bounds, and give it tiles that fit the card."""
+    return {"IS_DIVISIBLE": True} | (_SMALL_BACKWARD_TILES if _needs_small_tiles(value) else {})
+
+
+def _needs_small_tiles(value: Tensor) -> bool:
+    """Whether Inductor's own tiles for the backward pass would not fit the card's shared memory."""
     # For float32, and for still wider heads, Inductor's tiles are smaller than ours.
     if value.is_cpu or value.dtype == torch.float32 or not 128 < value.shape[-1] <= 256:
-        return None
+        return False
     card = torch.cuda.get_device_properties(value.device)
     room = getattr(card, "shared_memory_per_block_optin", math.inf)  # only NVIDIA's cards say
-    return _SMALL_BACKWARD_TILES if room < _WIDE_BACKWARD_BYTES else None
+    return room < _WIDE_BACKWARD_BYTES
 
 
-def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMask:
+def block_mask(nodes: Nodes, window: int | None) -> BlockMask:
     """Flex's mask for a tree of whole tiles, from each tile's extremes, so that nothing has a place for each pair."""
-    reach = window or len(tree)  # one rule with or without a window, and so one compiled kernel
-    ends, depths = tree.end.reshape(-1, _TILE), tree.depth.reshape(-1, _TILE)
-    keys = np.arange(0, len(tree), _TILE)
+    depth, end = nodes.depth.int(), nodes.end.int()  # the kernel is slower with 64 bits
+    reach = min(window or len(end), len(end))  # one rule with or without a window, and so one compiled kernel
+    last_depth = depth + reach
+    first_end, last_end = end.view(-1, _TILE).aminmax(dim=1)
+    shallowest, deepest = depth.view(-1, _TILE).aminmax(dim=1)
+    keys = torch.arange(0, len(end), _TILE, device=end.device)
     queries = keys[:, None]
-    some = (keys <= queries) & (queries < ends.max(1)) & (depths.min(1)[:, None] - depths.max(1) < reach)
-    full = (keys < queries) & (queries + _TILE <= ends.min(1)) & (depths.max(1)[:, None] - depths.min(1) < reach)
-    tables = [table for tiles in (some & ~full, full) for table in (tiles.sum(1), np.argsort(~tiles, 1, kind="stable"))]
-    end, depth, last_depth = (torch.from_numpy(each).to(device) for each in (tree.end, tree.depth, tree.depth + reach))
+    some = (keys <= queries) & (queries < last_end) & (shallowest[:, None] < deepest + reach)
+    full = (keys < queries) & (queries + _TILE <= first_end) & (deepest[:, None] < shallowest + reach)
+
+    def listed(tiles: Tensor) -> list[Any]:
+        counts, places = tiles.sum(1), tiles.byte().argsort(dim=1, descending=True, stable=True)
+        return [table.int()[None, None] for table in (counts, places)]
 
     def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return (k <= q) & (q < end[k]) & (depth[q] < last_depth[k])
 
-    listed: Any = [torch.from_numpy(table).to(device, torch.int32)[None, None] for table in tables]
-    return BlockMask.from_kv_blocks(*listed[:4], BLOCK_SIZE=_TILE, mask_mod=sees)  # type: ignore[misc]
+    tables = listed(some & ~full) + listed(full)
+    return BlockMask.from_kv_blocks(*tables, BLOCK_SIZE=_TILE, mask_mod=sees)  # type: ignore[misc]
 
 
-def compiled_flex_attention(*arguments: Any, **options: Any) -> Any:
-    """FlexAttention, compiled with gradients, without, and for a first layer whose inputs do not all have one."""
+def _by_node(states: Tensor) -> Tensor:
+    """States as [1, nodes, heads, width], and as no view: Dynamo would compile anew for each shape of a view's base."""
+    ordered = states.transpose(1, 2).contiguous()
+    alone: Tensor = torch.ops.aten._unsafe_view(ordered, ordered.shape)
+    torch._dynamo.mark_static(alone, [2, 3])
+    return alone
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, cap: Any, mask: BlockMask, scale: float, options: Any) -> Tensor:
+    """Takes and gives states by node, as the layers around it hold them, so that no gradient has to be copied."""
+    if key.shape[2] < _FEWEST_KEY_HEADS:
+        key, value = (states.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for states in (key, value))
+    query, key, value = (states.transpose(1, 2) for states in (query, key, value))
+    output: Any = flex_attention(query, key, value, cap, mask, scale, True, kernel_options=options)
+    return torch.transpose(output, 1, 2)
+
+
+def _compiled_flex(*arguments: Any) -> Any:
+    """It is compiled with gradients, without, and for a first layer whose inputs do not all have one."""
     with (
         # A soft cap that is a symbol cannot be lowered.
         torch._dynamo.config.patch(specialize_float=True, recompile_limit=_MOST_COMPILES),
         # Sizes that are equal by chance would be taken for always equal, until another compile.
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
-        return _compiled()(*arguments, **options)
+        return _compiled()(*arguments)
 
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
     # With fullgraph, too many compiles are an error, and not a silent change to quadratic memory.
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    return torch.compile(_flex, dynamic=True, fullgraph=True)
 
 
 @functools.cache
@@ -176,12 +223,12 @@ def _soft_cap(cap: float | None) -> Callable[..., Tensor] | None:
     return None if cap is None else lambda score, *_: cap * torch.tanh(score / cap)
 
 
-def _tree_attention(
+def tree_attention(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | None = None,
     *,
     tree_layout: Layout,
     scaling: float | None = None,
@@ -189,10 +236,11 @@ def _tree_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """One layer's attention, as transformers calls it."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if tree_layout.tries_backward:
         tree_layout.try_backward(query, key, value, scale, sliding_window, softcap)
     return tree_layout.attend(query, key, value, scale, sliding_window, softcap), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _tree_attention)
+AttentionInterface.register(IMPLEMENTATION, tree_attention)

@@ -11,7 +11,8 @@ from tunelathe.models.products import linear
 # A CPU wants chunks that stay near its cache, and a GPU few launches.
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
 _LOGITS_PER_SLICE = {"cpu": 2**19, "cuda": 2**27}
-_NARROWEST_SLICE = 256
+_SLICE_UNIT = 256
+"""A GPU multiplies slices of an odd width three times as slowly."""
 
 
 def target_log_probs(
@@ -50,7 +51,7 @@ class _FrozenHead(torch.autograd.Function):
         own, targets = weight[targets].float(), targets[:, None]
         picked = peak = (hidden.float() * own).sum(-1, keepdim=True)
         others, pull = torch.zeros_like(picked), torch.zeros_like(own)
-        width = max(_NARROWEST_SLICE, _LOGITS_PER_SLICE[hidden.device.type] // len(hidden))
+        width = _SLICE_UNIT * max(1, _LOGITS_PER_SLICE[hidden.device.type] // len(hidden) // _SLICE_UNIT)
         for start in range(0, len(weight), width):
             part = weight[start : start + width]
             logits = linear(hidden, part).float()
