@@ -41,8 +41,8 @@ MODELS = {
     "Qwen2.5-1.5B": ("qwen2", (1536, 8960, 28, 12, 2), {"vocab_size": 151_936, "tie_word_embeddings": True}),
     "tiny": ("llama", (128, 256, 1, 2, 1), {"vocab_size": 512}),  # to try the benchmark itself
 }
-CASES = {"unrelated rows": (0, (40, 400), 1.3), "a shared prompt": (1000, (20, 80), 6)}
-"""The tokens that rows share, the range of their own, and the target."""
+CASES = {"unrelated rows": (0, (40, 400), 64, 1.3), "a shared prompt": (1000, (20, 80), 12, 6)}
+"""The tokens that rows share, the range of their own, the steps of a turn, and the target."""
 DEVICE = best_device()
 GPU = DEVICE.type == "cuda"
 
@@ -153,20 +153,22 @@ def save_model(folder, name, layers=None):
 
 
 def rows_for(case, steps):
-    shared, own, _ = CASES[case]
+    shared, own, _, _ = CASES[case]
     lengths = np.random.default_rng(1).integers(*own, BATCH * steps).tolist()
     return [[row(noise(0, shared) + noise(n + 1, size), size // 2)] for n, size in enumerate(lengths)]
 
 
 def compare(case, model, arguments):
-    few, many = (rows_for(case, steps) for steps in (arguments.trial_steps, arguments.steps))
+    _, _, steps, target = CASES[case]
+    few, many = rows_for(case, arguments.trial_steps), rows_for(case, arguments.steps or steps)
     trials = {name: measure(name, inputs_for(model.parent, model, few), few) for name in arguments.peers}
     fastest = min(trials, key=lambda name: np.median(trials[name].steps))
     job = inputs_for(model.parent, model, many), many
     rounds = [(measure("tunelathe", *job), measure(fastest, *job)) for _ in range(arguments.runs)]
     gains = [float(np.median(theirs.steps / mine.steps)) for mine, theirs in rounds]
+    for name, trial in trials.items():
+        print(f"  {name} takes {np.median(trial.steps / trials[fastest].steps):.2f} times as long as the fastest.")
     mine, theirs = (max(turn.gigabytes for turn in side) for side in zip(*rounds, strict=True))
-    target = CASES[case][-1]
     text = f"{spread(gains)} times as fast as {fastest} (target {target}), in {mine:.1f} GB against {theirs:.1f}"
     report(text, statistics.median(gains) >= target and mine <= theirs)
 
@@ -176,10 +178,11 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:-1])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    for name, default in {"steps": 24, "trial-steps": 6, "runs": RUNS, "layers": None}.items():
+    for name, default in {"steps": None, "trial-steps": 6, "runs": RUNS, "layers": None}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     configure_libraries()
+    torch._dynamo.config.recompile_limit = 64  # past it, the peer would go on uncompiled
     if GPU:
         print(f"{torch.cuda.get_device_name()} multiplies at {matmul_rate(DEVICE, 8192) / 1e12:.0f} TFLOP/s.")
     else:

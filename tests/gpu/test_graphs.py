@@ -67,7 +67,6 @@ def test_a_model_trains_whether_or_not_it_can_be_recorded(model_type, config, tm
 
     losses = training.run()["losses"]
 
-    print(training.notices, training.passes.scorer.graphs)
     assert losses[-1] < losses[0] - 0.1
 
 

@@ -16,8 +16,8 @@ _MOST_WAITING = 0.5
 class Graphs:
     """Gives a model's last hidden states for a tree, with the same bits whether or not it replays a recording.
 
-    A size of tree is recorded when it comes again after being slow to launch. Each backward pass must come before the
-    next forward one, since all recordings share their memory.
+    Once a tree has been slow to launch, each size up to its own is recorded when it first comes. Each backward pass
+    must come before the next forward one, since all recordings share their memory.
     """
 
     def __init__(self, model: torch.nn.Module, most_nodes: int) -> None:
@@ -25,11 +25,12 @@ class Graphs:
         self._most_nodes = most_nodes
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._gradient = torch.cat([weight.detach().flatten() for weight in self._trained.values()])
-        self._slow_sizes: set[int] = set()
+        self._largest: Layout | None = None
+        """Of those that were slow to launch."""
         self.recordings: dict[int, _Recording] = {}
 
     def can_record(self, layout: Layout) -> bool:
-        """Whether the passes never wait for the GPU. Experts do, for one, to learn which tokens are theirs."""
+        """Whether the passes never wait for the GPU. Dynamic RoPE does, for one, to learn the longest position."""
         weights = list(self._trained.values())
         before = torch.cuda.get_sync_debug_mode()
         try:
@@ -45,8 +46,11 @@ class Graphs:
 
     def __call__(self, layout: Layout) -> Tensor:
         size = len(layout.tree)
-        if size not in self._slow_sizes:
+        if not self._largest or size > len(self._largest.tree):
             return self._timed(layout)
+        if not self.recordings:  # the largest goes first, since it could not use the pieces that smaller ones leave
+            self._pool = torch.cuda.graph_pool_handle()
+            self._record(self._largest)
         if size not in self.recordings:
             self._record(layout)
         hidden: Tensor = _Replay.apply(self.recordings[size], layout, *self._trained.values())
@@ -62,13 +66,12 @@ class Graphs:
         launched = time.perf_counter()
         torch.cuda.synchronize()
         if time.perf_counter() - launched < _MOST_WAITING * (launched - start) and len(hidden) <= self._most_nodes:
-            self._slow_sizes.add(len(hidden))
+            self._largest = layout
+            self.recordings.clear()
         return hidden
 
     def _record(self, layout: Layout) -> None:
-        if len(layout.tree) > max(self.recordings, default=0):  # it could not use the pieces that smaller ones left
-            self.recordings.clear()
-            self._pool = torch.cuda.graph_pool_handle()
+        layout.masks.clear()  # making them must be recorded too
         # Autograd ties a weight to the stream that first used it, and a recording has a stream of its own.
         aliases = {name: weight.detach().requires_grad_() for name, weight in self._trained.items()}
         self.recordings[len(layout.tree)] = _Recording(self._model, aliases, layout, self._gradient, self._pool)
