@@ -23,7 +23,7 @@ def gradient_after_one_step(training, numbers):
         for parameter in parameters:
             parameter -= 0.05 * parameter.grad
             parameter.grad = None
-    loss = training.passes.gradient(rows, numbers)
+    loss = training.passes.world.total(training.passes.gradient(rows, numbers)).item()
     return {"loss": torch.tensor(loss), "gradient": torch.cat([whole(p.grad).flatten() for p in parameters])}
 
 

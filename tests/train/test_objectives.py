@@ -57,7 +57,7 @@ def test_loss_and_gradient_match_trl(objective, tiny_model, tmp_path):
 
     batch = trl_rows(objective, rows.examples(numbers), rows.mismatched(numbers, 512) if objective == "kto" else ())
 
-    loss = ours.passes.gradient(rows, numbers)
+    loss = ours.passes.gradient(rows, numbers).item()
     expected = trainer.compute_loss(trainer.model.train(), trainer.data_collator(batch))
     expected.backward()
 

@@ -148,17 +148,20 @@ class Training:
 
     def _step(self, numbers: list[int]) -> None:
         history, rows, start = self.state.history, self.splits["train"], time.perf_counter()
-        loss = self._within_memory(functools.partial(self.passes.gradient, rows, numbers))
-        computed = self.passes.scorer.computed_tokens
+        share = self._within_memory(functools.partial(self.passes.gradient, rows, numbers))
+        computed, tokens = self.passes.scorer.computed_tokens, rows.tokens(numbers)
         limit = self._settings.max_grad_norm or math.inf
         norm = whole(torch.nn.utils.clip_grad_norm_(self.state.parameters.values(), limit, foreach=True))
-        if not math.isfinite(loss + norm.item()):
-            raise NonFiniteError(history.step + 1, self.passes.culprits(rows, numbers) or numbers)
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate(self._settings, history.step % self._round, self._round)
+        # Adam leaves out a bad step by itself, so a GPU need not be waited for until all its work is launched.
+        self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self._optimizer.step()
+        loss = self._world.total(share).item()
+        if not math.isfinite(loss + norm.item()):
+            raise NonFiniteError(history.step + 1, self.passes.culprits(rows, numbers) or numbers)
         history.losses.append(loss)
-        history.tokens += rows.tokens(numbers)
+        history.tokens += tokens
         history.computed_tokens += int(self._world.total(torch.tensor(computed)))
         history.train_seconds += time.perf_counter() - start
 

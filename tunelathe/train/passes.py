@@ -27,8 +27,8 @@ class Passes:
         # LongRoPE rotates a whole batch otherwise once one row passes this length, so such a step's rows run alone.
         self._shared_up_to = short_context_of(scorer.model.config.get_text_config().to_dict()) or math.inf
 
-    def gradient(self, rows: Rows, numbers: list[int]) -> float:
-        """Add the gradient of one step's loss to the parameters', and return that loss."""
+    def gradient(self, rows: Rows, numbers: list[int]) -> Tensor:
+        """Add the gradient of one step's loss to the parameters', and return this process's share of that loss."""
         examples, kl = rows.examples(numbers), self._kl(rows, numbers)
         weight = self._weight(examples)  # of the whole step, however it is split
 
@@ -46,7 +46,7 @@ class Passes:
                 loss = loss_of(group)
                 (loss * self.world.size).backward()  # processes average their gradients, and the sum is wanted
             total += loss.detach()
-        return self.world.total(total).item()
+        return total
 
     def evaluate(self, rows: Rows, batches: list[list[int]]) -> dict[str, float]:
         loss = weight = wins = 0.0
@@ -90,14 +90,14 @@ class Passes:
         values: Tensor = module(sequences)
         sums = torch.stack([part.sum() for part in values.split([sum(sequence.trained) for sequence in sequences])])
         slots = [2 * index + (not sequence.desirable) for index, example in enumerate(examples) for sequence in example]
-        return sums.new_zeros(2 * len(examples)).index_add(0, torch.tensor(slots, device=sums.device), sums).view(-1, 2)
+        return sums.new_zeros(2 * len(examples)).index_add(0, _sent(torch.tensor(slots), sums.device), sums).view(-1, 2)
 
     def _scores(
         self, sides: Tensor, rows: Rows, numbers: list[int], examples: list[TokenizedExample], kl: float
     ) -> Scores:
         if self._rule.needs_reference:
-            sides = sides - rows.reference[numbers, :2].to(sides.device)
-        desirable = torch.tensor([example[0].desirable for example in examples], device=sides.device)
+            sides = sides - _sent(rows.reference[numbers, :2], sides.device)
+        desirable = _sent(torch.tensor([example[0].desirable for example in examples]), sides.device)
         return Scores(sides[:, 0], sides[:, 1], desirable, kl)
 
     def _kl(self, rows: Rows, numbers: list[int]) -> float:
@@ -110,3 +110,8 @@ class Passes:
         if self._rule.per_token:
             return sum(sum(sequence.trained) for example in examples for sequence in example)
         return len(examples)
+
+
+def _sent(values: Tensor, device: torch.device) -> Tensor:
+    """Copy values to a device without waiting for it, so that the backward pass is launched during the forward one."""
+    return values.to(device, non_blocking=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tunelathe.train.kernels.attention import Layout
 
-_MOST_WAITING = 0.5
-"""A forward pass is slow to launch if the GPU then needs under this share of that time. A backward one is slower."""
+_MOST_WAITING = 0.2
+"""A pass is slow to launch if the GPU then needs less than this share of that time to finish it."""
 
 
 class Graphs:
