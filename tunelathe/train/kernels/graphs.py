@@ -46,6 +46,8 @@ class Graphs:
 
     def __call__(self, layout: Layout) -> Tensor:
         size = len(layout.tree)
+        if size > self._most_nodes:
+            return self._run(layout)
         if not self._largest or size > len(self._largest.tree):
             return self._timed(layout)
         if not self.recordings:  # the largest goes first, since it could not use the pieces that smaller ones leave
@@ -65,7 +67,7 @@ class Graphs:
         hidden = self._run(layout)
         launched = time.perf_counter()
         torch.cuda.synchronize()
-        if time.perf_counter() - launched < _MOST_WAITING * (launched - start) and len(hidden) <= self._most_nodes:
+        if time.perf_counter() - launched < _MOST_WAITING * (launched - start):
             self._largest = layout
             self.recordings.clear()
         return hidden
