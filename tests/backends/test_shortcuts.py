@@ -18,7 +18,7 @@ from tunelathe.data.defaults import Defaults
 from tunelathe.data.tokens import Sequence, write_sequences
 from tunelathe.files import write_json
 from tunelathe.inference import torch_session
-from tunelathe.inference.session import Sampling
+from tunelathe.inference.sampling import Sampling
 from tunelathe.inference.torch_session import TorchSession
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import Onnx

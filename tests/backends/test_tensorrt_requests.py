@@ -11,7 +11,8 @@ from tests.support.tensorrt import StandIn
 from tunelathe.backends.opening import open_chat
 from tunelathe.backends.protocol import tokenizer_folder
 from tunelathe.backends.tensorrt_llm.request_options import refusals
-from tunelathe.inference.session import Capacity, Sampling
+from tunelathe.inference.sampling import Sampling
+from tunelathe.inference.session import Capacity
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.forwarding import forwarded_job

@@ -16,6 +16,7 @@ from tests.support.serving import Api
 from tests.support.templates import described_model, template
 from tunelathe.data.defaults import Defaults
 from tunelathe.inference.chat import LocalChatModel
+from tunelathe.inference.sampling import Token
 from tunelathe.inference.session import BatchSession, Capacity
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.registry.defaults import system_prompts_of
@@ -39,7 +40,7 @@ class Scripted(BatchSession):
         for token in [*self._tokenizer.encode([self.script])[0], self._tokenizer.stop_ids[0]][:steps]:
             self.before_step()
             self.steps += 1
-            on_step([token])
+            on_step([Token(token, -0.01)])
 
 
 def register(store, name, number, system=None):

@@ -13,7 +13,8 @@ import pytest
 from tests.support.serving import eventually, user
 from tests.support.templates import calling, tool
 from tunelathe import Engine, InputError
-from tunelathe.inference.session import GREEDY, Capacity, Sampling
+from tunelathe.inference.sampling import GREEDY, Sampling
+from tunelathe.inference.session import Capacity
 from tunelathe.serve.guard import MOST_BODY_BYTES
 
 TOOLS = [tool("weather", city="string", days="integer")]

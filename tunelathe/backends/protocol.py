@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from tunelathe.data.defaults import Defaults
-from tunelathe.inference.session import Capacity, Sampling, Session
+from tunelathe.inference.sampling import Sampling
+from tunelathe.inference.session import Capacity, Session
 from tunelathe.models.skeleton.model import Weight
 from tunelathe.recipe.engines import EngineSettings
 from tunelathe.site.machine import Machine, Place, Tools

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tunelathe.backends.connection import AbandonedError, Address, Connection, has_hung_up, is_healthy
+from tunelathe.data.constraint import Constraint
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.inference.session import Reply, Session, Timing
 from tunelathe.inference.watchdog import REPLY_SECONDS, Watchdog
@@ -64,10 +65,12 @@ class ServerSession(Session):
         return self._program.running
 
     @abstractmethod
-    def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply: ...
+    def _reply(self, prompt: list[int], max_new_tokens: int, constraint: Constraint | None) -> Reply: ...
 
-    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
-        return _at_once(lambda prompt: self._reply(prompt, max_new_tokens), prompts)
+    def generate(
+        self, prompts: list[list[int]], max_new_tokens: int, constraint: Constraint | None = None
+    ) -> list[Reply]:
+        return _at_once(lambda prompt: self._reply(prompt, max_new_tokens, constraint), prompts)
 
     def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
         return _at_once(lambda prompt: self._time(prompt, output_tokens), prompts)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from tunelathe.data.certificate import Certificate
 from tunelathe.data.example import Example
 
 Turns = Sequence[Mapping[str, Any]]
@@ -25,6 +26,8 @@ class Defaults(BaseModel):
     # Left out of dumps while unknown, since the keys of a teacher's stored answers hold one.
     max_new_tokens: int | None = Field(default=None, exclude_if=lambda tokens: tokens is None)
     """The cap on a reply that the longest answer among the rows gives."""
+    certificate: Certificate | None = Field(default=None, exclude_if=lambda certificate: certificate is None)
+    """None where a reply's probability would say nothing of whether it is right."""
 
     @property
     def reply_cap(self) -> int:

@@ -63,7 +63,7 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
     figures, replay, start = [], None, time.perf_counter()
     folder = model_folder(work, inputs, context)
     open_with = functools.partial(open_session, work.engine, folder, inputs["tokenizer"], context)
-    with open_with(Capacity(max(levels), max(lengths) + output_tokens, is_cold=True)) as session:
+    with open_with(Capacity(max(levels), max(lengths) + output_tokens)) as session:
         load_seconds = time.perf_counter() - start
         output_tokens = session.reply_tokens or output_tokens
         replayed = _REPLAYED_LABELS if session.reply_tokens else _REPLAYED

@@ -3,8 +3,11 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from tunelathe.data.certificate import Evidence
+from tunelathe.data.constraint import Constraint
 from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.example import Message, RowError
 from tunelathe.data.label_tokenizer import LabelTokenizer
@@ -15,8 +18,10 @@ from tunelathe.data.turns import read_tools
 from tunelathe.errors import InputError
 from tunelathe.inference.chat_model import ChatAnswer, Question
 from tunelathe.inference.conversation import TURNS, Conversation, SystemMark, SystemPrompts
+from tunelathe.inference.evidence import token_evidence
 from tunelathe.inference.prompts import LabelPromptWriter, Prompt, PromptWriter, check_fits
-from tunelathe.inference.session import GREEDY, Ending, Sampling, Session
+from tunelathe.inference.sampling import GREEDY, Sampling, Token
+from tunelathe.inference.session import Ending, Reply, Session
 from tunelathe.models.tokenizer import Tokenizer
 from tunelathe.progress import OnProgress, Progress
 
@@ -32,6 +37,24 @@ class ChatReply(ParsedReply):
     system_prompt: SystemMark | None = None
     truncated: bool = False
     """Whether a classifier read only the start of the text."""
+    confidence: float | None = None
+    """The estimated chance that it is right."""
+    deferred: bool = False
+    """Whether its confidence is below the version's threshold."""
+
+
+@dataclass(frozen=True)
+class Written:
+    """The text that was generated, and what is known of it."""
+
+    text: str
+    ending: Ending
+    tokens: list[Token]
+    """Those whose probabilities the engine tells, with any stop token."""
+
+    @property
+    def evidence(self) -> Evidence | None:
+        return self.ending.evidence or token_evidence([token.logprob for token in self.tokens])
 
 
 class _StopText(Exception):
@@ -47,6 +70,8 @@ class LocalChatModel:
         self.parser = ReplyParser.of(tokenizer)
         self.renderer = Renderer(tokenizer.template, tokenizer.stops, tokenizer.control_tokens.values())
         self.defaults = Defaults()
+        self.constraint: Constraint | None = None
+        """The version's own, which holds for every turn that a caller does not ask otherwise of."""
         self.system_prompts: SystemPrompts | None = None
         """None for a version that has no one prompt to compare with."""
         self._writer: PromptWriter | LabelPromptWriter = PromptWriter(tokenizer, self.renderer)
@@ -105,17 +130,20 @@ class LocalChatModel:
             if on_growth:
                 on_growth(*self.parser.so_far(text, prompt.text))
 
-        text, ending = self.write(prompt.ids, self.limit_for(len(prompt.ids), limit), show)
-        reply = self.parse(text, ending, prompt)
+        sampling = Sampling(constraint=self.constraint)
+        reply = self.parse(self.write(prompt.ids, self.limit_for(len(prompt.ids), limit), show, sampling), prompt)
         if on_growth:
             on_growth(reply.reasoning, reply)
         return reply
 
-    def parse(self, text: str, ending: Ending, prompt: Prompt) -> ChatReply:
-        parsed = self.parser.parse(text, prompt.text, prompt.tools)
+    def parse(self, written: Written, prompt: Prompt) -> ChatReply:
+        parsed = self.parser.parse(written.text, prompt.text, prompt.tools)
         reply = ChatReply(parsed)
         vars(reply).update(vars(parsed), truncated=prompt.is_truncated)
-        if not ending.stopped:
+        if certificate := self.defaults.certificate:
+            reply.confidence = certificate.confidence(written.evidence, is_whole=written.ending.stopped)
+            reply.deferred = certificate.defers(reply.confidence)
+        if not written.ending.stopped:
             reply.finish_reason = "length"
         elif parsed.tool_calls:
             reply.finish_reason = "tool_calls"
@@ -130,7 +158,7 @@ class LocalChatModel:
         stops: Sequence[str] = (),
         *,
         continues: bool = False,
-    ) -> tuple[str, Ending]:
+    ) -> Written:
         """Generate text, up to the first of `stops`. It is a turn of its own, unless it `continues` the prompt's text.
 
         At each step `on_growth` gets the text so far, less any end that may become a stop.
@@ -150,11 +178,12 @@ class LocalChatModel:
             ends = range(max(0, len(written) - longest), len(written))
             on_growth(written[: next((at for at in ends if any(s.startswith(written[at:]) for s in stops)), None)])
 
+        told: list[Token] = []
         try:
-            ending = self.session.stream(prompt, limit, keep, sampling)
+            ending = self.session.stream(prompt, limit, keep, sampling, told.append)
         except _StopText:
             ending = Ending(count, stopped=True)
-        return written, ending
+        return Written(written, ending, told)
 
     @functools.cached_property
     def _dropped_lead(self) -> str:
@@ -182,15 +211,17 @@ class LocalChatModel:
     def ask_all(self, prompts: Sequence[Prompt], limit: int, progress: OnProgress) -> list[ChatAnswer]:
         """Each prompt's reply. Prompts of like length share a batch."""
         order = sorted((at for at, prompt in enumerate(prompts) if prompt.ids), key=lambda at: len(prompts[at].ids))
-        written = [("", False)] * len(prompts)
+        replies = [Reply([])] * len(prompts)
         size = self.session.batch_size(max((len(prompt.ids) for prompt in prompts), default=0) + limit)
         for start in range(0, len(order), size):
             progress(Progress(done=start, total=len(order), unit="row"))
             batch = order[start : start + size]
-            for at, reply in zip(batch, self.session.generate([prompts[at].ids for at in batch], limit), strict=True):
-                written[at] = self.tokenizer.decode(reply.token_ids), reply.stopped
-        pairs = zip(prompts, written, strict=True)
-        return [
-            ChatAnswer(self.parser.parse(text, each.text, each.tools), stopped, is_truncated=each.is_truncated)
-            for each, (text, stopped) in pairs
-        ]
+            written = self.session.generate([prompts[at].ids for at in batch], limit, self.constraint)
+            for at, reply in zip(batch, written, strict=True):
+                replies[at] = reply
+        return list(map(self._answer_of, prompts, replies))
+
+    def _answer_of(self, prompt: Prompt, reply: Reply) -> ChatAnswer:
+        text = self.tokenizer.decode(reply.token_ids) if prompt.ids else ""
+        parsed = self.parser.parse(text, prompt.text, prompt.tools)
+        return ChatAnswer(parsed, reply.stopped, is_truncated=prompt.is_truncated, evidence=reply.evidence)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tunelathe.data.certificate import Evidence
 from tunelathe.data.defaults import Defaults
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.tokens import Case
@@ -42,6 +43,7 @@ class ChatAnswer:
     """Why the question got no usable reply. Its reply is then empty."""
     is_truncated: bool = False
     """Whether a classifier read only the start of the question."""
+    evidence: Evidence | None = None
 
 
 class ChatModel(Protocol):

@@ -5,14 +5,17 @@ from abc import abstractmethod
 
 import numpy as np
 
+from tunelathe.data.constraint import Constraint
 from tunelathe.data.label_tokenizer import LabelTokenizer
-from tunelathe.inference.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling, Session, Timing
+from tunelathe.inference.evidence import label_evidence
+from tunelathe.inference.sampling import GREEDY, Sampling
+from tunelathe.inference.session import Ending, NextTokens, OnText, OnToken, Reply, Session, Timing
 
 _ROWS_AT_ONCE = 2048
 
 
 class LabelSession(Session):
-    """It has nothing to sample and nothing to cut off, so it ignores a temperature and a limit of tokens."""
+    """It has nothing to sample and nothing to cut off, so it ignores a temperature, a constraint and a limit."""
 
     reply_tokens = 1
 
@@ -27,18 +30,29 @@ class LabelSession(Session):
     def batch_size(self, tokens: int) -> int:
         return _ROWS_AT_ONCE
 
-    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+    def generate(
+        self, prompts: list[list[int]], max_new_tokens: int, constraint: Constraint | None = None
+    ) -> list[Reply]:
         logits = self.logits(prompts)
         if self._tokenizer.settings.are_tags:
             chosen = [np.flatnonzero(row > 0).tolist() for row in logits]
         else:
             chosen = logits.argmax(axis=1, keepdims=True).tolist()
-        return [Reply(self._tokenizer.answer_ids(numbers), stopped=True) for numbers in chosen]
+        evidence = label_evidence(logits, are_tags=self._tokenizer.settings.are_tags).tolist()
+        answers = map(self._tokenizer.answer_ids, chosen)
+        return [Reply(ids, stopped=True, evidence=each) for ids, each in zip(answers, evidence, strict=True)]
 
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+    def stream(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        on_text: OnText,
+        sampling: Sampling = GREEDY,
+        on_token: OnToken | None = None,
+    ) -> Ending:
         (reply,) = self.generate([prompt], 1)
         on_text(self._tokenizer.decode(reply.token_ids), 1)
-        return Ending(1, stopped=True)
+        return Ending(1, stopped=True, evidence=reply.evidence)
 
     def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
         sent = time.perf_counter()

@@ -4,7 +4,9 @@ import contextlib
 import queue
 from collections.abc import Iterator
 
-from tunelathe.inference.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling, Session, Timing
+from tunelathe.data.constraint import Constraint
+from tunelathe.inference.sampling import GREEDY, Sampling
+from tunelathe.inference.session import Ending, NextTokens, OnText, OnToken, Reply, Session, Timing
 
 
 class SessionPool(Session):
@@ -25,17 +27,26 @@ class SessionPool(Session):
     def is_alive(self) -> bool:
         return all(session.is_alive for session in self._sessions)
 
-    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+    def generate(
+        self, prompts: list[list[int]], max_new_tokens: int, constraint: Constraint | None = None
+    ) -> list[Reply]:
         with self._session() as session:
-            return session.generate(prompts, max_new_tokens)
+            return session.generate(prompts, max_new_tokens, constraint)
 
     def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
         with self._session() as session:
             return session.timed(prompts, output_tokens)
 
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+    def stream(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        on_text: OnText,
+        sampling: Sampling = GREEDY,
+        on_token: OnToken | None = None,
+    ) -> Ending:
         with self._session() as session:
-            return session.stream(prompt, max_new_tokens, on_text, sampling)
+            return session.stream(prompt, max_new_tokens, on_text, sampling, on_token)
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         with self._session() as session:

@@ -3,13 +3,18 @@
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
+from tunelathe.data.certificate import Evidence
+from tunelathe.data.constraint import Constraint
+from tunelathe.inference.evidence import token_evidence
+from tunelathe.inference.grammars import Grammars
+from tunelathe.inference.sampling import GREEDY, Sampling, Token
 from tunelathe.inference.watchdog import Watchdog
 from tunelathe.models.tokenizer import ChatTokenizer
 
@@ -24,29 +29,13 @@ class Capacity:
     """The longest prompt plus reply. None leaves it to the engine."""
     served_as: str | None = None
     """The model's name for the clients of `serve`. None where nothing is served."""
-    is_cold: bool = False
-    """Whether a server must write each token by itself, since drafts would flatter a timing of random text."""
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How each token is picked. At temperature 0 it is the likeliest."""
-
-    temperature: float = 0
-    top_p: float = 1
-    top_k: int = 0
-    """0 for no limit."""
-    seed: int | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)
-    """Any of the session's `sampling_options`."""
-    ignores_stop: bool = False
-    """Whether a batch session writes on past any stop token, as it does when it is timed."""
-
-
-GREEDY = Sampling()
 _TIMED = Sampling(ignores_stop=True)
 BATCH_SIZE = 8
-OnStep = Callable[[list[int]], None]
+OnStep = Callable[[list[Token]], None]
+OnToken = Callable[[Token], None]
+"""Gets each token that has a known probability, the stop token too, before the text that it adds."""
 OnText = Callable[[str, int], None]
 """Gets the text that a step adds, which may be none, and the count of tokens so far. Raising ends the generation."""
 
@@ -58,6 +47,8 @@ class Ending:
     tokens: int
     """With the stop token."""
     stopped: bool
+    evidence: Evidence | None = None
+    """That of a reply that is not written token by token."""
 
 
 @dataclass
@@ -66,6 +57,7 @@ class Reply:
     """Without the stop token."""
     stopped: bool = False
     """Whether the model ended the reply itself."""
+    evidence: Evidence | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -103,6 +95,8 @@ class Session(ABC):
     """The most tokens in a prompt and its reply."""
     reply_tokens: ClassVar[int | None] = None
     """How many tokens every reply counts as, if it does not write text."""
+    has_probabilities: ClassVar[bool] = True
+    """Whether it tells how likely its replies are."""
     slots = 1
     """How many replies it streams at once."""
     shared_tokens: int | None = None
@@ -123,7 +117,9 @@ class Session(ABC):
         return BATCH_SIZE
 
     @abstractmethod
-    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+    def generate(
+        self, prompts: list[list[int]], max_new_tokens: int, constraint: Constraint | None = None
+    ) -> list[Reply]:
         """Replies to all the prompts at once."""
 
     @abstractmethod
@@ -131,7 +127,14 @@ class Session(ABC):
         """Send all the prompts at once, as clients of `serve` would, and write on past any stop token."""
 
     @abstractmethod
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+    def stream(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        on_text: OnText,
+        sampling: Sampling = GREEDY,
+        on_token: OnToken | None = None,
+    ) -> Ending:
         """Write one reply as text that continues the prompt, so its first word keeps any space before it."""
 
     @abstractmethod
@@ -149,23 +152,30 @@ class BatchSession(Session):
 
     def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer = tokenizer
+        self._grammars = Grammars(tokenizer)
 
     @abstractmethod
     def _decode(self, prompts: list[list[int]], steps: int, on_step: OnStep, sampling: Sampling) -> None: ...
 
-    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
+    def generate(
+        self, prompts: list[list[int]], max_new_tokens: int, constraint: Constraint | None = None
+    ) -> list[Reply]:
         if len(prompts) > 1 and max(map(len, prompts)) + max_new_tokens > self.context_length:
             # A batch ends when its longest row fills the context, which would cut the others short.
-            return [self.generate([prompt], max_new_tokens)[0] for prompt in prompts]
+            return [self.generate([prompt], max_new_tokens, constraint)[0] for prompt in prompts]
         replies = [Reply([]) for _ in prompts]
+        logprobs: list[list[float]] = [[] for _ in prompts]
 
-        def collect(tokens: list[int]) -> None:
-            for reply, token in zip(replies, tokens, strict=True):
-                reply.stopped = reply.stopped or token in self._tokenizer.stop_ids
+        def collect(tokens: list[Token]) -> None:
+            for reply, known, token in zip(replies, logprobs, tokens, strict=True):
                 if not reply.stopped:
-                    reply.token_ids.append(token)
+                    known.append(token.logprob)
+                    reply.stopped = token.id in self._tokenizer.stop_ids
+                    reply.token_ids += [] if reply.stopped else [token.id]
 
-        self._decode(prompts, max_new_tokens, collect, GREEDY)
+        self._decode(prompts, max_new_tokens, collect, Sampling(constraint=constraint))
+        for reply, known in zip(replies, logprobs, strict=True):
+            reply.evidence = token_evidence(known)
         return replies
 
     def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
@@ -178,15 +188,25 @@ class BatchSession(Session):
 
         return [timing(prompt) for prompt in prompts]
 
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+    def stream(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        on_text: OnText,
+        sampling: Sampling = GREEDY,
+        on_token: OnToken | None = None,
+    ) -> Ending:
         tokenizer, written, pieces = self._tokenizer, list[int](), list[str]()
         lead = tokenizer.encode(["a"])[0]  # a decoder drops the space before its first word
         decoder = DecodeStream(lead, skip_special_tokens=False)  # it holds back the bytes of an unfinished character
 
-        def show(tokens: list[int]) -> None:
-            written.extend(tokens)
-            if tokens[0] not in tokenizer.stop_ids:
-                pieces.append(decoder.step(tokenizer.backend, tokens[0]) or "")
+        def show(tokens: list[Token]) -> None:
+            (token,) = tokens
+            written.append(token.id)
+            if on_token:
+                on_token(token)
+            if token.id not in tokenizer.stop_ids:
+                pieces.append(decoder.step(tokenizer.backend, token.id) or "")
                 on_text(pieces[-1], len(written))
 
         self._decode([prompt], max_new_tokens, show, sampling)

@@ -67,7 +67,7 @@ def _plain(answer: str) -> str:
 
 
 def _as_json(answered: ChatAnswer) -> dict[str, Any]:
-    return vars(answered) | {"reply": str(answered.reply), "parts": vars(answered.reply)}
+    return vars(answered) | {"reply": str(answered.reply), "parts": vars(answered.reply), "evidence": None}
 
 
 def _from_json(stored: dict[str, Any]) -> ChatAnswer:

@@ -12,11 +12,10 @@ from transformers import (
     GenerationConfig,
     LogitsProcessor,
     LogitsProcessorList,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
 )
 
-from tunelathe.inference.session import BATCH_SIZE, BatchSession, NextTokens, OnStep, Sampling
+from tunelathe.inference.sampling import Picker, Sampling, Token
+from tunelathe.inference.session import BATCH_SIZE, BatchSession, NextTokens, OnStep
 from tunelathe.models.load import load_model
 from tunelathe.models.products import use_for_inference
 from tunelathe.models.tokenizer import ChatTokenizer, common_prefix
@@ -26,35 +25,22 @@ _MOST_ROWS, _BATCH_TOKENS = 32, 4096
 _PROBES = [list(range(20, 24)), [20, 21, *range(30, 38)]]
 
 
-class _Steps:
-    """A transformers streamer. Its first call carries the prompts."""
+class _Pick(LogitsProcessor):
+    """Picks each row's token, tells of it, and makes it the likeliest. A row that has ended repeats its stop token."""
 
-    def __init__(self, on_step: OnStep) -> None:
+    def __init__(self, pickers: list[Picker], stop_ids: list[int], on_step: OnStep) -> None:
+        self._pickers = pickers
+        self._stop_ids = stop_ids
         self._on_step = on_step
-        self._begun = False
-
-    def put(self, tokens: torch.Tensor) -> None:
-        if self._begun:
-            self._on_step(tokens.tolist())
-        self._begun = True
-
-    def end(self) -> None: ...
-
-
-class _Draw(LogitsProcessor):
-    """Samples a token and makes it the likeliest. Unlike transformers' sampling, it leaves the global seed alone."""
-
-    def __init__(self, sampling: Sampling) -> None:
-        self._temperature, self._random = sampling.temperature, torch.Generator()
-        self._random.manual_seed(self._random.seed() if sampling.seed is None else sampling.seed)
-        self._limits = LogitsProcessorList(
-            [TopKLogitsWarper(sampling.top_k or 2**31), TopPLogitsWarper(sampling.top_p)]
-        )
+        self.ended: dict[int, Token] = {}
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        chances = self._limits(input_ids, scores.float() / self._temperature).softmax(-1)
-        drawn = torch.multinomial(chances.cpu(), 1, generator=self._random)
-        return torch.zeros_like(scores).scatter(-1, drawn.to(scores.device), 1)
+        rows = enumerate(zip(self._pickers, scores.float().cpu().numpy(), strict=True))
+        tokens = [self.ended.get(number) or pick(logits) for number, (pick, logits) in rows]
+        self.ended = {number: token for number, token in enumerate(tokens) if token.id in self._stop_ids}
+        self._on_step(tokens)
+        picked = torch.tensor([[token.id] for token in tokens], device=scores.device)
+        return torch.zeros_like(scores).scatter(-1, picked, 1)
 
 
 @torch.no_grad()
@@ -102,18 +88,17 @@ class TorchSession(BatchSession):
     def _decode(self, prompts: list[list[int]], steps: int, on_step: OnStep, sampling: Sampling) -> None:
         steps = max(1, min(steps, self.context_length - max(map(len, prompts))))
         stop_ids = [] if sampling.ignores_stop else self._tokenizer.stop_ids
-        pick: Any = LogitsProcessorList([_Draw(sampling)] if sampling.temperature else [])
+        pick = _Pick([Picker(sampling, self._grammars) for _ in prompts], stop_ids, on_step)
         if self._generates_as_trained:
             cache = None if sampling.ignores_stop else self._shared_cache(prompts)
-            self._generate(prompts, steps, _Steps(on_step), pick, cache, eos_token_id=stop_ids or None)
+            self._generate(prompts, steps, LogitsProcessorList([pick]), cache, eos_token_id=stop_ids or None)
             return
-        rows, going = [list(prompt) for prompt in prompts], set(range(len(prompts)))
+        rows = [list(prompt) for prompt in prompts]
         for _ in range(steps):
-            for number in going:
-                rows[number].append(int(pick(None, self._logits(rows[number])[None]).argmax()))
-            on_step([row[-1] for row in rows])
-            if not (going := {number for number in going if rows[number][-1] not in stop_ids}):
+            picked = pick(None, torch.stack([self._logits(row) for row in rows])).argmax(-1).tolist()
+            if len(pick.ended) == len(rows):
                 return
+            rows = [[*row, token] for row, token in zip(rows, picked, strict=True)]
 
     def _shared_cache(self, prompts: list[list[int]]) -> Any:
         """The keys and values of the tokens that these prompts share with each other, or a lone one with the last."""
@@ -148,16 +133,14 @@ class TorchSession(BatchSession):
 
     def _agrees(self, cache: Any) -> bool:
         try:
-            output = self._generate(_PROBES, 2, None, None, cache, output_logits=True, return_dict_in_generate=True)
+            output = self._generate(_PROBES, 2, None, cache, output_logits=True, return_dict_in_generate=True)
         except (IndexError, ValueError, TypeError):
             return False
         expected = self._logits(_PROBES[0] + output.sequences[0, -2:-1].tolist())
         error = (output.logits[-1][0].float() - expected).norm() / (expected - expected.mean()).norm()
         return bool(error < (1e-2 if self._model.dtype == torch.float32 else 0.25))
 
-    def _generate(
-        self, prompts: list[list[int]], steps: int, streamer: _Steps | None, pick: Any, cache: Any, **settings: Any
-    ) -> Any:
+    def _generate(self, prompts: list[list[int]], steps: int, pick: Any, cache: Any, **settings: Any) -> Any:
         """Padding goes between the tokens that `cache` holds and the rest of each prompt."""
         pad, width, held = self._tokenizer.stop_ids[0], max(map(len, prompts)), cache.get_seq_length() if cache else 0
         return self._model.generate(
@@ -167,7 +150,6 @@ class TorchSession(BatchSession):
             ),
             generation_config=GenerationConfig(do_sample=False, max_new_tokens=steps, pad_token_id=pad, **settings),
             logits_processor=pick,
-            streamer=streamer,
             **({"past_key_values": cache} if cache else {}),
         )
 

@@ -62,10 +62,11 @@ class Completion:
                 if delta := self._unsent(*parts):
                     emit(self._chunk(delta))
 
-        text, ending = chat.write(prompt.ids, self._limit, grow, job.sampling, job.stops, continues=not job.is_chat)
+        written = chat.write(prompt.ids, self._limit, grow, job.sampling, job.stops, continues=not job.is_chat)
+        text, ending = written.text, written.ending
         grow("")  # a reply may end before its first word
         if job.is_chat:
-            reply = chat.parse(text, ending, prompt)
+            reply = chat.parse(written, prompt)
             message = _message(reply)
             finish = reply.finish_reason
         else:

@@ -11,7 +11,7 @@ from tunelathe.data.values import as_text
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemMark
 from tunelathe.inference.prompts import Prompt, check_fits, refuse_huge
-from tunelathe.inference.session import Sampling
+from tunelathe.inference.sampling import Sampling
 from tunelathe.serve.bodies import ABOUT_THE_CACHE, MOST_PROMPTS, Json, validated
 from tunelathe.serve.errors import ApiError
 

@@ -31,7 +31,7 @@ def _schema_of(response_format, version):
     kind = response_format.get("type")
     if kind == "json_object":
         return {"type": "object"}
-    key = {"json": "schema", "json_schema": "json_schema"}.get(kind)
+    key = {"json": "schema", "json_schema": "json_schema", "ebnf": "ebnf"}.get(kind)
     require(response_format.get(key) is not None, f"no schema for the response format {kind}")
     schema = response_format[key]
     return schema.get("schema", schema) if kind == "json_schema" and version >= "1.3" else schema

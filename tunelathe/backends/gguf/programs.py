@@ -73,8 +73,7 @@ def server(folder: Path, context: Context, key: str, capacity: Capacity, tokens:
     It listens on a socket in a folder that is this user's alone, so neither another user nor a web page can reach it.
     """
     settings: dict[str, object] = {"N_PARALLEL": capacity.at_once or USUAL_SLOTS, "CTX_SIZE": tokens, "CACHE_RAM": 0}
-    if not capacity.is_cold:
-        settings["SPEC_TYPE"] = "ngram-simple"  # from the request's own text: other kinds learn across requests
+    settings["SPEC_TYPE"] = "none"  # it does not compute a drafted token's probability
     if capacity.served_as:
         # A slot whose prompt has to wait for the next batch would keep its last conversation in the shared context.
         settings |= {"KV_UNIFIED": 1, "BATCH": max(tokens, _USUAL_BATCH)}

@@ -1,6 +1,7 @@
 """Generation through `llama-server`. Only its own route, not the OpenAI-style one, answers with token ids."""
 
 import functools
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,14 @@ import numpy as np
 
 from tunelathe.backends.connection import Address
 from tunelathe.backends.server import ServerSession
-from tunelathe.errors import InputError
-from tunelathe.inference.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
+from tunelathe.data.constraint import Constraint
+from tunelathe.inference.evidence import token_evidence
+from tunelathe.inference.sampling import GREEDY, Sampling, Token
+from tunelathe.inference.session import Ending, NextTokens, OnText, OnToken, Reply
 from tunelathe.process import Program
 
 _LIKELIEST = 512
+_LEAST_LOGPROB = -104.0  # below it, float32 has only 0
 # The server parses even a plain completion as a chat message, and fails the request if that is not valid UTF-8.
 _PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 # The samplers that can pass over the likeliest token, turned off. A config.ini may have set other defaults.
@@ -29,7 +33,7 @@ _SAMPLING_OPTIONS = """
     adaptive_decay adaptive_target cache_prompt dry_allowed_length dry_base dry_multiplier dry_penalty_last_n
     dry_sequence_breakers dynatemp_exponent dynatemp_range frequency_penalty grammar ignore_eos json_schema
     logit_bias lora min_keep min_p mirostat mirostat_eta mirostat_tau n_cache_reuse n_discard n_indent n_keep
-    presence_penalty repeat_last_n repeat_penalty response_format samplers t_max_predict_ms top_n_sigma typical_p
+    presence_penalty repeat_last_n repeat_penalty samplers t_max_predict_ms top_n_sigma typical_p
     xtc_probability xtc_threshold
 """
 _ROUTE_OPTIONS = """
@@ -64,7 +68,14 @@ class LlamaSession(ServerSession):
             table[place, list(row)] = list(row.values())
         return NextTokens(np.nanargmax(table, -1).tolist(), table)
 
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+    def stream(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        on_text: OnText,
+        sampling: Sampling = GREEDY,
+        on_token: OnToken | None = None,
+    ) -> Ending:
         request = self._request(prompt, max_new_tokens, stream=True, **_sampling_fields(sampling))
         stopped_at = None
         for event in self._events("/completion", request):
@@ -72,6 +83,9 @@ class LlamaSession(ServerSession):
                 continue  # to the stream's end, which follows
             if stopped_at and not sampling.extra.get("ignore_eos"):  # at a stop token that the file has no room for
                 return Ending(stopped_at, stopped=True)
+            if on_token:
+                for token in _tokens_in(event, sampling.top_logprobs):
+                    on_token(token)
             if set(event["tokens"]) & set(self._stop_ids):
                 stopped_at = event["tokens_predicted"]
             else:
@@ -90,17 +104,22 @@ class LlamaSession(ServerSession):
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._call("/detokenize", {"tokens": list(ids)})["content"])
 
-    def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply:
-        answer = self._complete(prompt, max_new_tokens)  # streamed, it leaves out tokens that end inside a character
+    def _reply(self, prompt: list[int], max_new_tokens: int, constraint: Constraint | None) -> Reply:
+        # Streamed, it leaves out tokens that end inside a character.
+        answer = self._complete(prompt, max_new_tokens, **_sampling_fields(Sampling(constraint=constraint)))
         stopped = answer["stop_type"] == "eos"
-        return self._without_stop(answer["tokens"][:-1] if stopped else answer["tokens"], stopped=stopped)
+        reply = self._without_stop(answer["tokens"][:-1] if stopped else answer["tokens"], stopped=stopped)
+        told = _tokens_in(answer, 0)
+        end = next((at + 1 for at, token in enumerate(told) if token.id in self._stop_ids), None)
+        reply.evidence = token_evidence([token.logprob for token in told[:end]])
+        return reply
 
     def _likeliest(self, prompt: list[int]) -> dict[int, float]:
         # The server gives no probabilities with a token that ends inside a character. So it is made to pick a stop
         # token, which changes nothing in them: they are taken before any bias.
         answer = self._complete(prompt, 1, n_probs=_LIKELIEST, logit_bias=[[self._stop_ids[0], 1e6]])
         entries = answer["completion_probabilities"][0]["top_logprobs"]
-        return {entry["id"]: max(entry["logprob"], -104.0) for entry in entries}  # below that, float32 has only 0
+        return {entry["id"]: max(entry["logprob"], _LEAST_LOGPROB) for entry in entries}
 
     def _complete(self, prompt: list[int], max_new_tokens: int, **fields: Any) -> Any:
         return self._call("/completion", self._request(prompt, max_new_tokens, **fields))
@@ -111,19 +130,21 @@ class LlamaSession(ServerSession):
 
 
 def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
-    fields = dict(sampling.extra)
+    fields = {"n_probs": max(1, sampling.top_logprobs), **sampling.extra}
     if sampling.temperature:  # the server's own defaults would narrow the choice further than was asked
         asked = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": 0}
         fields = asked | {"seed": -1 if sampling.seed is None else sampling.seed} | fields
-    if wanted := fields.pop("response_format", None):
-        fields["json_schema"] = _schema_of(wanted)
+    if constraint := sampling.constraint:
+        schema = constraint.json_schema
+        fields |= {"json_schema": json.loads(schema)} if schema else {"grammar": constraint.grammar}
     return fields
 
 
-def _schema_of(wanted: Any) -> Mapping[str, Any]:
-    match wanted:
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
-            return schema
-        case {"type": "json_object" | "json_schema"}:
-            return {"type": "object"}
-    raise InputError("The type of response_format must be text, json_object or json_schema.")
+def _tokens_in(answer: Mapping[str, Any], likeliest: int) -> list[Token]:
+    """Those whose probabilities the server tells, which it does not of one that ends inside a character."""
+
+    def told(entry: Mapping[str, Any]) -> tuple[int, float]:
+        return entry["id"], max(entry["logprob"], _LEAST_LOGPROB)
+
+    entries = answer.get("completion_probabilities") or ()
+    return [Token(*told(entry), tuple(map(told, entry["top_logprobs"][:likeliest]))) for entry in entries]

@@ -4,7 +4,6 @@ Every reply is written alone, from the shared prefix and with drafts, so a score
 """
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,12 @@ import onnxruntime_genai as genai
 
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafter, Drafts
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
+from tunelathe.data.constraint import Constraint
 from tunelathe.errors import InputError
 from tunelathe.files import read_json
 from tunelathe.hardware import compute_threads
-from tunelathe.inference.session import BatchSession, NextTokens, OnStep, Reply, Sampling
+from tunelathe.inference.sampling import Picker, Sampling
+from tunelathe.inference.session import BatchSession, NextTokens, OnStep, Reply
 from tunelathe.models.tokenizer import ChatTokenizer
 
 TRIMMED_GRAPH, FIRST_READ, LAST_LOGITS = "trimmed.onnx", "first_read", "last_logits"
@@ -58,8 +59,10 @@ class OnnxSession(BatchSession):
         self._prefix: list[int] = read_json(folder / PREFIX_FILE)["ids"] if (folder / PREFIX_FILE).exists() else []
         self._prefixed: _Cache | None = None
 
-    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
-        return [BatchSession.generate(self, [prompt], max_new_tokens)[0] for prompt in prompts]
+    def generate(
+        self, prompts: list[list[int]], max_new_tokens: int, constraint: Constraint | None = None
+    ) -> list[Reply]:
+        return [BatchSession.generate(self, [prompt], max_new_tokens, constraint)[0] for prompt in prompts]
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         self._check_fits(len(tokens := prompt + answer[:-1]))
@@ -79,7 +82,7 @@ class OnnxSession(BatchSession):
         tokens = list(prompt)
         end = min(len(prompt) + steps, self.context_length)
         stop_ids = [] if sampling.ignores_stop else self._tokenizer.stop_ids
-        pick = _picker(sampling)
+        pick = Picker(sampling, self._grammars)
         cache, kept = self._from_prefix(tokens)
         may_draft = not (sampling.temperature or sampling.ignores_stop)  # drafts would flatter a timing
         drafter = Drafter(self._drafts, tokens) if self._drafts and may_draft else None
@@ -90,8 +93,9 @@ class OnnxSession(BatchSession):
             draft = drafter.draft(spare) if drafter else []
             rows = cache.logits(kept, tokens[kept:] + draft, len(draft) + 1)
             for logits, drafted in zip(rows, [*draft, None], strict=True):
-                tokens.append(token := pick(logits))
-                on_step([token])
+                picked = pick(logits)
+                tokens.append(token := picked.id)
+                on_step([picked])
                 if token in stop_ids:
                     return
                 if drafter:
@@ -126,15 +130,3 @@ def load_runtime(folder: Path, **decoder: Any) -> Any:
     config, threads = genai.Config(str(folder)), {"intra_op_num_threads": compute_threads()}
     config.overlay(json.dumps({"model": {"decoder": {"session_options": threads, **decoder}}}))
     return genai.Model(config)
-
-
-def _picker(sampling: Sampling) -> Callable[[Any], int]:
-    random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
-
-    def draw(logits: Any) -> int:
-        order = np.argsort(-logits)[: sampling.top_k or None]
-        totals = np.exp((logits[order] - logits.max()).astype(np.float64) / sampling.temperature).cumsum()
-        nucleus = totals[np.searchsorted(totals, sampling.top_p * totals[-1])]
-        return int(order[np.searchsorted(totals, random.random() * nucleus)])
-
-    return draw if sampling.temperature else lambda logits: int(logits.argmax())

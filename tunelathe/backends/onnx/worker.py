@@ -14,9 +14,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from tunelathe.data.constraint import Constraint
 from tunelathe.errors import InputError, TunelatheError, describe
 from tunelathe.hardware import compute_threads
-from tunelathe.inference.session import BatchSession, NextTokens, OnStep, Reply, Sampling
+from tunelathe.inference.sampling import Sampling, Token
+from tunelathe.inference.session import BatchSession, NextTokens, OnStep, Reply
 from tunelathe.inference.watchdog import Watchdog
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.process import Program
@@ -41,8 +43,10 @@ class WorkerSession(BatchSession):
     def is_alive(self) -> bool:
         return self._program.running
 
-    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[Reply]:
-        return list(self._call("generate", prompts=prompts, max_new_tokens=max_new_tokens))
+    def generate(
+        self, prompts: list[list[int]], max_new_tokens: int, constraint: Constraint | None = None
+    ) -> list[Reply]:
+        return list(self._call("generate", prompts=prompts, max_new_tokens=max_new_tokens, constraint=constraint))
 
     def next_tokens(self, prompt: list[int], answer: list[int]) -> NextTokens:
         found: NextTokens = self._call("next_tokens", prompt=prompt, answer=answer)
@@ -95,7 +99,7 @@ def worker_session(folder: Path, log: Callable[[str], None], workers: int | None
 def _work(folder: Path, connection: Connection) -> None:
     from tunelathe.backends.onnx.session import OnnxSession
 
-    def on_step(tokens: list[int]) -> None:
+    def on_step(tokens: list[Token]) -> None:
         connection.send(("step", tokens))
         if connection.poll():
             raise _Cancelled

@@ -1,11 +1,13 @@
 """The options of a request that `trtllm-serve` accepts, and then ignores, misreads or fails on."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from tunelathe.backends.tensorrt_llm.rules import generation
-from tunelathe.inference.session import Sampling
+from tunelathe.data.constraint import Constraint
+from tunelathe.inference.sampling import Sampling
 
 _NEW_TO_PYTORCH = ("frequency_penalty", "min_p", "presence_penalty", "repetition_penalty")
 """With the seed, what the PyTorch runtime's sampler gained late in 1.3's release candidates."""
@@ -24,6 +26,15 @@ def refusals(sampling: Sampling, runtime: str | None, version: str) -> dict[str,
         why = f"The PyTorch runtime of TensorRT-LLM {version} would ignore it, unlike 1.3.0 or `runtime: engine`."
         found |= dict.fromkeys(ignored, why)
     return found
+
+
+def format_of(constraint: Constraint | None) -> dict[str, Any]:
+    """A constraint as a request's option. 1.2 would take OpenAI's wrapper around a schema for the schema."""
+    if constraint is None:
+        return {}
+    if constraint.json_schema:
+        return {"response_format": {"type": "json", "schema": json.loads(constraint.json_schema)}}
+    return {"response_format": {"type": "ebnf", "ebnf": constraint.grammar}}
 
 
 def respelt(options: Mapping[str, Any]) -> dict[str, Any]:

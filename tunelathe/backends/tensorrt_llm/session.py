@@ -5,17 +5,20 @@ from typing import Any
 
 from tunelathe.backends.server import ServerSession
 from tunelathe.backends.tensorrt_llm import request_options
+from tunelathe.data.constraint import Constraint
 from tunelathe.errors import InputError
-from tunelathe.inference.session import GREEDY, Ending, NextTokens, OnText, Reply, Sampling
+from tunelathe.inference.sampling import GREEDY, Sampling
+from tunelathe.inference.session import Ending, NextTokens, OnText, OnToken, Reply
 from tunelathe.process import Program
 from tunelathe.recipe.engines import TensorRtLlm
 
-_SAMPLING_OPTIONS = "frequency_penalty min_p min_tokens presence_penalty repetition_penalty response_format"
+_SAMPLING_OPTIONS = "frequency_penalty min_p min_tokens presence_penalty repetition_penalty"
 
 
 class TensorRtSession(ServerSession):
     timing_fields = {"detokenize": False}
     takes_named_call = True
+    has_probabilities = False
     sampling_options = frozenset(_SAMPLING_OPTIONS.split())
     respelt = staticmethod(request_options.respelt)
 
@@ -47,12 +50,19 @@ class TensorRtSession(ServerSession):
         ids: list[list[int]] = self._encode(texts)
         return ids
 
-    def stream(self, prompt: list[int], max_new_tokens: int, on_text: OnText, sampling: Sampling = GREEDY) -> Ending:
+    def stream(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        on_text: OnText,
+        sampling: Sampling = GREEDY,
+        on_token: OnToken | None = None,
+    ) -> Ending:
         # Special tokens mark a reply's parts.
         fields: dict[str, Any] = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         if sampling.temperature:
             fields |= {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
-        fields |= self.respelt(sampling.extra)
+        fields |= {**sampling.extra} | request_options.format_of(sampling.constraint)
         tokens, ending = 0, None
         for chunk in self._chunks(prompt, max_new_tokens, stop_token_ids=self._stop_ids, **fields):
             tokens = (chunk.get("usage") or {}).get("completion_tokens") or tokens + len(chunk["choices"])
@@ -61,8 +71,9 @@ class TensorRtSession(ServerSession):
                 ending = choice.get("finish_reason") or ending
         return Ending(tokens, ending == "stop")
 
-    def _reply(self, prompt: list[int], max_new_tokens: int) -> Reply:
-        tokens, ending = self._tokens(prompt, max_new_tokens, stop_token_ids=self._stop_ids)
+    def _reply(self, prompt: list[int], max_new_tokens: int, constraint: Constraint | None) -> Reply:
+        fields = request_options.format_of(constraint)
+        tokens, ending = self._tokens(prompt, max_new_tokens, stop_token_ids=self._stop_ids, **fields)
         return self._without_stop(tokens, stopped=ending == "stop")
 
     def _tokens(self, prompt: list[int], max_tokens: int, **fields: Any) -> tuple[list[int], str | None]:
