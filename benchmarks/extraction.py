@@ -9,6 +9,7 @@ import tunelathe
 from benchmarks.measuring import DATA
 from tests.support.needs import ROOT
 
+RECIPE = ROOT / "examples" / "extraction" / "recipe.yaml"
 OVERRIDES = {
     "name": "slots",
     "data.train": str(DATA / "snips" / "slots_train.jsonl"),
@@ -20,7 +21,7 @@ OVERRIDES = {
 }
 
 if __name__ == "__main__":
-    result = tunelathe.run(ROOT / "examples" / "extraction" / "recipe.yaml", overrides=OVERRIDES)
+    result = tunelathe.run(RECIPE, overrides=OVERRIDES)
     print(
         f"Run {result['run']}:", ", ".join(f"{name} {score:.1%}" for name, score in result["tuned"]["quality"].items())
     )

@@ -65,7 +65,8 @@ class Engine:
 
         The version's own system prompt, tools, template arguments and cap on a reply apply unless others are given.
         The reply is a string that also has `reasoning`, `content` (its text without calls), `tool_calls`, `raw`,
-        `finish_reason` (`length` if it was cut off), `system_prompt` and `truncated`, as a reply from `serve` has.
+        `finish_reason` (`length` if it was cut off), `system_prompt`, `truncated`, `confidence` and `deferred`, as a
+        reply from `serve` has.
         """
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         return self._chat.reply_to(turns, tools, chat_template_kwargs, max_new_tokens)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tunelathe.backends.build import model_folder
 from tunelathe.backends.protocol import backend_of
+from tunelathe.data.constraint import read_constraint
 from tunelathe.data.defaults import Defaults
 from tunelathe.data.label_tokenizer import LabelTokenizer, open_tokenizer
 from tunelathe.errors import InputError
@@ -81,4 +82,6 @@ def open_chat_model(work: Asking, inputs: Inputs, context: Context, tokens: int)
         opening = open_chat(work.engine, model_folder(work, inputs, context), inputs["tokenizer"], context, capacity)
     with opening as chat_model:
         chat_model.defaults = Defaults.model_validate(work.defaults or {})
+        if isinstance(chat_model, LocalChatModel) and "constraint" in inputs:
+            chat_model.constraint = read_constraint(inputs["constraint"])
         yield TeacherChatModel(chat_model, work.teaching, context.answers) if work.teaching else chat_model

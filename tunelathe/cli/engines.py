@@ -48,7 +48,7 @@ def chat(
     messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     switches = None if think is None else dict.fromkeys(THINKING_SWITCHES, think)
     history = list(messages)  # calls go back to the model only as the text that it wrote
-    finish_reasons = []
+    replies = []
     with loaded(opened, resolved, load_site(site)) as model:
         for question in prompts or _typed_questions(resolved.reference):
             asked = {"role": "user", "content": question}
@@ -56,6 +56,9 @@ def chat(
             reply = model.reply_to([*history, asked], None, switches, max_new_tokens, printer)
             if not as_json:
                 print()
+            if reply.confidence is not None and not as_json:
+                sureness = f"Confidence {reply.confidence:.0%}{', so it is deferred' if reply.deferred else ''}."
+                console(stderr=True).print(sureness, style="dim", highlight=False)
             if reply.finish_reason == "length":
                 print_warning("The reply was cut off at its limit of tokens. --max-new-tokens sets another.")
             if reply.truncated:
@@ -67,9 +70,11 @@ def chat(
             history += [asked, answer]
             calls = {"tool_calls": reply.tool_calls} if reply.tool_calls else {}
             messages += [asked, answer | calls]
-            finish_reasons.append(reply.finish_reason)
+            replies.append(reply)
     if as_json:
-        print_json({"reference": resolved.reference, "messages": messages, "finish_reasons": finish_reasons})
+        keys = {"finish_reasons": "finish_reason", "confidences": "confidence", "deferred": "deferred"}
+        facts = {key: [getattr(reply, name) for reply in replies] for key, name in keys.items()}
+        print_json({"reference": resolved.reference, "messages": messages} | facts)
 
 
 def serve(

@@ -10,7 +10,15 @@ from rich.text import Text
 from tunelathe.cli.output import console, plain, print_hint, print_json, print_notices
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.result import RunResult
-from tunelathe.report.table import baseline_note, candidate_rows, finding_mark, result_rows, verdict, weak_spots
+from tunelathe.report.table import (
+    baseline_note,
+    candidate_rows,
+    deferral_note,
+    finding_mark,
+    result_rows,
+    verdict,
+    weak_spots,
+)
 from tunelathe.runs.export import located_result
 from tunelathe.store.store import Store
 from tunelathe.work.step import MERGE
@@ -47,6 +55,8 @@ def print_result(result: RunResult) -> None:
     shipped = result.shipped() or result.tuned
     if lines := weak_spots(shipped):
         out.print(plain(" ".join(lines)), end="\n\n", soft_wrap=True)
+    if note := deferral_note(shipped):
+        out.print(plain(note), end="\n\n", soft_wrap=True)
     if gate := result.gate:
         out.print(plain(verdict(result), _VERDICT_STYLES[gate.outcome]), soft_wrap=True)
         for rule in gate.rules:

@@ -7,16 +7,20 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tunelathe.data.constraint import Constraint, literal
-from tunelathe.data.trained_answers import LONGEST_LABEL, MOST_LABELS
+from tunelathe.data.trained_answers import LONGEST_LABEL, MOST_LABELS, stored_answers
+from tunelathe.models.template import THINK_END
+from tunelathe.models.tokenizer import ChatTokenizer
 
 FEWEST_ANSWERS = 20
 _RARE = 0.01
 """The share of answers that may be strays, and of values that may come only once, in a set that is still closed."""
 _MOSTLY = 0.8
 _MOST_STRAYS = 100
+_COMPARED_QUESTIONS = 2000
 _MOST_KEYS = 200
 _DEEPEST = 8
 _ANY_JSON = r"""
@@ -197,6 +201,19 @@ class ConstraintFinder:
         root = self._json.rule(rules)
         summary = f"JSON of the trained shape (keys: {rules.keys:,}; closed sets of values: {rules.closed_sets:,})"
         return _constraint(root, "".join(itertools.chain(rules, _ANY_JSON)), summary)
+
+
+def find_constraint(rows: Path, tokenizer: ChatTokenizer) -> Constraint | None:
+    """That of a folder of tokenized rows, whose answers are read as the model will write them."""
+    finder = ConstraintFinder()
+    for number, (prompt, answer) in enumerate(stored_answers(rows)):
+        ids = list(itertools.takewhile(lambda token: token not in tokenizer.stop_ids, answer))
+        text = tokenizer.decode(ids)
+        is_plain = len(ids) < len(answer) and tokenizer.control_tokens.keys().isdisjoint(ids) and THINK_END not in text
+        finder.add(text if is_plain else None, tokenizer.decode(prompt) if number < _COMPARED_QUESTIONS else None)
+        if finder.is_ruled_out:
+            return None
+    return finder.constraint
 
 
 def _constraint(body: str, rules: str, summary: str) -> Constraint:

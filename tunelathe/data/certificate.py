@@ -8,6 +8,8 @@ from pydantic import BaseModel
 Evidence = Sequence[float]
 """Three numbers that speak for a reply. The first is its own log-odds, and each is higher for a surer reply."""
 
+CERTIFICATE_FILE = "certificate.json"
+"""Beside a trained classifier."""
 OWN_ODDS = (1.0, 0.0, 0.0)
 
 

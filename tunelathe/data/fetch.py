@@ -24,7 +24,7 @@ from tunelathe.files import file_sha256, files_under, partial_beside, read_json,
 from tunelathe.models.hub import pin_commit
 from tunelathe.privacy import handling_rows
 from tunelathe.progress import OnProgress, Progress
-from tunelathe.recipe.data import Data, Source
+from tunelathe.recipe.data import Data, Source, SplitName
 from tunelathe.site.access import Access
 from tunelathe.store.sources import fetch_file, pin_files, pin_growing
 from tunelathe.work.base import Context, Inputs, PinnedFile, PinnedFiles, Result
@@ -40,9 +40,23 @@ def pin_data(data: Data, access: Access, notices: list[str], progress: OnProgres
 
     URLs are downloaded and Python files run here, since nothing else tells whether their rows have changed.
     """
+    return _pin_splits(data, ("train", "eval"), access, notices, progress)
+
+
+def with_other_eval(pinned: FetchData, data: Data, access: Access, notices: list[str]) -> FetchData:
+    """Pin only the eval sources of `data`, whose training sources are pinned already."""
+    own = _pin_splits(data, ("eval",), access, notices, lambda *_: None)
+    files = {name: file for name, file in pinned.files.items() if name.startswith("train/")}
+    sources = {name: source for name, source in pinned.sources.items() if name.startswith("train/")}
+    return FetchData(files=files | own.files, sources=sources | own.sources)
+
+
+def _pin_splits(
+    data: Data, splits: tuple[SplitName, ...], access: Access, notices: list[str], progress: OnProgress
+) -> FetchData:
     files: PinnedFiles = {}
     sources = {}
-    for split in ("train", "eval"):
+    for split in splits:
         for number, source in enumerate(data.sources(split)):
             sources[f"{split}/{number}"], pinned = _pin_source(source, access, notices, progress)
             files |= {f"{split}/{number}/{name}": file for name, file in pinned.items()}

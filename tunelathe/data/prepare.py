@@ -1,12 +1,7 @@
 """Draws, tokenizes and counts the stored rows as a stream, for the tokenize step, `plan` and `tunelathe data` alike."""
 
-import heapq
-from array import array
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from tunelathe.data.answer_kinds import AnswerKindFinder
 from tunelathe.data.example import Example, Rejection, RowError
@@ -16,16 +11,11 @@ from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.data.mix import draw_rows, training_order
 from tunelathe.data.origins import origin_of
 from tunelathe.data.report import Report
-from tunelathe.data.seen import opening_key
 from tunelathe.data.sequences import Sequencer, Tokens
 from tunelathe.data.stored_rows import StoredRows, StoredSource
 from tunelathe.data.tokens import Case
-from tunelathe.errors import InputError
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.data import Data
-
-_VALIDATION_SHARE = 0.1
-_MOST_VALIDATION_ROWS = 500
 
 
 class Prepared(NamedTuple):
@@ -167,47 +157,3 @@ def _case(row: Prepared, tokenizer: ChatTokenizer) -> Case | None:
         return None
     reference = tokenizer.decode([token for token in answer if token not in tokenizer.stop_ids])
     return Case(row.source.number, tokenizer.decode(prompt), prompt, answer, reference)
-
-
-class ValidationSplit:
-    """Splits validation rows off the training rows, for a search or a training to choose by.
-
-    It takes the prompts with the highest hashes, as the holdout takes the lowest, so that equal ones stay together.
-    """
-
-    def __init__(self) -> None:
-        self._judged: set[int] = set()
-        self._openings = array("q")
-        self._highest: list[tuple[int, int, Prepared]] = []
-
-    def add(self, row: Prepared) -> None:
-        """Eval sources must come first: a prompt that the gate judges is never chosen by."""
-        prompt = row.example.prompt_hash
-        if row.is_held_out:
-            self._judged.add(prompt)
-            return
-        self._openings.append(opening_key(row.example))
-        if prompt not in self._judged:
-            push = heapq.heappush if len(self._highest) < _MOST_VALIDATION_ROWS else heapq.heappushpop
-            push(self._highest, (prompt, -len(self._openings), row))
-
-    def split(self, order: np.ndarray | None, *, only_lone: bool = False) -> tuple[list[Prepared], np.ndarray]:
-        """The validation rows, and the order of the training rows without their prompts, in any case or spacing.
-
-        With `only_lone` it takes no prompt that comes twice, so that no row is lost to both. It may then take none.
-        """
-        candidates = self._highest
-        if only_lone:
-            counts = Counter(self._openings)
-            candidates = [each for each in candidates if counts[opening_key(each[-1].example)] == 1]
-        highest = heapq.nlargest(max(1, round(_VALIDATION_SHARE * len(self._openings))), candidates)
-        taken = [row for *_, row in highest]
-        is_trained = ~np.isin(self._openings, [opening_key(row.example) for row in taken])
-        order = np.flatnonzero(is_trained) if order is None else order[is_trained[order]]
-        if not ((taken or only_lone) and len(order)):
-            raise InputError(
-                "A search, train.keep_best and train.early_stopping take training rows with at least two different "
-                "prompts that are not held out, to train on some and choose by the others. Add rows, or remove those "
-                "settings."
-            )
-        return taken, order

@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from tunelathe.data.answer_kinds import answer_problems
+from tunelathe.data.answer_shape import find_constraint
+from tunelathe.data.certificate import Certificate
+from tunelathe.data.constraint import CONSTRAINT_FILE
 from tunelathe.data.defaults import DEFAULTS_FILE
 from tunelathe.data.label_tokenizer import base_tokenizer
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.origins import ORIGINS
 from tunelathe.data.predictions import COLUMNS, write_rows
-from tunelathe.data.prepare import Preparation, Prepared, ScoredRows, ValidationSplit
+from tunelathe.data.prepare import Preparation, Prepared, ScoredRows
+from tunelathe.data.side_rows import SideRows
 from tunelathe.data.stored_rows import StoredRows
 from tunelathe.data.tokens import SEQUENCES, Sequence, SequenceWriter, TokenizedExamples, write_cases, write_sequences
 from tunelathe.data.trained_answers import LABELS_FILE, reply_cap
@@ -26,8 +30,8 @@ from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Tokenize
 
-_OUTPUTS = ("train", "eval", "columns", "origins", "labels", "report", "tokenizer", "defaults")
-_FIGURES = ("train_rows", "eval_rows", "validation_rows", "rejected_rows", "model_labelled")
+_OUTPUTS = ("train", "eval", "columns", "origins", "labels", "report", "tokenizer", "defaults", "constraint")
+_FIGURES = ("train_rows", "eval_rows", "validation_rows", "calibration_rows", "rejected_rows", "model_labelled")
 
 
 def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
@@ -39,23 +43,26 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     report = rows.report
     block = work.data.max_length if work.objective == "pt" else None
     held_out = ScoredRows(None if block else tokenizer)
-    validation = ValidationSplit()
+    side_rows = SideRows(work.calibration_rows)
     with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as scored:
         for done, row in enumerate(rows, 1):
             (scored if row.is_held_out else train).add(row.tokens.sequences)
             if row.is_held_out:
                 held_out.add(row)
             if work.validation:
-                validation.add(row)
+                side_rows.add(row)
             if done % 1000 == 0:
                 context.progress(Progress(done=done, unit="row"))
     _finish_scored(held_out, outputs["eval"], outputs["columns"], block)
 
     counts = {}
     if work.validation and not report.problems():
-        taken, report.order = validation.split(report.order, only_lone=work.objective == "classify")
-        outputs |= _write_validation(taken, tokenizer, block, context)
-        counts["validation_rows"] = len(taken)
+        taken = {"calibration": side_rows.take_calibration()} if work.calibration_rows else {}
+        taken["validation"] = side_rows.take_validation(only_lone=work.objective == "classify")
+        report.order = side_rows.order_without_them(report.order)
+        for job, own in taken.items():
+            outputs |= _write_side_rows(job, own, tokenizer, block, context)
+            counts[f"{job}_rows"] = len(own)
     document: dict[str, Any] = report.as_json() | counts
     config = read_json(inputs["tokenizer"] / CONFIG)
     problems = report.problems()
@@ -73,25 +80,31 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     write_json(outputs["report"] / "report.json", document)
     write_json(outputs["labels"] / LABELS_FILE, report.trained_labels)
     write_json(outputs["defaults"] / DEFAULTS_FILE, document["defaults"])
+    constraint = find_constraint(outputs["train"], tokenizer) if work.objective == "sft" else None
+    write_json(outputs["constraint"] / CONSTRAINT_FILE, constraint.model_dump() if constraint else {})
     context.notices += document["notices"]
     metrics = {name: document[name] for name in _FIGURES if name in document}
     cap = reply_cap(min(report.longest_answer, work.data.max_length))
     metrics["defaults"] = document["defaults"] | {"max_new_tokens": cap}
+    # Free text can be right in many words, so the probability of one wording would say little.
+    if constraint or report.trained_labels or report.answers == "json":
+        metrics["defaults"]["certificate"] = Certificate().model_dump()
+    metrics |= {"constraint": constraint.summary} if constraint else {}
     metrics |= {"eval_rows_left_out": report.eval_rows_left_out, "stop_tokens": tokenizer.stops}
     return Result(outputs, metrics | {"tokens": train.tokens, "trained_tokens": train.trained_tokens})
 
 
-def _write_validation(
-    rows: list[Prepared], tokenizer: ChatTokenizer, block: int | None, context: Context
+def _write_side_rows(
+    job: str, rows: list[Prepared], tokenizer: ChatTokenizer, block: int | None, context: Context
 ) -> dict[str, Path]:
-    outputs = {name: context.folder(name) for name in ("validation", "validation_columns")}
+    folder, columns = context.folder(job), context.folder(f"{job}_columns")
     scored = ScoredRows(None if block else tokenizer)
-    with write_sequences(outputs["validation"]) as writer:
+    with write_sequences(folder) as writer:
         for row in rows:
             writer.add(row.tokens.sequences)
             scored.add(row)
-    _finish_scored(scored, outputs["validation"], outputs["validation_columns"], block)
-    return outputs
+    _finish_scored(scored, folder, columns, block)
+    return {job: folder, f"{job}_columns": columns}
 
 
 def _finish_scored(rows: ScoredRows, folder: Path, columns_folder: Path, block: int | None) -> None:

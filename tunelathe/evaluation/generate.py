@@ -39,7 +39,8 @@ def generate_replies(work: Generate, inputs: Inputs, context: Context) -> Result
     rows = []
     for case, answered in zip(cases, replies, strict=True):
         made, answer = answers_of(case, answered.reply, chat_model.parser)
-        rows.append(reply_row(case, answered.reply, made, answer, stopped=answered.stopped))
+        row = reply_row(case, answered.reply, made, answer, stopped=answered.stopped)
+        rows.append(row | ({"evidence": answered.evidence} if answered.evidence else {}))
     return Result({"replies": write_rows(folder, REPLIES, rows)})
 
 

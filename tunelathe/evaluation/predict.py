@@ -80,6 +80,7 @@ def _row(answered: ChatAnswer) -> dict[str, Any]:
     if answered.refusal:
         return {"reply": None, "refusal": answered.refusal}
     row: dict[str, Any] = {"reply": str(answered.reply)} | ({} if answered.stopped else {"is_cut": True})
+    row |= {"evidence": answered.evidence} if answered.evidence else {}
     row |= {"is_truncated": True} if answered.is_truncated else {}
     return row | ({"tool_calls": answered.reply.calls} if answered.reply.calls else {})
 

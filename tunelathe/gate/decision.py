@@ -30,6 +30,7 @@ def steps_read(evidence: Evidence) -> list[StepId]:
     subjects = [result.subject_of(candidate.result) for candidate in evidence.candidates]
     steps = [StepId(subject, result.kind.judged_role) for subject in dict.fromkeys([TUNED, *subjects])]
     steps += [StepId(subject, "speed") for subject in subjects if subject != TUNED]
+    steps += [StepId(subject, "certify") for subject in subjects]
     steps += [BASELINE, StepId(BASE, result.kind.judged_role), StepId(TEACHER, result.kind.judged_role)]
     versions = filter(None, [*evidence.incumbents, evidence.reference])
     return list(dict.fromkeys(steps + [version.step.id for version in versions if version.step]))

@@ -152,6 +152,7 @@ class Evidence:
             Subject("version", str(version.number)),
             {"eval": EVAL_ROWS},
             retokenize=version.folders["tokenizer"] != run.record.digest(TOKENIZER),
+            constraint=version.folders.get("constraint"),
         )
         tokenizer = {"tokenizer": version.folders["tokenizer"]}
         models = []

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from tunelathe.gate.comparison import ROUNDING
 from tunelathe.intervals import mean_interval
 from tunelathe.metrics.prediction import Prediction
-from tunelathe.pipeline.figures import LoadFigures
+from tunelathe.pipeline.figures import Deferral, LoadFigures
 from tunelathe.pipeline.verdict import Finding, FindingFigures
 from tunelathe.recipe.gate import Gate
 
 _MOST_ENDLESS = 0.05
+_FALSE_ALARMS = 0.01
 
 
 def limits(
@@ -34,6 +35,26 @@ def limits(
     if score is None and gate.at_least is None:
         text = f"No held-out row has a {metric} score. Add held-out rows, or choose another gate.metric."
         findings.append(Finding(rule="metric", passed=False, text=text))
+    return findings
+
+
+def deferral_findings(gate: Gate, deferral: Deferral | None) -> list[Finding]:
+    """The floor on coverage, and a budget that the held-out rows show to be broken."""
+    findings = []
+    if gate.min_coverage is not None:
+        coverage = deferral.coverage if deferral else None
+        findings.append(_limit("min_coverage", "The share that is answered", coverage, "{:.1%}", gate.min_coverage))
+    if deferral and deferral.error:
+        from scipy.stats import binom
+
+        errors = round(deferral.error * deferral.rows)
+        if binom.sf(errors - 1, deferral.rows, deferral.max_error) < _FALSE_ALARMS:
+            text = (
+                f"It answers {errors:,} of the {deferral.rows:,} held-out rows wrongly, which breaks defer.max_error "
+                "by more than chance. The calibration rows are unlike them: draw defer.data from the same traffic."
+            )
+            figures = FindingFigures(value=deferral.error, limit=deferral.max_error, rows=deferral.rows)
+            findings.append(Finding(rule="error_budget", passed=False, text=text, figures=figures))
     return findings
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from tunelathe.gate import lost_labels, usefulness
 from tunelathe.gate.comparison import Comparison
 from tunelathe.gate.evidence import Candidate, Evidence, Incumbent, Scored
-from tunelathe.gate.limits import endless_finding, limits, running_on
+from tunelathe.gate.limits import deferral_findings, endless_finding, limits, running_on
 from tunelathe.gate.regression import regression_findings
 from tunelathe.metrics.prediction import distinct_pairs
 from tunelathe.pipeline.learning import divergence
@@ -31,6 +31,11 @@ def within_limits(candidate: Candidate, evidence: Evidence) -> Iterable[Finding]
     gate, metric = evidence.gate, evidence.metric
     load = next((each for each in candidate.result.speed if gate.concurrency in (None, each.concurrency)), None)
     return limits(gate, metric, candidate.result.score(metric), evidence.result.tuned.score(metric), load)
+
+
+def defers_within_limits(candidate: Candidate, evidence: Evidence) -> Iterable[Finding]:
+    """The candidate answers enough of the held-out rows, and keeps its error budget on them."""
+    return deferral_findings(evidence.gate, candidate.result.defer)
 
 
 def no_regression(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
@@ -239,6 +244,7 @@ def _what_next(incumbent: Incumbent, evidence: Evidence, *, can_compare: bool) -
 
 CANDIDATE_RULES: list[GateRule] = [
     within_limits,
+    defers_within_limits,
     no_regression,
     no_slow_decline,
     beats_the_obvious,

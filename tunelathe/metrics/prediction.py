@@ -5,7 +5,10 @@ from collections.abc import Container, Sequence
 from pydantic import BaseModel
 
 from tunelathe.data.call_syntax import Call
+from tunelathe.data.certificate import Evidence
 from tunelathe.metrics.labels import MACRO_F1, LabelSets, macro_f1_by_row, tag_set
+
+_FULL_MARKS = 1 - 1e-9
 
 
 class Compared(BaseModel):
@@ -31,9 +34,15 @@ class Prediction(BaseModel):
     """Whether the answers are tags. The lists in `compared` are then in their one spelling."""
     wrong_fields: list[str] = []
     stopped: bool = True
+    evidence: Evidence | None = None
     file: str | None = None
     line: int | None = None
     id: str | int | None = None
+
+    def is_wrong(self, metric: str) -> bool:
+        """Whether the metric counts it, and gives it less than full marks."""
+        score = self.scores.get(metric)
+        return score is not None and score < _FULL_MARKS
 
     @property
     def label_pair(self) -> tuple[str, str]:

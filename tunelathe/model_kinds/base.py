@@ -39,12 +39,17 @@ class ModelToScore:
     """The folders of a version in the registry."""
     retokenize: bool = False
     """Whether the rows were tokenized for another tokenizer than its own."""
+    constraint: Output | str | None = None
+    """What its replies keep to, as a step's output or as a digest."""
 
     def step(self, role: Role, work: Work) -> Step:
         """A version's steps are optional, since it may no longer load."""
         variant = ("engine" if self.engine else "weights") if self.given else ""
         step_id = StepId(self.subject, role, variant)
-        return Step(step_id, work, self.reads, self.place, given=self.given, optional=bool(self.given))
+        constraint = self.constraint if role == "replies" else None
+        reads = self.reads | ({"constraint": constraint} if isinstance(constraint, Output) else {})
+        given = self.given | ({"constraint": constraint} if isinstance(constraint, str) else {})
+        return Step(step_id, work, reads, self.place, given=given, optional=bool(self.given))
 
 
 class ModelKind(ABC):

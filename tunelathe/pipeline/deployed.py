@@ -144,7 +144,7 @@ def _callers_recipe(recipe: str, deployed: Deployed, access: Access) -> dict[str
 
 
 def _sources(recipe: Recipe) -> list[str]:
-    sources = [recipe.model.source, *(source.source for source in recipe.data.train + recipe.data.eval)]
+    sources = [recipe.model.source, *(source.source for source in recipe.data_sources)]
     sources += [each["source"] for each in _searched_models(recipe.search)]
     for asked in filter(None, [recipe.benchmark.judge, *(each.teacher for each in recipe.data.teachers.values())]):
         sources.append(asked.model or f"endpoint://{asked.endpoint}")
@@ -192,7 +192,7 @@ def _learns_from(recipe: Recipe) -> list[str]:
 
 
 def _in_place(recipe: Recipe) -> dict[str, Any]:
-    for source in recipe.data.train + recipe.data.eval:
+    for source in recipe.data_sources:
         files_of(source)  # a wrong path fails now, and not at the first tick
     return recipe.model_dump(mode="json", exclude_unset=True)
 
@@ -216,6 +216,9 @@ def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
                 values["data"][split][number]["teacher"]["model"] = teacher
             if files := files_of(source):
                 values["data"][split][number]["source"] = _upload(source.source, files, store)
+    for number, source in enumerate(recipe.defer.data if recipe.defer else ()):
+        if files := files_of(source):
+            values["defer"]["data"][number]["source"] = _upload(source.source, files, store)
     return values
 
 

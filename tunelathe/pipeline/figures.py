@@ -92,6 +92,25 @@ class Scores(Figures):
         return (self.quality or {}).get(metric)
 
 
+class Deferral(Figures):
+    """A certified threshold. The figures from `rows` on are of the held-out rows."""
+
+    max_error: float
+    threshold: float | None
+    calibration_rows: int
+    rows: int = 0
+    coverage: float | None = None
+    error: float | None = None
+    """The share of all rows that is answered and wrong."""
+    error_if_answered: float | None = None
+    accuracy: float | None = None
+    mean_confidence: float | None = None
+    calibration_error: float | None = None
+    auroc: float | None = None
+    curve: list[tuple[float, float]] = []
+    """Coverage and error, as the threshold falls."""
+
+
 class ModelResult(Scores):
     """All that is known of a teacher, the base model, the tuned model or an engine."""
 
@@ -102,6 +121,7 @@ class ModelResult(Scores):
     sources: list[Scores] = []
     judge: dict[str, str | int] | None = None
     fidelity: Agreement | None = None
+    defer: Deferral | None = None
     speed: list[LoadFigures] = []
     replay: Replay | None = None
     hardware: str | None = None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tunelathe.backends.protocol import Converts, backend_of
 from tunelathe.model_kinds import kind_of
 from tunelathe.model_kinds.base import ModelToScore
+from tunelathe.pipeline.certifying import calibration_steps, certifying_steps
 from tunelathe.pipeline.pins import Pins, PlacedEngine
 from tunelathe.pipeline.teachers import labelling_steps, teacher_replies
 from tunelathe.pipeline.trainings import Chosen, as_chosen, search_steps, training_steps
@@ -21,6 +22,7 @@ from tunelathe.work.step import (
     BASE_WEIGHTS,
     BASELINE,
     CHOICE,
+    CONSTRAINT,
     DEFAULTS,
     EVAL_ROWS,
     FETCH_BASE,
@@ -67,6 +69,8 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chose
     steps += [replace(step, after=after) for step in _held_out_steps(recipe, pins)] if recipe.holds_out else ()
     if recipe.train.rows_objective == "sft":
         steps.append(replace(_review_step(recipe, pins), after=after))
+    certifying = [*calibration_steps(recipe, pins), *certifying_steps(_tuned(pins), recipe, pins)]
+    steps += [replace(step, after=after) for step in certifying]
     for placed in pins.engines:
         # One of `auto`'s may fail, and only loses.
         steps += [replace(step, optional=recipe.engines == AUTO) for step in _engine_steps(placed, recipe, pins)]
@@ -83,11 +87,15 @@ def scoring_steps(model: ModelToScore, recipe: Recipe, pins: Pins) -> list[Step]
 def _held_out_steps(recipe: Recipe, pins: Pins) -> Iterator[Step]:
     if recipe.benchmark.score_base and not recipe.train.added_tokens:  # it cannot read tokens that came after it
         yield from scoring_steps(ModelToScore(BASE, HELD_OUT | {"weights": BASE_WEIGHTS}, pins.scoring), recipe, pins)
-    yield from scoring_steps(ModelToScore(TUNED, HELD_OUT | {"weights": TUNED_WEIGHTS}, pins.scoring), recipe, pins)
+    yield from scoring_steps(_tuned(pins), recipe, pins)
     if kind_of(recipe.train.objective).writes_replies(recipe.train.objective):
         yield _baseline_step(recipe, pins)
     if replies := teacher_replies(recipe.data, pins.teachers):
         yield from pins.metrics.steps(replace(replies, optional=True), ABOUT_HELD_OUT)
+
+
+def _tuned(pins: Pins) -> ModelToScore:
+    return ModelToScore(TUNED, HELD_OUT | {"weights": TUNED_WEIGHTS}, pins.scoring, constraint=CONSTRAINT)
 
 
 def _baseline_step(recipe: Recipe, pins: Pins) -> Step:
@@ -117,10 +125,12 @@ def _engine_steps(placed: PlacedEngine, recipe: Recipe, pins: Pins) -> Iterator[
     sources = sources | ({"train": TRAINING_ROWS, "defaults": DEFAULTS} if backend.builds_from_rows else {})
     yield Step(StepId(subject, "engine"), Build(engine=engine, toolchain=toolchain), sources, placed.build)
     built = HELD_OUT | {"engine": built_engine(engine.title)}
+    model = ModelToScore(subject, built, bench, engine, toolchain, constraint=CONSTRAINT)
     if recipe.holds_out:
-        yield from scoring_steps(ModelToScore(subject, built, bench, engine, toolchain), recipe, pins)
+        yield from scoring_steps(model, recipe, pins)
         fidelity = Fidelity(engine=engine, toolchain=toolchain)
         yield Step(StepId(subject, "fidelity"), fidelity, built | {"weights": TUNED_WEIGHTS}, bench)
+    yield from certifying_steps(model, recipe, pins)
     if recipe.benchmark.concurrency:
         hardware = backend.hardware(bench, toolchain)
         speed = Speed(engine=engine, toolchain=toolchain, benchmark=_load(recipe), hardware=hardware)

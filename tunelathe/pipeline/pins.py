@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from tunelathe import hardware
 from tunelathe.backends.protocol import ModelFacts, backend_of
-from tunelathe.data.fetch import pin_data
+from tunelathe.data.fetch import pin_data, with_other_eval
 from tunelathe.errors import InputError, Problems
 from tunelathe.model_kinds import kind_of
 from tunelathe.models.fetch import address_of, pin_model
@@ -73,6 +73,8 @@ class Pins(ModelPins):
 
     access: Access
     data: FetchData = FetchData(files={})
+    calibration: FetchData | None = None
+    """The training files again, with those of defer.data."""
     finetune: Place = Place()
     merge: Place = Place()
     scoring: Place = Place()
@@ -118,6 +120,8 @@ def pin(
         pins.metrics = pinner.scoring(kind.metrics(recipe), recipe.benchmark.judge, pins.scoring)
     with problems.noted():
         pins.data = pin_data(recipe.data, access, notices)
+        if data := recipe.calibration_data:
+            pins.calibration = with_other_eval(pins.data, data, access, notices)
     with problems.noted():
         pins.teachers = pin_teachers(recipe.data, pins.scoring, pinner)
     if store and pins.has_data and recipe.data.widens:
@@ -134,6 +138,8 @@ def pin(
         facts = ModelFacts(engine_config(config), recipe.data.max_length, read_file)
         engines, found = _place_engines(recipe, facts, site, notices, until) if kind.has_engines else ([], [])
         problems.extend([*kind.check_model(config, files), *found])
+        if recipe.defer and any(each.engine.backend == "tensorrt-llm" for each in engines):
+            problems.append("defer: TensorRT-LLM tells no probabilities. List other `engines`, or remove `defer`.")
         return ModelPins(model=model, width=_width(config), engines=engines)
 
     with problems.noted():

@@ -168,7 +168,7 @@ def _add_thresholds(result: RunResult, thresholds: dict[str, float]) -> None:
 
 
 def _tuned_result(record: RunRecord) -> ModelResult:
-    figures = scores_of(record, TUNED)
+    figures = scores_of(record, TUNED) | _picked(record.metrics(StepId(TUNED, "certify")), "defer")
     if timings := _torch_timings(record):
         figures |= _picked(timings[0], "speed", *_OF_TIMING) | _picked(record.metrics(MERGE), "bytes")
     return ModelResult(**figures)
@@ -189,6 +189,7 @@ def _engine_result(record: RunRecord, name: str) -> ModelResult | None:
         name=name,
         bytes=record.metrics(StepId(subject, "engine")).get("bytes"),
         fidelity=record.metrics(StepId(subject, "fidelity")).get("fidelity"),
+        defer=record.metrics(StepId(subject, "certify")).get("defer"),
         speed=timing.get("speed", []),
         **{key: timing.get(key) for key in _OF_TIMING},
         **{"labels": None, "confusions": None} | scores_of(record, subject),

@@ -50,7 +50,7 @@ def training_steps(
     train = recipe.train
     is_search = bool(pins.candidates)
     validates = is_search or train.chooses
-    split = Split(data=recipe.data, objective=train.rows_objective, validation=is_search)
+    split = Split(data=recipe.data, objective=train.rows_objective, validation=is_search or bool(recipe.defer))
     tokenize = Tokenize(
         data=recipe.data,
         objective=train.objective,
@@ -58,7 +58,8 @@ def training_steps(
         added_tokens=train.added_tokens,
         metrics=checked,
         limits_label_drop=bool(checked) and recipe.limits_label_drop,
-        validation=validates,
+        validation=validates or bool(recipe.defer),
+        calibration_rows=recipe.defer.rows_to_split_off if recipe.defer else 0,
     )
     rows = {"rows": SPLIT_ROWS, "tokenizer": Output(base, "tokenizer")}
     reads = {"weights": Output(base, "weights")} | {name: Output(tokens, name) for name in ("tokenizer", "train")}
@@ -112,6 +113,7 @@ def _validation_steps(recipe: Recipe, pins: Pins, training: Step, tokens: StepId
     work = Validate(objective=recipe.train.objective, max_new_tokens=recipe.benchmark.max_new_tokens)
     reads = {name: training.reads[name] for name in ("weights", "tokenizer")}
     reads |= {"adapter": Output(training.id, "adapter"), "eval": Output(tokens, "validation")}
+    reads["constraint"] = Output(tokens, "constraint")
     steps = [Step(replace(training.id, role="replies"), work, reads, pins.scoring, optional=True)]
     kind = kind_of(recipe.train.objective)
     if kind.writes_replies(recipe.train.objective):

@@ -122,7 +122,7 @@ def _estimate(step: Step, preflight: Preflight) -> tuple[float | None, float | N
         sample = preflight.sample
         tokens = sample.report.training_tokens if sample and sample.is_whole else None
         return PROCESS_BYTES, tokens and tokenizer + tokens * _TOKEN_BYTES
-    if isinstance(work, kinds.Split | kinds.Baseline | kinds.Review | kinds.Quality | kinds.Select):
+    if isinstance(work, kinds.Split | kinds.Baseline | kinds.Review | kinds.Quality | kinds.Select | kinds.Certify):
         return PROCESS_BYTES, None
     if (
         model is None or step.id.subject.kind == "respondent" or isinstance(work, kinds.Grade | kinds.Label)

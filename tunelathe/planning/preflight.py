@@ -26,6 +26,7 @@ from tunelathe.models.skeleton.read import read_config, read_skeleton
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.pipeline.certifying import CALIBRATION_TOKENS
 from tunelathe.pipeline.graph import steps_of
 from tunelathe.pipeline.names import name_problems
 from tunelathe.pipeline.pins import Candidate, PinnedBases, Pins, PlacedEngine, pin
@@ -35,6 +36,7 @@ from tunelathe.planning.held_out import held_out_problems, too_few_notices
 from tunelathe.planning.preview import Sample, fetch_tokenizer, take_sample, widening_input
 from tunelathe.privacy import handling_rows
 from tunelathe.recipe.benchmark import FEWEST_OUTPUT_TOKENS, Benchmark
+from tunelathe.recipe.defer import CALIBRATION_SHARE, too_few_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
@@ -176,6 +178,25 @@ class Preflight:
         self.problems += held_out_problems(self.recipe, report)
         if self.sample is None or self.sample.has_all_held_out:
             self.gate_warnings += too_few_notices(self.recipe, report)
+        if (defer := self.recipe.defer) and (rows := self._calibration_rows(report)) is not None:
+            self.gate_warnings += too_few_rows(rows, defer.max_error, are_split_off=not defer.data)
+
+    def _calibration_rows(self, report: dict[str, Any]) -> int | None:
+        """How many there are. None where only the first rows of many have been read."""
+        if not (data := self.recipe.calibration_data):
+            is_whole = self.sample is None or self.sample.is_whole
+            return int(CALIBRATION_SHARE * report["train_rows"]) if is_whole else None
+        tokens = self.steps.get(CALIBRATION_TOKENS)
+        if tokens is None or self.pins.calibration is None:
+            return None
+        if content := self._stored_file(tokens, "report", "report.json"):
+            return int(json.loads(content)["different_eval_rows"])
+        with self.problems.noted(), handling_rows(), temporary_folder() as scratch:
+            files = gather(self.pins.calibration, Context(scratch, access=self.pins.access))
+            sample = take_sample({"files": files}, self.recipe.model_copy(update={"data": data, "gate": None}), None)
+            self._add_row_problems(sample.report.problems())
+            return int(sample.report.as_json()["different_eval_rows"]) if sample.has_all_held_out else None
+        return None
 
     def check_loads(self) -> None:
         timed = {step.subject.name for step in self.steps if step.role == "speed"}

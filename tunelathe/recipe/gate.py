@@ -43,6 +43,8 @@ class Gate(Settings):
     max_quantization_loss: _Share | None = None
     """How far the engine may score below the tuned model. With `fastest`, the default is 0.01. Otherwise it is
     `margin`, for a loss that is more than chance."""
+    min_coverage: _Share | None = None
+    """With `defer`, a floor on the share of held-out rows that is answered, and not deferred."""
     max_latency_ms: _Positive | None = None
     """A ceiling on the time of a whole request, at p99."""
     min_tokens_per_s: _Positive | None = None

@@ -9,7 +9,8 @@ from tunelathe.errors import InputError, suggestion
 from tunelathe.files import canonical_json
 from tunelathe.recipe.base import Labels, ModelSource, Name, Settings, as_list, validate
 from tunelathe.recipe.benchmark import Benchmark
-from tunelathe.recipe.data import Data
+from tunelathe.recipe.data import Data, Source
+from tunelathe.recipe.defer import Defer
 from tunelathe.recipe.engines import AUTO, AnyEngine, Onnx
 from tunelathe.recipe.gate import FASTEST, Gate
 from tunelathe.recipe.search import MODEL, Search, searched_values, train_value
@@ -76,6 +77,8 @@ class Recipe(Settings):
     """`auto` tries those that suit the model and the site. The default is ONNX int8 where that can be built, or for
     a classifier `auto`. [] builds none."""
     benchmark: Benchmark = Benchmark()
+    defer: Defer | None = None
+    """An error budget. Replies whose confidence is too low to keep it are [marked as deferred](confidence.md)."""
     gate: Gate | None = None
     """Without it, nothing is promoted."""
 
@@ -113,6 +116,15 @@ class Recipe(Settings):
         return bool(self.data.eval) or self.data.holdout != 0
 
     @property
+    def data_sources(self) -> list[Source]:
+        return self.data.train + self.data.eval + (self.defer.data if self.defer else [])
+
+    @property
+    def calibration_data(self) -> Data | None:
+        """The data with defer.data in place of the held-out rows, so that those rows are read and checked alike."""
+        return self.data.model_copy(update={"eval": self.defer.data}) if self.defer and self.defer.data else None
+
+    @property
     def watches_held_out(self) -> bool:
         """Whether training measures its loss on the held-out rows, as it may if that chooses nothing."""
         return self.train.evaluates and not (self.train.chooses or self.search)
@@ -141,6 +153,8 @@ class Recipe(Settings):
     def _check_training(self) -> Self:
         if self.train.rows_objective != "sft" and self.data.teachers:
             raise ValueError(f"data: a `teacher` gives answers for sft, and train.objective is {self.train.objective}.")
+        if self.defer and self.train.rows_objective != "sft":
+            raise ValueError(f"defer: it is for sft or classify, and train.objective is {self.train.objective}.")
         if self.watches_held_out and not self.holds_out:
             raise ValueError("train: `eval_steps` takes held-out rows. Set data.eval, or raise data.holdout above 0.")
         return self
@@ -168,6 +182,8 @@ class Recipe(Settings):
             return "it needs held-out rows to judge by. Set data.eval, or raise data.holdout above 0."
         if self.train.objective == "pt":
             return "pre-training text has no answers to score. Remove `gate`, and use `tunelathe promote`."
+        if gate.min_coverage is not None and not self.defer:
+            return "`min_coverage` is the share of rows that is not deferred. Set defer.max_error, or remove it."
         has_engine = bool(titles) or self.engines == AUTO
         if gate.engine and gate.engine not in (known := (*titles, "model", *([FASTEST] if has_engine else []))):
             return f"there is no engine '{gate.engine}'. {suggestion(gate.engine, known)}"

@@ -17,7 +17,7 @@ from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
 from tunelathe.registry.exported_template import exported_template
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
-from tunelathe.work.step import TOKENIZER
+from tunelathe.work.step import TOKENIZE, TOKENIZER
 
 _NOT_DECODING = ("_token_id", "_version", "max_length", "max_new_tokens", "cache_implementation", "use_cache")
 
@@ -60,6 +60,7 @@ def defaults_facts(store: Store, record: RunRecord) -> list[tuple[str, str]]:
         ("template arguments", json.dumps(defaults.chat_template_kwargs) if defaults.chat_template_kwargs else "none"),
         ("stop tokens", " ".join(rows.stop_tokens())),
         ("decoding", "greedy"),
+        ("replies are kept to", record.metrics(TOKENIZE).get("constraint", "nothing: they are free text")),
         ("longest reply", f"{defaults.reply_cap:,} tokens"),
     ]
 

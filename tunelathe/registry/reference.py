@@ -4,15 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tunelathe.backends.opening import open_chat
 from tunelathe.backends.protocol import tokenizer_folder
+from tunelathe.data.constraint import Constraint, read_constraint
 from tunelathe.data.defaults import Defaults
 from tunelathe.errors import InputError, suggestion
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemPrompts
 from tunelathe.inference.session import Capacity
-from tunelathe.pipeline.records import find_run
+from tunelathe.pipeline.records import find_run, made_by
 from tunelathe.registry.defaults import defaults_of, system_prompts_of
 from tunelathe.registry.versions import kind_of_version, version_of
 from tunelathe.site.machine import this_machine
@@ -41,6 +43,7 @@ class Checkout:
     context: Context
     defaults: Defaults
     system_prompts: SystemPrompts | None
+    constraint: Constraint | None = None
 
     @contextlib.contextmanager
     def open(self, capacity: Capacity) -> Iterator[LocalChatModel]:
@@ -48,6 +51,7 @@ class Checkout:
         with open_chat(self.resolved.version.engine_settings, self.folder, tokenizer, self.context, capacity) as chat:
             chat.defaults = self.defaults
             chat.system_prompts = self.system_prompts
+            chat.constraint = self.constraint
             yield chat
 
 
@@ -56,7 +60,7 @@ def resolve(store: Store, reference: str) -> ResolvedReference:
     owner, _, name = reference.partition("/")
     if "@" in owner:
         log, version = find_version(store, owner)
-        version = _part_of(version, name, owner)
+        version = _part_of(store, version, name, owner)
         return ResolvedReference(f"{log.name}@{version.number}/{version.title}", version, log.name)
     record = find_run(store, owner)
     version = version_of(record, name)
@@ -69,12 +73,14 @@ def require_replies(store: Store, resolved: ResolvedReference) -> None:
         raise InputError(f"{resolved.reference} {refusal}")
 
 
-def _part_of(version: Version, name: str, owner: str) -> Version:
+def _part_of(store: Store, version: Version, name: str, owner: str) -> Version:
     if name in ("", version.title) or (name == "engine" and version.engine):
         return version
     if name == "model" and "model" in version.folders:
         folders = {key: digest for key, digest in version.folders.items() if key != "engine"}
-        return version.model_copy(update={"title": "model", "engine": None, "folders": folders, "quality": None})
+        own: dict[str, Any] = {"title": "model", "engine": None, "folders": folders, "quality": None}
+        record = made_by(store, version)  # a threshold holds only for the engine that it was certified on
+        return version.model_copy(update=own | ({"defaults": version_of(record, name).defaults} if record else {}))
     parts = {version.title, *version.folders.keys() & {"model"}}
     raise InputError(f"{owner} has nothing called '{name}'. {suggestion(name, parts)}")
 
@@ -89,7 +95,9 @@ def checkout_of(store: Store, resolved: ResolvedReference, site: Site) -> Iterat
     with scratch_folder() as scratch:
         folder = store.blobs.get_folder(resolved.version.digest, scratch / "files")
         context = Context(scratch, machine=this_machine(site.tools))
-        yield Checkout(resolved, folder, context, defaults, system_prompts)
+        digest = resolved.version.folders.get("constraint")
+        constraint = read_constraint(store.blobs.get_folder(digest, scratch / "constraint")) if digest else None
+        yield Checkout(resolved, folder, context, defaults, system_prompts, constraint)
 
 
 @contextlib.contextmanager

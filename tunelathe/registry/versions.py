@@ -6,16 +6,20 @@ from typing import Any
 from tunelathe.errors import InputError, suggestion
 from tunelathe.model_kinds import ModelKind, kind_named, kind_of_config
 from tunelathe.models.folder import CONFIG
+from tunelathe.pipeline.figures import ModelResult
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.result import RunResult
 from tunelathe.store.registry import Version, update
 from tunelathe.store.store import Store
 from tunelathe.work.step import (
+    CONSTRAINT,
     FINETUNE,
     MERGE,
+    TOKENIZE,
     TOKENIZER,
     TUNED_WEIGHTS,
+    StepId,
     built_engine,
 )
 
@@ -36,14 +40,27 @@ def version_of(record: RunRecord, title: str | None = None) -> Version:
         folders={"model": record.digest(TUNED_WEIGHTS), "tokenizer": record.digest(TOKENIZER)},
         quality=model.quality,
         training=record.done[FINETUNE].key,
-        defaults=result.defaults.model_dump() if result.defaults else None,
+        defaults=_defaults_of(record, result, model),
     )
+    if CONSTRAINT.name in record.done[TOKENIZE].outputs:
+        version.folders["constraint"] = record.digest(CONSTRAINT)
     if model is not result.tuned:
         placed = Pins.model_validate(record.pins).engines[record.engines.index(model.name)]
         version.engine = placed.engine.model_dump(mode="json")
         version.toolchain = placed.toolchain.model_dump() if placed.toolchain else None
         version.folders["engine"] = record.digest(built_engine(model.name))
     return version
+
+
+def _defaults_of(record: RunRecord, result: RunResult, model: ModelResult) -> dict[str, Any] | None:
+    """The run's defaults, with the certificate of the last step that worked on it."""
+    steps = (FINETUNE, StepId(result.subject_of(model), "certify"))
+    fitted = [each for step in steps if (each := record.metrics(step).get("certificate"))]
+    if record.recipe.get("defer") and steps[-1] not in record.done:
+        fitted.append({"max_error": record.recipe["defer"]["max_error"]})  # nothing is proven, so all is deferred
+    if result.defaults is None:
+        return None
+    return result.defaults.model_dump() | ({"certificate": fitted[-1]} if fitted else {})
 
 
 def kind_of_version(store: Store, version: Version) -> ModelKind:

@@ -7,7 +7,7 @@ import math
 import statistics
 from dataclasses import dataclass, replace
 
-from tunelathe.pipeline.figures import ModelResult, Training
+from tunelathe.pipeline.figures import Deferral, ModelResult, Training
 
 LEFT, RIGHT = 0, 100
 TOP, BOTTOM = 14, 216
@@ -73,7 +73,7 @@ class Curve:
     x: Axis
     y: Axis
     line: list[tuple[float, float]]
-    held_out: list[tuple[float, float]]
+    marks: list[tuple[float, float]]
 
 
 def quality_against_speed(models: list[ModelResult], metric: str) -> list[Scatter]:
@@ -94,6 +94,17 @@ def loss_curve(training: Training) -> Curve | None:
     y = Axis.covering(0, max(loss for _, loss in line + held_out), BOTTOM, TOP)
     drawn = [(x.at(step), y.at(loss)) for step, loss in line]
     return Curve(x, y, drawn, [(x.at(step), y.at(loss)) for step, loss in held_out])
+
+
+def deferral_curve(deferral: Deferral | None) -> Curve | None:
+    """Error against coverage, in percent, with a mark at the threshold."""
+    if not (deferral and deferral.curve):
+        return None
+    x = Axis.covering(0, 100, LEFT, RIGHT)
+    y = Axis.covering(0, 100 * max(deferral.curve[-1][1], deferral.max_error), BOTTOM, TOP)
+    points = [(0, 0), *deferral.curve, (deferral.coverage or 0, deferral.error or 0)]
+    *line, mark = [(x.at(100 * coverage), y.at(100 * error)) for coverage, error in points]
+    return Curve(x, y, line, [mark])
 
 
 def _scatter(models: list[ModelResult], metric: str) -> Scatter:

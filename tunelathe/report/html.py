@@ -37,7 +37,6 @@ _MOST_WRONG_ROWS = 2000
 _MOST_SUSPECTS = 20
 _WIDEST_PART = 600
 _WORD_PART = re.compile(r"(?<=[_/])(?=\w)|(?<=[a-z])(?=[A-Z])")
-_FULL_MARKS = 1 - 1e-9
 
 
 class Changes(NamedTuple):
@@ -88,6 +87,8 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         metric=metric,
         scatters=charts.quality_against_speed(result.models, metric),
         curve=charts.loss_curve(result.training),
+        deferring=charts.deferral_curve(shipped.defer),
+        deferral_note=table.deferral_note(shipped),
         training=result.training,
         data=data,
         changes=changes,
@@ -194,7 +195,7 @@ def _compared_version(result: RunResult) -> FindingFigures | None:
 
 def mistakes_in(predictions: Sequence[Prediction], metric: str, labels: Sequence[str]) -> Mistakes:
     """What the page shows of one model's mistakes: the confusion matrix, and the wrong rows."""
-    wrong = [row for row in predictions if (score := row.scores.get(metric)) is not None and score < _FULL_MARKS]
+    wrong = [row for row in predictions if row.is_wrong(metric)]
     tagged = [(row, _wrong_in(row, has_labels=bool(labels))) for row in wrong[:_MOST_WRONG_ROWS]]
     tags = dict(Counter(tag for _, own in tagged for tag in own).most_common(_MOST_LABELS))
     places = {tag: place for place, tag in enumerate(tags)}

@@ -105,6 +105,18 @@ def weak_spots(model: ModelResult) -> list[str]:
     return lines
 
 
+def deferral_note(model: ModelResult) -> str | None:
+    """What a model's threshold does to the held-out rows."""
+    deferral = model.defer
+    if not (deferral and deferral.threshold is not None and deferral.coverage is not None):
+        return None
+    return (
+        f"From a confidence of {deferral.threshold:.3f} up, {model.name} answers {deferral.coverage:.1%} of the "
+        f"held-out rows. It is wrong on {percent(deferral.error_if_answered)} of those, which is "
+        f"{percent(deferral.error)} of all, against a budget of {deferral.max_error:.1%}."
+    )
+
+
 def size_text(size: float | None) -> str:
     if size is None:
         return ""
@@ -158,6 +170,8 @@ def _model_cells(result: RunResult, model: ModelResult) -> dict[str, str]:
     cells = {"model": model_heading(result, model)}
     for metric, score in (model.quality or {}).items():
         cells[metric_heading(metric, is_agreement=result.measures_agreement)] = percent(score)
+    if model.defer and model.defer.coverage is not None:
+        cells["answered"] = percent(model.defer.coverage)
     lost = result.model_labelled.eval_rows_lost if result.model_labelled else 0
     if lost and model.rows:
         cells["rows the teacher lost"] = f"{lost:,} of {lost + model.rows:,}"

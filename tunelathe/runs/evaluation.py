@@ -41,6 +41,7 @@ from tunelathe.work.step import (
     Subject,
 )
 
+_NOT_FOR_ASKING = ("several", "certificate")
 _ENDPOINT = "endpoint:"
 _ROWS = StepId(DATA, "rows")
 _CASES = Output(_ROWS, "eval")
@@ -126,9 +127,10 @@ class Evaluator:
         require_replies(store, resolved)
         version = resolved.version
         engine = version.engine_settings
+        beside = {name: digest for name, digest in version.folders.items() if name in ("tokenizer", "constraint")}
         respondent = PinnedModel(
             name=reference,
-            folders={"engine" if engine else "weights": version.digest, "tokenizer": version.folders["tokenizer"]},
+            folders={"engine" if engine else "weights": version.digest} | beside,
             engine=engine,
             toolchain=version.toolchain,
             place=self._place(engine.needed_labels if engine else None),
@@ -173,7 +175,9 @@ class Evaluator:
     def asking(self, model: EvaluatedModel, kind: type[Generate | Predict], **settings: Any) -> Step:
         """The step that asks a model as an application would. One that was not trained here is asked like the first."""
         defaults = (model.defaults if model.record else None) or self._first_trained.defaults or {}
-        settings["defaults"] = {key: value for key, value in defaults.items() if value and key != "several"} or None
+        settings["defaults"] = {
+            key: value for key, value in defaults.items() if value and key not in _NOT_FOR_ASKING
+        } or None
         settings["max_new_tokens"] = self._settings.benchmark.max_new_tokens
         settings |= self._as_teacher(model, self._first_trained.record)
         return model.respondent.asking(model.respondent.step_id("replies"), kind, {"eval": _CASES}, **settings)

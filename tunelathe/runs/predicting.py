@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.data.carry import Added, carry
+from tunelathe.data.certificate import Certificate
+from tunelathe.data.defaults import Defaults
 from tunelathe.data.predictions import REPLIES, stream_rows
 from tunelathe.data.questions import source_of
 from tunelathe.data.writers import check_suffix
@@ -17,7 +19,7 @@ from tunelathe.store.scratch import scratch_folder
 from tunelathe.work.kinds import Predict, ReadRows
 from tunelathe.work.step import DATA_FILES
 
-_COLUMNS = ("reply", "tool_calls", "cut_off", "truncated")
+_COLUMNS = ("reply", "tool_calls", "cut_off", "truncated", "confidence", "deferred")
 """What is added, in this order. A column that no row needs is left out."""
 
 
@@ -40,21 +42,24 @@ def write_predictions(evaluator: Evaluator, run: Run, output: Path) -> dict[str,
     """Write the table that was read, from the store's copy of it, with the replies."""
     replied = run.record.done[evaluator.models[0].respondent.step_id("replies")]
     (reading,) = (step.work for step in run.steps.values() if isinstance(step.work, ReadRows))
+    certificate = Defaults(**evaluator.models[0].defaults or {}).certificate
     with scratch_folder() as scratch:
         files = run.store.blobs.get_folder(run.record.digest(DATA_FILES), scratch / "files")
         replies = run.store.blobs.get_folder(replied.outputs["replies"], scratch / "replies") / REPLIES
         source, paths = source_of(reading, files)
         with writing_output(output, "predict") as partial:
-            carry(paths, source, _added(replies, replied.metrics["rows"]), partial, output.suffix.lower())
+            carry(paths, source, _added(replies, replied.metrics["rows"], certificate), partial, output.suffix.lower())
     return {"rows": replied.metrics["rows"], "output": str(output)} | account(run)
 
 
-def _added(replies: Path, count: int) -> Added:
+def _added(replies: Path, count: int, certificate: Certificate | None) -> Added:
     needed = {"reply"} | {name for row in stream_rows(replies) for name, cell in _cells(row).items() if cell}
+    needed |= {"confidence", "deferred"} if certificate else set()
 
     def rows() -> Iterator[dict[str, Any]]:
         for row in stream_rows(replies):
-            yield {name: cell for name, cell in _cells(row).items() if name in needed}
+            cells = _cells(row) | (_judged(row, certificate) if certificate else {})
+            yield {name: cell for name, cell in cells.items() if name in needed}
 
     names = [name for name in _COLUMNS if name in needed]
     return Added(names, rows, count, absent=[name for name in _COLUMNS if name not in needed])
@@ -65,3 +70,8 @@ def _cells(replied: dict[str, Any]) -> dict[str, Any]:
     calls = {"tool_calls": replied["tool_calls"]} if "tool_calls" in replied else {}
     marks = {"cut_off": "is_cut" in replied, "truncated": "is_truncated" in replied}
     return {"reply": replied["reply"], **calls} | (dict.fromkeys(marks) if replied["reply"] is None else marks)
+
+
+def _judged(replied: dict[str, Any], certificate: Certificate) -> dict[str, Any]:
+    confidence = certificate.confidence(replied.get("evidence"), is_whole="is_cut" not in replied)
+    return {"confidence": confidence and round(confidence, 4), "deferred": certificate.defers(confidence)}

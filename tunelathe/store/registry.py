@@ -36,7 +36,7 @@ class Version(BaseModel):
     engine: dict[str, Any] | None = None
     toolchain: dict[str, Any] | None = None
     folders: dict[str, str]
-    """The digests of its `engine`, its merged `model` and its `tokenizer`, as far as it has them."""
+    """The digests of its `engine`, its merged `model`, its `tokenizer` and its `constraint`, as far as it has them."""
     quality: dict[str, float | None] | None = None
     training: str | None = None
     """The key of the step that trained it, which stands for its base model, its tokens and its settings."""
@@ -52,6 +52,12 @@ class Version(BaseModel):
     def digest(self) -> str:
         """The digest of the engine's folder, or of the model's if there is no engine."""
         return self.folders.get("engine") or self.folders["model"]
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """What makes it a version of its own: its files, and the threshold below which it defers."""
+        certificate = (self.defaults or {}).get("certificate") or {}
+        return self.digest, certificate.get("max_error"), certificate.get("threshold")
 
 
 def _who() -> str:
@@ -128,7 +134,7 @@ class Log(Record):
         return change.reference or change.version
 
     def number_of(self, candidate: Version) -> int | None:
-        return next((number for number, version in self.versions.items() if version.digest == candidate.digest), None)
+        return next((number for number, each in self.versions.items() if each.identity == candidate.identity), None)
 
     def promotion(self, candidate: Version, alias: str | None, why: str) -> Change | None:
         """The change that adds a version and moves an alias to it, or None when that would change nothing."""

@@ -55,7 +55,7 @@ class Split(Work):
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
-    version = 11
+    version = 12
     placement = frozenset({"metrics", "limits_label_drop"})
 
     data: Data
@@ -68,6 +68,8 @@ class Tokenize(Work):
     """Whether the gate needs answers that are labels or JSON. It too can only fail the step."""
     validation: bool = False
     """Whether to split rows off the training rows, for a search or a training to choose by."""
+    calibration_rows: int = 0
+    """The most rows to split off for a threshold."""
 
 
 class ReadRows(Work):
@@ -209,7 +211,7 @@ class Label(Asking):
 
 class Generate(Asking):
     function = "tunelathe.evaluation.generate:generate_replies"
-    version = 2
+    version = 3
     needs_one_model = True
 
     retokenize: bool = False
@@ -219,6 +221,7 @@ class Generate(Asking):
 class Validate(Work):
     stage = "finetune"
     function = "tunelathe.model_kinds.steps:validate_candidate"
+    version = 2
 
     objective: Objective
     max_new_tokens: int | None
@@ -226,7 +229,7 @@ class Validate(Work):
 
 class Predict(Asking):
     function = "tunelathe.evaluation.predict:predict_replies"
-    version = 2
+    version = 3
 
 
 class Grade(Asking):
@@ -248,6 +251,16 @@ class Quality(Work):
     """The file of each metric that comes from one."""
     plugins: dict[str, str] = {}
     """The version of the package that offers each of the others that is not built in."""
+
+
+class Certify(Work):
+    stage = "benchmark"
+    function = "tunelathe.evaluation.certify:certify"
+
+    max_error: float
+    metric: str
+    are_split_off: bool
+    """Whether the calibration rows came from the training rows."""
 
 
 class Baseline(Work):
@@ -297,7 +310,7 @@ class Speed(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluation.speed:measure_speed"
     alone = True
-    version = 6
+    version = 7
 
     engine: AnyEngine | None
     benchmark: Load

@@ -11,7 +11,8 @@ from tunelathe.work.base import Stage, Work
 
 Role = Literal[
     "files", "rows", "labels", "split", "tokens", "weights", "adapter", "checkpoint", "engine",
-    "replies", "grades", "scores", "likelihood", "fidelity", "speed", "baseline", "review", "choice", "verdict",
+    "replies", "grades", "scores", "likelihood", "fidelity", "speed", "baseline", "review", "choice", "certify",
+    "verdict",
 ]  # fmt: skip
 
 
@@ -25,6 +26,7 @@ RUN = Subject("run", "run")
 DATA = Subject("data", "data")
 BASE = Subject("base", "base")
 TUNED = Subject("candidate", "tuned")
+CALIBRATION = Subject("data", "calibration")
 SEARCH = Subject("run", "search")
 TEACHER = Subject("respondent", "teacher")
 
@@ -34,7 +36,7 @@ class StepId:
     subject: Subject
     role: Role
     variant: str = ""
-    """Tells apart steps that are otherwise alike: a version's `engine` or `weights`, or a further machine's number."""
+    """Tells apart steps that are otherwise alike: a version's `engine` or `weights`, other rows, another machine."""
 
     @property
     def name(self) -> str:
@@ -82,6 +84,7 @@ EVAL_ROWS = Output(TOKENIZE, "eval")
 TOKENIZER = Output(TOKENIZE, "tokenizer")
 DATA_REPORT = Output(TOKENIZE, "report")
 DEFAULTS = Output(TOKENIZE, "defaults")
+CONSTRAINT = Output(TOKENIZE, "constraint")
 HELD_OUT = {"eval": EVAL_ROWS, "tokenizer": TOKENIZER}
 ABOUT_HELD_OUT = {name: Output(TOKENIZE, name) for name in ("columns", "labels", "origins")}
 """What scoring reads beside the replies."""

@@ -10,9 +10,12 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from tunelathe.data.certificate import CERTIFICATE_FILE, Certificate
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
+from tunelathe.inference.evidence import label_evidence
+from tunelathe.metrics.confidence import fit_confidence
 from tunelathe.models.classifier import Dense, Encoder, load_base_encoder
 from tunelathe.models.encoder_folder import CLASSIFIER_MARK, TRAINED_MODEL, TRIAL
 from tunelathe.progress import Progress
@@ -42,6 +45,8 @@ class Trial(BaseModel):
     loss: float | None = None
     thresholds: list[float] = []
     """Each tag's, as a logit."""
+    certificate: Certificate = Certificate()
+    """Its confidence, which is fitted before the validation rows are learned."""
     steps: int = 0
 
 
@@ -55,7 +60,11 @@ def train_classifier(job: Job, hooks: Hooks, context: Context) -> Outcome:
     job.resume = job.scratch / "resume" if context.checkpoints.load(job.scratch / "resume") else None
     history, trial, resumed_from = _Training(job, hooks).run()
     metrics = dataclasses.asdict(history) | {"resumed_from_step": resumed_from, "kept_step": history.step}
-    metrics |= {"method": trial.method, "validation_scores": trial.scores}
+    metrics |= {
+        "method": trial.method,
+        "validation_scores": trial.scores,
+        "certificate": trial.certificate.model_dump(),
+    }
     settings = LabelTokenizer(job.inputs["tokenizer"]).settings
     if settings.are_tags:
         logits = torch.tensor(trial.thresholds or [0.0] * len(settings.labels))
@@ -115,8 +124,11 @@ class _Training:
             logits = head(encoder.outputs(validation.ids)).detach()
             thresholds = tag_thresholds(logits, targets) if self._are_tags else torch.zeros(0)
             loss = row_losses(logits, targets, are_tags=self._are_tags).mean().item()
-            trials[method] = Trial(method=method, loss=loss, thresholds=thresholds.tolist())
             row_scores[method] = _row_scores(logits, targets, thresholds)
+            served = logits - thresholds if self._are_tags else logits
+            evidence = label_evidence(served.numpy(), are_tags=self._are_tags)
+            certificate = fit_confidence(evidence.tolist(), (row_scores[method] == 1).tolist())
+            trials[method] = Trial(method=method, loss=loss, thresholds=thresholds.tolist(), certificate=certificate)
         trial = trials[methods[0] if len(methods) == 1 else _better(row_scores)]
         trial.scores = {method: float(scores.mean()) for method, scores in row_scores.items()}
         trial.steps = max(each.history.step for each in fitted.values())
@@ -183,6 +195,7 @@ class _Training:
         setattr(encoder.transformer.config, CLASSIFIER_MARK, True)
         encoder.save(self._job.output / TRAINED_MODEL)
         write_json(self._job.output / TRIAL, trial.model_dump())
+        write_json(self._job.output / CERTIFICATE_FILE, trial.certificate.model_dump())
 
 
 def _with_rare_labels(training: LabelledRows, validation: LabelledRows) -> tuple[LabelledRows, LabelledRows]:

@@ -1,5 +1,6 @@
 """Tunes an encoder and its head together, on one device."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -24,7 +25,7 @@ _BATCHES_SORTED_TOGETHER = 8
 
 
 class Tuning:
-    """It changes the encoder in place. Dropout stays off: it is slow on a CPU, and gained nothing."""
+    """It changes the encoder in place."""
 
     def __init__(
         self, encoder: Encoder, head: CosineHead, rows: LabelledRows, settings: Train, scratch: Path, *, are_tags: bool
@@ -51,8 +52,21 @@ class Tuning:
     def run(self) -> Iterator[None]:
         """Take the steps that are left, and pause after each."""
         for batch in itertools.islice(self._batches(), self.state.history.step, self.steps):
-            self._step(batch)
+            with self._dropout():
+                self._step(batch)
             yield
+
+    @contextlib.contextmanager
+    def _dropout(self) -> Iterator[None]:
+        """Switch it on for one step. It follows from the seed and the step alone, so a resumed run repeats it."""
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            seeds = np.random.SeedSequence([self._settings.seed, self.state.history.step])
+            torch.manual_seed(int(seeds.generate_state(1)[0]))
+            self._encoder.train()
+            try:
+                yield
+            finally:
+                self._encoder.eval()
 
     def _batches(self) -> Iterator[list[int]]:
         """Rows of like length share a step, which spares padding. The order follows from the seed alone."""
