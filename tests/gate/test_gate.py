@@ -95,7 +95,7 @@ def test_promote_refuse_roll_back(gated, prefect, store_url):
 
 def test_a_floor_refuses_and_nothing_is_registered_without_a_pass(gated):
     result = gated.run({"train.epochs": 1, "train.learning_rate": 1e-6, "gate.at_least": 0.9})
-    assert result["gate"]["reasons"][0] == "exact_match is 0.0%, below the 90.0% of gate.at_least."
+    assert result["gate"]["reasons"][0] == "exact_match is 40.0%, below the 90.0% of gate.at_least."
     assert gated.run({"gate.promote": None})["gate"]["passed"]
     assert gated.run(until="benchmark")["gate"] is None
     assert document("models") == {"models": []}

@@ -110,10 +110,10 @@ def _shared_steps(candidate: Candidate, candidates: list[Candidate]) -> tuple[St
 
 
 def _validation_steps(recipe: Recipe, pins: Pins, training: Step, tokens: StepId) -> list[Step]:
+    """Candidates reply freely. Under the constraint, a lucky guess would beat a lower loss in a short probe."""
     work = Validate(objective=recipe.train.objective, max_new_tokens=recipe.benchmark.max_new_tokens)
     reads = {name: training.reads[name] for name in ("weights", "tokenizer")}
     reads |= {"adapter": Output(training.id, "adapter"), "eval": Output(tokens, "validation")}
-    reads["constraint"] = Output(tokens, "constraint")
     steps = [Step(replace(training.id, role="replies"), work, reads, pins.scoring, optional=True)]
     kind = kind_of(recipe.train.objective)
     if kind.writes_replies(recipe.train.objective):

@@ -221,7 +221,6 @@ class Generate(Asking):
 class Validate(Work):
     stage = "finetune"
     function = "tunelathe.model_kinds.steps:validate_candidate"
-    version = 2
 
     objective: Objective
     max_new_tokens: int | None
