@@ -66,7 +66,7 @@ def alike(reference, rows, folder):
 
     prompts = [row["question"] for row in rows]
     with serving(reference) as server:
-        create = server.client.chat.completions.create
+        create = server.openai.chat.completions.create
         served = [create(model="tuned", messages=user(prompt)).deferred for prompt in prompts]
     sides = [row["deferred"] for row in rows], served, deferred_by_predict(reference, prompts, folder)
     same = sum(len(set(each)) == 1 for each in zip(*sides, strict=True))

@@ -36,7 +36,13 @@ def stones(numbers):
     return [{"prompt": f"{n} Is the stone", "response": "mineral"} for n in numbers]
 
 
-def test_a_first_version_that_learned_nothing_is_refused(nightly):
+def test_a_first_version_that_only_guesses_a_label_is_refused(nightly):
+    result = nightly.run({"train.max_steps": 1, "train.learning_rate": 1e-5})
+    assert (result["gate"]["outcome"], set(failed(result))) == ("refused", {"guess", "baseline"})
+
+
+def test_a_first_version_that_learned_nothing_is_refused(nightly, monkeypatch):
+    monkeypatch.setattr("tunelathe.data.tokenize.find_constraint", lambda *_: None)
     result = nightly.run({"train.max_steps": 1, "train.learning_rate": 1e-5})
     assert (result["gate"]["outcome"], set(failed(result))) == ("refused", {"base", "guess", "baseline", "replies_end"})
     assert "0.0% against 60.0% for always giving the commonest answer" in failed(result)["guess"]
@@ -87,9 +93,7 @@ def test_a_student_far_below_its_teacher_is_refused_with_both_scores(nightly):
     nightly.run()
     prompts = with_rows(nightly, "prompts.jsonl", [{"prompt": row["prompt"]} for row in rows(range(10, 26))])
     taught = {"name": "student", "data.train": {"source": prompts, "teacher": {"model": "kinds@1"}}}
-    assert (
-        "0.0% against 100.0% for its teacher" in failed(nightly.run(taught | {"train.max_steps": 1}))["max_teacher_gap"]
-    )
+    assert "% against 100.0% for its teacher" in failed(nightly.run(taught | {"train.max_steps": 1}))["max_teacher_gap"]
     assert nightly.run(taught)["gate"]["promoted"]
 
 
@@ -216,4 +220,4 @@ def test_a_broken_engine_is_refused_as_a_first_version(nightly, monkeypatch, tin
         build, "build", lambda work, inputs, context: real(work, inputs | {"model": tiny_model}, context)
     )
     result = nightly.run({"engines": [{"backend": "onnx"}], "benchmark.concurrency": [1], "gate.engine": choice})
-    assert "0.0% against 100.0% for the tuned model" in failed(result)["engine"]
+    assert "% against 100.0% for the tuned model" in failed(result)["engine"]

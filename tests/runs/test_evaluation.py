@@ -88,7 +88,10 @@ def test_compare_says_what_changed(made):
         {"key": "train.learning_rate", "before": 1e-6, "after": 1e-2},
     ]
     figures = result["quality"]["exact_match"]
-    assert (figures["before"], figures["after"]) == (0.5, made.good["tuned"]["quality"]["exact_match"])  # a guess, and all
+    assert (figures["before"], figures["after"]) == (
+        0.5,
+        made.good["tuned"]["quality"]["exact_match"],
+    )  # a guess, and all
     assert 0 < figures["interval"][0] < 0.5 and len(result["rows"]) == 10 * (figures["after"] - 0.5)
     shown = command("compare", before, after).stdout
     assert "train.epochs" in shown and result["rows"][0]["question"] in shown
@@ -175,3 +178,19 @@ def test_a_run_takes_own_metrics_and_a_local_judge(made, tiny_model, local_runne
     assert result["tuned"]["quality"] == {"checks.py:is_apple": 0.2, "judge": None}
     assert result["tuned"]["judge"]["unread_verdicts"] == 10
     assert "tuned:replies" not in ran(result)
+
+
+def test_a_language_model_keeps_to_its_labels_and_defers_as_the_gate_did(made, local_runner, tmp_path):
+    untrained = {"train.epochs": 1, "train.learning_rate": 1e-6}
+    result = made.run(untrained | {"defer.max_error": 0.3, "engines": [{"backend": "gguf"}]})
+    (engine,) = result["engines"]
+    assert command("export", result["run"], f"{engine['name']}:certify", tmp_path / "judged").returncode == 0
+    judged = list(map(json.loads, (tmp_path / "judged" / "predictions.jsonl").open()))
+
+    with tunelathe.load_engine(result["run"]) as loaded:
+        replies = [loaded.chat(row["question"]) for row in judged]
+
+    assert {reply.strip() for reply in replies} <= {"fruit", "animal"}
+    assert [reply.confidence for reply in replies] == pytest.approx([row["confidence"] for row in judged], rel=0.05)
+    assert [reply.deferred for reply in replies] == [row["deferred"] for row in judged]
+    assert engine["defer"]["calibration_rows"] == 16
