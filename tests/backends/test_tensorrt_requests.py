@@ -1,7 +1,6 @@
 """What becomes of a request's options on their way to trtllm-serve, whose stand-in says which it would apply."""
 
 import contextlib
-import json
 
 import pytest
 import yaml
@@ -15,12 +14,10 @@ from tunelathe.inference.sampling import Sampling
 from tunelathe.inference.session import Capacity
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.serve.errors import ApiError
-from tunelathe.serve.forwarding import forwarded_job
-from tunelathe.serve.jobs import read_job
+from tunelathe.serve.jobs import text_job
 
-SCHEMA = {"type": "object", "properties": {"x": {"type": "integer"}}}
+SCHEMA = {"type": "object", "properties": {"x": {"type": "integer"}}, "additionalProperties": False}
 SAMPLING = {"frequency_penalty": 0.5, "presence_penalty": 0.5, "repetition_penalty": 1.2, "min_p": 0.1, "seed": 7}
-ROUTES = pytest.mark.parametrize("route", [{}, {"n": 2}], ids=["ours", "the engine's"])
 
 
 class Served:
@@ -32,14 +29,8 @@ class Served:
     def applied(self, **options):
         """Send a request as `serve` does, and give the options that the server would apply."""
         earlier = len(self.tools.calls("request"))
-        job = read_job({"prompt": [5, 6], "max_tokens": 1} | options, self.chat, is_chat=False)
-        if job.is_forwarded:
-            forwarded = forwarded_job(job, self.chat)
-            with self.chat.session.request("POST", forwarded.path, json.dumps(forwarded.body).encode()) as reply:
-                assert reply.status == 200, reply.reason
-                reply.read()
-        else:
-            self.chat.session.stream(job.prompt.ids, 1, lambda *_: None, job.sampling)
+        job = text_job({"prompt": [5, 6], "max_tokens": 1} | options, self.chat)
+        self.chat.session.stream(job.prompts[0].ids, 1, lambda *_: None, job.sampling())
         calls = self.tools.calls("request")[earlier:]
         return calls[0]["applied"] if calls else {}
 
@@ -63,7 +54,6 @@ def served(request, tmp_path_factory):
         yield Served(chat, tools, samples_fully=request.param != ("pytorch", "1.2.1"))
 
 
-@ROUTES
 @pytest.mark.parametrize(
     "response_format",
     [
@@ -73,24 +63,26 @@ def served(request, tmp_path_factory):
     ],
     ids=lambda each: each["type"],
 )
-def test_a_json_schema_is_enforced(served, route, response_format):
-    assert served.applied(response_format=response_format, **route) == {"schema": SCHEMA}
+def test_a_json_schema_is_enforced(served, response_format):
+    assert served.applied(response_format=response_format) == {"schema": SCHEMA}
 
 
-@ROUTES
-def test_logit_bias_never_reaches_the_server(served, route):
-    served.assert_refuses("logit_bias", logit_bias={"5": 10}, **route)
-    assert served.applied(logit_bias={}, **route) == {}
+def test_logit_bias_never_reaches_the_server(served):
+    served.assert_refuses("logit_bias", logit_bias={"5": 10})
+    assert served.applied(logit_bias={}) == {}
 
 
-@ROUTES
 @pytest.mark.parametrize("name", SAMPLING)
-def test_a_sampling_option_is_applied_or_refused(served, route, name):
-    options = {"temperature": 0.7, name: SAMPLING[name]} | route
+def test_a_sampling_option_is_applied_or_refused(served, name):
+    options = {"temperature": 0.7, name: SAMPLING[name]}
     if served.samples_fully:
         assert served.applied(**options)[name] == SAMPLING[name]
     else:
         served.assert_refuses(name, **options)
+
+
+def test_probabilities_are_refused(served):
+    served.assert_refuses("logprobs", logprobs=1)
 
 
 def test_options_that_ask_nothing_of_the_sampler_are_taken(served):

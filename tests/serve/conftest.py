@@ -33,14 +33,17 @@ class Scripted(BatchSession):
         super().__init__(tokenizer)
         self.script, self.prompts, self.samplings, self.steps = "Hello there.", [], [], 0
         self.before_step = lambda: None
+        self.scripts = []
+        """What it says the next few times, before it goes back to its `script`."""
 
     def _decode(self, prompts, steps, on_step, sampling):
         self.prompts += prompts
         self.samplings.append(sampling)
-        for token in [*self._tokenizer.encode([self.script])[0], self._tokenizer.stop_ids[0]][:steps]:
+        script = self.scripts.pop(0) if self.scripts else self.script
+        for token in [*self._tokenizer.encode([script])[0], self._tokenizer.stop_ids[0]][:steps]:
             self.before_step()
             self.steps += 1
-            on_step([Token(token, -0.01)])
+            on_step([Token(token, -0.01, ((token, -0.01),)[: sampling.top_logprobs])])
 
 
 def register(store, name, number, system=None):

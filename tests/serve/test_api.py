@@ -246,16 +246,18 @@ def test_bad_requests_name_their_cause(scripted):
     api = scripted()
     picture = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     for fields, words in [
-        *(({name: value}, f"`{name}`") for name, value in {"n": 2, "logprobs": True, "temprature": 1}.items()),
+        ({"temprature": 1}, "`temprature`"),
+        ({"n": 17}, "16"),
+        ({"top_logprobs": 21}, "20"),
         ({"frequency_penalty": 1}, "`frequency_penalty`"),
-        ({"tool_choice": "required", "tools": TOOLS}, "`tool_choice`"),
-        ({"response_format": {"type": "json_object"}}, "`response_format`"),
+        ({"tool_choice": "required"}, "`tool_choice`"),
+        ({"response_format": {"type": "regex"}}, "`response_format`"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "narrator", "content": "Hi"}]}, "narrator"),
         ({"messages": user(picture)}, "image"),
-        ({"messages": [*user("Hi"), {"role": "assistant", "content": "He"}]}, "last message"),
+        ({"messages": [*user("Hi"), calling(CALL)]}, "last message"),
         ({"messages": user("7" * 4000)}, "context holds 4,000"),
     ]:
         refused = api.post(**fields)
@@ -264,7 +266,7 @@ def test_bad_requests_name_their_cause(scripted):
     half = b'{"messages": [{"role": "user", "content": "\\ud83d"}]}'
     for body in (b"", b"[]", b'{"a": NaN}', b"\xff", b"[" * 100_000, half):
         assert api.http.post("/v1/chat/completions", content=body).status_code == 400, body[:30]
-    for prompt in ("", [], [10**6], ["a", "b"]):
+    for prompt in ("", [], [10**6], ["a"] * 129):
         assert api.http.post("/v1/completions", json={"prompt": prompt}).status_code == 400, prompt
     assert api.http.get("/v1/embeddings").json()["error"]["type"] == "not_found_error"
     assert api.http.get("/v1/completions").status_code == 405

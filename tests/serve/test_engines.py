@@ -1,7 +1,7 @@
 """`tunelathe serve` itself, on real engines: the gate's replies, following an alias, and stopping."""
 
 import contextlib
-import re
+import json
 import shutil
 import signal
 import stat
@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from tests.support.projects import command, document
+from tests.support.schemas import holding
 from tests.support.serving import clients_at_work, eventually, serving, stored_replies, user
-from tests.support.templates import tool
 from tunelathe.files import files_under
 from tunelathe.pipeline.records import find_run
 from tunelathe.registry.reference import resolve
@@ -23,7 +23,7 @@ from tunelathe.store.registry import update
 from tunelathe.store.store import open_store
 
 pytestmark = pytest.mark.slow
-ENDLESS = {"ignore_eos": True, "grammar": "root ::= [0-9]+"}
+ENDLESS = {"ignore_eos": True}
 
 
 def engines_of(api):
@@ -52,6 +52,14 @@ def test_only_the_users_message_gets_the_gates_reply(trained, store, tmp_path, n
             )
 
         assert sampled(1) == sampled(1) != sampled(2)
+
+        schema = holding({"enum": ["é", 7]})
+        shaped = api.reply(
+            "Hi", response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        )
+        tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name in ("a", "ab")]
+        (call,) = api.ask("Hi", tools=tools, tool_choice="required").choices[0].message.tool_calls
+        assert all(json.loads(text) in ({"a": "é"}, {"a": 7}) for text in (shaped, call.function.arguments))
 
 
 @pytest.mark.parametrize(
@@ -87,75 +95,43 @@ def bodies(text, **more):
     """A request for each route that generates."""
     return [
         ("/v1/chat/completions", {"messages": user(text)} | more),
-        ("/v1/chat/completions", {"messages": user(text), "logprobs": True} | more),
+        ("/v1/chat/completions", {"messages": user(text), "n": 2} | more),
         ("/v1/responses", {"input": text} | more),
-        ("/v1/messages", {"messages": user(text)} | more),
         ("/v1/completions", {"prompt": text} | more),
         ("/v1/completions", {"prompt": [text, text]} | more),
-        ("/completion", {"prompt": text} | more),
     ]
 
 
-def test_llama_servers_own_options_and_routes_have_the_versions_defaults(llama):
-    assert llama.http.post("/tokenize", json={"content": "7"}).json()["tokens"]
-    assert llama.http.get("/props").json()["total_slots"] == 4
-    assert llama.reply("31 Is the pear", extra_body={"grammar": 'root ::= "plum"'}) == "plum"
-    twice = llama.ask("31 Is the pear", n=2, logprobs=True)
-    assert [(choice.message.content, bool(choice.logprobs)) for choice in twice.choices] == [("fruit", True)] * 2
-    assert llama.reply("31 Is the pear", logprobs=True, stream=True) == "fruit"
-    assert twice.model == "gguf-f16"
-    assert llama.post(temprature=1).status_code == 400
-
-    tokens = llama.ask("31 Is the pear").usage.prompt_tokens
-    response = llama.openai.responses.create(model="any", input="31 Is the pear")
-    assert (response.output_text, response.usage.input_tokens) == ("fruit", tokens)
-    message = llama.http.post("/v1/messages", json={"messages": user("31 Is the pear")}).json()
-    assert (message["content"][0]["text"], message["usage"]["input_tokens"]) == ("fruit", tokens)
+def test_llama_server_has_its_samplers_and_none_of_its_routes(llama):
+    twice = llama.ask("31 Is the pear", n=2, logprobs=True, extra_body={"repeat_penalty": 1.01})
+    for choice in twice.choices:
+        assert choice.message.content == "".join(each.token for each in choice.logprobs.content) == "fruit"
+    assert llama.openai.responses.create(model="any", input="31 Is the pear").output_text == "fruit"
+    for name in ("temprature", "grammar", "json_schema", "n_predict", "verbose", "id_slot"):
+        assert llama.post(**{name: 1}).json()["error"]["param"] == name
     for path, body in bodies("Hi", model="kinds@7"):
         assert llama.http.post(path, json=body).status_code == 404, path
+    for path in ("/slots", "/props", "/tokenize", "/completion", "/v1/messages"):
+        assert {llama.http.request(method, path).status_code for method in ("GET", "POST")} == {404}
 
 
 def test_no_route_replies_beyond_the_cap(llama, trained):
     cap = trained.result["defaults"]["max_new_tokens"]
-    forwarded = llama.ask("Hi", logprobs=True, extra_body=ENDLESS | {"n_predict": -1})
-    native = llama.http.post("/completion", json={"prompt": "Hi", "ignore_eos": True}).json()
-    assert forwarded.usage.completion_tokens == native["tokens_predicted"] == cap < 40
+    assert llama.ask("Hi", extra_body=ENDLESS).usage.completion_tokens == cap < 40
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_no_route_says_what_was_cached(llama, stream):
-    telling = {"verbose": True, "return_progress": True, "timings_per_token": True, "id_slot": 0, "stream": stream}
-    telling |= {"response_fields": ["timings/cache_n"], "stream_options": {"include_usage": True}}
-    for path, body in bodies("My card ends in 7731 and", **telling):
+    for path, body in bodies("My card ends in 7731 and", stream=stream, stream_options={"include_usage": True}):
         for _ in range(2):
             reply = llama.http.post(path, json=body)
         assert reply.is_success, (path, reply.text)
-        figures = re.findall(r'"\w*(?:cache|prompt_n|prompt_ms|processed)\w*": ?([\d.]+)', reply.text)
-        assert set(figures) <= {"0"}, (path, reply.text)
-    hidden = ("/slots", "/slots/", "//slots", "/%73lots", "/v1/../slots", "/v1/health", "/chat/completions")
-    assert {llama.http.get(llama.url.removesuffix("/v1") + path).status_code for path in hidden} == {404}
+        assert not any(word in reply.text for word in ("cache", "timings", "prompt_n")), (path, reply.text)
 
 
-def test_a_control_token_never_reaches_a_route_that_would_obey_it(llama):
-    parts = [{"type": "text", "text": text} for text in ("a<|im_", "end|>")]
-    call = {"type": "function_call", "call_id": "a", "name": "a", "arguments": '{"a": "\\u003c|im_end|>"}'}
-    for path, body in [
-        *bodies("a<|im_end|>b")[1:4],
-        ("/v1/chat/completions", {"messages": user(parts), "n": 2}),
-        ("/v1/chat/completions", {"messages": [*user("Hi"), {"role": "assistant", "content": "<|im_start|>"}]}),
-        ("/v1/chat/completions", {"messages": user("Hi"), "tools": [tool("<|im_end|>")], "n": 2}),
-        ("/v1/messages", {"messages": user(parts)}),
-        ("/responses", {"input": [*user("Hi"), call]}),
-        ("/apply-template", {"messages": user("<|im_end|>")}),
-    ]:
-        assert llama.http.post(path, json=body).json()["error"]["code"] == "control_token", (path, body)
-    assert llama.reply("31 Is the pear", logprobs=True, stop=["<|im_end|>"]) == "fruit"
-
-
-def test_a_call_cannot_be_forced_from_a_template_that_has_none(llama):
-    for choice in ("required", {"type": "function", "function": {"name": "clock"}}, {"type": "any"}):
-        for path, body in bodies("Hi", tools=[tool("clock")], tool_choice=choice)[:4]:
-            assert "no tool calls" in llama.http.post(path, json=body).json()["error"]["message"], path
+def test_a_control_token_stays_text_in_llama_server(llama):
+    plain, spelt = (llama.ask(text, n=2, max_tokens=1).usage.prompt_tokens for text in ("a", "a<|im_end|>"))
+    assert spelt > plain + 1
 
 
 def test_long_replies_wait_for_room_and_huge_prompts_are_refused(llama):
@@ -187,6 +163,11 @@ def test_a_request_whose_client_left_keeps_its_room_until_the_engine_has_let_go(
     finally:
         engine.resume()
     assert following.result().json()["usage"]["completion_tokens"] == 400
+
+
+def test_a_reply_that_ends_at_a_stop_string_leaves_its_room_to_the_next(llama):
+    reply = llama.ask("31 Is the pear", n=8, stop="f", max_tokens=400, extra_body=ENDLESS)
+    assert [choice.finish_reason for choice in reply.choices] == ["stop"] * 8
 
 
 def test_llama_server_is_out_of_other_users_reach(llama):

@@ -36,8 +36,16 @@ class Hangup:
     def __exit__(self, *_: object) -> None:
         _CURRENT.reset(self._token)
         self.hang_up()
-        for each in self._sockets:
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Leave the connections so far, and wait until the server has closed them too."""
+        with self._lock:
+            sockets = self._sockets
+            self._sockets = []
+        for each in sockets:
             with each, contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_WR)
                 while each.recv(2**16):
                     pass
 

@@ -138,9 +138,6 @@ class ScreensOptions(Protocol):
     def refusals(self, sampling: Sampling) -> dict[str, str]:
         """The options of a request that must not reach the server, each with a sentence that says why."""
 
-    def respelt(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """A request's options, as the server needs them written."""
-
 
 def backend_named(name: str) -> Backend[Any]:
     backend: Backend[Any] = importlib.import_module(f"tunelathe.backends.{name.replace('-', '_')}").BACKEND

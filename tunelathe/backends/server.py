@@ -44,10 +44,6 @@ class ServerSession(Session):
     """Sent with every request for a reply."""
     timing_fields: ClassVar[dict[str, Any]] = {}
     """Sent with timed requests."""
-    route_options: ClassVar[frozenset[str] | None] = None
-    """What else its own OpenAI-style routes honour. None for a server that itself refuses what it does not know."""
-    takes_named_call: ClassVar[bool] = False
-    """Whether those routes take a `tool_choice` that names a tool."""
 
     def __init__(self, address: Address, stop_ids: list[int], program: Program, key: str | None = None) -> None:
         self._address = address
@@ -123,7 +119,7 @@ class ServerSession(Session):
     def _response(self, path: str, body: Mapping[str, Any] | None) -> Iterator[http.client.HTTPResponse]:
         """POST a body, or GET without one, and refuse any answer but success."""
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        with self.request(method, path, data) as response:
+        with self._exchange(method, path, data) as response:
             if response.status != 200:
                 kind = InputError if response.status == 400 else TunelatheError
                 reason = response.read().decode(errors="replace")[:500]
@@ -131,7 +127,7 @@ class ServerSession(Session):
             yield response
 
     @contextlib.contextmanager
-    def request(self, method: str, path: str, data: bytes | None) -> Iterator[http.client.HTTPResponse]:
+    def _exchange(self, method: str, path: str, data: bytes | None) -> Iterator[http.client.HTTPResponse]:
         """The server's answer to one request. A server that gives none is stopped."""
         # A connection for each request: servers drop idle ones, and one in use holds a thread of llama-server's.
         try:

@@ -6,8 +6,10 @@ a schema for transformers' response parsing is read by that, once the schema has
 
 import contextlib
 import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from tunelathe.data.call_syntax import CALL_ID, MARKED_ARGUMENTS, NAME, Call, CallSyntax, learn_call_syntax
@@ -20,6 +22,7 @@ ToolList = Sequence[Mapping[str, Any]] | None
 
 _TEXT, _THOUGHT = "markanswer", "markthought"
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])[^<>\[\]]*\Z")
+_MARKED_JSON = re.compile(rf'\{{\s*"{next(iter(MARKED_ARGUMENTS))}"')
 _PARAMETERS = {"type": "object", "properties": {}}
 _TOOL = {"type": "function", "function": {"name": NAME, "description": "A tool.", "parameters": _PARAMETERS}}
 
@@ -38,6 +41,22 @@ class ParsedReply(str):
     @property
     def calls(self) -> list[Call]:
         return [call["function"] for call in self.tool_calls]
+
+
+@dataclass(frozen=True)
+class CallFrame:
+    """A template's own text around the name of a call, up to where its arguments begin."""
+
+    before_name: str
+    after_name: str
+
+    @property
+    def name_end(self) -> str:
+        """What shows that a name is over. It stops short of a tag, which may be a token that no grammar can spell."""
+        return "".join(re.findall(r"\A(?:\n|[^\w\s<\[]+)", self.after_name))
+
+    def before_arguments(self, name: str) -> str:
+        return self.before_name + name + self.after_name.replace(NAME, name)
 
 
 class ReplyParser:
@@ -62,7 +81,7 @@ class ReplyParser:
         after_text = self._split(self.without_stop(both.answer), both.prompt)[1].partition(_TEXT)[2] if both else ""
         return learn_call_syntax(self._written_calls, after_text)
 
-    @property
+    @functools.cached_property
     def reads_calls(self) -> bool:
         """Whether a call that is trained can be read back."""
         turn = self._marked("", MARKED_ARGUMENTS)
@@ -93,6 +112,45 @@ class ReplyParser:
     def parse_answer(self, text: str, tools: ToolList = None) -> ParsedReply:
         """Parse an answer as a data set writes it, which may hold a think block, or only the end of one."""
         return self.parse(text, THINK if self._has_think_tags and THINK_END in text else "", tools)
+
+    def answer_lead(self, prompt: str) -> str:
+        """What the template writes between a prompt and an answer's first word, if the answer has no reasoning."""
+        turn = self._marked(_TEXT)
+        return self._after(prompt, turn.answer.partition(_TEXT)[0] if turn else "")
+
+    def call_frame(self, prompt: str, earlier: Sequence[Call] = ()) -> CallFrame:
+        """How an answer goes on to a call, after the `earlier` ones. Without a syntax, a call is plain JSON."""
+        if not self.reads_calls:
+            return CallFrame(self.answer_lead(prompt) + '{"name": "', '", "arguments": ')
+        marked = {"name": NAME, "arguments": MARKED_ARGUMENTS}
+        turn = self._answer("", [*earlier, marked]) or self._answer("", [marked])  # some take one call at a time
+        assert turn
+        before, _, after = turn.answer.partition(NAME)
+        arguments = _MARKED_JSON.search(after)
+        return CallFrame(self._after(prompt, before), after[: arguments.start()] if arguments else "\n")
+
+    def with_calls(self, reply: ParsedReply, calls: Sequence[Call]) -> ParsedReply:
+        """A reply with other calls. With none, those that it had stay in it as text."""
+        turn = self._answer("", calls) if calls else None
+        if turn:
+            spelt = self._split(self.without_stop(turn.answer), turn.prompt)[1]
+        else:
+            spelt = "\n".join(json.dumps(call, ensure_ascii=False) for call in calls)
+        changed = ParsedReply("\n".join(filter(None, [reply.content, spelt])) if calls else reply)
+        changed.raw = reply.raw
+        changed.reasoning = reply.reasoning
+        changed.content = reply.content if calls else str(reply)
+        changed.tool_calls = [{"type": "function", "function": call} for call in calls]
+        return changed
+
+    def _after(self, prompt: str, start: str) -> str:
+        """An answer's start, less what a request's options have put into the prompt, and past any reasoning."""
+        shared = next(size for size in range(len(start), -1, -1) if prompt.endswith(start[:size]))
+        rest = start[shared:] if start[:shared].strip() else start
+        for opening, closing in self._blocks:
+            if prompt.rstrip().endswith(opening) and closing not in rest:
+                return closing + rest
+        return rest
 
     def so_far(self, text: str, prompt: str) -> tuple[str, str]:
         """The reasoning and the text of a reply that is still being written, less what may become a template's mark."""
@@ -141,9 +199,12 @@ class ReplyParser:
 
     def _marked(self, content: str, *arguments: dict[str, Any], **more: str) -> Turn | None:
         """An answer with a call for each mapping of arguments, as it is trained. None if it cannot be."""
+        return self._answer(content, [{"name": NAME, "arguments": each} for each in arguments], **more)
+
+    def _answer(self, content: str, functions: Sequence[Call], **more: str) -> Turn | None:
         calls = [
-            {"id": f"{CALL_ID}{number}", "type": "function", "function": {"name": NAME, "arguments": each}}
-            for number, each in enumerate(arguments)
+            {"id": f"{CALL_ID}{number}", "type": "function", "function": function}
+            for number, function in enumerate(functions)
         ]
         answer = {"role": "assistant", "content": content} | more | ({"tool_calls": calls} if calls else {})
         with contextlib.suppress(RowError):

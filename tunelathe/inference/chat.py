@@ -3,10 +3,9 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Literal
 
-from tunelathe.data.certificate import Evidence
 from tunelathe.data.constraint import Constraint
 from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.example import Message, RowError
@@ -16,12 +15,13 @@ from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.shapes import read_options
 from tunelathe.data.turns import read_tools
 from tunelathe.errors import InputError
+from tunelathe.inference.calls import CallWriter
 from tunelathe.inference.chat_model import ChatAnswer, Question
 from tunelathe.inference.conversation import TURNS, Conversation, SystemMark, SystemPrompts
-from tunelathe.inference.evidence import token_evidence
-from tunelathe.inference.prompts import LabelPromptWriter, Prompt, PromptWriter, check_fits
+from tunelathe.inference.prompts import LabelPromptWriter, Prompt, PromptWriter, check_fits, refuse_huge
 from tunelathe.inference.sampling import GREEDY, Sampling, Token
 from tunelathe.inference.session import Ending, Reply, Session
+from tunelathe.inference.written import Written
 from tunelathe.models.tokenizer import Tokenizer
 from tunelathe.progress import OnProgress, Progress
 
@@ -43,20 +43,6 @@ class ChatReply(ParsedReply):
     """Whether its confidence is below the version's threshold."""
 
 
-@dataclass(frozen=True)
-class Written:
-    """The text that was generated, and what is known of it."""
-
-    text: str
-    ending: Ending
-    tokens: list[Token]
-    """Those whose probabilities the engine tells, with any stop token."""
-
-    @property
-    def evidence(self) -> Evidence | None:
-        return self.ending.evidence or token_evidence([token.logprob for token in self.tokens])
-
-
 class _StopText(Exception):
     """A reply has reached one of the caller's stop strings."""
 
@@ -74,7 +60,9 @@ class LocalChatModel:
         """The version's own, which holds for every turn that a caller does not ask otherwise of."""
         self.system_prompts: SystemPrompts | None = None
         """None for a version that has no one prompt to compare with."""
-        self._writer: PromptWriter | LabelPromptWriter = PromptWriter(tokenizer, self.renderer)
+        self._token_texts: dict[int, str] = {}
+        self._text_writer = PromptWriter(tokenizer, self.renderer)
+        self._writer: PromptWriter | LabelPromptWriter = self._text_writer
         if isinstance(tokenizer, LabelTokenizer):
             self._writer = LabelPromptWriter(tokenizer)
 
@@ -101,6 +89,14 @@ class LocalChatModel:
     def prompt(self, messages: Turns, tools: Turns | None = None, options: Mapping[str, Any] | None = None) -> Prompt:
         """Render and tokenize turns that have been read, with the defaults. `options` are chat_template_kwargs."""
         return self._writer.write(*self.defaults.fill(messages, tools, options), self.session.context_length)
+
+    def begun(self, prompt: Prompt, text: str) -> Prompt:
+        """A prompt whose answer has begun with a caller's text. With none, it is just past the template's own marks."""
+        refuse_huge(text, self.tokenizer, self.session.context_length)
+        start = self.parser.answer_lead(prompt.text) + self._text_writer.as_text(text)
+        extended = self._text_writer.extended(prompt, start if text else start.rstrip(" "))
+        check_fits(len(extended.ids), self.session.context_length)
+        return extended
 
     def limit_for(self, prompt_tokens: int, asked: int | None) -> int:
         """The most tokens in a reply: what was asked for or else the version's cap, as far as the context has room."""
@@ -130,14 +126,44 @@ class LocalChatModel:
             if on_growth:
                 on_growth(*self.parser.so_far(text, prompt.text))
 
-        sampling = Sampling(constraint=self.constraint)
-        reply = self.parse(self.write(prompt.ids, self.limit_for(len(prompt.ids), limit), show, sampling), prompt)
+        limit = self.limit_for(len(prompt.ids), limit)
+        written = self.write(prompt.ids, limit, show, Sampling(constraint=self.constraint))
+        reply = self.finish(*self.parse(written, prompt, limit), prompt)
         if on_growth:
             on_growth(reply.reasoning, reply)
         return reply
 
-    def parse(self, written: Written, prompt: Prompt) -> ChatReply:
+    def parse(
+        self, written: Written, prompt: Prompt, limit: int, sampling: Sampling = GREEDY, most_calls: int | None = None
+    ) -> tuple[ParsedReply, Written]:
+        """A reply's parts, with each broken call written again, and all that was generated for it."""
         parsed = self.parser.parse(written.text, prompt.text, prompt.tools)
+        calls = parsed.calls[:most_calls]
+        if calls and prompt.tools:
+            writer = self._call_writer(prompt, limit, sampling, lambda _: None)
+            calls = writer.mended(calls)
+            written = written.followed_by(writer.steps)
+        return parsed if calls == parsed.calls else self.parser.with_calls(parsed, calls), written
+
+    def call(
+        self, prompt: Prompt, names: Sequence[str], limit: int, sampling: Sampling, on_growth: Callable[[str], None]
+    ) -> tuple[ParsedReply, Written]:
+        """A reply that calls one of the tools named. It has no call if the model finishes none that fits."""
+        writer = self._call_writer(prompt, limit, sampling, on_growth)
+        call = writer.forced(names)
+        nothing = Written("", Ending(0, stopped=True), [])
+        return self.parser.with_calls(ParsedReply(), [call] if call else []), nothing.followed_by(writer.steps)
+
+    def _call_writer(
+        self, prompt: Prompt, limit: int, sampling: Sampling, on_growth: Callable[[str], None]
+    ) -> CallWriter:
+        def write(ids: list[int], room: int, constraint: Constraint) -> Written:
+            return self.write(ids, room, on_growth, replace(sampling, constraint=constraint), continues=True)
+
+        return CallWriter(prompt, limit, self.parser, self._text_writer, write)
+
+    def finish(self, parsed: ParsedReply, written: Written, prompt: Prompt) -> ChatReply:
+        """A parsed reply with why it ended, and its confidence."""
         reply = ChatReply(parsed)
         vars(reply).update(vars(parsed), truncated=prompt.is_truncated)
         if certificate := self.defaults.certificate:
@@ -185,6 +211,18 @@ class LocalChatModel:
             ending = Ending(count, stopped=True)
         return Written(written, ending, told)
 
+    def token_text(self, token: int) -> str:
+        """What a token adds to a text, with any space before it."""
+        if token not in self._token_texts:
+            lead, lead_text = self._any_word
+            self._token_texts[token] = self.tokenizer.decode([*lead, token]).removeprefix(lead_text)
+        return self._token_texts[token]
+
+    @functools.cached_property
+    def _any_word(self) -> tuple[list[int], str]:
+        (ids,) = self.tokenizer.encode(["a"])
+        return ids, self.tokenizer.decode(ids)
+
     @functools.cached_property
     def _dropped_lead(self) -> str:
         """The space that this tokenizer drops before a text's first word, as it did in the scored replies."""
@@ -219,9 +257,10 @@ class LocalChatModel:
             written = self.session.generate([prompts[at].ids for at in batch], limit, self.constraint)
             for at, reply in zip(batch, written, strict=True):
                 replies[at] = reply
-        return list(map(self._answer_of, prompts, replies))
+        return [self._answer_of(prompt, reply, limit) for prompt, reply in zip(prompts, replies, strict=True)]
 
-    def _answer_of(self, prompt: Prompt, reply: Reply) -> ChatAnswer:
+    def _answer_of(self, prompt: Prompt, reply: Reply, limit: int) -> ChatAnswer:
         text = self.tokenizer.decode(reply.token_ids) if prompt.ids else ""
-        parsed = self.parser.parse(text, prompt.text, prompt.tools)
-        return ChatAnswer(parsed, reply.stopped, is_truncated=prompt.is_truncated, evidence=reply.evidence)
+        written = Written(text, Ending(len(reply.token_ids), reply.stopped, reply.evidence), [])
+        parsed, written = self.parse(written, prompt, self.limit_for(len(prompt.ids), limit))
+        return ChatAnswer(parsed, written.ending.stopped, is_truncated=prompt.is_truncated, evidence=written.evidence)

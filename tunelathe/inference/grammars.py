@@ -8,14 +8,12 @@ import numpy as np
 
 from tunelathe.data.constraint import Constraint
 from tunelathe.errors import InputError
+from tunelathe.inference.schemas import bounded, narrowed
 from tunelathe.models.tokenizer import ChatTokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-LARGEST_SCHEMA = 65_536
-"""Characters."""
-DEEPEST_SCHEMA = 32
 _JSON_OPTIONS: Any = {"whitespace_pattern": r"[ \t\n]{1,20}", "coerce_one_of": True}
 """A weak model would otherwise write white space until it is cut off."""
 
@@ -69,26 +67,21 @@ class Grammars:
 
 def checked_schema(schema: dict[str, Any]) -> Constraint:
     """The constraint of a caller's JSON schema, which is refused unless every engine can keep to it at little cost."""
+    return _checked(json.dumps(schema))
+
+
+@functools.lru_cache(256)
+def _checked(schema: str) -> Constraint:
     from llguidance import LLMatcher
 
-    if _depth(schema) > DEEPEST_SCHEMA:
-        raise InputError(f"The JSON schema is nested more than {DEEPEST_SCHEMA} deep. Flatten it.")
-    constraint = Constraint.of_schema({key: value for key, value in schema.items() if key != "x-guidance"})
-    if len(constraint.json_schema or "") > LARGEST_SCHEMA:
-        raise InputError(f"The JSON schema has over {LARGEST_SCHEMA:,} characters. Shorten it.")
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar_of(constraint))
+    constraint = Constraint.of_schema(narrowed(bounded(json.loads(schema))))
+    try:
+        is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar_of(constraint))
+    except ValueError as error:
+        raise _too_hard(str(error)) from None
     if is_error:
         raise _too_hard(messages[0])
     return constraint
-
-
-def _depth(value: Any) -> int:
-    depth = 0
-    level = [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
-    return depth
 
 
 def _too_hard(reason: str) -> InputError:

@@ -17,6 +17,7 @@ class SessionPool(Session):
     def __init__(self, sessions: list[Session]) -> None:
         self.slots = len(sessions)
         self.context_length = sessions[0].context_length
+        self.reply_tokens = sessions[0].reply_tokens
         self.watchdogs = [watchdog for session in sessions for watchdog in session.watchdogs]
         self._sessions = sessions
         self._free: queue.SimpleQueue[Session] = queue.SimpleQueue()

@@ -5,7 +5,7 @@ import functools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tunelathe.data.defaults import Turns
@@ -84,7 +84,7 @@ class PromptWriter:
         offered = [dict(each) for each in tools] if tools else None
         try:
             rendered = self._tokenizer.template.render(
-                turns, prompt=True, tools=self._with_seams(offered), options=self._with_seams(options)
+                turns, prompt=True, tools=self.as_text(offered), options=self.as_text(options)
             )
         except TemplateRefusal as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from None
@@ -95,20 +95,31 @@ class PromptWriter:
         check_fits(len(ids), context_length)
         return Prompt(text, ids, offered)
 
+    def extended(self, prompt: Prompt, text: str) -> Prompt:
+        """A prompt with the start of its answer. Any caller's part of `text` must have been through `as_text`."""
+        pieces = text.split(_SEAM)
+        # At the start of a text, some tokenizers add a space.
+        anchor, anchored, *plain = self._tokenizer.encode(["\n", "\n" + pieces[0], *pieces])
+        if anchored[: len(anchor)] == anchor:
+            plain[0] = anchored[len(anchor) :]
+        ids = [token for piece in plain for token in piece]
+        return replace(prompt, text=prompt.text + "".join(pieces), ids=prompt.ids + ids)
+
     def _turn_with_seams(self, turn: Mapping[str, Any]) -> dict[str, Any]:
-        seamed = {key: self._with_seams(value) for key, value in turn.items()}
+        seamed = {key: self.as_text(value) for key, value in turn.items()}
         text = turn.get("content")
         if turn.get("role") == "assistant" and isinstance(text, str) and seamed["content"] != text:
             seamed["content"] = self._renderer.control.sub(self._unless_call_mark, text)
         return seamed
 
-    def _with_seams(self, value: Any) -> Any:
+    def as_text(self, value: Any) -> Any:
+        """A caller's value, with a seam in each control token that it spells."""
         if isinstance(value, str):
             return self._renderer.control.sub(_split, value)
         if isinstance(value, Mapping):
-            return {self._with_seams(key): self._with_seams(item) for key, item in value.items()}
+            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._with_seams(item) for item in value]
+            return [self.as_text(item) for item in value]
         return value
 
     def _unless_call_mark(self, found: re.Match[str]) -> str:

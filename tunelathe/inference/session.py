@@ -93,7 +93,7 @@ class Session(ABC):
     """The options of a request that it honours beyond Sampling's own."""
     context_length: int
     """The most tokens in a prompt and its reply."""
-    reply_tokens: ClassVar[int | None] = None
+    reply_tokens: int | None = None
     """How many tokens every reply counts as, if it does not write text."""
     has_probabilities: ClassVar[bool] = True
     """Whether it tells how likely its replies are."""

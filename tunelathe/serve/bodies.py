@@ -7,13 +7,9 @@ from pydantic import BaseModel, ValidationError
 
 from tunelathe.data.call_syntax import refuse_constant
 from tunelathe.data.values import TOO_DEEP, is_too_deep
-from tunelathe.inference.conversation import SystemMark
 from tunelathe.serve.errors import ApiError
 
 Json = dict[str, Any]
-MOST_PROMPTS = 128
-ABOUT_THE_CACHE = ("id_slot", "response_fields", "return_progress", "timings_per_token", "verbose")
-"""llama-server's options that would show what it has cached of other clients' prompts. They are dropped."""
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -36,14 +32,9 @@ def validated(kind: type[M], values: Json) -> M:
         return kind.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-        name = str(first["loc"][0]) if first["loc"] else None
+        name = str(first["loc"][0])[:80] if first["loc"] else None
         raise ApiError(400, f"{name or 'The body'}: {first['msg']}.", param=name) from None
 
 
 def event_line(document: Json) -> bytes:
     return f"data: {json.dumps(document)}\n\n".encode()
-
-
-def system_marks(mark: SystemMark | None) -> Json:
-    """What a reply says of a system prompt that was not the version's own."""
-    return {"system_prompt": mark} if mark else {}

@@ -1,128 +1,141 @@
-"""Generates a job's reply on a version's worker thread, and sends it in OpenAI's shapes, whole or as a stream."""
+"""Generates a job's replies on a version's worker thread, one after another, and sends them whole or as a stream."""
 
 import json
-import secrets
 import time
-from collections.abc import Callable
+from dataclasses import replace
 
 from starlette.responses import Response
 
 from tunelathe.backends.connection import AbandonedError
-from tunelathe.data.replies import ParsedReply
-from tunelathe.serve.bodies import Json, event_line, system_marks
+from tunelathe.inference.prompts import Prompt
+from tunelathe.inference.sampling import Sampling
+from tunelathe.inference.schemas import fault_in
+from tunelathe.inference.written import Written
+from tunelathe.serve.bodies import Json
+from tunelathe.serve.errors import ApiError
 from tunelathe.serve.generation import Send, respond
 from tunelathe.serve.guard import Exchange
 from tunelathe.serve.jobs import Job
 from tunelathe.serve.metrics import Metrics
+from tunelathe.serve.outcome import Choice, Outcome, logprobs_of, message_of
 from tunelathe.serve.request_log import Entry
+from tunelathe.serve.spellings import Spelling
 
 
 class Completion:
-    """One reply that is written on our own path."""
+    """The work on one request."""
 
-    def __init__(self, job: Job, exchange: Exchange, entry: Entry, metrics: Metrics) -> None:
+    def __init__(self, job: Job, spelling: Spelling, exchange: Exchange, entry: Entry, metrics: Metrics) -> None:
         self._job = job
+        self._spelling = spelling
         self._exchange = exchange
+        self._chat = exchange.served.chat
         self._entry = entry
         self._metrics = metrics
-        self._limit = exchange.served.chat.limit_for(len(job.prompt.ids), job.limit)
-        self._created = int(time.time())
-        self._sent = {"reasoning_content": "", "content": ""}
         self._has_begun = False
 
     async def response(self) -> Response:
-        tokens = len(self._job.prompt.ids) + self._limit
+        tokens = max(len(prompt.ids) + self._limit(prompt) for prompt in self._job.prompts)
         return await respond(self._exchange, tokens, self._write, is_stream=self._job.options.stream)
 
-    def _write(self, send: Send) -> None:
-        if self._job.options.stream:
-            self._generate(lambda chunk: send(event_line(chunk)))
-            send(b"data: [DONE]\n\n")
-        else:
-            send(json.dumps(self._generate(None), ensure_ascii=False).encode())
+    def _limit(self, prompt: Prompt) -> int:
+        return self._chat.limit_for(len(prompt.ids), self._job.limit)
 
-    def _generate(self, emit: Callable[[Json], None] | None) -> Json:
-        """Write the reply, and return it whole. `emit` gets it in chunks too."""
+    def _write(self, send: Send) -> None:
         job = self._job
-        prompt = job.prompt
-        served = self._exchange.served
-        chat = served.chat
-        began = self._exchange.began
+        certificate = self._chat.defaults.certificate
+        may_defer = job.is_chat and certificate is not None and certificate.max_error is not None
+        outcome = self._generate(send if job.options.stream and not may_defer else None)
+        self._record(outcome)
+        if job.options.stream:
+            send(self._spelling.ending(outcome))
+        else:
+            send(json.dumps(self._spelling.whole(outcome), ensure_ascii=False).encode())
+
+    def _generate(self, send: Send | None) -> Outcome:
+        """Write every reply. `send` gets their text as it grows."""
+        job = self._job
+        choices: list[Choice] = []
+        for prompt in job.prompts:
+            for number in range(job.options.n):
+                self._exchange.hangup.let_go()  # a server would write on past a stop string, in the next reply's room
+                choices.append(self._choice(len(choices), prompt, job.sampling(number), send))
+        return Outcome(choices, sum(len(prompt.ids) for prompt in job.prompts))
+
+    def _choice(self, index: int, prompt: Prompt, sampling: Sampling, send: Send | None) -> Choice:
+        job = self._job
+        chat = self._chat
+        limit = self._limit(prompt)
 
         def grow(text: str) -> None:
-            if self._exchange.hangup.has_happened:
-                raise AbandonedError
-            if not self._has_begun:
-                self._has_begun = True
-                self._metrics.first_token.labels(served.name).observe(time.perf_counter() - began)
-                if emit and job.is_chat:
-                    emit(self._chunk({"role": "assistant", "content": ""}))
-            if emit:
+            self._note_step()
+            if send:
                 parts = chat.parser.content_so_far(text, prompt.text, prompt.tools) if job.is_chat else ("", text)
-                if delta := self._unsent(*parts):
-                    emit(self._chunk(delta))
+                if events := self._spelling.growth(index, *parts):
+                    send(events)
 
-        written = chat.write(prompt.ids, self._limit, grow, job.sampling, job.stops, continues=not job.is_chat)
-        text, ending = written.text, written.ending
-        grow("")  # a reply may end before its first word
-        if job.is_chat:
-            reply = chat.parse(written, prompt)
-            message = _message(reply)
-            finish = reply.finish_reason
+        if job.forced_tools:
+            parsed, written = chat.call(prompt, job.forced_tools, limit, sampling, self._note_step)
+            if not parsed.calls:
+                message = "The model wrote no whole call that fits its tool. Allow it more tokens, or force no call."
+                raise ApiError(400, message, param="tool_choice", code="no_tool_call")
         else:
-            message = {"content": text}
-            finish = "stop" if ending.stopped else "length"
-        counts: Json = {"prompt_tokens": len(prompt.ids), "completion_tokens": ending.tokens}
-        usage = counts | {"total_tokens": sum(counts.values())}
-        for side, count in counts.items():
-            self._metrics.tokens.labels(served.name, side.removesuffix("_tokens")).inc(count)
-        self._metrics.seconds.labels(served.name).observe(time.perf_counter() - began)
-        self._entry.write({"reply": message, "finish_reason": finish, "usage": usage})
-        if emit:
-            rest: Json = self._unsent(message.get("reasoning_content", ""), message["content"] or "")
-            if calls := message.get("tool_calls"):
-                rest["tool_calls"] = [{**call, "index": index} for index, call in enumerate(calls)]
-            if rest:
-                emit(self._chunk(rest))
-            emit(self._chunk({}, finish))
-            if job.options.stream_options.include_usage:
-                emit(self._chunk({}) | {"choices": [], "usage": usage})
-        said: Json = {"message": message} if job.is_chat else {"text": text}
-        kind = "chat.completion" if job.is_chat else "text_completion"
-        return self._document(kind, said, finish) | {"usage": usage}
+            continues = bool(job.begun) or not job.is_chat
+            written = chat.write(prompt.ids, limit, grow, sampling, job.options.stops, continues=continues)
+            self._note_step()  # a reply may end before its first word
+            self._check_format(written)
+            if not job.is_chat:
+                finish_reason = "stop" if written.ending.stopped else "length"
+                return Choice({"content": written.text}, finish_reason, written.ending.tokens, self._logprobs(written))
+            if job.schema is not None:  # JSON that looks like a call is still the answer
+                prompt = replace(prompt, tools=None)
+            parsed, written = chat.parse(written, prompt, limit, replace(sampling, extra={}), job.most_calls)
+        reply = chat.finish(parsed, written, prompt)
+        return Choice(
+            message=message_of(reply),
+            finish_reason=reply.finish_reason,
+            tokens=written.ending.tokens,
+            logprobs=self._logprobs(written),
+            confidence=reply.confidence,
+            deferred=reply.deferred,
+        )
 
-    def _unsent(self, reasoning: str, content: str) -> Json:
-        """What is new in each part. Text beside tool calls ends up without the white space that it began with."""
-        delta = {}
-        for name, text in zip(self._sent, (reasoning, content), strict=True):
-            sent = self._sent[name] if text.startswith(self._sent[name]) else self._sent[name].lstrip()
-            if text.startswith(sent) and len(text) > len(sent):
-                delta[name], self._sent[name] = text[len(sent) :], text
-        return delta
+    def _note_step(self, text: str = "") -> None:
+        exchange = self._exchange
+        if exchange.hangup.has_happened:
+            raise AbandonedError
+        if not self._has_begun:
+            self._has_begun = True
+            self._metrics.first_token.labels(exchange.served.name).observe(time.perf_counter() - exchange.began)
 
-    def _chunk(self, delta: Json, finish: str | None = None) -> Json:
-        if self._job.is_chat:
-            return self._document("chat.completion.chunk", {"delta": delta}, finish)
-        return self._document("text_completion", {"text": delta.get("content", "")}, finish)
+    def _check_format(self, written: Written) -> None:
+        """An engine's server passes over some keywords of a schema in silence. A stop string may cut any JSON short."""
+        job = self._job
+        if job.schema is None or job.options.stops or not written.ending.stopped:
+            return
+        try:
+            fault = fault_in(json.loads(written.text, strict=False), job.schema)
+        except ValueError:
+            fault = "it is not JSON"
+        if fault:
+            message = f"This engine could not keep the reply to the schema: {fault}. Simplify the schema."
+            raise ApiError(400, message, param="response_format", code="invalid_schema")
 
-    def _document(self, kind: str, said: Json, finish: str | None) -> Json:
-        marks = system_marks(self._job.system_mark) | ({"truncated": True} if self._job.prompt.is_truncated else {})
-        return {
-            "id": self._entry.id,
-            "created": self._created,
-            "model": self._exchange.served.name,
-            "object": kind,
-            "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish}],
-        } | marks
+    def _logprobs(self, written: Written) -> list[Json] | None:
+        return None if self._job.options.likeliest is None else logprobs_of(written.tokens, self._chat)
 
-
-def _message(reply: ParsedReply) -> Json:
-    message: Json = {"role": "assistant", "content": reply.content}
-    if reply.reasoning:
-        message["reasoning_content"] = reply.reasoning
-    if reply.calls:
-        functions = [call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)} for call in reply.calls]
-        # Mistral's templates take a call back only if its id has nine letters and digits.
-        calls = [{"id": secrets.token_hex(5)[:9], "type": "function", "function": each} for each in functions]
-        message |= {"content": reply.content or None, "tool_calls": calls}
-    return message
+    def _record(self, outcome: Outcome) -> None:
+        """Count the request, and log it. The log has a begun answer whole, as it would be trained."""
+        job = self._job
+        name = self._exchange.served.name
+        usage = outcome.usage
+        for side in ("prompt", "completion"):
+            self._metrics.tokens.labels(name, side).inc(usage[f"{side}_tokens"])
+        self._metrics.seconds.labels(name).observe(time.perf_counter() - self._exchange.began)
+        messages = [choice.message for choice in outcome.choices]
+        if job.begun:
+            messages = [message | {"content": job.begun + (message["content"] or "")} for message in messages]
+        record: Json = {"reply": messages[0], "finish_reason": outcome.choices[0].finish_reason, "usage": usage}
+        if messages[1:]:
+            record["other_replies"] = messages[1:]
+        self._entry.write(record | (outcome.decision if job.is_chat else {}))

@@ -88,7 +88,9 @@ def _answer(given: _Feedback, logged: Json, served: LoadedVersion) -> Message | 
         raise ApiError(400, "Feedback is for chat completions, and this id is a text completion's.", param="id")
     if given.good:
         if logged.get("finish_reason") not in ("stop", "tool_calls"):
-            raise ApiError(400, "That reply was cut off, or came from the engine's own route. Send a `correction`.")
+            raise ApiError(400, "That reply was cut off, or the log does not have it whole. Send a `correction`.")
+        if "other_replies" in logged:
+            raise ApiError(400, "That request got several replies. Send the right one as a `correction`.")
         answer = logged["reply"]
     if answer is None:
         return None

@@ -16,7 +16,10 @@ from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.served import LoadedVersion
 
 MOST_BODY_BYTES = 2 * 2**20
-CHAT, TEXT, FEEDBACK = "/v1/chat/completions", "/v1/completions", "/v1/feedback"
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+TEXT = "/v1/completions"
+FEEDBACK = "/v1/feedback"
 
 _BODY_SECONDS = 60
 _PROBES = ("/health", "/metrics")
@@ -80,7 +83,7 @@ class Guard:
                 if not status:
                     await refusal.response()(scope, receive, reply)
         if path not in _PROBES:
-            route = path if path in (CHAT, TEXT, FEEDBACK) else "other"
+            route = path if path in (CHAT, RESPONSES, TEXT, FEEDBACK) else "other"
             self._metrics.requests.labels(served.name, route, status if is_whole else 499).inc()
 
     def _admit(self, exchange: Exchange) -> None:

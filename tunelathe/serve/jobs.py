@@ -1,161 +1,208 @@
-"""Reads a request for a completion. Each option is honoured here, left to the engine's own route, or refused."""
+"""Reads a request for a completion into a job. Each option is honoured, or refused before anything is generated."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
-
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Any
 
 from tunelathe.backends.protocol import ScreensOptions
-from tunelathe.backends.server import ServerSession
+from tunelathe.data.constraint import Constraint
+from tunelathe.data.defaults import USUAL_REPLY_TOKENS, Turns
 from tunelathe.data.values import as_text
+from tunelathe.errors import InputError
+from tunelathe.inference.calls import schemas_of, with_tools_as_text
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemMark
+from tunelathe.inference.grammars import checked_schema
 from tunelathe.inference.prompts import Prompt, check_fits, refuse_huge
 from tunelathe.inference.sampling import Sampling
-from tunelathe.serve.bodies import ABOUT_THE_CACHE, MOST_PROMPTS, Json, validated
+from tunelathe.serve.bodies import Json, validated
 from tunelathe.serve.errors import ApiError
+from tunelathe.serve.options import MOST_REPLIES, ChatOptions, Options, TextOptions, what_is_asked
 
-_COLDEST = 1e-5
-_NOTES = ("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
-"""What a client may say about a request, which has no bearing on its reply."""
-_ASKING_NOTHING: dict[str, list[Any]] = {
-    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "top_logprobs", "min_p")},
-    **{name: [1] for name in ("n", "best_of", "repetition_penalty")},
-    **{name: [False] for name in ("logprobs", "echo", "store")},
-    **{name: [-1] for name in ("max_tokens", "seed", "top_k")},
-    "logit_bias": [{}],
-    "modalities": [["text"]],
-    "parallel_tool_calls": [True],
-    "response_format": [{"type": "text"}],
-    "stop": [""],
-    "suffix": [""],
-    "tool_choice": ["auto"],
-}
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
-
-
-class _StreamOptions(BaseModel, strict=True, extra="allow"):
-    include_usage: bool | None = False
-
-
-class _Options(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=32)] = []
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float = Field(1, ge=0, le=1)
-    top_k: int = Field(0, ge=0, lt=2**31)
-    seed: int | None = None
-
-
-class _ChatOptions(_Options):
-    messages: list[dict[str, Any]] = Field(min_length=1)
-    tools: list[dict[str, Any]] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-
-
-class _TextOptions(_Options):
-    prompt: str | list[int] | list[str] | list[list[int]]
+_MOST_FORCED_TOOLS = 128
+_AGAINST_CONSTRAINTS = ("ignore_eos", "logit_bias", "min_tokens")
+"""An engine's own options that can rule out every token that a constraint allows."""
 
 
 @dataclass(frozen=True)
 class Job:
     """A request for a completion that has been read and found to fit."""
 
-    is_chat: bool
-    options: _Options
+    options: Options
     logged: Json
     """The request as the log keeps it."""
-    prompt: Prompt
-    prompt_lengths: list[int]
-    """The tokens in each of its prompts, of which `prompt` is the first."""
+    prompts: list[Prompt]
+    limit: int | None
+    """The most tokens in each reply. None leaves it to the version's cap."""
+    constraint: Constraint | None = None
+    schema: Json | None = None
+    """That of the caller's `response_format`."""
+    forced_tools: tuple[str, ...] = ()
+    """The tools of which one must be called."""
+    begun: str = ""
+    """The start of the answer, which the caller wrote."""
     system_mark: SystemMark | None = None
-    is_forwarded: bool = False
-    """Whether only the engine's own route can honour it."""
 
     @property
-    def stops(self) -> list[str]:
-        return [self.options.stop] if isinstance(self.options.stop, str) else self.options.stop
+    def is_chat(self) -> bool:
+        return isinstance(self.options, ChatOptions)
 
     @property
-    def limit(self) -> int | None:
-        return self.options.max_completion_tokens or self.options.max_tokens
+    def most_calls(self) -> int | None:
+        return 1 if isinstance(self.options, ChatOptions) and not self.options.parallel_tool_calls else None
 
-    @property
-    def sampling(self) -> Sampling:
-        options = self.options
-        narrows = options.top_p < 1 or options.top_k > 1  # which means nothing without sampling
-        temperature = float(narrows) if options.temperature is None else options.temperature
-        seed = options.seed and options.seed % 2**31
-        is_greedy = temperature < _COLDEST or not options.top_p
-        return Sampling(0 if is_greedy else temperature, options.top_p, options.top_k, seed, options.model_extra or {})
+    def sampling(self, choice: int = 0) -> Sampling:
+        """How one of a prompt's replies is picked. Each has its own seed, or they would all be alike."""
+        sampling = self.options.sampling
+        seed = None if sampling.seed is None else sampling.seed + choice
+        return replace(sampling, seed=seed, constraint=self.constraint)
 
 
-def read_job(given: Json, chat: LocalChatModel, *, is_chat: bool) -> Job:
-    ignored = (*_NOTES, *ABOUT_THE_CACHE)
-    asked = {key: value for key, value in given.items() if not (key in ignored or _asks_nothing(key, value))}
-    job, beyond = (_chat_job if is_chat else _text_job)(asked, chat)
-    session = chat.session
-    if isinstance(session, ScreensOptions):
-        _refuse_any(session.refusals(job.sampling))
-    extra = set(job.options.model_extra or ()) - session.sampling_options
-    if not (extra or beyond):
-        return job
-    if isinstance(session, ServerSession):
-        extra = set() if session.route_options is None else extra - session.route_options
-        beyond = ""
-    if extra or beyond:
-        message = f"This engine cannot honour {f'`{min(extra):.80}`' if extra else beyond}. Leave it out."
-        raise ApiError(400, message, param=min(extra)[:80] if extra else None, code="unsupported_parameter")
-    return replace(job, is_forwarded=True)
+def chat_job(body: Json, chat: LocalChatModel) -> Job:
+    asked = what_is_asked(body)
+    options = validated(ChatOptions, asked)
+    offered = [] if options.tool_choice == "none" else options.tools
+    conversation = chat.read(options.messages, offered, options.template_arguments(chat.tokenizer.template.source))
+    messages, begun = _without_begun_answer(conversation.messages)
+    tools = conversation.tools
+    schema = _schema_of(options.response_format)
+    forced = _forced_tools(options.tool_choice, tools)
+    if chat.session.reply_tokens:
+        _refuse_for_classifier(options, schema, forced, begun)
+    if begun and (forced or schema is not None):
+        raise _unsupported("messages", "A begun answer cannot go with `response_format` or a forced `tool_choice`.")
 
+    constraint = None
+    if forced and tools and not chat.parser.reads_calls:
+        named = [tool for tool in tools if tool["function"]["name"] in forced]
+        prompt = replace(chat.prompt(with_tools_as_text(messages, named), [], conversation.options), tools=tools)
+    else:
+        prompt = chat.prompt(messages, tools, conversation.options)
+    if forced:
+        schema = None  # it is for an answer's text
+    elif schema is not None:
+        constraint = _checked(schema, "response_format")
+        prompt = chat.begun(prompt, "")
+    elif begun:
+        prompt = chat.begun(prompt, begun)
+    elif options.response_format is None:
+        constraint = chat.constraint
 
-def _refuse_any(refusals: dict[str, str]) -> None:
-    if refusals:
-        name = min(refusals)
-        message = f"This engine cannot honour `{name}`. {refusals[name]} Leave it out."
-        raise ApiError(400, message, param=name, code="unsupported_parameter")
-
-
-def _asks_nothing(key: str, value: Any) -> bool:
-    # 0 and False are equal in Python, but `logprobs: 0` asks for each token's own probability.
-    return any(
-        value == each and isinstance(value, bool) == isinstance(each, bool) for each in _ASKING_NOTHING.get(key, ())
+    logged = asked | {"messages": messages, "tools": tools, "chat_template_kwargs": conversation.options}
+    logged["default_system"] = messages[0] == {"role": "system", "content": chat.defaults.system}
+    limit = _limit(options, chat, has_callers_shape=bool(forced) or schema is not None)
+    return _screened(
+        Job(options, logged, [prompt], limit, constraint, schema, forced, begun, conversation.system_mark), chat
     )
 
 
-def _chat_job(asked: Json, chat: LocalChatModel) -> tuple[Job, str]:
-    """The job, and words for anything in it that only an engine's own route can do."""
-    if asked.get("tool_choice") == "none":
-        asked = {key: value for key, value in asked.items() if key != "tool_choice"} | {"tools": []}
-    options = validated(_ChatOptions, asked)
-    conversation = chat.read(options.messages, options.tools, options.chat_template_kwargs)
-    messages = conversation.messages
-    logged = asked | {"messages": messages, "tools": conversation.tools, "chat_template_kwargs": conversation.options}
-    logged["default_system"] = messages[0] == {"role": "system", "content": chat.defaults.system}
-    prompt = chat.prompt(messages, conversation.tools, conversation.options)
-    beyond = "a last message that is the assistant's" if messages[-1]["role"] == "assistant" else ""
-    return Job(True, options, logged, prompt, [len(prompt.ids)], conversation.system_mark), beyond
-
-
-def _text_job(asked: Json, chat: LocalChatModel) -> tuple[Job, str]:
+def text_job(body: Json, chat: LocalChatModel) -> Job:
     if chat.session.reply_tokens:
         raise ApiError(400, "A classifier continues no text, so it has no /v1/completions. Use /v1/chat/completions.")
-    options = validated(_TextOptions, asked)
-    is_list = isinstance(options.prompt, list) and not all(isinstance(each, int) for each in options.prompt)
-    prompts: Any = options.prompt if is_list else [options.prompt]
-    if len(prompts) > MOST_PROMPTS:
-        raise ApiError(400, f"The request has over {MOST_PROMPTS} prompts. Send fewer at once.", param="prompt")
-    first, *others = (_ids_of(prompt, chat) for prompt in prompts)
-    job = Job(False, options, asked, Prompt("", first), [len(first), *map(len, others)])
-    return job, "more than one prompt" if others else ""
+    asked = what_is_asked(body)
+    options = validated(TextOptions, asked)
+    if len(options.prompts) * options.n > MOST_REPLIES:
+        raise ApiError(400, f"The request asks for over {MOST_REPLIES} replies. Send fewer at once.", param="prompt")
+    prompts = [Prompt("", _ids_of(prompt, chat)) for prompt in options.prompts]
+    schema = _schema_of(options.response_format)
+    constraint = None if schema is None else _checked(schema, "response_format")
+    limit = _limit(options, chat, has_callers_shape=schema is not None)
+    return _screened(Job(options, asked, prompts, limit, constraint, schema), chat)
 
 
-def _ids_of(prompt: str | list[int], chat: LocalChatModel) -> list[int]:
+def _unsupported(name: str, message: str) -> ApiError:
+    return ApiError(400, message, param=name[:80], code="unsupported_parameter")
+
+
+def _screened(job: Job, chat: LocalChatModel) -> Job:
+    """The job, unless it has an option that this engine cannot honour."""
+    session = chat.session
+    sampling = job.sampling()
+    refusals = dict.fromkeys(set(sampling.extra) - session.sampling_options, "")
+    if job.options.likeliest is not None and not session.has_probabilities:
+        refusals["logprobs"] = "It tells no probabilities. "
+    if isinstance(session, ScreensOptions):
+        refusals |= {name: f"{why} " for name, why in session.refusals(sampling).items()}
+    if refusals:
+        name = min(refusals)
+        raise _unsupported(name, f"This engine cannot honour `{name:.80}`. {refusals[name]}Leave it out.")
+    for name in _AGAINST_CONSTRAINTS:
+        if name in sampling.extra and (job.constraint or job.forced_tools):
+            message = f"`{name}` cannot apply to a reply that is held to labels, a schema or a call."
+            raise _unsupported(name, f'{message} Leave it out, or send `response_format` as {{"type": "text"}}.')
+    return job
+
+
+def _refuse_for_classifier(options: ChatOptions, schema: Json | None, forced: tuple[str, ...], begun: str) -> None:
+    asks = {
+        "response_format": ("`response_format`", schema is not None),
+        "tool_choice": ("a forced `tool_choice`", bool(forced)),
+        "logprobs": ("`logprobs`", options.likeliest is not None),
+        "n": ("`n`", options.n > 1),
+        "messages": ("a last message that is the assistant's", bool(begun)),
+    }
+    for name, (words, is_asked) in asks.items():
+        if is_asked:
+            raise _unsupported(name, f"A classifier gives one label, so {words} cannot apply. Leave it out.")
+
+
+def _limit(options: Options, chat: LocalChatModel, *, has_callers_shape: bool) -> int | None:
+    """The version's cap comes from its own answers, which may be far shorter than what a caller's schema needs."""
+    return options.limit or (max(chat.defaults.reply_cap, USUAL_REPLY_TOKENS) if has_callers_shape else None)
+
+
+def _without_begun_answer(messages: Turns) -> tuple[Turns, str]:
+    *earlier, last = messages
+    if last["role"] != "assistant":
+        return messages, ""
+    if last.get("tool_calls"):
+        raise ApiError(400, "The last message makes tool calls. Add their results after it.", param="messages")
+    if all(turn["role"] == "system" for turn in earlier):
+        raise ApiError(400, "The request has only an answer. Add the user's message before it.", param="messages")
+    return earlier, last["content"]
+
+
+def _schema_of(response_format: Json | None) -> Json | None:
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+        case {"type": "json_object" | "json", "schema": dict(schema)}:  # llama-server's and trtllm-serve's spellings
+            return schema
+        case {"type": "json_object"}:
+            return {"type": "object"}
+    message = "`response_format` must have the type text, json_object, or json_schema with a `json_schema.schema`."
+    raise _unsupported("response_format", message)
+
+
+def _checked(schema: Json, name: str, lead: str = "") -> Constraint:
+    try:
+        return checked_schema(schema)
+    except InputError as error:
+        raise ApiError(400, f"{lead}{error}", param=name, code="invalid_schema") from None
+
+
+def _forced_tools(choice: str | Json, tools: Turns | None) -> tuple[str, ...]:
+    if choice in ("auto", "none"):
+        return ()
+    schemas = schemas_of(tools)
+    match choice:
+        case "required":
+            names = tuple(schemas)
+        case {"type": "function", "function": {"name": str(name)}}:
+            names = (name,) if name in schemas else ()
+        case _:
+            raise _unsupported("tool_choice", "`tool_choice` must be auto, none, required or a function.")
+    if not names:
+        raise ApiError(400, "`tool_choice` forces a call of a tool that is not among `tools`.", param="tool_choice")
+    if len(names) > _MOST_FORCED_TOOLS:
+        raise ApiError(400, f"`tool_choice` can choose among at most {_MOST_FORCED_TOOLS} tools.", param="tools")
+    for name in names:
+        _checked(schemas[name], "tools", f"The tool {name!r:.80} cannot be forced. ")
+    return names
+
+
+def _ids_of(prompt: Any, chat: LocalChatModel) -> list[int]:
     tokenizer = chat.tokenizer
     if isinstance(prompt, str):
         refuse_huge(as_text(prompt, "the prompt"), tokenizer, chat.session.context_length)

@@ -9,19 +9,21 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from tunelathe.backends.server import ServerSession
-from tunelathe.serve import proxy
-from tunelathe.serve.bodies import Json, read_object
+from tunelathe.serve.bodies import read_object
 from tunelathe.serve.completions import Completion
-from tunelathe.serve.engine_routes import GENERATING, PLAIN, check_plain, read_engine_request
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.feedback import record_feedback
 from tunelathe.serve.follower import Follower
-from tunelathe.serve.forwarding import forwarded_job
-from tunelathe.serve.guard import CHAT, FEEDBACK, TEXT, Exchange
-from tunelathe.serve.jobs import Job, read_job
+from tunelathe.serve.guard import CHAT, FEEDBACK, RESPONSES, TEXT, Exchange
+from tunelathe.serve.jobs import Job, chat_job, text_job
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.request_log import Entry, RequestLog
+from tunelathe.serve.response_events import ResponseSpelling
+from tunelathe.serve.response_requests import response_job
+from tunelathe.serve.spellings import ChatSpelling, Spelling, TextSpelling
+
+_READERS = {CHAT: chat_job, RESPONSES: response_job, TEXT: text_job}
+_SPELLINGS: dict[str, type[Spelling]] = {CHAT: ChatSpelling, RESPONSES: ResponseSpelling, TEXT: TextSpelling}
 
 
 class Routes:
@@ -32,8 +34,7 @@ class Routes:
 
     def router(self) -> Router:
         routes = [
-            Route(CHAT, self._complete, methods=["POST"]),
-            Route(TEXT, self._complete, methods=["POST"]),
+            *(Route(path, self._complete, methods=["POST"]) for path in _READERS),
             Route(FEEDBACK, self._feedback, methods=["POST"]),
             Route("/health", self._health),
             Route("/metrics", self._show_metrics),
@@ -45,22 +46,17 @@ class Routes:
     async def _complete(self, request: Request) -> Response:
         exchange: Exchange = request.scope["exchange"]
         served = exchange.served
+        path = request.scope["path"]
 
         def read() -> Job:
-            return read_job(self._body_of(exchange), served.chat, is_chat=request.scope["path"] == CHAT)
+            body = read_object(exchange.body)
+            self._follower.registry.check(body.get("model"), served.resolved)
+            return _READERS[path](body, served.chat)
 
         job = await asyncio.to_thread(read)
-        entry = Entry(self._log, "chatcmpl" if job.is_chat else "cmpl", served.name, job.logged)
-        if job.is_forwarded:
-            forwarded = await asyncio.to_thread(forwarded_job, job, served.chat)
-            return await proxy.generate(exchange, forwarded, entry)
-        return await Completion(job, exchange, entry, self._metrics).response()
-
-    def _body_of(self, exchange: Exchange) -> Json:
-        """The body of a request for a reply, unless it asks another model."""
-        body = read_object(exchange.body)
-        self._follower.registry.check(body.get("model"), exchange.served.resolved)
-        return body
+        spelling = _SPELLINGS[path]
+        entry = Entry(self._log, spelling.id_prefix, served.name, job.logged)
+        return await Completion(job, spelling(job, entry, served.name), exchange, entry, self._metrics).response()
 
     async def _models(self, request: Request) -> Response:
         served = request.scope["exchange"].served
@@ -93,17 +89,4 @@ class Routes:
         return JSONResponse(noted)
 
     async def _any_other(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Pass on those of the engine's own routes that are known to be safe, or can be made so."""
-        exchange: Exchange = scope["exchange"]
-        chat = exchange.served.chat
-        method, path = scope["method"], scope["path"]
-        has_server = isinstance(chat.session, ServerSession)
-        if has_server and method == "POST" and path in GENERATING:
-            forwarded = await asyncio.to_thread(lambda: read_engine_request(path, self._body_of(exchange), chat))
-            response = await proxy.generate(exchange, forwarded, None)
-        elif has_server and PLAIN.get(path) == method:
-            await asyncio.to_thread(check_plain, path, exchange.body, chat)
-            response = await proxy.pass_on(exchange, method, path)
-        else:
-            raise ApiError(404, f"There is no {method} {path:.200}.")
-        await response(scope, receive, send)
+        raise ApiError(404, f"There is no {scope['method']} {scope['path']:.200}.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tunelathe.backends.connection import Address
+from tunelathe.backends.connection import Address, Hangup
 from tunelathe.backends.server import ServerSession
 from tunelathe.data.constraint import Constraint
 from tunelathe.inference.evidence import token_evidence
@@ -31,15 +31,10 @@ _NEUTRAL_SAMPLERS = {
 }
 _SAMPLING_OPTIONS = """
     adaptive_decay adaptive_target cache_prompt dry_allowed_length dry_base dry_multiplier dry_penalty_last_n
-    dry_sequence_breakers dynatemp_exponent dynatemp_range frequency_penalty grammar ignore_eos json_schema
+    dry_sequence_breakers dynatemp_exponent dynatemp_range frequency_penalty ignore_eos
     logit_bias lora min_keep min_p mirostat mirostat_eta mirostat_tau n_cache_reuse n_discard n_indent n_keep
     presence_penalty repeat_last_n repeat_penalty samplers t_max_predict_ms top_n_sigma typical_p
     xtc_probability xtc_threshold
-"""
-_ROUTE_OPTIONS = """
-    add_generation_prompt backend_sampling continue_final_message grammar_lazy grammar_triggers logprobs n n_cmpl
-    n_predict n_probs parallel_tool_calls parse_tool_calls post_sampling_probs preserved_tokens reasoning_format
-    return_tokens thinking_budget_tokens tool_choice top_logprobs
 """
 
 
@@ -47,7 +42,6 @@ class LlamaSession(ServerSession):
     fields = {"chat_parser": _PARSE_NOTHING} | _NEUTRAL_SAMPLERS
     timing_fields = {"cache_prompt": False}
     sampling_options = frozenset(_SAMPLING_OPTIONS.split())
-    route_options = frozenset(_ROUTE_OPTIONS.split())
 
     def __init__(
         self, address: Address, stop_ids: list[int], program: Program, key: str, *, shares_context: bool
@@ -102,7 +96,8 @@ class LlamaSession(ServerSession):
         return list(self._call("/tokenize", {"content": "", "add_special": True})["tokens"][:1])
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._call("/detokenize", {"tokens": list(ids)})["content"])
+        with Hangup():  # a request's own would keep a connection open for each token that it looks up
+            return str(self._call("/detokenize", {"tokens": list(ids)})["content"])
 
     def _reply(self, prompt: list[int], max_new_tokens: int, constraint: Constraint | None) -> Reply:
         # Streamed, it leaves out tokens that end inside a character.

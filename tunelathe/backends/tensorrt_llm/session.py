@@ -17,10 +17,8 @@ _SAMPLING_OPTIONS = "frequency_penalty min_p min_tokens presence_penalty repetit
 
 class TensorRtSession(ServerSession):
     timing_fields = {"detokenize": False}
-    takes_named_call = True
     has_probabilities = False
     sampling_options = frozenset(_SAMPLING_OPTIONS.split())
-    respelt = staticmethod(request_options.respelt)
 
     def __init__(
         self,
