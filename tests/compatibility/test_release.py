@@ -19,6 +19,7 @@ GIVEN_UP = {
     "promoting any first version": r"run student --site site.yaml (exit code 0|\.gate\.version)",
     "the recorded `holdout` is then null": r"show \S+ \.lineage\.recipe\.data\.holdout: number",
     "such as `/slots`": "serve: the engine's slots status 200",
+    "Call `/tokenize`": "serve: the engine's tokenize status 200",
     "Read llama.cpp's own fields": r"serve: models \.(models|data\[\]\.(meta|aliases|tags))",
 }
 """A pattern for the facts that no longer hold, by the words of their row in the changelog."""

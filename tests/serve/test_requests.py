@@ -70,6 +70,8 @@ def test_ordinary_schemas_are_taken_and_checked_in_linear_time():
     assert json.loads(checked_schema(tree).json_schema)["$defs"]["node"] == node | {"additionalProperties": False}
     assert [fault_in({"title": [each]}, tree) for each in ({}, 7)] == [None, "7 is not of type 'object'"]
     assert "^[0-9]{3}[0-9A-Za-z_-]$" in checked_schema(matching(r"^\d{3}[\w-]$")).json_schema
+    for pattern in (r"^[\w.+-]+@[\w-]+(\.[\w-]+)*$", r"^(\d{1,3}\.){3}\d{1,3}$", "^.{1,255}$", "^(?:[^ ]+ )*end$"):
+        assert "pattern" in checked_schema(matching(pattern)).json_schema
     began = time.monotonic()
     assert fault_in({"a": "a" * 28 + "!"}, matching("^(a+)+$"))
     assert time.monotonic() - began < 2
@@ -82,7 +84,7 @@ def test_ordinary_schemas_are_taken_and_checked_in_linear_time():
         ("llama3_1", '\n\n{"name": "weather", "parameters":'),
         ("gptoss", " to=functions.weather<|channel|>commentary json<|message|>"),
         ("glm4moe", "<tool_call>weather\n"),
-        ("gemma", 'model\n{"name": "weather", "arguments":'),
+        ("gemma", "model\nweather\n"),
     ],
 )
 def test_a_forced_call_is_written_after_the_templates_own_text(scripted, name, before_arguments):

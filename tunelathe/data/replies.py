@@ -119,9 +119,9 @@ class ReplyParser:
         return self._after(prompt, turn.answer.partition(_TEXT)[0] if turn else "")
 
     def call_frame(self, prompt: str, earlier: Sequence[Call] = ()) -> CallFrame:
-        """How an answer goes on to a call, after the `earlier` ones. Without a syntax, a call is plain JSON."""
+        """How an answer goes on to a call, after the `earlier` ones. Without a syntax, it is a `plain_call`."""
         if not self.reads_calls:
-            return CallFrame(self.answer_lead(prompt) + '{"name": "', '", "arguments": ')
+            return CallFrame(self.answer_lead(prompt), "\n")
         marked = {"name": NAME, "arguments": MARKED_ARGUMENTS}
         turn = self._answer("", [*earlier, marked]) or self._answer("", [marked])  # some take one call at a time
         assert turn
@@ -135,7 +135,7 @@ class ReplyParser:
         if turn:
             spelt = self._split(self.without_stop(turn.answer), turn.prompt)[1]
         else:
-            spelt = "\n".join(json.dumps(call, ensure_ascii=False) for call in calls)
+            spelt = "\n".join(map(plain_call, calls))
         changed = ParsedReply("\n".join(filter(None, [reply.content, spelt])) if calls else reply)
         changed.raw = reply.raw
         changed.reasoning = reply.reasoning
@@ -257,6 +257,11 @@ class ReplyParser:
             )
         except ValueError:
             return False
+
+
+def plain_call(call: Call) -> str:
+    """A call as text, for a template that writes none."""
+    return f"{call['name']}\n{json.dumps(call['arguments'], ensure_ascii=False)}"
 
 
 def _by_schema(schema: dict[str, Any], text: str, prompt: str, tools: ToolList) -> tuple[str, str, list[Call]]:

@@ -13,7 +13,7 @@ from typing import Any
 from tunelathe.data.call_syntax import Call
 from tunelathe.data.constraint import Constraint
 from tunelathe.data.defaults import Turns
-from tunelathe.data.replies import ReplyParser
+from tunelathe.data.replies import ReplyParser, plain_call
 from tunelathe.errors import InputError
 from tunelathe.inference.grammars import checked_schema
 from tunelathe.inference.prompts import Prompt, PromptWriter
@@ -23,6 +23,7 @@ from tunelathe.inference.written import Written
 Write = Callable[[list[int], int, Constraint], Written]
 """Generates from a prompt's ids, for at most so many tokens."""
 
+_DEMAND = "Answer by calling one of these tools. Write its name, and then its arguments as JSON."
 _ANY_ARGUMENTS = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
@@ -41,14 +42,20 @@ def with_tools_as_text(messages: Turns, tools: Turns) -> Turns:
     """A conversation for a template that has no tools. Its last turn asks for a call, and earlier calls are text."""
 
     def spelt(turn: Mapping[str, Any]) -> Mapping[str, Any]:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ())]
+        calls = [plain_call(call["function"]) for call in turn.get("tool_calls", ())]
         rest = {key: value for key, value in turn.items() if key != "tool_calls"}
         return rest | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
 
     *earlier, last = map(spelt, messages)
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    demand = f'Answer by calling one of these tools, as {{"name": ..., "arguments": {{...}}}}.\n{listed}'
+    demand = "\n".join([_DEMAND, *map(_described, tools)])
     return [*earlier, {**last, "content": f"{last['content']}\n\n{demand}"}]
+
+
+def _described(tool: Mapping[str, Any]) -> str:
+    """Given all of it as JSON, a weak model takes the tool's name for one of its arguments."""
+    ((name, schema),) = schemas_of([tool]).items()
+    description = tool["function"].get("description") or ""
+    return f"{name}: {description}\nThe schema of its arguments: {json.dumps(schema, ensure_ascii=False)}"
 
 
 @dataclass

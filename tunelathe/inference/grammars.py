@@ -85,7 +85,8 @@ def _checked(schema: str) -> Constraint:
 
 
 def _too_hard(reason: str) -> InputError:
-    return InputError(f"A reply cannot be kept to this schema: {reason.splitlines()[0]:.200}. Simplify it.")
+    first = reason.splitlines()[0].rstrip(":")
+    return InputError(f"A reply cannot be kept to this schema: {first:.200}. Simplify it.")
 
 
 def _grammar_of(constraint: Constraint) -> str:

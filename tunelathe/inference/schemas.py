@@ -5,7 +5,6 @@ on the unrolled schema, and the same for every engine.
 """
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -13,6 +12,7 @@ from urllib.parse import unquote
 from pydantic_core import SchemaValidator, core_schema
 
 from tunelathe.errors import InputError
+from tunelathe.inference.patterns import excess_of, with_plain_classes
 
 LARGEST_SCHEMA = 65_536
 """Characters."""
@@ -22,8 +22,9 @@ MOST_PARTS = 2_000
 """Schemas and `enum` values, with each counted wherever a `$ref` leads to it."""
 MOST_PROPERTIES = 200
 HIGHEST_COUNT = 1_000
-LONGEST_PATTERN = 500
-DEEPEST_PATTERN = 8
+LONGEST_KEY = 200
+LONGEST_TEXT = 1_000
+"""llama.cpp takes a level of its stack for each character."""
 
 _BY_NAME = ("properties", "dependentSchemas", "$defs", "definitions")
 _DEFINITIONS = ("$defs", "definitions")
@@ -34,8 +35,7 @@ _UNSUPPORTED = ("patternProperties", "$dynamicRef", "$recursiveRef")
 _DROPPED = ("$id", "$schema", "x-guidance", "title", "description", "default", "examples")
 """These would change how a schema is read, or they say nothing of what fits it."""
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
-_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\{\d*,?\d*\}|.", re.DOTALL)
-_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_", r"\s": " "}
+_ROOT = "#/$defs/whole-schema"
 
 
 def bounded(schema: dict[str, Any]) -> dict[str, Any]:
@@ -43,10 +43,15 @@ def bounded(schema: dict[str, Any]) -> dict[str, Any]:
     if len(json.dumps(schema)) > LARGEST_SCHEMA:
         raise _refusal(f"has over {LARGEST_SCHEMA:,} characters")
     plain: dict[str, Any] = _without_notes(schema, 1)
-    for target in _references(plain):
-        _resolved(plain, target)
+    for key, value in _entries(plain):
+        if len(str(key)) > LONGEST_KEY:
+            raise _refusal(f"has a key of over {LONGEST_KEY} characters")
+        if isinstance(value, str) and len(value) > LONGEST_TEXT:
+            raise _refusal(f"has a value of over {LONGEST_TEXT:,} characters")
+        if key == "$ref" and isinstance(value, str):  # llama.cpp follows even those outside a schema's keywords
+            _resolved(plain, value)
     parts = 0
-    for part in _unrolled(plain, plain, ("#",), 1):
+    for part in _unrolled(plain, plain, {"#": True}, 1):
         values = part.get("enum")
         parts += 1 + (len(values) if isinstance(values, list) else 0)
         if parts > MOST_PARTS:
@@ -54,22 +59,33 @@ def bounded(schema: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def narrowed(schema: Any, *, may_close: bool = True) -> Any:
-    """A bounded schema as a reply is written to it: with no key that it does not name, and with plain classes.
+def narrowed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A bounded schema as a reply is written to it: with no key that it does not name, and as llama.cpp reads it."""
+    result: dict[str, Any] = _narrowed(schema, may_close=True)
+    refers_to_root = any(entry == ("$ref", _ROOT) for entry in _entries(result))
+    if not (refers_to_root or "$ref" in result):
+        return result
+    # llama.cpp has no `$ref` to the whole schema, and does not look into definitions that stand beside a `$ref`.
+    definitions = {key: result.pop(key) for key in _DEFINITIONS if isinstance(result.get(key), dict)}
+    definitions["$defs"] = definitions.get("$defs", {}) | {_ROOT.rpartition("/")[2]: result}
+    return {"anyOf": [{"$ref": _ROOT}]} | definitions
 
-    A weak model would add keys until it is cut off, and llama.cpp does not read `\\d`.
-    """
+
+def _narrowed(schema: Any, *, may_close: bool) -> Any:
+    """Objects are closed because a weak model would add keys until it is cut off."""
     if not isinstance(schema, dict):
         return schema
     if "allOf" in schema:  # its parts add keys to one another
         may_close = False
-    result = _with_children(schema, lambda child: narrowed(child, may_close=may_close))
+    result = _with_children(schema, lambda child: _narrowed(child, may_close=may_close))
     named = result.get("properties")
     names_all = isinstance(named, dict) and all(str(key) in named for key in _as_list(result.get("required")))
     if may_close and names_all and not _COMBINING & result.keys():
         result.setdefault("additionalProperties", False)
+    if result.get("$ref") == "#":
+        result["$ref"] = _ROOT
     if isinstance(result.get("pattern"), str):
-        result["pattern"] = "".join(map(_with_plain_classes, _PIECE.findall(result["pattern"])))
+        result["pattern"] = with_plain_classes(result["pattern"])
     return result
 
 
@@ -127,14 +143,11 @@ def _check_depth(depth: int) -> None:
         raise _refusal(f"is nested more than {DEEPEST_SCHEMA} deep, once each `$ref` is followed")
 
 
-def _references(value: Any) -> Iterator[str]:
-    """Every `$ref`, even outside a schema's keywords, since llama.cpp follows those too."""
-    if isinstance(value, dict):
-        if isinstance(value.get("$ref"), str):
-            yield value["$ref"]
-        value = list(value.values())
-    for item in _as_list(value):
-        yield from _references(item)
+def _entries(value: Any) -> Iterator[tuple[str | int, Any]]:
+    """Every key or index with its value, at any depth."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(_as_list(value)):
+        yield key, item
+        yield from _entries(item)
 
 
 def _resolved(root: dict[str, Any], target: str) -> Any:
@@ -151,20 +164,31 @@ def _resolved(root: dict[str, Any], target: str) -> Any:
     return found
 
 
-def _unrolled(schema: Any, root: dict[str, Any], followed: tuple[str, ...], depth: int) -> Iterator[dict[str, Any]]:
-    """Each part of a schema, checked, as often as it is used. A `$ref` back to where it came from is not followed."""
+def _unrolled(schema: Any, root: dict[str, Any], followed: dict[str, bool], depth: int) -> Iterator[dict[str, Any]]:
+    """Each part of a schema, checked, as often as it is used. A `$ref` back to where it came from is not followed.
+
+    `followed` has the references that led here, and for each whether it still describes the same value.
+    """
     if not isinstance(schema, dict):
         return
     _check_depth(depth)
     _check_keywords(schema)
     yield schema
-    children: list[Any] = []
-    _with_children({key: value for key, value in schema.items() if key not in _DEFINITIONS}, children.append)
-    for child in children:
-        yield from _unrolled(child, root, followed, depth + 1)
+    for key, value in schema.items():
+        children: list[Any] = []
+        if key not in _DEFINITIONS:
+            _with_children({key: value}, children.append)
+        for child in children:
+            yield from _unrolled(
+                child, root, followed if key in _COMBINING else dict.fromkeys(followed, False), depth + 1
+            )
     target = schema.get("$ref")
-    if isinstance(target, str) and target not in followed:
-        yield from _unrolled(_resolved(root, target), root, (*followed, target), depth + 1)
+    if not isinstance(target, str):
+        return
+    if followed.get(target):
+        raise _refusal("has a `$ref` that leads back to itself, with no object or array between")
+    if target not in followed:
+        yield from _unrolled(_resolved(root, target), root, followed | {target: True}, depth + 1)
 
 
 def _check_keywords(schema: dict[str, Any]) -> None:
@@ -175,36 +199,5 @@ def _check_keywords(schema: dict[str, Any]) -> None:
             raise _refusal(f"has a `{key}` over {HIGHEST_COUNT:,}")
         if key == "properties" and isinstance(value, dict) and len(value) > MOST_PROPERTIES:
             raise _refusal(f"has an object with over {MOST_PROPERTIES} properties")
-        if key == "pattern" and isinstance(value, str):
-            _check_pattern(value)
-
-
-def _check_pattern(pattern: str) -> None:
-    """Count the characters and classes that a pattern has, once each count such as {3,8} is written out."""
-    if len(pattern) > LONGEST_PATTERN:
-        raise _refusal(f"has a `pattern` of over {LONGEST_PATTERN} characters")
-    groups = [0]
-    last = 0
-    for piece in _PIECE.findall(pattern):
-        if piece == "(":
-            groups.append(0)
-        elif piece == ")" and len(groups) > 1:
-            last = groups.pop()
-            groups[-1] += last
-        elif piece.startswith("{") and (counts := re.findall(r"\d+", piece)):
-            times = max(1, *map(int, counts))
-            groups[-1] += last * (times - 1)
-            last *= times
-        elif piece not in "^$|*+?":
-            last = 1
-            groups[-1] += 1
-        if len(groups) - 1 > DEEPEST_PATTERN:
-            raise _refusal(f"has a `pattern` with groups more than {DEEPEST_PATTERN} deep")
-        if sum(groups) > HIGHEST_COUNT:
-            raise _refusal(f"has a `pattern` that repeats to over {HIGHEST_COUNT:,} characters")
-
-
-def _with_plain_classes(piece: str) -> str:
-    if piece.startswith("["):
-        return re.sub(r"\\.", lambda found: _CLASSES.get(found[0], found[0]), piece)
-    return f"[{_CLASSES[piece]}]" if piece in _CLASSES else piece
+        if key == "pattern" and isinstance(value, str) and (excess := excess_of(value)):
+            raise _refusal(f"has a `pattern` with {excess}")
