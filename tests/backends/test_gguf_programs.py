@@ -5,6 +5,7 @@ import pytest
 from tests.support import needs
 from tests.support.engines import Workbench, cases_for, save_merged
 from tunelathe.backends.gguf import programs
+from tunelathe.backends.gguf.session import LlamaSession
 from tunelathe.errors import InputError
 from tunelathe.inference.session import Capacity
 from tunelathe.recipe.engines import Gguf
@@ -32,7 +33,7 @@ def bench(tmp_path, monkeypatch):
 
 def replies(bench):
     with bench.session(Capacity()) as session:
-        return [session._reply(case.prompt_ids, 16) for case in cases_for(bench.model)]
+        return [session._reply(case.prompt_ids, 16, None) for case in cases_for(bench.model)]
 
 
 def test_no_program_reads_the_users_settings(bench, tmp_path, monkeypatch):
@@ -67,3 +68,18 @@ def test_the_server_is_asked_for_no_more_slots_than_it_starts_with(bench):
     refusal = pytest.raises(InputError, match=r"at most 256 replies at once\. Lower --slots")
     with refusal, engine.session(Capacity(257, 8, "served")):
         pass
+
+
+@pytest.mark.parametrize(("stop_type", "text"), [("eos", "a<7>b"), ("limit", "a<7>b<7>")])
+def test_a_control_token_is_text_unless_the_server_ends_the_reply_at_it(stop_type, text):
+    said = [("a", 1), ("", 7), ("b", 2), ("", 7)]
+    events = [{"stop": False, "content": piece, "tokens": [token], "tokens_predicted": 1} for piece, token in said]
+    session = LlamaSession.__new__(LlamaSession)
+    session._stop_ids = [9]
+    session._control_text = "<{}>".format
+    session._events = lambda *_: [*events, {"stop": True, "stop_type": stop_type, "tokens_predicted": 4}]
+    pieces = []
+
+    session.stream([1], 4, lambda piece, _: pieces.append(piece))
+
+    assert "".join(pieces) == text

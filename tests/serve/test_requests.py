@@ -272,3 +272,14 @@ def test_a_responses_call_can_be_sent_back(scripted):
     ]:
         refused = api.http.post("/v1/responses", json={"input": "Hi"} | fields)
         assert (refused.status_code, words in refused.text) == (400, True), refused.text
+
+
+def test_a_reply_that_an_engines_server_logged_takes_a_correction(scripted, tmp_path):
+    api = scripted(log=tmp_path / "log")
+    segment = "20250102-030405-9f3a61c0"
+    request = {"messages": user("Hi"), "tools": None, "chat_template_kwargs": {}}
+    record = {"id": f"chatcmpl-{segment}-{'0' * 16}", "model": "kinds@1", "request": request, "engine_reply": [{}]}
+    (tmp_path / "log" / f"{segment}.requests.jsonl").write_text(json.dumps(record) + "\n")
+
+    assert api.feedback(record["id"], good=True).status_code == 400
+    assert api.feedback(record["id"], correction="fruit").json()["kind"] == "corrected"

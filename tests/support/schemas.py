@@ -36,6 +36,7 @@ TOO_MUCH = {
     "an empty alternative, repeated": matching("^(a|){400}$"),
     "repeats within repeats": matching("^((((a|a)+)+)+)+$"),
     "many alternatives": matching("^(" + "|".join("." * 240) + ")+$"),
+    "alternatives that overlap": matching("^(.|.|.)+$"),
     "a long key": {"type": "object", "properties": {"k" * 30_000: {}}},
     "a reference to itself": {
         "$ref": "#/$defs/a",

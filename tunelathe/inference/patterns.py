@@ -6,12 +6,13 @@ characters, such as `(.*){1,100}`, could hold it up for all its clients.
 
 import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 LONGEST_PATTERN = 500
 DEEPEST_PATTERN = 8
 MOST_CHARACTERS = 1_000
-MOST_REPEATS = 24
+MOST_REPEATS = 12
 MOST_LEEWAY = 128
 DEEPEST_REPEAT = 2
 MOST_ALTERNATIVES = 32
@@ -49,6 +50,8 @@ def excess_of(pattern: str) -> str | None:
     pieces = _PIECE.findall(pattern)
     if pieces.count("|") >= MOST_ALTERNATIVES:
         return f"over {MOST_ALTERNATIVES} alternatives"
+    if any(map(_is_ambiguous, _repeated_groups(pieces))):
+        return "a repeated group that can match a text in many ways"
     groups = [_Size()]
     last = _Size()
     widest = 0
@@ -98,6 +101,38 @@ def with_plain_classes(pattern: str) -> str:
         return f"[{_CLASSES[piece]}]" if piece in _CLASSES else piece
 
     return "".join(map(plain, _PIECE.findall(pattern)))
+
+
+def _repeated_groups(pieces: list[str]) -> Iterator[list[str]]:
+    starts = []
+    for at, (piece, following) in enumerate(itertools.pairwise([*pieces, ""])):
+        if piece.startswith("("):
+            starts.append(at + 1)
+        elif piece == ")" and starts:
+            start = starts.pop()
+            if following != "?" and _counts(following):
+                yield pieces[start:at]
+
+
+def _is_ambiguous(group: list[str]) -> bool:
+    """Whether a group has a class and a choice, and no fixed character that tells its copies apart.
+
+    Each character of a token would then multiply the work on that token.
+    """
+    has_class = any(map(_is_class, group))
+    has_choice = any(piece == "|" or (_counts(piece) or (1, 0))[1] for piece in group)
+    depth = 0
+    outermost = []
+    for piece, following in itertools.pairwise([*group, ""]):
+        depth += piece.startswith("(") - (piece == ")")
+        if not (depth or piece == ")" or _counts(piece) or _counts(following)):
+            outermost.append(piece)
+    has_separator = "|" not in outermost and not all(map(_is_class, outermost))
+    return has_class and has_choice and not has_separator
+
+
+def _is_class(piece: str) -> bool:
+    return piece == "." or piece.startswith("[") or piece.lower() in _CLASSES
 
 
 def _counts(piece: str) -> tuple[int, int] | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from pydantic_core import SchemaValidator, core_schema
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from tunelathe.errors import InputError
 from tunelathe.inference.patterns import excess_of, with_plain_classes
@@ -104,7 +104,7 @@ def fault_in(value: Any, schema: dict[str, Any]) -> str | None:
     validator = kind(_without_notes(schema, 1), registry=referencing.Registry())  # an empty registry fetches nothing
     try:
         fault = next(validator.iter_errors(value), None)
-    except (RecursionError, AttributeError, TypeError):  # a spelling of an older draft, which only grammars read
+    except (SchemaError, RecursionError, AttributeError, TypeError):  # a spelling that only the grammars read
         return None
     return fault and f"{fault.message:.200}"
 

@@ -50,7 +50,8 @@ class Completion:
         if job.options.stream:
             send(self._spelling.ending(outcome))
         else:
-            send(json.dumps(self._spelling.whole(outcome), ensure_ascii=False).encode())
+            text = json.dumps(self._spelling.whole(outcome), ensure_ascii=False)
+            send(text.encode(errors="backslashreplace"))  # a call's JSON may spell half of a surrogate pair
 
     def _generate(self, send: Send | None) -> Outcome:
         """Write every reply. `send` gets their text as it grows."""
@@ -122,7 +123,7 @@ class Completion:
             raise ApiError(400, message, param="response_format", code="invalid_schema")
 
     def _logprobs(self, written: Written) -> list[Json] | None:
-        return None if self._job.options.likeliest is None else logprobs_of(written.tokens, self._chat)
+        return None if self._job.options.likeliest is None else logprobs_of(written, self._chat)
 
     def _record(self, outcome: Outcome) -> None:
         """Count the request, and log it. The log has a begun answer whole, as it would be trained."""

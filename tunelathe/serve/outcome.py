@@ -2,12 +2,11 @@
 
 import json
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunelathe.data.replies import ParsedReply
 from tunelathe.inference.chat import LocalChatModel
-from tunelathe.inference.sampling import Token
+from tunelathe.inference.written import Written
 from tunelathe.serve.bodies import Json
 
 
@@ -57,7 +56,7 @@ def message_of(reply: ParsedReply) -> Json:
     return message
 
 
-def logprobs_of(tokens: Sequence[Token], chat: LocalChatModel) -> list[Json]:
+def logprobs_of(written: Written, chat: LocalChatModel) -> list[Json]:
     """Tokens as a chat completion lists them, which is without a stop token."""
 
     def entry(token: int, logprob: float) -> Json:
@@ -65,6 +64,9 @@ def logprobs_of(tokens: Sequence[Token], chat: LocalChatModel) -> list[Json]:
         is_whole = "\N{REPLACEMENT CHARACTER}" not in text
         return {"token": text, "logprob": logprob, "bytes": list(text.encode()) if is_whole else None}
 
+    tokens = written.tokens
+    if tokens and written.ending.stopped and tokens[-1].id in chat.tokenizer.control_tokens:
+        tokens = tokens[:-1]  # llama-server also stops at tokens that are not among the version's
     stops = chat.tokenizer.stops
     return [
         entry(token.id, token.logprob) | {"top_logprobs": [entry(*each) for each in token.likeliest]}

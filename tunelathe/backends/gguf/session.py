@@ -72,6 +72,7 @@ class LlamaSession(ServerSession):
     ) -> Ending:
         request = self._request(prompt, max_new_tokens, stream=True, **_sampling_fields(sampling))
         stopped_at = None
+        held = ""  # a control token's text, until it is known that the server does not take it for the end
         for event in self._events("/completion", request):
             if event["stop"]:
                 continue  # to the stream's end, which follows
@@ -82,10 +83,16 @@ class LlamaSession(ServerSession):
                     on_token(token)
             if set(event["tokens"]) & set(self._stop_ids):
                 stopped_at = event["tokens_predicted"]
+                if held:
+                    on_text(held, stopped_at)
+                held = ""
             else:
-                text = event["content"] or "".join(map(self._control_text, event["tokens"]))
-                on_text(text, event["tokens_predicted"])
-        return Ending(event["tokens_predicted"], event["stop_type"] == "eos")
+                on_text(held + event["content"], event["tokens_predicted"])
+                held = "" if event["content"] else "".join(map(self._control_text, event["tokens"]))
+        stopped = event["stop_type"] == "eos"
+        if held and not stopped:
+            on_text(held, event["tokens_predicted"])
+        return Ending(event["tokens_predicted"], stopped)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special": False, "parse_special": True}
