@@ -11,6 +11,7 @@ from tests.support.stages import run_stage
 from tests.support.tensorrt import StandIn
 from tests.support.training import inputs_for, row, train_and_merge
 from tunelathe.backends.protocol import tokenizer_folder
+from tunelathe.data.answer_shape import ConstraintFinder
 from tunelathe.data.predictions import PREDICTIONS, parse_rows
 from tunelathe.data.tokens import write_cases
 from tunelathe.evaluation.speed import queued, speed_figures
@@ -34,6 +35,10 @@ ENGINES = {
     "tensorrt-pytorch": (TensorRtLlm(scheduling="static"), "1.3.0"),
 }
 NEW_TOKENS = 6
+CONSTRAINED = {
+    "labels": ['say "hi"', "a\\b", "größe", "x ::= y # z"],
+    "JSON": ['{"a": "x", "b": null}', '{"a": "y", "b": null}', '{"a": "x"}', '{"a": "y"}'],
+}
 ANSWERS = ["fruit", "7 animals", "the horse is an animal", "pear é"]
 
 
@@ -111,6 +116,22 @@ def test_prompts_of_different_lengths_get_the_tuned_models_replies(session, tune
 
     assert replies == [tuned.generate([prompt], NEW_TOKENS)[0] for prompt in prompts]
     assert {reply.stopped for reply in replies} == {True, False}
+
+
+@pytest.mark.parametrize("answers", CONSTRAINED.values(), ids=CONSTRAINED)
+def test_a_random_model_keeps_to_a_versions_constraint(kind, session, model, prompts, answers):
+    if kind[1]:
+        pytest.skip("TensorRT-LLM's stand-in has no grammars")
+    finder = ConstraintFinder()
+    for answer in answers * 20:
+        finder.add(answer, "")
+
+    replies = session.generate(prompts, 100, finder.constraint)
+
+    for reply in replies:
+        text = "".join(ChatTokenizer(model).decode(reply.token_ids).split())
+        assert any(each.startswith(text) for each in ("".join(answer.split()) for answer in answers)), text
+        assert text and reply.evidence[0] < 0
 
 
 def test_timing_runs_on_past_a_stop_token(session, prompts):

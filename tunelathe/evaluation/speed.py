@@ -84,7 +84,7 @@ def measure_speed(work: Speed, inputs: Inputs, context: Context) -> Result:
         for done, at_once in enumerate(levels):
             own = backend.time(work.engine, inputs["engine"], context, load(done, at_once), output_tokens, at_once)
             figures.append({"concurrency": at_once} | own)
-    if cases and session.batching == "continuous":  # a server takes drafts only if it is started with them
+    if cases and session.batching == "continuous":  # opened anew, with one slot and nothing cached
         replay = replay_figures(open_with, cases, context.progress, replayed)
     mean_length = statistics.fmean(timed_lengths)
     conditions = {"hardware": work.hardware, "prompt_tokens": mean_length, "output_tokens": output_tokens}
