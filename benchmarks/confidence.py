@@ -28,6 +28,7 @@ from tunelathe.metrics.confidence import certified_threshold
 from tunelathe.store.store import open_store
 
 BUDGET = 0.02
+ENGINE = [{"backend": "onnx"}]
 SPLITS = 1000
 MOST_BROKEN = 0.064
 """5%, and two standard errors of so many splits."""
@@ -110,7 +111,7 @@ def unknown(folder):
 
 
 def slots(folder):
-    result = api.run(extraction.RECIPE, overrides=extraction.OVERRIDES | {"defer.max_error": 0.1})
+    result = api.run(extraction.RECIPE, overrides=extraction.OVERRIDES | {"defer.max_error": 0.1, "engines": ENGINE})
     (engine,) = result["engines"]
     print("      ", {name: value for name, value in engine["defer"].items() if name != "curve"})
     rows = decisions(result, engine)
