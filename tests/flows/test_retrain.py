@@ -79,7 +79,7 @@ def test_a_changed_row_reruns_tokenize_onwards(project, local_runner):
         "adapter": "the training rows changed",
         "model": "the adapter changed",
         "tuned:replies": "the weights changed",
-        "tuned:quality": "the weights changed",
+        "tuned:quality": "the weights changed; the replies changed",
         "tuned:likelihood": "the weights changed",
         "data:baseline": "the rows changed",
         "data:review": "the rows changed",
