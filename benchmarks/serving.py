@@ -91,7 +91,7 @@ class Bench:
 
     def throughput(self):
         """Eight clients, to each side in turn."""
-        long = {"stream": True, "ignore_eos": True, "max_tokens": 64}
+        long = {"stream": True, "ignore_eos": True, "max_tokens": 64, "response_format": {"type": "text"}}
         with self._llama_server() as url, serving(f"{self.run}/{GGUF}") as api:
             for title, questions, fields in (
                 ("Snips' replies", self.questions, {}),

@@ -169,7 +169,7 @@ def test_ollama_gives_the_gates_replies(trained, store, tmp_path):
 def test_a_run_that_kept_no_defaults_gets_them_from_its_rows(trained, store):
     record = find_run(open_store(), trained.id)
     kept = record.done[TOKENIZE].metrics.pop("defaults")
-    assert trained_rows(open_store(), record).defaults() == Defaults(**kept)
+    assert trained_rows(open_store(), record).defaults() == Defaults(**kept | {"certificate": None})
     assert kept["system"] == trained.system
 
 

@@ -23,7 +23,7 @@ from tunelathe.store.registry import update
 from tunelathe.store.store import open_store
 
 pytestmark = pytest.mark.slow
-ENDLESS = {"ignore_eos": True}
+ENDLESS = {"ignore_eos": True, "response_format": {"type": "text"}}
 
 
 def engines_of(api):
@@ -93,10 +93,12 @@ def llama(trained):
 
 def bodies(text, **more):
     """A request for each route that generates."""
+    respelt = {"text": {"format": value} for key, value in more.items() if key == "response_format"}
+    respelt |= {key: value for key, value in more.items() if key != "response_format"}
     return [
         ("/v1/chat/completions", {"messages": user(text)} | more),
         ("/v1/chat/completions", {"messages": user(text), "n": 2} | more),
-        ("/v1/responses", {"input": text} | more),
+        ("/v1/responses", {"input": text} | respelt),
         ("/v1/completions", {"prompt": text} | more),
         ("/v1/completions", {"prompt": [text, text]} | more),
     ]
