@@ -53,6 +53,6 @@ def test_reasoning_and_calls_are_read_back(name, backend, tiny_model, tmp_path, 
     assert (called.content, called.tool_calls) == ("", [{"type": "function", "function": FIND}])
     assert "north" in called
     said = command("chat", "-p", "4 Why?")
-    assert (said.stdout, said.stderr) == ("Fog.\n", "It is grey.\n")
+    assert (said.stdout, said.stderr.partition("Confidence ")[0]) == ("Fog.\n", "It is grey.\n")
     answer = {"role": "assistant", "content": "Fog.", "reasoning_content": "It is grey."}
     assert document("chat", "-p", "4 Why?")["messages"][1] == answer

@@ -93,8 +93,9 @@ def llama(trained):
 
 def bodies(text, **more):
     """A request for each route that generates."""
-    respelt = {"text": {"format": value} for key, value in more.items() if key == "response_format"}
-    respelt |= {key: value for key, value in more.items() if key != "response_format"}
+    respelt = dict(more)
+    if "response_format" in more:
+        respelt["text"] = {"format": respelt.pop("response_format")}
     return [
         ("/v1/chat/completions", {"messages": user(text)} | more),
         ("/v1/chat/completions", {"messages": user(text), "n": 2} | more),

@@ -18,7 +18,6 @@ _MLP_LAYERS = ("gate_proj", "up_proj", "down_proj")
 
 
 def fuse(model: torch.nn.Module, pointwise: Pointwise) -> None:
-    """From then on, the model must be given a `tree_layout`."""
     for module in model.modules():
         layer: Any = module
         if _is_plain_lora(layer):
@@ -45,6 +44,8 @@ def trim_last_block(block: torch.nn.Module) -> None:
 
 
 def _trimmed_forward(mlp: torch.nn.Module, forward: Any, x: Tensor, *arguments: Any, **options: Any) -> Any:
+    if "tree_layout" not in options:
+        return forward(x, *arguments, **options)
     nodes = torch.from_numpy(options["tree_layout"].tree.target_node).unique()
     with (
         mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, nodes)),
@@ -91,7 +92,9 @@ def _mlp_forward(mlp: Any, pointwise: Pointwise, x: Tensor) -> Tensor:
 
 def _attention_forward(
     layer: Any, pointwise: Pointwise, hidden_states: Tensor, position_embeddings: list[Tensor], **options: Any
-) -> tuple[Tensor, None]:
+) -> Any:
+    if "tree_layout" not in options:
+        return type(layer).forward(layer, hidden_states, position_embeddings, **options)
     projected = _projected(hidden_states, layer.q_proj, layer.k_proj, layer.v_proj)
     query, key, value = (torch.unflatten(states, 1, (-1, layer.head_dim)) for states in projected)
     if hasattr(layer, "q_norm"):
