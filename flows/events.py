@@ -1,4 +1,4 @@
-"""Tells Prefect of promotions, rollbacks and the gate's refusals, as events that automations can act on.
+"""Tells Prefect of promotions, rollbacks, the gate's refusals and drift, as events that automations can act on.
 
 Each is posted and acknowledged. Prefect's `emit_event` only queues one, and cannot say that it was lost.
 """
@@ -60,6 +60,12 @@ def emit_verdict(run: Run, message: Message, deployment: str | None = None, conn
         )
 
     return _post(event, connect)
+
+
+def emit_from_server(name: str, kind: str, payload: dict[str, Any]) -> list[str]:
+    """Emit an event of the drift alarm. Returns a notice if Prefect did not get it."""
+    facts = {"name": name, "by": "server"} | payload
+    return _post(lambda: Event(event=MODEL_EVENTS[kind], resource=_model(name), payload=facts), connect)
 
 
 def _model(name: str) -> dict[str, str]:

@@ -9,7 +9,9 @@ STEP_FLOW = "tunelathe-step"
 TAG = "tunelathe"
 REFUSED_STATE = "Refused"
 DATA_EVENT = "tunelathe.data.arrived"
-MODEL_EVENTS = {what: f"tunelathe.model.{what}" for what in ("promoted", "refused", "rolled-back")}
+MODEL_EVENTS = {
+    what: f"tunelathe.model.{what}" for what in ("promoted", "refused", "rolled-back", "drifted", "resampled")
+}
 HALTED_EVENT = "tunelathe.run.halted"
 RUN_LABEL = "tunelathe.run"
 

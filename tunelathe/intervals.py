@@ -11,6 +11,13 @@ _RESAMPLES = 2000
 _MOST_ROWS = 10**7
 
 
+def share_interval(share: float, rows: int) -> list[float]:
+    """Wilson's 95% interval."""
+    prior = _Z**2 / rows
+    centre, spread = share + prior / 2, math.sqrt(prior * (share * (1 - share) + prior / 4))
+    return [max(0.0, round((centre + side * spread) / (1 + prior), 12)) for side in (-1, 1)]
+
+
 def mean_interval(scores: Sequence[float]) -> list[float]:
     """The 95% interval of the mean of scores between 0 and 1.
 
@@ -18,9 +25,7 @@ def mean_interval(scores: Sequence[float]) -> list[float]:
     Otherwise it is a percentile bootstrap, seeded so that a stored figure can be made again.
     """
     if set(scores) <= {0, 1} or len(set(scores)) == 1:
-        mean, prior = math.fsum(scores) / len(scores), _Z**2 / len(scores)
-        centre, spread = mean + prior / 2, math.sqrt(prior * (mean * (1 - mean) + prior / 4))
-        return [max(0.0, round((centre + side * spread) / (1 + prior), 12)) for side in (-1, 1)]
+        return share_interval(math.fsum(scores) / len(scores), len(scores))
     import numpy as np
 
     values, generator = np.array(scores), np.random.RandomState(0)

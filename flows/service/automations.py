@@ -6,7 +6,16 @@ from uuid import UUID
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.events.schemas.automations import AutomationCore
 
-from tunelathe.tasks.names import DATA_EVENT, FAILED_STATES, HALTED_EVENT, REFUSED_STATE, RETRAIN_FLOW, STEP_FLOW, TAG
+from tunelathe.tasks.names import (
+    DATA_EVENT,
+    FAILED_STATES,
+    HALTED_EVENT,
+    MODEL_EVENTS,
+    REFUSED_STATE,
+    RETRAIN_FLOW,
+    STEP_FLOW,
+    TAG,
+)
 
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
 _LEAST_WAIT_SECONDS = 10  # of a proactive trigger
@@ -87,6 +96,20 @@ def data_trigger(name: str, deployment: UUID) -> dict[str, Any]:
                 "parameters": {"data": "{{ event.payload.data | default('') }}"},
             }
         ],
+    }
+
+
+def drift_trigger(name: str, model: str, deployment: UUID) -> dict[str, Any]:
+    """At the alarm itself there is nothing new to learn from, so it waits for the server to say that there is."""
+    return {
+        "name": f"tunelathe: run {name} after drift",
+        "trigger": {
+            "type": "event",
+            "posture": "Reactive",
+            "match": {"prefect.resource.id": f"tunelathe.model.{model}"},
+            "expect": [MODEL_EVENTS["resampled"]],
+        },
+        "actions": [{"type": "run-deployment", "source": "selected", "deployment_id": deployment}],
     }
 
 

@@ -17,7 +17,14 @@ from tunelathe.environment import NO_TELEMETRY
 from tunelathe.errors import InputError
 from tunelathe.flows.client import connect, read_all
 from tunelathe.flows.retrain import retrain
-from tunelathe.flows.service.automations import HEARTBEAT_SECONDS, apply_automation, data_trigger, reaper, start_limit
+from tunelathe.flows.service.automations import (
+    HEARTBEAT_SECONDS,
+    apply_automation,
+    data_trigger,
+    drift_trigger,
+    reaper,
+    start_limit,
+)
 from tunelathe.flows.service.notifications import Notifications
 from tunelathe.flows.service.pools import apply_pool, check_pool, job_template
 from tunelathe.flows.step import step
@@ -64,7 +71,10 @@ def deploy(site: Site, store: Store, *, take_over: bool = False, reads_in_place:
         recipes, deployments = read_deployed(store, digest).recipes, []
         for name, deployment in site.deployments.items():
             ids = server.apply_recipe(name, schedules.get(name))
-            notifications.apply(name, recipes[name].get("name", UNNAMED), ids)
+            model = recipes[name].get("name", UNNAMED)
+            notifications.apply(name, model, ids)
+            if recipes[name].get("defer"):
+                apply_automation(client, drift_trigger(name, model, ids[-1]))
             deployments.append({"name": name, "id": str(ids[0])} | deployment.model_dump(exclude={"recipe"}))
         return {
             "store": store.url,

@@ -32,7 +32,10 @@ class Notifications:
     """Keeps an automation and a block for each notifier of each deployment. Making one checks the addresses."""
 
     def __init__(self, client: SyncPrefectClient, site: Site) -> None:
-        self._client, self._notifiers = client, site.notifiers
+        self._client = client
+        of_runs = {variable: [each for each in told if each in _EVENTS] for variable, told in site.notifiers.items()}
+        self._notifiers = {variable: outcomes for variable, outcomes in of_runs.items() if outcomes}
+        """`serve` tells of drift itself."""
         self._urls = {variable: notifier_url(variable) for variable in self._notifiers}
         self._existing = read_all(client.read_automations)
 

@@ -28,6 +28,7 @@ from tunelathe.store.store import open_store
 class Scripted(BatchSession):
     context_length = 4000
     next_tokens = encode = None
+    logprob = -0.01
 
     def __init__(self, tokenizer):
         super().__init__(tokenizer)
@@ -43,12 +44,12 @@ class Scripted(BatchSession):
         for token in [*self._tokenizer.encode([script])[0], self._tokenizer.stop_ids[0]][:steps]:
             self.before_step()
             self.steps += 1
-            on_step([Token(token, -0.01, ((token, -0.01),)[: sampling.top_logprobs])])
+            on_step([Token(token, self.logprob, ((token, self.logprob),)[: sampling.top_logprobs])])
 
 
-def register(store, name, number, system=None):
+def register(store, name, number, system=None, run="run"):
     """Add a version that has no files, and make it the one in production."""
-    version = Version(folders={"model": f"{name}{number}"}, run="run", defaults={"system": system})
+    version = Version(folders={"model": f"{name}{number}"}, run=run, defaults={"system": system})
     update(store, name, lambda log: log.promotion(version, "production", "A test."))
 
 
@@ -60,16 +61,19 @@ def scripted(tmp_path, tiny_model):
         register(store, "kinds", number, system)
     register(store, "moods", 1)
 
-    def start(name="qwen3", *, log=None, waiting=8, labels=(), size=Capacity(), **defaults):  # noqa: B008
+    def start(name="qwen3", *, log=None, waiting=8, labels=(), size=Capacity(), served=None, **defaults):  # noqa: B008
+        """`served` may have another `reference`, a `site` and a `hand_back`."""
         tokenizer = ChatTokenizer(described_model(tmp_path / name, tiny_model, template(name)))
         chat, ready, servers = LocalChatModel(Scripted(tokenizer), tokenizer), queue.Queue(), []
         chat.defaults = Defaults(**defaults)
         options = {"log": log and str(log), "queue": waiting, "size": size, "on_ready": lambda _, url: ready.put(url)}
-        thread = threading.Thread(target=app.serve, args=(store, None, "kinds@3", "127.0.0.1", 0), kwargs=options)
+        options |= {"site": None, "reference": "kinds@3", "host": "127.0.0.1", "port": 0} | (served or {})
+        thread = threading.Thread(target=app.serve, args=[store], kwargs=options)
 
         def checkout_of(store, resolved, site):
             chat.system_prompts = system_prompts_of(store, "kinds", resolved.version, chat.defaults)
             checkout = mock.Mock(resolved=resolved, defaults=chat.defaults, open=lambda _: contextlib.nullcontext(chat))
+            checkout.system_prompts = chat.system_prompts
             return contextlib.nullcontext(checkout)
 
         def run(server, sockets):
@@ -78,8 +82,8 @@ def scripted(tmp_path, tiny_model):
             real_run(server, sockets)
 
         real_run = uvicorn.Server.run
+        stack.enter_context(mock.patch("tunelathe.serve.follower.checkout_of", checkout_of))  # for later versions too
         with (
-            mock.patch("tunelathe.serve.follower.checkout_of", checkout_of),
             mock.patch("tunelathe.serve.follower.labels_of", return_value=dict(labels)),
             mock.patch.object(uvicorn.Server, "run", run),
         ):

@@ -27,7 +27,7 @@ def test_a_key_guards_all_but_the_probes(scripted, monkeypatch):
     assert api.http.options("/v1/chat/completions", headers=PAGE).status_code == 401
     assert api.http.get("/v1/models", headers={"x-api-key": "new"}).status_code == 401
     assert Api(api.url, "new").reply("Hi") == "Hello there."
-    assert api.health() == {"status": "ok", "model": "kinds@3"}
+    assert api.health().keys() == {"status", "model", "traffic", "drift"}
     assert api.metric("tunelathe_serving", version="kinds@3") == 1
     keyed = api.http.get("/v1/models", headers=PAGE | {"host": "models.example", "authorization": "Bearer new"})
     assert (keyed.status_code, keyed.headers.get("access-control-allow-origin")) == (200, None)

@@ -1,5 +1,6 @@
 """The request log and feedback, and the training rows that they make."""
 
+import asyncio
 import json
 import math
 import shutil
@@ -12,7 +13,7 @@ import pytest
 
 from tests.support.outage import outage_in_mid_upload
 from tests.support.projects import command, document, rows
-from tests.support.serving import eventually, user
+from tests.support.serving import eventually, logged, user
 from tests.support.stages import run_stage
 from tests.support.templates import calling, tool
 from tunelathe.data.fetch import pin_data
@@ -30,12 +31,6 @@ from tunelathe.work.kinds import Split
 @pytest.fixture(autouse=True)
 def _flush_often(monkeypatch):
     monkeypatch.setattr("tunelathe.serve.request_log.FLUSH_SECONDS", 0.05)
-
-
-def logged(place, suffix=".requests.jsonl"):
-    storage = open_storage(str(place))
-    names = [name for name in storage.names("") if name.endswith(suffix)]
-    return [json.loads(line) for name in names for line in storage.read(name).splitlines()]
 
 
 def training_rows(source, folder, between=lambda: None):
@@ -158,10 +153,10 @@ def test_a_new_log_is_its_owners_alone_and_has_few_files(scripted, tmp_path):
 
 def test_a_reply_that_outlasts_its_file_is_found_by_another_server(bucket):
     with RequestLog(bucket, Metrics()) as log:
-        streams = [Entry(log, "chatcmpl", "kinds@1", {"number": number}) for number in range(4)]
+        streams = [Entry(log, Metrics(), "chatcmpl", "kinds@1", {"number": number}) for number in range(4)]
         keys = [stream.id for stream in streams]  # a stream has its id long before its end
         for count, stream in enumerate(streams, 1):
-            stream.write({})
+            asyncio.run(stream.write({}))
             eventually(lambda count=count: len(logged(bucket)) == count)
 
     other = RequestLog(bucket, Metrics())

@@ -8,11 +8,12 @@ from tests.support.web import web_server
 
 
 class Endpoint:
-    """`reply(body)` gives the answer's text, a whole document, its bytes, or a status with headers and an error."""
+    """`reply(body)` gives the answer's text, a document, its bytes, a list of chunks, or (status, headers, error)."""
 
     def __init__(self, url, reply):
         self.url, self.reply = f"{url}/v1", reply
         self.bodies, self.headers, self.most_at_once = [], [], 0
+        self.paths = []
         self._at_once, self._lock = 0, threading.Lock()
 
     def route(self, request):
@@ -20,6 +21,7 @@ class Endpoint:
         with self._lock:
             self.bodies.append(body)
             self.headers.append(request.headers)
+            self.paths.append(request.path)
             self._at_once += 1
             self.most_at_once = max(self.most_at_once, self._at_once)
         try:
@@ -28,6 +30,9 @@ class Endpoint:
             with self._lock:
                 self._at_once -= 1
         status, headers = 200, {}
+        if isinstance(reply, list):
+            events = "".join(f"data: {json.dumps(chunk, ensure_ascii=False)}\r\n\r\n" for chunk in reply)
+            return 200, {"Content-Type": "text/event-stream"}, f"{events}data: [DONE]\n\n".encode()
         if isinstance(reply, str):
             reply = completion(reply)
         elif isinstance(reply, tuple):
@@ -40,6 +45,14 @@ class Endpoint:
 def completion(content, ending="stop", model="some-model-1", **more):
     message = {"role": "assistant", "content": content} | more
     return {"model": model, "choices": [{"message": message, "finish_reason": ending}]}
+
+
+def chunks(*deltas, ending="stop"):
+    """A stream of these deltas, of which texts are content. It breaks off if it has no `ending`."""
+    choices = [{"index": 0, "delta": {"content": each} if isinstance(each, str) else each} for each in deltas]
+    choices += [{"index": 0, "delta": {}, "finish_reason": ending}] if ending else []
+    head = {"id": "theirs", "object": "chat.completion.chunk", "created": 0, "model": "some-model-1"}
+    return [head | {"choices": [choice]} for choice in choices]
 
 
 def question(body):

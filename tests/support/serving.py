@@ -15,6 +15,7 @@ import tunelathe
 from tests.support import needs, services
 from tests.support.services import answers
 from tunelathe.process import Program, free_port, run_program
+from tunelathe.store.store import open_storage
 
 
 def eventually(condition, seconds=60):
@@ -121,3 +122,9 @@ def ollama(exported, home):
         api = Api(f"http://{address}/v1")
         with api.http, api.openai:
             yield api
+
+
+def logged(place, suffix=".requests.jsonl"):
+    storage = open_storage(str(place))
+    names = [name for name in storage.names("") if name.endswith(suffix)]
+    return [json.loads(line) for name in names for line in storage.read(name).splitlines()]

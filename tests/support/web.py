@@ -44,6 +44,7 @@ class Handler(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def web_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as web:
+        web.socket.listen(128)
         web.url = f"http://127.0.0.1:{web.server_port}"
         web.files, web.headers, web.requests, web.cuts = {}, {}, [], []
         web.ranges, web.sent, web.route = True, 0, lambda request: None

@@ -1,6 +1,7 @@
 """The commands that try a result: `chat` and `serve`."""
 
 import contextlib
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -86,6 +87,13 @@ def serve(
     log: Annotated[
         str | None, typer.Option(metavar="FOLDER|S3", help="Keep requests, replies and feedback there.")
     ] = None,
+    fallback: Annotated[
+        str | None,
+        typer.Option(metavar="endpoint:NAME", help="Send what is deferred to that endpoint of the site file."),
+    ] = None,
+    audit: Annotated[
+        float, typer.Option(min=0, max=1, metavar="SHARE", help="Have the fallback check this share of the requests.")
+    ] = 0,
     queue: Annotated[int, typer.Option(min=0, help="How many requests may wait for the engine.")] = 128,
     slots: Annotated[
         int | None, typer.Option(min=1, max=256, help="How many replies are written at once. The engine has a default.")
@@ -109,12 +117,30 @@ def serve(
             print(f"Serving {served} at {url} until Ctrl-C")
         sys.stdout.flush()
 
+    if fallback is not None and not fallback.startswith("endpoint:"):
+        raise InputError("--fallback names one of the site file's `endpoints`, as in `--fallback endpoint:big`.")
+    if audit and not fallback:
+        raise InputError("--audit asks the fallback. Add --fallback endpoint:NAME.")
+    hand_back = app.HandBack(fallback.removeprefix("endpoint:"), audit, _emit) if fallback else None
     print_log_of("tunelathe.serve")
     _stop_gently_on_signals()
     with contextlib.suppress(KeyboardInterrupt):
         opened = options.opened(store, site)
-        size = Capacity(slots, context)
-        app.serve(opened, load_site(site), reference, host, port, log=log, queue=queue, size=size, on_ready=announce)
+        settings: dict[str, Any] = {
+            "log": log,
+            "queue": queue,
+            "size": Capacity(slots, context),
+            "hand_back": hand_back,
+        }
+        app.serve(opened, load_site(site), reference, host, port, on_ready=announce, **settings)
+
+
+def _emit(name: str, kind: str, payload: dict[str, Any]) -> list[str]:
+    if not os.environ.get("PREFECT_API_URL"):
+        return []
+    from tunelathe.flows.events import emit_from_server
+
+    return emit_from_server(name, kind, payload)
 
 
 def _stop_gently_on_signals() -> None:

@@ -11,7 +11,19 @@ from typing import Annotated
 
 import typer
 
-from tunelathe.cli import data, doctor, engines, evaluation, history, planning, registry, service, start, upkeep
+from tunelathe.cli import (
+    data,
+    doctor,
+    engines,
+    evaluation,
+    history,
+    planning,
+    registry,
+    service,
+    start,
+    traffic,
+    upkeep,
+)
 from tunelathe.cli.output import print_error, print_warning
 from tunelathe.environment import collect_garbage_rarely, configure_libraries
 from tunelathe.errors import InputError, TunelatheError, describe
@@ -25,7 +37,7 @@ app = typer.Typer(
 _COMMANDS: list[list[Callable[..., None]]] = [
     [start.init, start.run, planning.plan, planning.inspect, data.data],
     [history.runs, history.show, history.report, history.export],
-    [engines.chat, engines.serve, doctor.doctor],
+    [engines.chat, engines.serve, traffic.traffic, doctor.doctor],
     [evaluation.evaluate, evaluation.compare, evaluation.predict, evaluation.review],
     [registry.models, registry.promote, registry.rollback, registry.import_],
     [service.up, service.deploy, service.trigger, upkeep.verify, upkeep.gc],

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from tunelathe.data.certificate import Certificate
 from tunelathe.data.example import Example
+from tunelathe.data.traffic import Traffic
 
 Turns = Sequence[Mapping[str, Any]]
 Several = Literal["system prompts", "lists of tools"]
@@ -28,6 +29,8 @@ class Defaults(BaseModel):
     """The cap on a reply that the longest answer among the rows gives."""
     certificate: Certificate | None = Field(default=None, exclude_if=lambda certificate: certificate is None)
     """None where a reply's probability would say nothing of whether it is right."""
+    traffic: Traffic | None = Field(default=None, exclude_if=lambda traffic: traffic is None)
+    """None unless it learned from a fallback's logged answers."""
 
     @property
     def reply_cap(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tunelathe.data.tokens import Sequence
+from tunelathe.data.traffic import Traffic
 
 Message = dict[str, Any]
 """OpenAI-style, with string `content` and decoded tool `arguments`. `weight: 0` marks an untrained turn."""
@@ -15,6 +16,11 @@ Job = Literal["training", "held_out"]
 
 class LoggedRow(dict[str, Any]):
     """A row that was made from the log that `serve` writes."""
+
+    answer: Message | None = None
+    """The reply that its teacher gave as the server's fallback, as the API spells it."""
+    only_teaches = False
+    traffic: Traffic | None = None
 
 
 @dataclass(slots=True)
@@ -39,6 +45,8 @@ class Example:
     """Whether its teacher gave no usable answer, which the teacher's step has counted already."""
     is_logged: bool = field(default=False, repr=False)
     """Whether it comes from the log that `serve` writes."""
+    only_teaches: bool = field(default=False, repr=False)
+    """Whether it was deferred or corrected, and so is no random sample of the traffic."""
     job: Job | None = field(default=None, repr=False)
     """Every stored row has one. Before that, a row has one only if its file has a split of its own."""
     prompt_hash: int = field(default=0, repr=False)

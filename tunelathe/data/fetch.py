@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.feedback import FEEDBACK, REQUESTS
+from tunelathe.data.log_files import FEEDBACK, REQUESTS
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.sources.choose import choose_files
 from tunelathe.data.sources.hub import fetch_hub_files

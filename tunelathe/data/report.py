@@ -12,10 +12,11 @@ import numpy as np
 from tunelathe.data.answer_kinds import AnswerKind
 from tunelathe.data.defaults import Defaults, DefaultsFinder
 from tunelathe.data.example import Example, Rejection
-from tunelathe.data.feedback import is_feedback
+from tunelathe.data.log_files import is_feedback
 from tunelathe.data.seen import FEW_SYSTEM_PROMPTS, systems_are_questions
 from tunelathe.data.sequences import Tokens
 from tunelathe.data.stored_rows import StoredSource
+from tunelathe.data.traffic import Traffic
 from tunelathe.data.trained_answers import Labels
 from tunelathe.files import write_json
 from tunelathe.recipe.data import Data
@@ -46,6 +47,7 @@ class Report:
         self.order: np.ndarray | None = None
         """The training rows' numbers as mixed, unless that is simply each once."""
         self.training_rows = self.training_tokens = self.eval_rows = self.eval_rows_left_out = 0
+        self._teaching_rows = 0
         self.eval_rows_lost = 0
         """Held-out prompts to which a teacher gave no usable answer."""
         self.answers: AnswerKind | None = None
@@ -77,7 +79,9 @@ class Report:
     @property
     def defaults(self) -> Defaults:
         """What the training rows share. Callers send what they like, so a log has a say only if it is all there is."""
-        return (self._shared.get(False) or self._shared.get(True) or DefaultsFinder()).defaults
+        shared = (self._shared.get(False) or self._shared.get(True) or DefaultsFinder()).defaults
+        logs = [Traffic(**source.traffic) for source in self._sources if source.traffic and source.split == "train"]
+        return shared.model_copy(update={"traffic": logs[0]}) if logs else shared
 
     def reject(self, source: StoredSource, rejection: Rejection) -> None:
         self._rejected[source.split].append(rejection)
@@ -122,6 +126,7 @@ class Report:
 
     def _count_training(self, example: Example, tokens: Tokens) -> None:
         self.training_rows += 1
+        self._teaching_rows += example.only_teaches
         options = tokens.last.options if tokens.last else example.chat_template_kwargs
         self._shared[example.is_logged].add(example, options)
         if example.label is not None:
@@ -168,6 +173,7 @@ class Report:
             "objective": self.objective,
             "sources": [{key: getattr(source, key) for key in _SOURCE_KEYS} for source in sources],
             "train_rows": self.training_rows if self.order is None else len(self.order),
+            **({"teaching_rows": self._teaching_rows} if self._teaching_rows else {}),
             "eval_rows": self.eval_rows,
             "different_eval_rows": len(self._different_eval_rows),
             "eval_rows_unusable": self._unusable_eval_rows,

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.data.example import Example, Rejection
-from tunelathe.data.feedback import is_feedback, is_log, is_requests, logged_rows
+from tunelathe.data.feedback import logged_rows
+from tunelathe.data.log_files import is_feedback, is_log, is_requests
 from tunelathe.data.readers import File, read_rows
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.shapes import Shaper
@@ -36,7 +37,7 @@ def shaped_rows(
 def source_rows(paths: dict[str, Path], source: Source, notices: list[str], *, is_carried: bool = False) -> SourceRows:
     """The rows of all a source's files. Those of a request log come first."""
     logged = {name: path for name, path in paths.items() if is_feedback(name) or (source.teacher and is_requests(name))}
-    yield from logged_rows(logged, source)
+    yield from logged_rows(logged, source, notices)
     for name, path in paths.items():
         if name in logged:
             continue

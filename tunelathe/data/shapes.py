@@ -75,8 +75,10 @@ class Shaper:
         if isinstance(row, RowError):
             raise row
         refuse_repeated(row)
+        if isinstance(row, LoggedRow):
+            return Example(name, line, columns=row, is_logged=True, only_teaches=row.only_teaches)
         if isinstance(row, dict):
-            return Example(name, line, columns=row, is_logged=type(row) is LoggedRow)
+            return Example(name, line, columns=row)
         if isinstance(row, list) and self._turns.are_turns(row):
             return Example(name, line, columns={"messages": row})
         raise RowError("not a JSON object")

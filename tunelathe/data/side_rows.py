@@ -6,11 +6,10 @@ from collections import Counter
 
 import numpy as np
 
-from tunelathe.data.feedback import is_feedback
 from tunelathe.data.prepare import Prepared
 from tunelathe.data.seen import opening_key
 from tunelathe.errors import InputError
-from tunelathe.recipe.defer import CALIBRATION_SHARE
+from tunelathe.recipe.defer import calibration_rows
 
 _VALIDATION_SHARE = 0.1
 _MOST_VALIDATION_ROWS = 500
@@ -27,6 +26,7 @@ class SideRows:
         self._most_calibration_rows = most_calibration_rows
         self._judged: set[int] = set()
         self._openings = array("q")
+        self._teaching_rows = 0
         self._for_validation: _Ranked = []
         self._for_calibration: _Ranked = []
         self._taken: set[int] = set()
@@ -38,14 +38,15 @@ class SideRows:
             self._judged.add(prompt)
             return
         self._openings.append(opening_key(row.example))
+        self._teaching_rows += row.example.only_teaches
         if prompt in self._judged:
             return
         self._rank(self._for_validation, _MOST_VALIDATION_ROWS, prompt, row)
-        if not is_feedback(row.example.source):  # which is no random sample
+        if not row.example.only_teaches:
             self._rank(self._for_calibration, self._most_calibration_rows, prompt * _SCRAMBLE % 2**64, row)
 
     def take_calibration(self) -> list[Prepared]:
-        return self._take(self._for_calibration, int(CALIBRATION_SHARE * len(self._openings)))
+        return self._take(self._for_calibration, calibration_rows(len(self._openings), self._teaching_rows))
 
     def take_validation(self, *, only_lone: bool) -> list[Prepared]:
         """With `only_lone` it takes no prompt that comes twice, so no row is lost to both. It may then take none."""

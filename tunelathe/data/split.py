@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunelathe.data.example import Example, Job, Rejection
-from tunelathe.data.feedback import is_feedback, is_log
+from tunelathe.data.example import Example, Job, LoggedRow, PassedOverError, Rejection
 from tunelathe.data.fetch import fetched_source
+from tunelathe.data.log_files import is_feedback, is_log
 from tunelathe.data.lookalikes import settle_columns
 from tunelathe.data.mix import hash_prompt
 from tunelathe.data.own_split import find_own_split
@@ -20,6 +20,7 @@ from tunelathe.data.stored_rows import SOURCES, StoredSource, stored_json
 from tunelathe.data.taught import TaughtAnswers, TaughtShaper, read_answers
 from tunelathe.data.values import shown_json
 from tunelathe.data.widening import EARLIER_WIDENING, WIDENING, Widening
+from tunelathe.files import files_under
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.recipe.data import DataSources, SplitName, source_name
 from tunelathe.recipe.train import Objective
@@ -85,6 +86,7 @@ class _Reading:
         self._data = data
         self._widening = widening
         self._is_eval = split == "eval"
+        self._has_only_feedback = all(is_feedback(name) for name in files_under(files / "train") if "/" in name)
         source, self.paths = fetched_source(files, split, number, data.sources(split)[number])
         if limit:
             source = source.model_copy(update={"max_samples": min(limit, source.max_samples or limit)})
@@ -112,11 +114,23 @@ class _Reading:
             rows = self._own_split.apply(rows, takes_training=not self._is_eval, takes_held_out=takes_held_out)
         for row in rows:
             account.rows += 1
-            if isinstance(row, Example):
-                row.prompt_hash = hash_prompt(row)
-                row.job = row.job or self._job(row.prompt_hash)
-            yield row
+            yield self._with_job(row) if isinstance(row, Example) else row
         self._complete_account(shaper)
+
+    def may_hold_out(self, example: Example) -> bool:
+        """Only a random sample of a log judges, unless its feedback is all that there is, or is named in data.eval."""
+        return not example.only_teaches or self._is_eval or self._has_only_feedback
+
+    def _with_job(self, example: Example) -> Example | Rejection:
+        if isinstance(example.columns, LoggedRow) and example.columns.traffic and not self.account.traffic:
+            self.account.traffic = example.columns.traffic.model_dump()
+        example.prompt_hash = hash_prompt(example)
+        if not self.may_hold_out(example):
+            example.job = "training"
+        elif example.only_teaches and example.is_taught:
+            return PassedOverError("it is no random sample of the traffic").at(example.source, example.line)
+        example.job = example.job or self._job(example.prompt_hash)
+        return example
 
     def _job(self, prompt_hash: int) -> Job:
         """A hash decides, so that equal prompts stay together and new rows move no old one."""
@@ -136,7 +150,10 @@ class _Reading:
         if keys:
             account.notices.append(f"Inside turns, these are not understood and have no effect: {', '.join(keys)}.")
         if not account.rows and all(map(is_feedback, account.files)):
-            account.notices.append(f"A request log in data.{account.split} holds no corrected or approved reply yet.")
+            account.notices.append(
+                f"A request log in data.{account.split} holds no corrected or approved reply yet. "
+                "To learn a fallback's answers, name its endpoint as the source's `teacher`."
+            )
 
 
 class _Splitter:
@@ -177,7 +194,7 @@ class _Splitter:
                     account.system = self._shared_system
                 if not row.is_unanswered:
                     overlap.add(row, account)
-                    if counting:
+                    if counting and reading.may_hold_out(row):
                         counting.add(row)
             if account.rows % 1000 == 0:
                 self._progress(Progress(done=account.rows, unit="row"))

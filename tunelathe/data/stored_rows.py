@@ -38,6 +38,8 @@ class StoredSource:
     """Whether its files say which rows are held out."""
     seen_rows: list[int] = field(default_factory=list)
     """Its held-out rows whose prompt a training row has, which are not scored. Rows are numbered from 0."""
+    traffic: dict[str, Any] | None = None
+    """Of a log that has a fallback's answers: its Traffic."""
 
     @property
     def rows_file(self) -> str:
@@ -68,7 +70,7 @@ def stored_json(row: Example | Rejection) -> dict[str, Any]:
     """A row as it is stored, without the fields that are at their defaults."""
     if isinstance(row, Rejection):
         return asdict(row)
-    flags = {name: True for name in ("is_taught", "is_unanswered", "is_logged") if getattr(row, name)}
+    flags = {name: True for name in ("is_taught", "is_unanswered", "is_logged", "only_teaches") if getattr(row, name)}
     columns = {"columns": row.columns} if row.columns else {}
     return row.as_json(row.tokens) | {"job": row.job, "prompt_hash": row.prompt_hash} | flags | columns
 

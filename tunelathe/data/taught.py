@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.example import Example, Message, Rejection, RowError
+from tunelathe.data.example import Example, LoggedRow, Message, Rejection, RowError
+from tunelathe.data.fences import unfenced
 from tunelathe.data.predictions import stream_rows
 from tunelathe.data.shapes import Shaper
 from tunelathe.data.tags import tags_answer
@@ -35,8 +36,19 @@ def read_answers(folder: Path) -> TaughtAnswers:
     }
 
 
+def logged_reply(example: Example) -> Message | None:
+    """What the teacher has already replied to a row, as the fallback of a server."""
+    return example.columns.answer if isinstance(example.columns, LoggedRow) else None
+
+
+def _foreseen(reply: Message | None) -> Message:
+    """What stands for an answer before the teacher's step has run."""
+    text = reply and not reply.get("tool_calls") and reply.get("content")
+    return {"role": "assistant", "content": unfenced(text).strip()} if isinstance(text, str) and text else _PENDING
+
+
 class TaughtShaper(Shaper):
-    """Without `answers` the teacher has not been asked yet, and a placeholder stands for each."""
+    """Without `answers` the teacher has not been asked yet, and a placeholder stands for each that no log has."""
 
     def __init__(self, source: Source, answers: TaughtAnswers | None) -> None:
         super().__init__(source, "sft")
@@ -49,8 +61,8 @@ class TaughtShaper(Shaper):
         try:
             example = self.question(row, name, line)
         except RowError as error:
-            return [Rejection(name, line, str(error))]
-        answer: Message | None = _PENDING
+            return [error.at(name, line)]
+        answer: Message | None = _foreseen(logged_reply(example))
         if self._answers is not None:
             answer = self._answers.get(question_key(example.messages, example.tools, example.chat_template_kwargs))
         example.is_unanswered = answer is None

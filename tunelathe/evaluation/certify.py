@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tunelathe.data.certificate import CERTIFICATE_FILE, Certificate
-from tunelathe.data.feedback import is_feedback
+from tunelathe.data.log_files import is_feedback
 from tunelathe.data.predictions import PREDICTIONS, stream_rows, write_rows
 from tunelathe.files import read_json
 from tunelathe.metrics.confidence import (

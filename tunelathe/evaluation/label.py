@@ -9,9 +9,11 @@ from tunelathe.data.example import Example
 from tunelathe.data.fetch import fetched_source
 from tunelathe.data.predictions import line_of
 from tunelathe.data.rows import shaped_rows
-from tunelathe.data.taught import LEFT_OUT_ROWS, TAUGHT_ROWS, TaughtShaper, question_key, taught_row
+from tunelathe.data.taught import LEFT_OUT_ROWS, TAUGHT_ROWS, TaughtShaper, logged_reply, question_key, taught_row
 from tunelathe.errors import InputError
 from tunelathe.inference.chat_model import DEFAULT_NEW_TOKENS, ChatAnswer, Question
+from tunelathe.inference.endpoint import answer_in
+from tunelathe.inference.teacher import TaughtSpelling
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
 from tunelathe.work.kinds import Label
@@ -35,6 +37,7 @@ def label_prompts(work: Label, inputs: Inputs, context: Context) -> Result:
     """Each different prompt gets a line in one of two files: with its answer, or with why that was left out."""
     folder, limit = context.folder("rows"), work.max_new_tokens or DEFAULT_NEW_TOKENS
     allowed = work.teaching.answers if work.teaching else []
+    as_taught = TaughtSpelling(allowed)
     sizes = [_question(example).most_tokens for example in _unanswered(work, inputs)]
     waiting, done, faults, first = _unanswered(work, inputs), 0, Counter[str](), ""
 
@@ -47,8 +50,11 @@ def label_prompts(work: Label, inputs: Inputs, context: Context) -> Result:
         (folder / LEFT_OUT_ROWS).open("wb") as left_out,
     ):
         while examples := list(itertools.islice(waiting, _PROMPTS_AT_ONCE)):
-            answers = chat_model.answer(list(map(_question, examples)), limit, progress)
-            for example, answered in zip(examples, answers, strict=True):
+            new = [_question(example) for example in examples if logged_reply(example) is None]
+            answers = iter(chat_model.answer(new, limit, progress) if new else ())
+            for example in examples:
+                logged = logged_reply(example)
+                answered = next(answers) if logged is None else as_taught(answer_in(logged, example.tools))
                 text, calls = answered.reply.content.strip(), answered.reply.tool_calls
                 answer = {"role": "assistant", "content": text}
                 if fault := _fault(answered, allowed):

@@ -20,7 +20,7 @@ from tunelathe.pipeline.run import Run
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.gate import PRODUCTION, USUAL_QUANTIZATION_LOSS, Gate
 from tunelathe.registry.learned import LearnedRows, learned_rows, maker_of, stored_cases
-from tunelathe.registry.versions import version_of
+from tunelathe.registry.versions import began_before, version_of
 from tunelathe.site.machine import Place
 from tunelathe.site.model import place
 from tunelathe.store.registry import Log, Version
@@ -111,6 +111,11 @@ class Evidence:
     def is_released(self, candidate: Candidate) -> bool:
         """Whether the alias that the run would move has those very files, so that passing would change nothing."""
         return self.log.aliases.get(self.gate.promote or PRODUCTION, 0) == self.log.number_of(candidate.version)
+
+    def is_outdated(self, incumbent: Incumbent) -> bool:
+        """Whether the fallback's answers, which this run learned, have changed since an incumbent was made."""
+        traffic = self.result.defaults and self.result.defaults.traffic
+        return bool(traffic and traffic.changed and began_before(incumbent.version, traffic.changed))
 
     def reference_for(self, candidate: Candidate) -> Incumbent | None:
         """The reference, unless comparing with it would add nothing."""

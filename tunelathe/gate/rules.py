@@ -151,7 +151,7 @@ def no_lost_label(candidate: Candidate, evidence: Evidence) -> Iterator[Finding 
         yield lost_labels.untaught_finding(evidence.labels, candidate.predictions)
     for incumbent in evidence.rivals_of(candidate):
         theirs = trained_rows(evidence.run.store, incumbent.record).labels() if incumbent.record else {}
-        dropped = lost_labels.dropped_labels(evidence.labels, theirs)
+        dropped = [] if evidence.is_outdated(incumbent) else lost_labels.dropped_labels(evidence.labels, theirs)
         pairs = evidence.pairs(candidate, incumbent)
         yield lost_labels.fall_finding(pairs, incumbent.title, limit, has_labels=evidence.has_labels, dropped=dropped)
         yield lost_labels.dropped_finding(dropped, incumbent.title)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tunelathe.data.defaults import Turns
+from tunelathe.data.traffic import system_digest
 from tunelathe.data.turns import TurnReader
 from tunelathe.recipe.data import Tags
 
@@ -20,6 +21,8 @@ class SystemPrompts:
 
     own: str | None
     others: frozenset[str] = frozenset()
+    task: str = ""
+    """That of the traffic which it learned, whose callers may send a longer prompt than its own."""
 
     def settle(self, given: list[str]) -> tuple[bool, SystemMark | None]:
         """Whether a request's system prompts give way to the version's own, and what its reply says of that."""
@@ -27,7 +30,7 @@ class SystemPrompts:
         own = set() if self.own is None else {self.own.strip()}
         if texts <= own:
             return True, None
-        if texts <= own | {other.strip() for other in self.others}:
+        if texts <= own | {other.strip() for other in self.others} or self.task.startswith(system_digest(given)):
             return True, "replaced"
         return False, "foreign"
 

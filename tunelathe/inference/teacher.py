@@ -17,14 +17,33 @@ _AROUND_AN_ANSWER = " \t\r\n\"'`*."
 _MOST_AROUND_JSON = 200  # characters. More are an explanation, in which the JSON is only an example.
 
 
+class TaughtSpelling:
+    """Takes JSON out of its fence, and spells an allowed answer as the list does.
+
+    That is what the student learns, and what the teacher's own score and an audit are of.
+    """
+
+    def __init__(self, allowed: Sequence[str]) -> None:
+        self._listed = {_plain(answer): answer for answer in allowed}
+
+    def __call__(self, answered: ChatAnswer) -> ChatAnswer:
+        bare = unfenced(answered.reply, _MOST_AROUND_JSON)
+        text = self._listed.get(_plain(bare), bare)
+        if text == answered.reply:
+            return answered
+        reply = ParsedReply(text)
+        vars(reply).update(vars(answered.reply), content=text)
+        return dataclasses.replace(answered, reply=reply)
+
+
 class TeacherChatModel:
     def __init__(self, chat_model: ChatModel, teaching: Teaching, answers: Answers) -> None:
         self._asker, self._teaching, self._answers = chat_model, teaching, answers
         self.parser, self.defaults = chat_model.parser, chat_model.defaults
-        self._listed = {_plain(answer): answer for answer in teaching.answers}
+        self._spelling = TaughtSpelling(teaching.answers)
 
     def answer(self, questions: Sequence[Question], limit: int, progress: OnProgress) -> list[ChatAnswer]:
-        return list(map(self._as_taught, self._answer(list(map(self._with_own_system, questions)), limit, progress)))
+        return list(map(self._spelling, self._answer(list(map(self._with_own_system, questions)), limit, progress)))
 
     def _answer(self, questions: list[Question], limit: int, progress: OnProgress) -> list[ChatAnswer]:
         if self._teaching.weights is None:  # an endpoint stores its answers itself
@@ -41,19 +60,6 @@ class TeacherChatModel:
             for key, answered in zip(batch, answers, strict=True):
                 self._answers[key] = found[key] = _as_json(answered)
         return [_from_json(found[key]) for key in keys]
-
-    def _as_taught(self, answered: ChatAnswer) -> ChatAnswer:
-        """Take JSON out of its fence, and spell an allowed answer as the list does.
-
-        That is what the student learns, and what the teacher's own score is of.
-        """
-        bare = unfenced(answered.reply, _MOST_AROUND_JSON)
-        text = self._listed.get(_plain(bare), bare)
-        if text == answered.reply:
-            return answered
-        reply = ParsedReply(text)
-        vars(reply).update(vars(answered.reply), content=text)
-        return dataclasses.replace(answered, reply=reply)
 
     def _with_own_system(self, question: Question) -> Question:
         if self._teaching.system is None or not question.messages:

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.feedback import is_log
 from tunelathe.data.fetch import files_of
+from tunelathe.data.log_files import is_log
 from tunelathe.errors import InputError, Problems, suggestion
 from tunelathe.files import canonical_json, sha256
 from tunelathe.model_kinds import kind_of

@@ -36,7 +36,7 @@ from tunelathe.planning.held_out import held_out_problems, too_few_notices
 from tunelathe.planning.preview import Sample, fetch_tokenizer, take_sample, widening_input
 from tunelathe.privacy import handling_rows
 from tunelathe.recipe.benchmark import FEWEST_OUTPUT_TOKENS, Benchmark
-from tunelathe.recipe.defer import CALIBRATION_SHARE, too_few_rows
+from tunelathe.recipe.defer import calibration_rows, too_few_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
@@ -185,7 +185,7 @@ class Preflight:
         """How many there are. None where only the first rows of many have been read."""
         if not (data := self.recipe.calibration_data):
             is_whole = self.sample is None or self.sample.is_whole
-            return int(CALIBRATION_SHARE * report["train_rows"]) if is_whole else None
+            return calibration_rows(report["train_rows"], report.get("teaching_rows", 0)) if is_whole else None
         tokens = self.steps.get(CALIBRATION_TOKENS)
         if tokens is None or self.pins.calibration is None:
             return None

@@ -101,7 +101,7 @@ class Tags(Settings):
 
 class Source(Settings):
     placement = frozenset({"source", "force_download", "teacher"})  # a teacher enters keys through its answers
-    added = {"header": None}
+    added = {"header": None, "task": None}
     shorthand = "source"
 
     source: Location
@@ -139,6 +139,8 @@ class Source(Settings):
     """A system prompt for the rows that have none."""
     teacher: Teacher | None = None
     """Answers the prompts that have no answer. See [Learning from a teacher](teacher.md)."""
+    task: str | None = Field(None, pattern=r"^[0-9a-f]{8}-[0-9a-f]{8}$")
+    """Which [task of a request log](takeover.md#tasks) to learn. The default is the commonest of late."""
     max_samples: Count | None = None
     """Read no more than this many rows, from the top."""
     samples: Count | None = None

@@ -33,7 +33,16 @@ class Defer(Settings):
     @property
     def rows_to_split_off(self) -> int:
         """At most."""
-        return 0 if self.data else math.ceil(_EXPECTED_ERRORS / self.max_error)
+        return 0 if self.data else wanted_rows(self.max_error)
+
+
+def wanted_rows(max_error: float) -> int:
+    return math.ceil(_EXPECTED_ERRORS / max_error)
+
+
+def calibration_rows(training_rows: int, teaching_rows: int) -> int:
+    """The most that may be split off. Half of the random sample stays, so that training sees easy requests too."""
+    return min(int(CALIBRATION_SHARE * training_rows), (training_rows - teaching_rows) // 2)
 
 
 def fewest_rows(max_error: float) -> int:

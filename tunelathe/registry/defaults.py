@@ -42,7 +42,9 @@ def system_prompts_of(store: Store, name: str, version: Version, defaults: Defau
     with contextlib.suppress(DamagedStoreError):  # a run's engine must open whatever has become of the registry
         others += read_log(store, name).versions.values()
     prompts = (Defaults.model_validate(each.defaults or {}).system for each in others)
-    return SystemPrompts(defaults.system, frozenset(filter(None, prompts)))
+    return SystemPrompts(
+        defaults.system, frozenset(filter(None, prompts)), defaults.traffic.task if defaults.traffic else ""
+    )
 
 
 def defaults_facts(store: Store, record: RunRecord) -> list[tuple[str, str]]:

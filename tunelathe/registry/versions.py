@@ -1,6 +1,7 @@
 """Turns what a run built into a version for the registry, and registers versions."""
 
 import json
+from datetime import datetime
 from typing import Any
 
 from tunelathe.errors import InputError, suggestion
@@ -61,6 +62,11 @@ def _defaults_of(record: RunRecord, result: RunResult, model: ModelResult) -> di
     if result.defaults is None:
         return None
     return result.defaults.model_dump() | ({"certificate": fitted[-1]} if fitted else {})
+
+
+def began_before(version: Version, time: str) -> bool:
+    """Whether the run that made a version began before a time in UTC. A run's id begins with its own."""
+    return version.run is not None and version.run < f"{datetime.fromisoformat(time):%Y%m%d-%H%M%S}"
 
 
 def kind_of_version(store: Store, version: Version) -> ModelKind:

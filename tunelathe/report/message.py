@@ -53,6 +53,15 @@ def failure_message(name: str, run: str | None, error: str) -> Message:
     return Message("failed", subject_of(_cut(_as_text(name), _LONGEST_NAME), "failed"), _fitted(lines, LONGEST_BODY))
 
 
+def drift_message(version: str, max_error: float) -> Message:
+    """The message about a version whose audit has shown that its error budget is broken."""
+    text = (
+        f"The audit shows that {version} answers more than its budget of {max_error * 100:g}% of the requests "
+        "otherwise than the fallback does. So every request goes to the fallback until the next version is promoted."
+    )
+    return Message("drift", f"tunelathe: {_as_text(version)} has drifted", _as_text(text))
+
+
 def _fitted(lines: list[str], room: int) -> str:
     """The lines as text of at most `room` characters. The longest are cut, so that none pushes another out."""
     shown = list(map(_as_text, lines))

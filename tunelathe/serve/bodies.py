@@ -4,6 +4,7 @@ import json
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from starlette.responses import Response
 
 from tunelathe.data.call_syntax import refuse_constant
 from tunelathe.data.values import TOO_DEEP, is_too_deep
@@ -34,6 +35,12 @@ def validated(kind: type[M], values: Json) -> M:
         first = error.errors()[0]
         name = str(first["loc"][0])[:80] if first["loc"] else None
         raise ApiError(400, f"{name or 'The body'}: {first['msg']}.", param=name) from None
+
+
+def json_response(document: Json) -> Response:
+    text = json.dumps(document, ensure_ascii=False)
+    # A call's JSON may spell half of a surrogate pair.
+    return Response(text.encode(errors="backslashreplace"), media_type="application/json")
 
 
 def event_line(document: Json) -> bytes:

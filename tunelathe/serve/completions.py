@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from starlette.responses import Response
@@ -11,9 +12,9 @@ from tunelathe.inference.prompts import Prompt
 from tunelathe.inference.sampling import Sampling
 from tunelathe.inference.schemas import fault_in
 from tunelathe.inference.written import Written
-from tunelathe.serve.bodies import Json
+from tunelathe.serve.bodies import Json, json_response
 from tunelathe.serve.errors import ApiError
-from tunelathe.serve.generation import Send, respond
+from tunelathe.serve.generation import Send, generated, streamed
 from tunelathe.serve.guard import Exchange
 from tunelathe.serve.jobs import Job
 from tunelathe.serve.metrics import Metrics
@@ -29,29 +30,52 @@ class Completion:
         self._job = job
         self._spelling = spelling
         self._exchange = exchange
-        self._chat = exchange.served.chat
+        self._chat = exchange.version.chat
         self._entry = entry
         self._metrics = metrics
         self._has_begun = False
+        self.outcome: Outcome | None = None
+        """None until the replies are written."""
+
+    @property
+    def is_live(self) -> bool:
+        """Whether its text is sent as it grows. With a threshold, a stream is held back until the decision."""
+        certificate = self._chat.defaults.certificate
+        may_defer = self._job.is_chat and certificate is not None and certificate.max_error is not None
+        return self._job.options.stream and not may_defer
+
+    async def held(self) -> Outcome:
+        """Generate the replies, and send nothing."""
+        if self.outcome is None:
+            (outcome,) = [each async for each in self._pieces(is_live=False)]
+            assert isinstance(outcome, Outcome)
+            self.outcome = outcome
+        return self.outcome
 
     async def response(self) -> Response:
+        if self._job.options.stream:
+            return await streamed(self._events())
+        outcome = await self.held()
+        await self._record(outcome)
+        return json_response(self._spelling.whole(outcome))
+
+    async def _events(self) -> AsyncIterator[bytes]:
+        if self.is_live and self.outcome is None:
+            async for piece in self._pieces(is_live=True):
+                if isinstance(piece, Outcome):
+                    self.outcome = piece
+                else:
+                    yield piece
+        outcome = await self.held()
+        await self._record(outcome)
+        yield self._spelling.ending(outcome)
+
+    def _pieces(self, *, is_live: bool) -> AsyncIterator[bytes | Outcome]:
         tokens = max(len(prompt.ids) + self._limit(prompt) for prompt in self._job.prompts)
-        return await respond(self._exchange, tokens, self._write, is_stream=self._job.options.stream)
+        return generated(self._exchange, tokens, lambda send: self._generate(send if is_live else None))
 
     def _limit(self, prompt: Prompt) -> int:
         return self._chat.limit_for(len(prompt.ids), self._job.limit)
-
-    def _write(self, send: Send) -> None:
-        job = self._job
-        certificate = self._chat.defaults.certificate
-        may_defer = job.is_chat and certificate is not None and certificate.max_error is not None
-        outcome = self._generate(send if job.options.stream and not may_defer else None)
-        self._record(outcome)
-        if job.options.stream:
-            send(self._spelling.ending(outcome))
-        else:
-            text = json.dumps(self._spelling.whole(outcome), ensure_ascii=False)
-            send(text.encode(errors="backslashreplace"))  # a call's JSON may spell half of a surrogate pair
 
     def _generate(self, send: Send | None) -> Outcome:
         """Write every reply. `send` gets their text as it grows."""
@@ -107,7 +131,7 @@ class Completion:
             raise AbandonedError
         if not self._has_begun:
             self._has_begun = True
-            self._metrics.first_token.labels(exchange.served.name).observe(time.perf_counter() - exchange.began)
+            self._metrics.first_token.labels(exchange.version.name).observe(time.perf_counter() - exchange.began)
 
     def _check_format(self, written: Written) -> None:
         """An engine's server passes over some keywords of a schema in silence. A stop string may cut any JSON short."""
@@ -125,10 +149,10 @@ class Completion:
     def _logprobs(self, written: Written) -> list[Json] | None:
         return None if self._job.options.likeliest is None else logprobs_of(written, self._chat)
 
-    def _record(self, outcome: Outcome) -> None:
+    async def _record(self, outcome: Outcome) -> None:
         """Count the request, and log it. The log has a begun answer whole, as it would be trained."""
         job = self._job
-        name = self._exchange.served.name
+        name = self._exchange.version.name
         usage = outcome.usage
         for side in ("prompt", "completion"):
             self._metrics.tokens.labels(name, side).inc(usage[f"{side}_tokens"])
@@ -139,4 +163,4 @@ class Completion:
         record: Json = {"reply": messages[0], "finish_reason": outcome.choices[0].finish_reason, "usage": usage}
         if messages[1:]:
             record["other_replies"] = messages[1:]
-        self._entry.write(record | (outcome.decision if job.is_chat else {}))
+        await self._entry.write(record | (outcome.decision if job.is_chat else {}))

@@ -5,6 +5,7 @@ import functools
 import logging
 import resource
 import socket
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import uvicorn
@@ -90,7 +91,9 @@ class _Connection(H11Protocol):
 class HttpServer(uvicorn.Server):
     """Serves an application until SIGTERM or Ctrl-C, and then finishes the requests under way."""
 
-    def __init__(self, app: ASGIApp, queue: int) -> None:
+    def __init__(self, app: ASGIApp, queue: int, finish: Callable[[], Awaitable[None]] | None = None) -> None:
+        """`finish` ends the work that outlasts requests."""
+        self._finish = finish
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         most = queue + _MOST_SPARE_CONNECTIONS
         if descriptors != resource.RLIM_INFINITY:
@@ -115,3 +118,8 @@ class HttpServer(uvicorn.Server):
         # asyncio accepts a whole backlog before any connection is counted, so only the kernel is told of the real one.
         for listener in sockets or ():
             listener.listen(_BACKLOG)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if self._finish:
+            await self._finish()

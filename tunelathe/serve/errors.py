@@ -29,12 +29,14 @@ class ApiError(Exception):
         param: str | None = None,
         code: str | None = None,
         details: dict[str, Any] | None = None,
+        retry_after: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self._param = param
         self._code = code
         self._details = details or {}
+        self._retry_after = retry_after or ("1" if status in (429, 503) else None)
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -61,5 +63,6 @@ class ApiError(Exception):
         return {"error": {"message": message, "type": kind, "param": param, "code": self._code} | self._details}
 
     def response(self) -> JSONResponse:
-        headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
-        return JSONResponse(self.document(), self.status, headers.get(self.status))
+        headers = {"www-authenticate": "Bearer"} if self.status == 401 else {}
+        headers |= {"retry-after": self._retry_after} if self._retry_after else {}
+        return JSONResponse(self.document(), self.status, headers)

@@ -35,7 +35,7 @@ class _Feedback(BaseModel, strict=True, extra="forbid"):
     """Whether the answer is meant to have a label or a tag that the version lacks."""
 
 
-async def record_feedback(body: bytes, log: RequestLog, served: LoadedVersion) -> dict[str, str]:
+async def record_feedback(body: bytes, log: RequestLog, served: LoadedVersion | None) -> dict[str, str]:
     """Store one piece of feedback. Returns the reply's `id`, its `model`, and the feedback's `kind`.
 
     It keeps off asyncio's own threads, where a log that is away would hold up the reading of other requests.
@@ -80,12 +80,12 @@ async def _find(key: str, log: RequestLog) -> Json:
     raise ApiError(404, f"The log has no reply with the id {key!r:.100}.", param="id")
 
 
-def _answer(given: _Feedback, logged: Json, served: LoadedVersion) -> Message | None:
+def _answer(given: _Feedback, logged: Json, served: LoadedVersion | None) -> Message | None:
     """The turn to train on, if the feedback gives one."""
     request = logged["request"]
     answer = given.correction
     if "messages" not in request:
-        raise ApiError(400, "Feedback is for chat completions, and this id is a text completion's.", param="id")
+        raise ApiError(400, "Feedback is for chat completions of text, and this id is not of one.", param="id")
     if given.good:
         if logged.get("finish_reason") not in ("stop", "tool_calls"):
             raise ApiError(400, "That reply was cut off, or the log does not have it whole. Send a `correction`.")
@@ -101,6 +101,8 @@ def _answer(given: _Feedback, logged: Json, served: LoadedVersion) -> Message | 
         earlier = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in request["messages"]]
         conversation = ([*earlier, *turns], request["tools"], request["chat_template_kwargs"] or None)
         check_turns(conversation[0])
+        if served is None or not _is_its_task(request, served):
+            return turns[0]
         served.chat.renderer.refuse_control_tokens(*conversation)
         served.chat.renderer.turn(*conversation)
     except RowError as error:
@@ -110,6 +112,11 @@ def _answer(given: _Feedback, logged: Json, served: LoadedVersion) -> Message | 
     if _are_tags(turns[0], logged, served):
         return _as_tags(turns[0], served, allows_new=given.new_label)
     return turns[0] if given.new_label else _as_label(turns[0], served)
+
+
+def _is_its_task(request: Json, served: LoadedVersion) -> bool:
+    traffic = served.checkout.defaults.traffic
+    return traffic is None or request.get("task", traffic.task) == traffic.task
 
 
 def _are_tags(turn: Message, logged: Json, served: LoadedVersion) -> bool:

@@ -9,37 +9,19 @@ from starlette.responses import Response, StreamingResponse
 from tunelathe.serve.bodies import event_line
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.guard import Exchange
+from tunelathe.serve.outcome import Outcome
 
 Send = Callable[[bytes], None]
-Writer = Callable[[Send], None]
-"""Sends a reply's body: whole, or for a stream in pieces."""
+Writer = Callable[[Send], Outcome]
+"""Generates a reply, and may send a stream's events on the way."""
 
 
-async def respond(exchange: Exchange, tokens: int, write: Writer, *, is_stream: bool) -> Response:
-    """Wait until the context has room for `tokens` and a thread is free, and answer with what `write` sends."""
-    pieces = await _start(exchange, tokens, write)
-    first = await pieces.get()  # until the first piece, a failure can still have its own status
-    if isinstance(first, Exception):
-        raise first
-    if not is_stream:
-        return Response(first, media_type="application/json")
-
-    async def stream(piece: bytes | Exception | None) -> AsyncIterator[bytes]:
-        while isinstance(piece, bytes):
-            yield piece
-            piece = await pieces.get()
-        if piece:
-            yield event_line(ApiError.of(piece).document())
-
-    return StreamingResponse(stream(first), media_type="text/event-stream", headers={"cache-control": "no-cache"})
-
-
-async def _start(exchange: Exchange, tokens: int, write: Writer) -> asyncio.Queue[bytes | Exception | None]:
-    """Queue the work. A reply's pieces are followed by None, or by the error that ended it."""
-    served = exchange.served
+async def generated(exchange: Exchange, tokens: int, write: Writer) -> AsyncIterator[bytes | Outcome]:
+    """Wait until the context has room for `tokens` and a thread is free. Gives what `write` sends, and its outcome."""
+    served = exchange.version
     session = served.chat.session
     loop = asyncio.get_running_loop()
-    pieces: asyncio.Queue[bytes | Exception | None] = asyncio.Queue()
+    pieces: asyncio.Queue[bytes | Outcome | Exception] = asyncio.Queue()
 
     def on_loop(call: Callable[..., None], value: object) -> None:
         with contextlib.suppress(RuntimeError):  # the server has stopped
@@ -48,8 +30,7 @@ async def _start(exchange: Exchange, tokens: int, write: Writer) -> asyncio.Queu
     def run() -> None:
         with session.waiting(), exchange.hangup:
             try:
-                write(lambda piece: on_loop(pieces.put_nowait, piece))
-                on_loop(pieces.put_nowait, None)
+                on_loop(pieces.put_nowait, write(lambda piece: on_loop(pieces.put_nowait, piece)))
             except Exception as error:
                 on_loop(pieces.put_nowait, error)
 
@@ -60,4 +41,23 @@ async def _start(exchange: Exchange, tokens: int, write: Writer) -> asyncio.Queu
     exchange.cleanup.callback(work.cancel)
     if room:
         work.add_done_callback(lambda _: on_loop(room.give_back, tokens))
-    return pieces
+    while isinstance(piece := await pieces.get(), bytes):
+        yield piece
+    if isinstance(piece, Exception):
+        raise piece
+    yield piece
+
+
+async def streamed(events: AsyncIterator[bytes]) -> Response:
+    """A stream of events. Until the first, a failure can still have its own status."""
+    first = await anext(events)
+
+    async def all_events() -> AsyncIterator[bytes]:
+        yield first
+        try:
+            async for each in events:
+                yield each
+        except Exception as error:
+            yield event_line(ApiError.of(error).document())
+
+    return StreamingResponse(all_events(), media_type="text/event-stream", headers={"cache-control": "no-cache"})

@@ -9,13 +9,15 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunelathe.backends.connection import Hangup
-from tunelathe.serve.errors import ENGINE_STOPPED, ApiError
+from tunelathe.serve.errors import ApiError
 from tunelathe.serve.follower import Follower
 from tunelathe.serve.keys import Keys
 from tunelathe.serve.metrics import Metrics
 from tunelathe.serve.served import LoadedVersion
 
 MOST_BODY_BYTES = 2 * 2**20
+MOST_PASSED_ON_BYTES = 20 * 2**20
+"""With a fallback, which may read images."""
 CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
 TEXT = "/v1/completions"
@@ -29,7 +31,8 @@ _PROBES = ("/health", "/metrics")
 class Exchange:
     """One request, as its route sees it."""
 
-    served: LoadedVersion
+    served: LoadedVersion | None
+    """None while the reference names no version yet."""
     has_key: bool
     """Whether it brought a right key, or none is needed."""
     body: bytes = b""
@@ -38,17 +41,22 @@ class Exchange:
     """Happens when nobody waits for the reply any more, which stops its generation."""
     cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
 
+    @property
+    def version(self) -> LoadedVersion:
+        if self.served is None:
+            raise ApiError(503, "There is no version yet, and only chat requests are passed on to the fallback.")
+        return self.served
+
 
 class Guard:
     """The application that every request meets first."""
 
-    def __init__(self, app: ASGIApp, keys: Keys, follower: Follower, metrics: Metrics, queue: int) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, follower: Follower, metrics: Metrics, *, has_fallback: bool) -> None:
         self._app = app
         self._keys = keys
         self._follower = follower
         self._metrics = metrics
-        self._queue = queue
-        self._admitted = 0
+        self._passed_on = (CHAT, RESPONSES) if has_fallback else ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -60,7 +68,8 @@ class Guard:
             nonlocal status, is_whole
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message)["tunelathe-version"] = served.resolved.reference
+                if served:
+                    MutableHeaders(scope=message)["tunelathe-version"] = served.resolved.reference
             is_whole = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
@@ -74,9 +83,8 @@ class Guard:
                     if not (exchange.has_key or path in _PROBES):
                         message = "Send the server's key, as `Authorization: Bearer KEY`."
                         raise ApiError(401, message, code="invalid_api_key")
-                    exchange.body = await _read_body(headers, receive)
-                    if scope["method"] == "POST" and path != FEEDBACK:
-                        self._admit(exchange)
+                    most = MOST_PASSED_ON_BYTES if path in self._passed_on else MOST_BODY_BYTES
+                    exchange.body = await _read_body(headers, receive, most)
                     await self._until_client_leaves(scope, receive, reply)
             except Exception as error:
                 refusal = ApiError.of(error)
@@ -84,21 +92,7 @@ class Guard:
                     await refusal.response()(scope, receive, reply)
         if path not in _PROBES:
             route = path if path in (CHAT, RESPONSES, TEXT, FEEDBACK) else "other"
-            self._metrics.requests.labels(served.name, route, status if is_whole else 499).inc()
-
-    def _admit(self, exchange: Exchange) -> None:
-        session, in_flight = exchange.served.chat.session, self._metrics.in_flight.labels(exchange.served.name)
-        if not session.is_alive:
-            raise ApiError(503, ENGINE_STOPPED)
-        if self._admitted >= session.slots + self._queue:
-            raise ApiError(429, f"The queue is at its limit of {self._queue} requests. Try again.", code="queue_full")
-
-        def count(change: int) -> None:
-            self._admitted += change
-            in_flight.inc(change)
-
-        count(1)
-        exchange.cleanup.callback(count, -1)
+            self._metrics.requests.labels(self._follower.name_of(served), route, status if is_whole else 499).inc()
 
     async def _until_client_leaves(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def nothing() -> Message:
@@ -115,11 +109,11 @@ class Guard:
             await answering
 
 
-async def _read_body(headers: Headers, receive: Receive) -> bytes:
+async def _read_body(headers: Headers, receive: Receive, most: int) -> bytes:
     body, has_more = bytearray(), True
     try:
         async with asyncio.timeout(_BODY_SECONDS):
-            while has_more and max(len(body), int(headers.get("content-length", 0))) <= MOST_BODY_BYTES:
+            while has_more and max(len(body), int(headers.get("content-length", 0))) <= most:
                 message = await receive()
                 if message["type"] == "http.disconnect":
                     raise ApiError(499, "The client left before its request was whole.")
@@ -127,8 +121,6 @@ async def _read_body(headers: Headers, receive: Receive) -> bytes:
                 has_more = message.get("more_body", False)
     except TimeoutError:
         raise ApiError(408, f"The request's body did not arrive within {_BODY_SECONDS} s.") from None
-    if has_more or len(body) > MOST_BODY_BYTES:
-        raise ApiError(
-            413, f"The request's body is over the limit of {MOST_BODY_BYTES:,} bytes.", code="body_too_large"
-        )
+    if has_more or len(body) > most:
+        raise ApiError(413, f"The request's body is over the limit of {most:,} bytes.", code="body_too_large")
     return bytes(body)

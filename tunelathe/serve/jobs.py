@@ -50,6 +50,12 @@ class Job:
     def most_calls(self) -> int | None:
         return 1 if isinstance(self.options, ChatOptions) and not self.options.parallel_tool_calls else None
 
+    @property
+    def marks(self) -> Json:
+        """What a reply says of a system prompt that was not the version's own, and of a text that was cut."""
+        marks: Json = {"system_prompt": self.system_mark} if self.system_mark else {}
+        return marks | ({"truncated": True} if self.prompts[0].is_truncated else {})
+
     def sampling(self, choice: int = 0) -> Sampling:
         """How one of a prompt's replies is picked. Each has its own seed, or they would all be alike."""
         sampling = self.options.sampling

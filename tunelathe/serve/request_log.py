@@ -3,6 +3,7 @@
 Each server has files of its own. A reply's id leads to its file, so that any server can find it.
 """
 
+import asyncio
 import collections
 import contextlib
 import functools
@@ -12,10 +13,12 @@ import re
 import secrets
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import UTC, datetime
 from typing import Self
 
-from tunelathe.data.feedback import FEEDBACK, REQUESTS, SEGMENT
+from tunelathe.data.log_files import FEEDBACK, REQUESTS, SEGMENT
 from tunelathe.errors import InputError, TunelatheError, describe
 from tunelathe.serve.bodies import Json
 from tunelathe.serve.log_places import Place, Stamp, open_place
@@ -36,10 +39,11 @@ class _Series:
     A file is left alone once it is full, or someone has opened it: their editor would drop what was added meanwhile.
     """
 
-    def __init__(self, place: Place, suffix: str) -> None:
+    def __init__(self, place: Place, suffix: str, write: Callable[[str, bytes], None]) -> None:
         self.segment = _new_segment()
         self._place = place
         self._suffix = suffix
+        self._write = write
         self._stamp: Stamp | None = None
 
     def move_on_if_touched(self) -> None:
@@ -47,7 +51,7 @@ class _Series:
             self._move_on()
 
     def add(self, lines: bytes) -> None:
-        self._place.add(self.segment + self._suffix, lines)
+        self._write(self.segment + self._suffix, lines)
         self._stamp = self._place.stamp(self.segment + self._suffix)
         if self._stamp is None or not _is_todays(self.segment):
             self._move_on()
@@ -57,23 +61,57 @@ class _Series:
         self._stamp = None
 
 
+class _Chore:
+    """Work that a thread does again and again, and what is wrong with it."""
+
+    def __init__(self, url: str, work: Callable[[], None]) -> None:
+        self._url = url
+        self._work = work
+        self._failure: str | None = None
+        self._busy_since: float | None = None
+
+    @property
+    def problem(self) -> str | None:
+        since = self._busy_since
+        is_slow = since is not None and time.monotonic() - since > _SLOW_WRITE_SECONDS
+        return self._failure or (f"The log {self._url} does not answer." if is_slow else None)
+
+    def do(self) -> None:
+        self._busy_since = time.monotonic()
+        try:
+            self._work()
+            self._failure = None
+        except (TunelatheError, OSError) as error:
+            if not self._failure:
+                logger.warning("The log cannot be written, and its requests wait here: %s", describe(error))
+            self._failure = f"The log cannot be written: {describe(error)}"
+        self._busy_since = None
+
+
 class RequestLog:
+    """One thread appends each request before its reply is sent, and another stores them every second."""
+
     def __init__(self, location: str, metrics: Metrics) -> None:
         self._place = open_place(location)
+        self.url = self._place.url
         self._metrics = metrics
-        self._requests = _Series(self._place, REQUESTS)
-        self._feedback = _Series(self._place, FEEDBACK)
+        self._requests = _Series(self._place, REQUESTS, self._place.append)
+        self._feedback = _Series(self._place, FEEDBACK, self._place.add)
         self._unwritten: dict[str, bytes] = {}
         """Lines by their reply's id."""
         self._unwritten_bytes = 0
+        self._next_write = Future[None]()
         self._adding = threading.Lock()
+        self._appending = threading.Lock()
         self._adding_feedback = threading.Lock()
+        self._arrived = threading.Event()
         self._closing = threading.Event()
+        self._writing = _Chore(self.url, self._flush)
+        self._settling = _Chore(self.url, self._settle)
         self._writer = threading.Thread(target=self._write_on, daemon=True)
-        self._failure: str | None = None
-        self._writing_since: float | None = None
+        self._settler = threading.Thread(target=self._settle_on, daemon=True)
         try:
-            self._requests.add(b"")  # which marks the place as a log
+            self._place.add(self.segment + REQUESTS, b"")  # which marks the place as a log
         except OSError as error:
             raise InputError(
                 f"The log {location} cannot be written ({error.strerror}). Choose another --log."
@@ -81,19 +119,20 @@ class RequestLog:
 
     def __enter__(self) -> Self:
         self._writer.start()
+        self._settler.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
-        self._writer.join(_LAST_FLUSH_SECONDS)
+        self._arrived.set()
+        self._settler.join(_LAST_FLUSH_SECONDS)
         if self._unwritten:
-            logger.warning("The last %s requests could not be written to %s.", len(self._unwritten), self._place.url)
+            logger.warning("The last %s requests could not be written to %s.", len(self._unwritten), self.url)
+        self._place.close()
 
     @property
     def problem(self) -> str | None:
-        since = self._writing_since
-        is_slow = since is not None and time.monotonic() - since > _SLOW_WRITE_SECONDS
-        return self._failure or (f"The log {self._place.url} does not answer." if is_slow else None)
+        return self._writing.problem or self._settling.problem
 
     @property
     def segment(self) -> str:
@@ -109,6 +148,16 @@ class RequestLog:
                 return
             self._unwritten[record["id"]] = line
             self._unwritten_bytes += len(line)
+        self._arrived.set()
+
+    async def keep(self, record: Json) -> None:
+        """Add a record, and wait until it would outlive this process. A log that is away is not waited for."""
+        self.add(record)
+        with self._adding:
+            written = self._next_write
+            self._arrived.set()
+        if not self._writing.problem:
+            await asyncio.wait([asyncio.wrap_future(written)], timeout=_SLOW_WRITE_SECONDS)
 
     def find(self, key: str) -> Json | None:
         """A request's record, if it waits here or has been written by any server."""
@@ -126,21 +175,34 @@ class RequestLog:
             try:
                 self._feedback.add(_line(record))
             except (TunelatheError, OSError):
-                self._feedback = _Series(self._place, FEEDBACK)  # the write may yet land
+                self._feedback = _Series(self._place, FEEDBACK, self._place.add)  # the write may yet land
                 raise
 
     def _write_on(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._closing.wait(FLUSH_SECONDS)
-            try:
-                self._flush()
-                self._failure = None
-            except (TunelatheError, OSError) as error:
-                if not self._failure:
-                    logger.warning("The log cannot be written, and waits in memory: %s", describe(error))
-                self._failure = f"The log cannot be written: {describe(error)}"
-            self._writing_since = None
+            self._arrived.wait(FLUSH_SECONDS)
+            with self._adding:
+                self._arrived.clear()
+                written = self._next_write
+                self._next_write = Future()
+            is_last = self._closing.is_set()
+            with self._appending:
+                self._writing.do()
+            written.set_result(None)
+            if self._writing.problem:
+                self._closing.wait(FLUSH_SECONDS)
+
+    def _settle_on(self) -> None:
+        while not self._closing.wait(FLUSH_SECONDS):
+            self._settling.do()
+        self._writer.join()
+        self._settling.do()
+
+    def _settle(self) -> None:
+        with self._appending:
+            self._place.seal()
+        self._place.settle()
 
     def _flush(self) -> None:
         if not self._unwritten:
@@ -152,12 +214,11 @@ class RequestLog:
             segments = segments_of(key)
             batches[current if current in segments else segments[-1]].append(key)
         for segment, keys in batches.items():
-            self._writing_since = time.monotonic()
             lines = b"".join(self._unwritten[key] for key in keys)
             if segment == current:
                 self._requests.add(lines)
             else:
-                self._place.add(segment + REQUESTS, lines)
+                self._place.append(segment + REQUESTS, lines)
             with self._adding:
                 self._unwritten_bytes -= len(lines)
                 for key in keys:
@@ -165,21 +226,24 @@ class RequestLog:
 
 
 class Entry:
-    """One reply's id, and its record in the log if there is one."""
+    """One reply's id, and its record, which is counted and goes to the log if there is one."""
 
-    def __init__(self, log: RequestLog | None, kind: str, model: str, request: Json) -> None:
+    def __init__(self, log: RequestLog | None, metrics: Metrics, kind: str, model: str, request: Json) -> None:
         self._log = log
+        self._metrics = metrics
         self._kind = kind
-        self._known = {"model": model, "request": request}
+        self.known: Json = {"model": model, "request": request}
 
     @functools.cached_property
     def id(self) -> str:
         """Made as late as possible, so that the file which it names is still being written."""
         return "-".join([self._kind, *([self._log.segment] if self._log else []), secrets.token_hex(8)])
 
-    def write(self, outcome: Json) -> None:
+    async def write(self, outcome: Json) -> None:
+        record = {"id": self.id} | self.known | outcome
+        self._metrics.savings.add(record)
         if self._log:
-            self._log.add({"id": self.id} | self._known | outcome)
+            await self._log.keep(record)
 
 
 def segments_of(key: str) -> list[str]:

@@ -3,7 +3,6 @@
 import itertools
 
 from tunelathe.serve.bodies import Json, event_line
-from tunelathe.serve.jobs import Job
 from tunelathe.serve.outcome import Choice, Outcome
 from tunelathe.serve.request_log import Entry
 from tunelathe.serve.spellings import Spelling
@@ -15,8 +14,8 @@ _PART_TYPES = {"reasoning_content": "reasoning_text", "content": "output_text"}
 class ResponseSpelling(Spelling):
     id_prefix = "resp"
 
-    def __init__(self, job: Job, entry: Entry, model: str) -> None:
-        super().__init__(job, entry, model)
+    def __init__(self, entry: Entry, model: str, marks: Json) -> None:
+        super().__init__(entry, model, marks)
         self._numbers = itertools.count()
         self._opened: list[str] = []
         """The keys whose items the stream has had, in their order."""
@@ -54,7 +53,7 @@ class ResponseSpelling(Spelling):
         return events + self._event(response["status"], response=response, **outcome.decision)
 
     def _response(self, status: str) -> Json:
-        asked = self._job.logged
+        asked = self._request
         choice = asked.get("tool_choice", "auto")
         return {
             "id": self._entry.id,
@@ -65,9 +64,9 @@ class ResponseSpelling(Spelling):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "tools": list(map(_flat, asked["tools"] or ())),
+            "tools": list(map(_flat, asked.get("tools") or ())),
             "tool_choice": choice if isinstance(choice, str) else _flat(choice),
-            "parallel_tool_calls": self._job.most_calls is None,
+            "parallel_tool_calls": asked.get("parallel_tool_calls", True),
         } | self._marks
 
     def _text_keys(self, choice: Choice) -> list[str]:

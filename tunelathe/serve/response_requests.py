@@ -28,6 +28,10 @@ class _Request(BaseModel, strict=True, extra="allow"):
 
 
 def response_job(body: Json, chat: LocalChatModel) -> Job:
+    return chat_job(as_chat(body), chat)
+
+
+def as_chat(body: Json) -> Json:
     for name in _STATEFUL:
         if name in body:
             raise _refusal(name, f"This server keeps no conversations, so it has no `{name}`. Send all of `input`.")
@@ -45,7 +49,7 @@ def response_job(body: Json, chat: LocalChatModel) -> Job:
         "max_completion_tokens": request.max_output_tokens,
     }
     given = {name: value for name, value in respelt.items() if value is not None}
-    return chat_job((request.model_extra or {}) | given, chat)
+    return {name: value for name, value in (request.model_extra or {}).items() if name != "include"} | given
 
 
 def _refusal(name: str, message: str) -> ApiError:
@@ -64,12 +68,15 @@ def _messages(request: _Request) -> list[Json]:
         if reasoning and message["role"] == "assistant":
             message["reasoning_content"] = reasoning
         reasoning = ""
-        messages.append(message)
+        if "tool_calls" in message and messages and messages[-1]["role"] == "assistant":  # one reply, as two items
+            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+        else:
+            messages.append(message)
     return messages
 
 
 def _message(item: Json) -> Json:
-    """One item as a turn. The reader of turns joins calls to the assistant's turn before them."""
+    """One item as a turn."""
     match item.get("type", "message"):
         case "message":
             return {"role": item.get("role"), "content": _text_of(item.get("content"))}

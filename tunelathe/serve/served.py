@@ -27,10 +27,11 @@ class LoadedVersion:
         self.name = name_of(self.resolved)
         self.labels = labels
         self.since = int(time.time())
-        self.users = 0
         self._closing = threading.Event()
         with contextlib.ExitStack() as stack:
             self.chat = stack.enter_context(checkout.open(replace(size, served_as=self.name)))
+            self.parser = self.chat.parser
+            """An audit may need it after the version has been closed."""
             session = self.chat.session
             session.slots = min(session.slots, size.at_once or session.slots)
             session.context_length = min(session.context_length, size.tokens or session.context_length)

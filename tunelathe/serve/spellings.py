@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from tunelathe.serve.bodies import Json, event_line
-from tunelathe.serve.jobs import Job
 from tunelathe.serve.outcome import Choice, Outcome
 from tunelathe.serve.request_log import Entry
 
@@ -16,9 +15,11 @@ class Spelling(ABC):
 
     id_prefix: ClassVar[str]
 
-    def __init__(self, job: Job, entry: Entry, model: str) -> None:
+    def __init__(self, entry: Entry, model: str, marks: Json) -> None:
+        """`marks` are further keys of the reply."""
         self.model = model
-        self._job = job
+        self._request: Json = entry.known["request"]
+        self._marks = marks
         self._entry = entry
         self._created = int(time.time())
         self._sent: dict[int, dict[str, str]] = {}
@@ -48,13 +49,6 @@ class Spelling(ABC):
                 known[name] = text
         return delta
 
-    @property
-    def _marks(self) -> Json:
-        """What a reply says of a system prompt that was not the version's own, and of a text that was cut."""
-        job = self._job
-        marks: Json = {"system_prompt": job.system_mark} if job.system_mark else {}
-        return marks | ({"truncated": True} if job.prompts[0].is_truncated else {})
-
 
 class _ChoiceSpelling(Spelling):
     """What chat and text completions share: a list of choices, in a whole reply and in each chunk."""
@@ -64,7 +58,7 @@ class _ChoiceSpelling(Spelling):
         return head | {"choices": choices} | self._marks
 
     def _closed(self, chunks: list[Json], outcome: Outcome, last_keys: Json) -> bytes:
-        if self._job.options.stream_options.include_usage:
+        if self._request.get("stream_options", {}).get("include_usage"):
             chunks = [*chunks, chunks[-1] | {"choices": [], "usage": outcome.usage}]
         return b"".join(map(event_line, [*chunks[:-1], chunks[-1] | last_keys])) + b"data: [DONE]\n\n"
 

@@ -5,7 +5,7 @@ import re
 import zoneinfo
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
@@ -16,7 +16,7 @@ from tunelathe.site.access import Access, Allow
 from tunelathe.site.endpoint import Endpoint, Variable
 from tunelathe.site.machine import Equipment, Machine, Place, Tools, this_machine
 
-Outcome = Literal["promoted", "refused", "failed"]
+Outcome = Literal["promoted", "refused", "failed", "drift"]
 
 
 class Pool(Equipment):
@@ -62,8 +62,8 @@ class Dispatch(Settings):
 
 
 class Notify(Settings):
-    when: Annotated[list[Outcome], BeforeValidator(as_list)] = Field(["promoted", "refused", "failed"], min_length=1)
-    """The ends of a run that send a message."""
+    when: Annotated[list[Outcome], BeforeValidator(as_list)] = Field(list(get_args(Outcome)), min_length=1)
+    """What sends a message: these ends of a run, and a server's drift alarm."""
     url_env: Variable
     """The environment variable that holds the address: a Slack, Teams or plain webhook, or any URL of Apprise's."""
 

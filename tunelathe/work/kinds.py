@@ -43,7 +43,7 @@ class FetchData(Work):
 class Split(Work):
     stage = "tokenize"
     function = "tunelathe.data.split:split_rows"
-    version = 3
+    version = 4
 
     data: DataSources
     objective: Objective | None
@@ -55,7 +55,7 @@ class Split(Work):
 class Tokenize(Work):
     stage = "tokenize"
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
-    version = 12
+    version = 13
     placement = frozenset({"metrics", "limits_label_drop"})
 
     data: Data

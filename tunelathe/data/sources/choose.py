@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from tunelathe.data.feedback import is_requests
+from tunelathe.data.log_files import AUDIT, is_requests
 from tunelathe.data.own_split import SPLIT_WORDS
 from tunelathe.download.archives import inner_name, is_bundle
 from tunelathe.errors import InputError
@@ -27,6 +27,7 @@ def choose_files(
     names: list[str], where: str, split: str | None, folder: str | None, notices: list[str], *, requests: bool = False
 ) -> list[str]:
     """`requests` says whether a request log's prompts are wanted, and not only its feedback."""
+    names = [name for name in names if not name.endswith(AUDIT)]
     wanted = [name for name in names if not folder or PurePosixPath(name).is_relative_to(folder)]
     if not requests and any(map(is_requests, wanted)) and not (wanted := [n for n in wanted if not is_requests(n)]):
         return []  # a request log with no feedback yet

@@ -1,16 +1,18 @@
 """Asks an OpenAI-style server. Each whole answer is stored as it comes, and the key is never stored or shown."""
 
 import contextlib
+import functools
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
 
-from tunelathe.data.defaults import Defaults
+from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.errors import InputError
 from tunelathe.inference.chat_model import ChatAnswer, Question
 from tunelathe.inference.endpoint.connection import Connection, connect
-from tunelathe.inference.endpoint.message import Completion, wire_messages
+from tunelathe.inference.endpoint.message import Completion, UnusableMessage, read_message, wire_messages
 from tunelathe.inference.endpoint.outcome import Rejected, RowFault
 from tunelathe.inference.endpoint.requester import Request, Requester
 from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate
@@ -38,7 +40,7 @@ class EndpointChatModel:
         self._requester = Requester(endpoint, connection, answers, may_grow=work.max_new_tokens is None)
         self._needs_one_model = work.needs_one_model
         self._has_answered = False
-        self.parser = ReplyParser(ChatTemplate(PLAIN_TEMPLATE, {"eos_token": "</s>"}), ["</s>"])
+        self.parser = _plain_parser()
         self.defaults = Defaults()
 
     def answer(self, questions: Sequence[Question], limit: int, progress: OnProgress) -> list[ChatAnswer]:
@@ -105,10 +107,27 @@ class EndpointChatModel:
     def _answered(self, outcome: Completion | RowFault, request: Request) -> ChatAnswer:
         if isinstance(outcome, RowFault):
             return ChatAnswer(ParsedReply(), refusal=f"{self._endpoint.url} {outcome.reason}")
-        reply = self.parser.parse(outcome.content, "", request.get("tools"))
-        reply.reasoning = outcome.reasoning
-        reply.tool_calls = [*reply.tool_calls, *({"type": "function", "function": call} for call in outcome.calls)]
-        return ChatAnswer(reply, stopped=not outcome.is_cut)
+        return _answer_of(outcome, request.get("tools"))
+
+
+def answer_in(message: dict[str, Any], tools: Turns | None) -> ChatAnswer:
+    """A whole reply, as the API spells it, read as if an endpoint had just given it."""
+    try:
+        return _answer_of(read_message(message, is_cut=False), tools)
+    except UnusableMessage as error:
+        return ChatAnswer(ParsedReply(), refusal=f"It {error}")
+
+
+def _answer_of(completion: Completion, tools: Turns | None) -> ChatAnswer:
+    reply = _plain_parser().parse(completion.content, "", tools)
+    reply.reasoning = completion.reasoning
+    reply.tool_calls = [*reply.tool_calls, *({"type": "function", "function": call} for call in completion.calls)]
+    return ChatAnswer(reply, stopped=not completion.is_cut)
+
+
+@functools.cache
+def _plain_parser() -> ReplyParser:
+    return ReplyParser(ChatTemplate(PLAIN_TEMPLATE, {"eos_token": "</s>"}), ["</s>"])
 
 
 def _models(found: Found) -> set[str]:

@@ -29,16 +29,24 @@ _Exchanged = tuple[Outcome, Mapping[str, str] | None]
 """What came of one try, and the response's headers if it was read to its end."""
 
 
+def client_of(endpoint: Endpoint, kept_connections: int) -> httpx2.AsyncClient:
+    return httpx2.AsyncClient(
+        headers={"Authorization": f"Bearer {endpoint.key() or 'none'}"},
+        timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),  # a firewall may drop packets, and never refuse
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=kept_connections),
+        follow_redirects=True,
+    )
+
+
+def redacted(body: bytes, key: str | None) -> bytes:
+    """A server may quote the key. One that is short enough to be a word is no secret."""
+    return body.replace(key.encode(), b"[key]") if key and len(key) >= _SHORTEST_SECRET else body
+
+
 @contextlib.contextmanager
 def connect(endpoint: Endpoint) -> Iterator["Connection"]:
     """Requests run on an event loop of their own, since only there can a limit cover the whole of one."""
-    key = endpoint.key()
-    client = httpx2.AsyncClient(
-        headers={"Authorization": f"Bearer {key or 'none'}"},
-        timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),  # a firewall may drop packets, and never refuse
-        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=endpoint.concurrency),
-        follow_redirects=True,
-    )
+    client = client_of(endpoint, endpoint.concurrency)
     with anyio.from_thread.start_blocking_portal() as portal, portal.wrap_async_context_manager(client):
         yield Connection(endpoint, client, portal)
 
@@ -50,7 +58,7 @@ class Connection:
         self._endpoint = endpoint
         self._client = client
         self._portal = portal
-        self._key = (endpoint.key() or "").encode()
+        self._key = endpoint.key()
         self._closing = threading.Event()
 
     def give_up(self) -> None:
@@ -95,11 +103,7 @@ class Connection:
             cause = str(error).rstrip(".") or type(error).__name__
             return AskAgain(f"does not answer ({cause}). Check the endpoint's `url`, and its server."), None
         limit = request.get("max_completion_tokens") or request.get("max_tokens")
-        return outcome_of(response.status_code, self._redacted(bytes(body)), limit), response.headers
-
-    def _redacted(self, body: bytes) -> bytes:
-        """A server may quote the key. One that is short enough to be a word is no secret."""
-        return body.replace(self._key, b"[key]") if len(self._key) >= _SHORTEST_SECRET else body
+        return outcome_of(response.status_code, redacted(bytes(body), self._key), limit), response.headers
 
 
 def _wait_seconds(attempt: int, headers: Mapping[str, str]) -> float:
