@@ -9,6 +9,7 @@ from tunelathe.backends.build import model_folder
 from tunelathe.backends.protocol import backend_of
 from tunelathe.data.constraint import read_constraint
 from tunelathe.data.defaults import Defaults
+from tunelathe.data.familiarity import read_familiarity
 from tunelathe.data.label_tokenizer import LabelTokenizer, open_tokenizer
 from tunelathe.errors import InputError
 from tunelathe.files import files_under, read_json
@@ -84,4 +85,5 @@ def open_chat_model(work: Asking, inputs: Inputs, context: Context, tokens: int)
         chat_model.defaults = Defaults.model_validate(work.defaults or {})
         if isinstance(chat_model, LocalChatModel) and "constraint" in inputs:
             chat_model.constraint = read_constraint(inputs["constraint"])
+            chat_model.familiarity = read_familiarity(inputs["constraint"])
         yield TeacherChatModel(chat_model, work.teaching, context.answers) if work.teaching else chat_model

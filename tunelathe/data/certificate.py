@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 Evidence = Sequence[float]
-"""Three numbers that speak for a reply. The first is its own log-odds, and each is higher for a surer reply."""
+"""Three numbers that speak for a reply. The first is its own log-odds, and each is higher for a surer reply.
+
+A generator's may have a fourth, its request's familiarity. That scales the confidence, and is not fitted, since no
+validation row is a stray request.
+"""
 
 CERTIFICATE_FILE = "certificate.json"
 """Beside a trained classifier."""
@@ -27,8 +31,9 @@ class Certificate(BaseModel):
         """The chance that a reply is right. One that was cut off never is."""
         if evidence is None:
             return None
-        log_odds = self.bias + sum(weight * value for weight, value in zip(self.weights, evidence, strict=True))
-        return (1 + math.tanh(log_odds / 2)) / 2 if is_whole else 0.0
+        fitted, unfitted = evidence[: len(self.weights)], evidence[len(self.weights) :]
+        log_odds = self.bias + sum(weight * value for weight, value in zip(self.weights, fitted, strict=True))
+        return math.prod(unfitted) * (1 + math.tanh(log_odds / 2)) / 2 if is_whole else 0.0
 
     def defers(self, confidence: float | None) -> bool:
         if self.max_error is None:

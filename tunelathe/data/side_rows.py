@@ -8,6 +8,7 @@ import numpy as np
 
 from tunelathe.data.prepare import Prepared
 from tunelathe.data.seen import opening_key
+from tunelathe.data.traffic import Traffic
 from tunelathe.errors import InputError
 from tunelathe.recipe.defer import calibration_rows
 
@@ -22,7 +23,9 @@ _Ranked = list[tuple[int, int, Prepared]]
 class SideRows:
     """Takes the prompts with the highest hashes, as the holdout takes the lowest, so that equal ones stay together."""
 
-    def __init__(self, most_calibration_rows: int) -> None:
+    def __init__(self, most_calibration_rows: int, traffic: Traffic | None) -> None:
+        self._has_drifted = bool(traffic and traffic.changed)
+        """Whether a fallback's answers have changed, which a file beside its log cannot know."""
         self._most_calibration_rows = most_calibration_rows
         self._judged: set[int] = set()
         self._openings = array("q")
@@ -38,11 +41,12 @@ class SideRows:
             self._judged.add(prompt)
             return
         self._openings.append(opening_key(row.example))
-        self._teaching_rows += row.example.only_teaches
+        only_teaches = row.example.only_teaches or (self._has_drifted and not row.example.is_logged)
+        self._teaching_rows += only_teaches
         if prompt in self._judged:
             return
         self._rank(self._for_validation, _MOST_VALIDATION_ROWS, prompt, row)
-        if not row.example.only_teaches:
+        if not only_teaches:
             self._rank(self._for_calibration, self._most_calibration_rows, prompt * _SCRAMBLE % 2**64, row)
 
     def take_calibration(self) -> list[Prepared]:

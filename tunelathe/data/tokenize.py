@@ -13,6 +13,7 @@ from tunelathe.data.answer_shape import find_constraint
 from tunelathe.data.certificate import Certificate
 from tunelathe.data.constraint import CONSTRAINT_FILE
 from tunelathe.data.defaults import DEFAULTS_FILE
+from tunelathe.data.familiarity import FamiliarityFinder
 from tunelathe.data.label_tokenizer import base_tokenizer
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
 from tunelathe.data.origins import ORIGINS
@@ -43,12 +44,15 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     report = rows.report
     block = work.data.max_length if work.objective == "pt" else None
     held_out = ScoredRows(None if block else tokenizer)
-    side_rows = SideRows(work.calibration_rows)
+    side_rows = SideRows(work.calibration_rows, report.defaults.traffic)
+    usual_prompts = FamiliarityFinder()
     with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as scored:
         for done, row in enumerate(rows, 1):
             (scored if row.is_held_out else train).add(row.tokens.sequences)
             if row.is_held_out:
                 held_out.add(row)
+            elif work.objective == "sft":
+                usual_prompts.add(row.example)
             if work.validation:
                 side_rows.add(row)
             if done % 1000 == 0:
@@ -63,6 +67,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
         for job, own in taken.items():
             outputs |= _write_side_rows(job, own, tokenizer, block, context)
             counts[f"{job}_rows"] = len(own)
+            usual_prompts.remove(row.example for row in own)
     document: dict[str, Any] = report.as_json() | counts
     config = read_json(inputs["tokenizer"] / CONFIG)
     problems = report.problems()
@@ -82,6 +87,8 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     write_json(outputs["defaults"] / DEFAULTS_FILE, document["defaults"])
     constraint = find_constraint(outputs["train"], tokenizer) if work.objective == "sft" else None
     write_json(outputs["constraint"] / CONSTRAINT_FILE, constraint.model_dump() if constraint else {})
+    if familiarity := usual_prompts.familiarity:
+        familiarity.save(outputs["constraint"])
     context.notices += document["notices"]
     metrics = {name: document[name] for name in _FIGURES if name in document}
     cap = reply_cap(min(report.longest_answer, work.data.max_length))

@@ -17,7 +17,7 @@ from tunelathe.inference.chat_model import (
     refusal_notices,
     truncation_notices,
 )
-from tunelathe.inference.prompts import Prompt
+from tunelathe.inference.prompts import Prompt, last_question
 from tunelathe.metrics.built_in import Answer, answers_of
 from tunelathe.progress import OnProgress
 from tunelathe.work.base import Context, Inputs, Result
@@ -68,7 +68,9 @@ def _ask(work: Generate, cases: list[Case], chat_model: ChatModel, progress: OnP
     if work.retokenize:
         limit = work.max_new_tokens or room_for(answers + chat_model.tokenizer.encode(list(map(_written, cases))))
         return chat_model.answer(list(map(Question.of, cases)), limit, progress)
-    prompts = [Prompt(case.prompt_text, case.prompt_ids, case.tools) for case in cases]
+    prompts = [
+        Prompt(case.prompt_text, case.prompt_ids, case.tools, question=last_question(case.messages)) for case in cases
+    ]
     return chat_model.ask_all(prompts, work.max_new_tokens or room_for(answers), progress)
 
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+from tunelathe.data.certificate import Evidence
 from tunelathe.data.constraint import Constraint
 from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.example import Message, RowError
+from tunelathe.data.familiarity import Familiarity
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ParsedReply, ReplyParser
@@ -58,6 +60,7 @@ class LocalChatModel:
         self.defaults = Defaults()
         self.constraint: Constraint | None = None
         """The version's own, which holds for every turn that a caller does not ask otherwise of."""
+        self.familiarity: Familiarity | None = None
         self.system_prompts: SystemPrompts | None = None
         """None for a version that has no one prompt to compare with."""
         self._token_texts: dict[int, str] = {}
@@ -167,7 +170,7 @@ class LocalChatModel:
         reply = ChatReply(parsed)
         vars(reply).update(vars(parsed), truncated=prompt.is_truncated)
         if certificate := self.defaults.certificate:
-            reply.confidence = certificate.confidence(written.evidence, is_whole=written.ending.stopped)
+            reply.confidence = certificate.confidence(self._evidence(written, prompt), is_whole=written.ending.stopped)
             reply.deferred = certificate.defers(reply.confidence)
         if not written.ending.stopped:
             reply.finish_reason = "length"
@@ -263,4 +266,11 @@ class LocalChatModel:
         text = self.tokenizer.decode(reply.token_ids) if prompt.ids else ""
         written = Written(text, Ending(len(reply.token_ids), reply.stopped, reply.evidence), [])
         parsed, written = self.parse(written, prompt, self.limit_for(len(prompt.ids), limit))
-        return ChatAnswer(parsed, written.ending.stopped, is_truncated=prompt.is_truncated, evidence=written.evidence)
+        evidence = self._evidence(written, prompt)
+        return ChatAnswer(parsed, written.ending.stopped, is_truncated=prompt.is_truncated, evidence=evidence)
+
+    def _evidence(self, written: Written, prompt: Prompt) -> Evidence | None:
+        evidence = written.evidence
+        if evidence is None or self.familiarity is None or prompt.question is None:
+            return evidence
+        return [*evidence, self.familiarity(prompt.question)]

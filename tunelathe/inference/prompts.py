@@ -29,6 +29,8 @@ class Prompt:
     tools: Sequence[Mapping[str, Any]] | None = None
     is_truncated: bool = False
     """Whether it is longer than a classifier reads."""
+    question: str | None = None
+    """The user's last message, if it has messages."""
 
 
 class PromptTooLongError(InputError):
@@ -39,6 +41,10 @@ class PromptTooLongError(InputError):
             f"The prompt has {tokens} tokens, and this model's context holds {context_length:,} with the reply. "
             "Shorten it."
         )
+
+
+def last_question(messages: Turns) -> str | None:
+    return next((turn["content"] for turn in reversed(messages) if turn["role"] == "user"), None)
 
 
 def check_fits(tokens: int, context_length: int) -> None:
@@ -93,7 +99,7 @@ class PromptWriter:
         refuse_huge(text, self._tokenizer, context_length)
         ids = [token for piece in self._tokenizer.encode(pieces) for token in piece]
         check_fits(len(ids), context_length)
-        return Prompt(text, ids, offered)
+        return Prompt(text, ids, offered, question=last_question(messages))
 
     def extended(self, prompt: Prompt, text: str) -> Prompt:
         """A prompt with the start of its answer. Any caller's part of `text` must have been through `as_text`."""

@@ -18,7 +18,7 @@ def fit_confidence(evidence: Sequence[Evidence], is_right: Sequence[bool]) -> Ce
 
     if len(evidence) < 2:
         return Certificate()
-    values = np.array(evidence)
+    values = np.array([each[: len(OWN_ODDS)] for each in evidence])
     right = np.array(is_right)
     mean = values.mean(0)
     spread = np.maximum(values.std(0), 1e-3)

@@ -10,6 +10,7 @@ from tunelathe.backends.opening import open_chat
 from tunelathe.backends.protocol import tokenizer_folder
 from tunelathe.data.constraint import Constraint, read_constraint
 from tunelathe.data.defaults import Defaults
+from tunelathe.data.familiarity import Familiarity, read_familiarity
 from tunelathe.errors import InputError, suggestion
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemPrompts
@@ -44,6 +45,7 @@ class Checkout:
     defaults: Defaults
     system_prompts: SystemPrompts | None
     constraint: Constraint | None = None
+    familiarity: Familiarity | None = None
 
     @contextlib.contextmanager
     def open(self, capacity: Capacity) -> Iterator[LocalChatModel]:
@@ -52,6 +54,7 @@ class Checkout:
             chat.defaults = self.defaults
             chat.system_prompts = self.system_prompts
             chat.constraint = self.constraint
+            chat.familiarity = self.familiarity
             yield chat
 
 
@@ -95,9 +98,12 @@ def checkout_of(store: Store, resolved: ResolvedReference, site: Site) -> Iterat
     with scratch_folder() as scratch:
         folder = store.blobs.get_folder(resolved.version.digest, scratch / "files")
         context = Context(scratch, machine=this_machine(site.tools))
-        digest = resolved.version.folders.get("constraint")
-        constraint = read_constraint(store.blobs.get_folder(digest, scratch / "constraint")) if digest else None
-        yield Checkout(resolved, folder, context, defaults, system_prompts, constraint)
+        learned = scratch / "constraint"
+        if digest := resolved.version.folders.get("constraint"):
+            store.blobs.get_folder(digest, learned)
+        yield Checkout(
+            resolved, folder, context, defaults, system_prompts, read_constraint(learned), read_familiarity(learned)
+        )
 
 
 @contextlib.contextmanager
