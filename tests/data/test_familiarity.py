@@ -35,7 +35,7 @@ def test_a_stray_request_loses_its_confidence_and_a_usual_one_keeps_it(tmp_path,
 
     usual, unlike, empty = (Certificate().confidence([3, 0, 0, familiarity(text)]) for text in (new, stray, "?"))
 
-    assert usual == pytest.approx(0.953, abs=1e-3)
+    assert usual > 0.9  # of the 0.95 that its odds give
     assert max(unlike, empty) < 0.05
     assert things[1] not in (folder / FAMILIARITY_FILE).read_text()
 

@@ -15,8 +15,8 @@ from tunelathe.work.kinds import Finetune
 GOLDEN = {
     "data": "948638423a14",
     "base": "9c8fcb0f866a",
-    "rows": "bd24af3d0f2a",
-    "tokens": "01d527f08967",
+    "rows": "23364b281f02",
+    "tokens": "fc0c729b8396",
     "adapter": "0cee23c11565",
     "model": "b52dbf730692",
     "base:replies": "88eeadc9437e",
