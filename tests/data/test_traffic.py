@@ -8,6 +8,7 @@ from tests.support.data import read
 from tests.support.projects import write_jsonl
 from tunelathe.data.traffic import task_of
 from tunelathe.errors import InputError
+from tunelathe.serve.log_summary import summary_of
 
 
 class Log:
@@ -16,9 +17,9 @@ class Log:
         self._lines = {"requests": [], "feedback": []}
         self._clock = itertools.count()
 
-    def write(self, kind="requests", **line):
+    def write(self, file="requests", **line):
         number = next(self._clock)
-        self._lines[kind].append({"id": f"reply-{number}", "time": f"2026-03-01T00:00:00.{number:06}+00:00"} | line)
+        self._lines[file].append({"id": f"reply-{number}", "time": f"2026-03-01T00:00:00.{number:06}+00:00"} | line)
 
     def add(self, question, answer, mark="passed_on", system="Route.", model="large", **more):
         line = {"model": "router@1", "request": request(question, system), "mark": mark, "finish_reason": "stop"}
@@ -37,6 +38,10 @@ def request(question, system):
     return {"messages": messages, "task": task_of(messages, None)}
 
 
+def said(text):
+    return {"role": "assistant", "content": text}
+
+
 def rows_of(found):
     return [(*(turn["content"] for turn in row.messages[1:]), row.only_teaches) for row in found.examples]
 
@@ -53,8 +58,9 @@ def test_only_the_fallbacks_last_whole_answer_is_learned(log):
     log.add("audited", "old", "audited")
     log.add("audited", "new", "deferred")
     log.add("audited", "ne", finish_reason="length")
-    log.add("corrected", "wrong")
-    log.write("feedback", request=request("corrected", "Route."), answer={"role": "assistant", "content": "right"})
+    log.add("begun", '"a"}', request={"messages": [*request("begun", "Route.")["messages"], said("{")]})
+    log.add("corrected", "wrong", "deferred")
+    log.write("feedback", request=request("corrected", "Route."), answer=said("right"))
     assert rows_of(log.read()) == [
         ("passed", "a", False),
         ("deferred", "b", True),
@@ -73,6 +79,7 @@ def test_only_a_random_sample_is_held_out(log):
 def test_one_task_is_learned_and_the_others_are_counted(log):
     for question, system in zip("ABC", ["Translate.", "Route.", "Route."], strict=True):
         log.add(question, "a", system=system)
+    log.add("E", "e", system="Summarize.", model="another")
     log.write("feedback", request=request("D", "Translate."), answer={"role": "assistant", "content": "d"})
     routing, translating = (request("", system)["task"] for system in ("Route.", "Translate."))
 
@@ -80,9 +87,7 @@ def test_one_task_is_learned_and_the_others_are_counted(log):
 
     assert [row[0] for row in rows_of(found)] == ["B", "C"]
     assert found.report["defaults"]["traffic"]["task"] == routing
-    assert [(each["line"], each["reason"]) for each in found.report["rejected"]] == [
-        (1, "it is a request of another task")
-    ]
+    assert found.rejected == dict.fromkeys([1, 4], "it is a request of another task")
     assert f"{translating} (1)" in str(found.report["notices"])
     assert [row[0] for row in rows_of(log.read(task=translating))] == ["A", "D"]
     with pytest.raises(InputError, match="tunelathe traffic"):
@@ -112,3 +117,28 @@ def test_another_teacher_does_not_take_the_fallbacks_answers(log):
     found = log.read(teacher={"endpoint": "other"})
     assert rows_of(found) == [("A", "(the teacher's answer)", False)]
     assert "asked anew" in str(found.report["notices"])
+
+
+def test_feedback_takes_no_row_out_of_the_sample_and_has_no_answer_paid_for_again(log):
+    log.add("approved before the change", "old")
+    log.write("feedback", request=request("approved before the change", "Route."), answer=said("old"), kind="good")
+    log.write(model="router@1", alarm={"task": None})
+    log.add("approved before the change", "new")
+    for question, answer, reply_id in [("corrected", said("right"), "a"), ("bad", None, "b"), ("bad here", None, "c")]:
+        log.add(question, "logged", id="b" if reply_id == "b" else "other")
+        log.write("feedback", request=request(question, "Route."), answer=answer, id=reply_id)
+    assert rows_of(log.read()) == [
+        ("approved before the change", "new", False),
+        ("corrected", "right", False),
+        ("bad here", "logged", False),
+    ]
+
+
+@pytest.mark.parametrize(
+    "edit", [{"fallback": None}, {"reply": "[erased]"}, {"usage": 3}, {"request": {"messages": [{}, 1]}}]
+)
+def test_a_line_that_was_edited_is_named(log, edit):
+    log.add("A", "a")
+    log.add("B", "b", **edit)
+    assert log.read().rejected == {2: "not a line of a request log"}
+    assert summary_of(str(log.folder))["tasks"][0]["requests"] == 1

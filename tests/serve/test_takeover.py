@@ -13,6 +13,7 @@ from tests.support.projects import command, document
 from tests.support.serving import eventually, logged, user
 from tests.support.templates import tool
 from tunelathe.data.certificate import Certificate
+from tunelathe.data.constraint import Constraint
 from tunelathe.data.traffic import Traffic, task_of
 from tunelathe.serve.app import HandBack
 from tunelathe.site.model import Site
@@ -177,8 +178,54 @@ def test_a_fallback_that_fails_leaves_the_guess_or_its_error(front, big, tmp_pat
     assert ["fallback" in line for line in logged(tmp_path / "log")] == [False] * len(FAULTS) + [True]
 
 
+def test_a_request_that_the_fallback_rejects_gets_no_guess_and_is_sent_once(front, big):
+    big.reply = lambda _: (400, {}, {"message": "Filtered.", "code": "content_filter"})
+    api = front()
+    api.model.logprob = UNSURE
+    refused = api.post()
+    assert (refused.status_code, refused.json()["error"]["code"]) == (400, "content_filter")
+    assert (api.health()["status"], len(big.bodies)) == ("ok", 1)
+
+
+def test_other_providers_spellings_are_sent_on_and_logged_rightly(front, big, tmp_path):
+    def call(number, **more):
+        return {"id": f"c{number}", "index": 0, "function": {"name": "clock", "arguments": {"n": number}}} | more
+
+    thought = {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}]}
+    streams = [
+        [{"choices": [], "model": ""}, *chunks(thought, "Yes.", ending=None)],
+        chunks({"tool_calls": [call(1)]}, {"tool_calls": [call(2)]}, {"tool_calls": [call(2, function=None)]}),
+        chunks("Yes.", ending="OTHER"),
+    ]
+    api = front(reference="router@production")
+    for stream in streams:
+        big.reply = lambda _, stream=stream: stream
+        assert api.post(stream=True).text.count("data: {") == len(stream)
+    text, calls, odd = logged(tmp_path / "log")
+    assert (text["reply"]["content"], text["reply"]["reasoning_content"]) == ("Yes.", "Hm.")
+    assert [each["function"]["arguments"] for each in calls["reply"]["tool_calls"]] == ['{"n": 1}', '{"n": 2}']
+    assert [line["finish_reason"] for line in (text, calls, odd)] == ["stop", "tool_calls", "unusable"]
+
+
+def test_asking_for_text_does_not_lift_the_constraint_that_was_certified(front):
+    api = front()
+    api.chat.constraint = Constraint.one_of(["Hello there."])
+    api.ask("A", response_format={"type": "text"})
+    assert api.model.samplings[-1].constraint == api.chat.constraint
+
+
+def test_a_version_that_cannot_load_does_not_silence_the_alarm(front, monkeypatch):
+    monkeypatch.setattr("tunelathe.serve.follower._RETRY_SECONDS", 0)
+    api = front(1, reference="kinds@production")
+    monkeypatch.setattr("tunelathe.serve.follower.LoadedVersion", lambda *_: 1 / 0)
+    api.register("kinds", 4)
+    eventually(lambda: api.metric("tunelathe_load_failures_total") > 2)
+    audited(api, 7)
+    assert eventually(lambda: api.events)[0][1] == "drifted"
+
+
 def test_a_stream_that_breaks_off_ends_in_an_error_and_is_never_learned(front, big, tmp_path):
-    big.reply = lambda _: chunks("From ", ending=None)
+    big.reply = lambda _: chunks("From ", ending="error")
     with pytest.raises(openai.APIError, match="broke a reply off"):
         front(reference="router@production").reply("A", stream=True)
     assert logged(tmp_path / "log") == []

@@ -69,7 +69,7 @@ def _lines(name: str, path: Path) -> Generator[Line, None, None]:
     time = ""
     with path.open("rb") as stream:
         for number, record in read_rows(stream, File(name, Source(source=name))):
-            match record:
+            match record if _has_its_types(record) else None:
                 case {"id": str(), "time": str(written), "request": {"messages": [dict(), *_]}} if (
                     "answer" in record or not has_feedback
                 ):
@@ -88,21 +88,28 @@ def _lines(name: str, path: Path) -> Generator[Line, None, None]:
                     yield Line(time, name, number, record if isinstance(record, RowError) else fault)
 
 
+def _has_its_types(record: Any) -> bool:
+    """An edit may have left anything."""
+    if not (isinstance(record, dict) and isinstance(record.get("request", {}), dict)):
+        return False
+    turns = record.get("request", {}).get("messages", [])
+    objects = [record.get("fallback", {}), record.get("reply") or {}, record.get("usage") or {}]
+    return isinstance(turns, list) and all(isinstance(each, dict) for each in [*objects, *turns])
+
+
 def row_of(request: dict[str, Any], system: str | None) -> LoggedRow:
     """A request as a row with no answer."""
     turns = request["messages"]
     if system:
         turns = [{"role": "system", "content": system}, *itertools.dropwhile(_is_system, turns)]
     # Nobody has vouched for the conversation's earlier replies.
-    turns = [
-        turn | {"weight": 0} if isinstance(turn, dict) and turn.get("role") == "assistant" else turn for turn in turns
-    ]
+    turns = [turn | {"weight": 0} if turn.get("role") == "assistant" else turn for turn in turns]
     given = {key: request[key] for key in ("tools", "chat_template_kwargs") if request.get(key)}
     return LoggedRow(messages=turns, **given)
 
 
-def _is_system(turn: Any) -> bool:
-    return isinstance(turn, dict) and turn.get("role") == "system"
+def _is_system(turn: dict[str, Any]) -> bool:
+    return turn.get("role") == "system"
 
 
 def conversation_of(row: LoggedRow) -> bytes:

@@ -1,12 +1,13 @@
 """Finds which of a fallback's logged answers may be learned: those of one task, as the fallback now gives them."""
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunelathe.data.example import LoggedRow, PassedOverError, RowError
-from tunelathe.data.log_files import Line, conversation_of, row_of
+from tunelathe.data.log_files import Line, conversation_of, in_order, row_of
 from tunelathe.data.seen import folded
 from tunelathe.data.traffic import RANDOM_MARKS, WHOLE_ENDINGS, Traffic, task_of
 from tunelathe.data.values import plain_json
@@ -24,8 +25,6 @@ class _Change:
     """A moment from which the fallback answers otherwise, and what became of the small model's sure answers then."""
 
     time: str
-    task: str | None = None
-    """None for all tasks."""
     confirmed: Counter[str] = field(default_factory=Counter)
     contradicted: Counter[str] = field(default_factory=Counter)
 
@@ -44,63 +43,62 @@ class _Last(NamedTuple):
 
 
 class LogSurvey:
-    """Reads a log's requests once, and then says which row each line makes."""
+    """Chooses a log's task, reads that task's requests, and then says which row each line makes."""
 
-    def __init__(self, lines: Iterable[Line], source: Source) -> None:
+    def __init__(self, paths: dict[str, Path], source: Source) -> None:
         self._source = source
-        self._recent: deque[str] = deque(maxlen=_RECENT_REQUESTS)
         self._tasks = Counter[str]()
         self._changes: list[_Change] = []
         self._alarmed: set[str] = set()
         self._models: set[tuple[str, ...]] = set()
         self._model: tuple[str, ...] = ()
         """The endpoint, the model and the revision that answered last."""
-        self._last: dict[tuple[str, bytes], _Last] = {}
-        for line in lines:
-            if isinstance(line.record, dict):
-                self._add(line)
-        self.traffic = self._traffic() if self._tasks else None
+        self._last: dict[bytes, _Last] = {}
+        self.traffic: Traffic | None = None
         """None for the log of servers that had no fallback."""
+        if task := self._chosen_task(paths):
+            for line in _records(paths):
+                self._add(line, task)
+            self.traffic = Traffic(task=task, changed=self._changes[-1].time if self._changes else None)
 
-    def _add(self, line: Line) -> None:
+    def _chosen_task(self, paths: dict[str, Path]) -> str | None:
+        recent: deque[str] = deque(maxlen=_RECENT_REQUESTS)
+        for *_, record in _records(paths):
+            if _is_marked(record) and "audit_of" not in record:
+                recent.append(_task(record))
+                self._tasks[recent[-1]] += 1
+        if not recent:
+            return None
+        task = self._source.task or Counter(recent).most_common(1)[0][0]
+        if task not in self._tasks:
+            raise InputError(f"The log has no request of the task {task}. `tunelathe traffic` lists its tasks.")
+        return task
+
+    def _add(self, line: Line, task: str) -> None:
         record = line.record
         if "alarm" in record:
-            if record["model"] not in self._alarmed:  # each server notes it
-                self._alarmed.add(record["model"])
-                self._changes.append(_Change(line.time, record["alarm"].get("task")))
-            return
-        if "mark" not in record or "unread" in record["request"]:
-            return
-        task = _task(record)
-        if "audit_of" not in record:
-            self._recent.append(task)
-            self._tasks[task] += 1
-        if "fallback" in record and record.get("finish_reason") in WHOLE_ENDINGS:
-            self._add_answer(line, task)
+            if record["alarm"].get("task") in (None, task) and record["model"] not in self._alarmed:
+                self._alarmed.add(record["model"])  # each server notes it
+                self._changes.append(_Change(line.time))
+        elif _is_marked(record) and _has_whole_answer(record) and _task(record) == task:
+            self._add_answer(line)
 
-    def _add_answer(self, line: Line, task: str) -> None:
+    def _add_answer(self, line: Line) -> None:
         record = line.record
         self._model = _model_of(record)
         if self._models and self._model not in self._models:
             self._changes.append(_Change(line.time))
         self._models.add(self._model)
-        key = task, conversation_of(row_of(record["request"], self._source.system))
-        earlier = self._last.get(key)
+        conversation = conversation_of(row_of(record["request"], self._source.system))
+        earlier = self._last.get(conversation)
         drawn = line.time if record["mark"] in RANDOM_MARKS else earlier.drawn if earlier else ""
-        self._last[key] = _Last((line.name, line.number), drawn)
+        self._last[conversation] = _Last((line.name, line.number), drawn)
         if self._changes and record.get("guess"):
             change = self._changes[-1]
             if record.get("disagreed"):
-                change.contradicted[folded(record["guess"])] += 1
+                change.contradicted[folded(str(record["guess"]))] += 1
             else:
                 change.confirmed[folded(_text_of(record))] += 1
-
-    def _traffic(self) -> Traffic:
-        task = self._source.task or Counter(self._recent).most_common(1)[0][0]
-        if task not in self._tasks:
-            raise InputError(f"The log has no request of the task {task}. `tunelathe traffic` lists its tasks.")
-        self._changes = [change for change in self._changes if change.task in (None, task)]
-        return Traffic(task=task, changed=self._changes[-1].time if self._changes else None)
 
     @property
     def notices(self) -> list[str]:
@@ -142,9 +140,9 @@ class LogSurvey:
         later = [change for change in self._changes if change.time > line.time]
         if "mark" not in record:
             return PassedOverError("it was asked before the fallback's answers changed") if later else row
-        if record.get("finish_reason") not in WHOLE_ENDINGS:
+        if not _has_whole_answer(record):
             return PassedOverError("the fallback's answer is not whole")
-        last = self._last[self.traffic.task, conversation_of(row)]
+        last = self._last[conversation_of(row)]
         if last.place != (line.name, line.number):
             return None
         is_outdated = bool(later) or _model_of(record) != self._model
@@ -156,6 +154,21 @@ class LogSurvey:
 
     def _is_teacher(self, model: tuple[str, ...]) -> bool:
         return self._source.teacher is not None and self._source.teacher.endpoint == model[0]
+
+
+def _records(paths: dict[str, Path]) -> Iterator[Line]:
+    return (line for line in in_order(paths) if isinstance(line.record, dict))
+
+
+def _is_marked(record: dict[str, Any]) -> bool:
+    """Whether it is a conversation that a server with a fallback has logged."""
+    return "mark" in record and "alarm" not in record and "unread" not in record["request"]
+
+
+def _has_whole_answer(record: dict[str, Any]) -> bool:
+    """Where the caller began the answer, the fallback's is only the rest."""
+    is_begun = record["request"]["messages"][-1].get("role") == "assistant"
+    return "fallback" in record and record.get("finish_reason") in WHOLE_ENDINGS and not is_begun
 
 
 def _task(record: dict[str, Any]) -> str:

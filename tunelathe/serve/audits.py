@@ -74,7 +74,7 @@ class Audits:
 
     async def count(self, guess: Guess, reply: Relayed) -> Json:
         """Count the fallback's reply towards the alarm, and give what the log says of it."""
-        if reply.finish_reason not in WHOLE_ENDINGS:
+        if reply.finish_reason not in WHOLE_ENDINGS or not guess.briefing.can_judge:
             return {}
         notes: Json = {"disagreed": False}  # which a guess that was deferred never has
         if not guess.outcome.decision["deferred"]:

@@ -26,6 +26,8 @@ from tunelathe.store.store import Store
 
 logger = logging.getLogger(__name__)
 
+FREE_TEXT = {"type": "text"}
+
 _Score = Callable[[Answer, Answer, Json], float | None]
 
 
@@ -43,7 +45,7 @@ class Asked:
         messages = TURNS.read(body.get("messages"), "messages")
         tools = None if body.get("tool_choice") == "none" else read_tools(body.get("tools"))
         shape = body.get("response_format")
-        return cls(messages, tools, task_of(messages, tools, None if shape == {"type": "text"} else shape))
+        return cls(messages, tools, task_of(messages, tools, None if shape == FREE_TEXT else shape))
 
     @property
     def systems(self) -> list[str]:
@@ -72,6 +74,10 @@ class Briefing:
             logger.warning(
                 "No audit can judge %s, so drift goes unseen. %s", name_of(checkout.resolved), describe(error)
             )
+
+    @property
+    def can_judge(self) -> bool:
+        return self._score is not None
 
     def is_own(self, asked: Asked) -> bool:
         """Whether a request is of the task that the version was trained and certified for."""

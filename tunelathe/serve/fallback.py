@@ -11,6 +11,7 @@ import httpx2
 from tunelathe.data.call_syntax import refuse_constant
 from tunelathe.data.values import is_too_deep
 from tunelathe.inference.endpoint.connection import MOST_REPLY_BYTES, client_of, redacted
+from tunelathe.inference.endpoint.outcome import AskAgain, EndOfRun, error_in, outcome_of
 from tunelathe.serve.bodies import Json
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.metrics import Metrics
@@ -19,15 +20,19 @@ from tunelathe.site.endpoint import Endpoint
 logger = logging.getLogger(__name__)
 
 CHAT_PATH, RESPONSES_PATH = "/chat/completions", "/responses"
+DONE: Json = {}
+"""Stands for the mark at the end of a stream, and is told by its identity."""
 MOST_AT_ONCE = 256
 _KEPT_CONNECTIONS = 20
-_CALLERS_FAULTS = (400, 409, 413, 422)
-_OPERATORS_FAULTS = (401, 402, 403, 404, 405)
 _LONGEST_MESSAGE = 2000
 
 
 class FallbackError(ApiError):
     """The fallback gave no reply."""
+
+
+class RejectedError(FallbackError):
+    """The fallback turned this very request down, as a content filter does."""
 
 
 class Fallback:
@@ -49,7 +54,7 @@ class Fallback:
 
     async def whole(self, body: Json, path: str = CHAT_PATH) -> Json:
         async with contextlib.aclosing(self.documents(body, path)) as documents:
-            return [each async for each in documents][-1]
+            return [each async for each in documents if each is not DONE][-1]
 
     async def documents(self, body: Json, path: str = CHAT_PATH) -> AsyncGenerator[Json, None]:
         """The events of a stream, or else the one whole reply. There is at least one."""
@@ -88,8 +93,11 @@ class Fallback:
             if response.is_success and "event-stream" in response.headers.get("content-type", ""):
                 has_events = False
                 async for data in _event_data(pieces):
-                    has_events = True
-                    yield self._document(data, response)
+                    if data != b"[DONE]":
+                        has_events = True
+                        yield self._document(data, response)
+                    elif has_events:
+                        yield DONE
                 if not has_events:
                     raise self.failure(502, "gave a stream with nothing in it.")
             else:
@@ -108,8 +116,6 @@ class Fallback:
         request = self._client.build_request(
             "POST", self.endpoint.url + path, content=json.dumps(sent), headers=headers
         )
-        with contextlib.suppress(httpx2.RemoteProtocolError, httpx2.ReadError):  # a kept connection has just closed
-            return await self._client.send(request, stream=True)
         return await self._client.send(request, stream=True)
 
     async def _pieces(self, response: httpx2.Response) -> AsyncIterator[bytes]:
@@ -126,29 +132,31 @@ class Fallback:
         raise self.failure(502, f"gave a reply over the limit of {most >> 20} MiB.")
 
     def _document(self, data: bytes, response: httpx2.Response) -> Json:
+        data = redacted(data, self._key)
         try:
-            document = json.loads(redacted(data, self._key), parse_constant=refuse_constant)
+            document = json.loads(data, parse_constant=refuse_constant)
         except (ValueError, RecursionError):
             document = None
         found: Json = document if isinstance(document, dict) and not is_too_deep(document) else {}
         if not response.is_success or found.get("error"):
-            raise self._refusal(response, found)
+            raise self._refusal(response, data)
         if not found:
             raise self.failure(502, "gave a reply that is no JSON object.")
         return found
 
-    def _refusal(self, response: httpx2.Response, document: Json) -> FallbackError:
+    def _refusal(self, response: httpx2.Response, data: bytes) -> FallbackError:
         """Its own error, for the caller. One about the key or the account may name them, and is not shown."""
         status = response.status_code
-        if status in _OPERATORS_FAULTS:
+        outcome = outcome_of(status, data, None)
+        if isinstance(outcome, EndOfRun) or status == httpx2.codes.FORBIDDEN:
             return self.failure(502, f"answered {status}. Check its key, its credit, its `url` and its `model`.")
-        if status not in _CALLERS_FAULTS:
+        if isinstance(outcome, AskAgain):
             self.failure(status, f"answered {status}{' with an error' if response.is_success else ''}.")
-        error = document.get("error")
-        said = error if isinstance(error, dict) else {"message": error or document.get("message")}
+        error = error_in(data)
+        said = error if isinstance(error, dict) else {"message": error}
         message, param, code = (str(said.get(key) or "")[:_LONGEST_MESSAGE] for key in ("message", "param", "code"))
         seconds = response.headers.get("retry-after", "")
-        return FallbackError(
+        return (FallbackError if isinstance(outcome, AskAgain) else RejectedError)(
             status if status >= 400 else 502,
             message or f"The fallback answered {status}.",
             param=param or None,
@@ -164,5 +172,5 @@ async def _event_data(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         *lines, rest = (rest + piece).split(b"\n")
         for line in lines:
             data = line.removeprefix(b"data:").strip()
-            if line.startswith(b"data:") and data not in (b"", b"[DONE]"):
+            if line.startswith(b"data:") and data:
                 yield data

@@ -47,7 +47,7 @@ class Follower:
         prepare: Callable[[Checkout], None],
         may_wait: bool = False,
     ) -> None:
-        """`prepare` gets each version before any request does. With `may_wait`, an alias need not exist yet."""
+        """`prepare` gets each loaded version before any request. With `may_wait`, an alias need not exist yet."""
         self._store = store
         self._site = site
         self._reference = reference
@@ -188,8 +188,12 @@ class Follower:
             checkout = files.enter_context(checkout_of(self._store, resolved, self._site))
             checkout.context.log = logger.debug
             labels = labels_of(self._store, resolved.version) if self._needs_labels else {}
-            self._prepare(checkout)
             served = LoadedVersion(checkout, labels, self._size)
+            try:
+                self._prepare(checkout)
+            except BaseException:
+                served.close()
+                raise
             for notice in checkout.defaults.notices:
                 logger.warning("%s: %s", served.name, notice)
             return served, files.pop_all()

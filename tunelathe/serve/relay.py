@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from starlette.responses import Response
 
 from tunelathe.serve.bodies import Json, event_line, json_response
-from tunelathe.serve.fallback import RESPONSES_PATH, Fallback
+from tunelathe.serve.fallback import DONE, RESPONSES_PATH, Fallback
 from tunelathe.serve.generation import streamed
 from tunelathe.serve.guard import Exchange
 from tunelathe.serve.relayed import Relayed, as_chunk
@@ -27,6 +27,7 @@ async def ask_whole(fallback: Fallback, body: Json) -> tuple[Json, Relayed]:
 
 
 def _add(fallback: Fallback, reply: Relayed, document: Json) -> None:
+    reply.has_ended |= document is DONE
     try:
         reply.add(document)
     except (ValueError, TypeError):
@@ -34,7 +35,7 @@ def _add(fallback: Fallback, reply: Relayed, document: Json) -> None:
 
 
 def _check_ended(fallback: Fallback, reply: Relayed) -> None:
-    if reply.finish_reason is None:
+    if reply.has_broken_off:
         raise fallback.failure(502, "broke a reply off.")
 
 
@@ -85,7 +86,7 @@ class Relay:
         waiting = b""
         async for document in self._documents(body):
             _add(self._fallback, reply, document)
-            waiting += event_line(self._as_ours(as_chunk(document), reply))
+            waiting += b"" if document is DONE else event_line(self._as_ours(as_chunk(document), reply))
             if not reply.has_ended:
                 yield waiting
                 waiting = b""
@@ -107,6 +108,8 @@ class Relay:
 
     async def _unread_events(self, body: Json) -> AsyncIterator[bytes]:
         async for event in self._documents(body, RESPONSES_PATH):
+            if event is DONE:
+                continue
             kind = "".join(str(event.get("type")).split())
             if kind in ("response.completed", "response.incomplete"):
                 await self._entry.write(self._decision)

@@ -1,26 +1,27 @@
 """The fallback's reply to a chat request, put together from its stream or taken whole."""
 
+import json
 from typing import Any
 
 from pydantic import BaseModel
 
-from tunelathe.inference.endpoint.message import Completion
-from tunelathe.inference.endpoint.outcome import AskAgain, RowFault, of_choice
+from tunelathe.inference.endpoint.message import Completion, texts_of
+from tunelathe.inference.endpoint.outcome import AskAgain, of_choice
 from tunelathe.serve.bodies import Json
 from tunelathe.serve.outcome import Choice, Outcome
 
-_TEXTS = ("content", "reasoning_content", "reasoning", "refusal")
+_BROKEN_OFF = ("error", "abort")
 
 
 class _Function(BaseModel):
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | Json | None = None
 
 
 class _Call(BaseModel):
     index: int | None = None
     id: str | None = None
-    function: _Function = _Function()
+    function: _Function | None = None
 
 
 class _Usage(BaseModel):
@@ -29,7 +30,7 @@ class _Usage(BaseModel):
 
 
 class _Choice(BaseModel):
-    index: int = 0
+    index: int | None = None
     message: Json | None = None
     delta: Json | None = None
     finish_reason: str | None = None
@@ -50,7 +51,8 @@ class Relayed:
         self.has_ended = False
         self._finish_reason: str | None = None
         self._usage = _Usage()
-        self._calls: dict[int, Json] = {}
+        self._calls: dict[int | None, Json] = {}
+        """The last call that had each index."""
 
     def add(self, document: Json) -> None:
         """Take a chunk or a whole completion. Raises ValueError for anything else."""
@@ -58,46 +60,55 @@ class Relayed:
         self.model = read.model or self.model
         self._usage = read.usage or self._usage
         for choice in read.choices or ():
-            if choice.index == 0:
+            if not choice.index:
                 self._add_delta(choice.delta or choice.message or {})
                 self._finish_reason = choice.finish_reason or self._finish_reason
                 self.has_ended |= bool(choice.finish_reason) or (choice.delta is None and choice.message is not None)
 
     def _add_delta(self, delta: Json) -> None:
-        for key in _TEXTS:
-            text: Any = delta.get(key)
-            if isinstance(text, str):
-                self.message[key] = str(self.message.get(key) or "") + text
-            elif text:  # parts
-                self.message[key] = text
-        for place, call in enumerate(map(_Call.model_validate, delta.get("tool_calls") or ()), len(self._calls)):
-            new = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
-            known = self._calls.setdefault(place if call.index is None else call.index, new)
-            known["id"] = call.id or known["id"]
-            known["function"]["name"] = call.function.name or known["function"]["name"]
-            known["function"]["arguments"] += call.function.arguments or ""
-            self.message["tool_calls"] = list(self._calls.values())
+        content: Any = delta.get("content")
+        thought, text = ("", content) if isinstance(content, str | None) else texts_of(content)
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning") or thought or None
+        for key, more in (("content", text), ("reasoning_content", reasoning), ("refusal", delta.get("refusal"))):
+            if isinstance(more, str):
+                self.message[key] = (self.message.get(key) or "") + more
+        for call in delta.get("tool_calls") or ():
+            self._add_call(_Call.model_validate(call))
+
+    def _add_call(self, call: _Call) -> None:
+        """Some servers give all calls one index, or none, so another id or a second name begins a call too."""
+        function = call.function or _Function()
+        known = self._calls.get(call.index)
+        if known is None or (call.id != known["id"] if call.id else function.name and known["function"]["arguments"]):
+            known = {"id": call.id or "", "type": "function", "function": {"name": "", "arguments": ""}}
+            self._calls[call.index] = known
+            self.message.setdefault("tool_calls", []).append(known)
+        arguments = function.arguments
+        known["function"]["name"] = function.name or known["function"]["name"]
+        known["function"]["arguments"] += json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
 
     @property
-    def finish_reason(self) -> str | None:
-        """In our own words. None for a reply that broke off."""
-        read = of_choice({"message": self.message, "finish_reason": self._finish_reason}, {})
-        read = (read.unconfirmed if isinstance(read, AskAgain) else read) if self.has_ended else None  # type: ignore[assignment]
+    def has_broken_off(self) -> bool:
+        return not self.has_ended or self._finish_reason in _BROKEN_OFF
+
+    @property
+    def finish_reason(self) -> str:
+        """In our own words, of a reply that has ended. One that was withheld or cannot be read is `unusable`."""
+        outcome = of_choice({"message": self.message, "finish_reason": self._finish_reason}, {})
+        read = outcome.unconfirmed if isinstance(outcome, AskAgain) else outcome
         if isinstance(read, Completion):
             return "length" if read.is_cut else "tool_calls" if read.calls else "stop"
-        return "unusable" if isinstance(read, RowFault) else None
+        return "content_filter" if self._finish_reason == "content_filter" else "unusable"
 
     @property
     def texts(self) -> tuple[str, str]:
         """Its reasoning and its text so far."""
-        reasoning, content = (self.message.get(key) for key in ("reasoning_content", "content"))
-        return str(reasoning or ""), content if isinstance(content, str) else ""
+        return self.message.get("reasoning_content", ""), self.message["content"] or ""
 
     def outcome(self, confidence: float | None) -> Outcome:
-        reasoning, content = self.texts
-        message = self.message | {"reasoning_content": reasoning, "content": content or self.message.get("refusal")}
+        message = self.message | {"content": self.message["content"] or self.message.get("refusal")}
         tokens = self._usage.completion_tokens or 0
-        choice = Choice(message, self.finish_reason or "length", tokens, confidence=confidence, deferred=True)
+        choice = Choice(message, self.finish_reason, tokens, confidence=confidence, deferred=True)
         return Outcome([choice], self._usage.prompt_tokens or 0)
 
     @property

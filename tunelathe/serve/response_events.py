@@ -9,6 +9,7 @@ from tunelathe.serve.spellings import Spelling
 
 _PART_TYPES = {"reasoning_content": "reasoning_text", "content": "output_text"}
 """By the key of a chat message, the type of the part that holds its text."""
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponseSpelling(Spelling):
@@ -30,8 +31,8 @@ class ResponseSpelling(Spelling):
             "total_tokens": outcome.prompt_tokens + choice.tokens,
         }
         response = self._response("completed") | {"output": texts + calls, "usage": usage} | outcome.decision
-        if choice.finish_reason == "length":
-            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        if reason := _INCOMPLETE.get(choice.finish_reason):
+            response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
         return response
 
     def growth(self, index: int, reasoning: str, content: str) -> bytes:

@@ -10,6 +10,8 @@ from tunelathe.serve.errors import ApiError
 from tunelathe.serve.jobs import Job, chat_job
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
+_NO_BEARING = ("include", "max_tool_calls")
+"""They are about built-in tools and stored reasoning, which chat does not have."""
 _CHAT_ONLY = ("messages", "n", "response_format")
 
 
@@ -49,7 +51,7 @@ def as_chat(body: Json) -> Json:
         "max_completion_tokens": request.max_output_tokens,
     }
     given = {name: value for name, value in respelt.items() if value is not None}
-    return {name: value for name, value in (request.model_extra or {}).items() if name != "include"} | given
+    return {name: value for name, value in (request.model_extra or {}).items() if name not in _NO_BEARING} | given
 
 
 def _refusal(name: str, message: str) -> ApiError:

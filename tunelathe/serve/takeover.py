@@ -15,7 +15,7 @@ from tunelathe.serve.bodies import Json, read_object
 from tunelathe.serve.briefing import Briefing
 from tunelathe.serve.completions import Completion
 from tunelathe.serve.errors import ApiError
-from tunelathe.serve.fallback import Fallback, FallbackError
+from tunelathe.serve.fallback import Fallback, FallbackError, RejectedError
 from tunelathe.serve.guard import CHAT, Exchange
 from tunelathe.serve.relay import Relay
 from tunelathe.serve.relayed import Relayed
@@ -60,8 +60,9 @@ class Takeover:
 
     def prepare(self, checkout: Checkout) -> None:
         reference = checkout.resolved.reference
+        briefing = Briefing(self._store, checkout)
         watch = self._watcher.watch(checkout)
-        self._known[reference] = _Known(Briefing(self._store, checkout), watch)
+        self._known[reference] = _Known(briefing, watch)
         if watch is None:
             logger.warning("%s answers all of its task, and has no drift alarm. Give its recipe `defer`.", reference)
 
@@ -108,9 +109,13 @@ class Takeover:
         has_drifted = self.has_drifted(served)
         if not (has_drifted or outcome.decision["deferred"]):
             return await self._send(call, completion, is_audited=is_audited)
-        mark: Mark = "passed_on" if has_drifted or _defers_all(served) else "audited" if is_audited else "deferred"
+        mark: Mark = "audited" if is_audited else "deferred"
+        if has_drifted or _defers_all(served):
+            mark = "passed_on"
         try:
             return await self._pass_on(call, mark, self._guess(call, completion))
+        except RejectedError:
+            raise
         except FallbackError:
             call.entry.known["mark"] = "deferred"
             completion.outcome = replace(outcome, choices=[replace(each, deferred=True) for each in outcome.choices])

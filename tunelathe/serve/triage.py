@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tunelathe.data.example import RowError
 from tunelathe.errors import TunelatheError
 from tunelathe.serve.bodies import Json
-from tunelathe.serve.briefing import Asked, Briefing
+from tunelathe.serve.briefing import FREE_TEXT, Asked, Briefing
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.guard import MOST_BODY_BYTES, RESPONSES, Exchange
 from tunelathe.serve.jobs import Job, chat_job
@@ -63,6 +63,8 @@ def _job_of(body: Json, asked: Asked, exchange: Exchange, briefing: Briefing) ->
     if len(exchange.body) > MOST_BODY_BYTES:
         return None
     plain = {key: value for key, value in body.items() if key not in _SAMPLING}
+    if body.get("response_format") == FREE_TEXT:  # a client's way to say nothing, which must not lift the constraint
+        del plain["response_format"]
     if briefing.has_teachers_system(asked):
         plain["messages"] = [turn for turn in asked.messages if turn["role"] != "system"]
     try:

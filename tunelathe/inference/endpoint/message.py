@@ -93,6 +93,11 @@ def _is_inside_answer(before: str) -> bool:
     return bool(_OPENING.search(before) or before.count("```") % 2)
 
 
+def texts_of(parts: Any) -> tuple[str, str]:
+    """The reasoning and the text in a content that is a list of parts."""
+    return _text_of(parts, _REASONING_PARTS), _text_of(parts, _TEXT_PARTS)
+
+
 def _text_of(parts: Any, kinds: Sequence[str]) -> str:
     """The text in those parts of a message's content that are of the given kinds."""
     texts = []

@@ -82,7 +82,7 @@ _NO_COMPLETION = EndOfRun("gave no chat completion. Check the endpoint's `url`."
 def outcome_of(status: int, body: bytes, limit: int | None) -> Outcome:
     """What a response is. Each `reason` continues a sentence that begins with the endpoint's address."""
     if status >= 300:
-        return _of_error(status, _error_in(body))
+        return _of_error(status, error_in(body))
     try:
         document = json.loads(body)
     except RecursionError:
@@ -169,7 +169,7 @@ def _of_error(status: int, error: Any) -> Outcome:
     return Rejected(reason, complaint=complaint, remedy=remedy)
 
 
-def _error_in(body: bytes) -> Any:
+def error_in(body: bytes) -> Any:
     try:
         document = json.loads(body)
     except (ValueError, RecursionError):
