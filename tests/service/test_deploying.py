@@ -14,8 +14,10 @@ from prefect.states import Completed, Scheduled
 
 from tests.support import services
 from tests.support.projects import command, document
+from tests.support.serving import eventually
 from tests.support.web import web_server
 from tunelathe.flows.client import connect, run_url
+from tunelathe.flows.events import emit_from_server
 from tunelathe.gate import decision
 from tunelathe.pipeline.records import RunRecord, StepRecord
 from tunelathe.pipeline.run import Observer
@@ -78,6 +80,20 @@ def test_deployments_beyond_the_first_page_are_seen(deploy, api):
 
     assert deploy("paged", "zz-last", "store").stdout.count("is not in the site file") == 201
     assert document("trigger", "zz-last")["flow_run"]
+
+
+def test_new_answers_after_drift_are_an_event_that_starts_the_deployment(deploy, api, project):
+    project.recipe.write_text(project.recipe.read_text() + "defer: {max_error: 0.1}\n")
+    assert deploy("drifting", "drifts", "store", notify=[{"when": "drift", "url_env": "UNSET"}]).returncode == 0
+    deployment = api.get("/deployments/name/tunelathe-retrain/drifts").json()["id"]
+
+    assert emit_from_server("kinds", "resampled", {"version": "kinds@1"}) == []
+
+    (automation,) = (each for each in api.post("/automations/filter").json() if "drifts after" in each["name"])
+    query = {"filter": {"event": {"name": automation["trigger"]["expect"]}}}
+    (event,) = eventually(lambda: api.post("/events/filter", json=query).json()["events"])
+    assert automation["trigger"]["match"].items() <= event["resource"].items()
+    assert [action["deployment_id"] for action in automation["actions"]] == [deployment]
 
 
 def test_a_notifier_needs_its_address_and_goes_when_the_site_drops_it(deploy, api, monkeypatch):
