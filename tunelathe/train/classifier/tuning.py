@@ -22,10 +22,6 @@ from tunelathe.train.state import State
 
 _HEAD_RATE = 1e-3
 _BATCHES_SORTED_TOGETHER = 8
-_NOISE = 0.4
-"""Of each token's embedding, as a share of its spread. It keeps a long training from becoming sure of odd rows."""
-_FEWEST_NOISY_STEPS = 500
-"""A shorter training has no time to overfit, and noise only slows it."""
 
 
 class Tuning:
@@ -62,8 +58,8 @@ class Tuning:
 
     @contextlib.contextmanager
     def _dropout(self) -> Iterator[None]:
-        """Switch it and any noise on for one step. They follow from the seed and the step, so a resumed run repeats."""
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), self._noise():
+        """Switch it on for one step. It follows from the seed and the step alone, so a resumed run repeats it."""
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
             seeds = np.random.SeedSequence([self._settings.seed, self.state.history.step])
             torch.manual_seed(int(seeds.generate_state(1)[0]))
             self._encoder.train()
@@ -71,13 +67,6 @@ class Tuning:
                 yield
             finally:
                 self._encoder.eval()
-
-    def _noise(self) -> contextlib.AbstractContextManager[object]:
-        embeddings = getattr(self._encoder.transformer, "embeddings", None)
-        if embeddings is None or self.steps < _FEWEST_NOISY_STEPS:
-            return contextlib.nullcontext()
-        hook: contextlib.AbstractContextManager[object] = embeddings.register_forward_hook(_with_noise)
-        return hook
 
     def _batches(self) -> Iterator[list[int]]:
         """Rows of like length share a step, which spares padding. The order follows from the seed alone."""
@@ -121,7 +110,3 @@ class Tuning:
         loss.backward()
         self.state.history.computed_tokens += ids.numel()
         return loss.item()
-
-
-def _with_noise(module: torch.nn.Module, inputs: object, states: torch.Tensor) -> torch.Tensor:
-    return states + _NOISE * states.detach().std(-1, keepdim=True) * torch.randn_like(states)
