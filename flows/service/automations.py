@@ -80,36 +80,22 @@ def start_limit(pool: str, seconds: float) -> dict[str, Any]:
 
 
 def data_trigger(name: str, deployment: UUID) -> dict[str, Any]:
-    return {
-        "name": f"tunelathe: run {name} on new data",
-        "trigger": {
-            "type": "event",
-            "posture": "Reactive",
-            "match": {"prefect.resource.id": f"tunelathe.deployment.{name}"},
-            "expect": [DATA_EVENT],
-        },
-        "actions": [
-            {
-                "type": "run-deployment",
-                "source": "selected",
-                "deployment_id": deployment,
-                "parameters": {"data": "{{ event.payload.data | default('') }}"},
-            }
-        ],
-    }
+    action = {"deployment_id": deployment, "parameters": {"data": "{{ event.payload.data | default('') }}"}}
+    return _run_at(f"run {name} on new data", DATA_EVENT, f"tunelathe.deployment.{name}", action)
 
 
 def drift_trigger(name: str, model: str, deployment: UUID) -> dict[str, Any]:
     """At the alarm itself there is nothing new to learn from, so it waits for the server to say that there is."""
+    action = {"deployment_id": deployment}
+    return _run_at(f"run {name} after drift", MODEL_EVENTS["resampled"], f"tunelathe.model.{model}", action)
+
+
+def _run_at(title: str, event: str, resource: str, action: dict[str, Any]) -> dict[str, Any]:
+    match = {"prefect.resource.id": resource}
     return {
-        "name": f"tunelathe: run {name} after drift",
-        "trigger": {
-            "type": "event",
-            "posture": "Reactive",
-            "match": {"prefect.resource.id": f"tunelathe.model.{model}"},
-            "expect": [MODEL_EVENTS["resampled"]],
-        },
-        "actions": [{"type": "run-deployment", "source": "selected", "deployment_id": deployment}],
+        "name": f"tunelathe: {title}",
+        "trigger": {"type": "event", "posture": "Reactive", "match": match, "expect": [event]},
+        "actions": [{"type": "run-deployment", "source": "selected"} | action],
     }
 
 

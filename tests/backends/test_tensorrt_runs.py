@@ -44,3 +44,9 @@ def test_a_version_from_when_engine_was_the_default_is_served_as_an_engine(tools
 
     assert done.returncode == 0, done.stderr
     assert list(map(backend_in, tools.calls("serve")[earlier:])) == ["tensorrt"]
+
+
+def test_an_error_budget_is_refused_before_training(tools, project):
+    settings = ("--set", "engines=[{backend: tensorrt-llm}]", "--set", "defer.max_error=0.2")
+    done = command("plan", project.recipe, *settings)
+    assert (done.returncode, "tells no probabilities" in done.stdout + done.stderr) == (2, True)

@@ -141,4 +141,5 @@ def test_a_line_that_was_edited_is_named(log, edit):
     log.add("A", "a")
     log.add("B", "b", **edit)
     assert log.read().rejected == {2: "not a line of a request log"}
-    assert summary_of(str(log.folder))["tasks"][0]["requests"] == 1
+    summary = summary_of(str(log.folder))
+    assert (summary["tasks"][0]["requests"], "line 2: not a line" in summary["notices"][0]) == (1, True)

@@ -59,6 +59,8 @@ class Backend(ABC, Generic[E]):
     """Whether requests that its memory cannot hold wait their turn."""
     builds_from_rows: ClassVar[bool] = False
     """Whether `build` reads the training rows, as `train`."""
+    has_probabilities: ClassVar[bool] = True
+    """Whether its engines tell how likely their replies are, which `defer` needs."""
 
     @abstractmethod
     def check(self, engine: E, model: ModelFacts, place: Place) -> Checked[E]: ...

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tunelathe.cli import options
-from tunelathe.cli.output import local_time, print_json, print_lines, print_table
+from tunelathe.cli.output import local_time, print_json, print_lines, print_table, print_warning
 
 
 def traffic(
@@ -20,6 +20,8 @@ def traffic(
     summary = summary_of(log, "" if days is None else (datetime.now(UTC) - timedelta(days)).isoformat())
     if as_json:
         return print_json(summary)
+    for notice in summary["notices"]:
+        print_warning(notice)
     if not summary["answered_share"]:
         return print_lines("The log has no chat request in that time.")
     headings = ["version", "requests", "answered here", "of the tokens", "audited", "disagreed (95% interval)", "alarm"]

@@ -138,8 +138,11 @@ def pin(
         facts = ModelFacts(engine_config(config), recipe.data.max_length, read_file)
         engines, found = _place_engines(recipe, facts, site, notices, until) if kind.has_engines else ([], [])
         problems.extend([*kind.check_model(config, files), *found])
-        if recipe.defer and any(each.engine.backend == "tensorrt-llm" for each in engines):
-            problems.append("defer: TensorRT-LLM tells no probabilities. List other `engines`, or remove `defer`.")
+        for engine in (each.engine for each in engines if recipe.defer):
+            if not backend_of(engine).has_probabilities:
+                problems.append(
+                    f"defer: {engine.title} tells no probabilities. List other `engines`, or remove `defer`."
+                )
         return ModelPins(model=model, width=_width(config), engines=engines)
 
     with problems.noted():

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from tunelathe.data.log_files import in_order, is_requests
+from tunelathe.data.example import Rejection, RowError
+from tunelathe.data.log_files import Line, in_order, is_requests
 from tunelathe.destinations import local_path
 from tunelathe.errors import InputError
 from tunelathe.files import temporary_folder
@@ -28,16 +29,20 @@ def summary_of(place: str, since: str = "") -> Json:
             storage.download(name, scratch / name)
         folder = scratch if is_remote else Path(storage.url)
         lines = in_order({name: folder / name for name in names})
-        return _summed(line.record for line in lines if isinstance(line.record, dict) and line.time >= since)
+        return _summed(line for line in lines if line.time >= since)
 
 
-def _summed(records: Iterable[Json]) -> Json:
+def _summed(lines: Iterable[Line]) -> Json:
     total = Savings()
     versions = defaultdict[str, Savings](Savings)
     alarms: dict[str, str] = {}
     tasks = Counter[str]()
     systems: dict[str, str] = {}
-    for record in records:
+    faults: list[Rejection] = []
+    for _, name, number, record in lines:
+        if isinstance(record, RowError):
+            faults.append(record.at(name, number))
+            continue
         if "alarm" in record:
             alarms.setdefault(record["model"], record["time"])
             continue
@@ -46,11 +51,16 @@ def _summed(records: Iterable[Json]) -> Json:
         task = record["request"].get("task")
         if task and "audit_of" not in record:
             tasks[task] += 1
-            first = record["request"]["messages"][0]
-            systems.setdefault(task, str(first.get("content"))[:_SHOWN_CHARACTERS] * (first.get("role") == "system"))
+            systems.setdefault(task, _system_of(record["request"]["messages"][0]))
     commonest = tasks.most_common(_LISTED_TASKS)
     return total.as_json() | {
         "versions": [{"version": name, **each.as_json(), "alarm": alarms.get(name)} for name, each in versions.items()],
         "tasks": [{"task": task, "requests": count, "system": systems[task]} for task, count in commonest],
         "other_tasks": len(tasks) - len(commonest),
+        "notices": [f"{len(faults):,} lines are not counted, the first at {fault}." for fault in faults[:1]],
     }
+
+
+def _system_of(first_turn: Json) -> str:
+    text = first_turn.get("content") if first_turn.get("role") == "system" else None
+    return str(text or "")[:_SHOWN_CHARACTERS]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from tunelathe.intervals import share_interval
 from tunelathe.serve.bodies import Json
@@ -40,10 +41,10 @@ class Savings:
         if record.get("mark") == "audited" and "disagreed" in record:
             self.audited += 1
             self.disagreed += bool(record["disagreed"])
-        tokens = str((record.get("usage") or {}).get("total_tokens"))  # the reader of files keeps numbers as written
-        if "fallback" in record and tokens.isdecimal() and size:
+        tokens = _count((record.get("usage") or {}).get("total_tokens"))
+        if "fallback" in record and tokens and size:
             self._billed_characters += size
-            self._billed_tokens += int(tokens)
+            self._billed_tokens += tokens
 
     @property
     def counts(self) -> dict[str, int]:
@@ -82,4 +83,12 @@ def _characters(record: Json) -> int:
     turns = [*request.get("messages", ()), record.get("reply") or {}]
     texts = sum(len(str(turn.get("content") or "")) + len(str(turn.get("tool_calls") or "")) for turn in turns)
     tools = len(json.dumps(request["tools"])) if request.get("tools") else 0
-    return texts + tools + int(request.get("dropped_characters", 0))
+    return texts + tools + _count(request.get("dropped_characters"))
+
+
+def _count(value: Any) -> int:
+    """The reader of files keeps a number as it was written."""
+    try:
+        return round(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return 0

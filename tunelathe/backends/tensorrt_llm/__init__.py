@@ -42,6 +42,7 @@ _HOW_TO_GET_MODELOPT = "Install it with `pip install nvidia-modelopt`."
 
 
 class TensorRtBackend(Backend[TensorRtLlm]):
+    has_probabilities = False
     queues = True
     time = staticmethod(run_bench)
 
