@@ -58,6 +58,9 @@ def test_a_log_trains_a_version_that_takes_over_and_recovers_from_drift(project,
 
         big.known |= {prompt: "plant" for prompt, label in big.known.items() if label == "fruit"}
         eventually(lambda: ask([41]) and api.health()["drift"])
+        eventually(lambda: any("alarm" in line for line in logged(log)))
+        with pytest.raises(InputError, match="now that the fallback's answers have changed"):
+            project.run(settings)
         assert {reply.model for reply in ask(range(50, 76))} == {"some-model-1"}
         assert project.run(settings)["gate"]["promoted"]
         eventually(lambda: api.health()["model"] == "kinds@2")

@@ -2,8 +2,8 @@
 
 import statistics
 
-ROWS_BETWEEN_FALSE_ALARMS = 10_000
-"""At least, on average, while the budget holds."""
+ROWS_BETWEEN_FALSE_ALARMS = 100_000
+"""At least, on average, while the budget holds. A version may lie close to it, and an alarm voids the sample."""
 _GUESSED_MULTIPLES = (1.5, 2, 3, 5)
 
 

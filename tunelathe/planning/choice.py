@@ -11,7 +11,6 @@ from tunelathe.data.example import Example
 from tunelathe.data.fetch import gather, pin_data
 from tunelathe.data.label_survey import Survey
 from tunelathe.data.languages import other_language
-from tunelathe.data.log_files import is_log
 from tunelathe.data.prepare import Preparation
 from tunelathe.data.split import split_rows
 from tunelathe.data.stored_rows import StoredRows
@@ -25,9 +24,9 @@ from tunelathe.models.source import pinned_files
 from tunelathe.models.usual import CHAT_MODEL, ENCODER, GPU_CHAT_MODEL, MULTILINGUAL_CHAT_MODEL, MULTILINGUAL_ENCODER
 from tunelathe.pipeline.pins import PinnedBases
 from tunelathe.pipeline.records import made_by
+from tunelathe.planning.held_out import wait_for_traffic
 from tunelathe.planning.preview import SAMPLE_ROWS
 from tunelathe.privacy import handling_rows
-from tunelathe.recipe.defer import calibration_rows, fewest_rows
 from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.gate import PRODUCTION
 from tunelathe.recipe.model import Model, Recipe
@@ -115,26 +114,10 @@ def _looked_at(recipe: Recipe, access: Access) -> tuple[Survey, Sequence[Example
             is_whole = all(source.rows != limit for source in rows.sources)
             if is_whole or survey.finder.labels or survey.finder.is_ruled_out or survey.awaits_teacher:
                 break
-        if is_whole:
-            _wait_for_traffic(recipe, rows)
+        if is_whole:  # a few answers do not show whether they are labels
+            wait_for_traffic(recipe, rows)
         if not any(rows.examples("training")):
             prepared = Preparation(rows, recipe.data, None)
             deque(prepared, 0)
             raise InputError("\n".join(prepared.report.problems() + [_NAMING_COLUMNS] * recipe.is_named_after_file))
         return survey, list(itertools.islice(rows.examples("training"), SAMPLE_ROWS))
-
-
-def _wait_for_traffic(recipe: Recipe, rows: StoredRows) -> None:
-    """Choose no model by a log that could certify none yet. A few answers do not show whether they are labels."""
-    training = [source for source in rows.sources if source.split == "train"]
-    is_log_alone = all(source.has_teacher and all(map(is_log, source.files)) for source in training)
-    if recipe.defer is None or recipe.defer.data or not is_log_alone:
-        return
-    only_teach = [example.only_teaches for example in rows.examples("training")]
-    found = calibration_rows(len(only_teach), sum(only_teach))
-    needed = fewest_rows(recipe.defer.max_error)
-    if found < needed:
-        raise InputError(
-            f"The log has {len(only_teach):,} requests to train on, of which {found:,} can calibrate, and "
-            f"defer.max_error takes {needed:,}. Run again when the server has passed more on."
-        )

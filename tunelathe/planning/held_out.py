@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunelathe.data.answer_kinds import answer_problems
+from tunelathe.data.log_files import is_log
 from tunelathe.data.report import why_none_is_scored
+from tunelathe.data.stored_rows import StoredRows
+from tunelathe.errors import InputError
 from tunelathe.intervals import Difference
 from tunelathe.model_kinds import kind_of
+from tunelathe.recipe.defer import calibration_rows, fewest_rows
 from tunelathe.recipe.model import Recipe
 
 _FEWEST_ROWS = 50
@@ -22,6 +26,24 @@ def held_out_problems(recipe: Recipe, report: Mapping[str, Any]) -> list[str]:
     if not kind_of(recipe.train.objective).writes_replies(recipe.train.objective):
         return []
     return answer_problems(report["answers"], recipe.metrics, recipe.limits_label_drop)
+
+
+def wait_for_traffic(recipe: Recipe, rows: StoredRows) -> None:
+    """Stop a run that learns only a log, of which too little is a random sample to certify any threshold."""
+    training = [source for source in rows.sources if source.split == "train"]
+    is_log_alone = all(source.has_teacher and all(map(is_log, source.files)) for source in training)
+    if recipe.defer is None or recipe.defer.data or not is_log_alone:
+        return
+    only_teach = [example.only_teaches for example in rows.examples("training")]
+    found = calibration_rows(len(only_teach), sum(only_teach))
+    needed = fewest_rows(recipe.defer.max_error)
+    has_changed = any(source.traffic and source.traffic["changed"] for source in training)
+    since = " now that the fallback's answers have changed" if has_changed else ""
+    if found < needed:
+        raise InputError(
+            f"The log has {len(only_teach):,} requests to train on{since}, of which {found:,} can calibrate, and "
+            f"defer.max_error takes {needed:,}. Run again when the server has passed more on."
+        )
 
 
 def too_few_notices(recipe: Recipe, report: Mapping[str, Any]) -> list[str]:

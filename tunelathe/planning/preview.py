@@ -21,7 +21,7 @@ from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import ModelFiles, pinned_files
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.widenings import latest_widening
-from tunelathe.planning.held_out import held_out_problems
+from tunelathe.planning.held_out import held_out_problems, wait_for_traffic
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.data import Data, Source
 from tunelathe.recipe.engines import AUTO
@@ -125,9 +125,11 @@ def take_sample(
         for row in rows:
             if row.is_held_out and not row.example.is_taught:  # whose answer is only a placeholder yet
                 held_out.add(row)
-    is_whole = all(source.rows != limit for source in stored.sources)
-    # The first rows may be the only bad ones, or unlike the others.
-    if not is_whole and (rows.report.problems() or held_out_problems(recipe, rows.report.as_json())):
+        is_whole = all(source.rows != limit for source in stored.sources)
+        has_problems = rows.report.problems() or held_out_problems(recipe, rows.report.as_json())
+        if has_problems and is_whole:
+            wait_for_traffic(recipe, stored)  # which would be their cause
+    if has_problems and not is_whole:  # the first rows may be the only bad ones, or unlike the others
         return take_sample(inputs, recipe, tokenizer, None)
     is_eval_whole = all(source.rows != limit for source in stored.sources if source.split == "eval")
     return Sample(rows.report, held_out, is_whole, is_whole or (bool(recipe.data.eval) and is_eval_whole))
