@@ -9,6 +9,7 @@ under CC0 (Coucke et al. 2018).
 import csv
 import json
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -117,7 +118,7 @@ def slots(folder):
     rows = decisions(result, engine)
     reference = f"{result['run']}/{engine['name']}"
     with api.load_engine(reference) as loaded:
-        print(f"       Peru's capital has the confidence {loaded.chat('What is the capital of Peru?').confidence:.3f}")
+        strays(loaded)
         replies, ratios = with_and_without(loaded, [row["question"] for row in rows])
     kept, free = (
         statistics.fmean(METRICS["json_fields"](Answer(own[row["question"]]), Answer(row["reference"])) for row in rows)
@@ -129,6 +130,17 @@ def slots(folder):
     yield report(f"field F1 is {kept:.1%}, and {free:.1%} without the constraint", kept >= free)
     yield report(f"a request takes {spread(ratios)} times as long", statistics.median(ratios) <= 1)
     yield alike(reference, rows, folder)
+
+
+def strays(loaded):
+    """HWU64's test requests, of the intents that Snips has nothing like."""
+    is_near = re.compile("weather|music|play|recommend|takeaway|audio").search
+    prompts = [row["prompt"] for row in read("test.csv") if not is_near(row["completion"])][::8]
+    replies = [loaded.chat(prompt) for prompt in ["What is the capital of Peru?", *prompts]]
+    peru, *others = replies
+    print(f"       Peru's capital has the confidence {peru.confidence:.3f}, and `deferred` is {peru.deferred}")
+    mean, deferred = (statistics.fmean(getattr(each, name) for each in others) for name in ("confidence", "deferred"))
+    print(f"       {len(others)} stray requests have a mean confidence of {mean:.3f}, and {deferred:.1%} are deferred")
 
 
 def with_and_without(loaded, prompts):
