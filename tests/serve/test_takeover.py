@@ -220,7 +220,7 @@ def test_a_version_that_cannot_load_does_not_silence_the_alarm(front, monkeypatc
     monkeypatch.setattr("tunelathe.serve.follower.LoadedVersion", lambda *_: 1 / 0)
     api.register("kinds", 4)
     eventually(lambda: api.metric("tunelathe_load_failures_total") > 2)
-    audited(api, 9)
+    audited(api, 8)
     assert eventually(lambda: api.events)[0][1] == "drifted"
 
 
@@ -293,8 +293,8 @@ def test_servers_share_their_evidence_over_a_restart_and_one_tells_of_the_alarm(
         audited(gone, 4)
         gone.stop()
         one, other = (front(1, **settings) for _ in range(2))
-        audited(one, 4)
-        assert not one.health()["drift"]  # it takes nine in a row
+        audited(one, 3)
+        assert not one.health()["drift"]  # it takes eight in a row
 
         audited(other, 1)
 
@@ -319,7 +319,7 @@ def test_servers_share_their_evidence_over_a_restart_and_one_tells_of_the_alarm(
 
 def test_a_version_from_answers_before_an_alarm_inherits_it(front, monkeypatch):
     api = front(1, reference="kinds@production", traffic=Traffic(task=task_of([], None)))
-    audited(api, 9)
+    audited(api, 8)
     eventually(lambda: api.events)
 
     for number, run, has_drifted in [(4, "20200101-000000-0", True), (5, "29990101-000000-0", False)]:

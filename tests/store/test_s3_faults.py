@@ -1,5 +1,6 @@
 """What S3's faults cost, with each injected by a proxy in front of a real server."""
 
+import asyncio
 import hashlib
 import json
 import random
@@ -323,8 +324,8 @@ def test_a_request_log_writes_no_name_twice(proxy, bucket, monkeypatch):
     with RequestLog(bucket, Metrics()) as log:
         for _ in range(3):
             before = len(written())
-            entry = Entry(log, "chatcmpl", "model", {})
-            entry.write({})
+            entry = Entry(log, Metrics(), "chatcmpl", "model", {})
+            asyncio.run(entry.write({}))
             log.add_feedback({"id": entry.id})
             eventually(lambda before=before: len(written()) == before + 2)
 
