@@ -39,11 +39,10 @@ class _Series:
     A file is left alone once it is full, or someone has opened it: their editor would drop what was added meanwhile.
     """
 
-    def __init__(self, place: Place, suffix: str, write: Callable[[str, bytes], None]) -> None:
+    def __init__(self, place: Place, suffix: str) -> None:
         self.segment = _new_segment()
         self._place = place
         self._suffix = suffix
-        self._write = write
         self._stamp: Stamp | None = None
 
     def move_on_if_touched(self) -> None:
@@ -51,7 +50,14 @@ class _Series:
             self._move_on()
 
     def add(self, lines: bytes) -> None:
-        self._write(self.segment + self._suffix, lines)
+        self._place.add(self.segment + self._suffix, lines)
+        self._note_write()
+
+    def append(self, lines: bytes) -> None:
+        self._place.append(self.segment + self._suffix, lines)
+        self._note_write()
+
+    def _note_write(self) -> None:
         self._stamp = self._place.stamp(self.segment + self._suffix)
         if self._stamp is None or not _is_todays(self.segment):
             self._move_on()
@@ -95,8 +101,8 @@ class RequestLog:
         self._place = open_place(location)
         self.url = self._place.url
         self._metrics = metrics
-        self._requests = _Series(self._place, REQUESTS, self._place.append)
-        self._feedback = _Series(self._place, FEEDBACK, self._place.add)
+        self._requests = _Series(self._place, REQUESTS)
+        self._feedback = _Series(self._place, FEEDBACK)
         self._unwritten: dict[str, bytes] = {}
         """Lines by their reply's id."""
         self._unwritten_bytes = 0
@@ -111,7 +117,7 @@ class RequestLog:
         self._writer = threading.Thread(target=self._write_on, daemon=True)
         self._settler = threading.Thread(target=self._settle_on, daemon=True)
         try:
-            self._place.add(self.segment + REQUESTS, b"")  # which marks the place as a log
+            self._requests.add(b"")  # which marks the place as a log
         except OSError as error:
             raise InputError(
                 f"The log {location} cannot be written ({error.strerror}). Choose another --log."
@@ -175,7 +181,7 @@ class RequestLog:
             try:
                 self._feedback.add(_line(record))
             except (TunelatheError, OSError):
-                self._feedback = _Series(self._place, FEEDBACK, self._place.add)  # the write may yet land
+                self._feedback = _Series(self._place, FEEDBACK)  # the write may yet land
                 raise
 
     def _write_on(self) -> None:
@@ -216,7 +222,7 @@ class RequestLog:
         for segment, keys in batches.items():
             lines = b"".join(self._unwritten[key] for key in keys)
             if segment == current:
-                self._requests.add(lines)
+                self._requests.append(lines)
             else:
                 self._place.append(segment + REQUESTS, lines)
             with self._adding:
