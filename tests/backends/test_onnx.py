@@ -9,7 +9,7 @@ from tests.support.engines import Workbench, save_merged
 from tests.support.families import MODELS, divergence, rope, uneven_model
 from tests.support.models import random_model
 from tunelathe.backends import onnx
-from tunelathe.backends.onnx.session import OnnxSession, _Cache
+from tunelathe.backends.onnx.runtime import Feed, Passes, Runtime
 from tunelathe.backends.protocol import ModelFacts
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
@@ -62,10 +62,14 @@ def assert_both_graphs_agree(folder):
     plain.append_tokens(tokens)
     (whole,) = plain.get_output("logits")
     assert len(whole) == len(tokens)
-    cache = _Cache(OnnxSession(engine)._model, len(tokens))
+    runtime = Runtime(engine, 3)
+    passes = Passes(runtime)
+    last = runtime.slots - 1
+    for slot in {0, last}:
+        passes.resize(slot, len(tokens))
     for count in (3, 1, len(tokens)):
-        np.testing.assert_allclose(cache.logits(0, tokens, count), whole[-count:], atol=1e-4)
-        assert cache._generator.get_output("logits").shape[1] == count
+        feeds = {0: Feed(0, [7, 8], 2)} | {last: Feed(0, tokens, count)}
+        np.testing.assert_allclose(passes.run(feeds)[last], whole[-count:], atol=1e-4)
 
 
 def float_weights(folder):

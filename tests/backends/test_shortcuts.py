@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from tests.support.engines import Workbench, save_merged
 from tests.support.families import MODELS, uneven_model
-from tunelathe.backends.onnx import BACKEND
-from tunelathe.backends.onnx import session as onnx_session
+from tunelathe.backends.onnx import BACKEND, batcher
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafter, Drafts
-from tunelathe.backends.onnx.session import TRIMMED_GRAPH, OnnxSession
+from tunelathe.backends.onnx.runtime import Passes
+from tunelathe.backends.onnx.session import OnnxSession
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE, shared_prefix
 from tunelathe.data.defaults import Defaults
 from tunelathe.data.tokens import Sequence, write_sequences
@@ -75,9 +75,9 @@ def built(model, tuned):
 
 @pytest.fixture(scope="module")
 def sessions(built):
-    added = shutil.ignore_patterns(DRAFTS_FILE, PREFIX_FILE, TRIMMED_GRAPH)  # release 0.1's engines have none of them
+    added = shutil.ignore_patterns(DRAFTS_FILE, PREFIX_FILE)  # release 0.1's engines have neither
     bare = shutil.copytree(built, built.with_name("bare"), ignore=added)
-    return OnnxSession(built), OnnxSession(bare)
+    return OnnxSession(built, 3), OnnxSession(bare)
 
 
 @seeded
@@ -91,17 +91,16 @@ def test_they_save_passes_and_tokens(sessions):
     passes = []
     for session in sessions:
         session.generate(TAUGHT[:1], NEW_TOKENS)
-        cache = onnx_session._Cache
-        with mock.patch.object(cache, "logits", autospec=True, side_effect=cache.logits) as logits:
+        with mock.patch.object(Passes, "run", autospec=True, side_effect=Passes.run) as run:
             session.generate(TAUGHT[1:2], NEW_TOKENS)
-        passes.append([call.args[1] for call in logits.call_args_list])
+        passes.append([call.args[1][0].kept for call in run.call_args_list])
     assert (passes[0][0], passes[1][0]) == (len(PREFIX), 0)
     assert 2 * len(passes[0]) <= len(passes[1])
 
 
 def test_a_reply_that_outgrows_its_room_or_is_cancelled_harms_none(built, sessions, monkeypatch):
-    monkeypatch.setattr(onnx_session, "_SPARE_ROOM", 1)
-    cramped = OnnxSession(built)
+    monkeypatch.setattr(batcher, "_LEAST_ROOM", 1)
+    cramped = OnnxSession(built, 2)
     with pytest.raises(KeyboardInterrupt):
         cramped.stream(TAUGHT[0], 60, mock.Mock(side_effect=KeyboardInterrupt))
     assert cramped.generate(TAUGHT, 60) == sessions[1].generate(TAUGHT, 60)
@@ -169,6 +168,17 @@ def test_drafts_hold_jsons_keys_and_copy_its_values_from_the_prompt(model):
     for token in start:
         drafter.add(token)
     assert tokenizer.decode(drafter.draft(2)) == "87"
+
+
+def test_a_whole_label_is_drafted_from_its_prompts_words(model, tmp_path):
+    pairs = [(f"{word} {n}", label) for n in range(10) for word, label in (("XK", "billing"), ("ZQ", "bugs"))]
+    learned(model, [(prompt, f"{label}<|im_end|>") for prompt, label in [*pairs, ("W XK", "billing")]]).save(tmp_path)
+    tokenizer = ChatTokenizer(model)
+    drafts = Drafts.load(tmp_path, tokenizer)
+    drafted = [tokenizer.decode(Drafter(drafts, prompt).draft(16)) for prompt in tokenizer.encode(["XK 77", "ZQ 77"])]
+    assert drafted == ["billing", "bugs"]
+    (rare,) = tokenizer.encode(["W"])[0]
+    assert not any(rare in counts for counts in drafts.labels.to_json()["counts"])
 
 
 LABELLED = [(f"Ticket {n}", "billing") for n in range(40)]

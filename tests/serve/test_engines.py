@@ -207,7 +207,7 @@ def test_an_engine_that_hangs_is_started_again_and_holds_up_no_stop(trained, sto
 
 def test_the_onnx_worker_outlasts_a_reply_cut_short_and_is_replaced_when_it_dies(trained, store):
     with serving(f"{trained.id}/onnx-none", "--slots", 2) as api:
-        assert len(engines_of(api)) == 2
+        assert len(engines_of(api)) == 1
         for _ in range(5):
             assert api.reply("31 Is the pear", stop=["f"]) == ""
             assert api.reply("31 Is the tiger") == "animal"

@@ -31,7 +31,7 @@ class Capacity:
     """The model's name for the clients of `serve`. None where nothing is served."""
 
 
-_TIMED = Sampling(ignores_stop=True)
+TIMED = Sampling(ignores_stop=True)
 BATCH_SIZE = 8
 OnStep = Callable[[list[Token]], None]
 OnToken = Callable[[Token], None]
@@ -148,7 +148,7 @@ class Session(ABC):
 class BatchSession(Session):
     """A session for a runtime that gives one token for every prompt at each step."""
 
-    batching = "none"
+    batching: ClassVar[Literal["none", "continuous"]] = "none"
 
     def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer = tokenizer
@@ -163,27 +163,23 @@ class BatchSession(Session):
         if len(prompts) > 1 and max(map(len, prompts)) + max_new_tokens > self.context_length:
             # A batch ends when its longest row fills the context, which would cut the others short.
             return [self.generate([prompt], max_new_tokens, constraint)[0] for prompt in prompts]
-        replies = [Reply([]) for _ in prompts]
-        logprobs: list[list[float]] = [[] for _ in prompts]
+        steps: list[list[Token]] = []
+        self._decode(prompts, max_new_tokens, steps.append, Sampling(constraint=constraint))
+        return [self._reply_of([step[index] for step in steps]) for index in range(len(prompts))]
 
-        def collect(tokens: list[Token]) -> None:
-            for reply, known, token in zip(replies, logprobs, tokens, strict=True):
-                if not reply.stopped:
-                    known.append(token.logprob)
-                    reply.stopped = token.id in self._tokenizer.stop_ids
-                    reply.token_ids += [] if reply.stopped else [token.id]
-
-        self._decode(prompts, max_new_tokens, collect, Sampling(constraint=constraint))
-        for reply, known in zip(replies, logprobs, strict=True):
-            reply.evidence = token_evidence(known)
-        return replies
+    def _reply_of(self, tokens: list[Token]) -> Reply:
+        """The reply that picked tokens make, up to their first stop token."""
+        ids = [token.id for token in tokens]
+        length = next((at for at, token in enumerate(ids) if token in self._tokenizer.stop_ids), len(ids))
+        evidence = token_evidence([token.logprob for token in tokens[: length + 1]])
+        return Reply(ids[:length], length < len(ids), evidence)
 
     def timed(self, prompts: list[list[int]], output_tokens: int) -> list[Timing]:
         sent = time.perf_counter()
 
         def timing(prompt: list[int]) -> Timing:
             times: list[float] = []
-            self._decode([prompt], output_tokens, lambda _: times.append(time.perf_counter()), _TIMED)
+            self._decode([prompt], output_tokens, lambda _: times.append(time.perf_counter()), TIMED)
             return Timing(sent, times[0], times[-1], len(times))
 
         return [timing(prompt) for prompt in prompts]

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU, where onnxruntime-genai builds and runs a generator."""
+"""ONNX Runtime on the CPU. A generator's graph comes from onnxruntime-genai's builder."""
 
 import importlib.metadata
 import itertools
@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.backends.calibration import calibration_rows
+from tunelathe.backends.onnx.names import GENAI_CONFIG
 from tunelathe.backends.onnx.shortcuts import remove_unshareable, write_shortcuts
 from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts
 from tunelathe.data.defaults import DEFAULTS_FILE, Defaults
 from tunelathe.data.tokens import Sequence
 from tunelathe.files import read_json, write_json
-from tunelathe.inference.session import Capacity, Session
+from tunelathe.inference.session import BATCH_SIZE, Capacity, Session
 from tunelathe.models.encoder_folder import is_classifier
 from tunelathe.models.folder import CONFIG, GENERATION_CONFIG, copy_tokenizer
 from tunelathe.models.portable import portable_copy, rope_of, text_config, window_of
@@ -34,6 +35,7 @@ _ROPE_TYPES = ("default", "llama3", "longrope")  # it gets `linear` wrong, and f
 # The builder copies the base model's way of decoding, and an engine is measured greedily.
 _GREEDY = {"do_sample": False, "num_beams": 1, "temperature": 1.0, "top_k": 1, "top_p": 1.0, "repetition_penalty": 1.0}
 _GREEDY |= {"no_repeat_ngram_size": 0, "min_length": 0, "num_return_sequences": 1}
+_MOST_SLOTS = 64
 _BUILD_SECONDS = 4 * 3600
 _BYTES_PER_WEIGHT = {"w8a8": 1.005, "int8": 1.0625, "int4": 0.64}  # with their scales
 _BUILDER_OPTIONS = {
@@ -71,6 +73,10 @@ def _calibration(rows: list[Sequence], longest: int) -> list[list[int]]:
     """As many rows as hold enough tokens, and at least four."""
     chosen = [row.input_ids[:longest] for row in rows[:_CALIBRATION_ROWS]]
     return chosen[: max(4, sum(total <= _CALIBRATION_TOKENS for total in itertools.accumulate(map(len, chosen))))]
+
+
+def _slots_for(capacity: Capacity) -> int:
+    return min(capacity.at_once or BATCH_SIZE, _MOST_SLOTS)
 
 
 class OnnxBackend(Backend[Onnx]):
@@ -127,16 +133,14 @@ class OnnxBackend(Backend[Onnx]):
             on_line=context.log,
         ) as builder:
             from tunelathe.backends.onnx.quantize import quantize  # while the builder, which uses one core, starts
-            from tunelathe.backends.onnx.trimmed import write_trimmed
 
             rows = calibration_rows(inputs["train"], _SHORTCUT_ROWS)
             builder.wait(_BUILD_SECONDS)
         if built != target:
-            longest = read_json(built / "genai_config.json")["model"]["context_length"]
+            longest = read_json(built / GENAI_CONFIG)["model"]["context_length"]
             quantize(built, target, _calibration(rows, longest) if engine.quantization == "w8a8" else None)
-        write_trimmed(target)
         copy_tokenizer(model, target)
-        config = read_json(target / "genai_config.json")
+        config = read_json(target / GENAI_CONFIG)
         config["model"]["eos_token_id"] = read_json(model / GENERATION_CONFIG)["eos_token_id"]
         config["search"] |= _GREEDY
         window, _ = self.longest_sequence(engine, read_json(model / CONFIG))
@@ -145,7 +149,7 @@ class OnnxBackend(Backend[Onnx]):
             context.notices.append(
                 f"ONNX Runtime gets this model's sliding window wrong, so the engine's context ends at {window} tokens."
             )
-        write_json(target / "genai_config.json", config)
+        write_json(target / GENAI_CONFIG, config)
         if not config["model"]["type"].startswith("qwen3_5"):  # a recurrent state cannot be taken back
             write_shortcuts(engine, rows, Defaults(**read_json(inputs["defaults"] / DEFAULTS_FILE)), target)
 
@@ -161,12 +165,12 @@ class OnnxBackend(Backend[Onnx]):
         elif capacity.served_as:
             from tunelathe.backends.onnx.worker import worker_session
 
-            with worker_session(folder, context.log, capacity.at_once) as session:
+            with worker_session(folder, _slots_for(capacity), context.log) as session:
                 yield session
         else:
             from tunelathe.backends.onnx.session import OnnxSession
 
-            yield OnnxSession(folder)
+            yield OnnxSession(folder, _slots_for(capacity))
 
     def capabilities(self, tools: Tools) -> list[Capability]:
         what = "int8, w8a8, int4, none"

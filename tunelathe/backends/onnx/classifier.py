@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from tunelathe.backends.onnx.graph import GRAPH, WEIGHTS
 from tunelathe.backends.onnx.integers import quantize_graph
 from tunelathe.backends.onnx.label_session import load_graph
+from tunelathe.backends.onnx.names import GRAPH, WEIGHTS
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.errors import TunelatheError
 from tunelathe.models.classifier import Encoder, load_encoder

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+from tunelathe.backends.onnx.label_guess import LabelGuess, next_token
 from tunelathe.backends.onnx.shareable import SHAREABLE, Shareable, answers_in
 from tunelathe.data import tokens
 from tunelathe.files import read_json, write_json
@@ -34,6 +35,7 @@ class Drafts:
         """By the answer's last few tokens."""
         self.copying = [0.0] * _MATCH
         """The chance that a reply goes on as earlier text did, by how many of its last tokens that text matches."""
+        self.labels: LabelGuess | None = None
         self.stop_ids = tokenizer.stop_ids
         self._tokenizer = tokenizer
 
@@ -44,6 +46,8 @@ class Drafts:
         drafts = cls(tokenizer, least_chance)
         answers = list(answers_in(rows))
         shareable = Shareable(answers, tokenizer, prefix_length)
+        if shareable.labels:
+            drafts.labels = LabelGuess.learn(answers, shareable.labels, prefix_length)
         following = defaultdict[tuple[int, ...], Counter[int]](Counter)
         sharing_rows = defaultdict[tuple[tuple[int, ...], int], set[int]](set)
         tries = [0] * _MATCH
@@ -75,12 +79,15 @@ class Drafts:
         drafts = cls(tokenizer, stored["least_chance"])
         drafts.table = {tuple(context): (token, chance) for context, token, chance in stored["table"]}
         drafts.copying = stored["copying"]
+        if stored.get("labels"):
+            drafts.labels = LabelGuess.from_json(stored["labels"])
         return drafts
 
     def save(self, folder: Path) -> None:
         table = [[context, *guess] for context, guess in self.table.items()]
         stored = {"least_chance": self.least_chance, "copying": self.copying, "table": table}
-        write_json(folder / DRAFTS_FILE, stored | {SHAREABLE: True})
+        labels = self.labels and self.labels.to_json()
+        write_json(folder / DRAFTS_FILE, stored | {"labels": labels, SHAREABLE: True})
 
     def word(self, token: int) -> str:
         """A token without the mark of a space before it, which a copied value loses after an opening quote."""
@@ -100,6 +107,9 @@ class _Text:
     def add(self, token: int) -> None:
         self._answer.append(token)
         self._index(token)
+
+    def written(self, draft: list[int]) -> tuple[int, ...]:
+        return (*self._answer[1:], *draft)
 
     def contexts(self, draft: list[int]) -> list[tuple[int, ...]]:
         """The reply's last tokens, from the most to the fewest."""
@@ -123,6 +133,7 @@ class Drafter:
 
     def __init__(self, drafts: Drafts, prompt: Sequence[int]) -> None:
         self._drafts, self._text = drafts, _Text(drafts, prompt)
+        self._labels = drafts.labels.chances(prompt) if drafts.labels else {}
         self._kept = self._expected = float(_TRUST)
 
     def add(self, token: int) -> None:
@@ -140,6 +151,8 @@ class Drafter:
         return draft
 
     def _guess(self, draft: list[int]) -> Guess | None:
+        if self._labels and (guess := next_token(self._labels, self._text.written(draft))):
+            return guess
         table = self._drafts.table
         guesses = [table[context] for context in self._text.contexts(draft) if context in table][:1]
         if copied := self._text.copied(draft):

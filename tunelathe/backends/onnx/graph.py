@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-GRAPH, WEIGHTS = "model.onnx", "model.onnx.data"
-
 
 class Nodes:
     """Adds nodes before a given one. Inputs that are no values of the graph become initializers."""

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from tunelathe.backends.onnx.graph import GRAPH
+from tunelathe.backends.onnx.names import GRAPH
+from tunelathe.backends.onnx.options import PROVIDERS, session_options
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.hardware import compute_threads
 from tunelathe.inference.label_session import LabelSession
@@ -17,15 +18,10 @@ from tunelathe.inference.label_session import LabelSession
 _TOKENS_AT_ONCE = 1024
 _FEWEST_SHARED_TOKENS = 32
 """A shorter row takes less time than handing its parts to other cores."""
-_ONLY_ERRORS = 3
 
 
 def load_graph(path: Path, threads: int = 1) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # the cores are needed between calls
-    options.log_severity_level = _ONLY_ERRORS
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, session_options(threads), PROVIDERS)
 
 
 class OnnxLabelSession(LabelSession):

@@ -1,5 +1,6 @@
 """Rewrites the builder's graph: the embedding in 8 bits, and for `w8a8` every matrix product in integers."""
 
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime_genai as genai
 
-from tunelathe.backends.onnx.graph import GRAPH, WEIGHTS, Nodes
+from tunelathe.backends.onnx.graph import Nodes
 from tunelathe.backends.onnx.integers import Array, quantize_graph, weight_products, weights_of
-from tunelathe.backends.onnx.session import load_runtime
+from tunelathe.backends.onnx.names import GRAPH, WEIGHTS
+from tunelathe.hardware import compute_threads
 
 _PROBED = "probed.onnx"
 
@@ -36,7 +38,11 @@ def _input_ranges(built: Path, rows: Sequence[list[int]]) -> dict[str, Array]:
         model.graph.outputs.append(found)
         names[str(value.name)] = found.name
     ir.save(model, built / _PROBED)
-    runtime, ranges = load_runtime(built, filename=_PROBED), dict[str, Array]()
+    config = genai.Config(str(built))
+    decoder = {"filename": _PROBED, "session_options": {"intra_op_num_threads": compute_threads()}}
+    config.overlay(json.dumps({"model": {"decoder": decoder}}))
+    runtime = genai.Model(config)
+    ranges: dict[str, Array] = {}
     for row in rows:
         parameters = genai.GeneratorParams(runtime)
         parameters.set_search_options(max_length=len(row))

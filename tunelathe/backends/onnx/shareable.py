@@ -50,11 +50,11 @@ class Shareable:
         self._tokenizer = tokenizer
         self._pieces = {token: self._piece(token) for token in {token for each in answers for token in each.tokens}}
         self._keys = self._usual_keys(answers)
-        self._labels = self._labels_in(answers, prefix_length)
+        self.labels = self._labels_in(answers, prefix_length)
 
     def flags(self, answer: Answer) -> list[bool]:
         """Whether each of an answer's tokens may be shared."""
-        if tuple(answer.tokens) in self._labels:
+        if tuple(answer.tokens) in self.labels:
             return [True] * len(answer.tokens)
         text = self._text(answer)
         is_open = [False] * len(text)
