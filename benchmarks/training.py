@@ -3,10 +3,12 @@
     python -m benchmarks.training [snips] [gsm8k] [prose] [pandalm] [--tuned-only]
 
 Each contestant runs in a process of its own, whose peak resident memory is reported. Run nothing else meanwhile.
-TRL is first tried in each setting. Its fastest and tunelathe then take turns, five times each.
+TRL is first tried in each setting, with bfloat16 too where the processor has it.
+Its fastest and tunelathe then take turns, five times each.
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import random
@@ -23,8 +25,8 @@ from tunelathe.environment import configure_libraries
 BATCH = 8
 # The file, the objective, how many rows, and how many times as fast as tuned TRL we mean to be.
 CASES = {
-    "snips": ("snips/train_long_prompt.jsonl", "sft", 48, 6.0),
-    "gsm8k": ("gsm8k/train_first_half.jsonl", "sft", 24, 1.9),
+    "snips": ("snips/train_long_prompt.jsonl", "sft", 48, 7.0),
+    "gsm8k": ("gsm8k/train_first_half.jsonl", "sft", 24, 2.5),
     "prose": (None, "sft", 24, 1.9),
     "pandalm": ("pandalm/pairs.jsonl", "dpo", 16, 2.0),
 }
@@ -34,6 +36,21 @@ PEERS = {
     "TRL, micro-batch 8": LEAN | {"per_device_train_batch_size": BATCH},
     "TRL, micro-batch 1": LEAN | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
 }
+IN_BFLOAT16 = {
+    "autocast": {"bf16": True},
+    "bfloat16": {"weights": "bfloat16"},
+    "both": {"bf16": True, "weights": "bfloat16"},
+}
+"""TRL's ways to use a processor that has it."""
+
+
+def peers_here(*, tuned_only: bool) -> dict:
+    from tunelathe.train.precision import cpu_has_bfloat16
+
+    lean = {name: options for name, options in PEERS.items() if "defaults" not in name}
+    ways = IN_BFLOAT16 if cpu_has_bfloat16() else {}
+    halved = {f"{name}, {way}": options | more for name, options in lean.items() for way, more in ways.items()}
+    return (lean if tuned_only else PEERS) | halved
 
 
 def download_model() -> Path:
@@ -98,10 +115,12 @@ def peer(inputs: dict[str, Path], objective: str, options: dict) -> dict:
             self.seconds = time.perf_counter() - self.start
 
     examples, watch = TokenizedExamples(inputs["train"]), Stopwatch()
-    fixed = {"use_cpu": True, "bf16": False, "num_train_epochs": 1, "learning_rate": 2e-4, "max_length": None}
+    options = {"bf16": False} | options
+    weights = getattr(torch, options.pop("weights", "float32"))
+    fixed = {"use_cpu": True, "num_train_epochs": 1, "learning_rate": 2e-4, "max_length": None}
     silent = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
     trainer = Trainer(
-        model=AutoModelForCausalLM.from_pretrained(inputs["weights"], dtype=torch.float32),
+        model=AutoModelForCausalLM.from_pretrained(inputs["weights"], dtype=weights),
         args=getattr(trl, f"{objective.upper()}Config")(inputs["train"].parent / "trl", **fixed, **silent, **options),
         train_dataset=datasets.Dataset.from_list(trl_rows(objective, [examples[n] for n in range(len(examples))])),
         processing_class=AutoTokenizer.from_pretrained(inputs["weights"]),
@@ -156,7 +175,7 @@ def compare(name: str, data: Path, model: Path, rate: float, scratch: Path, peer
         result = apart(peer, inputs, objective, peers[contestant]) if is_peer else apart(ours, inputs, objective)
         share = (result.get("computed", tokens) * per_token + head) / result["seconds"] / rate
         print(
-            f"  {contestant:<19}{result['seconds']:7.1f} s {tokens / result['seconds']:6.0f} tokens/s "
+            f"  {contestant:<30}{result['seconds']:7.1f} s {tokens / result['seconds']:6.0f} tokens/s "
             f"{result['megabytes']:6.0f} MB {share:5.0%} of the matmul rate",
             flush=True,
         )
@@ -177,8 +196,8 @@ def main() -> bool:
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--tuned-only", action="store_true", help="leave out TRL at its defaults, the slowest")
     arguments = parser.parse_args()
-    peers = {name: options for name, options in PEERS.items() if not (arguments.tuned_only and "defaults" in name)}
     configure_libraries()
+    peers = apart(functools.partial(peers_here, tuned_only=arguments.tuned_only))
     model, rate = download_model(), apart(matmul_rate)
     print(f"This machine multiplies fp32 matrices at {rate / 1e9:.0f} GFLOP/s.")
     with tempfile.TemporaryDirectory() as scratch:

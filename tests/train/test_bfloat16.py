@@ -1,4 +1,4 @@
-"""The loop in the type that a GPU trains in, on a CPU."""
+"""The loop in bfloat16, and when a CPU chooses it."""
 
 import pytest
 import torch
@@ -13,13 +13,12 @@ from tunelathe.train.scorer import Scorer
 @pytest.mark.parametrize(
     ("objective", "method"), [("sft", "lora"), ("sft", "full"), ("dpo", "lora"), ("kto", "lora"), ("rm", "lora")]
 )
-def test_each_objective_follows_its_float32_losses(objective, method, tmp_path, monkeypatch):
+def test_each_objective_follows_its_float32_losses(objective, method, tmp_path):
     inputs = inputs_for(tmp_path, save_tiny_model(tmp_path / "model"), examples_for(objective))
     settings = {"objective": objective, "method": method, "epochs": 8, "learning_rate": 1e-3}
     exact = train(inputs, **settings)[0]["losses"]
-    monkeypatch.setattr("tunelathe.train.model.best_dtype", lambda device: torch.bfloat16)
 
-    metrics, _ = train(inputs, **settings)
+    metrics, _ = train(inputs, dtype="bfloat16", **settings)
 
     assert metrics["notices"] == []
     assert metrics["losses"] != exact

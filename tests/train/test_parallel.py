@@ -125,8 +125,7 @@ def test_a_checkpoint_in_shards_resumes_on_other_numbers_of_processes(tmp_path, 
 
 
 MIXED_PRECISION = """
-import torch, tunelathe.train.model
-tunelathe.train.model.best_dtype = lambda device: torch.bfloat16
+import torch
 
 def check(module, inputs):
     assert not isinstance(module, torch.nn.Linear) or module.weight.dtype == torch.bfloat16
@@ -140,7 +139,7 @@ def test_shards_are_kept_in_float32_and_gathered_in_bfloat16(tiny_model, tmp_pat
     inputs = inputs_for(tmp_path, tiny_model, examples_for("sft"))
     settings = EIGHT_STEPS | {"method": "full", "sharding": "fsdp", "learning_rate": 1e-3}
 
-    metrics, folder = train(inputs, processes=2, **settings)
+    metrics, folder = train(inputs, processes=2, dtype="bfloat16", **settings)
 
     assert metrics["notices"] == []
     assert {tensor.dtype for tensor in tensors_in(folder).values()} == {torch.float32}

@@ -10,10 +10,13 @@ from tests.support.cluster import eventually
 from tests.support.projects import steps
 from tests.support.training import examples_for, flat_weights, inputs_for, train
 from tunelathe.errors import TransientError
+from tunelathe.files import read_json
+from tunelathe.models.folder import FACTS
 from tunelathe.pipeline.execute import Request, execute
 from tunelathe.recipe.train import Train
 from tunelathe.store.checkpoints import StoredCheckpoints
 from tunelathe.store.store import open_store
+from tunelathe.train import precision
 from tunelathe.work.kinds import Finetune
 
 EIGHT_STEPS = {"epochs": 3, "batch_size": 3, "max_steps": 8, "learning_rate": 1e-2, "warmup": 2}
@@ -59,6 +62,25 @@ def test_four_steps_and_four_more_give_the_weights_of_eight(objective, method, t
     for name in ("losses", "evaluations", "tokens", "computed_tokens"):
         assert metrics[name] == expected[name]
     assert torch.equal(flat_weights(folder), flat_weights(wanted))
+
+
+@pytest.mark.parametrize("began_with", ["bfloat16", "float32"])
+def test_it_keeps_its_type_on_another_processor(began_with, tiny_model, tmp_path, monkeypatch):
+    inputs = inputs_for(tmp_path, tiny_model, examples_for("sft"))
+    monkeypatch.setattr(precision, "_NARROWEST", 1)
+    monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: began_with == "bfloat16")
+    expected, wanted = train(inputs, dtype=began_with, **EIGHT_STEPS)
+    with pytest.raises(Died):
+        train(inputs, with_checkpoints(at_step=5, then=die), checkpoint_steps=4, **EIGHT_STEPS)
+    monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: began_with != "bfloat16")
+
+    metrics, folder = train(inputs, with_checkpoints(), **EIGHT_STEPS)
+
+    assert (metrics["resumed_from_step"], metrics["cpu_dtype"]) == (4, began_with)
+    assert metrics["losses"] == expected["losses"]
+    assert torch.equal(flat_weights(folder), flat_weights(wanted))
+    assert any("emulate" in notice for notice in metrics["notices"]) == (began_with == "bfloat16")
+    assert read_json(folder / FACTS)["dtype"] == "float32"  # the merged model is not rounded
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tiny_model, tmp_path, store_url):

@@ -110,7 +110,7 @@ FACTS = "training.json"
 
 class TunedFacts(BaseModel):
     dtype: str
-    """The type that training computed in. Rounding merged weights to a narrower one would erase small updates."""
+    """The merged weights' type. A narrower one than training computed in would erase small updates."""
     vocab_size: int
     pad_token_id: int | None = None
     """For a reward model."""

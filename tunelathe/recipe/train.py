@@ -37,6 +37,7 @@ class Lora(Settings):
 
 class Train(Settings):
     placement = frozenset({"labels", "checkpoint_steps", "nodes", "processes", "sharding"})
+    added = {"dtype": "auto"}
 
     objective: Objective = "sft"
     """Pre-training, supervised fine-tuning, a reward model, KTO, DPO or a [classifier](classifiers.md). An encoder's
@@ -74,6 +75,8 @@ class Train(Settings):
     """Stop after this many measurements in a row without a new lowest loss on the validation rows."""
     keep_best: bool = False
     """End with the weights that had the lowest loss on the validation rows, not the last."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The type to compute in. `auto` is bfloat16 [where the hardware has it](training.md#the-type-it-computes-in)."""
     seed: Integer = Field(0, ge=0, lt=2**32)
     checkpoint_steps: Count | None = None
     """The default is a checkpoint every five minutes."""

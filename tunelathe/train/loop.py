@@ -65,7 +65,7 @@ class Training:
                 f"train.warmup outlasts the run, which ends at step {self._round:,}, so the rate never peaks."
             )
         sample = self.splits["train"].examples([0])[0][0]
-        self._model = prepare(job.inputs["weights"], tokenizer, sample, settings, world, self.notices)
+        self._model = prepare(job, tokenizer, sample, world, self.notices)
 
         scorer = self._model.scorer
         too_large = settings.sharding == "auto" and settings.method != "qlora" and not memory.fits_one_device(scorer)
@@ -97,6 +97,8 @@ class Training:
         self._optimizer = torch.optim.AdamW(groups, fused=True)
         if job.resume:
             self.state.load(self._optimizer, job.resume)
+        if world.device.type == "cpu":
+            self.state.history.cpu_dtype = "float32" if scorer.is_exact else "bfloat16"
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
 
     def _plan_rounds(self) -> None:

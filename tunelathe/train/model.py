@@ -21,11 +21,12 @@ from tunelathe.models.portable import text_config
 from tunelathe.models.skeleton.meta import meta_model
 from tunelathe.models.tensor_files import read_slots
 from tunelathe.models.tokenizer import ChatTokenizer
-from tunelathe.recipe.train import Train
 from tunelathe.train.adapter import add_adapter, can_train_tokens, save_adapter
 from tunelathe.train.distributed.loading import Unread, load_unread
 from tunelathe.train.distributed.parallel import World, whole
+from tunelathe.train.job import Job
 from tunelathe.train.objectives import RULES
+from tunelathe.train.precision import dtype_name, training_dtype
 from tunelathe.train.scorer import Scorer
 from tunelathe.train.state import State
 
@@ -86,13 +87,16 @@ def _in_pieces(weights: Weights) -> list[Weights]:
     return pieces
 
 
-def prepare(
-    base: Path, tokenizer: ChatTokenizer, sample: Sequence, settings: Train, world: World, notices: list[str]
-) -> TrainableModel:
+def prepare(job: Job, tokenizer: ChatTokenizer, sample: Sequence, world: World, notices: list[str]) -> TrainableModel:
     """Load a base model for training. One that may have to be sharded stays in its files for now."""
-    full, quantized, device = settings.method == "full", settings.method == "qlora", world.device
+    base = job.inputs["weights"]
+    settings = job.settings
+    device = world.device
+    full = settings.method == "full"
+    quantized = settings.method == "qlora"
+    computed_in = training_dtype(job, device, notices)
     # Updates to a 16-bit weight would be rounded away, so those that are trained stay in fp32.
-    dtype = torch.float32 if full else best_dtype(device)
+    dtype = torch.float32 if full else computed_in
     if world.size > 1 and not quantized:
         model, unread = load_unread(base, dtype)
     else:
@@ -115,9 +119,9 @@ def prepare(
             )
     score = _reward_head(model) if RULES[settings.objective].has_head else None
     scorer = Scorer(model, device, score)
-    scorer.autocast = full and best_dtype(device) == torch.bfloat16
+    scorer.autocast = full and computed_in == torch.bfloat16
     rows = model.config.get_text_config().vocab_size
-    facts = TunedFacts(dtype=str(best_dtype(device)).removeprefix("torch."), vocab_size=rows)
+    facts = TunedFacts(dtype=dtype_name(best_dtype(device)), vocab_size=rows)
     if score is not None:
         facts.pad_token_id = _reward_pad_id(model, tokenizer)
     return TrainableModel(scorer, config, facts, unread)

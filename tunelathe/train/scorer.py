@@ -57,6 +57,11 @@ class Scorer(torch.nn.Module):
             for block in self.blocks:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it computes in float32."""
+        return self.model.dtype == torch.float32 and not self.autocast
+
     @torch.no_grad()
     def choose_layout(self, sample: Sequence, notices: list[str], *, trains: bool = True) -> None:
         """Take the fastest layout that gives the model's own numbers, on rows that branch and rows that do not.
@@ -70,8 +75,7 @@ class Scorer(torch.nn.Module):
         original = self.model.config._attn_implementation or "eager"
         self.model.set_attn_implementation("eager")  # the others pass over soft caps
         expected = self(probe)
-        is_exact = self.model.dtype == torch.float32 and not self.autocast
-        limit = _FLOAT32_LIMIT + (0 if is_exact else _TIMES_THE_NOISE * self._rounding_noise(probe, expected))
+        limit = _FLOAT32_LIMIT + (0 if self.is_exact else _TIMES_THE_NOISE * self._rounding_noise(probe, expected))
         self._tries_backward = trains
         for layout in layouts_for(self.device):
             self.layout = layout

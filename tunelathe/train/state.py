@@ -27,6 +27,8 @@ class History:
     tokens: int = 0
     computed_tokens: int = 0
     train_seconds: float = 0
+    cpu_dtype: str | None = None
+    """What it computes in, if it runs on a CPU."""
 
     @property
     def step(self) -> int:

@@ -18,6 +18,7 @@ from tunelathe.train.classifier.rows import LabelledRows
 from tunelathe.train.distributed.parallel import World
 from tunelathe.train.job import NonFiniteError
 from tunelathe.train.loop import learning_rate
+from tunelathe.train.precision import asked_dtype
 from tunelathe.train.state import State
 
 _HEAD_RATE = 1e-3
@@ -102,7 +103,7 @@ class Tuning:
     def _backward(self, rows: LabelledRows, batch_size: int) -> float:
         """Add the rows' share of the batch's gradient, and return their share of its loss."""
         ids, mask = self._encoder.padded(rows.ids)
-        dtype = best_dtype(self._device)
+        dtype = asked_dtype(self._settings) or best_dtype(self._device)
         with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32):
             embeddings = self._encoder(ids, mask)
         logits = self.head(embeddings.float())
