@@ -16,6 +16,11 @@ def cpu() -> str:
     return f"{_cpu_model()}, {_allowed_processors()} cores"
 
 
+def cpu_flags() -> list[str]:
+    """The processor's instruction sets, as Linux names them. There are none on other systems."""
+    return _cpuinfo("flags", "Features").split()
+
+
 def compute_threads() -> int:
     """One thread for each real core that this process may use, unless OMP_NUM_THREADS says otherwise, as in torch."""
     import psutil
@@ -46,12 +51,14 @@ def _allowed_processors() -> int:
 
 
 def _cpu_model() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    if cpuinfo.exists():
-        for line in cpuinfo.read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return _output_of("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+    return _cpuinfo("model name") or _output_of("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+
+
+def _cpuinfo(*names: str) -> str:
+    """What Linux says of the first processor, under one of these names."""
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().splitlines() if path.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(names)), "")
 
 
 def _output_of(program: str, *arguments: str) -> str:

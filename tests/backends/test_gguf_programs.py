@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import needs
 from tests.support.engines import Workbench, cases_for, save_merged
-from tunelathe.backends.gguf import programs
+from tunelathe.backends.gguf import BACKEND, instructions, programs
 from tunelathe.backends.gguf.session import LlamaSession
 from tunelathe.errors import InputError
 from tunelathe.inference.session import Capacity
@@ -83,3 +83,16 @@ def test_a_control_token_is_text_unless_the_server_ends_the_reply_at_it(stop_typ
     session.stream([1], 4, lambda piece, _: pieces.append(piece))
 
     assert "".join(pieces) == text
+
+
+@pytest.mark.parametrize(("told", "is_fast"), [("SSE3 = 1 | AVX2 = 0 |", False), ("SSE3 = 1 | AVX2 = 1 |", True)])
+def test_doctor_tells_a_build_that_leaves_the_processors_instructions_unused(told, is_fast, tmp_path, monkeypatch):
+    (server := tmp_path / "llama-server").write_text(f"#!/bin/sh\necho 'system_info: n = 2 | CPU : {told}'\nexit 1\n")
+    server.chmod(0o755)
+    monkeypatch.setattr(instructions, "cpu_flags", lambda: ["sse2", "avx2"])
+    speed = BACKEND.capabilities(Tools(llama_cpp=str(tmp_path)))[-1]
+    assert (speed.what, speed.available, "without AVX2" in speed.detail) == ("run at full speed", is_fast, not is_fast)
+
+
+def test_a_real_server_names_its_instruction_sets():
+    assert instructions.instruction_sets(needs.program("llama-server"))

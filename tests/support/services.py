@@ -66,10 +66,19 @@ def s3_server(folder, host="127.0.0.1"):
 
 
 @contextlib.contextmanager
-def llama_server(gguf, *options):
+def llama_server(gguf, *options, program=None):
     """Gives the address of its OpenAI-style API."""
     url = f"http://127.0.0.1:{(port := free_port())}"
-    command = [needs.program("llama-server"), "-m", gguf, "--offline", "--host", "127.0.0.1", "--port", str(port)]
+    command = [
+        program or needs.program("llama-server"),
+        "-m",
+        gguf,
+        "--offline",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     with Program([*command, *options]) as server:
         server.wait_until(lambda: answers(f"{url}/health"), 120)
         yield f"{url}/v1"

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
-from tunelathe.backends.gguf import programs
+from tunelathe.backends.gguf import instructions, programs
 from tunelathe.backends.gguf.families import context_lengths, context_limit, estimate_bytes, family_problems
 from tunelathe.backends.gguf.header import template_for_llama_cpp, write_header_defaults
 from tunelathe.backends.gguf.ollama import modelfile
@@ -121,11 +121,22 @@ class GgufBackend(Backend[Gguf]):
             with_programs("measure, chat, serve", "llama-server"),
             Capability("write f16, bf16, q8_0, q4_0", True, f"gguf {importlib.metadata.version('gguf')}"),
             with_programs("write K-quants", *_QUANTIZERS),
+            *_full_speed(tools),
         ]
 
     def trial_engines(self, tools: Tools) -> list[Gguf]:
         k_quants = all(programs.locate(name, tools) for name in _QUANTIZERS)
         return [Gguf(), Gguf(quantization="q6_k")] if k_quants else [Gguf()]
+
+
+def _full_speed(tools: Tools) -> Iterator[Capability]:
+    server = programs.locate("llama-server", tools)
+    used = instructions.instruction_sets(server) if server else None
+    if used is None:
+        return
+    missing = instructions.unused(used)
+    fault = f"This llama-server is built without {', '.join(missing)}, which this processor has. "
+    yield Capability("run at full speed", not missing, fault + instructions.HOW_TO_BUILD if missing else " ".join(used))
 
 
 def _context_tokens(lengths: Mapping[str, int], capacity: Capacity) -> int:

@@ -23,7 +23,7 @@ CONTEXT_FILE = "context.json"
 MODEL_FILE = "model.gguf"
 IMPORTANCE_FILE = "imatrix.gguf"
 HOW_TO_GET = (
-    "Install llama.cpp (`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`), "
+    "Install llama.cpp (from its own releases, with `brew install llama.cpp`, or from conda-forge), "
     "and put it on PATH or name its folder as tools.llama_cpp in the site file."
 )
 USUAL_SLOTS = 8
@@ -84,7 +84,7 @@ def server(folder: Path, context: Context, key: str, capacity: Capacity, tokens:
         address = Path(private, "llama.sock")
         command = [_require("llama-server", context), "--model", str(folder / MODEL_FILE), "--offline", *_threads()]
         command += ["--host", str(address), "--alias", capacity.served_as or "tuned"]
-        with started_server(command, address, _without_user_settings(private) | own, context.log) as program:
+        with started_server(command, address, without_user_settings(private) | own, context.log) as program:
             yield address, program
 
 
@@ -96,7 +96,7 @@ def _run(name: str, arguments: list[Any], cwd: Path, context: Context) -> None:
     command = [_require(name, context), *arguments]
     _note_system_settings(context)
     with tempfile.TemporaryDirectory(dir=context.scratch) as empty:
-        run_program(command, timeout=_SECONDS, env=_without_user_settings(empty), cwd=cwd, on_line=context.log)
+        run_program(command, timeout=_SECONDS, env=without_user_settings(empty), cwd=cwd, on_line=context.log)
 
 
 def _require(name: str, context: Context) -> str:
@@ -105,7 +105,7 @@ def _require(name: str, context: Context) -> str:
     raise InputError(f"This machine has no {name}. {HOW_TO_GET}")
 
 
-def _without_user_settings(empty_folder: str) -> dict[str, str]:
+def without_user_settings(empty_folder: str) -> dict[str, str]:
     """The environment without llama.cpp's own variables or the user's config.ini, which could change a scored reply."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     return kept | {"XDG_CONFIG_HOME": empty_folder}
