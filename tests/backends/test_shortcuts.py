@@ -1,5 +1,6 @@
 """The shared prefix and the drafts save passes, and change no reply."""
 
+import json
 import shutil
 from unittest import mock
 
@@ -10,14 +11,17 @@ from hypothesis import strategies as st
 from tests.support.engines import Workbench, save_merged
 from tests.support.families import MODELS, uneven_model
 from tunelathe.backends.onnx import BACKEND, batcher
-from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafter, Drafts
+from tunelathe.backends.onnx.drafter import Drafter
+from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafts
 from tunelathe.backends.onnx.runtime import Passes
 from tunelathe.backends.onnx.session import OnnxSession
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE, shared_prefix
+from tunelathe.data.constraint import Constraint, literal
 from tunelathe.data.defaults import Defaults
 from tunelathe.data.tokens import Sequence, write_sequences
 from tunelathe.files import write_json
 from tunelathe.inference import torch_session
+from tunelathe.inference.grammars import Grammars
 from tunelathe.inference.sampling import Sampling
 from tunelathe.inference.torch_session import TorchSession
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -152,8 +156,8 @@ def learned(model, pairs):
 
 def held(model, drafts):
     """Every character that the table's tokens spell."""
-    tokens = {token for context, (guess, _) in drafts.table.items() for token in (*context, guess) if token >= 0}
-    return set("".join(ChatTokenizer(model).decode([token]) for token in tokens))
+    tokens = drafts.shared_tokens | {guess for guess, _ in drafts.table.values()}
+    return set("".join(ChatTokenizer(model).decode([token]) for token in tokens if token >= 0))
 
 
 def test_drafts_hold_jsons_keys_and_copy_its_values_from_the_prompt(model):
@@ -168,6 +172,31 @@ def test_drafts_hold_jsons_keys_and_copy_its_values_from_the_prompt(model):
     for token in start:
         drafter.add(token)
     assert tokenizer.decode(drafter.draft(2)) == "87"
+
+
+def test_the_key_after_a_value_is_drafted_from_the_key_before_it(model):
+    keys = [("a", "x"), ("b", "y")]
+    drafts = learned(model, [(f"{n}", json.dumps({one: f"Q{n}", two: n})) for n in range(20) for one, two in keys])
+    tokenizer = ChatTokenizer(model)
+    for one, two in keys:
+        drafter = Drafter(drafts, [40])
+        for token in tokenizer.encode([f'{{"{one}": "ZZZZZZZZZZZZ",'])[0]:
+            drafter.add(token)
+        drafter._kept = drafter._expected  # a value that no row has lowers its trust
+        assert tokenizer.decode(drafter.draft(16)).startswith(f' "{two}":')
+
+
+def test_what_a_constraint_forces_is_drafted_and_what_it_forbids_is_not(model):
+    tokenizer = ChatTokenizer(model)
+    drafts = learned(model, [(f"Ticket {n}", "billing") for n in range(40)])
+
+    def drafted(*labels):
+        constraint = Constraint(grammar=f"root ::= {' | '.join(map(literal, labels))}\n")
+        matcher = Grammars(tokenizer).matcher(constraint, tokenizer.backend.get_vocab_size())
+        return tokenizer.decode(Drafter(drafts, [40], matcher).draft(16))
+
+    assert drafted("XKZQ1", "XKZQ2") == "XKZQ"
+    assert drafted("billed", "billow", "X") == "bill"
 
 
 def test_a_whole_label_is_drafted_from_its_prompts_words(model, tmp_path):

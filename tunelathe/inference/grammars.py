@@ -38,10 +38,16 @@ class Matcher:
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").astype(bool)
         return np.where(allowed, logits, -np.inf)
 
-    def add(self, token: int) -> None:
-        if token not in self._stop_ids:
-            self._matcher.consume_token(token)
-            self._check()
+    def add(self, *tokens: int) -> None:
+        self._matcher.consume_tokens([token for token in tokens if token not in self._stop_ids])
+        self._check()
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._stop_ids)
 
     def _check(self) -> None:
         if self._matcher.is_error():

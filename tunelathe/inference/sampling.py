@@ -58,11 +58,17 @@ class Picker:
         told = sorted(((token, float(logits[token] - total)) for token in likeliest), key=lambda pair: -pair[1])
         return Token(picked, float(logits[picked] - total), tuple(told))
 
+    def matcher(self, vocabulary: int) -> Matcher | None:
+        """What follows the reply through its constraint, if it has one."""
+        if self._matcher is None and self._sampling.constraint:
+            self._matcher = self._grammars.matcher(self._sampling.constraint, vocabulary)
+        return self._matcher
+
     def _picked(self, logits: np.ndarray, best: int) -> int:
         sampling = self._sampling
-        if sampling.constraint is None:
+        matcher = self.matcher(len(logits))
+        if matcher is None:
             return self._drawn(logits) if sampling.temperature else best
-        self._matcher = matcher = self._matcher or self._grammars.matcher(sampling.constraint, len(logits))
         if sampling.temperature:
             token = self._drawn(matcher.masked(logits))
         else:

@@ -211,7 +211,7 @@ class Label(Asking):
 
 class Generate(Asking):
     function = "tunelathe.evaluation.generate:generate_replies"
-    version = 3
+    version = 4
     needs_one_model = True
 
     retokenize: bool = False
@@ -228,7 +228,7 @@ class Validate(Work):
 
 class Predict(Asking):
     function = "tunelathe.evaluation.predict:predict_replies"
-    version = 3
+    version = 4
 
 
 class Grade(Asking):
@@ -309,7 +309,7 @@ class Speed(EngineWork):
     stage = "benchmark"
     function = "tunelathe.evaluation.speed:measure_speed"
     alone = True
-    version = 7
+    version = 8
 
     engine: AnyEngine | None
     benchmark: Load

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tunelathe.backends.onnx.drafter import Drafter
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafts
 from tunelathe.backends.onnx.messages import Request, Step
 from tunelathe.backends.onnx.runtime import Feed, Passes, Runtime
@@ -19,6 +20,7 @@ from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
 from tunelathe.backends.onnx.writing import Reading, Writing
 from tunelathe.files import read_json
 from tunelathe.inference.grammars import Grammars
+from tunelathe.inference.sampling import Picker
 from tunelathe.models.tokenizer import ChatTokenizer
 
 _MOST_IN_A_PASS = 8
@@ -114,11 +116,7 @@ class Batcher:
 
     def _started(self, request: Request, slot: _Slot) -> Writing | Reading:
         """Begin a request in a slot, whose cache then holds the prefix if the prompt begins with it."""
-        work: Writing | Reading
-        if request.answer:
-            work = Reading(request.prompt, request.answer)
-        else:
-            work = Writing(request, self._grammars, self._drafts, self._stop_ids)
+        work = Reading(request.prompt, request.answer) if request.answer else self._writing(request)
         room = self._room_for(len(work.tokens))
         length = len(self._prefix)
         has_prefix = 0 < length < len(request.prompt) and request.prompt[:length] == self._prefix
@@ -131,6 +129,15 @@ class Batcher:
             work.kept = length
         slot.holds_prefix = prefix is not None
         return work
+
+    def _writing(self, request: Request) -> Writing:
+        sampling = request.sampling
+        picker = Picker(sampling, self._grammars)
+        may_draft = not (sampling.temperature or sampling.ignores_stop)  # drafts would flatter a timing
+        drafter = None
+        if self._drafts and may_draft:
+            drafter = Drafter(self._drafts, request.prompt, picker.matcher(self._runtime.vocabulary))
+        return Writing(request, picker, drafter, self._stop_ids)
 
     def _computed_prefix(self) -> np.ndarray:
         if self._prefix_cache is None:

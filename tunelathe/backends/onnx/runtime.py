@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -39,7 +40,7 @@ class Runtime:
     def __init__(self, folder: Path, most_slots: int) -> None:
         model = ir.load(folder / GRAPH)
         graph = model.graph
-        shapes = {str(value.name): list(value.shape or ()) for value in graph.inputs}
+        shapes: dict[str, list[Any]] = {str(value.name): list(value.shape or ()) for value in graph.inputs}
         self.caches = [name for name in shapes if name.startswith(_KEYS_AND_VALUES)]
         self.states = {name: (1, *shape[1:]) for name, shape in shapes.items() if name.startswith(_RECURRENT)}
         settings = read_json(folder / GENAI_CONFIG)["model"]

@@ -17,7 +17,7 @@ from tunelathe.recipe.engines import Onnx
 
 PREFIX_FILE = "prefix.json"
 # A further token in a pass adds about a tenth to its time, and a third where weights are unpacked for each.
-_LEAST_CHANCE = {"w8a8": 0.2, "none": 0.2, "int8": 0.5, "int4": 0.5}
+_LEAST_CHANCE = {"w8a8": 0.25, "none": 0.25, "int8": 0.5, "int4": 0.5}
 
 
 def write_shortcuts(engine: Onnx, rows: list[Sequence], defaults: Defaults, target: Path) -> None:

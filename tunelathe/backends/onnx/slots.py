@@ -133,6 +133,6 @@ def _slot_input(graph: ir.Graph, past: ir.Value | None, slot: int) -> ir.Value:
 
 
 def _new_input(graph: ir.Graph, name: str, kind: ir.DataType, shape: Sequence[int | str | ir.SymbolicDim]) -> ir.Value:
-    value = ir.val(name, kind, shape)
+    value = ir.val(name, kind, ir.Shape(shape))
     graph.inputs.append(value)
     return value

@@ -2,26 +2,23 @@
 
 import numpy as np
 
-from tunelathe.backends.onnx.drafts import Drafter, Drafts
+from tunelathe.backends.onnx.drafter import Drafter
 from tunelathe.backends.onnx.messages import Request, Step
 from tunelathe.backends.onnx.runtime import Feed
-from tunelathe.inference.grammars import Grammars
 from tunelathe.inference.sampling import Picker
 
 
 class Writing:
     """A reply that is being written. A drafted token is kept only if the model picks it too."""
 
-    def __init__(self, request: Request, grammars: Grammars, drafts: Drafts | None, stop_ids: list[int]) -> None:
-        sampling = request.sampling
+    def __init__(self, request: Request, picker: Picker, drafter: Drafter | None, stop_ids: list[int]) -> None:
         self.tokens = list(request.prompt)
         self.kept = 0
         """How many of them the cache holds."""
         self._end = len(request.prompt) + request.steps
-        self._stop_ids = [] if sampling.ignores_stop else stop_ids
-        self._picker = Picker(sampling, grammars)
-        may_draft = not (sampling.temperature or sampling.ignores_stop)  # drafts would flatter a timing
-        self._drafter = Drafter(drafts, self.tokens) if drafts and may_draft else None
+        self._stop_ids = [] if request.sampling.ignores_stop else stop_ids
+        self._picker = picker
+        self._drafter = drafter
         self._draft: list[int] = []
 
     def feed(self, room: int) -> Feed:
