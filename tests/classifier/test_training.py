@@ -20,7 +20,8 @@ def test_the_encoder_stays_frozen_where_tuning_ruins_it(project):
 
 
 @pytest.mark.parametrize("fails_at", [8, 68], ids=["in the trial", "in the second training"])
-def test_a_training_that_is_killed_ends_with_the_same_weights(project, tmp_path, fails_at):
+def test_a_training_that_is_killed_ends_with_the_same_weights(project, tmp_path, monkeypatch, fails_at):
+    monkeypatch.setattr(tuning, "_FEWEST_NOISY_STEPS", 1)
     settings = {"train.epochs": 20, "train.checkpoint_steps": 3}
     whole = steps(project.run(settings, store=tmp_path / "whole", until="finetune"))["adapter"]
     step, calls = tuning.Tuning._step, iter(range(1, 200))
@@ -36,6 +37,22 @@ def test_a_training_that_is_killed_ends_with_the_same_weights(project, tmp_path,
     assert resumed["metrics"]["resumed_from_step"] == fails_at - 2
     assert resumed["outputs"] == whole["outputs"]
     assert resumed["metrics"]["losses"] == whole["metrics"]["losses"]
+
+
+def test_only_a_long_training_gets_noise(project, monkeypatch):
+    monkeypatch.setattr(tuning, "_FEWEST_NOISY_STEPS", 6)
+    for most_steps, is_noisy in [(5, False), (6, True)]:
+        with mock.patch.object(tuning, "_with_noise", wraps=tuning._with_noise) as noise:
+            project.run({"train.max_steps": most_steps, "train.method": "full"}, until="finetune")
+        assert noise.call_count == most_steps * is_noisy
+
+
+def test_noise_leaves_out_a_tenth_of_the_tokens_but_never_the_marks():
+    torch.manual_seed(0)
+    rows = [tuning._with_gaps(list(range(102))) for _ in range(100)]
+    assert {(row[0], row[-1]) for row in rows} == {(0, 101)}
+    assert sum(map(len, rows)) / 100 == pytest.approx(92, abs=1)
+    assert all(tuning._with_gaps([1, 2, 3, 4, 5]) == [1, 2, 3, 4, 5] for _ in range(100))
 
 
 def test_a_tag_with_enough_rows_gets_its_own_threshold_and_a_rare_one_the_shared():

@@ -117,6 +117,10 @@ class Finetune(Work):
     refits: bool = False
     """Whether the validation rows may be trained on, once they have made their choices."""
 
+    def identity(self) -> dict[str, Any]:
+        """A classifier's training has a version of its own, so that changing it trains no generator again."""
+        return super().identity() | ({"classifier": 3} if self.train.objective == "classify" else {})
+
     @property
     def nodes(self) -> int:
         return self.train.nodes

@@ -23,6 +23,13 @@ from tunelathe.train.state import State
 
 _HEAD_RATE = 1e-3
 _BATCHES_SORTED_TOGETHER = 8
+_NOISE = 0.4
+"""Of each token's embedding, as a share of its spread. It keeps a long training from becoming sure of odd rows."""
+_LEFT_OUT = 0.1
+"""The share of a row's tokens that a noisy step leaves out, so that no label hangs on one word."""
+_FEWEST_TOKENS_FOR_GAPS = 6
+_FEWEST_NOISY_STEPS = 500
+"""A shorter training has no time to overfit, and noise only slows it."""
 
 
 class Tuning:
@@ -39,6 +46,7 @@ class Tuning:
         self._are_tags = are_tags
         epochs = settings.epochs_for(len(rows), are_tags=are_tags)
         self.steps = settings.model_copy(update={"epochs": epochs}).total_steps(len(rows))
+        self._is_noisy = self.steps >= _FEWEST_NOISY_STEPS
         # The table of words is most of a small encoder. Left as it is, words that no row has keep their meaning.
         encoder.transformer.get_input_embeddings().requires_grad_(False)
         self.state = State(torch.nn.ModuleList([encoder, head]), {}, World(self._device), scratch)
@@ -59,8 +67,8 @@ class Tuning:
 
     @contextlib.contextmanager
     def _dropout(self) -> Iterator[None]:
-        """Switch it on for one step. It follows from the seed and the step alone, so a resumed run repeats it."""
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+        """Switch it and any noise on for one step. They follow from the seed and the step, so a resumed run repeats."""
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), self._noise():
             seeds = np.random.SeedSequence([self._settings.seed, self.state.history.step])
             torch.manual_seed(int(seeds.generate_state(1)[0]))
             self._encoder.train()
@@ -68,6 +76,13 @@ class Tuning:
                 yield
             finally:
                 self._encoder.eval()
+
+    def _noise(self) -> contextlib.AbstractContextManager[object]:
+        embeddings = getattr(self._encoder.transformer, "embeddings", None)
+        if embeddings is None or not self._is_noisy:
+            return contextlib.nullcontext()
+        hook: contextlib.AbstractContextManager[object] = embeddings.register_forward_hook(_with_noise)
+        return hook
 
     def _batches(self) -> Iterator[list[int]]:
         """Rows of like length share a step, which spares padding. The order follows from the seed alone."""
@@ -102,7 +117,7 @@ class Tuning:
 
     def _backward(self, rows: LabelledRows, batch_size: int) -> float:
         """Add the rows' share of the batch's gradient, and return their share of its loss."""
-        ids, mask = self._encoder.padded(rows.ids)
+        ids, mask = self._encoder.padded(list(map(_with_gaps, rows.ids)) if self._is_noisy else rows.ids)
         dtype = asked_dtype(self._settings) or best_dtype(self._device)
         with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32):
             embeddings = self._encoder(ids, mask)
@@ -111,3 +126,15 @@ class Tuning:
         loss.backward()
         self.state.history.computed_tokens += ids.numel()
         return loss.item()
+
+
+def _with_noise(module: torch.nn.Module, inputs: object, states: torch.Tensor) -> torch.Tensor:
+    return states + _NOISE * states.detach().std(-1, keepdim=True) * torch.randn_like(states)
+
+
+def _with_gaps(ids: list[int]) -> list[int]:
+    """The first and the last token are the tokenizer's marks, and stay."""
+    if len(ids) < _FEWEST_TOKENS_FOR_GAPS:
+        return ids
+    is_kept = (torch.rand(len(ids) - 2) >= _LEFT_OUT).tolist()
+    return [ids[0], *itertools.compress(ids[1:-1], is_kept), ids[-1]]
