@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -117,6 +118,16 @@ def test_the_extraction_example(examples, tiny_model, local_runner):
     result = document("run", examples / "extraction", "--set", f"model={tiny_model}", "--set", "train.epochs=1")
     assert result["defaults"]["system"] == "Write the order as JSON."
     assert list(result["tuned"]["fields"]) == ["drink", "order.count", "order.size", "order.to_go"]
+
+
+def test_the_rewards_example(examples, tiny_model, local_runner):
+    """A random model never ends a sentence, so the run stops and says why."""
+    small = f"--set=model={tiny_model}", "--set=train.max_new_tokens=2"
+    done = command("run", examples / "rewards", "--site", examples / "rewards" / "site.yaml", *small)
+    assert done.returncode == 2
+    assert "no prompt's replies differed in reward" in " ".join(done.stderr.split())
+    is_brief = runpy.run_path(str(examples / "rewards" / "checks.py"))["is_brief"]
+    assert [is_brief(reply, "", {}) for reply in ("It is ice.", "It is", "very " * 23 + "cold.")] == [1, 0, 0.5]
 
 
 def test_the_distillation_example(examples, tiny_model, local_runner):

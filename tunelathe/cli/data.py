@@ -28,7 +28,7 @@ _SHOWN_CHARACTERS = 1500
 def data(
     target: Annotated[str, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe, or any source.")] = "recipe.yaml",
     tokens: Annotated[bool, typer.Option("--tokens", help="Tokenize too, with the model's own template.")] = False,
-    objective: Annotated[str | None, typer.Option(metavar="O", help="pt, sft, rm, kto, dpo or classify.")] = None,
+    objective: Annotated[str | None, typer.Option(metavar="O", help="pt, sft, rm, kto, dpo, grpo or classify.")] = None,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="Tokenize for this model.")] = None,
     assignments: options.Set = None,
     site: options.Site = None,

@@ -9,6 +9,7 @@ COLUMNS = "columns.jsonl"
 """Each row as its file has it. It is apart from the cases, so that a change to an unused column generates nothing."""
 REPLIES = "replies.jsonl"
 GRADES = "grades.jsonl"
+SAMPLES = "samples.jsonl"
 PREDICTIONS = "predictions.jsonl"
 """Each of its rows has `scores`, by metric."""
 

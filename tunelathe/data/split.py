@@ -18,6 +18,7 @@ from tunelathe.data.seen import PromptKey, SeenPrompts, example_key
 from tunelathe.data.shapes import Shaper
 from tunelathe.data.stored_rows import SOURCES, StoredSource, stored_json
 from tunelathe.data.taught import TaughtAnswers, TaughtShaper, read_answers
+from tunelathe.data.unanswered import PromptShaper
 from tunelathe.data.values import shown_json
 from tunelathe.data.widening import EARLIER_WIDENING, WIDENING, Widening
 from tunelathe.files import files_under
@@ -98,8 +99,14 @@ class _Reading:
         self.has_own_system = getattr(data, split)[number].system is not None
         is_only_use = self.has_own_system or (split == "train" and len(data.train) == 1)
         notices = self.account.notices
+        is_rewarded = objective == "grpo"
         self.source = settle_columns(
-            self.paths, source, objective, notices, with_answers=not source.teacher, is_only_use=is_only_use
+            self.paths,
+            source,
+            "sft" if is_rewarded else objective,
+            notices,
+            with_answers=not (source.teacher or is_rewarded),
+            is_only_use=is_only_use,
         )
         self._own_split = find_own_split(self.paths, self.source)
         self.account.has_own_split = bool(self._own_split and not self._own_split.chosen)
@@ -107,7 +114,7 @@ class _Reading:
     def rows(self, answers: TaughtAnswers | None, log_system: str | None) -> Iterator[Example | Rejection]:
         """`answers` are its teacher's, and `log_system` takes the place of each logged request's system prompt."""
         account = self.account
-        shaper = TaughtShaper(self.source, answers) if account.has_teacher else Shaper(self.source, account.objective)
+        shaper = self._shaper(answers)
         rows = shaped_rows(self.paths, self.source.model_copy(update={"system": log_system}), shaper, account.notices)
         if self._own_split:
             takes_held_out = self._is_eval or not self._data.eval
@@ -116,6 +123,13 @@ class _Reading:
             account.rows += 1
             yield self._with_job(row) if isinstance(row, Example) else row
         self._complete_account(shaper)
+
+    def _shaper(self, answers: TaughtAnswers | None) -> Shaper:
+        if self.account.has_teacher:
+            return TaughtShaper(self.source, answers)
+        if self.account.objective == "grpo":
+            return PromptShaper(self.source)
+        return Shaper(self.source, self.account.objective)
 
     def may_hold_out(self, example: Example) -> bool:
         """Only a random sample of a log judges, unless its feedback is all that there is, or is named in data.eval."""
@@ -142,7 +156,7 @@ class _Reading:
 
     def _complete_account(self, shaper: Shaper) -> None:
         account = self.account
-        account.objective = shaper.objective
+        account.objective = account.objective or shaper.objective
         account.shapes = list(shaper.shapes)
         split_column = self._own_split and self._own_split.column
         account.unused_columns = [name for name in shaper.unused_columns if name != split_column]
@@ -188,7 +202,7 @@ class _Splitter:
         taught = self._inputs.get(source_name(account.split, account.number))
         for row in reading.rows(read_answers(taught) if taught else None, self._log_system(reading)):
             if isinstance(row, Example):
-                is_scored = row.job == "held_out" or self._work.validation
+                is_scored = row.job == "held_out" or self._work.validation or account.objective == "grpo"
                 row.columns = shown_json(row.columns) if is_scored else {}
                 if account.split == "eval" and row.messages and row.system is None:
                     account.system = self._shared_system

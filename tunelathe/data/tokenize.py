@@ -45,6 +45,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     block = work.data.max_length if work.objective == "pt" else None
     held_out = ScoredRows(None if block else tokenizer)
     side_rows = SideRows(work.calibration_rows, report.defaults.traffic)
+    rewarded = ScoredRows(tokenizer)
     usual_prompts = FamiliarityFinder()
     with write_sequences(outputs["train"]) as train, write_sequences(outputs["eval"]) as scored:
         for done, row in enumerate(rows, 1):
@@ -53,6 +54,8 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
                 held_out.add(row)
             elif work.objective == "sft":
                 usual_prompts.add(row.example)
+            elif work.objective == "grpo":
+                _add_rewarded(rewarded, row)
             if work.validation:
                 side_rows.add(row)
             if done % 1000 == 0:
@@ -80,6 +83,10 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     order = report.order
     if order is not None or block:
         train, order = _rewrite(outputs["train"], order, block)
+    if work.objective == "grpo":
+        places = range(len(rewarded.cases)) if order is None else order.tolist()
+        write_cases(outputs["train"], (rewarded.cases[place] for place in places))
+        write_rows(outputs["train"], COLUMNS, (rewarded.columns[place] for place in places))
     report.save_origins(outputs["report"], order)
     write_rows(outputs["origins"], ORIGINS, held_out.origins)
     write_json(outputs["report"] / "report.json", document)
@@ -91,7 +98,7 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
         familiarity.save(outputs["constraint"])
     context.notices += document["notices"]
     metrics = {name: document[name] for name in _FIGURES if name in document}
-    cap = reply_cap(min(report.longest_answer, work.data.max_length))
+    cap = work.reply_limit or reply_cap(min(report.longest_answer, work.data.max_length))
     metrics["defaults"] = document["defaults"] | {"max_new_tokens": cap}
     # Free text can be right in many words, so the probability of one wording would say little.
     if constraint or report.trained_labels or report.answers == "json":
@@ -99,6 +106,14 @@ def tokenize(work: Tokenize, inputs: Inputs, context: Context) -> Result:
     metrics |= {"constraint": constraint.summary} if constraint else {}
     metrics |= {"eval_rows_left_out": report.eval_rows_left_out, "stop_tokens": tokenizer.stops}
     return Result(outputs, metrics | {"tokens": train.tokens, "trained_tokens": train.trained_tokens})
+
+
+def _add_rewarded(rewarded: ScoredRows, row: Prepared) -> None:
+    """Keep a training row as a held-out one is kept, since its replies will be scored."""
+    before = len(rewarded.cases)
+    rewarded.add(row)
+    if len(rewarded.cases) == before:
+        raise InputError(f"{row.example.origin} has no prompt to sample replies to. Remove it.")
 
 
 def _write_side_rows(

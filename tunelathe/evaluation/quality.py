@@ -80,7 +80,7 @@ def _scorers(work: Quality, rows: list[Row], inputs: Inputs, context: Context) -
     def score(name: str, reply: Answer, answer: Answer, at: int) -> float | None:
         if name in own:
             row = {"question": rows[at]["question"]} | columns[at]
-            return own_score(name, own[name], reply.text, answer.text, row, at + 1)
+            return own_score(name, own[name], reply.text, answer.text, row, f"held-out row {at + 1}")
         if name == JUDGE:
             return grades[at]["score"]  # type: ignore[no-any-return]
         # Where no answer calls a tool, any model that cannot call one would be perfect.

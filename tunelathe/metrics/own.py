@@ -45,8 +45,8 @@ def load_own_metrics(work: Quality) -> dict[str, OwnMetric]:
     return loaded
 
 
-def own_score(name: str, metric: OwnMetric, reply: str, answer: str, row: dict[str, Any], number: int) -> float | None:
-    """One row's score. A metric that raises, or leaves 0 to 1, stops the step and shows the row."""
+def own_score(name: str, metric: OwnMetric, reply: str, answer: str, row: dict[str, Any], place: str) -> float | None:
+    """One row's score. A metric that raises, or leaves 0 to 1, stops the step and shows the row and its `place`."""
     try:
         score = metric(reply, answer, copy.deepcopy(row))
         score = score.item() if hasattr(score, "item") else score  # NumPy's and torch's
@@ -57,7 +57,7 @@ def own_score(name: str, metric: OwnMetric, reply: str, answer: str, row: dict[s
         fault = f"raised {describe(error)}"
     facts = {"reply": reply, "answer": answer, "row": row}
     raise InputError(
-        f"On held-out row {number}, the metric {name} {fault}. The replies are stored: repair it, and run again."
+        f"On {place}, the metric {name} {fault}. What is finished is stored: repair it, and run again."
         + "".join(f"\n  {label + ':':<8}{value!r:.300}" for label, value in facts.items())
     )
 

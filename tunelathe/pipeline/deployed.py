@@ -207,6 +207,8 @@ def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
         values["benchmark"]["judge"]["model"] = _uploaded_model(Model(source=judge.model), store)
     if "metrics" in values.get("benchmark", {}):
         values["benchmark"]["metrics"] = [_uploaded_metric(metric, store) for metric in recipe.benchmark.metrics]
+    if "rewards" in values.get("train", {}):
+        values["train"]["rewards"] = [_uploaded_metric(metric, store) for metric in recipe.train.rewards]
     if recipe.gate and recipe.gate.metric:
         values["gate"]["metric"] = _uploaded_metric(recipe.gate.metric, store)
     for split, sources in (("train", recipe.data.train), ("eval", recipe.data.eval)):

@@ -144,7 +144,22 @@ class HeldOutLoss(Figures):
     loss: float
 
 
+class Rewarded(Figures):
+    """What came of one step's sampled replies."""
+
+    reward: float | None
+    length: float
+    """In tokens."""
+    cut_off: float
+    unscored: float
+    """The share of replies to which no metric applied."""
+    groups: int
+    skipped: int
+    """The groups whose rewards were all equal."""
+
+
 class Training(Figures):
+    rewards: list[Rewarded] = []
     losses: list[float] = []
     evaluations: list[HeldOutLoss] = []
     kept_step: int | None = None

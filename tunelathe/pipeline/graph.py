@@ -54,9 +54,9 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chose
     kind = kind_of(recipe.train.objective)
     writes_replies = kind.writes_replies(recipe.train.objective)
     scores_replies = writes_replies and recipe.holds_out and is_reached("benchmark", until)
-    checked = pins.metrics.built_in if scores_replies and kind.has_template else []
+    checked = pins.metrics.built_in if scores_replies and kind.has_template and not recipe.rewards else []
     steps = [Step(FETCH_DATA, pins.data), *labelling_steps(recipe.data, pins.teachers)]
-    steps += pins.metrics.fetching() if scores_replies or (pins.candidates and writes_replies) else ()
+    steps += pins.metrics.fetching() if scores_replies or recipe.rewards or (pins.candidates and writes_replies) else ()
     searching = list(search_steps(recipe, pins, chosen or {}, checked))
     after = frozenset([CHOICE] if searching else [])
     taken = {step.id for step in searching}
@@ -88,7 +88,7 @@ def _held_out_steps(recipe: Recipe, pins: Pins) -> Iterator[Step]:
     if recipe.benchmark.score_base and not recipe.train.added_tokens:  # it cannot read tokens that came after it
         yield from scoring_steps(ModelToScore(BASE, HELD_OUT | {"weights": BASE_WEIGHTS}, pins.scoring), recipe, pins)
     yield from scoring_steps(_tuned(pins), recipe, pins)
-    if kind_of(recipe.train.objective).writes_replies(recipe.train.objective):
+    if kind_of(recipe.train.objective).writes_replies(recipe.train.objective) and not recipe.rewards:
         yield _baseline_step(recipe, pins)
     if replies := teacher_replies(recipe.data, pins.teachers):
         yield from pins.metrics.steps(replace(replies, optional=True), ABOUT_HELD_OUT)

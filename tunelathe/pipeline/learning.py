@@ -7,6 +7,8 @@ from tunelathe.pipeline.figures import Training
 from tunelathe.train.trend import LEAST_STEPS, exceeds, is_falling_fast, thirds
 
 _FEWEST_JUDGED_STEPS = 6
+_COLLAPSE = 0.25
+"""A fall in the mean reward that the choice of prompts hardly explains."""
 
 
 def learning_notices(training: Training, train: dict[str, Any]) -> list[str]:
@@ -15,7 +17,7 @@ def learning_notices(training: Training, train: dict[str, Any]) -> list[str]:
     if diverged := divergence(training, train.get("learning_rate", 0)):
         return [diverged]
     # A classifier learns its rows by heart well after it has stopped getting better.
-    if train.get("objective") != "classify" and is_falling_fast(losses) and not _is_cut_back(training):
+    if train.get("objective") not in ("classify", "grpo") and is_falling_fast(losses) and not _is_cut_back(training):
         _, middle, last = thirds(losses)
         longer = "train.max_steps" if train["max_steps"] else "train.epochs"
         return [
@@ -31,6 +33,8 @@ def divergence(training: Training, learning_rate: float) -> str | None:
     losses = training.losses
     if len(losses) < _FEWEST_JUDGED_STEPS or _is_cut_back(training):
         return None
+    if training.rewards:  # whose loss says nothing of how it goes
+        return _collapse([each.reward or 0 for each in training.rewards], learning_rate)
     first, middle, last = thirds(losses)
     lowest = min(first, middle, last, key=statistics.fmean)
     has_risen = len(losses) >= LEAST_STEPS and exceeds(last, lowest)
@@ -44,6 +48,16 @@ def divergence(training: Training, learning_rate: float) -> str | None:
     return (
         f"Training diverged: its loss rose from {statistics.fmean(start):.2f} to {statistics.fmean(peak):.2f}. "
         f"Lower train.learning_rate from {learning_rate:g}, or set `search: auto`."
+    )
+
+
+def _collapse(rewards: list[float], learning_rate: float) -> str | None:
+    *earlier, last = map(statistics.fmean, thirds(rewards))
+    if max(earlier) - last < _COLLAPSE:
+        return None
+    return (
+        f"Training diverged: its reward fell from {max(earlier):.2f} to {last:.2f}. "
+        f"Lower train.learning_rate from {learning_rate:g}, or set train.beta or `search: auto`."
     )
 
 

@@ -75,11 +75,17 @@ class Scoring(BaseModel):
     def built_in(self) -> list[str]:
         return [name for name in self.quality.metrics if name in METRICS]
 
-    def only(self, metric: str) -> "Scoring":
-        files = {name: file for name, file in self.quality.files.items() if name == metric}
-        plugins = {name: version for name, version in self.quality.plugins.items() if name == metric}
-        quality = Quality(metrics=[metric], files=files, plugins=plugins)
-        return self.model_copy(update={"quality": quality}) if metric == JUDGE else Scoring(quality=quality)
+    def only(self, *metrics: str) -> "Scoring":
+        files = {name: file for name, file in self.quality.files.items() if name in metrics}
+        plugins = {name: version for name, version in self.quality.plugins.items() if name in metrics}
+        quality = Quality(metrics=list(metrics), files=files, plugins=plugins)
+        return self.model_copy(update={"quality": quality}) if JUDGE in metrics else Scoring(quality=quality)
+
+    def grading(self, step: StepId, reads: dict[str, Output]) -> Step | None:
+        """The judge's step, if there is a judge."""
+        if not (self.judge and self.settings):
+            return None
+        return self.judge.asking(step, Grade, reads, **self.settings.model_dump(include={"rubric", "max_new_tokens"}))
 
     def fetching(self) -> list[Step]:
         return self.judge.fetching() if self.judge else []
@@ -93,10 +99,9 @@ class Scoring(BaseModel):
         read = {"replies": Output(replies.id, "replies")}
         model = {name: each for name, each in (replies.reads | replies.given).items() if name in ("weights", "engine")}
         inputs = model | read | self.needed(about_rows)
-        if self.judge and self.settings:
-            asked = self.settings.model_dump(include={"rubric", "max_new_tokens"})
-            steps.append(self.judge.asking(replace(replies.id, role="grades"), Grade, read, **asked))
-            inputs["grades"] = Output(steps[-1].id, "grades")
+        if grading := self.grading(replace(replies.id, role="grades"), read):
+            steps.append(grading)
+            inputs["grades"] = Output(grading.id, "grades")
         reads = {name: each for name, each in inputs.items() if isinstance(each, Output)}
         given = {name: each for name, each in inputs.items() if isinstance(each, str)}
         steps.append(Step(replace(replies.id, role="scores"), self.quality, reads, given=given))

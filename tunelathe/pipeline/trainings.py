@@ -8,9 +8,11 @@ from tunelathe.files import canonical_json, sha256
 from tunelathe.model_kinds import kind_of
 from tunelathe.pipeline.pins import Candidate, Pins
 from tunelathe.pipeline.teachers import taught_rows
+from tunelathe.recipe.benchmark import metric_name
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.search import MODEL, marked, trial_name
-from tunelathe.work.kinds import Finetune, Select, Split, Tokenize, Validate
+from tunelathe.recipe.train import Train
+from tunelathe.work.kinds import JUDGES_INPUT, Finetune, Reinforce, Rewards, Select, Split, Tokenize, Validate
 from tunelathe.work.step import (
     CHOICE,
     DATA_FILES,
@@ -59,6 +61,7 @@ def training_steps(
         metrics=checked,
         limits_label_drop=bool(checked) and recipe.limits_label_drop,
         validation=validates or bool(recipe.defer),
+        reply_limit=train.max_new_tokens if recipe.rewards else None,
         calibration_rows=recipe.defer.rows_to_split_off if recipe.defer else 0,
     )
     rows = {"rows": SPLIT_ROWS, "tokenizer": Output(base, "tokenizer")}
@@ -66,14 +69,32 @@ def training_steps(
     reads |= {"eval": Output(tokens, "validation" if validates else "eval")} if train.evaluates else {}
     reads |= {} if train.epochs else {"labels": Output(tokens, "labels")}
     finetune = Finetune(train=train, refits=kind_of(train.objective).refits and not is_search)
-    report = {"report": Output(tokens, "report")}
+    training = Step(StepId(subject, "adapter"), finetune, reads, pins.finetune, {"report": Output(tokens, "report")})
     widening = {WIDENING: pins.widening} if pins.widening else {}
     return [
         Step(base, pins.model, given={"model": pins.model.stored} if pins.model.stored else {}),
         Step(SPLIT, split, {"files": DATA_FILES} | taught_rows(pins.teachers), given=widening),
         Step(tokens, tokenize, rows),
-        Step(StepId(subject, "adapter"), finetune, reads, pins.finetune, report),
+        _with_rewards(training, train, pins) if recipe.rewards else training,
     ]
+
+
+def _with_rewards(training: Step, train: Train, pins: Pins) -> Step:
+    """The training step, with all that its rewards need."""
+    names = list(map(metric_name, train.rewards))  # a file's folder differs between machines
+    scoring = pins.metrics.only(*names)
+    judging = scoring.grading(training.id, {})
+    rewards = Rewards(quality=scoring.quality, judge=judging and judging.work)
+    work = Reinforce(train=train.model_copy(update={"rewards": names}), rewards=rewards)
+    reads = dict(training.reads)
+    if held_out := reads.get("eval"):
+        name = "validation_columns" if held_out.name == "validation" else "columns"
+        reads["eval_columns"] = Output(held_out.step, name)
+    if judging is None:
+        return replace(training, work=work, reads=reads)
+    reads |= {JUDGES_INPUT + name: output for name, output in judging.reads.items()}
+    given = {JUDGES_INPUT + name: digest for name, digest in judging.given.items()}
+    return replace(training, work=work, reads=reads, given=given)
 
 
 def search_steps(recipe: Recipe, pins: Pins, chosen: Chosen, checked: list[str]) -> Iterator[Step]:
@@ -111,7 +132,7 @@ def _shared_steps(candidate: Candidate, candidates: list[Candidate]) -> tuple[St
 
 def _validation_steps(recipe: Recipe, pins: Pins, training: Step, tokens: StepId) -> list[Step]:
     """Candidates reply freely. Under the constraint, a lucky guess would beat a lower loss in a short probe."""
-    work = Validate(objective=recipe.train.objective, max_new_tokens=recipe.benchmark.max_new_tokens)
+    work = Validate(objective=recipe.train.objective, max_new_tokens=recipe.reply_limit)
     reads = {name: training.reads[name] for name in ("weights", "tokenizer")}
     reads |= {"adapter": Output(training.id, "adapter"), "eval": Output(tokens, "validation")}
     steps = [Step(replace(training.id, role="replies"), work, reads, pins.scoring, optional=True)]

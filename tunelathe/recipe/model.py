@@ -135,9 +135,20 @@ class Recipe(Settings):
 
     @property
     def metrics(self) -> list[str]:
-        """The metrics that replies are scored by: the benchmark's, and the gate's."""
+        """The metrics that replies are scored by: the rewards, the benchmark's, and the gate's."""
         judged = [self.gate.metric] if self.gate and self.gate.metric else []
-        return list(dict.fromkeys([*self.benchmark.metrics, *judged]))
+        is_default = "metrics" not in self.benchmark.model_fields_set
+        measured = [] if self.rewards and is_default else self.benchmark.metrics
+        return list(dict.fromkeys([*self.rewards, *measured, *judged]))
+
+    @property
+    def rewards(self) -> list[str]:
+        return self.train.rewards if self.train.objective == "grpo" else []
+
+    @property
+    def reply_limit(self) -> int | None:
+        """Where a scored reply is cut off, if that does not follow from the held-out answers."""
+        return self.benchmark.max_new_tokens or (self.train.max_new_tokens if self.rewards else None)
 
     @property
     def listed_engines(self) -> list[AnyEngine]:
@@ -153,6 +164,8 @@ class Recipe(Settings):
     def _check_training(self) -> Self:
         if self.train.rows_objective != "sft" and self.data.teachers:
             raise ValueError(f"data: a `teacher` gives answers for sft, and train.objective is {self.train.objective}.")
+        if self.train.objective == "grpo" and not self.rewards:
+            raise ValueError("train: grpo learns from `rewards`. Name a metric there, such as `rewards: [valid_json]`.")
         if self.defer and self.train.rows_objective != "sft":
             raise ValueError(f"defer: it is for sft or classify, and train.objective is {self.train.objective}.")
         if self.watches_held_out and not self.holds_out:

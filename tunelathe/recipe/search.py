@@ -20,6 +20,7 @@ RATE = "train.learning_rate"
 _NOT_SEARCHED = {
     **dict.fromkeys((f"train.{key}" for key in Train.placement), "only says how training runs"),
     "train.objective": "must suit the rows",
+    **dict.fromkeys(("train.rewards", "train.max_new_tokens"), "is what the candidates are judged by"),
 }
 _TRAIN_KEYS = [f"train.{key}" for key in (*Train.model_fields, *(f"lora.{key}" for key in Lora.model_fields))]
 # Three probes of a third each, and the best of their rates three times as long, cost four plain trainings.

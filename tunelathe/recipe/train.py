@@ -3,19 +3,26 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, WrapValidator, model_validator
 
-from tunelathe.recipe.base import Count, Integer, Labels, Number, Settings
+from tunelathe.recipe.base import Count, Integer, Labels, Number, Settings, as_list
+from tunelathe.recipe.benchmark import Metric
 
-Objective = Literal["pt", "sft", "rm", "kto", "dpo", "classify"]
+Objective = Literal["pt", "sft", "rm", "kto", "dpo", "grpo", "classify"]
 
 # With LoRA, and with every weight trained.
 _USUAL_RATES = {"pt": (2e-4, 1e-5), "sft": (2e-4, 1e-5), "rm": (1e-4, 1e-5), "kto": (2e-5, 1e-6), "dpo": (2e-5, 1e-6)}
-_CLASSIFIER_DEFAULTS = {"method": "auto", "batch_size": 32, "warmup": 0.1}
+_USUAL_RATES["grpo"] = (1e-4, 2e-6)
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "classify": {"method": "auto", "batch_size": 32, "warmup": 0.1},
+    "grpo": {"beta": 0},
+}
+"""Where an objective's differ from the fields' own."""
 _ENCODER_RATE, _ENCODER_WIDTH = 2e-4, 384  # MiniLM's best. A wider encoder takes less, by the square of its width.
 # tinker-cookbook's rule for Llama models, at its alpha. Nothing narrower than SmolLM2-135M has been tried.
 _RULE_RATE, _RULE_WIDTH, _RULE_EXPONENT, _RULE_ALPHA, _NARROWEST = 5e-4, 2000, 0.781, 32, 576
 _NARROW_GAIN = 2  # SmolLM2-135M and -360M learn best near twice that rule's rate
+_GRPO_SHARE = 0.5  # of sft's rate, since its gradient is noisier
 _FAR_FROM_USUAL = 30
 _FEW_STEPS, _MANY_STEPS, _MANY_EPOCHS = 5, 1_000_000, 200
 _COUNT = TypeAdapter[int | None](Count | None)
@@ -37,11 +44,11 @@ class Lora(Settings):
 
 class Train(Settings):
     placement = frozenset({"labels", "checkpoint_steps", "nodes", "processes", "sharding"})
-    added = {"dtype": "auto"}
+    added = {"dtype": "auto", "rewards": [], "group_size": 8, "max_new_tokens": 128}
 
     objective: Objective = "sft"
-    """Pre-training, supervised fine-tuning, a reward model, KTO, DPO or a [classifier](classifiers.md). An encoder's
-    default is `classify`."""
+    """Pre-training, supervised fine-tuning, a reward model, KTO, DPO, [GRPO](rewards.md) or a
+    [classifier](classifiers.md). An encoder's default is `classify`."""
     method: Literal["lora", "qlora", "full", "frozen", "auto"] = "lora"
     """`qlora` trains LoRA on 4-bit weights, and needs the extra of that name. A classifier takes `full`, `frozen` or
     its default, `auto`, which lets the validation rows choose between those."""
@@ -49,13 +56,13 @@ class Train(Settings):
     added_tokens: list[Annotated[str, Field(min_length=1)]] = []
     """Strings to add to the vocabulary as tokens of their own, whose embeddings are trained."""
     epochs: Count | None = None
-    """The default is 1, or for sft and classify [as many as the rows need](training.md#how-long-it-trains)."""
+    """The default is 1, or for sft, grpo and classify [as many as the rows need](training.md#how-long-it-trains)."""
     max_steps: Annotated[int | float | None, WrapValidator(_count_or_share)] = None
     """Stop after this many optimizer steps, if the epochs have not ended sooner. Below 1 it is a share of them."""
     batch_size: Count = 8
     """Examples per optimizer step, however many devices share them. A classifier's default is 32."""
     learning_rate: Annotated[Number, Field(gt=0)] | None = None
-    """The default follows the objective and the method, and for sft and pt with LoRA the model's width and alpha."""
+    """The default follows the objective and method, and for sft, pt and grpo with LoRA the model's width and alpha."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup: Number = Field(0.0, ge=0)
@@ -63,8 +70,14 @@ class Train(Settings):
     weight_decay: Number = Field(0.0, ge=0)
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = 1.0
     """Where the gradient is clipped; null for no clipping."""
-    beta: Number = Field(0.1, gt=0)
-    """For dpo and kto: how strongly the model is held to where it started."""
+    beta: Number = Field(0.1, ge=0)
+    """For dpo, kto and grpo: how strongly the model is held to where it started. The default for grpo is 0."""
+    rewards: Annotated[list[Metric], BeforeValidator(as_list)] = []
+    """For grpo: metrics, as in `benchmark.metrics`. A reply's reward is the mean of those that are not None."""
+    group_size: Integer = Field(8, ge=2, le=1024)
+    """For grpo: how many replies are sampled for each prompt."""
+    max_new_tokens: Integer = Field(128, ge=1, le=2**20)
+    """For grpo: where a reply is cut off."""
     desirable_weight: Number = Field(1.0, gt=0)
     undesirable_weight: Number = Field(1.0, gt=0)
     """For kto, to balance the two classes."""
@@ -91,8 +104,7 @@ class Train(Settings):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        is_classifier = isinstance(value, dict) and value.get("objective") == "classify"
-        return _CLASSIFIER_DEFAULTS | value if is_classifier else value
+        return _DEFAULTS.get(str(value.get("objective")), {}) | value if isinstance(value, dict) else value
 
     def with_objective(self, objective: Objective) -> Self:
         """What was written, with the defaults of that objective for the rest."""
@@ -113,10 +125,11 @@ class Train(Settings):
     def _usual_rate(self, width: int | None) -> float:
         if self.objective == "classify":
             return float(f"{_ENCODER_RATE * min(1, _ENCODER_WIDTH / (width or _ENCODER_WIDTH)) ** 2:.2g}")
-        if not width or self.method == "full" or self.objective not in ("pt", "sft"):
+        if not width or self.method == "full" or self.objective not in ("pt", "sft", "grpo"):
             return _USUAL_RATES[self.objective][self.method == "full"]
         narrowness = _RULE_WIDTH / max(width, _NARROWEST)
         by_width = narrowness**_RULE_EXPONENT * min(max(narrowness, 1), _NARROW_GAIN)
+        by_width *= _GRPO_SHARE if self.objective == "grpo" else 1
         return float(f"{_RULE_RATE * by_width * math.sqrt(_RULE_ALPHA / self.lora.alpha):.2g}")
 
     def resolved(self, width: int | None = None) -> Self:
@@ -129,7 +142,9 @@ class Train(Settings):
 
     @property
     def _fixed_epochs(self) -> int | None:
-        follows_rows = self.objective == "classify" or (self.objective == "sft" and not isinstance(self.max_steps, int))
+        follows_rows = self.objective in ("classify", "grpo") or (
+            self.objective == "sft" and not isinstance(self.max_steps, int)
+        )
         return self.epochs or (None if follows_rows else 1)
 
     def epochs_for(self, rows: int, labels: int = 0, *, are_tags: bool = False) -> int:
@@ -143,6 +158,8 @@ class Train(Settings):
 
         if self.objective == "classify":
             return max(to_reach(1000, most=12 if are_tags else 6), to_reach(60, most=20))
+        if self.objective == "grpo":  # a prompt that comes again gets new replies
+            return to_reach(self.max_steps if isinstance(self.max_steps, int) else 20, most=_MANY_STEPS)
         epochs = to_reach(max(60, 7 * labels), most=10 if labels else 3)
         return max(epochs, 3) if self.chooses else epochs
 
@@ -190,7 +207,8 @@ class Train(Settings):
         is_read = {
             "lora": self.method in ("lora", "qlora"),
             **dict.fromkeys(("eval_steps", "early_stopping", "keep_best"), self.objective != "classify"),
-            "beta": self.objective in ("dpo", "kto"),
+            "beta": self.objective in ("dpo", "kto", "grpo"),
+            **dict.fromkeys(("rewards", "group_size", "max_new_tokens"), self.objective == "grpo"),
             "desirable_weight": self.objective == "kto",
             "undesirable_weight": self.objective == "kto",
         }
@@ -204,4 +222,10 @@ class Train(Settings):
     def _check_sharding(self) -> Self:
         if self.method == "qlora" and self.sharding == "fsdp":
             raise ValueError("4-bit weights cannot be sharded. Use `method: lora`, or leave `sharding` out.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_beta(self) -> Self:
+        if self.objective in ("dpo", "kto") and not self.beta:
+            raise ValueError(f"`beta` must be above 0 for {self.objective}.")
         return self

@@ -83,17 +83,22 @@ def quality_against_speed(models: list[ModelResult], metric: str) -> list[Scatte
     return [_scatter([model for model in timed if model.hardware == kind], metric) for kind in kinds]
 
 
-def loss_curve(training: Training) -> Curve | None:
-    losses = training.losses
-    if not losses:
-        return None
-    each = math.ceil(len(losses) / _MOST_POINTS)
-    line = [(start + 1, statistics.fmean(losses[start : start + each])) for start in range(0, len(losses), each)]
+def training_curves(training: Training) -> list[tuple[str, Curve]]:
+    """What there is to show by step, each with its name. With rewards, the loss says nothing."""
     held_out = [(point.step, point.loss) for point in training.evaluations]
-    x = Axis.covering(0, len(losses), LEFT, RIGHT, 1)
-    y = Axis.covering(0, max(loss for _, loss in line + held_out), BOTTOM, TOP)
-    drawn = [(x.at(step), y.at(loss)) for step, loss in line]
-    return Curve(x, y, drawn, [(x.at(step), y.at(loss)) for step, loss in held_out])
+    if not training.rewards:
+        return [("loss", _by_step(training.losses, held_out))] if training.losses else []
+    rewards = _by_step([each.reward or 0 for each in training.rewards], [(step, 1 - loss) for step, loss in held_out])
+    return [("reward", rewards), ("length", _by_step([each.length for each in training.rewards], []))]
+
+
+def _by_step(values: list[float], marks: list[tuple[int, float]]) -> Curve:
+    each = math.ceil(len(values) / _MOST_POINTS)
+    line = [(start + 1, statistics.fmean(values[start : start + each])) for start in range(0, len(values), each)]
+    x = Axis.covering(0, len(values), LEFT, RIGHT, 1)
+    y = Axis.covering(0, max(value for _, value in line + marks), BOTTOM, TOP)
+    drawn = [(x.at(step), y.at(value)) for step, value in line]
+    return Curve(x, y, drawn, [(x.at(step), y.at(value)) for step, value in marks])
 
 
 def deferral_curve(deferral: Deferral | None) -> Curve | None:

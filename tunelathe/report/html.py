@@ -7,11 +7,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
+from tunelathe.data.predictions import SAMPLES, parse_rows
 from tunelathe.errors import DamagedStoreError
 from tunelathe.escapes import visible
 from tunelathe.evaluation.review import SUSPECTS, Suspect
@@ -28,7 +29,7 @@ from tunelathe.report.differences import differing_parts, shortened
 from tunelathe.report.explanation import Explanation, counted, data_sentence, where
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
-from tunelathe.work.step import BASE, DATA_REPORT, EVAL_ROWS, REVIEW, TOKENIZE, TUNED, StepId
+from tunelathe.work.step import BASE, DATA_REPORT, EVAL_ROWS, FINETUNE, REVIEW, TOKENIZE, TUNED, StepId
 
 _MOST_VERSIONS = 20
 _LARGEST_MATRIX = 40
@@ -72,6 +73,9 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         if predictions := predictions_of(store, record.done.get(StepId(result.subject_of(shipped), "scores"))):
             mistakes = mistakes_in(predictions, metric, list(shipped.labels or ()))
         history = _history(store, record)
+    samples = []
+    with contextlib.suppress(DamagedStoreError):
+        samples = _samples(store, record)
     suspects = []
     with contextlib.suppress(DamagedStoreError):
         suspects = _first_suspects(store, record)
@@ -86,7 +90,8 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         metrics=metrics,
         metric=metric,
         scatters=charts.quality_against_speed(result.models, metric),
-        curve=charts.loss_curve(result.training),
+        curves=charts.training_curves(result.training),
+        samples=samples,
         deferring=charts.deferral_curve(shipped.defer),
         deferral_note=table.deferral_note(shipped),
         training=result.training,
@@ -148,6 +153,12 @@ def _first_suspects(store: Store, record: RunRecord) -> list[Prediction]:
         )
         for row in (Suspect(**json.loads(line)) for line in lines[:_MOST_SUSPECTS])
     ]
+
+
+def _samples(store: Store, record: RunRecord) -> list[dict[str, Any]]:
+    """Replies that a training on rewards sampled."""
+    folder = record.done[FINETUNE].outputs.get("samples") if FINETUNE in record.done else None
+    return parse_rows(store.blobs.read_file(folder, SAMPLES)) if folder else []
 
 
 def _history(store: Store, record: RunRecord) -> list[Version]:

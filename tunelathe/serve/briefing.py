@@ -114,4 +114,4 @@ def _score_of(metric: str, pins: Pins) -> _Score:
     if metric == JUDGE:
         raise InputError("The gate's metric is a judge, which the server does not ask.")
     own = load_own_metrics(pins.metrics.only(metric).quality)[metric]
-    return lambda made, wanted, request: own_score(metric, own, made.text, wanted.text, request, 1)
+    return lambda made, wanted, request: own_score(metric, own, made.text, wanted.text, request, "an audited request")

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from tunelathe import hardware
+from tunelathe.data.predictions import SAMPLES, write_rows
 from tunelathe.errors import InputError, TransientError, TunelatheError
 from tunelathe.files import file_sha256
 from tunelathe.models.load import best_device
@@ -21,7 +22,7 @@ from tunelathe.train.launch import Outcome, train_in_processes
 from tunelathe.train.loop import Training
 from tunelathe.train.state import HISTORY
 from tunelathe.work.base import Context, Inputs, Peers, Result
-from tunelathe.work.kinds import Finetune
+from tunelathe.work.kinds import Finetune, Reinforce
 
 _MOST_ROWS_NAMED = 8
 _NO_CUDA = (
@@ -39,6 +40,10 @@ def finetune(work: Finetune, inputs: Inputs, context: Context, trainer: Trainer 
     _check_gpus(context)
     output = context.folder("adapter")
     job = Job(settings=work.train, refits=work.refits, inputs=dict(inputs), scratch=context.scratch, output=output)
+    if isinstance(work, Reinforce):
+        job.rewards = work.rewards
+        for file in work.rewards.quality.files.values():
+            context.access.check_code(file.location)
 
     def checkpoint(step: int, folder: Path) -> None:
         context.checkpoints.save(step, folder)
@@ -46,7 +51,7 @@ def finetune(work: Finetune, inputs: Inputs, context: Context, trainer: Trainer 
 
     try:
         with _signals_deferred() as signalled:
-            hooks = Hooks(context.progress, checkpoint, lambda: bool(signalled))
+            hooks = Hooks(context.progress, checkpoint, lambda: bool(signalled), context.answers)
             metrics, notices = (trainer or _train)(job, hooks, context)
     except StoppedError:
         raise TransientError("Training was stopped by a signal. It will continue from its checkpoint.") from None
@@ -57,7 +62,10 @@ def finetune(work: Finetune, inputs: Inputs, context: Context, trainer: Trainer 
     context.notices += notices
     if step := metrics["resumed_from_step"]:
         context.log(f"Continued from the checkpoint of step {step}.")
-    return Result({"adapter": job.output}, metrics)
+    outputs = {"adapter": job.output}
+    if samples := metrics.pop("samples", None):  # they quote rows, which neither figures nor the adapter may
+        outputs["samples"] = write_rows(context.folder("samples"), SAMPLES, samples)
+    return Result(outputs, metrics)
 
 
 def require_cuda() -> None:

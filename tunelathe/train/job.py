@@ -1,19 +1,23 @@
 """What a training process is given, and how it reports back, whether it is this process or one of several."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from tunelathe.errors import TunelatheError
 from tunelathe.progress import OnProgress
 from tunelathe.recipe.train import Train
+from tunelathe.work.base import Answers
+from tunelathe.work.kinds import Rewards
 
 
 class Job(BaseModel):
     settings: Train
     refits: bool = False
+    rewards: Rewards | None = None
     inputs: dict[str, Path]
     scratch: Path
     output: Path
@@ -28,6 +32,8 @@ class Hooks:
     checkpoint: Callable[[int, Path], None]
     """Takes a step's finished folder away."""
     should_stop: Callable[[], bool]
+    answers: Answers = field(default_factory=dict[str, dict[str, Any]])
+    """What a judge has answered."""
 
 
 class StoppedError(Exception):

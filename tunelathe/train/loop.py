@@ -20,8 +20,10 @@ from tunelathe.train import memory
 from tunelathe.train.batching import in_batches, shared_tokens, step_examples
 from tunelathe.train.distributed.loading import read_whole
 from tunelathe.train.distributed.parallel import World, replicate, require_sharded, shard, whole
+from tunelathe.train.grpo.learner import RewardLearner
 from tunelathe.train.job import Hooks, Job, NonFiniteError, ShrinkError, StoppedError
 from tunelathe.train.kernels.attention import FlexLayout
+from tunelathe.train.learner import AnswerLearner
 from tunelathe.train.model import prepare
 from tunelathe.train.objectives import RULES
 from tunelathe.train.passes import Passes
@@ -79,6 +81,7 @@ class Training:
         if sharded:
             require_sharded(scorer)
         rows = self.splits["train"]
+        rows.longest += settings.max_new_tokens if job.rewards else 0
         shared = shared_tokens(rows.examples(next(iter(step_examples(len(rows), settings)))))
         budget = world.least(memory.choose_budget(scorer, rows.longest, world.size if sharded else 1, shared))
         if scorer.layout is FlexLayout and world.size == 1 and settings.method != "full" and not scorer.recomputes:
@@ -95,6 +98,7 @@ class Training:
             {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, fused=True)
+        self._learner = (RewardLearner if job.rewards else AnswerLearner)(job, self.passes, self.state, self.splits)
         if job.resume:
             self.state.load(self._optimizer, job.resume)
         if world.device.type == "cpu":
@@ -127,6 +131,10 @@ class Training:
 
     def run(self) -> dict[str, Any]:
         """Train to the end, leave the result in the job's output folder, and return the metrics."""
+        with self._learner.opened(self._hooks):
+            return self._run()
+
+    def _run(self) -> dict[str, Any]:
         history, settings = self.state.history, self._settings
         resumed_from = history.step
         if not resumed_from and RULES[settings.objective].needs_reference:
@@ -149,9 +157,10 @@ class Training:
         return dataclasses.asdict(history) | {"resumed_from_step": resumed_from, "kept_step": kept}
 
     def _step(self, numbers: list[int]) -> None:
-        history, rows, start = self.state.history, self.splits["train"], time.perf_counter()
-        share = self._within_memory(functools.partial(self.passes.gradient, rows, numbers))
-        computed, tokens = self.passes.scorer.computed_tokens, rows.tokens(numbers)
+        history = self.state.history
+        start = time.perf_counter()
+        share, tokens = self._within_memory(functools.partial(self._learner.gradient, numbers, self._steps))
+        computed = self.passes.scorer.computed_tokens
         limit = self._settings.max_grad_norm or math.inf
         norm = whole(torch.nn.utils.clip_grad_norm_(self.state.parameters.values(), limit, foreach=True))
         for group in self._optimizer.param_groups:
@@ -161,7 +170,7 @@ class Training:
         self._optimizer.step()
         loss = self._world.total(share).item()
         if not math.isfinite(loss + norm.item()):
-            raise NonFiniteError(history.step + 1, self.passes.culprits(rows, numbers) or numbers)
+            raise NonFiniteError(history.step + 1, self.passes.culprits(self.splits["train"], numbers) or numbers)
         history.losses.append(loss)
         history.tokens += tokens
         history.computed_tokens += int(self._world.total(torch.tensor(computed)))
@@ -186,10 +195,7 @@ class Training:
         history, settings = self.state.history, self._settings
         every = settings.eval_steps or settings.steps_per_epoch(len(self.splits["train"]))
         if settings.evaluates and (history.step % every == 0 or history.step == self._steps):
-            rows = self.splits["eval"]
-            figures = self._within_memory(
-                lambda: self.passes.evaluate(rows, in_batches(len(rows), settings.batch_size))
-            )
+            figures = self._within_memory(self._learner.evaluate)
             if not math.isfinite(figures["loss"]):
                 raise TunelatheError(
                     f"The loss on rows not trained on is not finite at step {history.step}. Lower the learning rate."
@@ -246,6 +252,4 @@ class Training:
     def _progress(self) -> Progress:
         history = self.state.history
         measured = {"eval_loss": history.evaluations[-1]["loss"]} if history.evaluations else {}
-        return Progress(
-            done=history.step, total=self._steps, unit="step", values={"loss": history.losses[-1]} | measured
-        )
+        return Progress(done=history.step, total=self._steps, unit="step", values=self._learner.latest | measured)

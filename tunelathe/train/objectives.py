@@ -1,4 +1,4 @@
-"""The five objectives, each a function from the scores of some examples to their losses."""
+"""The objectives, each a function from the scores of some examples to their losses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,6 +56,7 @@ class Rule:
 RULES: dict[Objective, Rule] = {
     "pt": Rule(likelihood, per_token=True),
     "sft": Rule(likelihood, per_token=True),
+    "grpo": Rule(likelihood, per_token=True),  # with a weight for each reply, in grpo/loss.py
     "rm": Rule(reward, paired=True, has_head=True),
     "dpo": Rule(dpo, paired=True, needs_reference=True),
     "kto": Rule(kto, needs_reference=True, needs_kl=True),

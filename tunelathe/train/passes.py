@@ -1,6 +1,7 @@
 """Forward and backward passes over the examples of one step, in micro-batches, shared among the processes."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from tunelathe.train.objectives import RULES, Scores
 from tunelathe.train.rows import Rows
 from tunelathe.train.scorer import Scorer
 
-_FILLER = [[Sequence([0, 0], [False, True])]]
+_FILLER = [Sequence([0, 0], [False, True])]
 """What a process with nothing left runs, to keep in step with the others. It counts for nothing."""
 
 
@@ -32,21 +33,30 @@ class Passes:
         examples, kl = rows.examples(numbers), self._kl(rows, numbers)
         weight = self._weight(examples)  # of the whole step, however it is split
 
-        def loss_of(group: list[int]) -> Tensor:
+        def loss_of(group: list[int], values: Tensor) -> Tensor:
             part = [examples[index] for index in group]
-            sides = self._sides(self._module, part or _FILLER)
-            if not group:
-                return sides.sum() * 0
-            scores = self._scores(sides, rows, [numbers[i] for i in group], part, kl)
+            scores = self._scores(self._sides(values, part), rows, [numbers[i] for i in group], part, kl)
             return self._rule.losses(scores, self._settings).sum() / weight
 
-        groups, total = self._groups(examples), torch.zeros((), device=self.world.device)
+        return self.backward(examples, loss_of)
+
+    def backward(self, examples: list[TokenizedExample], loss_of: Callable[[list[int], Tensor], Tensor]) -> Tensor:
+        """Add a loss's gradient, micro-batch by micro-batch. `loss_of` gets one's indexes and its targets' scores."""
+        groups = self._groups(examples)
+        total = torch.zeros((), device=self.world.device)
         for count, group in enumerate(groups, 1):
             with accumulating(self._module, last=count == len(groups)):
-                loss = loss_of(group)
+                values = self._module(_sequences(examples, group))
+                loss = loss_of(group, values) if group else values.sum() * 0
                 (loss * self.world.size).backward()  # processes average their gradients, and the sum is wanted
             total += loss.detach()
         return total
+
+    @torch.no_grad()
+    def token_scores(self, examples: list[TokenizedExample]) -> list[tuple[list[int], Tensor]]:
+        """This process's micro-batches, each with its targets' scores."""
+        scored = [(group, self.scorer(_sequences(examples, group))) for group in self._groups(examples)]
+        return [(group, values) for group, values in scored if group]
 
     def evaluate(self, rows: Rows, batches: list[list[int]]) -> dict[str, float]:
         loss = weight = wins = 0.0
@@ -73,9 +83,8 @@ class Passes:
     def sides(self, examples: list[TokenizedExample]) -> Tensor:
         """The score of each example's good and bad side, without a gradient, for every process alike."""
         scores = torch.zeros(len(examples), 2)
-        with torch.no_grad():
-            for group in self._groups(examples):
-                scores[group] = self._sides(self.scorer, [examples[i] for i in group] or _FILLER)[: len(group)].cpu()
+        for group, values in self.token_scores(examples):
+            scores[group] = self._sides(values, [examples[index] for index in group]).cpu()
         return self.world.total(scores)
 
     def _groups(self, examples: list[TokenizedExample]) -> list[list[int]]:
@@ -85,9 +94,8 @@ class Passes:
         return micro_batches(examples, budget, trees=trees, processes=self.world.size)[self.world.rank]
 
     @staticmethod
-    def _sides(module: torch.nn.Module, examples: list[TokenizedExample]) -> Tensor:
+    def _sides(values: Tensor, examples: list[TokenizedExample]) -> Tensor:
         sequences = [sequence for example in examples for sequence in example]
-        values: Tensor = module(sequences)
         sums = torch.stack([part.sum() for part in values.split([sum(sequence.trained) for sequence in sequences])])
         slots = [2 * index + (not sequence.desirable) for index, example in enumerate(examples) for sequence in example]
         return sums.new_zeros(2 * len(examples)).index_add(0, _sent(torch.tensor(slots), sums.device), sums).view(-1, 2)
@@ -110,6 +118,10 @@ class Passes:
         if self._rule.per_token:
             return sum(sum(sequence.trained) for example in examples for sequence in example)
         return len(examples)
+
+
+def _sequences(examples: list[TokenizedExample], group: list[int]) -> list[Sequence]:
+    return [sequence for index in group for sequence in examples[index]] or _FILLER
 
 
 def _sent(values: Tensor, device: torch.device) -> Tensor:

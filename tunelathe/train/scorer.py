@@ -3,6 +3,7 @@
 It runs the batch as a prefix tree where that gives the model's own numbers, and as a padded batch where it does not.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -46,9 +47,25 @@ class Scorer(torch.nn.Module):
     def blocks(self) -> list[torch.nn.Module]:
         return blocks_of(self.model)
 
-    def forward(self, sequences: list[Sequence]) -> Tensor:
+    def forward(self, work: list[Sequence] | Callable[[PreTrainedModel], Tensor]) -> Tensor:
+        """Score sequences, or call a function on the model. Only within this call are sharded weights whole."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
-            return self._padded(sequences) if self.layout is None else self._tree(sequences, self.layout)
+            if callable(work):
+                return work(self.model)
+            return self._padded(work) if self.layout is None else self._tree(work, self.layout)
+
+    def next_logits(self, layout: Layout) -> Tensor:
+        """The logits after each target node of a tree."""
+
+        def run(model: PreTrainedModel) -> Tensor:
+            layout.nodes = layout.nodes.to(self.device)
+            hidden = model.base_model(**layout.inputs).last_hidden_state[0]
+            logits: Tensor = model.get_output_embeddings()(hidden[torch.from_numpy(layout.tree.target_node)])
+            softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+            return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+        logits: Tensor = self(run)
+        return logits
 
     def recompute_activations(self) -> None:
         """Gradient checkpointing. transformers' own works only in training mode, which would switch dropout on."""

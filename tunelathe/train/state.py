@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,10 @@ class History:
     tokens: int = 0
     computed_tokens: int = 0
     train_seconds: float = 0
+    rewards: list[dict[str, Any]] = field(default_factory=list)
+    """With rewards: what came of each step's groups."""
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    """And some of their replies."""
     cpu_dtype: str | None = None
     """What it computes in, if it runs on a CPU."""
 

@@ -57,6 +57,7 @@ class Tokenize(Work):
     function = "tunelathe.evaluation.self_check:tokenize_and_check"
     version = 13
     placement = frozenset({"metrics", "limits_label_drop"})
+    added = {"reply_limit": None}
 
     data: Data
     objective: Objective
@@ -70,6 +71,8 @@ class Tokenize(Work):
     """Whether to split rows off the training rows, for a search or a training to choose by."""
     calibration_rows: int = 0
     """The most rows to split off for a threshold."""
+    reply_limit: int | None = None
+    """The version's cap on a reply, if that does not follow from the answers."""
 
 
 class ReadRows(Work):
@@ -177,6 +180,10 @@ class Build(EngineWork):
 
     engine: AnyEngine
 
+    def identity(self) -> dict[str, Any]:
+        """ONNX's drafts have a version of their own, so that changing them builds no other engine again."""
+        return super().identity() | ({"drafts": 2} if self.engine.backend == "onnx" else {})
+
 
 class Teaching(Settings):
     system: str | None
@@ -254,6 +261,26 @@ class Quality(Work):
     """The file of each metric that comes from one."""
     plugins: dict[str, str] = {}
     """The version of the package that offers each of the others that is not built in."""
+
+
+class Rewards(Settings):
+    """What scores the replies that a training samples."""
+
+    function: ClassVar[str] = "tunelathe.evaluation.rewards:open_rewards"
+
+    quality: Quality
+    judge: Grade | None = None
+
+
+JUDGES_INPUT = "judge:"
+
+
+class Reinforce(Finetune):
+    """A training on rewards. A judge's folders are its inputs `judge:weights` and so on."""
+
+    handles_text = True
+
+    rewards: Rewards
 
 
 class Certify(Work):

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import tempfile
-from pathlib import Path
 
 from tunelathe.backends.gguf.programs import without_user_settings
 from tunelathe.errors import TunelatheError

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tunelathe.errors import TunelatheError
 from tunelathe.train.distributed.loading import Unread
 from tunelathe.train.scorer import Scorer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,13 @@ class World:
             values = values.to(self.device, copy=True)
             dist.all_reduce(values)
         return values.cpu()
+
+    def gathered(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def anyone(self, *votes: bool) -> list[bool]:
         return [bool(count) for count in self.total(torch.tensor(votes, dtype=torch.int32))]

@@ -1,0 +1,10 @@
+"""The reward of recipe.yaml."""
+
+MOST_WORDS = 12
+
+
+def is_brief(reply, answer, row):
+    """Full marks for a whole sentence of a few words, and fewer the longer it runs."""
+    words = len(reply.split())
+    is_sentence = words >= 3 and reply.rstrip().endswith((".", "!", "?"))
+    return is_sentence * min(1, MOST_WORDS / max(words, 1))

@@ -1,0 +1,1 @@
+allow: {code: true}  # the reward is a Python file
