@@ -9,18 +9,8 @@ from typing import TYPE_CHECKING, Any
 from tunelathe.errors import InputError, TunelatheError
 
 if TYPE_CHECKING:
-    from tunelathe.api import (
-        Engine,
-        compare,
-        evaluate,
-        export,
-        import_model,
-        load_engine,
-        load_model,
-        predict,
-        review,
-        run,
-    )
+    from tunelathe.api import compare, evaluate, export, import_model, load_model, predict, review, run
+    from tunelathe.loading import Engine, load_engine
 
 __all__ = [
     "Engine",
@@ -40,6 +30,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that training code imports on an image that has none of the pipeline's dependencies.
+    if name in ("Engine", "load_engine"):
+        from tunelathe import loading
+
+        return getattr(loading, name)
     if name in __all__:
         from tunelathe import api
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,7 @@ from tunelathe.privacy import outline
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.load import apply_overrides, load_recipe
 from tunelathe.registry.defaults import defaults_of, write_defaults
-from tunelathe.registry.reference import loaded, resolve
+from tunelathe.registry.reference import resolve
 from tunelathe.registry.versions import kind_of_version
 from tunelathe.report.html import report_file
 from tunelathe.report.message import failure_message, verdict_message
@@ -30,6 +29,7 @@ from tunelathe.runs import driver
 from tunelathe.runs.comparison import comparison
 from tunelathe.runs.evaluation import Evaluation, Evaluator
 from tunelathe.runs.export import export_files, located_result
+from tunelathe.runs.export_places import export_target
 from tunelathe.runs.predicting import begin_predicting, checked_output, write_predictions
 from tunelathe.runs.reviewing import write_review
 from tunelathe.site.model import load_site
@@ -41,35 +41,8 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase
 
-    from tunelathe.inference.chat import ChatReply, LocalChatModel
-
 _Path = str | os.PathLike[str]
 _SILENT = Observer()
-
-
-class Engine:
-    """What `load_engine` gives. It decodes greedily, from the token ids that training would have seen."""
-
-    def __init__(self, chat: "LocalChatModel") -> None:
-        self._chat = chat
-
-    def chat(
-        self,
-        messages: str | Sequence[Mapping[str, Any]],
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        max_new_tokens: int | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> "ChatReply":
-        """The reply to one question, or to OpenAI-style messages, without its reasoning.
-
-        The version's own system prompt, tools, template arguments and cap on a reply apply unless others are given.
-        The reply is a string that also has `reasoning`, `content` (its text without calls), `tool_calls`, `raw`,
-        `finish_reason` (`length` if it was cut off), `system_prompt`, `truncated`, `confidence` and `deferred`, as a
-        reply from `serve` has.
-        """
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return self._chat.reply_to(turns, tools, chat_template_kwargs, max_new_tokens)
 
 
 def run(
@@ -90,10 +63,15 @@ def run(
     return located_result(ended.store, ended.record).to_json()
 
 
-def export(run: str, step: str, folder: _Path, *, store: _Path | None = None, site: _Path | None = None) -> Path:
-    """Copy files of a run, or of NAME@ALIAS, into a new or empty folder. `step` is `model`, or an engine's name."""
-    target = local_path(folder)
-    export_files(open_store(store, load_site(site)), run, step, target)
+def export(run: str, step: str, folder: _Path, *, store: _Path | None = None, site: _Path | None = None) -> Any:
+    """Copy files of a run, or of NAME@ALIAS, to a new place. `step` is `model`, or an engine's name.
+
+    `folder` may also be a .tar.gz or an s3:// address. Returns its `Path`, or the address as a string.
+    """
+    configure_libraries()
+    target = export_target(folder)
+    settings = load_site(site)
+    export_files(open_store(store, settings), run, step, target, settings)
     return target
 
 
@@ -113,16 +91,6 @@ def load_model(
         return kind_of_version(opened, resolved.version).load(folder), PreTrainedTokenizerFast.from_pretrained(folder)
 
 
-@contextmanager
-def load_engine(reference: str, *, store: _Path | None = None, site: _Path | None = None) -> Iterator[Engine]:
-    """Open what `tunelathe chat` would, whatever its format. A server that it needs stops when the block ends."""
-    configure_libraries()
-    settings = load_site(site)
-    opened = open_store(store, settings)
-    with loaded(opened, resolve(opened, reference), settings) as chat:
-        yield Engine(chat)
-
-
 def import_model(
     source: _Path,
     name: str,
@@ -132,7 +100,7 @@ def import_model(
     store: _Path | None = None,
     site: _Path | None = None,
 ) -> dict[str, Any]:
-    """Add a Hugging Face model or a GGUF file to the registry, and return what `tunelathe import --json` prints."""
+    """Add an export, a Hugging Face model or a GGUF file to the registry, and return what `import --json` prints."""
     configure_libraries()
     from tunelathe.registry import importing
 

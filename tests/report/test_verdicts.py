@@ -7,13 +7,14 @@ from tunelathe.cli.result import print_result
 from tunelathe.pipeline.records import find_run
 from tunelathe.pipeline.result import RunResult
 from tunelathe.pipeline.verdict import Finding, Verdict
+from tunelathe.registry.export_format import CARD
 from tunelathe.report.html import render_report
 from tunelathe.report.markdown import run_page
 from tunelathe.report.message import verdict_message
 from tunelathe.report.sendable import sendable_result
 from tunelathe.report.table import verdict
 from tunelathe.report.tracking import _points, _tags
-from tunelathe.runs.export import CARD, export_files
+from tunelathe.runs.export import export_files
 from tunelathe.store.store import open_store
 
 UNSURE = Finding(rule="no_regression", passed=False, undecided=True, text="Too few.")

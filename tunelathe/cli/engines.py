@@ -1,16 +1,18 @@
-"""The commands that try a result: `chat` and `serve`."""
+"""The commands that try a result: `chat`, `serve` and `check`."""
 
 import contextlib
+import importlib.util
 import os
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tunelathe.cli import options
-from tunelathe.cli.output import console, plain, print_json, print_log_of, print_warning
+from tunelathe.cli.output import console, plain, print_json, print_lines, print_log_of, print_warning
 from tunelathe.errors import InputError
 
 _SYSTEM_NOTES = {
@@ -20,7 +22,7 @@ _SYSTEM_NOTES = {
 
 
 def chat(
-    reference: options.Reference = "latest",
+    reference: options.ReferenceOrExport = "latest",
     prompts: Annotated[
         list[str] | None, typer.Option("--prompt", "-p", help="Ask this and exit. Repeat it for a conversation.")
     ] = None,
@@ -37,11 +39,11 @@ def chat(
 ) -> None:
     """Talk to a built engine or a tuned model. Piped text is one question."""
     from tunelathe.models.template import THINKING_SWITCHES
-    from tunelathe.registry.reference import loaded, resolve
+    from tunelathe.registry.exports import found
+    from tunelathe.registry.reference import loaded
     from tunelathe.site.model import load_site
 
-    opened = options.opened(store, site)
-    resolved = resolve(opened, reference)
+    settings = load_site(site)
     if not prompts and not sys.stdin.isatty():
         prompts = [sys.stdin.read().removesuffix("\n")]
     if prompts and not all(prompt.strip() for prompt in prompts):
@@ -50,7 +52,7 @@ def chat(
     switches = None if think is None else dict.fromkeys(THINKING_SWITCHES, think)
     history = list(messages)  # calls go back to the model only as the text that it wrote
     replies = []
-    with loaded(opened, resolved, load_site(site)) as model:
+    with found(reference, store, settings) as (opened, resolved), loaded(opened, resolved, settings) as model:
         for question in prompts or _typed_questions(resolved.reference):
             asked = {"role": "user", "content": question}
             printer = None if as_json else _Printer()
@@ -79,7 +81,7 @@ def chat(
 
 
 def serve(
-    reference: options.Reference = "latest",
+    reference: options.ReferenceOrExport = "latest",
     host: Annotated[
         str, typer.Option(help="Where to listen. Beyond this machine it needs TUNELATHE_API_KEY.")
     ] = "127.0.0.1",
@@ -107,6 +109,7 @@ def serve(
 ) -> None:
     """Serve an engine or a tuned model through OpenAI's API. An alias is followed as it moves."""
     from tunelathe.inference.session import Capacity
+    from tunelathe.registry.exports import store_or_export
     from tunelathe.serve import app
     from tunelathe.site.model import load_site
 
@@ -121,18 +124,45 @@ def serve(
         raise InputError("--fallback names one of the site file's `endpoints`, as in `--fallback endpoint:big`.")
     if audit and not fallback:
         raise InputError("--audit asks the fallback. Add --fallback endpoint:NAME.")
+    if audit and os.environ.get("PREFECT_API_URL") and not importlib.util.find_spec("prefect"):
+        raise InputError("PREFECT_API_URL asks for drift events, which need Prefect. Install `prefect`, or unset it.")
     hand_back = app.HandBack(fallback.removeprefix("endpoint:"), audit, _emit) if fallback else None
     print_log_of("tunelathe.serve")
     _stop_gently_on_signals()
-    with contextlib.suppress(KeyboardInterrupt):
-        opened = options.opened(store, site)
+    known = load_site(site)
+    with contextlib.suppress(KeyboardInterrupt), store_or_export(reference, store, known) as (opened, export):
         settings: dict[str, Any] = {
             "log": log,
             "queue": queue,
             "size": Capacity(slots, context),
             "hand_back": hand_back,
         }
-        app.serve(opened, load_site(site), reference, host, port, on_ready=announce, **settings)
+        app.serve(opened, known, export.resolved if export else reference, host, port, on_ready=announce, **settings)
+
+
+def check(
+    place: Annotated[str, typer.Argument(metavar="EXPORT", help="A folder, an archive or an s3:// address.")],
+    site: options.Site = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check that an export is whole, and that this machine computes what was exported. Exits with 1 if it does not."""
+    from tunelathe.registry.export_check import TOLERANCE, check_installation
+    from tunelathe.registry.exports import store_or_export
+    from tunelathe.registry.reference import loaded
+    from tunelathe.site.model import load_site
+
+    known = load_site(site)
+    with store_or_export(place if "://" in place else Path(place), None, known) as (empty, export):
+        assert export, "a path and an address are never looked up in a store"
+        manifest = export.manifest
+        with loaded(empty, export.resolved, known) as model:
+            difference = check_installation(model, manifest.probes)
+    if as_json:
+        return print_json({"reference": manifest.reference, "files": len(manifest.files), "difference": difference})
+    print_lines(f"The {len(manifest.files)} files of {manifest.reference} are whole, and it replies.")
+    if difference is None:
+        return print_warning("It was not run when it was exported, so there are no probabilities to compare.")
+    return print_lines(f"Its log-probabilities differ by {difference:.3f} from those exported; {TOLERANCE} is allowed.")
 
 
 def _emit(name: str, kind: str, payload: dict[str, Any]) -> list[str]:

@@ -11,7 +11,7 @@ import tunelathe
 from tunelathe.cli import options
 from tunelathe.cli.output import console, print_json, print_lines, print_notices, print_table
 
-_NAMES = "A run, RUN/ENGINE, RUN/base, NAME@ALIAS, a Hub id, a model's folder, or endpoint:NAME."
+_NAMES = "A run, RUN/ENGINE, RUN/base, NAME@ALIAS, an export, a Hub id, a model's folder, or endpoint:NAME."
 
 Data = Annotated[
     str | None,

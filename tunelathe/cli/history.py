@@ -5,12 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-import tunelathe
 from tunelathe.cli import options
 from tunelathe.cli.output import console, local_time, print_json, print_lines, print_table
 from tunelathe.destinations import local_path, output_file, writing_output
-from tunelathe.errors import InputError
-from tunelathe.files import files_under
 
 
 def runs(
@@ -111,24 +108,26 @@ def export(
     step: Annotated[
         str, typer.Argument(metavar="STEP", help="`model`, an engine's name, or any step that `show` lists.")
     ],
-    folder: Annotated[
-        Path | None,
-        typer.Argument(metavar="DIR", help="A new or empty folder. After NAME@ALIAS, STEP may be left out."),
+    place: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="PLACE", help="A new or empty folder, a .tar.gz or an s3:// address. STEP may be left out."
+        ),
     ] = None,
     store: options.Store = None,
     site: options.Site = None,
     as_json: options.Json = False,
 ) -> None:
-    """Copy a step's files out of the store. A model or an engine gets a model card."""
-    from tunelathe.store.registry import find_version
+    """Copy a step's files out of the store. A model or an engine then runs without the store."""
+    from tunelathe.runs.export import export_files, shipped_part
+    from tunelathe.runs.export_places import export_target
+    from tunelathe.site.model import load_site
 
-    if folder is None:
-        title = find_version(options.opened(store, site), run)[1].title if "@" in run else None
-        if title is None or step in (title, "model", "engine"):
-            raise InputError("No folder is named. Write: tunelathe export RUN STEP DIR")
-        step, folder = title, Path(step)
-    target = tunelathe.export(run, step, folder, store=store, site=site)
-    names = list(files_under(target))
+    target = export_target(step if place is None else place)
+    opened = options.opened(store, site)
+    if place is None:
+        run, step = shipped_part(opened, run, step)
+    names = export_files(opened, run, step, target, load_site(site))
     if as_json:
         print_json({"path": str(target), "files": names})
     else:

@@ -34,10 +34,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+_PARTIAL_INSTALLATION = (
+    "\nThis needs more than is installed here. Install that module, or all of tunelathe without --no-deps."
+)
 _COMMANDS: list[list[Callable[..., None]]] = [
     [start.init, start.run, planning.plan, planning.inspect, data.data],
     [history.runs, history.show, history.report, history.export],
-    [engines.chat, engines.serve, traffic.traffic, doctor.doctor],
+    [engines.chat, engines.serve, engines.check, traffic.traffic, doctor.doctor],
     [evaluation.evaluate, evaluation.compare, evaluation.predict, evaluation.review],
     [registry.models, registry.promote, registry.rollback, registry.import_],
     [service.up, service.deploy, service.trigger, upkeep.verify, upkeep.gc],
@@ -77,6 +80,8 @@ def main() -> None:
         code = error.exit_code if isinstance(error, TunelatheError) else 1
         code = InputError.exit_code if getattr(error, "errno", None) == errno.ENAMETOOLONG else code
         hint = "" if explained else "\nSet TUNELATHE_DEBUG=1 to see where this happened."
+        if isinstance(error, ModuleNotFoundError):
+            hint = _PARTIAL_INSTALLATION
         print_error(describe(error) + hint, code)
         for note in getattr(error, "__notes__", []) if explained else []:
             print_warning(note)

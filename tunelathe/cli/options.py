@@ -33,6 +33,12 @@ Reference = Annotated[
     str,
     typer.Argument(metavar="REF", help="A run, `latest` or NAME@ALIAS. Add /ENGINE or /model to choose a part of it."),
 ]
+ReferenceOrExport = Annotated[
+    str,
+    typer.Argument(
+        metavar="REF", help="An export, a run, `latest` or NAME@ALIAS. Add /ENGINE or /model to choose a run's part."
+    ),
+]
 Recipe = Annotated[Path, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe, or a data file.")]
 Why = Annotated[str | None, typer.Option(help="The reason, which the registry keeps.")]
 

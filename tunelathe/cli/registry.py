@@ -88,7 +88,7 @@ def rollback(
 
 
 def import_(
-    source: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face folder or Hub id, or a GGUF file.")],
+    source: Annotated[str, typer.Argument(metavar="MODEL", help="An export, a Hugging Face model, or a GGUF file.")],
     name: Annotated[
         str, typer.Argument(metavar="NAME", help="The name in the registry, or NAME@ALIAS to move that too.")
     ],

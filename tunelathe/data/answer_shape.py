@@ -6,7 +6,7 @@ It errs towards freedom, since a reply that the constraint rules out can never b
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ from tunelathe.data.constraint import Constraint, literal
 from tunelathe.data.trained_answers import LONGEST_LABEL, MOST_LABELS, stored_answers
 from tunelathe.models.template import THINK_END
 from tunelathe.models.tokenizer import ChatTokenizer
+
+Naming = Callable[[Counter[str]], list[str]]
+"""Of the labels, values or keys that one place has held, with their counts, those that the grammar names."""
 
 FEWEST_ANSWERS = 20
 _RARE = 0.01
@@ -108,7 +111,7 @@ class _Shape:
         choices = sorted(self._scalars)
         if self._texts:
             rules.closed_sets += self._texts.is_closed
-            choices += map(_spellings, sorted(self._texts.counts)) if self._texts.is_closed else ["string"]
+            choices += map(_spellings, rules.naming(self._texts.counts)) if self._texts.is_closed else ["string"]
         if self._has_lists:
             item = self._items.rule(rules) if self._items else "value"
             choices.append(f'"[" ws ({item} ("," ws {item})* ws)? "]"')
@@ -130,16 +133,19 @@ class _Shape:
         return bool(self.members) and total >= FEWEST_ANSWERS and lone <= 2 * _RARE * total
 
     def _object(self, rules: "_Rules") -> str:
-        pairs = {key: rules.named(f'{_spellings(key)} ":" ws {each.rule(rules)}') for key, each in self.members.items()}
+        named = set(rules.naming(self._key_counts))
+        shapes = {key: shape for key, shape in self.members.items() if key in named}
+        pairs = {key: rules.named(f'{_spellings(key)} ":" ws {each.rule(rules)}') for key, each in shapes.items()}
         rules.keys += len(pairs)
         longest = max(self._key_lists, key=len)
         if not all(_is_in_order(keys, longest) for keys in self._key_lists):
             pair = rules.named(" | ".join(pairs.values()))
-            members = f'{pair} ("," ws {pair}){{0,{len(pairs) - 1}}} ws'
+            members = f'{pair} ("," ws {pair}){{0,{len(self.members) - 1}}} ws'
             return f'"{{" ws ({members}){"?" if () in self._key_lists else ""} "}}"'
         counts, total = self._key_counts, self._key_lists.total()
         first = rest = rules.named('ws "}"')
-        for key in reversed(longest):  # what may follow, before any key has been written and after one has
+        # What may follow, before any key has been written and after one has.
+        for key in filter(named.__contains__, reversed(longest)):
             is_optional = counts[key] < total
             first = rules.named(f"{pairs[key]} {rest}" + (f" | {first}" if is_optional else ""))
             rest = rules.named(f'("," ws {pairs[key]}){"?" if is_optional else ""} {rest}')
@@ -149,7 +155,8 @@ class _Shape:
 class _Rules:
     """A grammar as it is written, with what its summary counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, naming: Naming) -> None:
+        self.naming = naming
         self.keys = 0
         self.closed_sets = 0
         self._names: dict[str, str] = {}
@@ -164,7 +171,8 @@ class _Rules:
 class ConstraintFinder:
     """Narrows the constraint down, one training answer at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, naming: Naming = sorted) -> None:
+        self._naming = naming
         self._answers = 0
         self._lines = _Texts()
         self._json = _Shape()
@@ -192,20 +200,20 @@ class ConstraintFinder:
     @property
     def constraint(self) -> Constraint | None:
         enough = max(FEWEST_ANSWERS, self._answers - max(1, _RARE * self._answers))
-        labels = sorted(self._lines.counts)
-        if self._lines.counts.total() >= enough and self._lines.is_closed and len(labels) > 1:
+        if self._lines.counts.total() >= enough and self._lines.is_closed and len(self._lines.counts) > 1:
+            labels = self._naming(self._lines.counts)
             return _constraint(" | ".join(map(literal, labels)), "", f"one of {len(labels):,} labels")
         if self._json_answers < enough:
             return None
-        rules = _Rules()
+        rules = _Rules(self._naming)
         root = self._json.rule(rules)
         summary = f"JSON of the trained shape (keys: {rules.keys:,}; closed sets of values: {rules.closed_sets:,})"
         return _constraint(root, "".join(itertools.chain(rules, _ANY_JSON)), summary)
 
 
-def find_constraint(rows: Path, tokenizer: ChatTokenizer) -> Constraint | None:
+def find_constraint(rows: Path, tokenizer: ChatTokenizer, naming: Naming = sorted) -> Constraint | None:
     """That of a folder of tokenized rows, whose answers are read as the model will write them."""
-    finder = ConstraintFinder()
+    finder = ConstraintFinder(naming)
     for number, (prompt, answer) in enumerate(stored_answers(rows)):
         ids = list(itertools.takewhile(lambda token: token not in tokenizer.stop_ids, answer))
         text = tokenizer.decode(ids)

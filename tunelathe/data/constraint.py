@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tunelathe.files import read_json
 
 CONSTRAINT_FILE = "constraint.json"
-"""In the tokenize step's output `constraint`. It may hold rare labels, so it stays in the store."""
+"""In the tokenize step's output `constraint`. It may hold rare labels, which an export's leaves out."""
 
 
 class Constraint(BaseModel, frozen=True):

@@ -4,8 +4,8 @@ import heapq
 import math
 import re
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import Self
 
@@ -13,9 +13,10 @@ import numpy as np
 
 from tunelathe.data.example import Example
 from tunelathe.files import read_json, write_json
+from tunelathe.privacy import FEWEST_SHARING_ROWS
 
 FAMILIARITY_FILE = "familiarity.json"
-"""Beside the constraint, so it stays in the store. It has each word only as a hash."""
+"""Beside the constraint. It has each word only as a hash, but a dictionary would give the prompts' words back."""
 _WORD = re.compile(r"[^\W\u0e00-\u109f\u2e80-\u9fff]+|\w")
 """In scripts that have no spaces, each character counts as a word."""
 _MOST_PROMPTS = 2000
@@ -48,8 +49,10 @@ class Familiarity:
 
     def __call__(self, question: str) -> float:
         """1 for a usual request, and towards 0 for one that is less near than the floor."""
-        nearness = self._nearness(_words(question))
-        return 1.0 if nearness >= self._floor else round((nearness / self._floor) ** _STEEPNESS, 6)
+        return _scale(self._nearness(_words(question)), self._floor)
+
+    def shareable(self) -> "SharedWords":
+        return SharedWords.learned(self._prompts)
 
     def _nearness(self, words: list[int], own_number: int | None = None) -> float:
         """A training prompt is measured as if it were new."""
@@ -71,6 +74,37 @@ class Familiarity:
 
     def save(self, folder: Path) -> None:
         write_json(folder / FAMILIARITY_FILE, {"floor": self._floor, "prompts": self._prompts})
+
+
+class SharedWords:
+    """An export's familiarity. It knows only the words that many prompts share, and not which came together.
+
+    A request's nearness is the share of its words that are among them.
+    """
+
+    def __init__(self, words: Iterable[int], floor: float) -> None:
+        self._words = frozenset(words)
+        self._floor = floor
+
+    @classmethod
+    def learned(cls, prompts: list[list[int]]) -> Self:
+        holders = Counter(word for words in prompts for word in words)
+        shared = {word for word, count in holders.items() if count >= FEWEST_SHARING_ROWS}
+        by_others = {word for word in shared if holders[word] > FEWEST_SHARING_ROWS}  # as if each prompt were new
+        nearness = [_share_in(by_others, words) for words in prompts]
+        return cls(shared, float(np.quantile(nearness, _UNUSUAL_SHARE, method="lower")))
+
+    def __call__(self, question: str) -> float:
+        return _scale(_share_in(self._words, _words(question)), self._floor)
+
+    def shareable(self) -> Self:
+        return self
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / FAMILIARITY_FILE, {"floor": self._floor, "words": sorted(self._words)})
+
+
+AnyFamiliarity = Familiarity | SharedWords
 
 
 class FamiliarityFinder:
@@ -102,9 +136,19 @@ class FamiliarityFinder:
         return Familiarity.learned(prompts) if len(prompts) >= _FEWEST_PROMPTS else None
 
 
-def read_familiarity(folder: Path) -> Familiarity | None:
+def read_familiarity(folder: Path) -> AnyFamiliarity | None:
     stored = read_json(folder / FAMILIARITY_FILE)
-    return Familiarity(stored["prompts"], stored["floor"]) if stored else None
+    if "words" in stored:
+        return SharedWords(**stored)
+    return Familiarity(**stored) if stored else None
+
+
+def _scale(nearness: float, floor: float) -> float:
+    return 1.0 if nearness >= floor else round((nearness / floor) ** _STEEPNESS, 6)
+
+
+def _share_in(known: Set[int], words: list[int]) -> float:
+    return len(known & set(words)) / max(1, len(words))
 
 
 def _key(question: str) -> int:

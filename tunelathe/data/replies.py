@@ -1,14 +1,14 @@
 """Parses a model's reply into reasoning, content and tool calls. Metrics, `chat` and the Python API all read it here.
 
-What a template puts around an answer is learned by rendering marked answers just as training would. A model that ships
-a schema for transformers' response parsing is read by that, once the schema has read those marked answers rightly.
+What a template puts around an answer is learned by rendering marked answers just as training would. Where that misreads
+them, a model's own schema for transformers' response parsing is used, if it reads those marked answers rightly.
 """
 
 import contextlib
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,6 +19,8 @@ from tunelathe.models.template import THINK, THINK_END, ChatTemplate, reasoning_
 from tunelathe.models.tokenizer import Tokenizer
 
 ToolList = Sequence[Mapping[str, Any]] | None
+_Parts = tuple[str, str, list[Call]]
+"""A reply's reasoning, content and calls."""
 
 _TEXT, _THOUGHT = "markanswer", "markthought"
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])[^<>\[\]]*\Z")
@@ -68,7 +70,10 @@ class ReplyParser:
         self._leads: list[str] = []
         self._tails: list[str] = []
         self._find_text_marks()
-        self._schema = schema if schema and self._is_read_by(schema) else None
+        self._schema: dict[str, Any] | None = None
+        # The schema comes second, since it needs transformers, which a server otherwise does without.
+        if schema and not self._is_read_by(self._parts) and self._is_read_by(functools.partial(_by_schema, schema)):
+            self._schema = schema
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self:
@@ -86,6 +91,10 @@ class ReplyParser:
         """Whether a call that is trained can be read back."""
         turn = self._marked("", MARKED_ARGUMENTS)
         return bool(turn and self.parse(self.without_stop(turn.answer), turn.prompt, [_TOOL]).tool_calls)
+
+    @property
+    def needs_transformers(self) -> bool:
+        return self._schema is not None
 
     @property
     def writes_types(self) -> bool:
@@ -241,8 +250,12 @@ class ReplyParser:
             tails += [tail] if tail.strip() and NAME not in tail else []
         self._leads, self._tails = (sorted(set(marks), key=lambda mark: (-len(mark), mark)) for marks in (leads, tails))
 
-    def _is_read_by(self, schema: dict[str, Any]) -> bool:
-        """Whether a schema reads marked answers rightly. A schema can be older than the template beside it."""
+    def _parts(self, text: str, prompt: str, tools: ToolList) -> _Parts:
+        reply = self.parse(text, prompt, tools)
+        return reply.reasoning, reply.content.strip(), reply.calls
+
+    def _is_read_by(self, read: Callable[[str, str, ToolList], _Parts]) -> bool:
+        """Whether marked answers are read rightly. A schema can be older than the template beside it."""
         call = {"name": NAME, "arguments": MARKED_ARGUMENTS}
         expected = [
             (self._marked(_TEXT), ("", _TEXT, [])),
@@ -251,9 +264,7 @@ class ReplyParser:
         ]
         try:
             return all(
-                _by_schema(schema, self.without_stop(turn.answer), turn.prompt, [_TOOL]) == parts
-                for turn, parts in expected
-                if turn
+                read(self.without_stop(turn.answer), turn.prompt, [_TOOL]) == parts for turn, parts in expected if turn
             )
         except ValueError:
             return False
@@ -264,7 +275,7 @@ def plain_call(call: Call) -> str:
     return f"{call['name']}\n{json.dumps(call['arguments'], ensure_ascii=False)}"
 
 
-def _by_schema(schema: dict[str, Any], text: str, prompt: str, tools: ToolList) -> tuple[str, str, list[Call]]:
+def _by_schema(schema: dict[str, Any], text: str, prompt: str, tools: ToolList) -> _Parts:
     from transformers.utils.chat_parsing import parse_response
 
     try:

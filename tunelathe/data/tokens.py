@@ -1,4 +1,7 @@
-"""The files that tokenizing hands to training and scoring. They name no source file, so a rename changes no digest."""
+"""The files that tokenizing hands to training and scoring. They name no source file, so a rename changes no digest.
+
+pyarrow is imported where it is used, since it would take two fifths of an environment that only runs an export.
+"""
 
 import dataclasses
 import re
@@ -7,19 +10,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pyarrow as pa
 
 from tunelathe.data.predictions import parse_rows, write_rows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 SEQUENCES = "sequences.arrow"
 CASES = "cases.jsonl"
 
-_SCHEMA = pa.schema(
-    {"example": pa.int64(), "input_ids": pa.list_(pa.int32()), "trained": pa.list_(pa.bool_()), "desirable": pa.bool_()}
-)
 _ROWS_PER_BATCH = 1024
 _TRAINED_SPAN = re.compile(b"\1+")
 
@@ -71,7 +73,7 @@ class Case:
 class SequenceWriter:
     """Writes examples, each a list of sequences, and counts their tokens."""
 
-    def __init__(self, file: pa.ipc.RecordBatchFileWriter) -> None:
+    def __init__(self, file: "pa.ipc.RecordBatchFileWriter") -> None:
         self._file = file
         self._waiting: list[tuple[int, bytes, bytes, bool]] = []
         self._examples = 0
@@ -90,6 +92,8 @@ class SequenceWriter:
             self.flush()
 
     def flush(self) -> None:
+        import pyarrow as pa
+
         if not self._waiting:
             return
         numbers, ids, trained, desirable = zip(*self._waiting, strict=True)
@@ -100,19 +104,30 @@ class SequenceWriter:
             pa.ListArray.from_arrays(offsets, _column(np.frombuffer(b"".join(trained), np.bool_))),
             _column(np.array(desirable)),
         ]
-        self._file.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
+        self._file.write_batch(pa.RecordBatch.from_arrays(columns, schema=_schema()))
         self._waiting = []
 
 
-def _column(values: np.ndarray) -> pa.Array:
+def _schema() -> "pa.Schema":
+    import pyarrow as pa
+
+    lists = {"input_ids": pa.list_(pa.int32()), "trained": pa.list_(pa.bool_())}
+    return pa.schema({"example": pa.int64(), **lists, "desirable": pa.bool_()})
+
+
+def _column(values: np.ndarray) -> "pa.Array":
     """Make an Arrow array from bytes. pa.array would import pandas, which takes longer than tokenizing a small file."""
+    import pyarrow as pa
+
     data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else values
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
 
 
 @contextmanager
 def write_sequences(folder: Path) -> Iterator[SequenceWriter]:
-    with pa.ipc.new_file(str(folder / SEQUENCES), _SCHEMA) as file:
+    import pyarrow as pa
+
+    with pa.ipc.new_file(str(folder / SEQUENCES), _schema()) as file:
         writer = SequenceWriter(file)
         yield writer
         writer.flush()
@@ -122,6 +137,8 @@ class TokenizedExamples:
     """Examples by number, each a list of sequences. The file is mapped, not read, so its size does not matter."""
 
     def __init__(self, folder: Path) -> None:
+        import pyarrow as pa
+
         self._table = pa.ipc.open_file(pa.memory_map(str(folder / SEQUENCES))).read_all()
         numbers = self._table["example"].to_numpy()
         self._starts = np.searchsorted(numbers, np.arange(numbers[-1] + 2 if len(numbers) else 1))
@@ -139,7 +156,7 @@ class TokenizedExamples:
             yield from _sequences(batch)
 
 
-def _sequences(rows: pa.Table | pa.RecordBatch) -> list[Sequence]:
+def _sequences(rows: "pa.Table | pa.RecordBatch") -> list[Sequence]:
     return [Sequence(row["input_ids"], row["trained"], row["desirable"]) for row in rows.to_pylist()]
 
 

@@ -10,7 +10,7 @@ from tunelathe.data.certificate import Evidence
 from tunelathe.data.constraint import Constraint
 from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.example import Message, RowError
-from tunelathe.data.familiarity import Familiarity
+from tunelathe.data.familiarity import AnyFamiliarity
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.data.render import Renderer
 from tunelathe.data.replies import ParsedReply, ReplyParser
@@ -60,7 +60,7 @@ class LocalChatModel:
         self.defaults = Defaults()
         self.constraint: Constraint | None = None
         """The version's own, which holds for every turn that a caller does not ask otherwise of."""
-        self.familiarity: Familiarity | None = None
+        self.familiarity: AnyFamiliarity | None = None
         self.system_prompts: SystemPrompts | None = None
         """None for a version that has no one prompt to compare with."""
         self._token_texts: dict[int, str] = {}

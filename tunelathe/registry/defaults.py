@@ -15,6 +15,7 @@ from tunelathe.models.folder import GENERATION_CONFIG, PROCESSOR_TEMPLATES, TEMP
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
 from tunelathe.registry.exported_template import exported_template
+from tunelathe.registry.origin import Origin
 from tunelathe.store.registry import Version, read_log
 from tunelathe.store.store import Store
 from tunelathe.work.step import TOKENIZE, TOKENIZER
@@ -29,14 +30,14 @@ def defaults_of(store: Store, version: Version) -> Defaults:
 
 
 def labels_of(store: Store, version: Version) -> dict[str, bool]:
-    """A version's labels, and whether each may be named. Empty if its answers are not labels, or it was imported."""
+    """A version's labels, and whether each may be named. Empty if its answers are not labels, or are not known."""
     record = made_by(store, version)
-    return trained_rows(store, record).labels() if record else {}
+    return trained_rows(store, record).labels() if record else Origin.model_validate(version.origin or {}).labels
 
 
 def system_prompts_of(store: Store, name: str, version: Version, defaults: Defaults) -> SystemPrompts | None:
     """The system prompts of a version and of the others of its name. None if no one prompt is known to be its own."""
-    if version.run is None or "system prompts" in defaults.several:
+    if not (version.run or version.origin) or "system prompts" in defaults.several:
         return None
     others: list[Version] = []
     with contextlib.suppress(DamagedStoreError):  # a run's engine must open whatever has become of the registry

@@ -1,4 +1,4 @@
-"""Adds a model that was made elsewhere to the registry: a Hugging Face folder, or a GGUF file."""
+"""Adds a model that was made elsewhere to the registry: an export, a Hugging Face folder, or a GGUF file."""
 
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from tunelathe.models.skeleton.read import read_skeleton
 from tunelathe.models.source import pinned_files
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.model import Model
+from tunelathe.registry.exports import export_at
 from tunelathe.registry.versions import register
 from tunelathe.store.leases import apart_from_gc
 from tunelathe.store.registry import Version, check_names, is_reference
@@ -26,6 +27,12 @@ from tunelathe.work.base import Context
 
 def import_model(store: Store, source: str, name: str, alias: str | None, why: str | None) -> dict[str, Any]:
     check_names(name, alias)
+    with export_at(source) as export:
+        if export:
+            store.mark_format()
+            with apart_from_gc(store):
+                version = export.stored_in(store, f"an export of {export.manifest.reference}")
+                return register(store, name, version, alias, why or "Imported.")
     model = validate(Model, source, "The model", Path.cwd())
     if is_reference(model.source):
         raise InputError(f"{source} is already in the registry. Use `tunelathe promote`.")

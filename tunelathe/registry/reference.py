@@ -10,13 +10,14 @@ from tunelathe.backends.opening import open_chat
 from tunelathe.backends.protocol import tokenizer_folder
 from tunelathe.data.constraint import Constraint, read_constraint
 from tunelathe.data.defaults import Defaults
-from tunelathe.data.familiarity import Familiarity, read_familiarity
+from tunelathe.data.familiarity import AnyFamiliarity, read_familiarity
 from tunelathe.errors import InputError, suggestion
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemPrompts
 from tunelathe.inference.session import Capacity
 from tunelathe.pipeline.records import find_run, made_by
 from tunelathe.registry.defaults import defaults_of, system_prompts_of
+from tunelathe.registry.export_format import MEASURED
 from tunelathe.registry.versions import kind_of_version, version_of
 from tunelathe.site.machine import this_machine
 from tunelathe.site.model import Site
@@ -33,6 +34,9 @@ class ResolvedReference:
     version: Version
     model_name: str | None = None
     """The name in the registry that it has, or that its run would give it."""
+    folder: Path | None = None
+    """Where its files are, if it is an export."""
+    exported_as: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,12 @@ class Checkout:
     defaults: Defaults
     system_prompts: SystemPrompts | None
     constraint: Constraint | None = None
-    familiarity: Familiarity | None = None
+    familiarity: AnyFamiliarity | None = None
 
     @contextlib.contextmanager
     def open(self, capacity: Capacity) -> Iterator[LocalChatModel]:
-        tokenizer = tokenizer_folder(self.folder)
+        measured = self.folder / MEASURED
+        tokenizer = measured if measured.is_dir() else tokenizer_folder(self.folder)
         with open_chat(self.resolved.version.engine_settings, self.folder, tokenizer, self.context, capacity) as chat:
             chat.defaults = self.defaults
             chat.system_prompts = self.system_prompts
@@ -96,11 +101,11 @@ def checkout_of(store: Store, resolved: ResolvedReference, site: Site) -> Iterat
     name = resolved.model_name
     system_prompts = system_prompts_of(store, name, resolved.version, defaults) if name else None
     with scratch_folder() as scratch:
-        folder = store.blobs.get_folder(resolved.version.digest, scratch / "files")
+        folder = resolved.folder or store.blobs.get_folder(resolved.version.digest, scratch / "files")
         context = Context(scratch, machine=this_machine(site.tools))
-        learned = scratch / "constraint"
+        learned = folder / MEASURED
         if digest := resolved.version.folders.get("constraint"):
-            store.blobs.get_folder(digest, learned)
+            learned = store.blobs.get_folder(digest, scratch / "constraint")
         yield Checkout(
             resolved, folder, context, defaults, system_prompts, read_constraint(learned), read_familiarity(learned)
         )

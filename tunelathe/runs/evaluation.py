@@ -8,7 +8,6 @@ from typing import Any
 
 from tunelathe.data.fetch import pin_data
 from tunelathe.errors import DamagedStoreError, InputError
-from tunelathe.metrics.built_in import METRICS
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, predictions_of, trained_rows
 from tunelathe.pipeline.result import scores_of
@@ -17,13 +16,15 @@ from tunelathe.pipeline.scoring import PinnedModel, Pinner
 from tunelathe.recipe.base import Settings
 from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.data import Data, Source
-from tunelathe.recipe.model import Recipe
 from tunelathe.registry.defaults import defaults_of
+from tunelathe.registry.exports import export_at
 from tunelathe.registry.learned import LearnedRows, learned_rows, maker_of, stored_cases
-from tunelathe.registry.reference import require_replies, resolve
+from tunelathe.registry.origin import Origin, origin_of
+from tunelathe.registry.reference import ResolvedReference, require_replies, resolve
 from tunelathe.runs.driver import new_run_id
 from tunelathe.site.machine import Place
 from tunelathe.site.model import Site, place, training_labels
+from tunelathe.store.leases import apart_from_gc
 from tunelathe.store.store import Store
 from tunelathe.work.kinds import Generate, Predict, ReadRows
 from tunelathe.work.step import (
@@ -66,6 +67,8 @@ class EvaluatedModel:
     defaults: dict[str, Any] | None = None
     trained_in: RunRecord | None = None
     """The last run whose rows it learned. For a run's base model, that is not the run itself."""
+    origin: Origin | None = None
+    """None for a model that no run of ours made."""
 
 
 class Evaluator:
@@ -78,10 +81,12 @@ class Evaluator:
 
     def begin_scoring(self, observer: Observer, held_out_of: EvaluatedModel | None = None) -> Run:
         """Open the run that scores every model: on the data, or else on the held-out rows of a model's own run."""
-        benchmark, record = self._settings.benchmark, (held_out_of or self._first_trained).record
+        benchmark = self._settings.benchmark
+        leading = held_out_of or self._first_trained
+        record = leading.record
         metrics = benchmark.metrics
-        if record and "metrics" not in benchmark.model_fields_set:
-            metrics = [name for name in Recipe.model_validate(record.recipe).metrics if name in METRICS] or metrics
+        if leading.origin and "metrics" not in benchmark.model_fields_set:
+            metrics = leading.origin.metrics or metrics
         scoring = self._pinner.scoring(list(dict.fromkeys(metrics)), benchmark.judge, self._place())
         steps = scoring.fetching() + (self.reading(with_answers=True) if self._settings.data else [])
         for model in self.models:
@@ -104,11 +109,14 @@ class Evaluator:
 
     @property
     def _first_trained(self) -> EvaluatedModel:
-        return next((model for model in self.models if model.record), self.models[0])
+        """A run's own model comes before an export, since it has held-out rows."""
+        return min(self.models, key=lambda model: (model.record is None, model.origin is None))
 
     def _find(self, reference: str) -> EvaluatedModel:
         if reference.startswith(_ENDPOINT):
             return EvaluatedModel(self._pinner.endpoint(reference.removeprefix(_ENDPOINT), reference), reference)
+        if exported := self._stored_export(reference):
+            return self._of_version(reference, exported)
         if self._is_base_model(reference):
             source = str(folder.absolute()) if (folder := Path(reference).expanduser()).exists() else reference
             return EvaluatedModel(self._pinner.base_model(source, reference, self._place()), source)
@@ -122,8 +130,21 @@ class Evaluator:
             base = PinnedModel(name=reference, folders=folders, place=self._place())
             defaults = trained_rows(store, record).defaults()
             earlier = maker_of(store, Pins.model_validate(record.pins).model.registered)
-            return EvaluatedModel(base, f"{record.run}/base", record, defaults.model_dump(), trained_in=earlier)
-        resolved = resolve(store, reference)
+            return EvaluatedModel(base, f"{record.run}/base", record, defaults.model_dump(), earlier, Origin.of(record))
+        return self._of_version(reference, resolve(store, reference))
+
+    def _stored_export(self, place: str) -> ResolvedReference | None:
+        """Copy an export into the store, from which steps read. `gc` removes it again."""
+        with export_at(place) as export:
+            if export is None:
+                return None
+            self._store.storage.check_writable()
+            self._store.mark_format()
+            with apart_from_gc(self._store):
+                return ResolvedReference(place, export.stored_in(self._store, place))
+
+    def _of_version(self, reference: str, resolved: ResolvedReference) -> EvaluatedModel:
+        store = self._store
         require_replies(store, resolved)
         version = resolved.version
         engine = version.engine_settings
@@ -137,7 +158,7 @@ class Evaluator:
         )
         maker = made_by(store, version)
         asked_with = defaults_of(store, version).model_dump()
-        return EvaluatedModel(respondent, resolved.reference, maker, asked_with, trained_in=maker)
+        return EvaluatedModel(respondent, resolved.reference, maker, asked_with, maker, origin_of(store, version))
 
     def _is_base_model(self, reference: str) -> bool:
         """Whether a REF is a folder or a Hub id. RUN/ENGINE looks like OWNER/NAME, and comes first."""
@@ -158,23 +179,20 @@ class Evaluator:
         return place(self._site, [*engine_labels, *(given or ())], "Asking the engine")
 
     def reading(self, *, with_answers: bool) -> list[Step]:
-        source, trained = self._settings.data, None
+        source = self._settings.data
         assert source is not None
         if source.samples or source.weight:
             raise InputError("`samples` and `weight` are for training. Use data.max_samples to take the first rows.")
         if source.teacher:
             raise InputError("`teacher` is for a recipe's sources. To have a model answer a file, use `predict`.")
-        if record := self._first_trained.record:
-            data = Recipe.model_validate(record.recipe).data
-            trained = (data.sources("eval") or data.sources("train"))[0].columns
-        named = trained if trained and trained.names else None
-        read = ReadRows(source=source, with_answers=with_answers, trained_columns=named)
+        origin = self._first_trained.origin
+        read = ReadRows(source=source, with_answers=with_answers, trained_columns=origin.columns if origin else None)
         fetch = pin_data(Data(train=[source]), self._pinner.access, self._pinner.notices)
         return [Step(FETCH_DATA, fetch), Step(_ROWS, read, {"files": DATA_FILES})]
 
     def asking(self, model: EvaluatedModel, kind: type[Generate | Predict], **settings: Any) -> Step:
         """The step that asks a model as an application would. One that was not trained here is asked like the first."""
-        defaults = (model.defaults if model.record else None) or self._first_trained.defaults or {}
+        defaults = (model.defaults if model.origin else None) or self._first_trained.defaults or {}
         settings["defaults"] = {
             key: value for key, value in defaults.items() if value and key not in _NOT_FOR_ASKING
         } or None

@@ -10,6 +10,7 @@ from tunelathe.backends.server import url_of
 from tunelathe.errors import InputError
 from tunelathe.inference.session import Capacity
 from tunelathe.process import check_port, listen
+from tunelathe.registry.reference import ResolvedReference
 from tunelathe.report.notify import notifier_url
 from tunelathe.serve.answering import Answering
 from tunelathe.serve.connections import HttpServer
@@ -42,7 +43,7 @@ class HandBack:
 def serve(
     store: Store,
     site: Site,
-    reference: str,
+    reference: str | ResolvedReference,
     host: str,
     port: int,
     *,
@@ -86,7 +87,7 @@ def serve(
         router = Routes(follower, answering, takeover).router()
         app = Guard(router, keys, follower, metrics, has_fallback=bool(takeover))
         server = HttpServer(app, queue, takeover.finish if takeover else None)
-        on_ready(served.resolved.reference if served else reference, f"{url_of(*listener.getsockname()[:2])}/v1")
+        on_ready(served.resolved.reference if served else str(reference), f"{url_of(*listener.getsockname()[:2])}/v1")
         server.run([listener])
 
 

@@ -16,9 +16,9 @@ from tunelathe.metrics.built_in import METRICS, Answer, answers_of
 from tunelathe.metrics.own import load_own_metrics, own_score
 from tunelathe.metrics.prediction import Prediction
 from tunelathe.pipeline.pins import Pins
-from tunelathe.pipeline.records import made_by
+from tunelathe.pipeline.records import RunRecord, made_by
 from tunelathe.recipe.benchmark import JUDGE
-from tunelathe.recipe.model import Recipe
+from tunelathe.registry.origin import origin_of
 from tunelathe.registry.reference import Checkout
 from tunelathe.serve.bodies import Json
 from tunelathe.serve.served import LoadedVersion, name_of
@@ -60,15 +60,14 @@ class Briefing:
         """What the fallback is told where the caller says nothing. A teacher with none had the student's."""
         self._as_taught = TaughtSpelling([])
         self._score: _Score | None = _built_in("exact_match")
-        record = made_by(store, checkout.resolved.version)
-        if record is None:
+        version = checkout.resolved.version
+        origin = origin_of(store, version)
+        if origin is None:
             return
-        pins = Pins.model_validate(record.pins)
-        for teacher in list(pins.teachers.values())[:1]:
-            self.teachers_system = teacher.teaching.system or self.teachers_system
-            self._as_taught = TaughtSpelling(teacher.teaching.answers)
+        self.teachers_system = origin.teachers_system or self.teachers_system
+        self._as_taught = TaughtSpelling(origin.teachers_answers)
         try:
-            self._score = _score_of(record.kind.gate_metric(Recipe.model_validate(record.recipe)), pins)
+            self._score = _score_of(origin.gate_metric, made_by(store, version))
         except InputError as error:
             self._score = None
             logger.warning(
@@ -108,10 +107,12 @@ def _built_in(metric: str) -> _Score:
     return lambda made, wanted, _: METRICS[metric](made, wanted)
 
 
-def _score_of(metric: str, pins: Pins) -> _Score:
+def _score_of(metric: str, record: RunRecord | None) -> _Score:
     if metric in METRICS:
         return _built_in(metric)
     if metric == JUDGE:
         raise InputError("The gate's metric is a judge, which the server does not ask.")
-    own = load_own_metrics(pins.metrics.only(metric).quality)[metric]
+    if record is None:
+        raise InputError(f"The gate's metric is your own {metric}, whose code no export holds.")
+    own = load_own_metrics(Pins.model_validate(record.pins).metrics.only(metric).quality)[metric]
     return lambda made, wanted, request: own_score(metric, own, made.text, wanted.text, request, 1)

@@ -39,7 +39,7 @@ class Follower:
         self,
         store: Store,
         site: Site,
-        reference: str,
+        reference: str | ResolvedReference,
         metrics: Metrics,
         size: Capacity,
         *,
@@ -47,15 +47,24 @@ class Follower:
         prepare: Callable[[Checkout], None],
         may_wait: bool = False,
     ) -> None:
-        """`prepare` gets each loaded version before any request. With `may_wait`, an alias need not exist yet."""
+        """`prepare` gets each loaded version before any request. With `may_wait`, an alias need not exist yet.
+
+        A reference that is resolved already, as an export's is, never moves.
+        """
         self._store = store
         self._site = site
+        self._wanted: ResolvedReference | None = None
+        self._may_move = isinstance(reference, str) and "@" in reference
+        if isinstance(reference, ResolvedReference):
+            self._wanted = reference
+            reference = reference.exported_as or reference.reference
+        elif not (may_wait and _is_to_come(store, reference)):
+            self._wanted = resolve(store, reference)
         self._reference = reference
         self._metrics = metrics
         self._size = size
         self._needs_labels = needs_labels
         self._prepare = prepare
-        self._wanted = None if may_wait and _is_to_come(store, reference) else resolve(store, reference)
         self._changes_seen = 0
         self._store_problem: str | None = None
         self._reading_since: float | None = None
@@ -97,7 +106,7 @@ class Follower:
         problems = [failed[each].problem for each in references & failed.keys()]
         since = self._reading_since
         is_slow = since is not None and time.monotonic() - since > _SLOW_STORE_SECONDS
-        if "@" in self._reference and (self._store_problem or is_slow):
+        if self._may_move and (self._store_problem or is_slow):
             problems.insert(0, self._store_problem or f"The store {self._store.url} does not answer.")
         return problems
 
@@ -131,14 +140,14 @@ class Follower:
         self._reading_since = time.monotonic()
         try:
             changes = self.registry.refresh()
-            if "@" in self._reference and (changes != self._changes_seen or not changes):
+            if self._may_move and (changes != self._changes_seen or not changes):
                 if self._wanted or not _is_to_come(self._store, self._reference):
                     self._wanted = resolve(self._store, self._reference)
                 self._changes_seen = changes
                 self._moved.set()
         except Exception as error:
             problem = f"{self._reference} cannot be looked up: {describe(error)}"
-        if problem and problem != self._store_problem and "@" in self._reference:
+        if problem and problem != self._store_problem and self._may_move:
             logger.warning("%s What is loaded is still served.", problem)
         self._store_problem = problem
         self._reading_since = None

@@ -30,6 +30,8 @@ class Version(BaseModel):
     """None for one that was imported."""
     source: str | None = None
     """Where that came from."""
+    origin: dict[str, Any] | None = None
+    """What an export says of the run that made it. None unless the version came from one."""
     title: str = "model"
     kind: str | None = None
     """The name of its kind of model. Where none was recorded, its config says."""

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from tunelathe.backends.onnx.graph import GRAPH
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.hardware import compute_threads
 from tunelathe.inference.label_session import LabelSession
 
+GRAPH = "model.onnx"  # not taken from graph.py, whose imports only a build has
 _TOKENS_AT_ONCE = 1024
 _FEWEST_SHARED_TOKENS = 32
 """A shorter row takes less time than handing its parts to other cores."""
