@@ -4,17 +4,20 @@ import asyncio
 import inspect
 import json
 import os
+import re
 import subprocess
 import uuid
 
 import pytest
 import yaml
+from packaging.utils import canonicalize_name
 
 from tests.support import needs
 from tests.support.kubernetes.images import image
 from tunelathe.errors import InputError
 from tunelathe.flows.client import connect
 from tunelathe.flows.service.pools import job_template
+from tunelathe.runs.export_requirements import RUNTIMES, SERVING
 from tunelathe.serve.connections import _DRAIN_SECONDS
 from tunelathe.serve.request_log import _LAST_FLUSH_SECONDS
 from tunelathe.site.model import Pool, load_site
@@ -70,10 +73,11 @@ def test_training_needs_no_label_that_the_device_plugin_does_not_set(pods):
 
 def test_all_pods_run_one_named_version_and_leave_pulling_to_kubernetes(pods):
     containers = [pod["containers"][0] for pod in pods.values()]
-    (served,) = yaml.safe_load((INFRA / "kubernetes" / "kustomization.yaml").read_text())["images"]
+    images = yaml.safe_load((INFRA / "kubernetes" / "kustomization.yaml").read_text())["images"]
+    (tag,) = {each["newTag"] for each in images}
 
     assert not any("imagePullPolicy" in container for container in containers)
-    assert {container["image"].rpartition(":")[2] for container in containers} == {served["newTag"]} != {"latest"}
+    assert {container["image"].rpartition(":")[2] for container in containers} == {tag} != {"latest"}
 
 
 def test_a_job_has_all_the_time_that_prefect_gives_it_to_stop(pods):
@@ -84,10 +88,31 @@ def test_a_job_has_all_the_time_that_prefect_gives_it_to_stop(pods):
     assert all(pod["terminationGracePeriodSeconds"] > prefects for pod in pods.values())
 
 
+def serving_pod():
+    resources = yaml.safe_load_all((INFRA / "kubernetes" / "serve.yaml").read_text())
+    return next(each for each in resources if each["kind"] == "Deployment")["spec"]["template"]["spec"]
+
+
 def test_serve_has_time_to_drain_and_write_its_log():
-    deployment = next(yaml.safe_load_all((INFRA / "kubernetes" / "serve.yaml").read_text()))
-    seconds = deployment["spec"]["template"]["spec"].get("terminationGracePeriodSeconds", 30)
-    assert seconds > _DRAIN_SECONDS + _LAST_FLUSH_SECONDS
+    assert serving_pod().get("terminationGracePeriodSeconds", 30) > _DRAIN_SECONDS + _LAST_FLUSH_SECONDS
+
+
+def test_the_outbox_of_the_request_log_outlives_its_pod():
+    pod = serving_pod()
+    (container,) = pod["containers"]
+    outbox = f"{image(container['image']).environment['TUNELATHE_HOME']}/outbox"
+    (mounted,) = (each["name"] for each in container["volumeMounts"] if each["mountPath"] == outbox)
+    assert mounted in [volume["name"] for volume in pod["volumes"] if "persistentVolumeClaim" in volume]
+
+
+def test_the_serving_image_installs_what_every_engine_needs_at_the_tested_versions():
+    def pins(path):
+        found = re.findall(r"^([\w.-]+)==(\S+)", path.read_text(), re.MULTILINE)
+        return {canonicalize_name(name): version for name, version in found}
+
+    listed = pins(INFRA / "requirements-serve.txt")
+    assert listed.keys() == {"pyarrow", *SERVING, *RUNTIMES["onnx"], *RUNTIMES["gguf"]}
+    assert listed.items() <= pins(needs.ROOT / "constraints.txt").items()
 
 
 @pytest.mark.parametrize(("name", "libraries"), [("training", []), ("tensorrt-llm", ["/usr/local/cuda/lib64"])])
@@ -116,7 +141,7 @@ def test_docker_containers_get_gpus_and_their_credentials(prefect):
 
 
 def test_the_images_share_a_user_and_start_in_an_empty_folder():
-    built = [image(f"tunelathe-{name}") for name in ("worker", "training", "tensorrt-llm")]
+    built = [image(f"tunelathe-{name}") for name in ("worker", "training", "tensorrt-llm", "serve")]
     assert {(each.user, each.folder) for each in built} == {(10001, "/srv/empty")}
 
 

@@ -7,6 +7,7 @@ resources: [namespace.yaml, prefect.yaml, workers.yaml, serve.yaml]
 
 images:
   - {name: tunelathe-worker, newName: tunelathe-worker, newTag: 0.2.0}  # as it is called in your registry
+  - {name: tunelathe-serve, newName: tunelathe-serve, newTag: 0.2.0}
 
 configMapGenerator:
   - name: workers

@@ -1,8 +1,14 @@
 # Serves an ONNX or GGUF engine, and follows its alias. It keeps restarting until the first promotion.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: serve-outbox}  # with --log on S3, lines wait here while the bucket is away, also for the next pod
+spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: serve}
 spec:
+  strategy: {type: Recreate}  # a second pod, on another node, could not mount the outbox
   selector: {matchLabels: {app: serve}}
   template:
     metadata: {labels: {app: serve}}
@@ -13,7 +19,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: serve
-          image: tunelathe-worker
+          image: tunelathe-serve
           args: [tunelathe, serve, $(REFERENCE), --host, 0.0.0.0]
           envFrom: [{configMapRef: {name: serve}}, {secretRef: {name: serve}}]
           # The port opens once the engine is loaded, which may take 20 minutes here.
@@ -22,8 +28,10 @@ spec:
           # The server starts a dead or hung engine again by itself, and gets five minutes for that.
           livenessProbe: {httpGet: {path: /health, port: 8000}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 30}
           resources: {requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 20Gi}}  # room for two versions
-          volumeMounts: [{name: cache, mountPath: /var/lib/tunelathe}]
-      volumes: [{name: cache, emptyDir: {}}]
+          volumeMounts:
+            - {name: cache, mountPath: /var/lib/tunelathe}
+            - {name: outbox, mountPath: /var/lib/tunelathe/outbox}
+      volumes: [{name: cache, emptyDir: {}}, {name: outbox, persistentVolumeClaim: {claimName: serve-outbox}}]
 ---
 apiVersion: v1
 kind: Service

@@ -10,6 +10,7 @@ from sentence_transformers import SentenceTransformer
 
 import tunelathe
 from tests.support.projects import KINDS, Project, command, document, ran, rows, running_locally, steps, write_jsonl
+from tests.support.requirements import only_those_of
 from tests.support.serving import serving, stored_replies, user
 from tunelathe.errors import InputError
 
@@ -87,6 +88,15 @@ def test_its_export_gives_the_same_labels_elsewhere_and_can_be_imported(made, tm
     tunelathe.import_model(folder, "copy", store=tmp_path / "other")
     with tunelathe.load_engine("copy@1", store=tmp_path / "other") as engine:
         assert {question: engine.chat(question) for question in scored} == scored
+
+
+def test_its_exported_engine_needs_only_its_own_requirements(made, tmp_path):
+    _, result, store = made
+    folder = tunelathe.export("kinds@production", "engine", tmp_path / "export", store=store)
+    scored = stored_replies(result["run"], result["gate"]["engine"], tmp_path, store=store)
+    with serving(folder, **only_those_of(folder / "requirements.txt", tmp_path / "light")) as api:
+        assert {question: api.reply(question) for question in scored} == scored
+    assert document("check", folder)["difference"] < 1e-3
 
 
 def test_its_base_model_cannot_be_asked(made):

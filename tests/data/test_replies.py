@@ -1,6 +1,7 @@
 """Whatever a real template trains is read back, or `plan` says why not. `pytest -s` prints the counts."""
 
 import copy
+import functools
 import json
 from collections import Counter
 
@@ -11,7 +12,7 @@ from tests.support.projects import document, write_jsonl
 from tests.support.templates import MODEL_TEMPLATES, calling, described_model, template, tool
 from tunelathe.data.example import RowError
 from tunelathe.data.render import Renderer
-from tunelathe.data.replies import ReplyParser
+from tunelathe.data.replies import ReplyParser, _by_schema
 from tunelathe.metrics.built_in import METRICS, answers_of
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.planning import preflight
@@ -197,3 +198,14 @@ def test_a_metric_that_would_fail_a_perfect_model_stops_the_plan(source, answer,
 def test_a_limit_that_cuts_right_replies_off_is_named(tiny_model, tmp_path):
     recipe = recipe_for(tmp_path, tiny_model, ANSWERS["text"], "exact_match", max_new_tokens=2)
     assert "1 of 1 held-out answers take more than the 2 tokens" in " ".join(document("plan", recipe)["notices"])
+
+
+def test_a_schema_needs_transformers_only_where_the_template_is_not_read_without_it(parts):
+    calls = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
+    calls["transform"] = {"type": "function", "function": "{content}"}
+    fields = {"tool_calls": calls, "content": {"content": "text"}}
+    schema = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    parser = parts(template("qwen2_5"), response_template=schema)[1]
+
+    assert parser._is_read_by(functools.partial(_by_schema, schema))
+    assert not parser.needs_transformers

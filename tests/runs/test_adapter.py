@@ -1,5 +1,6 @@
 """An exported adapter, loaded by PEFT from nothing but its own files, is the merged model."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,10 @@ def test_a_second_stages_adapter_brings_its_base_along(project, local_runner, tm
     expected = AutoModelForCausalLM.from_pretrained(merged)(ids).logits
     assert relative_error(AutoPeftModelForCausalLM.from_pretrained(adapter)(ids).logits, expected) < 1e-5
 
-    for place in ("s3://bucket/out", "hf://owner/name", "out.tar.gz"):
+    shutil.unpack_archive(tunelathe.export(second, "adapter", tmp_path / "packed.tar.gz"), tmp_path)
+    assert read_json(tmp_path / "packed/adapter_config.json")["base_model_name_or_path"] == "base"
+    assert (tmp_path / "packed/base/model.safetensors").exists()
+
+    for place in ("gs://bucket/out", "hf://owner/name", "out.zip"):
         refused = command("export", second, "model", place)
         assert (refused.returncode, Path(place.partition("/")[0]).exists()) == (2, False)

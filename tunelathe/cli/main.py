@@ -34,9 +34,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_PARTIAL_INSTALLATION = (
-    "\nThis needs more than is installed here. Install that module, or all of tunelathe without --no-deps."
-)
+_PARTIAL_INSTALLATION = "\nThis needs more than an export's requirements. Install tunelathe again, without --no-deps."
 _COMMANDS: list[list[Callable[..., None]]] = [
     [start.init, start.run, planning.plan, planning.inspect, data.data],
     [history.runs, history.show, history.report, history.export],

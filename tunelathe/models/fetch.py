@@ -96,7 +96,7 @@ def _pin_files(model: Model, notices: list[str], store: Store | None) -> FetchMo
     if is_reference(source):
         log, version = find_version(store or open_store(), source)
         if "model" not in version.folders:
-            raise InputError(f"{source} is an imported GGUF file, which cannot be trained. Import its float weights.")
+            raise InputError(f"{source} is an imported engine, which cannot be trained. Import its float weights.")
         return FetchModel(stored=version.folders["model"], registered=f"{log.name}@{version.number}")
     if source.endswith(".gguf"):
         raise InputError(f"{source} is a GGUF file, which cannot be trained. Use the model that it was made from.")

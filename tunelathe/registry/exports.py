@@ -84,6 +84,8 @@ def export_at(place: str) -> Iterator[Export | None]:
 @contextlib.contextmanager
 def required_export(place: str) -> Iterator[Export]:
     with export_at(place) as export:
+        if export is None and "://" not in place and not local_path(place).exists():
+            raise InputError(f"{place} does not exist. Check the name.")
         if export is None:
             raise InputError(
                 f"{place} is no export: it has no {MANIFEST}. Name what `tunelathe export` wrote, as a folder, "
@@ -120,8 +122,6 @@ def _on_this_machine(place: str, scratch: Path) -> Path:
         path = path / place.rpartition("/")[2] if is_bundle(place) else path
     else:
         path = local_path(place)
-        if not path.exists():
-            raise InputError(f"{place} does not exist. Check the name.")
     if not (is_bundle(path.name) and path.is_file()):
         return path
     unpack(path, scratch / "unpacked", Budget(place, path.stat().st_size))

@@ -23,6 +23,9 @@ _SUFFIXES = (".tar.gz", ".tgz")
 
 def export_target(place: str | os.PathLike[str]) -> Target:
     written = os.fspath(place)
+    scheme, is_address, _ = written.partition("://")
+    if is_address and scheme != "s3":
+        raise InputError(f"{scheme}:// is an address that no export can go to. Name a folder, a .tar.gz or s3://.")
     target = written.rstrip("/") if written.startswith("s3://") else local_path(place)
     if is_bundle(str(target)) and not is_archive(target):
         raise InputError(f"An export's archive is a .tar.gz, and {Path(target).name} names another kind. Rename it.")
@@ -84,8 +87,9 @@ def _uploaded(address: str) -> Iterator[Path]:
     if storage.exists(archive) if archive else storage.walk(""):
         raise InputError(f"{address} is in the way. Name an address that has nothing at it or under it.")
     with scratch_folder() as scratch:
-        with _packed(scratch / "out" / archive) if archive else _moved(scratch / "out") as folder:
+        staged = scratch / "out"
+        with _packed(staged / archive) if archive else contextlib.nullcontext(staged) as folder:
             yield folder
         # The manifest goes last, so that an upload which is cut short is never taken for an export.
-        for name, path in sorted(files_under(scratch / "out").items(), key=lambda file: file[0] == MANIFEST):
+        for name, path in sorted(files_under(staged).items(), key=lambda file: file[0] == MANIFEST):
             storage.upload(path, name)

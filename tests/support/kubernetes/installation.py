@@ -59,7 +59,7 @@ class Installation(Cluster):
                 yaml.safe_dump({"replicas": [{"name": name, "count": 0} for name in ("prefect", "workers", "serve")]})
             )
         self.plane.kubectl("apply", "--kustomize", infra / "kubernetes")
-        for claim in ("postgres", "prefect"):
+        for claim in ("postgres", "prefect", "serve-outbox"):
             disk = {"capacity": {"storage": "20Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/unused"}}
             self.plane.post("/api/v1/persistentvolumes", {"metadata": {"name": claim}, "spec": disk})
         self.roll_out("postgres")
