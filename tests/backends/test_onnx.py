@@ -62,7 +62,7 @@ def assert_both_graphs_agree(folder):
     plain.append_tokens(tokens)
     (whole,) = plain.get_output("logits")
     assert len(whole) == len(tokens)
-    runtime = Runtime(engine, 3)
+    runtime = Runtime(engine)
     passes = Passes(runtime)
     last = runtime.slots - 1
     for slot in {0, last}:

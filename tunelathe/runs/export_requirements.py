@@ -29,7 +29,7 @@ SERVING = (
     "uvicorn",
 )
 """What `serve`, `chat`, `check` and `load_engine` need for any engine, with S3, a fallback and its audit."""
-RUNTIMES = {"onnx": ("onnxruntime", "onnxruntime-genai"), "gguf": ("gguf",)}
+RUNTIMES = {"onnx": ("onnxruntime",), "gguf": ("gguf",)}
 """What each backend needs beside those. Any other model needs all that tunelathe does."""
 
 

@@ -181,8 +181,8 @@ class Build(EngineWork):
     engine: AnyEngine
 
     def identity(self) -> dict[str, Any]:
-        """ONNX's drafts have a version of their own, so that changing them builds no other engine again."""
-        return super().identity() | ({"drafts": 2} if self.engine.backend == "onnx" else {})
+        """ONNX's engines have a version of their own, so that changing them builds no other engine again."""
+        return super().identity() | ({"onnx": 2} if self.engine.backend == "onnx" else {})
 
 
 class Teaching(Settings):

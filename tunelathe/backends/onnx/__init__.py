@@ -133,12 +133,14 @@ class OnnxBackend(Backend[Onnx]):
             on_line=context.log,
         ) as builder:
             from tunelathe.backends.onnx.quantize import quantize  # while the builder, which uses one core, starts
+            from tunelathe.backends.onnx.trimmed import write_trimmed
 
             rows = calibration_rows(inputs["train"], _SHORTCUT_ROWS)
             builder.wait(_BUILD_SECONDS)
         if built != target:
             longest = read_json(built / GENAI_CONFIG)["model"]["context_length"]
             quantize(built, target, _calibration(rows, longest) if engine.quantization == "w8a8" else None)
+        write_trimmed(target)
         copy_tokenizer(model, target)
         config = read_json(target / GENAI_CONFIG)
         config["model"]["eos_token_id"] = read_json(model / GENERATION_CONFIG)["eos_token_id"]

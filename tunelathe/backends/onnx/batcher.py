@@ -23,8 +23,6 @@ from tunelathe.inference.grammars import Grammars
 from tunelathe.inference.sampling import Picker
 from tunelathe.models.tokenizer import ChatTokenizer
 
-_MOST_IN_A_PASS = 8
-"""An idle slot costs a little in every shared pass, so further slots take passes of their own."""
 _MOST_NEW_TOKENS = 512
 """No further prompt joins a pass that has so many. It would gain nothing, and keep the others waiting."""
 _LEAST_ROOM = 256
@@ -57,8 +55,8 @@ class Batcher:
     """Any thread may call `send`. Only one at a time may call `step`."""
 
     def __init__(self, folder: Path, tokenizer: ChatTokenizer, slots: int) -> None:
-        self._runtime = runtime = Runtime(folder, min(slots, _MOST_IN_A_PASS))
-        width = runtime.sharing_slots()
+        self._runtime = runtime = Runtime(folder)
+        width = runtime.sharing_slots() if slots > 1 else 1
         groups = [Passes(runtime) for _ in range(math.ceil(slots / width))]
         self._slots = [_Slot(passes, number) for passes in groups for number in range(width)][:slots]
         self._stop_ids = tokenizer.stop_ids

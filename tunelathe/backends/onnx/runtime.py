@@ -3,17 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime
 from onnxruntime import OrtValue
 
-from tunelathe.backends.onnx import slots
-from tunelathe.backends.onnx.names import GENAI_CONFIG, GRAPH
+from tunelathe.backends.onnx import names
 from tunelathe.backends.onnx.options import PROVIDERS, session_options
-from tunelathe.backends.onnx.trimmed import READ, trim
 from tunelathe.files import read_json
 from tunelathe.hardware import compute_threads
 
@@ -35,29 +31,24 @@ class Feed:
 
 
 class Runtime:
-    """A loaded graph, with as many of the slots asked for as can share a pass."""
+    """A loaded graph. That of an engine from 0.1.0 has no slots, and may not be trimmed."""
 
-    def __init__(self, folder: Path, most_slots: int) -> None:
-        model = ir.load(folder / GRAPH)
-        graph = model.graph
-        shapes: dict[str, list[Any]] = {str(value.name): list(value.shape or ()) for value in graph.inputs}
-        self.caches = [name for name in shapes if name.startswith(_KEYS_AND_VALUES)]
-        self.states = {name: (1, *shape[1:]) for name, shape in shapes.items() if name.startswith(_RECURRENT)}
-        settings = read_json(folder / GENAI_CONFIG)["model"]
+    def __init__(self, folder: Path) -> None:
+        settings = read_json(folder / names.GENAI_CONFIG)["model"]
         self.context_length: int = settings["context_length"]
         self.vocabulary: int = settings["vocab_size"]
         self.heads: int = settings["decoder"]["num_key_value_heads"]
         self.head_size: int = settings["decoder"]["head_size"]
-        self.has_two_ropes = any(node.op_type == "If" for node in graph)
-        self.slots = most_slots if slots.takes_slots(graph) else 1
-        trim(graph)
-        if self.slots > 1:
-            slots.add_slots(graph, self.slots)
+        self.has_two_ropes = settings["type"] == "phi3"
+        self.is_trimmed = (folder / names.TRIMMED_GRAPH).exists()
         options = session_options(compute_threads())
         options.enable_mem_pattern = False  # it would keep a plan for every length
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-        self.session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, PROVIDERS)
-        self.inputs = {each.name for each in self.session.get_inputs()}
+        path = folder / (names.TRIMMED_GRAPH if self.is_trimmed else names.GRAPH)
+        self.session = onnxruntime.InferenceSession(path, options, PROVIDERS)
+        self.inputs = {each.name: each.shape for each in self.session.get_inputs()}
+        self.slots: int = self.inputs.get(names.STARTS, [1])[0]
+        self.caches = [name for name in self.inputs if name.startswith(_KEYS_AND_VALUES) and "/" not in name]
+        self.states = {name: (1, *shape[1:]) for name, shape in self.inputs.items() if name.startswith(_RECURRENT)}
 
     def sharing_slots(self) -> int:
         """How many slots may work in one pass: one, if a neighbour changes even a logit's last bit here."""
@@ -95,22 +86,24 @@ class Passes:
         runtime = self._runtime
         cache = np.zeros((len(runtime.caches), 1, runtime.heads, room, runtime.head_size), np.float32)
         for name, part in zip(runtime.caches, cache, strict=True):
-            self._bind(slots.slot_name(name, slot), part, part)
+            self._bind(names.slot_name(name, slot), part, part)
         self.caches[slot] = cache
 
     def run(self, feeds: Mapping[int, Feed]) -> dict[int, np.ndarray]:
         """Run one pass, and return each slot's logits."""
         ordered = dict(sorted(feeds.items()))
         inputs = self._inputs(ordered)
-        for name in self._runtime.inputs & inputs.keys():
+        for name in self._runtime.inputs.keys() & inputs.keys():
             self._binding.bind_cpu_input(name, inputs[name])
         states = self._bind_states(feeds[0].kept) if self._runtime.states else {}
-        logits = np.empty((1, len(inputs[READ]), self._runtime.vocabulary), np.float32)
+        count = len(inputs[names.READ])
+        computed = count if self._runtime.is_trimmed else inputs["input_ids"].size
+        logits = np.empty((1, computed, self._runtime.vocabulary), np.float32)
         self._binding.bind_ortvalue_output("logits", OrtValue.ortvalue_from_numpy(logits))
         self._runtime.session.run_with_iobinding(self._binding)
         self._states = states
         ends = np.cumsum([feed.read for feed in ordered.values()])
-        return dict(zip(ordered, np.split(logits[0], ends[:-1]), strict=True))
+        return dict(zip(ordered, np.split(logits[0, -count:], ends[:-1]), strict=True))
 
     def _inputs(self, feeds: Mapping[int, Feed]) -> dict[str, np.ndarray]:
         """All that a graph may ask for. One with no slots goes by the mask and the positions."""
@@ -134,12 +127,13 @@ class Passes:
             "input_ids": np.array([tokens]),
             "attention_mask": np.ones((1, lengths[0]), np.int64),
             "position_ids": np.array([[positions]] * 3),
-            READ: np.array(read),
-            slots.STARTS: np.array(starts),
-            slots.ENDS: np.array(ends),
-            slots.LENGTHS: np.array(lengths, np.int32),
-            slots.KEPT: np.array(kept),
-            slots.IS_SHARED: np.array(max(feeds) > 0),
+            names.READ: np.array(read),
+            "first_read": np.array([-len(read)]),  # what 0.1.0's trimmed graph takes in its place
+            names.STARTS: np.array(starts),
+            names.ENDS: np.array(ends),
+            names.LENGTHS: np.array(lengths, np.int32),
+            names.KEPT: np.array(kept),
+            names.IS_SHARED: np.array(max(feeds) > 0),
         }
 
     def _bind_states(self, kept: int) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Gives a loaded graph several slots, so that one pass over the weights serves several replies.
+"""Gives a graph several slots, so that one pass over the weights serves several replies.
 
 A pass lays the replies' tokens end to end, which suits every operator but attention. So each slot gets an attention
 node and a cache of its own, and sees nothing of the others. The nodes of all slots but the first lie in a branch,
@@ -12,23 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from tunelathe.backends.onnx.graph import Nodes
-
-STARTS, ENDS = "starts", "ends"
-"""Where each slot's tokens lie among the pass's. An idle slot is given one, whose result is dropped."""
-LENGTHS = "lengths"
-"""How many tokens each slot's cache holds after the pass."""
-KEPT = "kept"
-"""The places of the pass's tokens among all that the slots compute."""
-IS_SHARED = "is_shared"
-"""Whether any slot but the first is at work."""
+from tunelathe.backends.onnx.names import ENDS, IS_SHARED, KEPT, LENGTHS, STARTS, slot_name
 
 _ATTENTION = "GroupQueryAttention"
 _PROJECTIONS, _CACHES, _LENGTHS = slice(0, 3), slice(3, 5), slice(5, 7)  # among its inputs
-
-
-def slot_name(name: str, slot: int) -> str:
-    """What one of the builder's caches is called in a slot."""
-    return f"{name}/{slot}" if slot else name
 
 
 def takes_slots(graph: ir.Graph) -> bool:

@@ -1,18 +1,31 @@
-"""Makes a loaded graph compute logits only for the tokens whose logits are read.
+"""Writes the graph that a session runs, on the same weights: it has slots, and computes only the logits that are read.
 
 The builder's graph computes them for every token, which is a fifth of a small model's work and most of a long prompt's
-memory. The engine's file stays as it is, for those who load it themselves.
+memory. That graph stays as it is, for those who load the engine themselves.
 """
+
+from pathlib import Path
 
 import onnx_ir as ir
 
 from tunelathe.backends.onnx.graph import Nodes
+from tunelathe.backends.onnx.names import GRAPH, READ, TRIMMED_GRAPH
+from tunelathe.backends.onnx.slots import add_slots, takes_slots
 
-READ = "read"
-"""The new input: the places, among a pass's tokens, of those that get logits."""
+_SLOTS = 8
+"""An idle slot costs a little in every shared pass, so further requests take passes of their own."""
 
 
-def trim(graph: ir.Graph) -> None:
+def write_trimmed(folder: Path) -> None:
+    model = ir.load(folder / GRAPH)
+    has_slots = takes_slots(model.graph)
+    _trim(model.graph)
+    if has_slots:
+        add_slots(model.graph, _SLOTS)
+    ir.save(model, folder / TRIMMED_GRAPH)
+
+
+def _trim(graph: ir.Graph) -> None:
     _, *caches = graph.outputs
     read = ir.val(READ, ir.DataType.INT64, ["read_count"])
     graph.inputs.append(read)
