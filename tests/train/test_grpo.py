@@ -136,8 +136,8 @@ def terse_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("terse")
     model = random_model("llama", tie_word_embeddings=False)
     with torch.no_grad():
-        model.get_input_embeddings().weight[:, 0] = 2
-        model.get_output_embeddings().weight[2, 0] = 1.3
+        model.get_input_embeddings().weight[:, 0] = 10
+        model.get_output_embeddings().weight[2, 0] = 0.65
     model.save_pretrained(folder)
     return save_tokenizer(folder)
 
