@@ -25,6 +25,7 @@ from tests.support.needs import ROOT
 from tests.support.serving import eventually, serving
 from tunelathe.hardware import cpu
 from tunelathe.process import Program, free_port
+from tunelathe.recipe.load import load_recipe
 
 SMALL, LARGE = 8, 256
 _IN_PYTHON = """
@@ -100,7 +101,10 @@ class Side:
         with Program(command, env=os.environ | self.variables, on_line=lines.append, grace_seconds=60):
             eventually(lambda: any("Ctrl-C" in line for line in lines), 300)
             yield "up, until it is ready", time.perf_counter() - began
-            yield "trigger, with nothing to do", tunelathe("trigger", self.recipe.stem, "--wait", **variables).seconds
+            yield (
+                "trigger, with nothing to do",
+                tunelathe("trigger", load_recipe(self.recipe).name, "--wait", **variables).seconds,
+            )
 
 
 def _asked(api, prompts, clients):

@@ -106,7 +106,7 @@ def test_one_that_fails_or_is_cancelled_frees_its_slot_and_harms_none(engine):
     session = OnnxSession(engine, 2)
     (prompt,) = prompts(1)
     expected = tokens_of(session, prompt, 40, ignores_stop=True)
-    together = threading.Barrier(3)
+    together = threading.Barrier(4)
 
     def ask(kind):
         together.wait()
@@ -115,12 +115,14 @@ def test_one_that_fails_or_is_cancelled_frees_its_slot_and_harms_none(engine):
         with pytest.raises(InputError):
             if kind == "broken":
                 tokens_of(session, prompt, constraint=Constraint(grammar='root ::= "a" root2\nroot2 ::= root2 "b"\n'))
+            elif kind == "beyond the vocabulary":
+                tokens_of(session, [5, 10**6])
             else:
                 session.stream(prompt, 40, mock.Mock(side_effect=InputError("gone")), Sampling(ignores_stop=True))
         return None
 
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(ask, ["broken", "cancelled", "whole"]))[-1] == expected
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, ["broken", "beyond the vocabulary", "cancelled", "whole"]))[-1] == expected
     with watched() as run:
         session.timed([prompt], 2)
     assert [list(call.args[1]) for call in run.call_args_list] == [[0], [0]]

@@ -232,6 +232,13 @@ def test_drafts_hold_labels_and_no_rows_own_text(model, pairs, characters):
     assert set(characters) - set(", ") <= held(model, learned(model, pairs))
 
 
+def test_the_drafts_of_release_0_1_load(model, tmp_path):
+    labels = {"labels": [], "rows": [], "counts": {}, "chance": 0.0}
+    stored = {"least_chance": 0.2, "copying": [0.1, 0.2, 0.3], "table": [[[-1], 90, 0.9]], "labels": labels}
+    write_json(tmp_path / DRAFTS_FILE, stored)
+    assert Drafter(Drafts.load(tmp_path, ChatTokenizer(model)), [50]).draft(4) == [90]
+
+
 def test_an_export_leaves_out_shortcuts_that_were_built_from_rows(built, tmp_path):
     shutil.copy(built / DRAFTS_FILE, tmp_path)
     write_json(tmp_path / PREFIX_FILE, {"ids": PREFIX})

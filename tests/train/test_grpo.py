@@ -12,10 +12,11 @@ import trl
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import tunelathe
 from tests.support.endpoint import endpoint
 from tests.support.families import MODELS, uneven_model
 from tests.support.models import random_model, save_tokenizer
-from tests.support.projects import Project, steps, write_jsonl
+from tests.support.projects import Project, command, document, steps, write_jsonl
 from tests.support.training import CPU, disturb, examples_for, inputs_for, noise, relative_error, row, training_for
 from tunelathe.errors import InputError
 from tunelathe.recipe.train import Lora
@@ -214,6 +215,7 @@ def test_two_processes_sample_and_learn_as_one_does(sharding, project, tmp_path)
             "No metric of train.rewards applied",
         ),
         ({"train.rewards": "checks.py:is_never_met", "train.max_new_tokens": 1}, "Raise train.max_new_tokens"),
+        ({"train.rewards": "exact_match"}, "need the rows' answers"),
         ({"train.rewards": []}, "grpo learns from `rewards`"),
     ],
 )
@@ -231,6 +233,29 @@ def test_a_changed_reward_trains_again_and_a_moved_one_does_not(project, tmp_pat
     assert key(**{"train.rewards": f"{tmp_path}/checks.py:is_short"}) == first
     (project.folder / "checks.py").write_text(CHECKS.replace("1 + len", "2 + len"))
     assert key() != first
+
+
+def test_the_commands_take_such_a_run_and_its_rows(project, tmp_path):
+    result = project.run({"train.max_steps": 2})
+    own = result["tuned"]["quality"]
+    assert tunelathe.evaluate(result["run"])["results"][0]["quality"] == own
+    (scored,) = document("evaluate", result["run"], "--data", project.folder / "eval.jsonl")["results"]
+    assert scored["quality"] == pytest.approx(own)
+    shown = command("data", project.recipe).stdout
+    assert "is sampled" in shown
+    assert "[[" not in shown
+    exported = tunelathe.export(result["run"], "adapter", tmp_path / "adapter")
+    assert (exported / "adapter_config.json").exists()
+    assert not any(b"a fruit?" in path.read_bytes() for path in exported.rglob("*") if path.is_file())
+
+
+def test_the_gate_goes_by_the_reward_though_the_answers_are_labels(project):
+    for name, numbers in (("train", range(30)), ("eval", range(40, 52))):
+        rows = [{"prompt": f"Is {n} even?", "response": "no" if n % 2 else "yes"} for n in numbers]
+        write_jsonl(project.folder / f"{name}.jsonl", rows)
+    rules = project.run({"train.max_steps": 2, "gate": {}})["gate"]["rules"]
+    assert "base" in {rule["rule"] for rule in rules}
+    assert not any("exact_match" in rule["text"] for rule in rules)
 
 
 def test_a_judge_gives_rewards(project):

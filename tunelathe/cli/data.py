@@ -105,9 +105,11 @@ def _lines(report: dict[str, Any], tokenizer: "ChatTokenizer | None", coloured: 
             yield f"{part['from']:>8,} - {part['to']:<8,}{'#' * -(-30 * part['rows'] // most):<31}{part['rows']:,}"
     if example := report["example"]:
         how = "green" if coloured else "in [[ ]]"
-        yield plain(f"\n{example['source']}, line {example['line']}, with what is trained {how}", "bold")
+        is_sampled = report["objective"] == "grpo"
+        what = "whose last reply is sampled" if is_sampled else f"with what is trained {how}"
+        yield plain(f"\n{example['source']}, line {example['line']}, {what}", "bold")
         for spans in _example_spans(example, tokenizer):
-            cut = [(text[:_SHOWN_CHARACTERS] + "..." * (len(text) > _SHOWN_CHARACTERS), on) for text, on in spans]
+            cut = [(_cut(text), on and not is_sampled) for text, on in spans]
             yield Text.assemble(*(plain(t if coloured or not on else f"[[{t}]]", "green" * on) for t, on in cut))
     if report["rejected"]:
         yield plain(f"\nRejected{' (--json lists all)' if report['rejected_rows'] > _LISTED else ''}", "bold")
@@ -117,6 +119,10 @@ def _lines(report: dict[str, Any], tokenizer: "ChatTokenizer | None", coloured: 
         yield from (f"  {row['source']}, line {row['line']}: {row['reason']}" for row in seen[:_LISTED])
     yield from (plain(f"Note: {notice}", "yellow") for notice in report["notices"])
     yield from (plain(f"A run would stop: {problem.splitlines()[0]}", "red") for problem in report["problems"])
+
+
+def _cut(text: str) -> str:
+    return text[:_SHOWN_CHARACTERS] + "..." * (len(text) > _SHOWN_CHARACTERS)
 
 
 def _example_spans(example: dict[str, Any], tokenizer: "ChatTokenizer | None") -> Iterator[list[tuple[str, bool]]]:

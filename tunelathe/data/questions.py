@@ -16,6 +16,7 @@ from tunelathe.data.predictions import COLUMNS, line_of
 from tunelathe.data.rows import looking_at, shaped_rows, source_rows
 from tunelathe.data.shapes import Shaper
 from tunelathe.data.tokens import CASES, Case
+from tunelathe.data.unanswered import PromptShaper
 from tunelathe.data.values import shown_json
 from tunelathe.errors import InputError
 from tunelathe.models.template import THINK, THINK_END, reasoning_of
@@ -35,7 +36,8 @@ def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
     """Rows that cannot be used are left out if they are to be scored. Otherwise they keep their place, with no case."""
     source, paths = source_of(work, inputs["files"])
     outputs = {name: context.folder(name) for name in ("eval", "columns", "origins")}
-    read = _answered if work.with_answers else _asked
+    shaper = PromptShaper(source) if work.may_lack_answers else Shaper(source, None)
+    read = (_answered if work.with_answers else _asked)(paths, source, shaper, context)
     faults: list[Rejection] = []
     rows = left_out = passed_over = 0
     with (
@@ -43,7 +45,7 @@ def read_questions(work: ReadRows, inputs: Inputs, context: Context) -> Result:
         (outputs["columns"] / COLUMNS).open("wb") as columns,
         (outputs["origins"] / ORIGINS).open("wb") as origins,
     ):
-        for rows, row in enumerate(read(paths, source, context), 1):
+        for rows, row in enumerate(read, 1):
             if isinstance(row, Rejection):
                 faults = [*faults, row][:_SHOWN_FAULTS]
                 left_out += 1
@@ -77,7 +79,8 @@ def source_of(work: ReadRows, files: Path) -> tuple[Source, dict[str, Path]]:
     """How the step reads its source, and that source's files."""
     source, paths = fetched_source(files, "train", 0, work.source)
     source = _with_trained_columns(source, paths, work)
-    return settle_columns(paths, source, "sft", [], with_answers=work.with_answers, has_default=True), paths
+    needs_answers = work.with_answers and not work.may_lack_answers
+    return settle_columns(paths, source, "sft", [], with_answers=needs_answers, has_default=True), paths
 
 
 def _with_trained_columns(source: Source, paths: dict[str, Path], work: ReadRows) -> Source:
@@ -98,8 +101,7 @@ def _with_trained_columns(source: Source, paths: dict[str, Path], work: ReadRows
     return trained if all(matches(first, name) for name in needed) else source
 
 
-def _asked(paths: dict[str, Path], source: Source, context: Context) -> Iterator[Row]:
-    shaper = Shaper(source, None)
+def _asked(paths: dict[str, Path], source: Source, shaper: Shaper, context: Context) -> Iterator[Row]:
     for name, line, row in itertools.islice(source_rows(paths, source, context.notices), source.max_samples):
         try:
             example = shaper.question(row, name, line)
@@ -108,9 +110,9 @@ def _asked(paths: dict[str, Path], source: Source, context: Context) -> Iterator
             yield error.at(name, line)
 
 
-def _answered(paths: dict[str, Path], source: Source, context: Context) -> Iterator[Row]:
+def _answered(paths: dict[str, Path], source: Source, shaper: Shaper, context: Context) -> Iterator[Row]:
     own = find_own_split(paths, source)
-    examples = shaped_rows(paths, source, Shaper(source, None), context.notices)
+    examples = shaped_rows(paths, source, shaper, context.notices)
     for example in own.apply(examples, takes_training=False, takes_held_out=True) if own else examples:
         if isinstance(example, Rejection):
             yield example

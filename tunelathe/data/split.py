@@ -160,6 +160,8 @@ class _Reading:
         account.shapes = list(shaper.shapes)
         split_column = self._own_split and self._own_split.column
         account.unused_columns = [name for name in shaper.unused_columns if name != split_column]
+        if account.objective == "grpo":  # a reward gets every column
+            account.unused_columns = []
         keys = [f"'{key}' ({name}, line {line})" for key, (name, line) in shaper.unread_keys.items()]
         if keys:
             account.notices.append(f"Inside turns, these are not understood and have no effect: {', '.join(keys)}.")

@@ -11,7 +11,7 @@ from tunelathe.data.tags import are_lists, respelt
 from tunelathe.data.trained_answers import LABELS_FILE, finder_of
 from tunelathe.files import read_json
 from tunelathe.intervals import mean_interval
-from tunelathe.metrics.built_in import METRICS, Answer
+from tunelathe.metrics.built_in import Answer, built_in_score
 from tunelathe.metrics.fields import field_figures, leaves_of, reply_leaves, wrong_fields
 from tunelathe.metrics.labels import MACRO_F1, label_figures, tag_figures
 from tunelathe.metrics.own import load_own_metrics, own_score
@@ -84,7 +84,9 @@ def _scorers(work: Quality, rows: list[Row], inputs: Inputs, context: Context) -
         if name == JUDGE:
             return grades[at]["score"]  # type: ignore[no-any-return]
         # Where no answer calls a tool, any model that cannot call one would be perfect.
-        return None if name == "tool_call" and not has_calls else METRICS[name](reply, answer)
+        if name == "tool_call" and not has_calls:
+            return None
+        return built_in_score(name, reply, answer, is_answered=bool(rows[at]["reference"] or rows[at]["tool_calls"]))
 
     return {name: functools.partial(score, name) for name in work.metrics}
 

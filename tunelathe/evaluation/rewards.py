@@ -10,7 +10,7 @@ from tunelathe.data.replies import ReplyParser
 from tunelathe.evaluation.generate import reply_row
 from tunelathe.evaluation.judge import VERDICT_TOKENS, question_for, score_in
 from tunelathe.inference.chat_model import ChatModel
-from tunelathe.metrics.built_in import METRICS, Answer, answers_of
+from tunelathe.metrics.built_in import Answer, answers_of, built_in_score
 from tunelathe.metrics.own import load_own_metrics, own_score
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.benchmark import JUDGE
@@ -60,9 +60,10 @@ class _Rewarder:
         return reply_row(case, parsed, *answers_of(case, parsed, self._parser), stopped=True)
 
     def _score(self, name: str, made: Answer, answer: Answer, reply: SampledReply) -> float | None:
+        case = reply.prompt.case
         if name not in self._own:
-            return METRICS[name](made, answer)
-        row = {"question": reply.prompt.case.question} | reply.prompt.columns
+            return built_in_score(name, made, answer, is_answered=bool(case.reference or case.tool_calls))
+        row = {"question": case.question} | reply.prompt.columns
         return own_score(name, self._own[name], made.text, answer.text, row, reply.prompt.place)
 
     def _grades(self, rows: list[dict[str, Any]]) -> list[float | None]:

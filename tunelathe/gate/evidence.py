@@ -106,7 +106,8 @@ class Evidence:
 
     @property
     def has_labels(self) -> bool:
-        return bool(self.result.tuned.labels)
+        """With rewards, the answers are not what the model is meant to write."""
+        return bool(self.result.tuned.labels) and not self.run.recipe.rewards
 
     def is_released(self, candidate: Candidate) -> bool:
         """Whether the alias that the run would move has those very files, so that passing would change nothing."""

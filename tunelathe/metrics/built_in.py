@@ -81,3 +81,8 @@ METRICS: dict[str, Callable[[Answer, Answer], float | None]] = {
     "tool_call": tool_call,
     MACRO_F1: exact_match,  # which says whether a row is right. `row_values` gives the figure.
 }
+
+
+def built_in_score(name: str, reply: Answer, answer: Answer, *, is_answered: bool) -> float | None:
+    """A metric's score. A row that has no answer, as with rewards, is scored only by one that needs none."""
+    return METRICS[name](reply, answer) if is_answered or name == "valid_json" else None

@@ -61,7 +61,7 @@ def training_steps(
         metrics=checked,
         limits_label_drop=bool(checked) and recipe.limits_label_drop,
         validation=validates or bool(recipe.defer),
-        reply_limit=train.max_new_tokens if recipe.rewards else None,
+        reply_limit=recipe.reply_limit if recipe.rewards else None,
         calibration_rows=recipe.defer.rows_to_split_off if recipe.defer else 0,
     )
     rows = {"rows": SPLIT_ROWS, "tokenizer": Output(base, "tokenizer")}

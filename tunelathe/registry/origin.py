@@ -19,6 +19,8 @@ class Origin(BaseModel):
     metrics: list[str] = []
     """The run's built-in ones."""
     gate_metric: str = "exact_match"
+    reply_limit: int | None = None
+    """Only if it learned from rewards, whose rows need no answers: where its scored replies were cut off."""
     columns: Columns | None = None
     """How its data's columns were named, if they were."""
     teachers_system: str | None = None
@@ -34,6 +36,7 @@ class Origin(BaseModel):
         return cls(
             metrics=[name for name in recipe.metrics if name in METRICS],
             gate_metric=record.kind.gate_metric(recipe),
+            reply_limit=recipe.reply_limit if recipe.rewards else None,
             columns=columns if columns.names else None,
             teachers_system=teacher.teaching.system if teacher else None,
             teachers_answers=teacher.teaching.answers if teacher else [],

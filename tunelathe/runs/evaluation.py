@@ -12,10 +12,11 @@ from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, predictions_of, trained_rows
 from tunelathe.pipeline.result import scores_of
 from tunelathe.pipeline.run import Observer, Run
-from tunelathe.pipeline.scoring import PinnedModel, Pinner
+from tunelathe.pipeline.scoring import PinnedModel, Pinner, Scoring
 from tunelathe.recipe.base import Settings
 from tunelathe.recipe.benchmark import Benchmark
 from tunelathe.recipe.data import Data, Source
+from tunelathe.recipe.model import Recipe
 from tunelathe.registry.defaults import defaults_of
 from tunelathe.registry.exports import export_at
 from tunelathe.registry.learned import LearnedRows, learned_rows, maker_of, stored_cases
@@ -81,13 +82,9 @@ class Evaluator:
 
     def begin_scoring(self, observer: Observer, held_out_of: EvaluatedModel | None = None) -> Run:
         """Open the run that scores every model: on the data, or else on the held-out rows of a model's own run."""
-        benchmark = self._settings.benchmark
         leading = held_out_of or self._first_trained
         record = leading.record
-        metrics = benchmark.metrics
-        if leading.origin and "metrics" not in benchmark.model_fields_set:
-            metrics = leading.origin.metrics or metrics
-        scoring = self._pinner.scoring(list(dict.fromkeys(metrics)), benchmark.judge, self._place())
+        scoring = self._scoring(leading)
         steps = scoring.fetching() + (self.reading(with_answers=True) if self._settings.data else [])
         for model in self.models:
             if self._settings.data:
@@ -96,6 +93,21 @@ class Evaluator:
                 asking = self._asking_held_out(model, record)
             steps += model.respondent.fetching() + scoring.steps(asking, self._about_rows(record))
         return self.begin("evaluate", steps, observer)
+
+    def _scoring(self, leading: EvaluatedModel) -> Scoring:
+        """By the metrics that were asked for, or else by those of the leading model's run."""
+        benchmark = self._settings.benchmark
+        metrics = benchmark.metrics
+        judge = benchmark.judge
+        if leading.origin and "metrics" not in benchmark.model_fields_set:
+            metrics = leading.origin.metrics or metrics
+            if leading.origin.reply_limit and leading.record:
+                recipe = Recipe.model_validate(leading.record.recipe)
+                metrics = recipe.rewards
+                judge = judge or recipe.benchmark.judge
+            elif leading.origin.reply_limit:
+                raise InputError(f"{leading.reference} learned from rewards, which no export holds. Give a --metric.")
+        return self._pinner.scoring(list(dict.fromkeys(metrics)), judge, self._place())
 
     def scores(self, run: Run) -> dict[str, Any]:
         results = [
@@ -186,7 +198,12 @@ class Evaluator:
         if source.teacher:
             raise InputError("`teacher` is for a recipe's sources. To have a model answer a file, use `predict`.")
         origin = self._first_trained.origin
-        read = ReadRows(source=source, with_answers=with_answers, trained_columns=origin.columns if origin else None)
+        read = ReadRows(
+            source=source,
+            with_answers=with_answers,
+            may_lack_answers=with_answers and bool(origin and origin.reply_limit),
+            trained_columns=origin.columns if origin else None,
+        )
         fetch = pin_data(Data(train=[source]), self._pinner.access, self._pinner.notices)
         return [Step(FETCH_DATA, fetch), Step(_ROWS, read, {"files": DATA_FILES})]
 
@@ -196,7 +213,8 @@ class Evaluator:
         settings["defaults"] = {
             key: value for key, value in defaults.items() if value and key not in _NOT_FOR_ASKING
         } or None
-        settings["max_new_tokens"] = self._settings.benchmark.max_new_tokens
+        origin = self._first_trained.origin
+        settings["max_new_tokens"] = self._settings.benchmark.max_new_tokens or (origin and origin.reply_limit)
         settings |= self._as_teacher(model, self._first_trained.record)
         return model.respondent.asking(model.respondent.step_id("replies"), kind, {"eval": _CASES}, **settings)
 
@@ -206,7 +224,7 @@ class Evaluator:
             raise InputError("There are no held-out rows of a run to score on. Give a file with --data.")
         who, limit = model.respondent, self._settings.benchmark.max_new_tokens
         settings = {
-            "max_new_tokens": limit or record.recipe["benchmark"]["max_new_tokens"],
+            "max_new_tokens": limit or Recipe.model_validate(record.recipe).reply_limit,
             "retokenize": who.folders.get("tokenizer") != record.digest(TOKENIZER),
         }
         step = who.asking(who.step_id("replies"), Generate, {}, **settings | self._as_teacher(model, record))

@@ -67,6 +67,8 @@ def _find(store: Store, reference: str, name: str) -> tuple[RunRecord | None, Re
         return record, resolved, {name: resolved.version.digest}
     if not step.outputs:
         raise InputError(f"The step '{name}' has figures but no files. See them with `tunelathe show {record.run}`.")
+    if "adapter" in step.outputs:  # beside it may lie sampled replies, which quote rows
+        return record, None, {"adapter": step.outputs["adapter"]}
     return record, None, step.outputs
 
 

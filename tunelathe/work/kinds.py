@@ -79,9 +79,12 @@ class ReadRows(Work):
     stage = "tokenize"
     function = "tunelathe.data.questions:read_questions"
     version = 5
+    added = {"may_lack_answers": False}
 
     source: Source
     with_answers: bool
+    may_lack_answers: bool = False
+    """Whether a row without one is scored too, as a reward can."""
     trained_columns: Columns | None = None
     """Those of the model's own data. They apply if the source names none, and its first row has them."""
 

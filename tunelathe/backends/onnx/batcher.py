@@ -18,6 +18,7 @@ from tunelathe.backends.onnx.messages import Request, Step
 from tunelathe.backends.onnx.runtime import Feed, Passes, Runtime
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
 from tunelathe.backends.onnx.writing import Reading, Writing
+from tunelathe.errors import InputError
 from tunelathe.files import read_json
 from tunelathe.inference.grammars import Grammars
 from tunelathe.inference.sampling import Picker
@@ -114,6 +115,7 @@ class Batcher:
 
     def _started(self, request: Request, slot: _Slot) -> Writing | Reading:
         """Begin a request in a slot, whose cache then holds the prefix if the prompt begins with it."""
+        self._check_tokens(request)
         work = Reading(request.prompt, request.answer) if request.answer else self._writing(request)
         room = self._room_for(len(work.tokens))
         length = len(self._prefix)
@@ -127,6 +129,14 @@ class Batcher:
             work.kept = length
         slot.holds_prefix = prefix is not None
         return work
+
+    def _check_tokens(self, request: Request) -> None:
+        """Refuse what would fail a whole pass, and so the requests beside it."""
+        if not request.prompt:
+            raise InputError("The prompt is empty. Give it at least one token.")
+        for token in (*request.prompt, *(request.answer or ())):
+            if not 0 <= token < self._runtime.vocabulary:
+                raise InputError(f"This model has no embedding for the token {token}. Remove it from the prompt.")
 
     def _writing(self, request: Request) -> Writing:
         sampling = request.sampling

@@ -128,8 +128,8 @@ class Drafts:
         drafts.table = {tuple(context): (token, chance) for context, token, chance in stored["table"]}
         drafts.copying = {tuple(context): chances for context, chances in stored.get("copying_after", [])}
         drafts.copying[()] = stored["copying"]
-        if stored.get("labels"):
-            drafts.labels = LabelGuess.from_json(stored["labels"])
+        if stored.get("label_guess"):
+            drafts.labels = LabelGuess.from_json(stored["label_guess"])
         return drafts
 
     def save(self, folder: Path) -> None:
@@ -139,7 +139,7 @@ class Drafts:
             "table": [[context, *guess] for context, guess in self.table.items()],
             "copying": self.copying.get((), [None] * _MATCH),
             "copying_after": [[context, chances] for context, chances in self.copying.items() if context],
-            "labels": self.labels and self.labels.to_json(),
+            "label_guess": self.labels and self.labels.to_json(),
         }
         write_json(folder / DRAFTS_FILE, stored)
 

@@ -104,7 +104,10 @@ def require_signal(figures: list[dict[str, Any]], steps: int) -> None:
     if statistics.fmean(each["cut_off"] for each in figures) > 0.5:
         cause = "Most replies were cut off, and those get 0. Raise train.max_new_tokens, or ask for shorter ones."
     elif all(math.isclose(each["unscored"] + each["cut_off"], 1) for each in figures):
-        cause = "No metric of train.rewards applied to any. Built-in ones but valid_json need the rows' answers."
+        cause = (
+            "No metric of train.rewards applied to any. Built-in ones but valid_json need the rows' answers, "
+            "and a judge must be strong enough to give verdicts that can be read."
+        )
     elif min(rewards) == 1:
         cause = "Every reply got full marks, so the model does this already. Give harder rows, or a stricter reward."
     else:
