@@ -35,6 +35,12 @@ class DamagedStoreError(TunelatheError):
     """Something stored is missing, or is not what its name says."""
 
 
+class DroppedError(DamagedStoreError):
+    """Something stored is missing because `gc`, `remove` or `forget` was asked to drop it."""
+
+    exit_code = 2
+
+
 class RunCancelledError(TunelatheError):
     """Someone stopped the run, or a step that it needs, in Prefect. Nobody is told of that as of a failure."""
 

@@ -52,7 +52,7 @@ def show(
     from tunelathe.cli.result import report_run
     from tunelathe.pipeline.records import find_run, step_log
     from tunelathe.registry.lineage import lineage_of
-    from tunelathe.store.registry import find_version
+    from tunelathe.store.registry import find_in_history
 
     opened = options.opened(store, site)
     if log_of:
@@ -61,7 +61,7 @@ def show(
     extra: dict[str, Any] = {}
     facts: list[tuple[str, str]] = []
     if "@" in run:
-        log, version = find_version(opened, run)
+        log, version = find_in_history(opened, run)
         extra["version"] = log.describe(version.number)
         facts.append(("version", f"{log.name}@{version.number}, {version.title} (sha256:{version.digest})"))
         changes = [change for change in log.changes if version.number in (change.version, change.replaced)]

@@ -40,7 +40,7 @@ _COMMANDS: list[list[Callable[..., None]]] = [
     [engines.chat, engines.serve, traffic.traffic, doctor.doctor],
     [evaluation.evaluate, evaluation.compare, evaluation.predict, evaluation.review],
     [registry.models, registry.promote, registry.rollback, registry.import_],
-    [service.up, service.deploy, service.trigger, upkeep.verify, upkeep.gc],
+    [service.up, service.deploy, service.trigger, upkeep.verify, upkeep.gc, upkeep.remove],
 ]
 for command in itertools.chain(*_COMMANDS):
     app.command(command.__name__.rstrip("_"))(command)

@@ -34,6 +34,7 @@ Reference = Annotated[
     typer.Argument(metavar="REF", help="A run, `latest` or NAME@ALIAS. Add /ENGINE or /model to choose a part of it."),
 ]
 Recipe = Annotated[Path, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe, or a data file.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Go ahead. Without it, nothing is removed.")]
 Why = Annotated[str | None, typer.Option(help="The reason, which the registry keeps.")]
 
 

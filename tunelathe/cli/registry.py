@@ -37,8 +37,9 @@ def models(
         for number in reversed(log.versions):
             if name or number > len(log.versions) - 5 or number in log.aliases.values():
                 version = log.describe(number)
-                aliases = ", ".join(version["aliases"]) or ("(rolled back)" if version["rolled_back"] else "")
-                rows.append([f"{log.name}@{number}", aliases, version["title"], headline(version["quality"])])
+                rows.append(
+                    [f"{log.name}@{number}", _standing(version), version["title"], headline(version["quality"])]
+                )
                 rows[-1] += [version["run"] or "imported", local_time(version["when"])]
     print_table(rows)
     if name:
@@ -46,6 +47,16 @@ def models(
     elif len(rows) - 1 < sum(len(log.versions) for log in logs):
         print_lines("`tunelathe models NAME` lists the older versions too.")
     return None
+
+
+def _standing(version: dict[str, Any]) -> str:
+    """A version's aliases, or what has become of it."""
+    aliases = ", ".join(version["aliases"])
+    if version["forgotten"]:
+        return f"{aliases} (learned forgotten rows)".lstrip()
+    if version["removed"]:
+        return "(removed)"
+    return aliases or ("(rolled back)" if version["rolled_back"] else "")
 
 
 def promote(

@@ -200,6 +200,12 @@ def not_rolled_back(candidate: Candidate, evidence: Evidence) -> Iterator[Findin
         yield Finding(rule="rolled_back", passed=False, text=text)
 
 
+def nothing_forgotten(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
+    """The run is no retry of one that learned rows which were erased meanwhile."""
+    if evidence.run.record.learned_forgotten_rows:
+        yield Finding(rule="forgotten", passed=False, text="It learned rows that were forgotten. Start a new run.")
+
+
 def names_agreement(candidate: Candidate, evidence: Evidence) -> Iterator[Finding]:
     """The verdict says when its scores are only agreement with a teacher."""
     taught = evidence.result.model_labelled
@@ -257,5 +263,5 @@ CANDIDATE_RULES: list[GateRule] = [
     no_rows_left_out,
 ]
 """Each candidate is judged by these, and the fastest that passes them is chosen."""
-RUN_RULES: list[GateRule] = [has_own_name, not_diverged, not_rolled_back, names_agreement]
+RUN_RULES: list[GateRule] = [has_own_name, not_diverged, not_rolled_back, nothing_forgotten, names_agreement]
 """No other choice of engine could pass these, so only the chosen one is judged by them."""

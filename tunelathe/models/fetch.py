@@ -21,7 +21,7 @@ from tunelathe.models.source import ModelFiles, pinned_files
 from tunelathe.progress import Progress
 from tunelathe.recipe.model import Model
 from tunelathe.site.access import Access
-from tunelathe.store.registry import find_version, is_reference
+from tunelathe.store.registry import find_version, is_reference, refuse_forgotten
 from tunelathe.store.sources import fetch_files, pin_files
 from tunelathe.store.store import Store, open_store
 from tunelathe.work.base import Context, Inputs, Result
@@ -95,6 +95,7 @@ def _pin_files(model: Model, notices: list[str], store: Store | None) -> FetchMo
         raise InputError(f"model.revision is for Hub models, and {source} is not one. Remove it.")
     if is_reference(source):
         log, version = find_version(store or open_store(), source)
+        refuse_forgotten(log, version)
         if "model" not in version.folders:
             raise InputError(f"{source} is an imported GGUF file, which cannot be trained. Import its float weights.")
         return FetchModel(stored=version.folders["model"], registered=f"{log.name}@{version.number}")

@@ -7,6 +7,7 @@ from tunelathe.backends.protocol import Converts, backend_of
 from tunelathe.model_kinds import kind_of
 from tunelathe.model_kinds.base import ModelToScore
 from tunelathe.pipeline.certifying import calibration_steps, certifying_steps
+from tunelathe.pipeline.merging import MERGED_FROM
 from tunelathe.pipeline.pins import Pins, PlacedEngine
 from tunelathe.pipeline.teachers import labelling_steps, teacher_replies
 from tunelathe.pipeline.trainings import Chosen, as_chosen, search_steps, training_steps
@@ -27,7 +28,6 @@ from tunelathe.work.step import (
     EVAL_ROWS,
     FETCH_BASE,
     FETCH_DATA,
-    FINETUNE,
     HELD_OUT,
     MERGE,
     REVIEW,
@@ -64,8 +64,7 @@ def steps_of(recipe: Recipe, pins: Pins, until: str | None = None, chosen: Chose
     if searching and not is_reached("finetune", until):
         own = []
     steps += searching + [replace(step, after=after) for step in own if step.id not in taken]
-    merged = {"weights": BASE_WEIGHTS, "tokenizer": TOKENIZER, "adapter": Output(FINETUNE, "adapter")}
-    steps.append(Step(MERGE, Merge(), merged, pins.merge))
+    steps.append(Step(MERGE, Merge(), MERGED_FROM, pins.merge))
     steps += [replace(step, after=after) for step in _held_out_steps(recipe, pins)] if recipe.holds_out else ()
     if recipe.train.rows_objective == "sft":
         steps.append(replace(_review_step(recipe, pins), after=after))

@@ -17,6 +17,7 @@ from tunelathe.models.portable import text_config
 from tunelathe.models.skeleton.read import read_config
 from tunelathe.models.source import pinned_files
 from tunelathe.models.text_model import engine_config
+from tunelathe.pipeline.merging import restore_named
 from tunelathe.pipeline.scoring import Pinner, Scoring
 from tunelathe.pipeline.teachers import PinnedTeacher, pin_teachers
 from tunelathe.pipeline.widenings import pin_widening
@@ -131,6 +132,7 @@ def pin(
     @functools.cache
     def pin_base(source: Model) -> ModelPins:
         access.check(source.source, address_of(source.source))
+        restore_named(store, source.source)
         model = (pinned or {}).get(source) or pin_model(source, notices, store, access)
         files = pinned_files(model, store)
         read_file = functools.cache(lambda name: files[name].read() if name in files else None)

@@ -23,7 +23,7 @@ from tunelathe.privacy import outline
 from tunelathe.recipe.load import recipe_names_in
 from tunelathe.recipe.model import Recipe
 from tunelathe.store.leases import live_holder
-from tunelathe.store.registry import Version, find_version, read_log
+from tunelathe.store.registry import Version, find_in_history, read_log
 from tunelathe.store.store import Record, Store
 from tunelathe.work.step import DATA_FILES, GATE, SPLIT, TOKENIZE, Output, Role, StepId, Subject
 
@@ -104,6 +104,9 @@ class RunRecord(Record):
     error: str | None = None
     outline: str | None = None
     """What may be sent of the error."""
+    erased: list[str] = []
+    """The digests of the outputs that `forget` took from it."""
+    learned_forgotten_rows: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -192,7 +195,7 @@ def recent_runs(store: Store, limit: int) -> list[RunRecord]:
 def find_run(store: Store, reference: str) -> RunRecord:
     """The run that a user means: `latest`, `latest:NAME`, an end of an id, a flow run, or a version that it made."""
     if "@" in reference:
-        if (maker := find_version(store, reference)[1].run) is None:
+        if (maker := find_in_history(store, reference)[1].run) is None:
             raise InputError(f"{reference} was imported, so no run made it. See it with `tunelathe show {reference}`.")
         reference = maker
     ids = run_ids(store)

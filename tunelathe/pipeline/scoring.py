@@ -12,6 +12,7 @@ from tunelathe.metrics.own import load_own_metrics, plugin_version
 from tunelathe.models.fetch import address_of, pin_model
 from tunelathe.models.folder import missing_parts
 from tunelathe.models.source import pinned_files
+from tunelathe.pipeline.merging import restore_named
 from tunelathe.recipe.benchmark import JUDGE, Judge, metric_file, metric_name
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.model import Model
@@ -125,6 +126,7 @@ class Pinner:
 
     def base_model(self, source: str, shown_as: str, place: Place) -> PinnedModel:
         self.access.check(source, address_of(source))
+        restore_named(self.store, source)
         model = pin_model(Model(source=source), self.notices, self.store, self.access)
         if problems := missing_parts(pinned_files(model, self.store), source):
             raise InputError("\n".join(problems))

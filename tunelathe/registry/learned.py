@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from tunelathe.data.seen import SeenPrompts, case_key
 from tunelathe.data.tokens import CASES, Case, parse_cases
+from tunelathe.errors import DroppedError
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
-from tunelathe.store.registry import find_version
+from tunelathe.store.registry import find_in_history
 from tunelathe.store.store import Store
 from tunelathe.work.step import TOKENIZE
 
@@ -19,11 +20,17 @@ def stored_cases(store: Store, folder: str) -> list[Case]:
 
 
 def learned_rows(store: Store, record: RunRecord | None, cases: Sequence[Case]) -> LearnedRows:
-    """The cases that a run trained on, or the version that it went on from. Nothing is known of an imported model."""
+    """The cases that a run trained on, or the version that it went on from.
+
+    Nothing is known of an imported model, nor of a run whose rows were erased.
+    """
     keys = [case_key(case) for case in cases]
     learned: LearnedRows = set()
     for each in with_ancestors(store, record):
-        seen = SeenPrompts(trained_rows(store, each).examples("training")).has(keys)
+        try:
+            seen = SeenPrompts(trained_rows(store, each).examples("training")).has(keys)
+        except DroppedError:
+            continue
         places = [place for place, is_seen in enumerate(seen) if is_seen]
         learned.update(places, (cases[place].prompt_text for place in places))
     return learned
@@ -38,4 +45,4 @@ def with_ancestors(store: Store, record: RunRecord | None) -> Iterator[RunRecord
 
 def maker_of(store: Store, reference: str | None) -> RunRecord | None:
     """The run that made NAME@NUMBER."""
-    return made_by(store, find_version(store, reference)[1]) if reference else None
+    return made_by(store, find_in_history(store, reference)[1]) if reference else None

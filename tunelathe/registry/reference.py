@@ -15,6 +15,7 @@ from tunelathe.errors import InputError, suggestion
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.conversation import SystemPrompts
 from tunelathe.inference.session import Capacity
+from tunelathe.pipeline.merging import restore_merged
 from tunelathe.pipeline.records import find_run, made_by
 from tunelathe.registry.defaults import defaults_of, system_prompts_of
 from tunelathe.registry.versions import kind_of_version, version_of
@@ -80,6 +81,7 @@ def _part_of(store: Store, version: Version, name: str, owner: str) -> Version:
     if name in ("", version.title) or (name == "engine" and version.engine):
         return version
     if name == "model" and "model" in version.folders:
+        restore_merged(store, version)
         folders = {key: digest for key, digest in version.folders.items() if key != "engine"}
         own: dict[str, Any] = {"title": "model", "engine": None, "folders": folders, "quality": None}
         record = made_by(store, version)  # a threshold holds only for the engine that it was certified on

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunelathe.data.example import Job
+from tunelathe.errors import DroppedError
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
 from tunelathe.recipe.model import Recipe
@@ -65,7 +66,10 @@ class _Training:
         return Pins.model_validate(self.record.pins).candidates[0].train
 
     def _hashes(self, job: Job) -> set[int]:
-        return {hash(repr(example)) for example in trained_rows(self.store, self.record).examples(job)}
+        try:
+            return {hash(repr(example)) for example in trained_rows(self.store, self.record).examples(job)}
+        except DroppedError:  # its rows were erased
+            return set()
 
 
 class Rollbacks:

@@ -16,6 +16,7 @@ from tunelathe.data.example import Example, Message
 from tunelathe.data.origins import origin_of
 from tunelathe.data.seen import example_key, systems_are_questions
 from tunelathe.data.taught import PLACEHOLDER
+from tunelathe.errors import DroppedError
 from tunelathe.pipeline.records import RunRecord, trained_rows
 from tunelathe.store.store import Store
 
@@ -62,7 +63,7 @@ class RowChanges(BaseModel):
 
 
 def row_changes(store: Store, before: RunRecord | None, after: RunRecord | None) -> RowChanges | None:
-    """None unless runs made both models."""
+    """None unless runs made both models, and their rows are still stored."""
     if before is None or after is None:
         return None
     old = trained_rows(store, before)
@@ -74,7 +75,10 @@ def row_changes(store: Store, before: RunRecord | None, after: RunRecord | None)
         rows = trained_rows(store, record)
         return itertools.chain(rows.examples("training"), rows.examples("held_out"))
 
-    return changes_between(functools.partial(examples, before), functools.partial(examples, after))
+    try:
+        return changes_between(functools.partial(examples, before), functools.partial(examples, after))
+    except DroppedError:
+        return None
 
 
 def changes_between(read_old: ReadExamples, read_new: ReadExamples) -> RowChanges:

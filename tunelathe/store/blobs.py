@@ -5,17 +5,19 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import TypedDict
 
-from tunelathe.errors import DamagedStoreError, InputError
+from tunelathe.errors import DamagedStoreError, DroppedError, InputError
 from tunelathe.files import canonical_json, file_sha256, files_under, link_or_copy, replacing, sha256
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.storage import LocalStorage, Storage
 
 DAMAGED = "damaged"
+DROPPED = "dropped"
+"""Has an empty file for each blob that was removed on purpose while a record names it, which is no damage."""
 
 # Smaller files are the ones that get edited, and an edit through a hard link would damage the blob.
 _LINK_FROM_BYTES = 32 * 2**20
@@ -42,10 +44,13 @@ class Blobs:
 
     def put_folder(self, folder: Path) -> str:
         """Store a folder that nobody will write to again, and return its digest."""
-        files = files_under(folder)
+        return self.put_files(files_under(folder), {})
+
+    def put_files(self, files: Mapping[str, Path], stored: Mapping[str, Entry]) -> str:
+        """Store a folder that has these new files beside some that are stored already, and return its digest."""
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             entries = list(pool.map(self._put_file, files.values()))
-        listing = canonical_json({"files": dict(zip(files, entries, strict=True))})
+        listing = canonical_json({"files": {**stored, **dict(zip(files, entries, strict=True))}})
         self._storage.write(blob_name(sha256(listing)), listing)
         return sha256(listing)
 
@@ -64,7 +69,7 @@ class Blobs:
 
         def place(item: tuple[str, Entry]) -> None:
             name, entry = item
-            blob = self._verified(entry["sha256"], name)
+            blob = self.verified(entry["sha256"], name)
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             if editable or entry["size"] < _LINK_FROM_BYTES:
                 shutil.copyfile(blob, target / name)
@@ -82,7 +87,7 @@ class Blobs:
 
     def read_file(self, digest: str, name: str) -> bytes:
         """One small file of a stored folder."""
-        return self._verified(self.listing(digest)[name]["sha256"], name).read_bytes()
+        return self.verified(self.listing(digest)[name]["sha256"], name).read_bytes()
 
     def has_lost(self, folders: Iterable[str]) -> bool:
         """Whether a blob of these folders has been found damaged, and has not been made again since."""
@@ -139,7 +144,8 @@ class Blobs:
             self._hashed[seen] = time.monotonic()
         return is_whole
 
-    def _verified(self, digest: str, file_name: str) -> Path:
+    def verified(self, digest: str, file_name: str) -> Path:
+        """Where a blob can be read on this machine."""
         path = self._local.root / blob_name(digest)
         if path.exists() and self._is_whole(path, digest):
             return path
@@ -159,6 +165,11 @@ class Blobs:
         return path
 
     def _damage(self, digest: str, what: str, *, missing: bool) -> DamagedStoreError:
+        if missing and self._storage.exists(f"{DROPPED}/{digest}"):
+            return DroppedError(
+                f"Files that this needs were dropped from {self._storage.url} by `gc`, `remove` or `forget`. "
+                "Run their recipe to make them again."
+            )
         with contextlib.suppress(InputError, PermissionError):  # a reader may not be allowed to write
             self.set_aside(digest)
         fault = "is missing" if missing else "does not match its SHA-256"

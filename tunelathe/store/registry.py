@@ -68,7 +68,8 @@ def _who() -> str:
 
 class Change(Record):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    action: Literal["add", "promote", "rollback"]
+    action: Literal["add", "promote", "rollback", "remove", "forget"]
+    """`remove` drops a version's files, and `forget` marks it as having learned rows that were erased."""
     version: int
     alias: str | None = None
     replaced: int | None = None
@@ -83,6 +84,10 @@ class Change(Record):
     def summary(self) -> str:
         if self.action == "add":
             return f"added version {self.version}"
+        if self.action == "remove":
+            return f"removed the files of version {self.version}"
+        if self.action == "forget":
+            return f"erased rows that version {self.version} had learned"
         verb = "rolled back" if self.action == "rollback" else "moved"
         return (
             f"{verb} {self.alias} {f'from version {self.replaced} ' if self.replaced else ''}to version {self.version}"
@@ -107,6 +112,34 @@ class Log(Record):
         return {change.alias: change.version for change in self.changes if change.alias}
 
     @property
+    def removed(self) -> dict[int, Change]:
+        """The versions whose files are gone."""
+        return {change.version: change for change in self.changes if change.action == "remove"}
+
+    @property
+    def forgotten(self) -> set[int]:
+        """The versions that learned rows which have since been erased."""
+        return {change.version for change in self.changes if change.action == "forget"}
+
+    @property
+    def stored(self) -> dict[int, Version]:
+        """The versions that have their files."""
+        removed = self.removed
+        return {number: version for number, version in self.versions.items() if number not in removed}
+
+    @property
+    def usable(self) -> dict[int, Version]:
+        """The versions to which an alias may be moved."""
+        forgotten = self.forgotten
+        return {number: version for number, version in self.stored.items() if number not in forgotten}
+
+    @property
+    def needed(self) -> dict[int, str]:
+        """The versions whose files must stay, each with the reason."""
+        references = {self.reference(alias): f"the gate's reference for {alias}" for alias in self.aliases}
+        return references | {number: f"{self.name}@{alias}" for alias, number in self.aliases.items()}
+
+    @property
     def numbers(self) -> dict[str, int]:
         """The version that each word after an @ names."""
         versions = self.versions
@@ -123,6 +156,8 @@ class Log(Record):
                 "digest": first.added.digest,
                 "aliases": [alias for alias, held in self.aliases.items() if held == number],
                 "rolled_back": any(c.action == "rollback" and c.replaced == number for c in self.changes),
+                "removed": number in self.removed,
+                "forgotten": number in self.forgotten,
             }
             | first.model_dump(include={"who", "when", "why"})
         )
@@ -131,10 +166,11 @@ class Log(Record):
         """The last version that was put there by hand, or was proven better than the reference before it."""
         current = (alias, self.aliases[alias], "promote")
         change = next(each for each in reversed(self.changes) if (each.alias, each.version, each.action) == current)
-        return change.reference or change.version
+        return change.reference if change.reference and change.reference in self.usable else change.version
 
     def number_of(self, candidate: Version) -> int | None:
-        return next((number for number, each in self.versions.items() if each.identity == candidate.identity), None)
+        """A run that makes a removed or forgotten version's files again has made a new version."""
+        return next((number for number, each in self.usable.items() if each.identity == candidate.identity), None)
 
     def promotion(self, candidate: Version, alias: str | None, why: str) -> Change | None:
         """The change that adds a version and moves an alias to it, or None when that would change nothing."""
@@ -153,11 +189,22 @@ class Log(Record):
                 held = [*held, change.version] if change.action == "promote" else _without(held, change.replaced)
         if not held:
             raise InputError(f"{self.name} has no alias '{alias}'. `tunelathe models {self.name}` lists its versions.")
-        if not (earlier := _without(held, held[-1])):
+        current = self.aliases[alias]
+        earlier = _without(held, current)
+        usable = [number for number in earlier if number in self.usable]
+        if not usable:
+            cause = ", since each was removed or had learned forgotten rows" if earlier else ""
             raise InputError(
-                f"{self.name}@{alias} has no earlier version to go back to. Put another there with `tunelathe promote`."
+                f"{self.name}@{alias} has no earlier version to go back to{cause}. "
+                "Put another there with `tunelathe promote`."
             )
-        return Change(action="rollback", version=earlier[-1], alias=alias, replaced=held[-1], why=why)
+        return Change(action="rollback", version=usable[-1], alias=alias, replaced=current, why=why)
+
+    def removal(self, number: int, why: str) -> Change | None:
+        """The change that gives up a version's files, or None if they are gone or must stay."""
+        if number in self.removed or number in self.needed:
+            return None
+        return Change(action="remove", version=number, why=why)
 
 
 def _without(held: list[int], number: int | None) -> list[int]:
@@ -213,7 +260,28 @@ def existing_log(store: Store, name: str) -> Log:
 
 
 def find_version(store: Store, reference: str) -> tuple[Log, Version]:
-    """Find a version by NAME@ALIAS, NAME@NUMBER or NAME@latest."""
+    """Find a version that has its files, by NAME@ALIAS, NAME@NUMBER or NAME@latest."""
+    log, version = find_in_history(store, reference)
+    if version.number in log.removed:
+        cause = ", since it had learned rows that were forgotten" if version.number in log.forgotten else ""
+        raise InputError(
+            f"The files of {log.name}@{version.number} were removed on {log.removed[version.number].when[:10]}{cause}. "
+            f"`tunelathe models {log.name}` lists the other versions."
+        )
+    return log, version
+
+
+def refuse_forgotten(log: Log, version: Version) -> None:
+    """Refuse to spread a version that learned forgotten rows, to another alias or to another model."""
+    if version.number in log.forgotten:
+        raise InputError(
+            f"{log.name}@{version.number} learned rows that were forgotten, so it may only serve until it is replaced. "
+            "Train a new version from the base model."
+        )
+
+
+def find_in_history(store: Store, reference: str) -> tuple[Log, Version]:
+    """Find a version, whether or not it still has its files."""
     name, _, label = reference.partition("@")
     log = existing_log(store, name)
     versions = log.versions

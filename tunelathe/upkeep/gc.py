@@ -4,91 +4,22 @@ import contextlib
 import functools
 import re
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from tunelathe.environment import home
-from tunelathe.errors import DamagedStoreError, TunelatheError
-from tunelathe.files import files_under, remove_path, size_of
-from tunelathe.pipeline.deployed import Deployed, InUse
+from tunelathe.errors import InputError, TunelatheError
 from tunelathe.pipeline.handover import StoredRequest
-from tunelathe.pipeline.records import EVALUATIONS, RunRecord, run_file, run_ids
+from tunelathe.pipeline.records import EVALUATIONS
 from tunelathe.store import registry
 from tunelathe.store.answers import ANSWERS
-from tunelathe.store.blobs import DAMAGED, blob_name
-from tunelathe.store.leases import apart_from_writers, live_holders
+from tunelathe.store.blobs import DAMAGED, DROPPED, blob_name
+from tunelathe.store.leases import Lease, apart_from_writers
 from tunelathe.store.storage import Stat
-from tunelathe.store.store import Manifest, Store, manifest_file
-from tunelathe.working_folders import abandoned_in
-
-_UPLOAD = re.compile(r"/uploads/([0-9a-f]{64})")
-
-
-@dataclass
-class Roots:
-    """What the registry, deployments, kept runs and running steps still need."""
-
-    as_of: float
-    leases: set[str] = field(default_factory=set)
-    runs: set[str] = field(default_factory=set)
-    open_runs: set[str] = field(default_factory=set)
-    """Those that have not ended, whose steps may still be waiting on pools."""
-    keys: set[str] = field(default_factory=set)
-    unfinished_keys: set[str] = field(default_factory=set)
-    running_keys: set[str] = field(default_factory=set)
-    blobs: set[str] = field(default_factory=set)
-    deployed: set[str] = field(default_factory=set)
-    uploads: set[str] = field(default_factory=set)
-
-
-def roots_of(store: Store, keep: int, days: float) -> Roots:
-    """Find what is still needed. A record that cannot be read raises: what it names is unknown, not unneeded."""
-    as_of, holders = time.time(), live_holders(store)
-    roots = Roots(
-        as_of, leases=set(holders), running_keys={name.split(".")[1] for name in holders if name.startswith("step.")}
-    )
-    versions = [v for name in registry.model_names(store) for v in registry.read_log(store, name).versions.values()]
-    pinned = {name.removeprefix("run.") for name in holders} | {version.run for version in versions}
-    folders = {digest for holder in holders.values() for digest in holder.folders}
-    for record in _kept_runs(store, pinned, keep, days):
-        roots.runs.add(record.run)
-        roots.open_runs |= {record.run} if record.finished is None else set()
-        roots.keys |= {*record.begun.values(), *(step.key for step in record.steps)}
-        roots.uploads |= set(_UPLOAD.findall(record.model_dump_json(include={"pins"})))
-        folders |= {digest for step in record.steps for digest in step.outputs.values()}
-    roots.keys |= roots.running_keys
-    manifests = store.read_all(Manifest, map(manifest_file, roots.keys))
-    roots.unfinished_keys = {key for key in roots.keys if manifest_file(key) not in manifests} | roots.running_keys
-    folders |= {digest for manifest in manifests.values() for digest in manifest.outputs.values()}
-    registered = {digest for version in versions for digest in version.folders.values()}
-    known_lost = set(store.storage.names(f"{DAMAGED}/blobs")) - registered
-    for digest in folders | registered:
-        roots.blobs.add(digest)
-        try:
-            roots.blobs |= {entry["sha256"] for entry in store.blobs.listing(digest).values()}
-        except DamagedStoreError:
-            if digest not in known_lost:
-                raise
-    for in_use in store.read_all(InUse, store.storage.walk("deployments")).values():
-        roots.deployed |= set(in_use.digests)
-    for deployed in store.read_all(Deployed, (f"deployed/{digest}.json" for digest in roots.deployed)).values():
-        roots.uploads |= set(_UPLOAD.findall(deployed.model_dump_json()))
-    return roots
-
-
-def _kept_runs(store: Store, pinned: set[str | None], keep: int, days: float) -> list[RunRecord]:
-    since, kept = datetime.now(UTC) - timedelta(days=min(days, 36500)), []
-    seen: Counter[tuple[str, bool]] = Counter()
-    names = [*map(run_file, run_ids(store)), *reversed(store.storage.walk(EVALUATIONS))]
-    for record in store.read_all(RunRecord, names).values():
-        seen[kind := (record.name, record.rejected)] += 1  # so that rejected runs never push real ones out
-        if record.run in pinned or seen[kind] <= keep or datetime.fromisoformat(record.started) > since:
-            kept.append(record)
-    return kept
-
+from tunelathe.store.store import Store
+from tunelathe.upkeep.home import Garbage, garbage_at_home
+from tunelathe.upkeep.roots import History, Policy, Roots
+from tunelathe.upkeep.usage import Usage, usage_of
 
 # In the order of removal: whatever names a thing goes before it, so a kill half-way leaves a whole store.
 _KINDS = {
@@ -104,54 +35,134 @@ _KINDS = {
     "uploads": "deployed files",
     "leases": "expired leases",
     DAMAGED: "damaged files",
+    DROPPED: "notes of dropped files",
 }
 _SMALL_WRITE_SECONDS = 3600
+FORGOTTEN_ROWS = "It learned rows that were forgotten."
+
+Files = dict[str, dict[str, Stat]]
+"""By the store's folder."""
 
 
-@dataclass(frozen=True)
-class Garbage:
-    kind: str
-    name: str
-    bytes: int
-    remove: Callable[[], None]
+class Collection(NamedTuple):
+    versions: list[str]
+    """Those that lose their files, each as NAME@NUMBER."""
+    garbage: list[Garbage]
+    usage: list[Usage]
+    """What takes the room once the garbage is gone."""
 
 
-def collect(store: Store, keep: int, days: float, *, whole_cache: bool, remove: bool) -> list[Garbage]:
+def collect(store: Store, policy: Policy, *, whole_cache: bool, remove: bool) -> Collection:
+    """Find the garbage, and `remove` it if asked."""
     with apart_from_writers(store) if remove else contextlib.nullcontext() as marker:
         # Listed before the roots are, so that nothing written meanwhile is a candidate.
-        files = {folder: store.storage.walk(folder) for folder in _KINDS}
-        roots = roots_of(store, keep, days)
-        garbage = [*_in_store(store, files, roots), *_abandoned_uploads(store, roots)]
-        garbage += _on_this_machine(roots, set(files["blobs"]), whole_cache)
-        for item in garbage if marker else ():
-            if marker and not marker.is_safely_held:
-                raise TunelatheError(f"gc could not keep its hold on {store.url}, and stopped. Run it again.")
-            item.remove()
-    return garbage
+        files = stored_files(store)
+        history = History(store)
+        versions = []
+        for log in history.logs:
+            for number, why in _given_up(log, policy.versions).items():
+                if give_up(store, log, number, why, for_good=remove):
+                    versions.append(f"{log.name}@{number}")
+        roots = Roots(store, history, policy)
+        garbage = garbage_of(store, files, roots, whole_cache=whole_cache)
+        usage = usage_of(store, files, roots, garbage)
+        if marker:
+            discard(store, garbage, marker)
+    return Collection(versions, garbage, usage)
 
 
-def _in_store(store: Store, files: dict[str, dict[str, Stat]], roots: Roots) -> Iterator[Garbage]:
-    waiting = store.read_all(StoredRequest, files["requests"]) if roots.open_runs else {}
+def remove_version(store: Store, reference: str) -> Collection:
+    """Remove the files that only one version needs, and no other garbage."""
+    if not registry.is_reference(reference):
+        raise InputError(f"'{reference}' is not a version. Write NAME@NUMBER, as `tunelathe models` lists them.")
+    found, version = registry.find_in_history(store, reference)
+    name = f"{found.name}@{version.number}"
+    with apart_from_writers(store) as marker:
+        files = stored_files(store)
+        history = History(store)
+        (log,) = (log for log in history.logs if log.name == found.name)
+        others = {item.name for item in garbage_of(store, files, Roots(store, history, Policy()))}
+        is_given_up = give_up(store, log, version.number, "Removed by hand.", for_good=True)
+        if version.number not in log.removed:
+            raise InputError(
+                f"{name} is {log.needed[version.number]}, so its files are needed. "
+                "Put another version there with `tunelathe promote` first."
+            )
+        garbage = garbage_of(store, files, Roots(store, history, Policy()))
+        garbage = [item for item in garbage if item.name not in others]
+        discard(store, garbage, marker)
+    return Collection([name] if is_given_up else [], garbage, [])
+
+
+def give_up(store: Store, log: registry.Log, number: int, why: str, *, for_good: bool) -> bool:
+    """Note that a version loses its files, unless they are needed. Only what is `for_good` reaches the store."""
+    if for_good:
+        newest, change = registry.update(store, log.name, lambda newest: newest.removal(number, why))
+        log.changes = newest.changes
+    elif change := log.removal(number, why):
+        log.changes.append(change)
+    return change is not None
+
+
+def _given_up(log: registry.Log, last: int | None) -> dict[int, str]:
+    """The versions that may lose their files, each with the reason."""
+    older = [] if last is None else list(reversed(log.usable))[last:]
+    reasons = dict.fromkeys(sorted(older), f"It is not among the last {last}.")
+    return reasons | dict.fromkeys(sorted(log.forgotten & log.stored.keys()), FORGOTTEN_ROWS)
+
+
+def stored_files(store: Store) -> Files:
+    return {folder: store.storage.walk(folder) for folder in _KINDS}
+
+
+def garbage_of(
+    store: Store, files: Files, roots: Roots, *, whole_cache: bool = False, even_if_busy: bool = False
+) -> list[Garbage]:
+    stored = {Path(name).name for folder in ("blobs", DROPPED) for name in files[folder]}
+    at_home = garbage_at_home(roots, stored, whole_cache=whole_cache, even_if_busy=even_if_busy)
+    return [*_in_store(store, files, roots), *_abandoned_uploads(store, roots), *at_home]
+
+
+def discard(store: Store, garbage: Iterable[Garbage], marker: Lease) -> None:
+    for item in garbage:
+        if not marker.is_safely_held:
+            raise TunelatheError(f"The hold on {store.url} could not be kept, so this stopped. Run it again.")
+        item.remove()
+
+
+def _in_store(store: Store, files: Files, roots: Roots) -> Iterator[Garbage]:
+    open_runs = {run for run, record in roots.runs.items() if record.finished is None}  # whose steps may be on pools
+    waiting = store.read_all(StoredRequest, files["requests"]) if open_runs else {}
     wanted = {
-        "runs": roots.runs,
-        EVALUATIONS: roots.runs,
-        "reports": roots.runs,
-        "requests": {Path(name).stem for name, request in waiting.items() if request.run in roots.open_runs},
+        "runs": roots.runs.keys(),
+        EVALUATIONS: roots.runs.keys(),
+        "reports": roots.reported,
+        "requests": {Path(name).stem for name, request in waiting.items() if request.run in open_runs},
         "steps": roots.keys,
         "logs": roots.keys,
         "blobs": roots.blobs,
         "checkpoints": roots.unfinished_keys,
         "deployed": roots.deployed,
         "uploads": roots.uploads,
-        "leases": roots.leases,
+        "leases": roots.history.holders.keys(),
         DAMAGED: {digest for digest in roots.blobs if blob_name(digest) not in files["blobs"]},
+        DROPPED: roots.named,
     }
     for folder, kind in _KINDS.items():
-        for name, stat in files[folder].items():
+        # A listing goes before its files, so that no folder is ever found with some of them.
+        for name in sorted(files[folder], key=lambda name: Path(name).name not in roots.named):
             parts = name.split("/")
             subject = parts[1] if folder in ("checkpoints", "uploads") else parts[-1]
             if re.sub(r"\.(json|html|txt)$", "", subject) not in wanted[folder]:
-                yield Garbage(kind, name, stat.size, functools.partial(store.storage.delete, name))
+                is_named = folder == "blobs" and subject in roots.named
+                remove = functools.partial(_drop, store) if is_named else store.storage.delete
+                yield Garbage(kind, name, files[folder][name].size, functools.partial(remove, name))
+
+
+def _drop(store: Store, blob: str) -> None:
+    """Delete a blob that a record names, and leave a note that this was meant."""
+    store.storage.write(f"{DROPPED}/{Path(blob).name}", b"")
+    store.storage.delete(blob)
 
 
 def _abandoned_uploads(store: Store, roots: Roots) -> Iterator[Garbage]:
@@ -163,34 +174,12 @@ def _abandoned_uploads(store: Store, roots: Roots) -> Iterator[Garbage]:
         folder, _, rest = upload.name.partition("/")
         is_old = time.time() - upload.stat.modified > _SMALL_WRITE_SECONDS
         if folder == "checkpoints":
-            is_abandoned = rest.partition("/")[0] not in roots.running_keys and upload.stat.modified < roots.as_of
+            is_abandoned = (
+                rest.partition("/")[0] not in roots.running_keys and upload.stat.modified < roots.history.as_of
+            )
         else:
             is_abandoned = folder in ("blobs", "uploads") or (
                 is_old and folder in (*_KINDS, ANSWERS, "recipes", "registry")
             )
         if is_abandoned:
             yield Garbage("abandoned uploads", upload.name, upload.stat.size, upload.discard)
-
-
-def _on_this_machine(roots: Roots, stored: set[str], whole_cache: bool) -> Iterator[Garbage]:
-    """Find garbage in TUNELATHE_HOME.
-
-    The cache serves every store, so while any step is at work here only this store's own garbage leaves it.
-    """
-    scratch = home() / "scratch"
-    abandoned = abandoned_in(scratch)
-    is_idle = set(abandoned) >= set(scratch.glob("*"))
-    found = dict.fromkeys(abandoned, "abandoned working folders")
-    for name, path in files_under(home() / "cache").items():
-        if name.startswith("blobs/") and path.name not in roots.blobs:
-            found |= {path: "cached files"} if is_idle or name in stored else {}
-        elif whole_cache and is_idle and not name.startswith("pins/"):
-            found[path] = "cached files"
-    kept = {digest[:8] for digest in roots.blobs}
-    for path in (home() / "engines").glob("[!.]*"):
-        ending = path.name.rpartition("-")[2]
-        if ending not in kept and any(name.rpartition("/")[2].startswith(ending) for name in stored):
-            found[path] = "engine folders"
-    for path, kind in found.items():
-        with contextlib.suppress(FileNotFoundError):
-            yield Garbage(kind, str(path), size_of(path), functools.partial(remove_path, path))

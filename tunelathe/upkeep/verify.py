@@ -14,7 +14,7 @@ from tunelathe.pipeline.handover import StoredRequest
 from tunelathe.pipeline.records import EVALUATIONS, LatestKeys, RunRecord
 from tunelathe.store import registry
 from tunelathe.store.answers import ANSWERS, PACK_SUFFIX, StoredAnswer, read_pack
-from tunelathe.store.blobs import blob_name
+from tunelathe.store.blobs import DROPPED, blob_name
 from tunelathe.store.storage import LocalStorage
 from tunelathe.store.store import Manifest, Record, Store
 
@@ -59,6 +59,7 @@ class Verification:
             self._records(kind, folder, cost)
         logs = [self._log(name) for name in registry.model_names(self.store)]
         whole = self._whole_blobs()
+        spare = frozenset(self.store.storage.names(DROPPED))
         for name, manifest in manifests.items():
             if (lost := self._lost(manifest.outputs, whole)) and self.store.storage.exists(name):
                 fault = f"(a {manifest.identity['stage']} step) has lost {lost}"
@@ -67,8 +68,8 @@ class Verification:
                 )
                 self._note(name, fault, self.store.set_aside, f"Set aside: the next run that needs it {remake}.")
         for log in logs:
-            for number, version in log.versions.items():
-                if lost := self._lost(version.folders, whole):
+            for number, version in log.stored.items():
+                if lost := self._lost(version.folders, whole, spare):
                     way = f"Running the recipe of {version.run}" if version.run else f"Importing {version.source}"
                     outcome = f"{way} again brings it back if that gives the same bytes; otherwise promote another."
                     self.damaged.append(Damage(f"{log.name}@{number}", f"has lost {lost}", False, outcome))
@@ -140,13 +141,14 @@ class Verification:
             list(pool.map(check, found))
         return whole
 
-    def _lost(self, folders: dict[str, str], whole: set[str]) -> str:
+    def _lost(self, folders: dict[str, str], whole: set[str], spare: frozenset[str] = frozenset()) -> str:
+        """What is missing of these folders. Merged weights that are among the `spare` blobs can be made again."""
         lost = []
         for role, digest in folders.items():
             files = self.store.blobs.listing(digest) if digest in whole else None
             lost += [f"its {role}"] if files is None else []
             for name, entry in (files or {}).items():
-                if entry["sha256"] not in whole:
+                if entry["sha256"] not in whole and not (role == "model" and entry["sha256"] in spare):
                     if self.repair and self.store.blobs.restore_from_cache(entry["sha256"]):
                         whole.add(entry["sha256"])
                         self.damaged.append(Damage(blob_name(entry["sha256"]), "was missing", True, "Restored."))
