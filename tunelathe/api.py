@@ -201,6 +201,22 @@ def review(run: str, output: _Path, *, store: _Path | None = None, site: _Path |
     return write_review(opened, find_run(opened, run), target)
 
 
+def forget(
+    texts: str | Sequence[str],
+    *,
+    log: _Path | Sequence[_Path] = (),
+    yes: bool = False,
+    store: _Path | None = None,
+    site: _Path | None = None,
+) -> dict[str, Any]:
+    """List all that holds any of the texts, remove it if `yes`, and return what `forget --json` prints."""
+    from tunelathe.upkeep.forget import erasure
+
+    logs = [os.fspath(place) for place in ([log] if isinstance(log, str | os.PathLike) else log)]
+    given = [texts] if isinstance(texts, str) else list(texts)
+    return erasure.forget(open_store(store, load_site(site)), given, logs, remove=yes).model_dump()
+
+
 def _evaluator(
     references: Sequence[str],
     data: _Path | None,

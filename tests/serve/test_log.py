@@ -8,14 +8,17 @@ import socket
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from tests.support.erasing import holders
 from tests.support.outage import outage_in_mid_upload
 from tests.support.projects import command, document, rows
 from tests.support.serving import eventually, logged, user
 from tests.support.stages import run_stage
 from tests.support.templates import calling, tool
+from tunelathe.data.erasing.logs import LogFiles
 from tunelathe.data.fetch import pin_data
 from tunelathe.data.stored_rows import StoredRows
 from tunelathe.errors import TransientError
@@ -303,3 +306,77 @@ def test_the_file_of_all_replies_is_refused_as_data(scripted, project):
     done = command("data", project.recipe, "--set", f"data.train={path}")
     assert done.returncode == 2
     assert "nobody has approved" in " ".join(done.stderr.split())
+
+
+def test_a_user_is_forgotten_while_the_server_writes(scripted, store_url, home, tmp_path):
+    api = scripted(log=store_url)
+    theirs = api.ask("Where is my parcel?", user="customer-7").id
+    api.feedback(theirs, correction="In Ulm.")
+    api.http.post("/v1/responses", json={"input": "And the other?", "user": "customer-7"})
+    api.feedback(api.ask("Hello", user="customer-71").id, good=True)
+
+    def ask_on(number):
+        return api.ask(f"Question {number}", user="customer-71").id
+
+    with ThreadPoolExecutor(4) as pool:
+        others = pool.map(ask_on, range(40))
+        receipt = document("forget", "customer-7", "--log", store_url, "--yes")
+    assert api.feedback(theirs, good=True).status_code == 404
+    api.stop()
+
+    assert sum(place["entries"] for place in receipt["places"] if place["kind"] == "request logs") >= 3
+    assert holders([b"parcel", b"Ulm", b"the other", b'"customer-7"'], store_url, home) == []
+    assert {line["id"] for line in logged(store_url)} > set(others)
+    assert [said(row)[0] for row in training_rows(store_url, tmp_path)] == [("user", "Hello")]
+
+
+def test_a_line_that_is_added_during_an_edit_is_kept(tmp_path):
+    name = "20250102-030405-9f3a61c0.requests.jsonl"
+    place = open_place(str(tmp_path))
+    place.append(name, b"theirs\nfirst\n")
+    looks = []
+
+    with ThreadPoolExecutor(1) as server:
+
+        def unwanted(lines):
+            looks.append(server.submit(place.append, name, b"later\n") if len(looks) == 1 else None)
+            time.sleep(0.1)  # in which an append that did not wait would reach the file that is being replaced
+            return {lines.index(b"theirs\n")}
+
+        LogFiles(open_storage(str(tmp_path))).remove(unwanted)
+
+    assert (tmp_path / name).read_bytes() == b"first\nlater\n"
+    assert stat.S_IMODE((tmp_path / name).stat().st_mode) == 0o600
+
+
+def test_lines_that_wait_for_s3_are_forgotten_too(bucket, home):
+    place = open_place(f"{bucket}/log")
+    name = "20250102-030405-9f3a61c0.requests.jsonl"
+    place.append(name, b'{"request": {"user": "customer-7"}}\n{"request": {}}\n')
+
+    document("forget", "customer-7", "--yes")
+    place.seal()
+    place.settle()
+    place.close()
+
+    assert logged(f"{bucket}/log") == [{"request": {}}]
+
+
+def test_lines_expire_only_if_that_is_asked_for(store_url):
+    def line(days):
+        return (
+            json.dumps({"time": (datetime.now(UTC) - timedelta(days=days)).isoformat(), "days": days}).encode() + b"\n"
+        )
+
+    storage = open_storage(store_url)
+    storage.write("20200102-030405-9f3a61c0.feedback.jsonl", line(40))
+    storage.write("20200102-030405-9f3a61c0.requests.jsonl", line(31) + line(29))
+    storage.write("notes.jsonl", line(40))
+    with RequestLog(store_url, Metrics()):
+        assert len(logged(store_url)) == 2
+
+    with RequestLog(store_url, Metrics(), days=30):
+        eventually(lambda: [each["days"] for each in logged(store_url)] == [29], 10)
+
+    assert logged(store_url, ".feedback.jsonl") == [] and storage.exists("notes.jsonl")
+    assert "--log-days needs a --log" in command("serve", "--log-days", 30).stderr

@@ -87,6 +87,9 @@ def serve(
     log: Annotated[
         str | None, typer.Option(metavar="FOLDER|S3", help="Keep requests, replies and feedback there.")
     ] = None,
+    log_days: Annotated[
+        float | None, typer.Option(metavar="DAYS", help="Remove the log's lines once they are older than this.")
+    ] = None,
     fallback: Annotated[
         str | None,
         typer.Option(metavar="endpoint:NAME", help="Send what is deferred to that endpoint of the site file."),
@@ -119,6 +122,8 @@ def serve(
 
     if fallback is not None and not fallback.startswith("endpoint:"):
         raise InputError("--fallback names one of the site file's `endpoints`, as in `--fallback endpoint:big`.")
+    if log_days is not None and not (log and log_days > 0):
+        raise InputError("--log-days needs a --log, and a number above 0.")
     if audit and not fallback:
         raise InputError("--audit asks the fallback. Add --fallback endpoint:NAME.")
     hand_back = app.HandBack(fallback.removeprefix("endpoint:"), audit, _emit) if fallback else None
@@ -128,6 +133,7 @@ def serve(
         opened = options.opened(store, site)
         settings: dict[str, Any] = {
             "log": log,
+            "log_days": log_days,
             "queue": queue,
             "size": Capacity(slots, context),
             "hand_back": hand_back,

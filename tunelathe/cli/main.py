@@ -16,6 +16,7 @@ from tunelathe.cli import (
     doctor,
     engines,
     evaluation,
+    forget,
     history,
     planning,
     registry,
@@ -40,7 +41,7 @@ _COMMANDS: list[list[Callable[..., None]]] = [
     [engines.chat, engines.serve, traffic.traffic, doctor.doctor],
     [evaluation.evaluate, evaluation.compare, evaluation.predict, evaluation.review],
     [registry.models, registry.promote, registry.rollback, registry.import_],
-    [service.up, service.deploy, service.trigger, upkeep.verify, upkeep.gc, upkeep.remove],
+    [service.up, service.deploy, service.trigger, upkeep.verify, upkeep.gc, upkeep.remove, forget.forget],
 ]
 for command in itertools.chain(*_COMMANDS):
     app.command(command.__name__.rstrip("_"))(command)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tunelathe.data.erasing.sources import leave_out_forgotten, reading_of
 from tunelathe.data.log_files import FEEDBACK, REQUESTS
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
 from tunelathe.data.sources.choose import choose_files
@@ -26,7 +27,9 @@ from tunelathe.privacy import handling_rows
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.recipe.data import Data, Source, SplitName
 from tunelathe.site.access import Access
+from tunelathe.store.forgotten import FORGOTTEN
 from tunelathe.store.sources import fetch_file, pin_files, pin_growing
+from tunelathe.store.store import Store
 from tunelathe.work.base import Context, Inputs, PinnedFile, PinnedFiles, Result
 from tunelathe.work.kinds import FetchData, PinnedSource
 
@@ -41,6 +44,23 @@ def pin_data(data: Data, access: Access, notices: list[str], progress: OnProgres
     URLs are downloaded and Python files run here, since nothing else tells whether their rows have changed.
     """
     return _pin_splits(data, ("train", "eval"), access, notices, progress)
+
+
+def for_store(pinned: FetchData, data: Data, store: Store | None) -> FetchData:
+    """The work, with how each source is read if the store has forgotten texts, whose rows it must then leave out."""
+    if not (store and store.storage.names(FORGOTTEN)):
+        return pinned
+    sources = {
+        place: pin.model_copy(update={"reading": reading_of(with_entry(source_at(data, place), pin.entry))})
+        for place, pin in pinned.sources.items()
+    }
+    return pinned.model_copy(update={"sources": sources})
+
+
+def source_at(data: Data, place: str) -> Source:
+    """The source that a fetched file belongs to, by its name, which begins with SPLIT/NUMBER."""
+    split, number, *_ = place.split("/")
+    return data.sources("eval" if split == "eval" else "train")[int(number)]
 
 
 def with_other_eval(pinned: FetchData, data: Data, access: Access, notices: list[str]) -> FetchData:
@@ -65,6 +85,9 @@ def _pin_splits(
 
 def fetch_data(work: FetchData, inputs: Inputs, context: Context) -> Result:
     folder = gather(work, context, copy=True)
+    if fingerprints := context.forgotten():
+        for place, pin in work.sources.items():
+            leave_out_forgotten(fingerprints, folder / place, pin, context)
     sizes = [path.stat().st_size for name, path in files_under(folder).items() if name.count("/") > 1]
     return Result({"files": folder}, {"files": len(sizes), "bytes": sum(sizes)})
 

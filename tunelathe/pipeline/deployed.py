@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tunelathe.data.erasing.sources import forgotten_in
 from tunelathe.data.fetch import files_of
 from tunelathe.data.log_files import is_log
 from tunelathe.errors import InputError, Problems, suggestion
@@ -18,11 +19,13 @@ from tunelathe.model_kinds import kind_of
 from tunelathe.models.fetch import pin_model
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.benchmark import metric_file
+from tunelathe.recipe.data import Source
 from tunelathe.recipe.load import MOST_YAML_BYTES, apply_overrides, load_recipe, parse_yaml
 from tunelathe.recipe.model import Model, Recipe
 from tunelathe.recipe.search import MODEL, Search
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site, load_site
+from tunelathe.store.forgotten import fingerprints_in
 from tunelathe.store.leases import apart_from_gc
 from tunelathe.store.sources import fetch_file, pin_files
 from tunelathe.store.store import Record, Store
@@ -214,12 +217,25 @@ def _uploaded(recipe: Recipe, store: Store) -> dict[str, Any]:
             if source.teacher and source.teacher.model:
                 teacher = _uploaded_model(Model(source=source.teacher.model), store)
                 values["data"][split][number]["teacher"]["model"] = teacher
-            if files := files_of(source):
+            if files := _without_forgotten_rows(source, store):
                 values["data"][split][number]["source"] = _upload(source.source, files, store)
     for number, source in enumerate(recipe.defer.data if recipe.defer else ()):
-        if files := files_of(source):
+        if files := _without_forgotten_rows(source, store):
             values["defer"]["data"][number]["source"] = _upload(source.source, files, store)
     return values
+
+
+def _without_forgotten_rows(source: Source, store: Store) -> list[Path]:
+    """A source's local files. They are uploaded as they are, so one that holds a forgotten text is refused."""
+    files = files_of(source)
+    fingerprints = fingerprints_in(store)
+    for file in files if fingerprints else ():
+        if forgotten_in(fingerprints, file, file.name, source):
+            raise InputError(
+                f"{file} holds a text that was forgotten, and `deploy` would copy it into the store. "
+                "Remove those rows from it."
+            )
+    return files
 
 
 def _uploaded_model(model: Model, store: Store) -> str:

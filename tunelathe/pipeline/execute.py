@@ -1,6 +1,7 @@
 """The one piece of code around every step: make the key, look in the store, bring the inputs, run, commit."""
 
 import contextlib
+import functools
 import gc
 import importlib.metadata
 import pkgutil
@@ -23,6 +24,7 @@ from tunelathe.site.access import Access
 from tunelathe.site.machine import Machine
 from tunelathe.store.answers import StoredAnswers
 from tunelathe.store.checkpoints import StoredCheckpoints
+from tunelathe.store.forgotten import fingerprints_in
 from tunelathe.store.gang import Gang
 from tunelathe.store.leases import apart_from_gc, step_lock
 from tunelathe.store.scratch import scratch_folder
@@ -160,6 +162,7 @@ def _work_done(
         }
         context = Context(scratch / "out", progress, log, request.machine, request.access, checkpoints, notices, peers)
         context.answers = answers = StoredAnswers(store)
+        context.forgotten = functools.partial(fingerprints_in, store)
         context.scratch.mkdir()
         with handling_rows() if request.work.handles_text else contextlib.nullcontext():
             result = pkgutil.resolve_name(request.work.function)(request.work, inputs, context)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from tunelathe import hardware
 from tunelathe.backends.protocol import ModelFacts, backend_of
-from tunelathe.data.fetch import pin_data, with_other_eval
+from tunelathe.data.fetch import for_store, pin_data, with_other_eval
 from tunelathe.errors import InputError, Problems
 from tunelathe.model_kinds import kind_of
 from tunelathe.models.fetch import address_of, pin_model
@@ -120,9 +120,9 @@ def pin(
     with problems.noted():
         pins.metrics = pinner.scoring(kind.metrics(recipe), recipe.benchmark.judge, pins.scoring)
     with problems.noted():
-        pins.data = pin_data(recipe.data, access, notices)
+        pins.data = for_store(pin_data(recipe.data, access, notices), recipe.data, store)
         if data := recipe.calibration_data:
-            pins.calibration = with_other_eval(pins.data, data, access, notices)
+            pins.calibration = for_store(with_other_eval(pins.data, data, access, notices), data, store)
     with problems.noted():
         pins.teachers = pin_teachers(recipe.data, pins.scoring, pinner)
     if store and pins.has_data and recipe.data.widens:

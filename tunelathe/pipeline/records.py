@@ -182,6 +182,10 @@ def run_file(run_id: str) -> str:
     return f"runs/{run_id}.json"
 
 
+def record_file(record: RunRecord) -> str:
+    return f"{EVALUATIONS}/{record.run}.json" if record.is_evaluation else run_file(record.run)
+
+
 def run_ids(store: Store) -> list[str]:
     """The ids of all runs, newest first: an id begins with the time."""
     return [name.removesuffix(".json") for name in reversed(store.storage.names("runs"))]

@@ -252,5 +252,4 @@ class Run:
 
     def save(self) -> None:
         with self._lock:
-            name = f"{records.EVALUATIONS}/{self.id}.json" if self.record.is_evaluation else records.run_file(self.id)
-            self.store.write(name, self.record)
+            self.store.write(records.record_file(self.record), self.record)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from tunelathe.data.widening import EARLIER_WIDENING, WIDENING, WIDENING_FILE
 from tunelathe.errors import DamagedStoreError
 from tunelathe.pipeline.execute import Request
-from tunelathe.pipeline.records import latest_keys, made_by
+from tunelathe.pipeline.records import StepRecord, latest_keys, made_by
 from tunelathe.pipeline.teachers import PinnedTeacher, labelling_steps, taught_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.store.registry import read_log
-from tunelathe.store.store import Manifest, Store
+from tunelathe.store.store import Manifest, Store, manifest_file
 from tunelathe.work.kinds import FetchData, Split
 from tunelathe.work.step import DATA_FILES, FETCH_DATA, SPLIT, Step, StepId
 
@@ -35,27 +35,27 @@ def latest_widening(store: Store, name: str) -> str | None:
     return last.outputs[WIDENING] if last else None
 
 
-def _last_split(store: Store, name: str) -> Manifest | None:
+def _last_split(store: Store, name: str) -> Manifest | StepRecord | None:
     """The newest one whose widening can be read."""
-    for key in _split_keys(store, name):
+    for split in _splits(store, name):
         with contextlib.suppress(DamagedStoreError):
-            manifest = store.manifest(key)
-            if manifest and WIDENING in manifest.outputs:
-                for output in manifest.outputs.keys() & {WIDENING, EARLIER_WIDENING}:
-                    store.blobs.read_file(manifest.outputs[output], WIDENING_FILE)
-                return manifest
+            if WIDENING in split.outputs:
+                for output in split.outputs.keys() & {WIDENING, EARLIER_WIDENING}:
+                    store.blobs.read_file(split.outputs[output], WIDENING_FILE)
+                return split
     return None
 
 
-def _split_keys(store: Store, name: str) -> Iterator[str]:
+def _splits(store: Store, name: str) -> Iterator[Manifest | StepRecord]:
     """That of the last run, and then the versions', since that run may have had `data.eval`, or have been removed."""
-    if key := latest_keys(store, name).keys.get(SPLIT.name):
-        yield key
+    key = latest_keys(store, name).keys.get(SPLIT.name)
+    if key and (manifest := store.read_if_whole(Manifest, manifest_file(key))):
+        yield manifest
     with contextlib.suppress(DamagedStoreError):  # the gate reports a damaged registry
         for version in reversed(read_log(store, name).versions.values()):
             record = made_by(store, version)
             if record and SPLIT in record.done:
-                yield record.done[SPLIT].key
+                yield record.done[SPLIT]  # `forget` takes its rows and its manifest, and leaves its widening
 
 
 def _stored_inputs(recipe: Recipe, data: FetchData, teachers: dict[str, PinnedTeacher], store: Store) -> dict[str, str]:

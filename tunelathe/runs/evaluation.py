@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.fetch import pin_data
+from tunelathe.data.fetch import for_store, pin_data
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.metrics.built_in import METRICS
 from tunelathe.pipeline.pins import Pins
@@ -169,7 +169,8 @@ class Evaluator:
             trained = (data.sources("eval") or data.sources("train"))[0].columns
         named = trained if trained and trained.names else None
         read = ReadRows(source=source, with_answers=with_answers, trained_columns=named)
-        fetch = pin_data(Data(train=[source]), self._pinner.access, self._pinner.notices)
+        asked = Data(train=[source])
+        fetch = for_store(pin_data(asked, self._pinner.access, self._pinner.notices), asked, self._store)
         return [Step(FETCH_DATA, fetch), Step(_ROWS, read, {"files": DATA_FILES})]
 
     def asking(self, model: EvaluatedModel, kind: type[Generate | Predict], **settings: Any) -> Step:

@@ -51,6 +51,7 @@ def serve(
     size: Capacity,
     on_ready: Callable[[str, str], None],
     hand_back: HandBack | None = None,
+    log_days: float | None = None,
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish the requests under way. `on_ready` gets what is served, and where."""
     keys = Keys()
@@ -59,7 +60,7 @@ def serve(
     metrics = Metrics()
     fallback = Fallback(hand_back.endpoint, site.endpoint(hand_back.endpoint), metrics) if hand_back else None
     with contextlib.ExitStack() as stack:
-        requests = stack.enter_context(RequestLog(log, metrics)) if log else None
+        requests = stack.enter_context(RequestLog(log, metrics, log_days)) if log else None
         answering = Answering(requests, metrics, queue)
         takeover = None
         if hand_back and fallback:

@@ -1,4 +1,4 @@
-"""Where a request log's files are: a folder or a bucket. Neither ever writes over what a file holds.
+"""Where a request log's files are: a folder or a bucket. No server writes over what a file holds.
 
 `add` returns once lines are stored. `append` returns as soon as they would outlive this process, and `settle` then
 stores all that was appended before the last `seal`.
@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tunelathe.data.erasing.logs import held
 from tunelathe.destinations import local_path
 from tunelathe.environment import home, make_folder
 from tunelathe.errors import InputError, TransientError
@@ -89,8 +90,7 @@ class _Folder(_Unsettled):
 
     def write(self, name: str, lines: bytes, *, syncs: bool) -> None:
         self._root.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor = os.open(self._root / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
+        with held(self._root / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as descriptor:
             size = os.fstat(descriptor).st_size
             try:
                 while lines:
@@ -100,8 +100,6 @@ class _Folder(_Unsettled):
             except OSError:
                 os.ftruncate(descriptor, size)  # a full disk must leave no half line
                 raise
-        finally:
-            os.close(descriptor)
 
     def stamp(self, name: str) -> Stamp | None:
         """The state of a file that more can be added to."""
@@ -164,9 +162,13 @@ class _Bucket(_Unsettled):
 
     def settle(self) -> None:
         for name in sorted(self._sealed):
-            if lines := self._outbox.read(name):
-                self.add(name, lines)
-            (self._waiting / name).unlink(missing_ok=True)
+            # Held until it is gone, so that `forget` finds its lines either here or in the bucket.
+            with contextlib.ExitStack() as stack:
+                with contextlib.suppress(FileNotFoundError):
+                    stack.enter_context(held(self._waiting / name, os.O_RDONLY))
+                if lines := self._outbox.read(name):
+                    self.add(name, lines)
+                (self._waiting / name).unlink(missing_ok=True)
             self._sealed.remove(name)
 
     def close(self) -> None:

@@ -18,15 +18,18 @@ from concurrent.futures import Future
 from datetime import UTC, datetime
 from typing import Self
 
+from tunelathe.data.erasing.logs import LogFiles
 from tunelathe.data.log_files import FEEDBACK, REQUESTS, SEGMENT
 from tunelathe.errors import InputError, TunelatheError, describe
 from tunelathe.serve.bodies import Json
 from tunelathe.serve.log_places import Place, Stamp, open_place
 from tunelathe.serve.metrics import Metrics
+from tunelathe.store.store import open_storage
 
 logger = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 1
+_EXPIRY_SECONDS = 3600
 _SLOW_WRITE_SECONDS = 3
 _LAST_FLUSH_SECONDS = 15
 _MOST_UNWRITTEN_BYTES = 64 * 2**20
@@ -95,9 +98,13 @@ class _Chore:
 
 
 class RequestLog:
-    """One thread appends each request before its reply is sent, and another stores them every second."""
+    """One thread appends each request before its reply is sent, and another stores them every second.
 
-    def __init__(self, location: str, metrics: Metrics) -> None:
+    If lines are kept for only so many `days`, a third removes the older ones every hour.
+    """
+
+    def __init__(self, location: str, metrics: Metrics, days: float | None = None) -> None:
+        self._days = days
         self._place = open_place(location)
         self.url = self._place.url
         self._metrics = metrics
@@ -126,6 +133,8 @@ class RequestLog:
     def __enter__(self) -> Self:
         self._writer.start()
         self._settler.start()
+        if self._days is not None:
+            threading.Thread(target=self._expire_on, args=[self._days], daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -205,6 +214,14 @@ class RequestLog:
         self._writer.join()
         self._settling.do()
 
+    def _expire_on(self, days: float) -> None:
+        while not self._closing.is_set():
+            try:
+                LogFiles(open_storage(self.url)).expire(days)
+            except (TunelatheError, OSError) as error:
+                logger.warning("Old lines could not be removed from the log: %s", describe(error))
+            self._closing.wait(_EXPIRY_SECONDS)
+
     def _settle(self) -> None:
         with self._appending:
             self._place.seal()
@@ -250,6 +267,11 @@ class Entry:
         self._metrics.savings.add(record)
         if self._log:
             await self._log.keep(record)
+
+
+def caller_of(body: Json) -> Json:
+    """What a request says of the person behind it, by which their lines can be forgotten."""
+    return {key: body[key] for key in ("user", "safety_identifier") if isinstance(body.get(key), str | int)}
 
 
 def segments_of(key: str) -> list[str]:

@@ -15,6 +15,7 @@ from tunelathe.serve.feedback import record_feedback
 from tunelathe.serve.follower import Follower
 from tunelathe.serve.guard import CHAT, FEEDBACK, RESPONSES, TEXT, Exchange
 from tunelathe.serve.jobs import Job, chat_job, text_job
+from tunelathe.serve.request_log import caller_of
 from tunelathe.serve.response_requests import response_job
 from tunelathe.serve.takeover import Takeover
 
@@ -56,7 +57,9 @@ class Routes:
         def read() -> Job:
             body = read_object(exchange.body)
             check_model(body)
-            return _READERS[path](body, served.chat)
+            job = _READERS[path](body, served.chat)
+            job.logged.update(caller_of(body))
+            return job
 
         job = await self._answering.read(read)
         entry = self._answering.entry(path, served.name, job.logged)

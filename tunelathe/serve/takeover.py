@@ -19,7 +19,7 @@ from tunelathe.serve.fallback import Fallback, FallbackError, RejectedError
 from tunelathe.serve.guard import CHAT, Exchange
 from tunelathe.serve.relay import Relay
 from tunelathe.serve.relayed import Relayed
-from tunelathe.serve.request_log import Entry
+from tunelathe.serve.request_log import Entry, caller_of
 from tunelathe.serve.served import LoadedVersion
 from tunelathe.serve.triage import Triaged, triage
 from tunelathe.serve.watch import Watch
@@ -85,7 +85,10 @@ class Takeover:
         def read() -> Triaged:
             body = read_object(exchange.body)
             check(body)
-            return triage(body, path, exchange, self._known[served.resolved.reference].briefing if served else None)
+            briefing = self._known[served.resolved.reference].briefing if served else None
+            triaged = triage(body, path, exchange, briefing)
+            triaged.logged.update(caller_of(body))
+            return triaged
 
         request = await self._answering.read(read)
         call = _Call(exchange, path, request, self._answering.entry(path, name, request.logged))

@@ -8,6 +8,7 @@ import contextlib
 import json
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -119,6 +120,21 @@ class StoredAnswers:
         with contextlib.suppress(DamagedStoreError):  # its answers are asked again
             return read_pack(self._store, pack).splitlines(keepends=True)
         return []
+
+
+def answers_by_file(store: Store) -> Iterator[tuple[str, list[bytes]]]:
+    """Each file's name and its answers as JSON: the lines of a pack, or all of a single answer's file."""
+    names = list(store.storage.walk(ANSWERS))
+    with ThreadPoolExecutor(8) as pool:
+        for name, content in zip(names, pool.map(store.storage.read, names), strict=True):
+            yield name, (content or b"").splitlines(keepends=True) if name.endswith(PACK_SUFFIX) else [content or b""]
+
+
+def keep_only(store: Store, name: str, lines: list[bytes]) -> None:
+    """Replace a file with a pack of some of its lines, if any are left."""
+    if content := b"".join(lines):
+        store.storage.write(f"{name.rpartition('/')[0]}/{sha256(content)}{PACK_SUFFIX}", content)
+    store.storage.delete(name)
 
 
 def read_pack(store: Store, name: str) -> bytes:

@@ -182,7 +182,7 @@ class Roots:
             if record and record.run not in found:
                 found[record.run] = record
                 waiting.append(base_version_of(record))
-        return list(found.values())
+        return [record for record in found.values() if not record.learned_forgotten_rows]
 
     def _blobs_by_owner(self, whole: set[str]) -> dict[str, set[str]]:
         registered = {d for log in self.history.logs for v in log.stored.values() for d in v.folders.values()}

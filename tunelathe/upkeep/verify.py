@@ -15,6 +15,7 @@ from tunelathe.pipeline.records import EVALUATIONS, LatestKeys, RunRecord
 from tunelathe.store import registry
 from tunelathe.store.answers import ANSWERS, PACK_SUFFIX, StoredAnswer, read_pack
 from tunelathe.store.blobs import DROPPED, blob_name
+from tunelathe.store.forgotten import FORGOTTEN, StoredFingerprint
 from tunelathe.store.storage import LocalStorage
 from tunelathe.store.store import Manifest, Record, Store
 
@@ -25,6 +26,7 @@ _RECORDS: dict[str, tuple[type[Record], str]] = {
     "runs": (RunRecord, "That run leaves the history; what it made stays stored."),
     EVALUATIONS: (RunRecord, "What that evaluation made stays stored."),
     ANSWERS: (StoredAnswer, "The endpoint is asked again when the answer is needed."),
+    FORGOTTEN: (StoredFingerprint, "Later runs no longer leave out that text's rows. Run `tunelathe forget` again."),
     "recipes": (LatestKeys, "It only explained reruns."),
     "requests": (StoredRequest, "A retry writes it again."),
     "deployed": (Deployed, "Run `tunelathe deploy` again."),

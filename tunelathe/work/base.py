@@ -74,6 +74,16 @@ class Peers(Protocol):
     def note_shrink(self, count: int) -> None: ...
 
 
+class Fingerprint(Settings):
+    """Stands for a text that was forgotten. It tells the text where that is met again, and does not give it away."""
+
+    length: int
+    sieve: int
+    """A few bits of a rolling hash, which rule out nearly all places at once."""
+    salt: str
+    digest: str
+
+
 @dataclass
 class Context:
     scratch: Path
@@ -89,6 +99,8 @@ class Context:
     """What the user should know. Stored with the step, and shown again whenever it is reused."""
     peers: Peers | None = None
     answers: Answers = field(default_factory=dict[str, dict[str, Any]])
+    forgotten: Callable[[], list[Fingerprint]] = list
+    """Gives the texts that must not enter the store again."""
 
     def folder(self, name: str) -> Path:
         path = self.scratch / name

@@ -14,6 +14,7 @@ class PinnedSource(Settings):
     """What fetching must know of one source, besides its files."""
 
     placement = frozenset({"source"})
+    added = {"reading": None}
 
     source: str
     """As the recipe has it, for the site's rules to judge."""
@@ -26,6 +27,8 @@ class PinnedSource(Settings):
     """The keys of the source that decide what is fetched."""
     entry: dict[str, Any] = {}
     """The keys that a dataset_info.json gives the source."""
+    reading: dict[str, Any] | None = None
+    """The keys that say how its rows are read. Fetching needs them only where rows have been forgotten."""
 
 
 class FetchData(Work):

@@ -16,6 +16,8 @@ __all__ = ["File", "Format", "file_format", "open_records", "read_rows"]
 
 Format = Literal["saved", "columnar", "workbook", "json", "text", "delimited"]
 
+COLUMNAR_STARTS = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
+ZIP_START = b"PK\x03\x04"
 _NOT_DATA = {
     b"\xd0\xcf\x11\xe0": "is an old .xls workbook, or one with a password. Save it as plain .xlsx or CSV",
     b"%PDF-": "is a PDF. Give its text as a .txt file",
@@ -66,9 +68,9 @@ def file_format(stream: IO[bytes], file: File) -> Format:
             raise InputError(f"{file.name} {problem}.")
     if suffix == SAVED_SUFFIX:
         return "saved"
-    if magic.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")) or suffix in (".parquet", ".arrow"):
+    if magic.startswith(COLUMNAR_STARTS) or suffix in (".parquet", ".arrow"):
         return "columnar"
-    if magic.startswith(b"PK\x03\x04"):
+    if magic.startswith(ZIP_START):
         return "workbook"
     with decoded(stream, file) as (_, head):
         if suffix != ".txt" and _WEB_PAGE.match(head):

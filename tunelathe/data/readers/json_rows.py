@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from tunelathe.data.example import RowError
+from tunelathe.data.example import PassedOverError, RowError
 from tunelathe.data.readers.text import File, Row, limited_lines
 from tunelathe.data.values import DECODER, MOST_CHARACTERS, MOST_NESTING, TOO_DEEP, TOO_LONG, dump_json, is_too_deep
 from tunelathe.errors import InputError
 
 SAVED_SUFFIX = ".tunelathe-rows"
 """Of a file of rows that were taken from elsewhere, with the lines that they had there."""
+FORGOTTEN_ROW = "it holds a text that was forgotten"
+"""The reason that such a file gives in place of a row that must not be stored."""
 UNREADABLE = "unreadable"
 """The column in which a line that is not JSON is carried."""
 
@@ -187,4 +189,4 @@ def save_rows(rows: Iterable[Row], path: Path) -> int:
 def saved_rows(stream: IO[bytes]) -> Iterator[Row]:
     for saved in stream:
         line, row, fault = DECODER.decode(saved.decode())
-        yield int(line), row if fault is None else RowError(fault)
+        yield int(line), row if fault is None else (PassedOverError if fault == FORGOTTEN_ROW else RowError)(fault)
