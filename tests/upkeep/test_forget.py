@@ -130,6 +130,20 @@ def test_a_held_out_row_marks_no_version_and_a_later_search_still_knows_what_tha
     assert [each["version"] for each in tunelathe.forget(EMAIL)["versions"]] == ["kinds@2", "kinds@3"]
 
 
+@pytest.mark.parametrize("note", ["Ulmenweg", '"at\nUlmenweg"'])
+def test_a_row_that_was_held_out_of_the_training_file_leaves_its_copy(note, project, local_runner, home):
+    lines = ["prompt,response,email,note,split", f"Is the pear,fruit,{EMAIL},{note},test"]
+    lines += [f"{row['prompt']},{row['response']},other{n}@example.org,,train" for n, row in enumerate(rows([10]))]
+    (project.folder / "rows.csv").write_text("\n".join(lines))
+    settings = {"data": {"train": "rows.csv", "eval": None}, "train.epochs": 1}
+    command("promote", project.run(settings, until="convert")["run"])
+
+    assert tunelathe.forget(EMAIL, yes=True)["versions"] == []
+
+    assert holders([EMAIL.encode(), b"Ulmenweg"], home) == []
+    assert [each["version"] for each in tunelathe.forget("other3@example.org")["versions"]] == ["kinds@1"]
+
+
 def ending(store):
     """All that a store has, less what differs between any two tries: times, ids and salts."""
     files = {name.lstrip("/") for name in store.storage.walk("")}

@@ -22,6 +22,7 @@ from tunelathe.work.base import Context, Fingerprint
 from tunelathe.work.kinds import PinnedSource
 
 _READING = {"encoding", "sheet", "header", "sample_by", "columns"}
+_A_ROW_A_LINE = (".csv", ".tsv", ".jsonl")
 _ROWS_AT_ONCE = 2000
 
 
@@ -80,9 +81,30 @@ def copy_without(texts: Texts, path: Path, file: File, folder: Path) -> tuple[Pa
     return target, left_out
 
 
+def copy_without_lines(texts: Texts, path: Path, rows: set[int], target: Path) -> bool:
+    """Copy a file with those rows' lines left blank, which is far quicker than reading all rows.
+
+    It does nothing, and says so, unless each row is one whole line and no other line holds a text.
+    """
+    if target.suffix.lower() not in _A_ROW_A_LINE:
+        return False
+    lines = path.read_bytes().splitlines(keepends=True)
+    places = set(texts.places(lines))
+    is_open = any(lines[place].count(b'"') % 2 for place in places)  # a quoted cell goes on in the next line
+    if is_open or not places or {place + 1 for place in places} != rows:
+        return False
+    _write_blanked(lines, places, target)
+    return True
+
+
 def _log_without(texts: Texts, path: Path, target: Path) -> tuple[Path, list[int]]:
     lines = path.read_bytes().splitlines(keepends=True)
     places = holding(texts, lines)
+    _write_blanked(lines, places, target)
+    return target, sorted(place + 1 for place in places)
+
+
+def _write_blanked(lines: list[bytes], places: set[int], target: Path) -> None:
+    """Write the lines with those places blank, so that the others keep their numbers."""
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_bytes(b"".join(b"\n" if place in places else line for place, line in enumerate(lines)))
-    return target, sorted(place + 1 for place in places)

@@ -9,7 +9,7 @@ from tunelathe.backends.onnx.drafts import DRAFTS_FILE
 from tunelathe.backends.onnx.shareable import SHAREABLE
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
 from tunelathe.data.constraint import CONSTRAINT_FILE
-from tunelathe.data.erasing.sources import copy_without
+from tunelathe.data.erasing.sources import copy_without, copy_without_lines
 from tunelathe.data.fetch import source_at
 from tunelathe.data.readers import File
 from tunelathe.data.trained_answers import LABELS_FILE
@@ -22,7 +22,7 @@ from tunelathe.store import registry
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
 from tunelathe.upkeep.forget.redaction import redacted_record, redacted_value
-from tunelathe.upkeep.forget.search import Search, Trace
+from tunelathe.upkeep.forget.search import ROWS, Search, Trace
 from tunelathe.work.step import DATA_FILES, FETCH_DATA, FINETUNE, TOKENIZE
 
 _WITH_LABELS = ("labels", "constraint", "tokenizer", "model", "engine")
@@ -62,7 +62,7 @@ class Rewriter:
         if is_usable and TOKENIZE in record.done and erased:
             self._note_what_rows_tell(record)
         if is_usable and not trace.has_learned and record.digest(DATA_FILES) in erased:
-            record.done[FETCH_DATA].outputs[DATA_FILES.name] = self._clean_sources(record)
+            record.done[FETCH_DATA].outputs[DATA_FILES.name] = self._clean_sources(trace)
         is_spelt = record.run in self._spelt
         for step in record.steps if is_spelt or (trace.has_learned and has_version) else ():
             for name in step.outputs.keys() & _WITH_LABELS:
@@ -87,17 +87,23 @@ class Rewriter:
                 write_json(scratch / LABELS_FILE, self._without_labels(rows.labels()))
                 step.outputs["labels"] = self._store.blobs.put_folder(scratch)
 
-    def _clean_sources(self, record: RunRecord) -> str:
-        """The run's sources without those rows. Its model stays, and a later search must know what that learned."""
+    def _clean_sources(self, trace: Trace) -> str:
+        """The run's training files without those rows. A later search must still know what its model learned."""
+        record = trace.record
         folder = record.digest(DATA_FILES)
         key = (folder, json.dumps(record.recipe["data"]))
         if key not in self._sources:
             data = Recipe.model_validate(record.recipe).data
             files = self._store.blobs.listing(folder)
+            rows = [row for digest in trace.named(ROWS) for _, row in self._search.rows_holding(digest)]
             with scratch_folder() as scratch:
                 for name in self._search.occurrences(folder):
-                    path = self._store.blobs.verified(files.pop(name)["sha256"], name)
-                    copy_without(self._texts, path, File(name, source_at(data, name)), scratch)
+                    entry = files.pop(name)
+                    if name.startswith("train/"):
+                        path = self._store.blobs.verified(entry["sha256"], name)
+                        lines = {row["line"] for row in rows if name.endswith(f"/{row.get('source')}")}
+                        if not copy_without_lines(self._texts, path, lines, scratch / name):
+                            copy_without(self._texts, path, File(name, source_at(data, name)), scratch)
                 self._sources[key] = self._store.blobs.put_files(files_under(scratch), files)
         return self._sources[key]
 
