@@ -41,7 +41,7 @@ def _print_receipt(receipt: "Receipt") -> None:
     for kind, places in sorted(by_kind.items()):
         entries = sum(place.entries or 0 for place in places)
         size = sum(place.bytes or 0 for place in places)
-        rows.append([kind, f"{len(places):,}", f"{entries:,} entries" if entries else size_text(size or None)])
+        rows.append([kind, f"{len(places):,}", f"entries: {entries:,}" if entries else size_text(size or None)])
     if by_kind:
         print_table(rows)
     else:

@@ -20,7 +20,8 @@ def notices_of(receipt: Receipt) -> Iterator[str]:
     for version in (version for version in receipt.versions if version.files == "kept"):
         yield (
             f"{version.version} learned those rows, and keeps serving as {' and '.join(version.aliases)} until it is "
-            "replaced. Run its recipe again, and then this command once more, which removes its weights and labels."
+            "replaced. Run its recipe again, and use `promote` if the gate holds that run back. Then run this command "
+            "once more, which removes the old weights and labels."
         )
     if any(place.kind == DEPLOYED for place in receipt.places):
         yield "A deployment's copy of your files holds a text. Take it out of those files, and run `deploy` again."
