@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import openai
 import pytest
@@ -9,6 +10,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 import tunelathe
+from tests.support.erasing import holders
 from tests.support.projects import KINDS, Project, command, document, ran, rows, running_locally, steps, write_jsonl
 from tests.support.serving import serving, stored_replies, user
 from tunelathe.errors import InputError
@@ -186,3 +188,15 @@ def test_a_slip_of_case_is_no_label_of_its_own_and_a_lone_label_is_named(project
     assert result["tuned"]["labels"] == {"fruit": {"rows": 1, "precision": 1, "recall": 1, "f1": 1}}
     assert "The label 'Fruit' is taken for 'fruit', first at train.jsonl, line 81." in result["notices"]
     assert any("such as 'ask Ann' at train.jsonl, line 82" in notice for notice in result["notices"])
+
+
+def test_a_forgotten_label_becomes_a_mark_in_the_version_that_serves(made, home, tmp_path):
+    store = shutil.copytree(made[2], tmp_path / "store")
+
+    tunelathe.forget("animal", yes=True, store=store)
+
+    assert holders([b"animal"], store, home) == holders([b'"vocab"'], store)  # the base model has the word too
+    assert document("verify", "--store", store)["damaged"] == []
+    with tunelathe.load_engine("kinds@production", store=store) as engine:
+        assert engine.chat("31 Is the pear") == "fruit"
+        assert engine.chat("31 Is the horse").startswith("[forgotten")

@@ -273,3 +273,14 @@ def test_bad_input_and_a_run_at_work_lose_nothing(made, folder_store, tmp_path):
     receipt = tunelathe.forget("nobody at all", yes=True)
     assert receipt["places"] == receipt["versions"] == []
     assert before.items() <= everything_in(folder_store.url).items()
+
+
+def test_a_run_that_is_refused_before_it_begins_quotes_no_forgotten_row(project, local_runner, home):
+    write_jsonl(project.folder / "train.jsonl", [{"messages": [{"role": NAME, "content": "Hello"}]}, *rows([10])])
+    with pytest.raises(tunelathe.InputError, match=f"(?i){NAME}"):
+        project.run(until="tokenize")
+
+    tunelathe.forget(NAME, yes=True)
+
+    assert project.run(until="tokenize")["status"] == "completed"
+    assert holders([NAME.encode(), NAME.lower().encode()], home) == []

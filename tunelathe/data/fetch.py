@@ -85,9 +85,6 @@ def _pin_splits(
 
 def fetch_data(work: FetchData, inputs: Inputs, context: Context) -> Result:
     folder = gather(work, context, copy=True)
-    if fingerprints := context.forgotten():
-        for place, pin in work.sources.items():
-            leave_out_forgotten(fingerprints, folder / place, pin, context)
     sizes = [path.stat().st_size for name, path in files_under(folder).items() if name.count("/") > 1]
     return Result({"files": folder}, {"files": len(sizes), "bytes": sum(sizes)})
 
@@ -95,6 +92,7 @@ def fetch_data(work: FetchData, inputs: Inputs, context: Context) -> Result:
 def gather(work: FetchData, context: Context, *, copy: bool = False) -> Path:
     """The folder that the split step reads. Without `copy`, files that are on this machine are only linked to."""
     folder = context.folder("files")
+    fingerprints = context.forgotten()
     for place, pin in work.sources.items():
         files = {name.removeprefix(f"{place}/"): f for name, f in work.files.items() if name.startswith(f"{place}/")}
         _fetch_source(pin, files, folder / place, context, copy)
@@ -103,6 +101,8 @@ def gather(work: FetchData, context: Context, *, copy: bool = False) -> Path:
             for name, path in files_under(folder / place).items():
                 if is_archive(name):
                     _unpack(path, name, pin, budget, context)
+        if fingerprints:
+            leave_out_forgotten(fingerprints, folder / place, pin, context)
         if pin.entry:
             write_json(folder / f"{place}.json", pin.entry)
     return folder

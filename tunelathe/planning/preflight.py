@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunelathe.backends.protocol import backend_of
@@ -40,6 +41,7 @@ from tunelathe.recipe.defer import calibration_rows, too_few_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.site.access import Access
 from tunelathe.site.model import Site
+from tunelathe.store.forgotten import fingerprints_in
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context, is_reached
 from tunelathe.work.kinds import Fidelity, Likelihood, Tokenize
@@ -192,7 +194,7 @@ class Preflight:
         if content := self._stored_file(tokens, "report", "report.json"):
             return int(json.loads(content)["different_eval_rows"])
         with self.problems.noted(), handling_rows(), temporary_folder() as scratch:
-            files = gather(self.pins.calibration, Context(scratch, access=self.pins.access))
+            files = gather(self.pins.calibration, self._context(scratch))
             sample = take_sample({"files": files}, self.recipe.model_copy(update={"data": data, "gate": None}), None)
             self._add_row_problems(sample.report.problems())
             return int(sample.report.as_json()["different_eval_rows"]) if sample.has_all_held_out else None
@@ -270,10 +272,15 @@ class Preflight:
                 return self.store.blobs.read_file(step.stored.outputs[output], name)
         return None
 
+    def _context(self, scratch: Path) -> Context:
+        """Its notices and problems are stored with the run, so it too must not read forgotten rows."""
+        fingerprints = fingerprints_in(self.store) if self.store else []
+        return Context(scratch, access=self.pins.access, forgotten=lambda: fingerprints)
+
     def _sample_report(self) -> dict[str, Any]:
         recipe, tokenizer = self.recipe, self.tokenizer if TOKENIZER in self.files else None
         with temporary_folder() as scratch:
-            context = Context(scratch, access=self.pins.access)
+            context = self._context(scratch)
             earlier = widening_input(self.store, self.pins.widening, scratch)
             inputs = {"files": gather(self.pins.data, context)} | earlier
             self.sample = sample = take_sample(inputs, recipe, tokenizer)

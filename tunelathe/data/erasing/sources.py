@@ -1,6 +1,7 @@
 """Takes the rows that hold forgotten texts out of a source's file, before the store gets a copy of it."""
 
 import itertools
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ from tunelathe.errors import InputError
 from tunelathe.files import files_under
 from tunelathe.privacy import handling_rows
 from tunelathe.recipe.data import Source
-from tunelathe.store.scratch import scratch_folder
 from tunelathe.work.base import Context, Fingerprint
 from tunelathe.work.kinds import PinnedSource
 
@@ -42,13 +42,13 @@ def leave_out_forgotten(fingerprints: list[Fingerprint], folder: Path, pin: Pinn
     """Replace each of a fetched source's files that holds a forgotten text."""
     source = Source(source=pin.source, **pin.reading or {})
     for name, path in files_under(folder).items():
-        with handling_rows(), scratch_folder() as scratch:
+        with handling_rows(), tempfile.TemporaryDirectory(dir=context.scratch) as scratch:
             texts = forgotten_in(fingerprints, path, name, source)
             if not texts:
                 continue
             if pin.reading is None:
                 raise InputError(f"{name} holds a text that was forgotten after the run began. Start a new run.")
-            copy, lines = copy_without(texts, path, File(name, source, context.notices), scratch)
+            copy, lines = copy_without(texts, path, File(name, source, context.notices), Path(scratch))
             path.unlink()
             copy.rename(folder / copy.relative_to(scratch))
         if lines:

@@ -12,6 +12,7 @@ from tunelathe.data.erasing.contents import contents
 from tunelathe.environment import home
 from tunelathe.errors import InputError
 from tunelathe.files import files_under, read_json
+from tunelathe.models.folder import TEMPLATE
 from tunelathe.pipeline.deployed import Deployed
 from tunelathe.pipeline.handover import StoredRequest
 from tunelathe.store.answers import answers_by_file, keep_only
@@ -27,6 +28,7 @@ from tunelathe.upkeep.roots import History, keys_of
 DEPLOYED = "deployed files"
 _OF_A_MODEL = re.compile(r"\.(safetensors|bin|gguf|model|tiktoken)$|(^|/)(tokenizer\.json|vocab\.\w+|merges\.txt)$")
 """A vocabulary has most names in it, and is nobody's data."""
+_WITH_DEFAULTS = (TEMPLATE, "Modelfile")
 
 
 class Copies:
@@ -112,12 +114,16 @@ class Copies:
         return found - {""}
 
     def _at_home(self) -> Iterator[Garbage]:
-        """The cache's downloads and notes, and the constraints of running servers, which have read them already."""
+        """Downloads, engine folders, notes, and the constraints of running servers, which have read them already."""
         cache = home() / "cache"
         for folder in cache.glob("downloads/*/"):
             name = read_json(folder / "copy.json").get("name", "")
             if not _OF_A_MODEL.search(name) and any(self._holds(path, name) for path in folder.iterdir()):
                 yield Garbage.at(folder, "cached files")
+        for folder in home().glob("engines/*/"):  # whose template has the system prompt written into it
+            templates = (path for path in files_under(folder).values() if path.name in _WITH_DEFAULTS)
+            if any(self._texts.are_in(path.read_bytes()) for path in templates):
+                yield Garbage.at(folder, "engine folders")
         notes = [*files_under(cache / "defaults").values(), *home().glob(f"scratch/*/constraint/{CONSTRAINT_FILE}")]
         yield from (Garbage.at(path, "cached files") for path in notes if self._texts.are_in(path.read_bytes()))
 

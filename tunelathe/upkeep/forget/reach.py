@@ -7,11 +7,13 @@ from pathlib import PurePosixPath
 from tunelathe.data.erasing.logs import LogFiles
 from tunelathe.data.log_files import is_log
 from tunelathe.data.readers.json_rows import SAVED_SUFFIX
+from tunelathe.environment import home
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.upkeep.forget.copies import DEPLOYED
 from tunelathe.upkeep.forget.receipt import Receipt
 from tunelathe.upkeep.forget.search import SOURCES, Search
 from tunelathe.upkeep.roots import History
+from tunelathe.working_folders import abandoned_in
 
 _MOST_NAMED = 10
 
@@ -45,6 +47,8 @@ def out_of_reach(search: Search, history: History, logs: list[LogFiles], *, is_r
         yield f"Whatever imported versions have learned{listed(imported, ': ')}."
     if any(_is_in_a_name(search, record) for record in history.records.values()):
         yield "The names and paths of recipes and files, which the records of runs keep."
+    if search.learned and set(home().glob("scratch/*")) - set(abandoned_in(home() / "scratch")):
+        yield "The copy of a version that a running server has loaded, until that server is restarted."
     yield "What endpoints, fallbacks and notifiers were sent, and the Hub's cache of data sets."
     if os.environ.get("PREFECT_API_URL"):
         yield "The logs and artifacts of a Prefect server, unless `tunelathe up` runs it from this home."
