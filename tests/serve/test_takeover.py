@@ -339,3 +339,12 @@ def test_a_version_from_answers_before_an_alarm_inherits_it(front, monkeypatch):
 def test_a_wrong_option_is_named(options, said):
     done = command("serve", "router@production", "--port", "0", *options)
     assert (done.returncode, said in done.stderr) == (2, True)
+
+
+def test_a_request_that_is_passed_on_is_logged_with_its_user(front, tmp_path):
+    api = front(reference="router@production")
+
+    api.ask("A", user="customer-7")
+    api.ask(user([{"type": "image_url", "image_url": {"url": "data:,"}}]), user="customer-8")
+
+    assert [line["request"]["user"] for line in logged(tmp_path / "log")] == ["customer-7", "customer-8"]
