@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tunelathe.errors import InputError, TunelatheError
 
 if TYPE_CHECKING:
-    from tunelathe.api import compare, evaluate, export, import_model, load_model, predict, review, run
+    from tunelathe.api import compare, evaluate, export, forget, import_model, load_model, predict, review, run
     from tunelathe.loading import Engine, load_engine
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "forget",
     "import_model",
     "load_engine",
     "load_model",

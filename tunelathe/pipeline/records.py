@@ -23,7 +23,7 @@ from tunelathe.privacy import outline
 from tunelathe.recipe.load import recipe_names_in
 from tunelathe.recipe.model import Recipe
 from tunelathe.store.leases import live_holder
-from tunelathe.store.registry import Version, find_version, read_log
+from tunelathe.store.registry import Version, find_in_history, read_log
 from tunelathe.store.store import Record, Store
 from tunelathe.work.step import DATA_FILES, GATE, SPLIT, TOKENIZE, Output, Role, StepId, Subject
 
@@ -104,6 +104,9 @@ class RunRecord(Record):
     error: str | None = None
     outline: str | None = None
     """What may be sent of the error."""
+    erased: list[str] = []
+    """The digests of the outputs that `forget` took from it."""
+    learned_forgotten_rows: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -179,6 +182,10 @@ def run_file(run_id: str) -> str:
     return f"runs/{run_id}.json"
 
 
+def record_file(record: RunRecord) -> str:
+    return f"{EVALUATIONS}/{record.run}.json" if record.is_evaluation else run_file(record.run)
+
+
 def run_ids(store: Store) -> list[str]:
     """The ids of all runs, newest first: an id begins with the time."""
     return [name.removesuffix(".json") for name in reversed(store.storage.names("runs"))]
@@ -192,7 +199,7 @@ def recent_runs(store: Store, limit: int) -> list[RunRecord]:
 def find_run(store: Store, reference: str) -> RunRecord:
     """The run that a user means: `latest`, `latest:NAME`, an end of an id, a flow run, or a version that it made."""
     if "@" in reference:
-        if (maker := find_version(store, reference)[1].run) is None:
+        if (maker := find_in_history(store, reference)[1].run) is None:
             raise InputError(f"{reference} was imported, so no run made it. See it with `tunelathe show {reference}`.")
         reference = maker
     ids = run_ids(store)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.fetch import pin_data
+from tunelathe.data.fetch import for_store, pin_data
 from tunelathe.errors import DamagedStoreError, InputError
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import LATEST, RunRecord, find_run, made_by, predictions_of, trained_rows
@@ -204,7 +204,8 @@ class Evaluator:
             may_lack_answers=with_answers and bool(origin and origin.reply_limit),
             trained_columns=origin.columns if origin else None,
         )
-        fetch = pin_data(Data(train=[source]), self._pinner.access, self._pinner.notices)
+        asked = Data(train=[source])
+        fetch = for_store(pin_data(asked, self._pinner.access, self._pinner.notices), asked, self._store)
         return [Step(FETCH_DATA, fetch), Step(_ROWS, read, {"files": DATA_FILES})]
 
     def asking(self, model: EvaluatedModel, kind: type[Generate | Predict], **settings: Any) -> Step:
