@@ -63,7 +63,8 @@ def slots(folder):
 
 
 def text(folder):
-    return sampled(folder, "text", ("gsm8k/train_first_half.jsonl", 128), ("gsm8k/test.jsonl", 64))
+    recipe, _ = sampled(folder, "text", ("gsm8k/train_first_half.jsonl", 128), ("gsm8k/test.jsonl", 64))
+    return recipe, {"benchmark.metrics": ["chrf"], "benchmark.max_new_tokens": 64}
 
 
 def long(folder):

@@ -130,6 +130,15 @@ def test_a_held_out_row_marks_no_version_and_a_later_search_still_knows_what_tha
     assert [each["version"] for each in tunelathe.forget(EMAIL)["versions"]] == ["kinds@2", "kinds@3"]
 
 
+def test_its_version_can_be_exported_once_the_recipe_has_run_again(project, local_runner, tmp_path):
+    write_jsonl(project.folder / "eval.jsonl", [*rows([31]), {"prompt": f"{ONLY_ASKED} pear", "response": "fruit"}])
+    document("promote", project.run()["run"])
+    tunelathe.forget(ONLY_ASKED, yes=True)
+    assert "Run their recipe" in refusal("export", "kinds@1", tmp_path / "early")
+    project.run()
+    assert "measured/constraint.json" in document("export", "kinds@1", tmp_path / "out")["files"]
+
+
 @pytest.mark.parametrize("note", ["Ulmenweg", '"at\nUlmenweg"'])
 def test_a_row_that_was_held_out_of_the_training_file_leaves_its_copy(note, project, local_runner, home):
     lines = ["prompt,response,email,note,split", f"Is the pear,fruit,{EMAIL},{note},test"]

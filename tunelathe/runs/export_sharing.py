@@ -1,5 +1,6 @@
 """A version's constraint, familiarity and labels as an export gets them, which is without any row's own text."""
 
+import contextlib
 import json
 from collections import Counter
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from tunelathe.data.answer_shape import find_constraint
 from tunelathe.data.constraint import CONSTRAINT_FILE, Constraint, literal, read_constraint
 from tunelathe.data.familiarity import read_familiarity
+from tunelathe.errors import DroppedError
 from tunelathe.files import write_json
 from tunelathe.models.encoder_folder import is_classifier
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -33,7 +35,9 @@ def write_learned(store: Store, version: Version, record: RunRecord, measured: P
         if read_constraint(learned):
             rows = store.blobs.get_folder(record.digest(Output(TOKENIZE, "train")), scratch / "rows")
             subject = Subject("engine", version.title) if version.engine else TUNED
-            replies = [row.reply for row in predictions_of(store, record.done.get(StepId(subject, "scores")))]
+            replies = []
+            with contextlib.suppress(DroppedError):  # `forget` has erased a held-out row, and they never come back
+                replies = [row.reply for row in predictions_of(store, record.done.get(StepId(subject, "scores")))]
             constraint = shareable_constraint(rows, ChatTokenizer(measured), replies)
             write_json(measured / CONSTRAINT_FILE, constraint.model_dump() if constraint else {})
 

@@ -9,7 +9,7 @@ R = TypeVar("R", bound=Record)
 
 _PROSE = frozenset(
     {"error", "outline", "notices", "why", "reasons", "text", "overrides", "system", "rubric", "answers"}
-    | {"chat_template_kwargs", "confusions", "lost", "unsure"}
+    | {"chat_template_kwargs", "confusions", "lost", "unsure", "teachers_system", "teachers_answers"}
 )
 """The fields that can quote a row or a prompt. All others are names, paths or figures, on which the record depends."""
 _BY_LABEL = frozenset({"labels", "fields", "thresholds", "lost"})
