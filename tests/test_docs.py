@@ -122,7 +122,7 @@ def test_the_extraction_example(examples, tiny_model, local_runner):
 
 def test_the_rewards_example(examples, tiny_model, local_runner):
     """A random model never ends a sentence, so the run stops and says why."""
-    small = f"--set=model={tiny_model}", "--set=train.max_new_tokens=2"
+    small = f"--set=model={tiny_model}", "--set=train.max_new_tokens=2", "--set=train.batch_size=2"
     done = command("run", examples / "rewards", "--site", examples / "rewards" / "site.yaml", *small)
     assert done.returncode == 2
     assert "no prompt's replies differed in reward" in " ".join(done.stderr.split())

@@ -1,4 +1,4 @@
-"""The reward of recipe.yaml."""
+"""The rewards of recipe.yaml."""
 
 MOST_WORDS = 12
 
@@ -8,3 +8,8 @@ def is_brief(reply, answer, row):
     words = len(reply.split())
     is_sentence = words >= 3 and reply.rstrip().endswith((".", "!", "?"))
     return is_sentence * min(1, MOST_WORDS / max(words, 1))
+
+
+def names_its_topic(reply, answer, row):
+    """Without this, "Can you help?" would get full marks for every question."""
+    return float(row["topic"] in reply.lower())

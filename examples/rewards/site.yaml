@@ -1,1 +1,1 @@
-allow: {code: true}  # the reward is a Python file
+allow: {code: true}  # the rewards are in a Python file
