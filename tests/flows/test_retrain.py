@@ -35,7 +35,7 @@ def test_data_in_and_a_measured_engine_out(project, prefect, store_url, tiny_mod
         for figures in engine["speed"]
         for name in ("ttft_ms", "tpot_ms")
     )
-    assert all(load["speedup"] > 0 and load["batching"] == "none" for load in engine["speed"])
+    assert all(load["speedup"] > 0 and load["batching"] == "continuous" for load in engine["speed"])
     assert result["tuned"]["loss"] < result["base"]["loss"]
     assert (engine["stopped"], engine["rows"]) == (1, 10)
     low, high = engine["intervals"]["exact_match"]

@@ -106,7 +106,7 @@ def test_marked_versions_never_come_back_and_a_new_run_leaves_the_rows_out(
         made.project.run({"model": "kinds@production"})
     assert document("show", "kinds@2")["version"]["quality"]["exact_match"] == 1
     assert document("report", "kinds@3", "-o", tmp_path / "report.html")
-    assert "model.safetensors" in document("export", "kinds@3", tmp_path / "out")["files"]
+    assert "could never be erased" in refusal("export", "kinds@3", tmp_path / "out")
     assert tunelathe.evaluate("kinds@1")["results"][0]["quality"]["exact_match"] == 1
 
     result = made.project.run({"gate": {"margin": 0.5}})

@@ -29,6 +29,11 @@ _BASE_FOLDER = "base"
 def export_files(store: Store, reference: str, name: str, target: Target, site: Site | None = None) -> list[str]:
     """Copy one output to `target`, or several into a subfolder each, and return the files' names."""
     record, resolved, outputs = _find(store, reference, name)
+    if record and record.learned_forgotten_rows and (resolved or "adapter" in outputs):
+        raise InputError(
+            f"{reference} learned rows that were forgotten, and an export could never be erased. "
+            "Run its recipe again, and export the new version."
+        )
     with written_to(target) as folder:
         for output, digest in outputs.items():
             store.blobs.get_folder(digest, folder / output if len(outputs) > 1 else folder, editable=True)
