@@ -73,7 +73,7 @@ def test_a_default_rate_is_keyed_as_the_rate_that_is_used(monkeypatch):
 
 def test_a_later_setting_is_in_keys_only_away_from_its_declared_value(monkeypatch):
     class LaterTrain(Train):
-        added = {"later": 1}
+        added = Train.added | {"later": 1}
         later: int = 1
 
     class LaterRecipe(Recipe):
@@ -85,7 +85,7 @@ def test_a_later_setting_is_in_keys_only_away_from_its_declared_value(monkeypatc
 
     assert keys() == keys(later=1) == GOLDEN
     assert {name for name, key in keys(later=2).items() if key != GOLDEN[name]} == {"adapter"}
-    monkeypatch.setattr(LaterTrain, "added", {})
+    monkeypatch.setattr(LaterTrain, "added", Train.added)
     assert keys()["adapter"] != GOLDEN["adapter"]
 
 
