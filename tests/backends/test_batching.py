@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.engines import Workbench, save_merged
 from tests.support.families import MODELS, uneven_model
-from tunelathe.backends.onnx import batcher
+from tunelathe.backends.onnx import batcher, runtime
 from tunelathe.backends.onnx.runtime import Passes
 from tunelathe.backends.onnx.session import OnnxSession
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
@@ -64,6 +64,16 @@ def test_a_reply_is_the_same_to_the_last_bit_whatever_is_beside_it(quantization,
     shared = OnnxSession(engine, 11)
     with ThreadPoolExecutor(14) as pool:
         assert list(pool.map(lambda each: tokens_of(shared, *each), asked)) == expected
+
+
+def test_a_large_engine_is_loaded_once_and_replies_alike(engine, monkeypatch):
+    assert runtime.Runtime(engine, shares=True).lone_graph
+    monkeypatch.setattr(runtime, "_MOST_BYTES_LOADED_TWICE", 0)
+    assert not runtime.Runtime(engine, shares=True).lone_graph
+    alone, shared = OnnxSession(engine), OnnxSession(engine, 3)
+    with ThreadPoolExecutor(3) as pool:
+        replies = list(pool.map(lambda prompt: tokens_of(shared, prompt), prompts(8)))
+    assert replies == [tokens_of(alone, prompt) for prompt in prompts(8)]
 
 
 def test_requests_share_passes(engine):

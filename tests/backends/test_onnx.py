@@ -9,7 +9,8 @@ from tests.support.engines import Workbench, save_merged
 from tests.support.families import MODELS, divergence, rope, uneven_model
 from tests.support.models import random_model
 from tunelathe.backends import onnx
-from tunelathe.backends.onnx.runtime import Feed, Passes, Runtime
+from tunelathe.backends.onnx.binding import Feed
+from tunelathe.backends.onnx.runtime import Passes, Runtime
 from tunelathe.backends.protocol import ModelFacts
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
@@ -62,7 +63,7 @@ def assert_both_graphs_agree(folder):
     plain.append_tokens(tokens)
     (whole,) = plain.get_output("logits")
     assert len(whole) == len(tokens)
-    runtime = Runtime(engine)
+    runtime = Runtime(engine, shares=True)
     passes = Passes(runtime)
     last = runtime.slots - 1
     for slot in {0, last}:
@@ -70,6 +71,7 @@ def assert_both_graphs_agree(folder):
     for count in (3, 1, len(tokens)):
         feeds = {0: Feed(0, [7, 8], 2)} | {last: Feed(0, tokens, count)}
         np.testing.assert_allclose(passes.run(feeds)[last], whole[-count:], atol=1e-4)
+    np.testing.assert_allclose(passes.run({last: Feed(0, tokens)})[last], whole[-1:], atol=1e-4)
 
 
 def float_weights(folder):

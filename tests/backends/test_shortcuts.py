@@ -13,7 +13,7 @@ from tests.support.families import MODELS, uneven_model
 from tunelathe.backends.onnx import BACKEND, batcher
 from tunelathe.backends.onnx.drafter import Drafter
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafts
-from tunelathe.backends.onnx.names import TRIMMED_GRAPH
+from tunelathe.backends.onnx.names import SLOTTED_GRAPH, TRIMMED_GRAPH
 from tunelathe.backends.onnx.runtime import Passes
 from tunelathe.backends.onnx.session import OnnxSession
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE, shared_prefix
@@ -80,7 +80,7 @@ def built(model, tuned):
 
 @pytest.fixture(scope="module")
 def sessions(built):
-    added = shutil.ignore_patterns(DRAFTS_FILE, PREFIX_FILE, TRIMMED_GRAPH)  # the oldest engines have none of them
+    added = shutil.ignore_patterns(DRAFTS_FILE, PREFIX_FILE, TRIMMED_GRAPH, SLOTTED_GRAPH)  # as the oldest engines
     bare = shutil.copytree(built, built.with_name("bare"), ignore=added)
     return OnnxSession(built, 3), OnnxSession(bare)
 

@@ -188,7 +188,7 @@ class Build(EngineWork):
 
     def identity(self) -> dict[str, Any]:
         """ONNX's engines have a version of their own, so that changing them builds no other engine again."""
-        return super().identity() | ({"onnx": 2} if self.engine.backend == "onnx" else {})
+        return super().identity() | ({"onnx": 3} if self.engine.backend == "onnx" else {})
 
 
 class Teaching(Settings):

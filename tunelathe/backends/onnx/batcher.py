@@ -12,10 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tunelathe.backends.onnx.binding import Feed
 from tunelathe.backends.onnx.drafter import Drafter
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafts
 from tunelathe.backends.onnx.messages import Request, Step
-from tunelathe.backends.onnx.runtime import Feed, Passes, Runtime
+from tunelathe.backends.onnx.runtime import Passes, Runtime
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
 from tunelathe.backends.onnx.writing import Reading, Writing
 from tunelathe.errors import InputError
@@ -56,8 +57,8 @@ class Batcher:
     """Any thread may call `send`. Only one at a time may call `step`."""
 
     def __init__(self, folder: Path, tokenizer: ChatTokenizer, slots: int) -> None:
-        self._runtime = runtime = Runtime(folder)
-        width = runtime.sharing_slots() if slots > 1 else 1
+        self._runtime = runtime = Runtime(folder, shares=slots > 1)
+        width = runtime.sharing_slots()
         groups = [Passes(runtime) for _ in range(math.ceil(slots / width))]
         self._slots = [_Slot(passes, number) for passes in groups for number in range(width)][:slots]
         self._stop_ids = tokenizer.stop_ids

@@ -1,7 +1,8 @@
-"""The names of an engine's files, and of the inputs that its trimmed graph has beyond the builder's."""
+"""The names of an engine's files, and of the inputs that its own graphs have beyond the builder's."""
 
 GRAPH = "model.onnx"
 TRIMMED_GRAPH = "trimmed.onnx"
+SLOTTED_GRAPH = "slots.onnx"
 WEIGHTS = "model.onnx.data"
 GENAI_CONFIG = "genai_config.json"
 

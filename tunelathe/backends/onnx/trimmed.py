@@ -1,4 +1,4 @@
-"""Writes the graph that a session runs, on the same weights: it has slots, and computes only the logits that are read.
+"""Writes the graphs that a session runs, on the same weights. They compute only the logits that are read.
 
 The builder's graph computes them for every token, which is a fifth of a small model's work and most of a long prompt's
 memory. That graph stays as it is, for those who load the engine themselves.
@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from tunelathe.backends.onnx.graph import Nodes
-from tunelathe.backends.onnx.names import GRAPH, READ, TRIMMED_GRAPH
+from tunelathe.backends.onnx.names import GRAPH, READ, SLOTTED_GRAPH, TRIMMED_GRAPH
 from tunelathe.backends.onnx.slots import add_slots, takes_slots
 
 _SLOTS = 8
@@ -20,9 +20,10 @@ def write_trimmed(folder: Path) -> None:
     model = ir.load(folder / GRAPH)
     has_slots = takes_slots(model.graph)
     _trim(model.graph)
+    ir.save(model, folder / TRIMMED_GRAPH)
     if has_slots:
         add_slots(model.graph, _SLOTS)
-    ir.save(model, folder / TRIMMED_GRAPH)
+        ir.save(model, folder / SLOTTED_GRAPH)
 
 
 def _trim(graph: ir.Graph) -> None:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tunelathe.backends.onnx.binding import Feed
 from tunelathe.backends.onnx.drafter import Drafter
 from tunelathe.backends.onnx.messages import Request, Step
-from tunelathe.backends.onnx.runtime import Feed
 from tunelathe.inference.sampling import Picker
 
 
