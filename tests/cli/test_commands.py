@@ -67,6 +67,11 @@ def test_the_engine_offered_for_export_is_the_one_that_the_gate_judged(judged, o
     assert f"tunelathe export r {offered} DIR" in capsys.readouterr().out
 
 
+def test_only_an_engine_that_has_a_folder_on_this_machine_is_given_one(capsys):
+    print_result(result_with(engines=[{"name": "here", "path": "/engines/here"}, {"name": "away"}]))
+    assert re.findall("Engine .*", capsys.readouterr().out) == ["Engine here is in /engines/here"]
+
+
 @pytest.mark.parametrize("width", [40, 80, 200])
 def test_no_name_or_figure_of_the_summary_is_broken_across_lines(width, capsys, monkeypatch):
     monkeypatch.setattr("tunelathe.cli.output._WIDTH_WHEN_PIPED", width)

@@ -63,7 +63,8 @@ def print_result(result: RunResult) -> None:
             out.print(_MARKS[finding_mark(rule)] + plain(rule.text), soft_wrap=True)
         out.print()
     for engine in result.engines:
-        out.print(plain(f"Engine {engine.name} is in {engine.path or result.store}"), soft_wrap=True)
+        if engine.path:
+            out.print(plain(f"Engine {engine.name} is in {engine.path}"), soft_wrap=True)
     if any(step.id == MERGE and step.status != "failed" for step in result.steps):
         title = result.title_of(shipped)
         print_hint("Copy it out", ["export", result.run, title, "DIR"], result.store)
