@@ -35,6 +35,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def commands(text):
     return [shlex.split(line, comments=True) for line in re.findall(r"^[# ]*tunelathe (.*)", text, re.MULTILINE)]
 
@@ -60,8 +66,10 @@ def test_the_schema_refuses_what_a_run_would():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_commands_and_settings(page):
-    for target in re.findall(r"]\((?!https?:|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
     for name, *arguments in commands("".join(blocks(page, "sh"))):
         typer.main.get_command(app).commands[name].make_context(name, arguments)
     for text in blocks(page, "yaml"):
