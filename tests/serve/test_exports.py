@@ -15,6 +15,7 @@ from tests.support.endpoint import endpoint
 from tests.support.projects import command, document
 from tests.support.requirements import only_those_of
 from tests.support.serving import eventually, logged, serving, stored_replies
+from tunelathe.backends.protocol import backend_named
 from tunelathe.data.constraint import Constraint, read_constraint
 from tunelathe.files import files_under, write_json
 from tunelathe.registry.export_format import MANIFEST, read_manifest, seal
@@ -167,6 +168,18 @@ def test_predict_and_evaluate_take_it_and_leave_its_files_alone(trained, handed,
     assert result["quality"] == resolve(open_store(trained.store), "kinds@production").version.quality
     after = {name: path.stat() for name, path in files_under(copy).items()}
     assert all((after[name].st_mode, after[name].st_nlink) == (stat.st_mode, 1) for name, stat in before.items())
+
+
+def test_doctor_names_the_package_that_a_backend_lacks(monkeypatch):
+    backend_named("gguf")  # so that all its modules are put back afterwards
+    for module in [name for name in sys.modules if name.startswith("tunelathe.backends.gguf")]:
+        monkeypatch.delitem(sys.modules, module)
+    monkeypatch.setitem(sys.modules, "gguf", None)
+
+    backends = {each["name"]: each for each in document("doctor")["backends"]}
+
+    assert (backends["onnx"]["available"], backends["gguf"]["available"]) == (True, False)
+    assert "package gguf is missing" in backends["gguf"]["capabilities"][0]["detail"]
 
 
 def test_import_keeps_its_engine_defaults_and_scores(trained, handed, tmp_path):

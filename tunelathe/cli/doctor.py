@@ -5,7 +5,7 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.table import Table
@@ -13,6 +13,10 @@ from rich.table import Table
 from tunelathe.cli import options
 from tunelathe.cli.output import console, plain, print_json
 from tunelathe.errors import InputError, TunelatheError, suggestion
+
+if TYPE_CHECKING:
+    from tunelathe.backends.protocol import Capability
+    from tunelathe.site.machine import Tools
 
 _LEAST_AGREEMENT = 0.7  # a broken conversion agrees with the tuned model far less often, a sound one far more
 
@@ -46,13 +50,12 @@ def doctor(
 
 
 def _list(site: str | None, *, as_json: bool) -> None:
-    from tunelathe.backends.protocol import backend_named
     from tunelathe.recipe.engines import ENGINE_TYPES
     from tunelathe.site.machine import this_machine
     from tunelathe.site.model import load_site
 
     machine = this_machine(load_site(site).tools)
-    found = {name: backend_named(name).capabilities(machine.tools) for name in ENGINE_TYPES}
+    found = {name: _capabilities(name, machine.tools) for name in ENGINE_TYPES}
     if as_json:
         backends = [
             {"name": name, "available": parts[0].available, "capabilities": list(map(dataclasses.asdict, parts))}
@@ -68,6 +71,18 @@ def _list(site: str | None, *, as_json: bool) -> None:
             answer = plain("yes", "green") if part.available else plain("no", "yellow")
             table.add_row("" if index else name, plain(part.what), answer, plain(part.detail))
     console().print(plain(f"CPU: {machine.cpu}\nGPU: {machine.gpu or 'none'}\n"), table, sep="\n")
+
+
+def _capabilities(name: str, tools: "Tools") -> "list[Capability]":
+    """An export's requirements have the packages of only its own backend."""
+    from tunelathe.backends.protocol import Capability, backend_named
+
+    try:
+        return backend_named(name).capabilities(tools)
+    except ModuleNotFoundError as error:
+        module = str(error.name).partition(".")[0]
+        remedy = f"The Python package {module} is missing. Install tunelathe again, without --no-deps."
+        return [Capability("anything", False, remedy)]
 
 
 def _check_gpu(*, as_json: bool) -> None:
