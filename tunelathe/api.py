@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -124,8 +124,8 @@ def evaluate(
     `data`, and those of `benchmark`.
     """
     names = [references] if isinstance(references, str) else references
-    evaluator = _evaluator(names, data, metrics, overrides, store, site)
-    return evaluator.scores(_finished(evaluator.begin_scoring(observer)))
+    with _evaluator(names, data, metrics, overrides, store, site) as evaluator:
+        return evaluator.scores(_finished(evaluator.begin_scoring(observer)))
 
 
 def compare(
@@ -140,9 +140,9 @@ def compare(
     observer: Observer = _SILENT,
 ) -> dict[str, Any]:
     """Compare two models on `data`, or on the second's held-out rows, and return what `compare --json` prints."""
-    evaluator = _evaluator([before, after], data, metrics, overrides, store, site)
-    old, new = evaluator.models[0], evaluator.models[-1]
-    return comparison(_finished(evaluator.begin_scoring(observer, new if new.record else old)), old, new)
+    with _evaluator([before, after], data, metrics, overrides, store, site) as evaluator:
+        old, new = evaluator.models[0], evaluator.models[-1]
+        return comparison(_finished(evaluator.begin_scoring(observer, new if new.record else old)), old, new)
 
 
 def predict(
@@ -157,8 +157,8 @@ def predict(
 ) -> dict[str, Any]:
     """Write the rows of `data` to `output`, each with its `reply`, and return what `predict --json` prints."""
     target = checked_output(data, output)
-    evaluator = _evaluator([reference], data, None, overrides, store, site)
-    return write_predictions(evaluator, _finished(begin_predicting(evaluator, observer)), target)
+    with _evaluator([reference], data, None, overrides, store, site) as evaluator:
+        return write_predictions(evaluator, _finished(begin_predicting(evaluator, observer)), target)
 
 
 def review(run: str, output: _Path, *, store: _Path | None = None, site: _Path | None = None) -> dict[str, Any]:
@@ -185,6 +185,7 @@ def forget(
     return erasure.forget(open_store(store, load_site(site)), given, logs, remove=yes).model_dump()
 
 
+@contextlib.contextmanager
 def _evaluator(
     references: Sequence[str],
     data: _Path | None,
@@ -192,12 +193,14 @@ def _evaluator(
     overrides: Mapping[str, Any] | None,
     store: _Path | None,
     site: _Path | None,
-) -> Evaluator:
+) -> Iterator[Evaluator]:
     configure_libraries()
     given: dict[str, Any] = {"data": {"source": os.fspath(data)}} if data is not None else {}
     given |= {"benchmark": {"metrics": metrics}} if metrics else {}
     settings = validate(Evaluation, apply_overrides(given, overrides or {}), "the options", Path.cwd())
-    return Evaluator(references, settings, known := load_site(site), open_store(store, known))
+    known = load_site(site)
+    with contextlib.ExitStack() as leases:
+        yield Evaluator(references, settings, known, open_store(store, known), leases)
 
 
 def _finished(run: Run) -> Run:

@@ -18,9 +18,12 @@ from tests.support.serving import eventually, logged, serving, stored_replies
 from tunelathe.backends.protocol import backend_named
 from tunelathe.data.constraint import Constraint, read_constraint
 from tunelathe.files import files_under, write_json
+from tunelathe.pipeline.run import Observer
 from tunelathe.registry.export_format import MANIFEST, read_manifest, seal
 from tunelathe.registry.reference import resolve
 from tunelathe.store.store import open_store
+from tunelathe.upkeep.gc import collect
+from tunelathe.upkeep.roots import Policy
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +171,16 @@ def test_predict_and_evaluate_take_it_and_leave_its_files_alone(trained, handed,
     assert result["quality"] == resolve(open_store(trained.store), "kinds@production").version.quality
     after = {name: path.stat() for name, path in files_under(copy).items()}
     assert all((after[name].st_mode, after[name].st_nlink) == (stat.st_mode, 1) for name, stat in before.items())
+
+
+def test_gc_leaves_its_stored_copy_until_the_evaluation_has_ended(trained, handed):
+    class Collector(Observer):
+        def step_started(self, stage, name):
+            if name == "data":
+                collect(open_store(), Policy(), whole_cache=False, remove=True)
+
+    assert tunelathe.evaluate(str(handed[0]), trained.folder / "eval.jsonl", observer=Collector())["results"]
+    assert document("gc")["bytes"] >= (handed[0] / "model.onnx").stat().st_size
 
 
 def test_doctor_names_the_package_that_a_backend_lacks(monkeypatch):

@@ -1,6 +1,7 @@
 """`evaluate` and `compare`: pins the models and the data that they name, and makes their steps and their results."""
 
 import contextlib
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,7 +26,7 @@ from tunelathe.registry.reference import ResolvedReference, require_replies, res
 from tunelathe.runs.driver import new_run_id
 from tunelathe.site.machine import Place
 from tunelathe.site.model import Site, place, training_labels
-from tunelathe.store.leases import apart_from_gc
+from tunelathe.store.leases import Lease, apart_from_gc
 from tunelathe.store.store import Store
 from tunelathe.work.kinds import Generate, Predict, ReadRows
 from tunelathe.work.step import (
@@ -73,8 +74,12 @@ class EvaluatedModel:
 
 
 class Evaluator:
-    def __init__(self, references: Sequence[str], settings: Evaluation, site: Site, store: Store) -> None:
+    def __init__(
+        self, references: Sequence[str], settings: Evaluation, site: Site, store: Store, leases: contextlib.ExitStack
+    ) -> None:
+        """`leases` must stay open until the last step has ended."""
         self._settings, self._site, self._store = settings, site, store
+        self._leases = leases
         self._pinner = Pinner(site, store, site.access(), notices=[])
         self.models = [self._find(reference) for reference in dict.fromkeys(references)]
         if not self.models:
@@ -146,14 +151,17 @@ class Evaluator:
         return self._of_version(reference, resolve(store, reference))
 
     def _stored_export(self, place: str) -> ResolvedReference | None:
-        """Copy an export into the store, from which steps read. `gc` removes it again."""
+        """Copy an export into the store, from which steps read. No record names it, so a lease keeps it from `gc`."""
         with export_at(place) as export:
             if export is None:
                 return None
             self._store.storage.check_writable()
             self._store.mark_format()
             with apart_from_gc(self._store):
-                return ResolvedReference(place, export.stored_in(self._store, place))
+                version = export.stored_in(self._store, place)
+                lease = Lease(self._store, f"export.{uuid.uuid4().hex}", list(version.folders.values()))
+                self._leases.enter_context(lease)
+        return ResolvedReference(place, version)
 
     def _of_version(self, reference: str, resolved: ResolvedReference) -> EvaluatedModel:
         store = self._store
