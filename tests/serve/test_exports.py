@@ -18,9 +18,11 @@ from tests.support.serving import eventually, logged, serving, stored_replies
 from tunelathe.backends.protocol import backend_named
 from tunelathe.data.constraint import Constraint, read_constraint
 from tunelathe.files import files_under, write_json
+from tunelathe.pipeline.records import find_run
 from tunelathe.pipeline.run import Observer
 from tunelathe.registry.export_format import MANIFEST, read_manifest, seal
 from tunelathe.registry.reference import resolve
+from tunelathe.runs.export_card import model_card
 from tunelathe.store.store import open_store
 from tunelathe.upkeep.gc import collect
 from tunelathe.upkeep.roots import Policy
@@ -213,6 +215,14 @@ def test_the_card_says_where_a_plain_runtime_differs(handed):
     card = (handed[0] / "README.md").read_text()
     assert "tunelathe check ." in card
     assert "onnxruntime-genai reads neither" in card.partition("## In another runtime")[2]
+
+
+def test_the_card_names_a_rewards_file_without_its_folder(trained):
+    store = open_store(trained.store)
+    record = find_run(store, trained.id)
+    record.recipe["train"] |= {"objective": "grpo", "rewards": ["/home/ann/checks.py:has_total"]}
+    card = model_card(store, resolve(store, trained.id), record, has_defaults=True, stands_alone=True)
+    assert ("checks.py:has_total" in card, "/home/ann" in card) == (True, False)
 
 
 def test_the_gate_and_compare_judge_a_run_against_an_imported_export(trained, store, handed, local_runner):

@@ -4,6 +4,7 @@ import json
 
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.result import RunResult
+from tunelathe.recipe.benchmark import metric_name
 from tunelathe.recipe.train import Train
 from tunelathe.registry.defaults import defaults_facts, defaults_of
 from tunelathe.registry.export_format import MEASURED, PROGRAM, REQUIREMENTS
@@ -51,6 +52,7 @@ def model_card(
     else:
         lineage = lineage_of(store, record)
         train = Train.model_validate(record.recipe["train"]).model_dump()
+        train["rewards"] = list(map(metric_name, train["rewards"]))  # a path may be private
         if lineage.model.commit:
             header["base_model"] = lineage.model.source
         facts = [("recipe", record.name), ("run", f"{record.run}, started {record.started}")]
