@@ -42,6 +42,9 @@ def test_the_best_is_shipped_a_failure_loses_and_widening_trains_only_the_new(pr
     assert "learning_rate=0.01" in command("show", "latest").stdout
     command("report", "latest", "--output", tmp_path / "report.html")
     assert "<td>learning_rate=0.01</td>" in (tmp_path / "report.html").read_text()
+    for name, gets_the_runs_card in ((sound["name"], True), (timid["name"], False)):
+        files = document("export", "latest", f"{name}:adapter", tmp_path / name)["files"]
+        assert ("tokenizer.json" in files, "README.md" in files) == (True, gets_the_runs_card)
 
     wider = search | {"search.train.learning_rate": [1e-6, 1e-5, 0.01]}
     plan = document("plan", project.recipe, *(f"--set={key}={value}" for key, value in wider.items()))
@@ -98,6 +101,8 @@ def test_models_are_searched_each_with_its_own_tokens(project, local_runner, tin
     assert find_run(open_store(), "latest").recipe["model"]["source"] == winner["settings"]["model"]
     assert len({step["key"] for step in result["steps"] if step["role"] == "tokens"}) == 2
     assert ran(result).isdisjoint({"tokens", "adapter"})
+    loser = next(each["name"] for each in result["candidates"] if not each["chosen"])
+    assert "tokenizer.json" not in document("export", "latest", f"{loser}:adapter", project.folder / "out")["files"]
 
 
 def test_auto_trains_on_with_the_best_probes_rate(project, local_runner):

@@ -21,7 +21,7 @@ from tunelathe.runs.export_places import Target, is_archive, written_to
 from tunelathe.site.model import Site
 from tunelathe.store.registry import Version, find_version
 from tunelathe.store.store import Store
-from tunelathe.work.step import BASE_WEIGHTS, FETCH_BASE, MERGE, TOKENIZER, Output, built_engine
+from tunelathe.work.step import BASE_WEIGHTS, FETCH_BASE, FINETUNE, MERGE, TOKENIZER, Output, built_engine
 
 _BASE_FOLDER = "base"
 
@@ -38,11 +38,13 @@ def export_files(store: Store, reference: str, name: str, target: Target, site: 
         for output, digest in outputs.items():
             store.blobs.get_folder(digest, folder / output if len(outputs) > 1 else folder, editable=True)
         is_adapter = (folder / ADAPTER_CONFIG).exists()
-        if record and is_adapter:
+        is_chosen = bool(record and is_adapter and _is_chosen(record, outputs["adapter"]))
+        if record and is_adapter and (is_chosen or _has_one_base(record)):
             # Only a folder on this machine has a path that can be known now.
             _complete_adapter(
                 store, record, folder, Path() if isinstance(target, str) or is_archive(target) else target
             )
+        if record and is_chosen:
             adapter = Version(folders={"model": outputs["adapter"]}, run=record.run)
             resolved = ResolvedReference(f"{record.run}/{name}", adapter)
         if resolved is None:
@@ -75,6 +77,17 @@ def _find(store: Store, reference: str, name: str) -> tuple[RunRecord | None, Re
     if "adapter" in step.outputs:  # beside it may lie sampled replies, which quote rows
         return record, None, {"adapter": step.outputs["adapter"]}
     return record, None, step.outputs
+
+
+def _is_chosen(record: RunRecord, adapter: str) -> bool:
+    """A record's base model, settings and scores are those of the candidate that won its search, and no other's."""
+    return FINETUNE in record.done and record.done[FINETUNE].outputs["adapter"] == adapter
+
+
+def _has_one_base(record: RunRecord) -> bool:
+    """Whether all of a search's candidates have the same base model and tokenizer."""
+    bases = [(each.model, each.train.added_tokens) for each in Pins.model_validate(record.pins).candidates]
+    return all(base == bases[0] for base in bases)
 
 
 def shipped_part(store: Store, reference: str, place: str) -> tuple[str, str]:
