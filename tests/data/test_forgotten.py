@@ -93,3 +93,27 @@ def test_any_format_is_erased_and_then_stored_without_the_row(name, line, projec
     first, left_out, last = stored.read(stored.sources[0])
     assert isinstance(first, Example) and (first.prompts, last.answer["content"]) == (["one"], "3")
     assert (left_out.line, left_out.is_passed_over, left_out.source) == (line, True, first.source)
+
+
+def stored_unread(project, path):
+    return project.run({"data": {"train": str(path), "eval": None}}, until="fetch")
+
+
+def test_a_copy_goes_though_no_recipe_names_its_encoding(project, local_runner, home):
+    stored_unread(project, write_table(project.folder / "cp1252.csv"))
+    assert holders([b"Kestrelgate"], home)
+
+    tunelathe.forget(NAME, yes=True)
+
+    assert holders([b"Kestrelgate"], home) == []
+
+
+def test_a_workbook_that_is_cut_short_goes_unread_and_is_then_refused(project, local_runner):
+    path = write_table(project.folder / "a.xlsx")
+    path.write_bytes(path.read_bytes()[:-100])
+    run = stored_unread(project, path)["run"]
+
+    assert tunelathe.forget(NAME, yes=True)["runs"] == [run]
+
+    with pytest.raises(tunelathe.InputError, match="not a sound xlsx workbook"):
+        stored_unread(project, path)

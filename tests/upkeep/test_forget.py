@@ -139,12 +139,12 @@ def test_its_version_can_be_exported_once_the_recipe_has_run_again(project, loca
     assert "measured/constraint.json" in document("export", "kinds@1", tmp_path / "out")["files"]
 
 
-@pytest.mark.parametrize("note", ["Ulmenweg", '"at\nUlmenweg"'])
-def test_a_row_that_was_held_out_of_the_training_file_leaves_its_copy(note, project, local_runner, home):
+@pytest.mark.parametrize(("note", "encoding"), [("Ulmenweg", "cp1252"), ("Ulmenweg", None), ('"at\nUlmenweg"', None)])
+def test_a_row_that_was_held_out_of_the_training_file_leaves_its_copy(note, encoding, project, local_runner, home):
     lines = ["prompt,response,email,note,split", f"Is the pear,fruit,{EMAIL},{note},test"]
     lines += [f"{row['prompt']},{row['response']},other{n}@example.org,,train" for n, row in enumerate(rows([10]))]
     (project.folder / "rows.csv").write_text("\n".join(lines))
-    settings = {"data": {"train": "rows.csv", "eval": None}, "train.epochs": 1}
+    settings = {"data": {"train": {"source": "rows.csv", "encoding": encoding}, "eval": None}, "train.epochs": 1}
     command("promote", project.run(settings, until="convert")["run"])
 
     assert tunelathe.forget(EMAIL, yes=True)["versions"] == []

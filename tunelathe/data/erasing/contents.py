@@ -1,10 +1,13 @@
 """Reads all the text that a data file holds, whatever its format, without making rows of it."""
 
+import codecs
 import contextlib
 import io
+import itertools
 import json
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -13,36 +16,60 @@ from tunelathe.data.erasing.texts import MOST_CHARACTERS, as_searched
 from tunelathe.data.readers import COLUMNAR_STARTS, ZIP_START, File
 from tunelathe.data.readers.text import MARKED_ENCODINGS
 from tunelathe.download.archives import Budget, inner_name, is_archive, unpack
+from tunelathe.errors import InputError
 from tunelathe.files import files_under, link_or_copy
 from tunelathe.recipe.data import Source
 from tunelathe.store.scratch import scratch_folder
 
 _PIECE_CHARACTERS = 2**20
 _OVERLAP = 2 * MOST_CHARACTERS
+_USUAL_LEGACY_ENCODING = "cp1252"
 _XML_TAG = re.compile(r"<[^>]*>")
 
 
 def contents(path: Path, name: str, encodings: Sequence[str | None] = ()) -> Iterator[str]:
     """A file's text in pieces, which overlap so that no text is cut in two. `encodings` are those that it may have."""
+    return itertools.chain.from_iterable(readings(path, name, encodings))
+
+
+def readings(path: Path, name: str, encodings: Sequence[str | None]) -> Iterator[Iterator[str]]:
+    """Those pieces, apart for each encoding and each file of an archive. Finish one reading before the next."""
     if is_archive(name):
         yield from _unpacked(path, name, encodings)
         return
     with path.open("rb") as stream:
         start = stream.read(8)
         if start.startswith(COLUMNAR_STARTS):
-            yield from _cells(stream, name)
+            yield _cells(stream, name)
         elif start.startswith(ZIP_START):
-            yield from _workbook(stream)
+            yield _workbook(stream, name)
         else:
-            detected = json.detect_encoding(start)
-            named = [] if detected in MARKED_ENCODINGS else filter(None, encodings)
-            for encoding in dict.fromkeys([detected, *named]):
-                yield from _decoded(stream, encoding)
+            for encoding in _possible_encodings(stream, json.detect_encoding(start), encodings):
+                yield _decoded(stream, encoding)
 
 
 def is_workbook(path: Path) -> bool:
     with path.open("rb") as stream:
         return stream.read(len(ZIP_START)) == ZIP_START
+
+
+def _possible_encodings(stream: IO[bytes], detected: str, named: Sequence[str | None]) -> list[str]:
+    """A run that refuses a file for its encoding has stored it already, and no recipe says what that is."""
+    if detected in MARKED_ENCODINGS:
+        return [detected]
+    guessed = [] if _is_utf_8(stream) else [_USUAL_LEGACY_ENCODING]
+    return list(dict.fromkeys([detected, *filter(None, named), *guessed]))
+
+
+def _is_utf_8(stream: IO[bytes]) -> bool:
+    stream.seek(0)
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        while piece := stream.read(_PIECE_CHARACTERS):
+            decoder.decode(piece)
+    except UnicodeError:
+        return False
+    return True
 
 
 def _decoded(stream: IO[bytes], encoding: str) -> Iterator[str]:
@@ -70,19 +97,22 @@ def _cells(stream: IO[bytes], name: str) -> Iterator[str]:
     yield as_searched(rows)
 
 
-def _workbook(stream: IO[bytes]) -> Iterator[str]:
+def _workbook(stream: IO[bytes], name: str) -> Iterator[str]:
     """Every sheet, comment and property. A cell's text may be split over several tags."""
-    with zipfile.ZipFile(stream) as workbook:
-        for member in workbook.namelist():
-            with workbook.open(member) as part:
-                for piece in _decoded(part, "utf-8"):
-                    yield _XML_TAG.sub(" ", piece)
+    try:
+        with zipfile.ZipFile(stream) as workbook:
+            for member in workbook.namelist():
+                with workbook.open(member) as part:
+                    for piece in _decoded(part, "utf-8"):
+                        yield _XML_TAG.sub(" ", piece)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{name} is not a sound xlsx workbook ({error}). Save it again.") from None
 
 
-def _unpacked(path: Path, name: str, encodings: Sequence[str | None]) -> Iterator[str]:
+def _unpacked(path: Path, name: str, encodings: Sequence[str | None]) -> Iterator[Iterator[str]]:
     with scratch_folder() as scratch:
         archive = scratch / Path(name).name
         link_or_copy(path, archive)
         unpack(archive, scratch / "inside" / inner_name(archive.name), Budget(name))
         for inner, file in files_under(scratch / "inside").items():
-            yield from contents(file, inner, encodings)
+            yield from readings(file, inner, encodings)

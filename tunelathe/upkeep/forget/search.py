@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tunelathe.data.erasing.contents import contents, is_workbook
+from tunelathe.data.erasing.contents import is_workbook, readings
 from tunelathe.data.erasing.texts import Texts, as_searched
 from tunelathe.data.widening import EARLIER_WIDENING, WIDENING
 from tunelathe.errors import DamagedStoreError, DroppedError, InputError, TransientError
@@ -152,7 +152,8 @@ class Search:
     def _count_in(self, blob: str, name: str, is_ours: bool) -> float:
         try:
             path = self._store.blobs.verified(blob, name)
-            count = sum(map(self.texts.count, contents(path, name, () if is_ours else self.encodings)))
+            found = readings(path, name, () if is_ours else self.encodings)
+            count = max((sum(map(self.texts.count, pieces)) for pieces in found), default=0)  # they repeat each other
         except DroppedError:
             return 0
         except (DamagedStoreError, InputError) as error:
