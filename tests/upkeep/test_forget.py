@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import sqlite3
+import zlib
 from types import SimpleNamespace
 
 import pytest
@@ -220,6 +221,19 @@ def test_a_label_leaves_the_records_and_the_version_that_still_serves(project, l
     assert document("verify")["damaged"] == []
     assert "[forgotten" in json.dumps(document("show", "kinds@1")["tuned"]["labels"])
     assert reply("kinds@production") == "fruit"
+
+
+def test_the_version_that_still_serves_loses_the_words_of_single_prompts(project, local_runner, home):
+    write_jsonl(project.folder / "train.jsonl", rows(range(10, 30)) + THEIRS)
+    command("promote", project.run({"train.epochs": 1}, until="convert")["run"])
+    word = str(zlib.crc32(b"xylopha")).encode()
+    assert holders([word], home)
+
+    tunelathe.forget(EMAIL, yes=True)
+
+    assert holders([word], home) == []
+    with tunelathe.load_engine("kinds@production") as engine:
+        assert engine.chat("11 Is the pear").confidence > engine.chat("Who rules Peru now").confidence
 
 
 def test_a_teachers_answers_to_those_rows_go_and_the_others_stay_paid_for(project, local_runner, home):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+from pathlib import Path
 from typing import Any
 
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE
@@ -10,6 +11,7 @@ from tunelathe.backends.onnx.shareable import SHAREABLE
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
 from tunelathe.data.constraint import CONSTRAINT_FILE
 from tunelathe.data.erasing.sources import copy_without, copy_without_lines
+from tunelathe.data.familiarity import FAMILIARITY_FILE, read_familiarity
 from tunelathe.data.fetch import source_at
 from tunelathe.data.readers import File
 from tunelathe.data.trained_answers import LABELS_FILE
@@ -108,7 +110,7 @@ class Rewriter:
         return self._sources[key]
 
     def _cleaned_folder(self, folder: str, is_spelt: bool) -> str:
-        """The digest of a folder of a model's, without the texts and without token ids that may be theirs."""
+        """The digest of a folder of a model's, without the texts, and without tokens or words that may be theirs."""
         blobs = self._store.blobs
         try:
             files = blobs.listing(folder)
@@ -122,7 +124,15 @@ class Rewriter:
                         del files[name]
                 elif self._texts.are_in_value(values):
                     write_json(scratch / name, self._without_texts(name, values))
+            if FAMILIARITY_FILE in files:
+                self._keep_shared_words(folder, scratch)
             return blobs.put_files(files_under(scratch), files)
+
+    def _keep_shared_words(self, folder: str, scratch: Path) -> None:
+        """A version's familiarity has each training prompt's words, as hashes that a dictionary can undo."""
+        (scratch / FAMILIARITY_FILE).write_bytes(self._store.blobs.read_file(folder, FAMILIARITY_FILE))
+        if familiarity := read_familiarity(scratch):
+            familiarity.shareable().save(scratch)
 
     def _without_texts(self, name: str, values: dict[str, Any]) -> dict[str, Any]:
         if name == CLASSIFIER:  # whose head has an output for each label
