@@ -237,9 +237,9 @@ def test_the_version_that_still_serves_loses_the_words_of_single_prompts(project
 
 
 def test_a_teachers_answers_to_those_rows_go_and_the_others_stay_paid_for(project, local_runner, home):
-    prompts = [{"prompt": row["prompt"]} for row in rows([10, 11]) + THEIRS]
+    prompts = [{"prompt": row["prompt"], "who": f"customer-{n}"} for n, row in enumerate(rows([10, 11]) + THEIRS)]
     write_jsonl(project.folder / "prompts.jsonl", prompts)
-    answers = {THEIRS[0]["prompt"]: "Your Ulmenweg order is late."}
+    answers = {THEIRS[0]["prompt"]: "Your Ulmenweg order is late.", THEIRS[1]["prompt"]: "It is at Ulmenweg."}
     with endpoint(lambda body: answers.get(question(body), "fruit")) as big:
         site = write_jsonl(project.folder / "site.yaml", [{"endpoints": {"big": {"url": big.url, "model": "large"}}}])
         taught = {"data.train": {"source": "prompts.jsonl", "teacher": {"endpoint": "big"}}}
@@ -247,7 +247,7 @@ def test_a_teachers_answers_to_those_rows_go_and_the_others_stay_paid_for(projec
         assert holders([b"Ulmenweg"], home / "store/answers")
         big.bodies.clear()
 
-        document("forget", NAME, "--yes")
+        document("forget", NAME, "customer-11", "--yes")
         project.run(taught, site=site, until="tokenize")
 
         assert big.bodies == []

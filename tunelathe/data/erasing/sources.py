@@ -58,6 +58,14 @@ def leave_out_forgotten(fingerprints: list[Fingerprint], folder: Path, pin: Pinn
             )
 
 
+def rows_holding(texts: Texts, path: Path, file: File) -> Iterator[Any]:
+    """Those of a file's rows that hold a text, with all their columns."""
+    with path.open("rb") as stream:
+        rows = (row for _, row in read_rows(stream, file))
+        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            yield from (some[place] for place in texts.places(list(map(as_searched, some))))
+
+
 def copy_without(texts: Texts, path: Path, file: File, folder: Path) -> tuple[Path, list[int]]:
     """Copy a file into `folder`, without the rows that hold a text. Gives the copy and the lines of those rows.
 

@@ -1,7 +1,6 @@
 """Finds the files beside the steps' outputs that hold a text or may: each can be deleted without harm to a record."""
 
 import functools
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,7 +19,8 @@ from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.storage import Stat
 from tunelathe.store.store import Store, manifest_file
 from tunelathe.upkeep.forget.redaction import redacted_record
-from tunelathe.upkeep.forget.search import ROWS, Search
+from tunelathe.upkeep.forget.search import Search
+from tunelathe.upkeep.forget.taught import answer_in, answers_only_to_them
 from tunelathe.upkeep.gc import Files
 from tunelathe.upkeep.home import Garbage
 from tunelathe.upkeep.roots import History, keys_of
@@ -93,25 +93,14 @@ class Copies:
 
     def _answers(self) -> Iterator[Garbage]:
         """A teacher's answer is stored without its prompt, so one to such a row is known by its own text."""
-        theirs = self._answers_only_to_them()
+        theirs = answers_only_to_them(self._store, self._search)
         for name, lines in answers_by_file(self._store):
             places = set(self._texts.places(lines))
-            places |= {place for place, line in enumerate(lines) if theirs and _answer_in(line) in theirs}
+            places |= {place for place, line in enumerate(lines) if theirs and answer_in(line) in theirs}
             if places:
                 kept = [line for place, line in enumerate(lines) if place not in places]
                 size = sum(len(lines[place]) for place in places)
                 yield Garbage("stored answers", name, size, functools.partial(keep_only, self._store, name, kept))
-
-    def _answers_only_to_them(self) -> set[str]:
-        """What teachers answered to rows that hold a text, and to no other row."""
-        search = self._search
-        found: set[str] = set()
-        for folder in {digest for trace in search.traces if trace.erased for digest in trace.named(ROWS)}:
-            theirs = [row for _, row in search.rows_holding(folder) if "labelled_by" in row]
-            rows = (json.loads(line) for _, lines in search.lines_of(folder) for line in lines) if theirs else ()
-            others = {row["messages"][-1]["content"] for row in rows if row not in theirs}
-            found |= {row["messages"][-1]["content"] for row in theirs} - others
-        return found - {""}
 
     def _at_home(self) -> Iterator[Garbage]:
         """Downloads, engine folders, notes, and the constraints of running servers, which have read them already."""
@@ -134,14 +123,3 @@ class Copies:
             return any(map(self._texts.are_in, contents(path, name, self._search.encodings)))
         except InputError:  # it is not in the format that its name says, as a download's own notes are not
             return self._texts.are_in(path.read_bytes())
-
-
-def _answer_in(stored: bytes) -> str | None:
-    """The text of an endpoint's or a local teacher's stored answer."""
-    try:
-        value = json.loads(stored)
-    except ValueError:
-        return None
-    answer = value[1] if isinstance(value, list) else value.get("answer", {})
-    content = (answer.get("message") or answer.get("parts") or {}).get("content")
-    return content.strip() if isinstance(content, str) else None
