@@ -131,4 +131,4 @@ def export(
     if as_json:
         print_json({"path": str(target), "files": names})
     else:
-        print_lines(f"Copied {len(names)} files to {target}")
+        print_lines(f"Copied {len(names)} {'file' if len(names) == 1 else 'files'} to {target}")
