@@ -18,10 +18,25 @@ from tunelathe.site.model import Site
 
 _SHORTHANDS = ("Model", "Source", "Deployment", "PythonEnvironment")  # a string stands for their first key
 _INTRODUCTIONS = {
-    "recipe": """A recipe says what to make. Only `data.train` is required. Unknown keys are errors, and
-relative paths start at the recipe's folder. `--set train.epochs=2` overrides any key. Where a list is expected, one
-item will do, and a string stands for a model's or a source's `source`.""",
-    "site": """The site file belongs to the operator, and says where things run: see [Running as a service](service.md).
+    "recipe": """A recipe says what to make, and `tunelathe run recipe.yaml` makes it.
+
+```yaml
+name: router
+data: {train: tickets.csv}
+gate: {}
+```
+
+Only `data.train` is required. Unknown keys are errors, and relative paths start at the recipe's folder.
+`--set train.epochs=2` overrides any key. Where a list is expected, one item will do, and a string stands for a model's
+or a source's `source`.""",
+    "site": """The site file belongs to the operator, and says [where things run](service.md).
+
+```yaml
+store: s3://corp-ml/tunelathe
+deployments:
+  nightly: {recipe: recipe.yaml, cron: "0 2 * * *"}
+```
+
 Give it with `--site` or `TUNELATHE_SITE`. Without one, everything runs on this machine.""",
 }
 

@@ -24,6 +24,7 @@ class Pool(Equipment):
     """The version of TensorRT-LLM."""
     type: Literal["process", "docker", "kubernetes"] = "process"
     labels: Labels = []
+    """What it offers to steps, such as `gpu` or `tensorrt-llm`."""
     concurrency: Count | None = None
     """The most steps that it runs at once."""
     template: Location | None = None
@@ -42,6 +43,7 @@ class Deployment(Settings):
 
     recipe: Location
     cron: str | None = None
+    """Its schedule. Without one, it runs only when it is started."""
     timezone: str = "UTC"
 
     @field_validator("timezone")
@@ -87,6 +89,7 @@ class Mlflow(Settings):
 
 class Site(Settings):
     store: Location | None = None
+    """A folder or s3://BUCKET/PREFIX. The default is under TUNELATHE_HOME."""
     pools: dict[Name, Pool] = {}
     """The first pool without labels runs the parent flows."""
     deployments: dict[Name, Deployment] = {}
