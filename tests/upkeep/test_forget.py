@@ -238,8 +238,10 @@ def test_the_version_that_still_serves_loses_the_words_of_single_prompts(project
 
 def test_a_teachers_answers_to_those_rows_go_and_the_others_stay_paid_for(project, local_runner, home):
     prompts = [{"prompt": row["prompt"], "who": f"customer-{n}"} for n, row in enumerate(rows([10, 11]) + THEIRS)]
+    prompts.append({"prompt": "Where is it?", "input": "Order 5", "who": "customer-11"})
     write_jsonl(project.folder / "prompts.jsonl", prompts)
     answers = {THEIRS[0]["prompt"]: "Your Ulmenweg order is late.", THEIRS[1]["prompt"]: "It is at Ulmenweg."}
+    answers["Where is it?\nOrder 5"] = "On its way to Ulmenweg."
     with endpoint(lambda body: answers.get(question(body), "fruit")) as big:
         site = write_jsonl(project.folder / "site.yaml", [{"endpoints": {"big": {"url": big.url, "model": "large"}}}])
         taught = {"data.train": {"source": "prompts.jsonl", "teacher": {"endpoint": "big"}}}

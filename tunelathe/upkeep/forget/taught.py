@@ -31,12 +31,12 @@ def answers_only_to_them(store: Store, search: Search) -> set[str]:
             continue
         holding = {as_searched(row) for _, row in search.rows_holding(folder)}
         # A teacher's row lacks its source's other columns, such as `email`, so it is known by its question there.
-        source_rows = as_searched(list(_source_rows(store, search, record)))
+        source_rows = list(map(as_searched, _source_rows(store, search, record)))
         theirs: set[str] = set()
         others: set[str] = set()
         for row in _taught_rows(search, folder):
             *_, question, answer = row["messages"]
-            is_theirs = as_searched(row) in holding or as_searched(question["content"]) in source_rows
+            is_theirs = as_searched(row) in holding or _comes_from(question["content"], source_rows)
             (theirs if is_theirs else others).add(answer["content"])
         found |= theirs - others
     return found - {""}
@@ -51,6 +51,12 @@ def answer_in(stored: bytes) -> str | None:
     answer = value[1] if isinstance(value, list) else value.get("answer", {})
     content = (answer.get("message") or answer.get("parts") or {}).get("content")
     return content.strip() if isinstance(content, str) else None
+
+
+def _comes_from(question: str, source_rows: list[str]) -> bool:
+    """Whether one of the rows has all its lines. It may have been joined from several columns."""
+    lines = [as_searched(line.strip())[1:-1] for line in question.splitlines()]
+    return any(all(line in row for line in lines) for row in source_rows)
 
 
 def _taught_rows(search: Search, folder: str) -> Iterator[dict[str, Any]]:
