@@ -79,6 +79,14 @@ def _slots_for(capacity: Capacity) -> int:
     return min(capacity.at_once or BATCH_SIZE, _MOST_SLOTS)
 
 
+def _capability(what: str, *packages: str) -> Capability:
+    try:
+        versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
+    except importlib.metadata.PackageNotFoundError:
+        return Capability(what, False, f"Install it with `pip install {' '.join(packages)}`.")
+    return Capability(what, True, ", ".join(versions))
+
+
 class OnnxBackend(Backend[Onnx]):
     builds_from_rows = True
     queues = True
@@ -175,11 +183,10 @@ class OnnxBackend(Backend[Onnx]):
             yield OnnxSession(folder, _slots_for(capacity))
 
     def capabilities(self, tools: Tools) -> list[Capability]:
-        what = "int8, w8a8, int4, none"
-        try:
-            return [Capability(what, True, f"onnxruntime-genai {importlib.metadata.version('onnxruntime-genai')}")]
-        except importlib.metadata.PackageNotFoundError:
-            return [Capability(what, False, "Install it with `pip install onnxruntime-genai onnx-ir`.")]
+        return [
+            _capability("int8, w8a8, int4, none", "onnxruntime-genai", "onnx-ir"),
+            _capability("serving a built engine", "onnxruntime"),
+        ]
 
     def trial_engines(self, tools: Tools) -> list[Onnx]:
         return [Onnx()]
