@@ -26,7 +26,7 @@ import yaml
 import tunelathe
 from benchmarks.measuring import DATA, MODEL, RUNS, report, spread
 from benchmarks.reward_checks import varies
-from benchmarks.training import apart, download_model, peak_megabytes, peers_here
+from benchmarks.training import apart, download_model, fastest_peer, peak_megabytes, peer_model
 from tests.support.needs import ROOT
 from tunelathe.environment import configure_libraries
 from tunelathe.hardware import cpu
@@ -93,10 +93,9 @@ def our_step(conversations, seed):
 
 def trl_step(conversations, seed, options):
     import datasets
-    import torch
     import trl
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
+    from transformers import PrinterCallback, TrainerCallback
 
     class Stopwatch(TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -107,13 +106,13 @@ def trl_step(conversations, seed, options):
 
     watch = Stopwatch()
     options = {"bf16": False} | options
-    weights = getattr(torch, options.pop("weights", "float32"))
+    model = peer_model(download_model(), options)
     options["gradient_accumulation_steps"] = PROMPTS * GROUP // options["per_device_train_batch_size"]
     options |= {"use_cpu": True, "max_steps": 1, "max_completion_length": NEW_TOKENS, "seed": seed}
     options |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
     with tempfile.TemporaryDirectory() as scratch:
         trainer = trl.GRPOTrainer(
-            model=AutoModelForCausalLM.from_pretrained(download_model(), dtype=weights),
+            model=model,
             reward_funcs=lambda completions, **_: [varies(each[0]["content"], "", {}) for each in completions],
             args=trl.GRPOConfig(scratch, **options),
             train_dataset=datasets.Dataset.from_list([{"prompt": each} for each in conversations]),
@@ -129,23 +128,16 @@ def trl_step(conversations, seed, options):
 def speed(arguments):
     with (DATA / "snips" / "train_long_prompt.jsonl").open() as rows:
         long_prompt = json.loads(next(rows))["messages"][0]["content"]
-    peers = apart(functools.partial(peers_here, tuned_only=True))
 
-    def timed(name, conversations, seed):
-        found = (
-            apart(trl_step, conversations, seed, peers[name]) if name in peers else apart(our_step, conversations, seed)
-        )
+    def timed(name, options=None, *, conversations, seed=0):
+        found = apart(trl_step, conversations, seed, options) if options else apart(our_step, conversations, seed)
         print("       {}: {seconds:.1f} s, {megabytes:.0f} MB, {length:.0f} tokens a reply".format(name, **found))
         return found
 
     for (case, target), system in zip(TARGETS.items(), (None, long_prompt), strict=True):
-        conversations = chats(system, requests("train.csv", PROMPTS))
-        trials = {name: timed(name, conversations, 0) for name in peers}
-        best = min(trials, key=lambda name: trials[name]["seconds"])
-        pairs = [
-            (timed(best, conversations, seed) if seed else trials[best], timed("tunelathe", conversations, seed))
-            for seed in range(arguments.runs)
-        ]
+        step = functools.partial(timed, conversations=chats(system, requests("train.csv", PROMPTS)))
+        best, options = fastest_peer(step, [{"per_device_train_batch_size": size} for size in (8, 1, 32)])
+        pairs = [(step(best, options, seed=seed), step("tunelathe", seed=seed)) for seed in range(arguments.runs)]
         speeds = [theirs["seconds"] / ours["seconds"] for theirs, ours in pairs]
         memory = [ours["megabytes"] / theirs["megabytes"] for theirs, ours in pairs]
         text = f"{case}, against {best}: {spread(speeds)} times as fast (target {target}), {spread(memory)} the memory"

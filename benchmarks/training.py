@@ -1,6 +1,6 @@
 """Times tunelathe's training loop and TRL's, in turn, on the same token rows, model, threads and batch size.
 
-    python -m benchmarks.training [snips] [gsm8k] [prose] [pandalm] [--tuned-only]
+    python -m benchmarks.training [snips] [gsm8k] [prose] [pandalm]
 
 Each contestant runs in a process of its own, whose peak resident memory is reported. Run nothing else meanwhile.
 TRL is first tried in each setting, with bfloat16 too where the processor has it.
@@ -8,7 +8,6 @@ Its fastest and tunelathe then take turns, five times each.
 """
 
 import argparse
-import functools
 import json
 import multiprocessing
 import random
@@ -31,26 +30,39 @@ CASES = {
     "pandalm": ("pandalm/pairs.jsonl", "dpo", 16, 2.0),
 }
 LEAN = {"activation_checkpointing": False, "pad_to_multiple_of": None}
-PEERS = {
-    "TRL, defaults": {"per_device_train_batch_size": BATCH},
-    "TRL, micro-batch 8": LEAN | {"per_device_train_batch_size": BATCH},
-    "TRL, micro-batch 1": LEAN | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
-}
+ONE_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH}
+WHOLE_BATCH = {"per_device_train_batch_size": BATCH}
 IN_BFLOAT16 = {
     "autocast": {"bf16": True},
     "bfloat16": {"weights": "bfloat16"},
     "both": {"bf16": True, "weights": "bfloat16"},
+    "bfloat16, eager": {"weights": "bfloat16", "attention": "eager"},
+    "both, eager": {"bf16": True, "weights": "bfloat16", "attention": "eager"},
 }
 """TRL's ways to use a processor that has it."""
 
 
-def peers_here(*, tuned_only: bool) -> dict:
+def types_here() -> dict:
     from tunelathe.train.precision import cpu_has_bfloat16
 
-    lean = {name: options for name, options in PEERS.items() if "defaults" not in name}
-    ways = IN_BFLOAT16 if cpu_has_bfloat16() else {}
-    halved = {f"{name}, {way}": options | more for name, options in lean.items() for way, more in ways.items()}
-    return (lean if tuned_only else PEERS) | halved
+    return {"float32": {}} | (IN_BFLOAT16 if cpu_has_bfloat16() else {})
+
+
+def fastest_peer(timed, micro_batches: list[dict]) -> tuple[str, dict]:
+    """Try TRL in each type with the first micro-batch, and then the others in the best. Gives its name and options."""
+    trials = []
+
+    def trial(kind: str, options: dict) -> None:
+        name = f"TRL, micro-batch {options['per_device_train_batch_size']}, {kind}"
+        trials.append((timed(name, options)["seconds"], name, options, kind))
+
+    types = apart(types_here)
+    for kind, options in types.items():
+        trial(kind, LEAN | options | micro_batches[0])
+    *_, best = min(trials)
+    for micro_batch in micro_batches[1:]:
+        trial(best, LEAN | types[best] | micro_batch)
+    return min(trials)[1:3]
 
 
 def download_model() -> Path:
@@ -93,12 +105,19 @@ def ours(inputs: dict[str, Path], objective: str) -> dict:
     return {"seconds": metrics["train_seconds"], "megabytes": peak_megabytes(), "computed": metrics["computed_tokens"]}
 
 
+def peer_model(folder: Path, options: dict):
+    """Load a peer's model, by those of its options that are not the trainer's, which are taken out."""
+    from transformers import AutoModelForCausalLM
+
+    weights, attention = options.pop("weights", "float32"), options.pop("attention", "sdpa")
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=weights, attn_implementation=attention)
+
+
 def peer(inputs: dict[str, Path], objective: str, options: dict) -> dict:
     import datasets
-    import torch
     import trl
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+    from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 
     from tests.support.trl_rows import trl_rows
     from tunelathe.data.tokens import TokenizedExamples
@@ -116,11 +135,11 @@ def peer(inputs: dict[str, Path], objective: str, options: dict) -> dict:
 
     examples, watch = TokenizedExamples(inputs["train"]), Stopwatch()
     options = {"bf16": False} | options
-    weights = getattr(torch, options.pop("weights", "float32"))
+    model = peer_model(inputs["weights"], options)
     fixed = {"use_cpu": True, "num_train_epochs": 1, "learning_rate": 2e-4, "max_length": None}
     silent = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
     trainer = Trainer(
-        model=AutoModelForCausalLM.from_pretrained(inputs["weights"], dtype=weights),
+        model=model,
         args=getattr(trl, f"{objective.upper()}Config")(inputs["train"].parent / "trl", **fixed, **silent, **options),
         train_dataset=datasets.Dataset.from_list(trl_rows(objective, [examples[n] for n in range(len(examples))])),
         processing_class=AutoTokenizer.from_pretrained(inputs["weights"]),
@@ -163,27 +182,25 @@ def apart(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
-def compare(name: str, data: Path, model: Path, rate: float, scratch: Path, peers: dict) -> bool:
+def compare(name: str, data: Path, model: Path, rate: float, scratch: Path) -> bool:
     file, objective, count, target = CASES[name]
     lines = random.Random(0).sample((data / file).read_text().strip().split("\n") if file else prose_rows(data), count)
     inputs = apart(tokenize, lines, objective, model, scratch)
     tokens, per_token, head = workload(inputs, objective)
     print(f"\n{name}: {objective}, {count} rows, {tokens:,} tokens")
 
-    def timed(contestant: str) -> dict:
-        is_peer = contestant in peers
-        result = apart(peer, inputs, objective, peers[contestant]) if is_peer else apart(ours, inputs, objective)
+    def timed(contestant: str, options: dict | None = None) -> dict:
+        result = apart(peer, inputs, objective, options) if options else apart(ours, inputs, objective)
         share = (result.get("computed", tokens) * per_token + head) / result["seconds"] / rate
         print(
-            f"  {contestant:<30}{result['seconds']:7.1f} s {tokens / result['seconds']:6.0f} tokens/s "
+            f"  {contestant:<38}{result['seconds']:7.1f} s {tokens / result['seconds']:6.0f} tokens/s "
             f"{result['megabytes']:6.0f} MB {share:5.0%} of the matmul rate",
             flush=True,
         )
         return result
 
-    trials = {contestant: timed(contestant) for contestant in peers}
-    tuned = min(trials, key=lambda contestant: trials[contestant]["seconds"])
-    rounds = [(timed(tuned) if number else trials[tuned], timed("tunelathe")) for number in range(RUNS)]
+    tuned, options = fastest_peer(timed, [ONE_ROW, WHOLE_BATCH])
+    rounds = [(timed(tuned, options), timed("tunelathe")) for _ in range(RUNS)]
     speeds = [theirs["seconds"] / mine["seconds"] for theirs, mine in rounds]
     memory = [mine["megabytes"] / theirs["megabytes"] for theirs, mine in rounds]
     text = f"{spread(speeds)} times as fast (target {target}), {spread(memory)} times the memory (target 1)"
@@ -194,14 +211,12 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--data", type=Path, default=DATA)
-    parser.add_argument("--tuned-only", action="store_true", help="leave out TRL at its defaults, the slowest")
     arguments = parser.parse_args()
     configure_libraries()
-    peers = apart(functools.partial(peers_here, tuned_only=arguments.tuned_only))
     model, rate = download_model(), apart(matmul_rate)
     print(f"This machine multiplies fp32 matrices at {rate / 1e9:.0f} GFLOP/s.")
     with tempfile.TemporaryDirectory() as scratch:
-        return all([compare(name, arguments.data, model, rate, Path(scratch), peers) for name in arguments.cases])  # noqa: C419
+        return all([compare(name, arguments.data, model, rate, Path(scratch)) for name in arguments.cases])  # noqa: C419
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Where local state lives, and the variables that keep libraries from reporting home or writing to the terminal."""
+"""Where local state lives, and the variables that keep libraries private, quiet and lean."""
 
 import atexit
 import gc
@@ -28,6 +28,8 @@ _QUIET = {
 }
 # On a GPU, transformers would fetch unpinned kernels from the Hub, so a step's numbers could change under one key.
 _NO_FETCHED_CODE = {"USE_HUB_KERNELS": "NO"}
+# oneDNN keeps about 1 MB for each shape that it has multiplied, and each micro-batch brings some 80 new ones.
+_FEW_CACHED_SHAPES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "160", "LRU_CACHE_CAPACITY": "160"}
 _NO_PROXY = ("no_proxy", "NO_PROXY")
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -52,7 +54,7 @@ def now() -> str:
 
 def configure_libraries() -> None:
     """Set libraries' variables, before they are imported. The user's own stay, but loopback never goes to a proxy."""
-    for name, value in (NO_TELEMETRY | _QUIET | _NO_FETCHED_CODE).items():
+    for name, value in (NO_TELEMETRY | _QUIET | _NO_FETCHED_CODE | _FEW_CACHED_SHAPES).items():
         os.environ.setdefault(name, value)
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it warns of a kernel that we never use
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):

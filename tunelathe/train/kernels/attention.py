@@ -19,6 +19,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers import AttentionInterface
 
+from tunelathe.train.kernels.cpu_attention import CpuAttention
 from tunelathe.train.tree import Integers, Tree
 
 IMPLEMENTATION = "tunelathe_tree"
@@ -112,6 +113,10 @@ class BlockLayout(Layout):
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
+    if cap is None and CpuAttention.is_faster(query, value):
+        # Under autocast, rotating queries and keys has widened them.
+        output: Tensor = CpuAttention.apply(query.to(value.dtype), key.to(value.dtype), value, mask, scale)
+        return output
     if cap is None:
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
