@@ -68,8 +68,8 @@ def _weights(queries: Tensor, keys: Tensor, mask: Tensor, scale: float) -> Itera
 
 def _grouped(states: Tensor, key_heads: int) -> Tensor:
     """As [key heads, nodes x the query heads of each, width], so that one product serves a whole group."""
-    return states[0].unflatten(0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
+    return torch.unflatten(states[0], 0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def _ungrouped(states: Tensor, nodes: int) -> Tensor:
-    return states.unflatten(1, (nodes, -1)).transpose(0, 1).flatten(1, 2).transpose(0, 1)[None]
+    return torch.unflatten(states, 1, (nodes, -1)).transpose(0, 1).flatten(1, 2).transpose(0, 1)[None]
