@@ -71,7 +71,7 @@ def assert_both_graphs_agree(folder):
     for count in (3, 1, len(tokens)):
         feeds = {0: Feed(0, [7, 8], 2)} | {last: Feed(0, tokens, count)}
         np.testing.assert_allclose(passes.run(feeds)[last], whole[-count:], atol=1e-4)
-    np.testing.assert_allclose(passes.run({last: Feed(0, tokens)})[last], whole[-1:], atol=1e-4)
+    np.testing.assert_allclose(passes.run({last: Feed(0, tokens)}, is_alone=True)[last], whole[-1:], atol=1e-4)
 
 
 def float_weights(folder):

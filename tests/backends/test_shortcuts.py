@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.engines import Workbench, save_merged
 from tests.support.families import MODELS, uneven_model
-from tunelathe.backends.onnx import BACKEND, batcher
+from tunelathe.backends.onnx import BACKEND, caches
 from tunelathe.backends.onnx.drafter import Drafter
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafts
 from tunelathe.backends.onnx.names import SLOTTED_GRAPH, TRIMMED_GRAPH
@@ -104,7 +104,7 @@ def test_they_save_passes_and_tokens(sessions):
 
 
 def test_a_reply_that_outgrows_its_room_or_is_cancelled_harms_none(built, sessions, monkeypatch):
-    monkeypatch.setattr(batcher, "_LEAST_ROOM", 1)
+    monkeypatch.setattr(caches, "_LEAST_ROOM", 1)
     cramped = OnnxSession(built, 2)
     with pytest.raises(KeyboardInterrupt):
         cramped.stream(TAUGHT[0], 60, mock.Mock(side_effect=KeyboardInterrupt))

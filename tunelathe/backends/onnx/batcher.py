@@ -1,22 +1,21 @@
-"""Continuous batching: each pass serves every request that has a slot, and a request takes a slot once one is free.
+"""Continuous batching: a request takes a slot once one is free, and a pass serves every request in its group of slots.
 
-How a request is cut into feeds, and the size of its cache, follow from that request alone. So its reply is the same
-whatever is written beside it or before it.
+How a request is cut into feeds follows from that request alone. So its reply is the same whatever is written beside it.
 """
 
 import math
 import queue
-from collections import deque
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from tunelathe.backends.onnx.binding import Feed
+from tunelathe.backends.onnx.caches import Caches, Slot
 from tunelathe.backends.onnx.drafter import Drafter
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafts
 from tunelathe.backends.onnx.messages import Request, Step
-from tunelathe.backends.onnx.runtime import Passes, Runtime
+from tunelathe.backends.onnx.runtime import Logits, Passes, Runtime
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE
 from tunelathe.backends.onnx.writing import Reading, Writing
 from tunelathe.errors import InputError
@@ -27,109 +26,85 @@ from tunelathe.models.tokenizer import ChatTokenizer
 
 _MOST_NEW_TOKENS = 512
 """No further prompt joins a pass that has so many. It would gain nothing, and keep the others waiting."""
-_LEAST_ROOM = 256
-_ROPE_SWITCH = 4096  # past it, Phi-3 computes every position anew
 
 
-@dataclass
-class _Slot:
+@dataclass(frozen=True)
+class _Sent:
+    key: int
+    request: Request | None
+
+
+@dataclass(frozen=True)
+class _Ended:
     passes: Passes
-    number: int
-    """Among those that share its passes."""
-    key: int | None = None
-    """That of the request that it serves."""
-    holds_prefix: bool = False
-
-    @property
-    def cache(self) -> np.ndarray:
-        return self.passes.caches[self.number]
-
-    @property
-    def room(self) -> int:
-        return int(self.cache.shape[3])
-
-    def resize(self, room: int) -> None:
-        self.passes.resize(self.number, room)
-        self.holds_prefix = False
+    result: Logits | Exception
 
 
 class Batcher:
-    """Any thread may call `send`. Only one at a time may call `step`."""
+    """Any thread may call `send`. Only one at a time may call `step`, which does all but the passes themselves."""
 
     def __init__(self, folder: Path, tokenizer: ChatTokenizer, slots: int) -> None:
         self._runtime = runtime = Runtime(folder, shares=slots > 1)
-        width = runtime.sharing_slots()
+        width = min(runtime.sharing_slots(), math.ceil(slots / runtime.lanes))
         groups = [Passes(runtime) for _ in range(math.ceil(slots / width))]
-        self._slots = [_Slot(passes, number) for passes in groups for number in range(width)][:slots]
+        self._slots = _in_order_of_use(groups, width, runtime.lanes)[:slots]
+        self._caches = Caches(runtime, read_json(folder / PREFIX_FILE).get("ids", []))
         self._stop_ids = tokenizer.stop_ids
         self._grammars = Grammars(tokenizer)
         self._drafts = Drafts.load(folder, tokenizer) if (folder / DRAFTS_FILE).exists() else None
-        self._prefix: list[int] = read_json(folder / PREFIX_FILE).get("ids", [])
-        self._prefix_cache: np.ndarray | None = None
-        self._sent = queue.SimpleQueue[tuple[int, Request | None]]()
+        self._events = queue.SimpleQueue[_Sent | _Ended]()
         self._waiting = deque[tuple[int, Request]]()
         self._working: dict[int, Writing | Reading] = {}
+        self._lanes = ThreadPoolExecutor(runtime.lanes)
+        self._running = set[Passes]()
 
     def send(self, key: int, request: Request | None) -> None:
         """Add a request, or with None cancel it."""
-        self._sent.put((key, request))
+        self._events.put(_Sent(key, request))
 
     def step(self) -> dict[int, Step]:
-        """Advance each request that has a slot by one pass. With no request at all, wait for one."""
-        while not self._sent.empty() or not (self._waiting or self._working):
-            self._take(*self._sent.get())
-        steps = self._admit()
-        groups: dict[Passes, dict[int, _Slot]] = {}
-        for slot in self._slots:
-            if slot.key is not None:
-                groups.setdefault(slot.passes, {})[slot.key] = slot
-        for passes, slots in groups.items():
-            steps |= self._pass(passes, slots)
-        for key, step in steps.items():
-            if step.is_last:
-                self._release(key)
-        return steps
+        """Start each pass that can start, and return the steps of the first that ends. With no request, wait."""
+        while True:
+            if self._events.empty():
+                if failures := self._admit():
+                    return failures
+                self._start_passes()
+            event = self._events.get()
+            if isinstance(event, _Sent):
+                self._take(event)
+            elif steps := self._steps_of(event):
+                return steps
 
-    def _take(self, key: int, request: Request | None) -> None:
-        if request:
-            self._waiting.append((key, request))
+    def _take(self, sent: _Sent) -> None:
+        if sent.request:
+            self._waiting.append((sent.key, sent.request))
         else:
-            self._waiting = deque(each for each in self._waiting if each[0] != key)
-            self._release(key)
+            self._waiting = deque(each for each in self._waiting if each[0] != sent.key)
+            self._working.pop(sent.key, None)
+            self._free_slots()
+
+    def _resting_slots(self) -> list[Slot]:
+        """Those whose caches no pass is writing."""
+        return [slot for slot in self._slots if slot.passes not in self._running]
 
     def _admit(self) -> dict[int, Step]:
         """Give waiting requests the first free slots, and return the steps of any that fail to start."""
         failures = {}
-        new_tokens = 0
-        for slot in self._slots:
-            if slot.key is None and self._waiting and new_tokens < _MOST_NEW_TOKENS:
+        new_tokens = Counter[Passes]()
+        for slot in self._resting_slots():
+            if slot.key is None and self._waiting and new_tokens[slot.passes] < _MOST_NEW_TOKENS:
                 key, request = self._waiting.popleft()
                 try:
-                    work = self._started(request, slot)
+                    self._check_tokens(request)
+                    work = Reading(request.prompt, request.answer) if request.answer else self._writing(request)
+                    self._caches.prepare(slot, work, request.prompt)
                 except Exception as error:
                     failures[key] = Step(error=error)
                     continue
                 self._working[key] = work
                 slot.key = key
-                new_tokens += len(work.tokens) - work.kept
+                new_tokens[slot.passes] += len(work.tokens) - work.kept
         return failures
-
-    def _started(self, request: Request, slot: _Slot) -> Writing | Reading:
-        """Begin a request in a slot, whose cache then holds the prefix if the prompt begins with it."""
-        self._check_tokens(request)
-        work = Reading(request.prompt, request.answer) if request.answer else self._writing(request)
-        room = self._room_for(len(work.tokens))
-        length = len(self._prefix)
-        has_prefix = 0 < length < len(request.prompt) and request.prompt[:length] == self._prefix
-        prefix = self._computed_prefix() if has_prefix and self._carries_over(length, room) else None
-        if slot.room != room:
-            slot.resize(room)
-        if prefix is not None:
-            stale = 1 if slot.holds_prefix else length  # passes overwrite an idle slot's first token
-            slot.cache[:, :, :, :stale] = prefix[:, :, :, :stale]
-            work.kept = length
-        slot.holds_prefix = prefix is not None
-        return work
 
     def _check_tokens(self, request: Request) -> None:
         """Refuse what would fail a whole pass, and so the requests beside it."""
@@ -148,49 +123,65 @@ class Batcher:
             drafter = Drafter(self._drafts, request.prompt, picker.matcher(self._runtime.vocabulary))
         return Writing(request, picker, drafter, self._stop_ids)
 
-    def _computed_prefix(self) -> np.ndarray:
-        if self._prefix_cache is None:
-            passes = Passes(self._runtime)
-            passes.resize(0, len(self._prefix))
-            passes.run({0: Feed(0, self._prefix)})
-            self._prefix_cache = passes.caches[0]
-        return self._prefix_cache
-
-    def _pass(self, passes: Passes, slots: dict[int, _Slot]) -> dict[int, Step]:
-        """One pass for the requests in these slots, by their keys."""
-        try:
-            logits = passes.run({slot.number: self._feed(self._working[key], slot) for key, slot in slots.items()})
-        except Exception as error:
-            return dict.fromkeys(slots, Step(error=error))
-        steps = {}
-        for key, slot in slots.items():
+    def _start_passes(self) -> None:
+        """Each of them ends as an event."""
+        for passes in dict.fromkeys(slot.passes for slot in self._resting_slots() if slot.key is not None):
             try:
-                steps[key] = self._working[key].step(logits[slot.number])
-            except Exception as error:  # such as a schema that proves too hard, which is no fault of the others
-                steps[key] = Step(error=error)
+                feeds = {slot.number: self._feed(key, slot) for key, slot in self._requests_in(passes).items()}
+            except Exception as error:
+                self._events.put(_Ended(passes, error))
+                continue
+            if len(self._working) == 1:
+                self._run(passes, feeds, is_alone=True)
+            else:
+                self._running.add(passes)
+                self._lanes.submit(self._run, passes, feeds, is_alone=False)
+
+    def _requests_in(self, passes: Passes) -> dict[int, Slot]:
+        """The slots of a group's requests, by their keys. One that was cancelled is left out."""
+        slots = {slot.key: slot for slot in self._slots if slot.passes is passes}
+        return {key: slots[key] for key in self._working if key in slots}
+
+    def _feed(self, key: int, slot: Slot) -> Feed:
+        self._caches.grow(slot, self._working[key])
+        return self._working[key].feed(slot.room)
+
+    def _run(self, passes: Passes, feeds: dict[int, Feed], *, is_alone: bool) -> None:
+        try:
+            self._events.put(_Ended(passes, passes.run(feeds, is_alone=is_alone)))
+        except Exception as error:
+            self._events.put(_Ended(passes, error))
+
+    def _steps_of(self, ended: _Ended) -> dict[int, Step]:
+        self._running.discard(ended.passes)
+        steps = {}
+        for key, slot in self._requests_in(ended.passes).items():
+            steps[key] = self._step_of(key, slot, ended.result)
+            if steps[key].is_last:
+                del self._working[key]
+        self._free_slots()
         return steps
 
-    def _feed(self, work: Writing | Reading, slot: _Slot) -> Feed:
-        if len(work.tokens) > slot.room:
-            outgrown = slot.cache
-            slot.resize(self._room_for(len(work.tokens)))
-            if not self._carries_over(work.kept, slot.room):
-                work.kept = 0
-            slot.cache[:, :, :, : work.kept] = outgrown[:, :, :, : work.kept]
-        return work.feed(slot.room)
+    def _step_of(self, key: int, slot: Slot, result: Logits | Exception) -> Step:
+        if isinstance(result, Exception):
+            return Step(error=result)
+        try:
+            return self._working[key].step(result[slot.number])
+        except Exception as error:  # such as a schema that proves too hard, which is no fault of the others
+            return Step(error=error)
 
-    def _release(self, key: int) -> None:
-        self._working.pop(key, None)
-        for slot in self._slots:
-            if slot.key == key:
+    def _free_slots(self) -> None:
+        for slot in self._resting_slots():
+            if slot.key is not None and slot.key not in self._working:
                 slot.key = None
-                if slot.room > 2 * self._room_for(len(self._prefix)):  # a long conversation's memory is given back
-                    slot.resize(1)
+                self._caches.shrink(slot)
 
-    def _room_for(self, length: int) -> int:
-        """A power of two, so that like requests take over each other's caches."""
-        return min(max(_LEAST_ROOM, 1 << (length - 1).bit_length()), self._runtime.context_length)
 
-    def _carries_over(self, kept: int, room: int) -> bool:
-        """Whether so many computed tokens still hold in a cache of that size."""
-        return not (self._runtime.has_two_ropes and kept <= _ROPE_SWITCH < room)
+def _in_order_of_use(groups: list[Passes], width: int, lanes: int) -> list[Slot]:
+    """Requests spread evenly over a group for each lane, and fill those before they take further groups."""
+    return [
+        Slot(passes, number)
+        for start in range(0, len(groups), lanes)
+        for number in range(width)
+        for passes in groups[start : start + lanes]
+    ]

@@ -10,7 +10,6 @@ from onnxruntime import OrtValue
 
 from tunelathe.backends.onnx import names
 from tunelathe.backends.onnx.options import PROVIDERS, session_options
-from tunelathe.hardware import compute_threads
 
 _KEYS_AND_VALUES, _RECURRENT = "past_key_values.", "past."
 """How the names of the builder's inputs begin. Those of its outputs begin with `present.` instead."""
@@ -28,8 +27,8 @@ class Feed:
 
 
 class LoadedGraph:
-    def __init__(self, path: Path, vocabulary: int) -> None:
-        options = session_options(compute_threads())
+    def __init__(self, path: Path, vocabulary: int, threads: int) -> None:
+        options = session_options(threads)
         options.enable_mem_pattern = False  # it would keep a plan for every length
         self.session = onnxruntime.InferenceSession(path, options, PROVIDERS)
         self.vocabulary = vocabulary

@@ -8,11 +8,22 @@ import numpy as np
 from tunelathe.backends.onnx import names
 from tunelathe.backends.onnx.binding import Binding, Feed, LoadedGraph
 from tunelathe.files import read_json
+from tunelathe.hardware import compute_threads
 
 _MOST_BYTES_LOADED_TWICE = 2**29
 """Each loaded graph packs its own copy of the weights. With more of them, idle slots are a small part of a pass."""
 _PROBES = ((1, 1), (1, 4), (2, 3), (5, 14))
 """A feed's length and its neighbour's. Kernels take tokens in groups, and may treat those left over differently."""
+LANES = 2
+"""A small model's operators are too short for threads to share well, so two passes side by side do more than one."""
+
+Logits = dict[int, np.ndarray]
+"""By slot."""
+
+
+def is_small(folder: Path) -> bool:
+    """Whether an engine is loaded twice, and so can run passes side by side."""
+    return (folder / names.WEIGHTS).stat().st_size <= _MOST_BYTES_LOADED_TWICE
 
 
 class Runtime:
@@ -27,12 +38,17 @@ class Runtime:
         self.has_two_ropes = settings["type"] == "phi3"
         plain = names.TRIMMED_GRAPH if (folder / names.TRIMMED_GRAPH).exists() else names.GRAPH
         has_slots = shares and (folder / names.SLOTTED_GRAPH).exists()
-        self.graph = LoadedGraph(folder / (names.SLOTTED_GRAPH if has_slots else plain), self.vocabulary)
+        has_lone_graph = has_slots and is_small(folder)
+        threads = compute_threads()
+        # With more threads than heads the runtime splits a head's keys, so the two graphs could round differently.
+        has_lanes = has_lone_graph and threads <= settings["decoder"]["num_attention_heads"]
+        self.lanes = min(LANES, threads) if has_lanes else 1
+        """How many passes may run at once. Each brings a thread of its own, and they share the graph's others."""
+        path = folder / (names.SLOTTED_GRAPH if has_slots else plain)
+        self.graph = LoadedGraph(path, self.vocabulary, threads - self.lanes + 1)
         self.slots = self.graph.slots
-        self.lone_graph = None
-        """For passes with one request, which idle slots would slow by a fifth."""
-        if has_slots and (folder / names.WEIGHTS).stat().st_size <= _MOST_BYTES_LOADED_TWICE:
-            self.lone_graph = LoadedGraph(folder / plain, self.vocabulary)
+        self.lone_graph = LoadedGraph(folder / plain, self.vocabulary, threads) if has_lone_graph else None
+        """For a request that has the engine to itself: it has every thread, and no idle slots to slow it."""
 
     def sharing_slots(self) -> int:
         """How many slots may work in one pass: one, if a neighbour changes even a logit's last bit here."""
@@ -43,7 +59,7 @@ class Runtime:
             passes.resize(slot, max(map(max, _PROBES)))
         for own, other in _PROBES:
             feed = Feed(0, list(range(own)))
-            alone = passes.run({0: feed})[0]
+            alone = passes.run({0: feed}, is_alone=True)[0]
             beside = passes.run({0: Feed(0, list(range(other))), 1: feed})[1]
             if not np.array_equal(alone, beside):
                 return 1
@@ -74,8 +90,8 @@ class Passes:
             self._alone[slot].attach(0, cache)
         self.caches[slot] = cache
 
-    def run(self, feeds: Mapping[int, Feed]) -> dict[int, np.ndarray]:
-        """Run one pass, and return each slot's logits."""
-        if self._alone and len(feeds) == 1:
+    def run(self, feeds: Mapping[int, Feed], *, is_alone: bool = False) -> Logits:
+        """Run one pass. `is_alone` says that the engine has no other request."""
+        if self._alone and is_alone:
             return {slot: self._alone[slot].run({0: feed})[0] for slot, feed in feeds.items()}
         return self._together.run(feeds)

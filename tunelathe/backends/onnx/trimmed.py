@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from tunelathe.backends.onnx.graph import Nodes
 from tunelathe.backends.onnx.names import GRAPH, READ, SLOTTED_GRAPH, TRIMMED_GRAPH
+from tunelathe.backends.onnx.runtime import LANES, is_small
 from tunelathe.backends.onnx.slots import add_slots, takes_slots
 
 _SLOTS = 8
@@ -22,7 +23,7 @@ def write_trimmed(folder: Path) -> None:
     _trim(model.graph)
     ir.save(model, folder / TRIMMED_GRAPH)
     if has_slots:
-        add_slots(model.graph, _SLOTS)
+        add_slots(model.graph, _SLOTS // LANES if is_small(folder) else _SLOTS)
         ir.save(model, folder / SLOTTED_GRAPH)
 
 
