@@ -37,7 +37,8 @@ TASKS = {
     "asking": ("Reply with one question.", f"{Path(__file__).with_name('reward_checks.py')}:is_one_question"),
 }
 PROMPTS, GROUP, NEW_TOKENS = 4, 8, 32
-TARGETS = {"short prompts": 2, "Snips' long prompt": 4}
+# How many times as fast as tuned TRL we mean to be, and its micro-batches. Large ones of long rows outgrow memory.
+CASES = {"short prompts": (2, (8, 2, 32)), "Snips' long prompt": (4, (4, 1, 8))}
 
 
 def requests(file, count):
@@ -134,9 +135,9 @@ def speed(arguments):
         print("       {}: {seconds:.1f} s, {megabytes:.0f} MB, {length:.0f} tokens a reply".format(name, **found))
         return found
 
-    for (case, target), system in zip(TARGETS.items(), (None, long_prompt), strict=True):
+    for (case, (target, sizes)), system in zip(CASES.items(), (None, long_prompt), strict=True):
         step = functools.partial(timed, conversations=chats(system, requests("train.csv", PROMPTS)))
-        best, options = fastest_peer(step, [{"per_device_train_batch_size": size} for size in (8, 1, 32)])
+        best, options = fastest_peer(step, [{"per_device_train_batch_size": size} for size in sizes])
         pairs = [(step(best, options, seed=seed), step("tunelathe", seed=seed)) for seed in range(arguments.runs)]
         speeds = [theirs["seconds"] / ours["seconds"] for theirs, ours in pairs]
         memory = [ours["megabytes"] / theirs["megabytes"] for theirs, ours in pairs]
