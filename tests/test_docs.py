@@ -134,7 +134,9 @@ def test_the_rewards_example(examples, tiny_model, local_runner):
     done = command("run", examples / "rewards", "--site", examples / "rewards" / "site.yaml", *small)
     assert done.returncode == 2
     assert "no prompt's replies differed in reward" in " ".join(done.stderr.split())
-    is_brief = runpy.run_path(str(examples / "rewards" / "checks.py"))["is_brief"]
+    checks = runpy.run_path(str(examples / "rewards" / "checks.py"))
+    is_brief, tells = checks["is_brief"], checks["tells_of_its_topic"]
+    assert [tells(reply, "", {"topic": "ice"}) for reply in ("Ice is cold.", "What is ice?", "It is.")] == [1, 0, 0]
     assert [is_brief(reply, "", {}) for reply in ("It is ice.", "It is", "very " * 23 + "cold.")] == [1, 0, 0.5]
 
 

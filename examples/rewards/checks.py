@@ -10,6 +10,6 @@ def is_brief(reply, answer, row):
     return is_sentence * min(1, MOST_WORDS / max(words, 1))
 
 
-def names_its_topic(reply, answer, row):
-    """Without this, "Can you help?" would get full marks for every question."""
-    return float(row["topic"] in reply.lower())
+def tells_of_its_topic(reply, answer, row):
+    """Without this, "Can you help?" would get full marks, and so would asking the question back."""
+    return float(row["topic"] in reply.lower() and "?" not in reply)

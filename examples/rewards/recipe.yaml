@@ -5,6 +5,6 @@ data:
   train: questions.csv
 train:
   objective: grpo
-  rewards: ["checks.py:is_brief", "checks.py:names_its_topic"]
+  rewards: ["checks.py:is_brief", "checks.py:tells_of_its_topic"]
   max_new_tokens: 64
 gate: {}
