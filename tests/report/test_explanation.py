@@ -113,6 +113,11 @@ def test_of_long_texts_the_stretch_that_differs_is_shown(start):
     assert len(part.before) == 80 and part.before[0] == part.before[-1] == "…"
 
 
+def test_a_row_with_no_answer_shows_none():
+    (row,) = explained([""], ["It is long."], [""], has_labels=False).rows
+    assert row.differences == [DifferingPart(None, "It is long.", "", "")]
+
+
 def test_labels_that_moved_are_listed_and_marked_beyond_chance():
     answers = [*"a" * 10, *"b" * 10, *"c" * 10]
 

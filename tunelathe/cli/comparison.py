@@ -101,7 +101,8 @@ def _row_lines(row: ChangedRow) -> Iterator[str]:
         if part.field:
             yield f"    {part.move} (answer: {part.answer})"
         else:
-            yield f"    answer:   {part.answer}"
+            if part.answer:
+                yield f"    answer:   {part.answer}"
             yield f"    before:   {part.before}"
             yield f"    after:    {part.after}"
     if more := row.differences[_FIELDS_OF_A_ROW:]:

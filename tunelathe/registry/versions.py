@@ -28,7 +28,8 @@ from tunelathe.work.step import (
 def version_of(record: RunRecord, title: str | None = None) -> Version:
     """One of a run's results, by an engine's name or `model`. Without a title, it is the one that ships."""
     if MERGE not in record.done:
-        raise InputError(f"Run {record.run} ended before it had a tuned model. `tunelathe runs` lists the others.")
+        cause = "is still running, and has no" if record.status == "running" else "ended before it had a"
+        raise InputError(f"Run {record.run} {cause} tuned model. `tunelathe runs` lists the others.")
     result = RunResult.of(record)
     model = result.choices.get(title) if title else result.shipped()
     if model is None:

@@ -145,7 +145,9 @@ def _changed(pair: Pair, metric: str, number: int, width: int) -> ChangedRow:
 def _differences(ours: Prediction, theirs: Prediction, width: int) -> list[DifferingPart]:
     if not (ours.compared and theirs.compared):
         return []
-    answer = ours.compared.answer or json.dumps(ours.model_dump()["tool_calls"], ensure_ascii=False)
+    answer = ours.compared.answer
+    if ours.tool_calls and not answer:
+        answer = json.dumps(ours.model_dump()["tool_calls"], ensure_ascii=False)
     if ours.compared.reply == theirs.compared.reply:  # then it is their tool calls that differ
         return differing_parts(theirs.reply, ours.reply, answer, width)
     return differing_parts(theirs.compared.reply, ours.compared.reply, answer, width)
