@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from tests.support.training import training_for
 from tunelathe.train.distributed.parallel import whole
-from tunelathe.train.rank import join_world
+from tunelathe.train.rank import join_world, leave_world
 
 
 def gradient_after_one_step(training, numbers):
@@ -36,5 +36,4 @@ if __name__ == "__main__":
         result = gradient_after_one_step(training, case["numbers"])
         if world.rank == 0:
             save_file(result, folder / f"{index}.safetensors")
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    leave_world()

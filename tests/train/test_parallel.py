@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import sys
 import textwrap
 from dataclasses import replace
 
@@ -60,6 +61,12 @@ def test_ddp_and_fsdp_give_the_one_process_gradient(tiny_model, tmp_path):
         actual = load_file(tmp_path / f"{index}.safetensors")
         errors = {name: relative_error(actual[name], expected[name]) for name in expected}
         assert max(errors.values()) < 1e-5, (case["settings"], case["numbers"], errors)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It pins processes to a core.")
+def test_processes_that_have_trained_never_hang_on_their_way_out(tmp_path):
+    command = [sys.executable, "-m", "tests.train.leaving_rank", tmp_path]
+    run_program(command, timeout=600, env=torchrun_environment(2), cwd=ROOT)
 
 
 def test_fsdp_saves_and_resumes(tiny_model, tmp_path):

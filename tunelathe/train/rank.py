@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,17 @@ def join_world() -> World:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return World(device, dist.get_rank(), dist.get_world_size(), local_rank)
+
+
+def leave_world() -> NoReturn:
+    """Wait for the others, and exit without freeing anything.
+
+    DDP's model has the last hold on the process group. Freeing it keeps the GIL while it waits for gloo's threads, and
+    one of those may need the GIL to free its last tensor.
+    """
+    dist.barrier()
+    dist.destroy_process_group()
+    os._exit(0)
 
 
 def main(folder: Path) -> int:
@@ -55,9 +66,7 @@ def main(folder: Path) -> int:
     except TunelatheError as error:
         emit("error", message=str(error), exit_code=error.exit_code)
         return 1
-    dist.barrier()
-    dist.destroy_process_group()
-    return 0
+    leave_world()
 
 
 def die_with_launcher() -> None:
