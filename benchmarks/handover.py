@@ -17,7 +17,6 @@ from pathlib import Path
 
 import httpx
 
-from tunelathe.data.defaults import Defaults
 from tunelathe.files import sha256
 from tunelathe.pipeline.records import made_by, predictions_of
 from tunelathe.process import Program, free_port
@@ -85,7 +84,7 @@ def agreement(store, version, ask):
     record = made_by(store, version)
     scored = predictions_of(store, record.done[StepId(Subject("engine", version.title), "scores")])
     cases = {case.question: case for case in stored_cases(store, record.digest(EVAL_ROWS))}
-    certificate = Defaults(**version.defaults).certificate
+    certificate = version.defaults.certificate
     same = {"rows": len(scored), "same_reply": 0, "same_confidence": 0, "same_deferred": 0}
     for row in scored:
         answer = ask({"messages": cases[row.question].messages})

@@ -19,7 +19,7 @@ from tunelathe.recipe.base import validate
 from tunelathe.recipe.load import apply_overrides, load_recipe
 from tunelathe.registry.defaults import defaults_of, write_defaults
 from tunelathe.registry.reference import resolve
-from tunelathe.registry.versions import kind_of_version
+from tunelathe.registry.versions import Move, kind_of_version
 from tunelathe.report.html import report_file
 from tunelathe.report.message import failure_message, verdict_message
 from tunelathe.report.notify import send
@@ -105,7 +105,7 @@ def import_model(
     from tunelathe.registry import importing
 
     opened = open_store(store, load_site(site))
-    return _announce_move(opened, importing.import_model(opened, os.fspath(source), name, alias, why))
+    return _announce_move(opened, importing.import_model(opened, os.fspath(source), name, alias, why)).model_dump()
 
 
 def evaluate(
@@ -296,13 +296,14 @@ def _announce(run: Run, error: Exception | None) -> list[str]:
     return notices
 
 
-def _announce_move(store: Store, change: dict[str, Any]) -> dict[str, Any]:
-    """Tell Prefect of an alias that was moved by hand, and return the change with its `notices`."""
-    if not (_has_server() and change["changed"] and change["alias"]):
-        return change | {"notices": []}
-    from tunelathe.flows.events import emit_move
+def _announce_move(store: Store, move: Move) -> Move:
+    """Tell Prefect of an alias that was moved by hand, and return the move with its `notices`."""
+    move.notices = []
+    if _has_server() and move.changed and move.alias:
+        from tunelathe.flows.events import emit_move
 
-    return change | {"notices": emit_move(store, change["name"], change["alias"], change["version"])}
+        move.notices = emit_move(store, move.name, move.alias, move.version)
+    return move
 
 
 def _has_server() -> bool:

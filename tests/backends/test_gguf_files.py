@@ -16,13 +16,13 @@ from tests.support.models import CHATML, random_model, save_tokenizer
 from tunelathe.backends.gguf.ollama import modelfile
 from tunelathe.backends.gguf.splitting import PATTERNS, tokenizer_kind
 from tunelathe.backends.protocol import ModelFacts, backend_of
-from tunelathe.data.defaults import Defaults
 from tunelathe.errors import InputError
 from tunelathe.files import file_sha256, read_json, write_json
 from tunelathe.inference.session import Capacity
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import Gguf
 from tunelathe.site.machine import Machine, Place, Tools
+from tunelathe.work.defaults import Defaults
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 WORDS, BYTES = pre.ByteLevel(add_prefix_space=False), pre.ByteLevel(add_prefix_space=False, use_regex=False)

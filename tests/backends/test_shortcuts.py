@@ -18,7 +18,6 @@ from tunelathe.backends.onnx.runtime import Passes
 from tunelathe.backends.onnx.session import OnnxSession
 from tunelathe.backends.onnx.shortcuts import PREFIX_FILE, shared_prefix
 from tunelathe.data.constraint import Constraint, literal
-from tunelathe.data.defaults import Defaults
 from tunelathe.data.tokens import Sequence, write_sequences
 from tunelathe.files import write_json
 from tunelathe.inference import torch_session
@@ -27,6 +26,7 @@ from tunelathe.inference.sampling import Sampling
 from tunelathe.inference.torch_session import TorchSession
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import Onnx
+from tunelathe.work.defaults import Defaults
 
 pytestmark = [pytest.mark.xdist_group("shortcuts"), pytest.mark.usefixtures("builder_in_this_process")]
 PREFIX, NEW_TOKENS = list(range(40, 60)), 12

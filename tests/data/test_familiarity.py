@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.data import tokenized
 from tests.support.projects import write_jsonl
-from tunelathe.data.certificate import Certificate
 from tunelathe.data.familiarity import FAMILIARITY_FILE, read_familiarity
+from tunelathe.work.certificate import Certificate
 
 ORDERS = {
     "spaced": (

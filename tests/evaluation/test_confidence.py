@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from tunelathe.data.certificate import Certificate
 from tunelathe.gate.limits import deferral_findings
 from tunelathe.inference.evidence import label_evidence, token_evidence
 from tunelathe.metrics.confidence import calibration_error, certified_threshold, fit_confidence
 from tunelathe.pipeline.figures import Deferral
 from tunelathe.recipe.defer import fewest_rows
 from tunelathe.recipe.gate import Gate
+from tunelathe.work.certificate import Certificate
 
 
 @pytest.mark.parametrize(

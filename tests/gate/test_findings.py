@@ -9,7 +9,8 @@ from tunelathe.gate import lost_labels, usefulness
 from tunelathe.gate.limits import endless_finding, running_on
 from tunelathe.gate.regression import becomes_reference, regression_findings
 from tunelathe.metrics.prediction import Prediction, distinct_pairs
-from tunelathe.store.registry import Log, Version
+from tunelathe.store.registry import Log
+from tunelathe.store.version import Version
 
 EXACT = "exact_match"
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tunelathe.model_kinds import kind_of
 from tunelathe.pipeline.figures import Training
 from tunelathe.pipeline.learning import learning_notices
 from tunelathe.recipe.train import Train
@@ -45,10 +46,10 @@ def noisy(curve, noise, seed=0):
     ],
 )
 def test_a_notice_names_the_setting(curve, said):
-    (notice,) = learning_notices(noisy(curve, 0.1), TRAIN)
+    (notice,) = learning_notices(noisy(curve, 0.1), TRAIN, kind_of("sft"))
     assert said in notice and "train.learning_rate from 0.0002" in notice
 
 
 @pytest.mark.parametrize("curve", [lambda t: 1.5, lambda t: 3 * 0.001**t, lambda t: 2 - 0.2 * t])
 def test_a_settled_or_noisy_loss_gets_none(curve):
-    assert not any(learning_notices(noisy(curve, 0.2, seed), TRAIN) for seed in range(20))
+    assert not any(learning_notices(noisy(curve, 0.2, seed), TRAIN, kind_of("sft")) for seed in range(20))

@@ -14,15 +14,16 @@ from tests.support import needs
 from tests.support.projects import Project, running_locally
 from tests.support.serving import Api
 from tests.support.templates import described_model, template
-from tunelathe.data.defaults import Defaults
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.sampling import Token
 from tunelathe.inference.session import BatchSession, Capacity
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.registry.defaults import system_prompts_of
 from tunelathe.serve import app
-from tunelathe.store.registry import Version, update
+from tunelathe.store.registry import update
 from tunelathe.store.store import open_store
+from tunelathe.store.version import Version
+from tunelathe.work.defaults import Defaults
 
 
 class Scripted(BatchSession):

@@ -16,7 +16,6 @@ from tests.support.serving import Api, ollama, stored_replies, user
 from tests.support.templates import MODEL_TEMPLATES, described_model, template, tool
 from tunelathe.backends.gguf.header import template_for_llama_cpp
 from tunelathe.backends.server import LOOPBACK, started_server, url_of
-from tunelathe.data.defaults import Defaults
 from tunelathe.files import read_json, write_json
 from tunelathe.models.template import ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
@@ -24,8 +23,9 @@ from tunelathe.pipeline.records import find_run, trained_rows
 from tunelathe.process import free_port
 from tunelathe.registry.defaults import labels_of, write_defaults
 from tunelathe.registry.reference import resolve
-from tunelathe.store.registry import Version
 from tunelathe.store.store import open_store
+from tunelathe.store.version import Version
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.step import TOKENIZE
 
 

@@ -156,7 +156,7 @@ def test_the_check_fails_where_the_engine_computes_something_else(copy):
     done = command("check", copy)
     assert (done.returncode, "differ by 1.00 nats" in done.stderr) == (1, True)
 
-    manifest.version.defaults["system"] = "Another."
+    manifest.version.defaults.system = "Another."
     seal(copy, manifest)
     assert "other tokens than were scored" in command("check", copy).stderr
 

@@ -10,10 +10,10 @@ from tests.support.serving import eventually, user
 from tests.support.templates import calling, tool
 from tests.support.web import web_server
 from tunelathe import Engine
-from tunelathe.data.certificate import Certificate
 from tunelathe.data.constraint import Constraint
 from tunelathe.inference.grammars import checked_schema
 from tunelathe.inference.schemas import fault_in
+from tunelathe.work.certificate import Certificate
 
 TOOLS = [tool("clock"), tool("weather", city="string", days="integer")]
 ARGUMENTS = {"city": "Oslo", "days": 2}

@@ -12,11 +12,12 @@ from tests.support.listeners import webhook
 from tests.support.projects import command, document
 from tests.support.serving import eventually, logged, user
 from tests.support.templates import tool
-from tunelathe.data.certificate import Certificate
 from tunelathe.data.constraint import Constraint
-from tunelathe.data.traffic import Traffic, task_of
+from tunelathe.data.traffic import task_of
 from tunelathe.serve.app import HandBack
 from tunelathe.site.model import Site
+from tunelathe.work.certificate import Certificate
+from tunelathe.work.defaults import Traffic
 
 KEY = "sk-the-operators-own-secret"
 SURE, UNSURE = -0.01, -1

@@ -4,8 +4,9 @@ import os
 import pytest
 
 from tunelathe.errors import InputError
-from tunelathe.store.registry import Version, find_version, read_log, update
+from tunelathe.store.registry import find_version, read_log, update
 from tunelathe.store.store import open_store
+from tunelathe.store.version import Version
 
 
 def promote(store, digest, alias="production"):

@@ -8,7 +8,6 @@ from pathlib import Path
 from tunelathe.backends.build import model_folder
 from tunelathe.backends.protocol import backend_of
 from tunelathe.data.constraint import read_constraint
-from tunelathe.data.defaults import Defaults
 from tunelathe.data.familiarity import read_familiarity
 from tunelathe.data.label_tokenizer import LabelTokenizer, open_tokenizer
 from tunelathe.errors import InputError
@@ -23,6 +22,7 @@ from tunelathe.models.folder import CONFIG, TOKENIZER
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import AnyEngine
 from tunelathe.work.base import Context, Inputs
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.kinds import Asking
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
-from tunelathe.data.defaults import Defaults
 from tunelathe.inference.sampling import Sampling
 from tunelathe.inference.session import Capacity, Session
 from tunelathe.models.skeleton.model import Weight
 from tunelathe.recipe.engines import EngineSettings
 from tunelathe.site.machine import Machine, Place, Tools
 from tunelathe.work.base import Context, Inputs
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.kinds import Toolchain
 
 TOKENIZER_FOLDER = "tokenizer"

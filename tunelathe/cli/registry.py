@@ -1,12 +1,15 @@
 """The registry's commands: `models`, `promote`, `rollback` and `import`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tunelathe
 from tunelathe.cli import options
 from tunelathe.cli.output import local_time, print_hint, print_json, print_lines, print_table, print_warning
+
+if TYPE_CHECKING:
+    from tunelathe.registry.versions import Move
 
 Alias = Annotated[str, typer.Option("--alias", "--to", metavar="ALIAS", help="The alias to move.")]
 
@@ -73,7 +76,7 @@ def promote(
 
     opened = options.opened(store, site)
     change = move(opened, reference, alias, why or "Promoted by hand.")
-    _print_change(api._announce_move(opened, change), opened.url, as_json)
+    _print_move(api._announce_move(opened, change), opened.url, as_json)
 
 
 def rollback(
@@ -87,6 +90,7 @@ def rollback(
 ) -> None:
     """Move an alias back to the version that it had before. The gate never promotes the one that is left."""
     from tunelathe import api
+    from tunelathe.registry.versions import Move
     from tunelathe.store.registry import existing_log, update
 
     opened = options.opened(store, site)
@@ -94,8 +98,8 @@ def rollback(
     existing_log(opened, name)
     _, change = update(opened, name, lambda log: log.rollback(alias or "production", why or "Rolled back by hand."))
     assert change is not None
-    moved = {"name": name, "changed": True} | change.model_dump(include={"version", "alias", "replaced"})
-    _print_change(api._announce_move(opened, moved), opened.url, as_json)
+    moved = Move(name=name, version=change.version, alias=change.alias, changed=True, replaced=change.replaced)
+    _print_move(api._announce_move(opened, moved), opened.url, as_json)
 
 
 def import_(
@@ -109,19 +113,20 @@ def import_(
     as_json: options.Json = False,
 ) -> None:
     """Add a model that was made elsewhere to the registry."""
+    from tunelathe.registry.versions import Move
+
     name, _, alias = name.partition("@")
     change = tunelathe.import_model(source, name, alias=alias or None, why=why, store=store, site=site)
-    _print_change(change, options.opened(store, site).url, as_json)
+    _print_move(Move(**change), options.opened(store, site).url, as_json)
 
 
-def _print_change(change: dict[str, Any], store: str, as_json: bool) -> None:
-    for notice in change["notices"]:
+def _print_move(move: "Move", store: str, as_json: bool) -> None:
+    for notice in move.notices:
         print_warning(notice)
     if as_json:
-        print_json(change)
+        print_json(move.model_dump())
     else:
-        subject = f"{change['name']}@{change['alias']} is" if change["alias"] else f"In {change['name']}, it is"
-        print_lines(f"{subject} {'now' if change['changed'] else 'already'} version {change['version']}.")
-        served = f"{change['name']}@{change['alias'] or change['version']}"
-        purpose = "A server of this alias follows it. To start one" if change["alias"] else "Serve it"
-        print_hint(purpose, ["serve", served], store)
+        subject = f"{move.name}@{move.alias} is" if move.alias else f"In {move.name}, it is"
+        print_lines(f"{subject} {'now' if move.changed else 'already'} version {move.version}.")
+        purpose = "A server of this alias follows it. To start one" if move.alias else "Serve it"
+        print_hint(purpose, ["serve", f"{move.name}@{move.alias or move.version}"], store)

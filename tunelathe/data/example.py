@@ -1,11 +1,12 @@
 """The one type that every file's rows become, and the account of a row that did not."""
 
 import itertools
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tunelathe.data.tokens import Sequence
-from tunelathe.data.traffic import Traffic
+from tunelathe.work.defaults import Traffic
 
 Message = dict[str, Any]
 """OpenAI-style, with string `content` and decoded tool `arguments`. `weight: 0` marks an untrained turn."""
@@ -83,7 +84,15 @@ class Example:
     def answer(self) -> Message | None:
         """The last turn that it teaches, if it teaches one."""
         turns = () if self.label is False else reversed(self.messages + (self.chosen or []))
-        return next((turn for turn in turns if turn["role"] == "assistant" and "weight" not in turn), None)
+        return next(filter(_is_taught, turns), None)
+
+    @property
+    def taught_text(self) -> str:
+        """All that it teaches in reply to its prompt. Plain text teaches no reply."""
+        if self.tokens:
+            return " ".join(map(str, self.tokens[0].input_ids[len(self.prompt_ids) :]))
+        text = "\n".join(_said(turn) for turn in self.messages + (self.chosen or []) if _is_taught(turn))
+        return f"(undesirable) {text}" if self.label is False else text
 
     @property
     def before_answer(self) -> list[Message]:
@@ -97,6 +106,15 @@ class Example:
         values = {name: getattr(self, name) for name in names}
         values["sequences"] = [sequence.as_json() for sequence in sequences or ()]
         return {name: value for name, value in values.items() if value not in (None, [])}
+
+
+def _is_taught(turn: Message) -> bool:
+    return turn["role"] == "assistant" and "weight" not in turn
+
+
+def _said(turn: Message) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ())]
+    return " ".join([turn["content"], *calls]).strip()
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from tunelathe.data.defaults import Turns
 from tunelathe.data.tags import tags_answer
 from tunelathe.files import read_json, write_json
 from tunelathe.models.encoder_folder import CLASSIFIER, PROMPTS, TEXT_SETTINGS, default_prompt, is_classifier
 from tunelathe.models.folder import CONFIG, TOKENIZER
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.train import Objective
+from tunelathe.work.defaults import Turns
 
 _END = "<|end of labels|>"
 _TEMPLATE = "{% for m in messages %}{{ m.content }}{{ '" + _END + "' if m.role == 'assistant' else '\n' }}{% endfor %}"

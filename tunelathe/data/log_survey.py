@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from tunelathe.data.example import LoggedRow, PassedOverError, RowError
 from tunelathe.data.log_files import Line, conversation_of, in_order, row_of
 from tunelathe.data.seen import folded
-from tunelathe.data.traffic import RANDOM_MARKS, WHOLE_ENDINGS, Traffic, task_of
+from tunelathe.data.traffic import RANDOM_MARKS, WHOLE_ENDINGS, task_of
 from tunelathe.data.values import plain_json
 from tunelathe.errors import InputError
 from tunelathe.recipe.data import Source
+from tunelathe.work.defaults import Traffic
 
 _RECENT_REQUESTS = 5000
 _FEWEST_CONFIRMATIONS = 2

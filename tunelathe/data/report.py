@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from tunelathe.data.answer_kinds import AnswerKind
-from tunelathe.data.defaults import Defaults, DefaultsFinder
+from tunelathe.data.defaults_finder import DefaultsFinder
 from tunelathe.data.example import Example, Rejection
 from tunelathe.data.log_files import is_feedback
 from tunelathe.data.seen import FEW_SYSTEM_PROMPTS, systems_are_questions
 from tunelathe.data.sequences import Tokens
 from tunelathe.data.stored_rows import StoredSource
-from tunelathe.data.traffic import Traffic
 from tunelathe.data.trained_answers import Labels
 from tunelathe.files import write_json
 from tunelathe.recipe.data import Data
+from tunelathe.work.defaults import Defaults, Traffic
 
 _LISTED = 20
 _BINS = 10

@@ -8,9 +8,9 @@ import numpy as np
 
 from tunelathe.data.prepare import Prepared
 from tunelathe.data.seen import opening_key
-from tunelathe.data.traffic import Traffic
 from tunelathe.errors import InputError
 from tunelathe.recipe.defer import calibration_rows
+from tunelathe.work.defaults import Traffic
 
 _VALIDATION_SHARE = 0.1
 _MOST_VALIDATION_ROWS = 500

@@ -10,9 +10,7 @@ import numpy as np
 
 from tunelathe.data.answer_kinds import answer_problems
 from tunelathe.data.answer_shape import find_constraint
-from tunelathe.data.certificate import Certificate
 from tunelathe.data.constraint import CONSTRAINT_FILE
-from tunelathe.data.defaults import DEFAULTS_FILE
 from tunelathe.data.familiarity import FamiliarityFinder
 from tunelathe.data.label_tokenizer import base_tokenizer
 from tunelathe.data.limits import longest_sequence, model_length_problems, vocabulary_problems
@@ -29,6 +27,8 @@ from tunelathe.models.folder import CONFIG
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
+from tunelathe.work.certificate import Certificate
+from tunelathe.work.defaults import DEFAULTS_FILE
 from tunelathe.work.kinds import Tokenize
 
 _OUTPUTS = ("train", "eval", "columns", "origins", "labels", "report", "tokenizer", "defaults", "constraint")

@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel
-
 from tunelathe.files import sha256
 
 Mark = Literal["passed_on", "audited", "deferred", "answered"]
@@ -13,14 +11,6 @@ Mark = Literal["passed_on", "audited", "deferred", "answered"]
 RANDOM_MARKS: tuple[Mark, ...] = ("passed_on", "audited")
 """The requests that are a random sample of their task."""
 WHOLE_ENDINGS = ("stop", "tool_calls")
-
-
-class Traffic(BaseModel):
-    """What a version that learned from a fallback's answers knows of them."""
-
-    task: str
-    changed: str | None = None
-    """When those answers last changed."""
 
 
 def task_of(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, schema: Any = None) -> str:

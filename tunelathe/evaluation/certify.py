@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tunelathe.data.certificate import CERTIFICATE_FILE, Certificate
 from tunelathe.data.log_files import is_feedback
 from tunelathe.data.predictions import PREDICTIONS, stream_rows, write_rows
 from tunelathe.files import read_json
@@ -19,6 +18,7 @@ from tunelathe.metrics.confidence import (
 from tunelathe.metrics.prediction import Prediction
 from tunelathe.recipe.defer import too_few_rows
 from tunelathe.work.base import Context, Inputs, Result
+from tunelathe.work.certificate import CERTIFICATE_FILE, Certificate
 from tunelathe.work.kinds import Certify
 
 

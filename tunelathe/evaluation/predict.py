@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.backends.opening import open_chat_model
-from tunelathe.data.defaults import Defaults
 from tunelathe.data.predictions import REPLIES, line_of, stream_rows
 from tunelathe.data.tokens import CASES, Case
 from tunelathe.inference.chat import LocalChatModel
 from tunelathe.inference.chat_model import ChatAnswer, ChatModel, Question, refusal_notices, truncation_notices
 from tunelathe.progress import Progress
 from tunelathe.work.base import Context, Inputs, Result
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.kinds import Predict
 
 _ROWS_AT_ONCE = 256  # fixed, since a row's neighbours in a batch can change its reply's last bits

@@ -10,7 +10,8 @@ from tunelathe.pipeline.records import Promotion, gate_step
 from tunelathe.pipeline.run import Run
 from tunelathe.pipeline.verdict import Finding, Verdict
 from tunelathe.store.leases import apart_from_gc
-from tunelathe.store.registry import Version, append, read_log
+from tunelathe.store.registry import append, read_log
+from tunelathe.store.version import Version
 from tunelathe.work.base import is_reached
 from tunelathe.work.step import BASE, BASELINE, TEACHER, TUNED, StepId
 

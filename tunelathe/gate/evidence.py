@@ -23,8 +23,8 @@ from tunelathe.registry.learned import LearnedRows, learned_rows, maker_of, stor
 from tunelathe.registry.versions import began_before, version_of
 from tunelathe.site.machine import Place
 from tunelathe.site.model import place
-from tunelathe.store.registry import Log, Version
-from tunelathe.work.kinds import Toolchain
+from tunelathe.store.registry import Log
+from tunelathe.store.version import Version
 from tunelathe.work.step import EVAL_ROWS, TOKENIZER, Step, StepId, Subject
 
 
@@ -164,8 +164,7 @@ class Evidence:
         models = []
         engine = version.engine_settings
         if engine and (where := self._place_for(engine)):
-            toolchain = Toolchain(**version.toolchain) if version.toolchain else None
-            models.append(scored(where, engine, toolchain, tokenizer | {"engine": version.digest}))
+            models.append(scored(where, engine, version.toolchain, tokenizer | {"engine": version.digest}))
         if "model" in version.folders:
             models.append(scored(run.pins.scoring, given=tokenizer | {"weights": version.folders["model"]}))
         return filter(None, (scoring_steps(model, run.recipe, run.pins) for model in models))

@@ -12,13 +12,13 @@ from typing import Any
 
 from tunelathe.data.call_syntax import Call
 from tunelathe.data.constraint import Constraint
-from tunelathe.data.defaults import Turns
 from tunelathe.data.replies import ReplyParser, plain_call
 from tunelathe.errors import InputError
 from tunelathe.inference.grammars import checked_schema
 from tunelathe.inference.prompts import Prompt, PromptWriter
 from tunelathe.inference.schemas import fault_in
 from tunelathe.inference.written import Written
+from tunelathe.work.defaults import Turns
 
 Write = Callable[[list[int], int, Constraint], Written]
 """Generates from a prompt's ids, for at most so many tokens."""

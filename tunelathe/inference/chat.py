@@ -6,9 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from tunelathe.data.certificate import Evidence
 from tunelathe.data.constraint import Constraint
-from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.example import Message, RowError
 from tunelathe.data.familiarity import AnyFamiliarity
 from tunelathe.data.label_tokenizer import LabelTokenizer
@@ -26,6 +24,8 @@ from tunelathe.inference.session import Ending, Reply, Session
 from tunelathe.inference.written import Written
 from tunelathe.models.tokenizer import Tokenizer
 from tunelathe.progress import OnProgress, Progress
+from tunelathe.work.certificate import Evidence
+from tunelathe.work.defaults import Defaults, Turns
 
 FinishReason = Literal["stop", "tool_calls", "length"]
 OnGrowth = Callable[[str, str], None]

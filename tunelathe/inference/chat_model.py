@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tunelathe.data.certificate import Evidence
-from tunelathe.data.defaults import Defaults
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.data.tokens import Case
 from tunelathe.progress import OnProgress
+from tunelathe.work.certificate import Evidence
+from tunelathe.work.defaults import Defaults
 
 DEFAULT_NEW_TOKENS = 512
 _TEMPLATE_TOKENS = 512

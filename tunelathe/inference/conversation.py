@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tunelathe.data.defaults import Turns
 from tunelathe.data.traffic import system_digest
 from tunelathe.data.turns import TurnReader
 from tunelathe.recipe.data import Tags
+from tunelathe.work.defaults import Turns
 
 TURNS = TurnReader(Tags(), lambda key: None)
 """Training's reader. Callers keep keys of their own in turns, such as a time, which no template reads."""

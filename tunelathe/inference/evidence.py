@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tunelathe.data.certificate import Evidence
+from tunelathe.work.certificate import Evidence
 
 _SUREST = 1e-6
 """Float32 tells no smaller doubts apart."""

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tunelathe.data.defaults import Turns
 from tunelathe.data.example import RowError
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.data.render import Renderer
 from tunelathe.errors import InputError
 from tunelathe.models.template import TemplateRefusal
 from tunelathe.models.tokenizer import Tokenizer
+from tunelathe.work.defaults import Turns
 
 _SEAM = str(secrets.randbelow(10**39) + 10**39)  # digits, which no template's filter changes
 _SLICE_CHARACTERS = 16_384

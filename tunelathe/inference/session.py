@@ -10,13 +10,13 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
-from tunelathe.data.certificate import Evidence
 from tunelathe.data.constraint import Constraint
 from tunelathe.inference.evidence import token_evidence
 from tunelathe.inference.grammars import Grammars
 from tunelathe.inference.sampling import GREEDY, Sampling, Token
 from tunelathe.inference.watchdog import Watchdog
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.work.certificate import Evidence
 
 
 @dataclass(frozen=True)

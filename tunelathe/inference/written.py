@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunelathe.data.certificate import Evidence
 from tunelathe.inference.evidence import token_evidence
 from tunelathe.inference.sampling import Token
 from tunelathe.inference.session import Ending
+from tunelathe.work.certificate import Evidence
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from tunelathe.data.certificate import OWN_ODDS, Certificate, Evidence
 from tunelathe.recipe.defer import RISK
+from tunelathe.work.certificate import OWN_ODDS, Certificate, Evidence
 
 _BINS = 10
 

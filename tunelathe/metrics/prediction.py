@@ -5,8 +5,8 @@ from collections.abc import Container, Sequence
 from pydantic import BaseModel
 
 from tunelathe.data.call_syntax import Call
-from tunelathe.data.certificate import Evidence
 from tunelathe.metrics.labels import MACRO_F1, LabelSets, macro_f1_by_row, tag_set
+from tunelathe.work.certificate import Evidence
 
 _FULL_MARKS = 1 - 1e-9
 

@@ -65,6 +65,8 @@ class ModelKind(ABC):
     """Whether its base model gives each text one, by which its rows can be reviewed."""
     refits: ClassVar[bool] = False
     """Whether its training may learn the validation rows too, once they have made their choices."""
+    memorizes: ClassVar[bool] = False
+    """Whether its loss goes on falling well after it has stopped getting better."""
     cpu_engines: ClassVar[tuple[AnyEngine, ...]] = ()
     gpu_engines: ClassVar[tuple[AnyEngine, ...]] = ()
     """What `engines: auto` tries. Each has an engine that loses next to nothing, in case the fastest loses too much."""
@@ -143,6 +145,10 @@ class ModelKind(ABC):
         """The loss that a search chooses by, from what measuring the likelihood gave."""
         loss: float | None = measured.metrics["loss"]
         return loss
+
+    def facts(self, read_tokenizer_file: Callable[[str], bytes]) -> list[tuple[str, str]] | None:
+        """How it is asked, as labelled lines for the card and the report. None where its defaults say that."""
+        return None
 
     def usage(self, *, has_defaults: bool) -> str:
         """What an export's card says after the table of how it is asked."""

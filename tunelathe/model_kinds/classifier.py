@@ -1,15 +1,15 @@
 """A classifier: an encoder with a head, which replies with a label or with tags as a generator would."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunelathe.backends.protocol import Checked, ModelFacts
-from tunelathe.data.label_tokenizer import LabelTokenizer
+from tunelathe.data.label_tokenizer import ClassifierSettings, LabelTokenizer
 from tunelathe.files import files_under, link_or_copy, read_json, size_of
 from tunelathe.model_kinds.base import ModelToScore, ScoreReplies
 from tunelathe.model_kinds.generator import Generator
-from tunelathe.models.encoder_folder import CLASSIFIER_MARK, TRAINED_MODEL, TRIAL, checked_modules
+from tunelathe.models.encoder_folder import CLASSIFIER, CLASSIFIER_MARK, TRAINED_MODEL, TRIAL, checked_modules
 from tunelathe.models.folder import copy_tokenizer
 from tunelathe.models.skeleton.model import Skeleton
 from tunelathe.models.source import ModelFiles
@@ -34,6 +34,7 @@ class Classifier(Generator):
     has_template = False
     has_embeddings = True
     refits = True
+    memorizes = True
     cpu_engines = (Onnx(), Onnx(quantization="none"))
     gpu_engines = ()
 
@@ -114,6 +115,9 @@ class Classifier(Generator):
     def likelihood(self, objective: Objective, inputs: Inputs, context: Context) -> Result:
         """Only a search asks, for the loss on the validation rows, which training has measured."""
         return Result({}, {"loss": read_json(inputs["adapter"] / TRIAL)["loss"]})
+
+    def facts(self, read_tokenizer_file: Callable[[str], bytes]) -> list[tuple[str, str]]:
+        return ClassifierSettings.model_validate_json(read_tokenizer_file(CLASSIFIER)).facts
 
     def usage(self, *, has_defaults: bool) -> str:
         return (

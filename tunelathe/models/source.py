@@ -9,6 +9,7 @@ from pathlib import Path
 from tunelathe.errors import InputError, suggestion
 from tunelathe.models import hub
 from tunelathe.models.folder import ADAPTER_FILES
+from tunelathe.recipe.engines import Gguf
 from tunelathe.store.blobs import blob_name
 from tunelathe.store.registry import find_version, is_reference
 from tunelathe.store.sources import open_bucket, pin_files
@@ -66,7 +67,7 @@ def named_files(name: str, revision: str | None, store: Callable[[], Store], not
     if is_reference(name.partition("/")[0]) and not path.exists():
         opened, (owner, _, part) = store(), name.partition("/")
         version = find_version(opened, owner)[1]
-        is_gguf = version.engine and version.engine["backend"] == "gguf" and part != "model"
+        is_gguf = isinstance(version.engine_settings, Gguf) and part != "model"
         return stored_files(opened, version.digest if is_gguf else version.folders.get("model", version.digest))
     if "://" in name.removeprefix("hf://"):
         return files_at(name)

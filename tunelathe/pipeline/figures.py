@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_serializer
+
+from tunelathe.work.certificate import Certificate
 
 
 class Figures(BaseModel, defer_build=True):
@@ -122,6 +124,8 @@ class ModelResult(Scores):
     judge: dict[str, str | int] | None = None
     fidelity: Agreement | None = None
     defer: Deferral | None = None
+    certificate: Certificate | None = Field(default=None, exclude=True)
+    """None where no step has fitted one."""
     speed: list[LoadFigures] = []
     replay: Replay | None = None
     hardware: str | None = None
@@ -156,6 +160,20 @@ class Rewarded(Figures):
     groups: int
     skipped: int
     """The groups whose rewards were all equal."""
+
+
+class RewardedReply(Figures):
+    reply: str
+    reward: float | None
+
+
+class Sample(Figures):
+    """The best and the worst reply of one group."""
+
+    step: int
+    question: str
+    best: RewardedReply
+    worst: RewardedReply
 
 
 class Training(Figures):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from tunelathe.data.defaults import Defaults, DefaultsFinder
+from tunelathe.data.defaults_finder import DefaultsFinder
 from tunelathe.data.example import Example, Job
 from tunelathe.data.replies import ReplyParser
 from tunelathe.data.split import split_rows
@@ -24,6 +24,7 @@ from tunelathe.recipe.train import Train
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
 from tunelathe.work.base import Context
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.kinds import Split
 from tunelathe.work.step import BASE, DATA, SHORT_NAMES, TUNED, Role, StepId, Subject
 

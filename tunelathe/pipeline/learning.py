@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from tunelathe.model_kinds import ModelKind
 from tunelathe.pipeline.figures import Training
 from tunelathe.train.trend import LEAST_STEPS, exceeds, is_falling_fast, thirds
 
@@ -11,13 +12,13 @@ _COLLAPSE = 0.25
 """A fall in the mean reward that the choice of prompts hardly explains."""
 
 
-def learning_notices(training: Training, train: dict[str, Any]) -> list[str]:
+def learning_notices(training: Training, train: dict[str, Any], kind: ModelKind) -> list[str]:
     """`train` is the recipe's block, with the rate written out."""
     losses = training.losses
     if diverged := divergence(training, train.get("learning_rate", 0)):
         return [diverged]
-    # A classifier learns its rows by heart well after it has stopped getting better.
-    if train.get("objective") not in ("classify", "grpo") and is_falling_fast(losses) and not _is_cut_back(training):
+    loss_shows_progress = not (kind.memorizes or training.rewards)
+    if loss_shows_progress and is_falling_fast(losses) and not _is_cut_back(training):
         _, middle, last = thirds(losses)
         longer = "train.max_steps" if train["max_steps"] else "train.epochs"
         return [

@@ -4,8 +4,9 @@ from tunelathe.errors import DroppedError
 from tunelathe.pipeline.execute import Request, execute
 from tunelathe.pipeline.records import RunRecord, made_by
 from tunelathe.store.blobs import DROPPED, blob_name
-from tunelathe.store.registry import Version, find_version, is_reference
+from tunelathe.store.registry import find_version, is_reference
 from tunelathe.store.store import Store
+from tunelathe.store.version import Version
 from tunelathe.work.kinds import Merge
 from tunelathe.work.step import BASE_WEIGHTS, FINETUNE, TOKENIZER, Output
 

@@ -23,8 +23,9 @@ from tunelathe.privacy import outline
 from tunelathe.recipe.load import recipe_names_in
 from tunelathe.recipe.model import Recipe
 from tunelathe.store.leases import live_holder
-from tunelathe.store.registry import Version, find_in_history, read_log
+from tunelathe.store.registry import find_in_history, read_log
 from tunelathe.store.store import Record, Store
+from tunelathe.store.version import Version
 from tunelathe.work.step import DATA_FILES, GATE, SPLIT, TOKENIZE, Output, Role, StepId, Subject
 
 RunStatus = Literal["running", "completed", "refused", "failed", "cancelled", "interrupted"]

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from tunelathe.data.defaults import Defaults
 from tunelathe.model_kinds import ModelKind, kind_named
 from tunelathe.pipeline.figures import Figures, ModelResult, TaughtRows, Training
 from tunelathe.pipeline.learning import learning_notices
@@ -13,6 +12,8 @@ from tunelathe.pipeline.records import RunRecord, RunStatus, StepRecord
 from tunelathe.pipeline.verdict import Verdict
 from tunelathe.recipe.engines import AUTO
 from tunelathe.recipe.gate import FASTEST, USUAL_QUANTIZATION_LOSS
+from tunelathe.work.certificate import Certificate
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.step import (
     BASE,
     BASELINE,
@@ -79,6 +80,10 @@ class RunResult(Figures):
     teacher: ModelResult | None = None
     named_engine: str | None = Field(None, exclude=True)
     """The recipe's `gate.engine`."""
+    constraint: str | None = Field(None, exclude=True)
+    """What replies are kept to, in words."""
+    suspects: int = Field(0, exclude=True)
+    """How many training rows may be mislabelled."""
 
     @classmethod
     def of(cls, record: RunRecord, store_url: str = "") -> Self:
@@ -99,12 +104,16 @@ class RunResult(Figures):
             gate=record.gate,
             steps=list(record.steps),
             named_engine=(record.recipe.get("gate") or {}).get("engine"),
+            constraint=rows.get("constraint"),
+            suspects=record.metrics(REVIEW).get("suspects", 0),
             **_search(record),
         )
         if rows.get("model_labelled"):
             result.model_labelled = TaughtRows(**rows["model_labelled"])
             result.teacher = ModelResult(name=TEACHER.name, **scores_of(record, TEACHER))
         _add_thresholds(result, record.metrics(FINETUNE).get("thresholds", {}))
+        for model in result.choices.values():
+            model.certificate = _certificate(record, result.subject_of(model))
         result.notices = list(dict.fromkeys(_notices(record, result)))
         return result
 
@@ -165,6 +174,15 @@ def _add_thresholds(result: RunResult, thresholds: dict[str, float]) -> None:
         for tag, figures in (model.labels or {}).items():
             if tag in thresholds:
                 figures.threshold = thresholds[tag]
+
+
+def _certificate(record: RunRecord, subject: Subject) -> Certificate | None:
+    """That of the last step which worked on it."""
+    certifying = StepId(subject, "certify")
+    if (defer := record.recipe.get("defer")) and certifying not in record.done:
+        return Certificate(max_error=defer["max_error"])  # nothing is proven, so all is deferred
+    fitted = record.metrics(certifying).get("certificate") or record.metrics(FINETUNE).get("certificate")
+    return Certificate(**fitted) if fitted else None
 
 
 def _tuned_result(record: RunRecord) -> ModelResult:
@@ -277,7 +295,7 @@ def _notices(record: RunRecord, result: RunResult) -> list[str]:
     for step in record.steps:
         if step.error and (consequence := _consequence(record, step)):
             notices.append(f"{consequence} {step.error}")
-    notices += learning_notices(result.training, record.recipe.get("train", {}))
+    notices += learning_notices(result.training, record.recipe.get("train", {}), result.kind)
     if (taught := result.model_labelled) and taught.eval_rows:
         notices.append(
             f"{taught.eval_rows:,} of the {record.metrics(TOKENIZE)['eval_rows']:,} held-out answers are a teacher's, "

@@ -35,7 +35,8 @@ def pin_teachers(data: Data, place: Place, pinner: Pinner) -> dict[str, PinnedTe
         model, system = models[key].model, teacher.system
         # A version is asked as it was trained.
         if system is None and pinner.store and model and model.registered and not model.adapter:
-            system = (find_version(pinner.store, model.registered)[1].defaults or {}).get("system")
+            defaults = find_version(pinner.store, model.registered)[1].defaults
+            system = defaults.system if defaults else None
         weights = model and sha256(canonical_json(model.identity()))
         teaching = Teaching(system=system, answers=teacher.answers, weights=weights)
         pinned[source] = PinnedTeacher(respondent=models[key], teaching=teaching, settings=teacher)

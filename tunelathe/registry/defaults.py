@@ -1,30 +1,31 @@
 """Finds how a version is to be asked, says so in words, and writes it into exported files."""
 
 import contextlib
+import functools
 import json
 from pathlib import Path
 
 from tunelathe.backends.protocol import backend_of, tokenizer_folder
-from tunelathe.data.defaults import Defaults
-from tunelathe.data.label_tokenizer import ClassifierSettings
 from tunelathe.errors import DamagedStoreError
 from tunelathe.files import read_json, replacing, write_json
 from tunelathe.inference.conversation import SystemPrompts
-from tunelathe.models.encoder_folder import CLASSIFIER, is_classifier
+from tunelathe.model_kinds import kind_named
 from tunelathe.models.folder import GENERATION_CONFIG, PROCESSOR_TEMPLATES, TEMPLATE
 from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
+from tunelathe.pipeline.result import RunResult
 from tunelathe.registry.exported_template import exported_template
-from tunelathe.registry.origin import Origin
-from tunelathe.store.registry import Version, read_log
+from tunelathe.store.registry import read_log
 from tunelathe.store.store import Store
-from tunelathe.work.step import TOKENIZE, TOKENIZER
+from tunelathe.store.version import Origin, Version
+from tunelathe.work.defaults import Defaults
+from tunelathe.work.step import TOKENIZER
 
 _NOT_DECODING = ("_token_id", "_version", "max_length", "max_new_tokens", "cache_implementation", "use_cache")
 
 
 def defaults_of(store: Store, version: Version) -> Defaults:
-    kept = Defaults.model_validate(version.defaults or {})
+    kept = version.defaults or Defaults()
     record = None if kept.max_new_tokens else made_by(store, version)
     return trained_rows(store, record).defaults() if record else kept
 
@@ -32,7 +33,7 @@ def defaults_of(store: Store, version: Version) -> Defaults:
 def labels_of(store: Store, version: Version) -> dict[str, bool]:
     """A version's labels, and whether each may be named. Empty if its answers are not labels, or are not known."""
     record = made_by(store, version)
-    return trained_rows(store, record).labels() if record else Origin.model_validate(version.origin or {}).labels
+    return trained_rows(store, record).labels() if record else (version.origin or Origin()).labels
 
 
 def system_prompts_of(store: Store, name: str, version: Version, defaults: Defaults) -> SystemPrompts | None:
@@ -42,7 +43,7 @@ def system_prompts_of(store: Store, name: str, version: Version, defaults: Defau
     others: list[Version] = []
     with contextlib.suppress(DamagedStoreError):  # a run's engine must open whatever has become of the registry
         others += read_log(store, name).versions.values()
-    prompts = (Defaults.model_validate(each.defaults or {}).system for each in others)
+    prompts = (each.defaults.system for each in others if each.defaults)
     return SystemPrompts(
         defaults.system, frozenset(filter(None, prompts)), defaults.traffic.task if defaults.traffic else ""
     )
@@ -50,20 +51,20 @@ def system_prompts_of(store: Store, name: str, version: Version, defaults: Defau
 
 def defaults_facts(store: Store, record: RunRecord) -> list[tuple[str, str]]:
     """How a run's model is asked, as labelled lines for the card and the report."""
+    facts = record.kind.facts(functools.partial(store.blobs.read_file, record.digest(TOKENIZER)))
+    if facts is not None:
+        return facts
     rows = trained_rows(store, record)
-    tokenizer = record.digest(TOKENIZER)
-    if CLASSIFIER in store.blobs.listing(tokenizer):
-        return ClassifierSettings.model_validate_json(store.blobs.read_file(tokenizer, CLASSIFIER)).facts
     defaults = rows.defaults()
     differ = "none: the training rows have several, so each request must bring its own"
-    tools = ", ".join(tool["function"]["name"] for tool in defaults.tools or ())
+    tools = ", ".join(defaults.tool_names)
     return [
         ("system prompt", differ if "system prompts" in defaults.several else defaults.system or "none"),
         ("tools", differ if "lists of tools" in defaults.several else tools or "none"),
         ("template arguments", json.dumps(defaults.chat_template_kwargs) if defaults.chat_template_kwargs else "none"),
         ("stop tokens", " ".join(rows.stop_tokens())),
         ("decoding", "greedy"),
-        ("replies are kept to", record.metrics(TOKENIZE).get("constraint", "nothing: they are free text")),
+        ("replies are kept to", RunResult.of(record).constraint or "nothing: they are free text"),
         ("longest reply", f"{defaults.reply_cap:,} tokens"),
     ]
 
@@ -73,7 +74,7 @@ def write_defaults(folder: Path, version: Version, defaults: Defaults) -> bool:
 
     Returns whether the chat template could take the defaults.
     """
-    if is_classifier(folder):  # which decodes nothing, and needs no system prompt
+    if version.kind and not kind_named(version.kind).has_template:
         return True
     settings = tokenizer_folder(folder)
     generation = read_json(settings / GENERATION_CONFIG)

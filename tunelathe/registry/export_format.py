@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from tunelathe.errors import InputError
 from tunelathe.files import canonical_json, file_sha256, files_under, parse_json, sha256, write_json
-from tunelathe.store.registry import Version
+from tunelathe.store.version import Version
 
 MANIFEST = "tunelathe-export.json"
 MEASURED = "measured"

@@ -10,8 +10,8 @@ from typing import Any
 
 import jinja2
 
-from tunelathe.data.defaults import Defaults
 from tunelathe.models.template import TOOL_LIST_KEYS, ChatTemplate, TemplateRefusal
+from tunelathe.work.defaults import Defaults
 
 _NOTHING = "{{ '' }}"
 """Keeps white space beside it from being trimmed as a tag's."""

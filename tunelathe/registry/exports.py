@@ -14,11 +14,12 @@ from tunelathe.pipeline.records import LATEST
 from tunelathe.registry.export_format import EDITABLE, MANIFEST, MEASURED, Manifest, read_manifest
 from tunelathe.registry.reference import ResolvedReference, resolve
 from tunelathe.site.model import Site
-from tunelathe.store.registry import Version, is_reference
+from tunelathe.store.registry import is_reference
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.sources import fetch_files, pin_files
 from tunelathe.store.storage import LocalStorage
 from tunelathe.store.store import Store, open_store
+from tunelathe.store.version import Version
 from tunelathe.work.base import Context
 
 _Place = str | os.PathLike[str]

@@ -1,7 +1,6 @@
 """Adds a model that was made elsewhere to the registry: an export, a Hugging Face folder, or a GGUF file."""
 
 from pathlib import Path
-from typing import Any
 
 from tunelathe.backends.gguf.adopt import adopt
 from tunelathe.backends.gguf.programs import MODEL_FILE
@@ -16,16 +15,17 @@ from tunelathe.models.source import pinned_files
 from tunelathe.recipe.base import validate
 from tunelathe.recipe.model import Model
 from tunelathe.registry.exports import export_at
-from tunelathe.registry.versions import register
+from tunelathe.registry.versions import Move, register
 from tunelathe.store.leases import apart_from_gc
-from tunelathe.store.registry import Version, check_names, is_reference
+from tunelathe.store.registry import check_names, is_reference
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.sources import fetch_file, pin_files
 from tunelathe.store.store import Store
+from tunelathe.store.version import Version
 from tunelathe.work.base import Context
 
 
-def import_model(store: Store, source: str, name: str, alias: str | None, why: str | None) -> dict[str, Any]:
+def import_model(store: Store, source: str, name: str, alias: str | None, why: str | None) -> Move:
     check_names(name, alias)
     with export_at(source) as export:
         if export:
@@ -37,15 +37,16 @@ def import_model(store: Store, source: str, name: str, alias: str | None, why: s
     if is_reference(model.source):
         raise InputError(f"{source} is already in the registry. Use `tunelathe promote`.")
     with scratch_folder() as scratch:
-        folders, facts = (_gguf if source.lower().endswith(".gguf") else _hugging_face)(model, store, Context(scratch))
+        folders, version = (_gguf if source.lower().endswith(".gguf") else _hugging_face)(
+            model, store, Context(scratch)
+        )
         store.mark_format()
         with apart_from_gc(store):
-            digests = {role: store.blobs.put_folder(folder) for role, folder in folders.items()}
-            version = Version.model_validate({"source": model.source, "folders": digests} | facts)
+            version.folders = {role: store.blobs.put_folder(folder) for role, folder in folders.items()}
             return register(store, name, version, alias, why or "Imported.")
 
 
-def _hugging_face(model: Model, store: Store, context: Context) -> tuple[dict[str, Path], dict[str, Any]]:
+def _hugging_face(model: Model, store: Store, context: Context) -> tuple[dict[str, Path], Version]:
     pin = pin_model(model, context.notices, store)
     files = pinned_files(pin, store)
     if problems := missing_parts(files, model.source):
@@ -58,11 +59,11 @@ def _hugging_face(model: Model, store: Store, context: Context) -> tuple[dict[st
     copy_files(tokenizer, fetched["weights"])
     kind = kind_of_config(read_json(fetched["weights"] / CONFIG))
     hub = (pin.adapter or pin).hub
-    origin = {"source": f"{model.source} at {hub.commit}"} if hub else {}
-    return {"model": fetched["weights"], "tokenizer": tokenizer}, origin | {"kind": kind.name}
+    source = f"{model.source} at {hub.commit}" if hub else model.source
+    return {"model": fetched["weights"], "tokenizer": tokenizer}, Version(source=source, kind=kind.name, folders={})
 
 
-def _gguf(model: Model, store: Store, context: Context) -> tuple[dict[str, Path], dict[str, Any]]:
+def _gguf(model: Model, store: Store, context: Context) -> tuple[dict[str, Path], Version]:
     location = model.source if "://" in model.source else str(Path(model.source).absolute())
     file, *others = pin_files(location, list).values()
     if others:
@@ -70,4 +71,5 @@ def _gguf(model: Model, store: Store, context: Context) -> tuple[dict[str, Path]
     engine, tokenizer = context.folder("engine"), context.folder("tokenizer")
     fetch_file(file, engine / MODEL_FILE)
     settings = adopt(engine, tokenizer, Path(location).name)
-    return {"engine": engine, "tokenizer": tokenizer}, {"title": settings.title, "engine": settings.model_dump()}
+    version = Version(source=model.source, title=settings.title, engine=settings.model_dump(), folders={})
+    return {"engine": engine, "tokenizer": tokenizer}, version

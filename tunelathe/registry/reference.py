@@ -4,12 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tunelathe.backends.opening import open_chat
 from tunelathe.backends.protocol import tokenizer_folder
 from tunelathe.data.constraint import Constraint, read_constraint
-from tunelathe.data.defaults import Defaults
 from tunelathe.data.familiarity import AnyFamiliarity, read_familiarity
 from tunelathe.errors import InputError, suggestion
 from tunelathe.inference.chat import LocalChatModel
@@ -22,10 +20,12 @@ from tunelathe.registry.export_format import MEASURED
 from tunelathe.registry.versions import kind_of_version, version_of
 from tunelathe.site.machine import this_machine
 from tunelathe.site.model import Site
-from tunelathe.store.registry import Version, find_version
+from tunelathe.store.registry import find_version
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
+from tunelathe.store.version import Version
 from tunelathe.work.base import Context
+from tunelathe.work.defaults import Defaults
 
 
 @dataclass(frozen=True)
@@ -87,10 +87,11 @@ def _part_of(store: Store, version: Version, name: str, owner: str) -> Version:
         return version
     if name == "model" and "model" in version.folders:
         restore_merged(store, version)
-        folders = {key: digest for key, digest in version.folders.items() if key != "engine"}
-        own: dict[str, Any] = {"title": "model", "engine": None, "folders": folders, "quality": None}
-        record = made_by(store, version)  # a threshold holds only for the engine that it was certified on
-        return version.model_copy(update=own | ({"defaults": version_of(record, name).defaults} if record else {}))
+        merged = version.model_copy(update={"title": "model", "engine": None, "quality": None})
+        merged.folders = {key: digest for key, digest in version.folders.items() if key != "engine"}
+        if record := made_by(store, version):  # a threshold holds only for the engine that it was certified on
+            merged.defaults = version_of(record, name).defaults
+        return merged
     parts = {version.title, *version.folders.keys() & {"model"}}
     raise InputError(f"{owner} has nothing called '{name}'. {suggestion(name, parts)}")
 

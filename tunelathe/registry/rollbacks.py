@@ -12,8 +12,9 @@ from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import RunRecord, made_by, trained_rows
 from tunelathe.recipe.model import Recipe
 from tunelathe.recipe.train import Train
-from tunelathe.store.registry import Change, Log, Version
+from tunelathe.store.registry import Change, Log
 from tunelathe.store.store import Store
+from tunelathe.store.version import Version
 from tunelathe.work.step import BASE_WEIGHTS, TRAINING_ROWS
 
 NEAR_ROWS = 0.05

@@ -5,14 +5,13 @@ Rows are matched by their prompts, whatever their file, line or job. Only hashes
 
 import functools
 import itertools
-import json
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from pydantic import BaseModel
 
-from tunelathe.data.example import Example, Message
+from tunelathe.data.example import Example
 from tunelathe.data.origins import origin_of
 from tunelathe.data.seen import example_key, systems_are_questions
 from tunelathe.data.taught import PLACEHOLDER
@@ -137,7 +136,7 @@ class _Hashes:
             key = example_key(example)
             self._asked.append(key.asked)
             self._with_system.append(key.with_system)
-            answers.append(hash(_answer_of(example)))
+            answers.append(hash(example.taught_text))
             if len(systems) < _MOST_SYSTEM_PROMPTS:
                 systems.add(hash(example.system))
         self.answers = np.asarray(answers)
@@ -176,19 +175,4 @@ def _rows_at(read: ReadExamples, places: set[int]) -> dict[int, DataRow]:
 def _shown(example: Example) -> DataRow:
     question = example.prompts[-1] if example.prompts else example.text or ""
     origin = origin_of(example.source, example.line, example.columns)
-    return DataRow(**origin, question=question, answer=_answer_of(example))
-
-
-def _answer_of(example: Example) -> str:
-    """All that a row teaches in reply to its prompt. Plain text teaches no reply."""
-    if example.tokens:
-        ids = example.tokens[0].input_ids[len(example.prompt_ids) :]
-        return " ".join(map(str, ids))
-    turns = example.messages + (example.chosen or [])
-    answer = "\n".join(_said(turn) for turn in turns if turn["role"] == "assistant" and "weight" not in turn)
-    return f"(undesirable) {answer}" if example.label is False else answer
-
-
-def _said(turn: Message) -> str:
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ())]
-    return " ".join([turn["content"], *calls]).strip()
+    return DataRow(**origin, question=question, answer=example.taught_text)

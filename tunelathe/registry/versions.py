@@ -2,17 +2,17 @@
 
 import json
 from datetime import datetime
-from typing import Any
 
 from tunelathe.errors import InputError, suggestion
 from tunelathe.model_kinds import ModelKind, kind_named, kind_of_config
 from tunelathe.models.folder import CONFIG
-from tunelathe.pipeline.figures import ModelResult
+from tunelathe.pipeline.figures import Figures
 from tunelathe.pipeline.pins import Pins
 from tunelathe.pipeline.records import RunRecord
 from tunelathe.pipeline.result import RunResult
-from tunelathe.store.registry import Version, update
+from tunelathe.store.registry import update
 from tunelathe.store.store import Store
+from tunelathe.store.version import Version
 from tunelathe.work.step import (
     CONSTRAINT,
     FINETUNE,
@@ -20,9 +20,19 @@ from tunelathe.work.step import (
     TOKENIZE,
     TOKENIZER,
     TUNED_WEIGHTS,
-    StepId,
     built_engine,
 )
+
+
+class Move(Figures):
+    """What a person did to the registry. Its fields are the keys of `--json` for `promote`, `rollback` and `import`."""
+
+    name: str
+    version: int
+    alias: str | None
+    changed: bool
+    replaced: int | None = None
+    notices: list[str] = []
 
 
 def version_of(record: RunRecord, title: str | None = None) -> Version:
@@ -42,27 +52,18 @@ def version_of(record: RunRecord, title: str | None = None) -> Version:
         folders={"model": record.digest(TUNED_WEIGHTS), "tokenizer": record.digest(TOKENIZER)},
         quality=model.quality,
         training=record.done[FINETUNE].key,
-        defaults=_defaults_of(record, result, model),
+        defaults=result.defaults,
     )
+    if version.defaults and model.certificate:
+        version.defaults.certificate = model.certificate
     if CONSTRAINT.name in record.done[TOKENIZE].outputs:
         version.folders["constraint"] = record.digest(CONSTRAINT)
     if model is not result.tuned:
         placed = Pins.model_validate(record.pins).engines[record.engines.index(model.name)]
         version.engine = placed.engine.model_dump(mode="json")
-        version.toolchain = placed.toolchain.model_dump() if placed.toolchain else None
+        version.toolchain = placed.toolchain
         version.folders["engine"] = record.digest(built_engine(model.name))
     return version
-
-
-def _defaults_of(record: RunRecord, result: RunResult, model: ModelResult) -> dict[str, Any] | None:
-    """The run's defaults, with the certificate of the last step that worked on it."""
-    steps = (FINETUNE, StepId(result.subject_of(model), "certify"))
-    fitted = [each for step in steps if (each := record.metrics(step).get("certificate"))]
-    if record.recipe.get("defer") and steps[-1] not in record.done:
-        fitted.append({"max_error": record.recipe["defer"]["max_error"]})  # nothing is proven, so all is deferred
-    if result.defaults is None:
-        return None
-    return result.defaults.model_dump() | ({"certificate": fitted[-1]} if fitted else {})
 
 
 def began_before(version: Version, time: str) -> bool:
@@ -77,11 +78,11 @@ def kind_of_version(store: Store, version: Version) -> ModelKind:
     return kind_of_config(json.loads(store.blobs.read_file(version.folders["model"], CONFIG)) if has_config else {})
 
 
-def register(store: Store, name: str, version: Version, alias: str | None, why: str) -> dict[str, Any]:
+def register(store: Store, name: str, version: Version, alias: str | None, why: str) -> Move:
     """Add a version to the registry, and move an alias to it. Call inside `apart_from_gc`."""
     for digest in version.folders.values():
         store.blobs.listing(digest)  # still there
     if store.blobs.has_lost(version.folders.values()):
         raise InputError("Some of its files were found damaged. Run its recipe again, or see `tunelathe verify`.")
     log, change = update(store, name, lambda log: log.promotion(version, alias, why))
-    return {"name": name, "version": log.number_of(version), "alias": alias, "changed": change is not None}
+    return Move(name=name, version=log.number_of(version), alias=alias, changed=change is not None)

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
@@ -17,6 +17,7 @@ from tunelathe.errors import DamagedStoreError
 from tunelathe.escapes import visible
 from tunelathe.evaluation.review import SUSPECTS, Suspect
 from tunelathe.metrics.prediction import Prediction
+from tunelathe.pipeline.figures import Sample
 from tunelathe.pipeline.records import RunRecord, made_by, predictions_of
 from tunelathe.pipeline.result import MERGED, RunResult
 from tunelathe.pipeline.verdict import FindingFigures
@@ -27,8 +28,9 @@ from tunelathe.report import charts, table
 from tunelathe.report.data import DataReport
 from tunelathe.report.differences import differing_parts, shortened
 from tunelathe.report.explanation import Explanation, counted, data_sentence, where
-from tunelathe.store.registry import Version, read_log
+from tunelathe.store.registry import read_log
 from tunelathe.store.store import Store
+from tunelathe.store.version import Version
 from tunelathe.work.step import BASE, DATA_REPORT, EVAL_ROWS, FINETUNE, REVIEW, TOKENIZE, TUNED, StepId
 
 _MOST_VERSIONS = 20
@@ -78,7 +80,7 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         samples = _samples(store, record)
     suspects = []
     with contextlib.suppress(DamagedStoreError):
-        suspects = _first_suspects(store, record)
+        suspects = _first_suspects(store, record) if result.suspects else []
     with contextlib.suppress(DamagedStoreError):  # apart, since it reads another run's files too
         changes = _changes(store, record, result, metric)
     page = _template(result).render(
@@ -102,7 +104,6 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         most_labels=_MOST_LABELS,
         mistakes=mistakes,
         suspects=suspects,
-        review=record.metrics(REVIEW),
         history=history,
         facts=facts + _started_by(record),
         asked=asked,
@@ -144,8 +145,6 @@ def _started_by(record: RunRecord) -> list[tuple[str, str]]:
 
 def _first_suspects(store: Store, record: RunRecord) -> list[Prediction]:
     """Each has the suggested answer as its reply."""
-    if not record.metrics(REVIEW):
-        return []
     lines = store.blobs.read_file(record.done[REVIEW].outputs["suspects"], SUSPECTS).splitlines()
     return [
         Prediction(
@@ -155,10 +154,10 @@ def _first_suspects(store: Store, record: RunRecord) -> list[Prediction]:
     ]
 
 
-def _samples(store: Store, record: RunRecord) -> list[dict[str, Any]]:
+def _samples(store: Store, record: RunRecord) -> list[Sample]:
     """Replies that a training on rewards sampled."""
     folder = record.done[FINETUNE].outputs.get("samples") if FINETUNE in record.done else None
-    return parse_rows(store.blobs.read_file(folder, SAMPLES)) if folder else []
+    return [Sample(**row) for row in parse_rows(store.blobs.read_file(folder, SAMPLES))] if folder else []
 
 
 def _history(store: Store, record: RunRecord) -> list[Version]:
@@ -188,7 +187,7 @@ def _changes(store: Store, record: RunRecord, result: RunResult, metric: str) ->
         theirs,
         learned=learned_rows(store, record, cases) | learned_rows(store, earlier, cases),
         metric=metric,
-        has_labels=bool(steps[str(names[0])].metrics.get("labels")),
+        has_labels=any(model.labels for model in result.choices.values()),
         data=row_changes(store, earlier, record),
         width=_WIDEST_PART,
     )

@@ -21,13 +21,15 @@ from tunelathe.recipe.model import Recipe
 from tunelathe.registry.defaults import defaults_of
 from tunelathe.registry.exports import export_at
 from tunelathe.registry.learned import LearnedRows, learned_rows, maker_of, stored_cases
-from tunelathe.registry.origin import Origin, origin_of
+from tunelathe.registry.origin import origin_in, origin_of
 from tunelathe.registry.reference import ResolvedReference, require_replies, resolve
 from tunelathe.runs.driver import new_run_id
 from tunelathe.site.machine import Place
 from tunelathe.site.model import Site, place, training_labels
 from tunelathe.store.leases import Lease, apart_from_gc
 from tunelathe.store.store import Store
+from tunelathe.store.version import Origin
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.kinds import Generate, Predict, ReadRows
 from tunelathe.work.step import (
     ABOUT_HELD_OUT,
@@ -44,7 +46,6 @@ from tunelathe.work.step import (
     Subject,
 )
 
-_NOT_FOR_ASKING = ("several", "certificate")
 _ENDPOINT = "endpoint:"
 _ROWS = StepId(DATA, "rows")
 _CASES = Output(_ROWS, "eval")
@@ -66,7 +67,7 @@ class EvaluatedModel:
     """In full."""
     record: RunRecord | None = None
     """Of the run that made it."""
-    defaults: dict[str, Any] | None = None
+    defaults: Defaults | None = None
     trained_in: RunRecord | None = None
     """The last run whose rows it learned. For a run's base model, that is not the run itself."""
     origin: Origin | None = None
@@ -147,7 +148,7 @@ class Evaluator:
             base = PinnedModel(name=reference, folders=folders, place=self._place())
             defaults = trained_rows(store, record).defaults()
             earlier = maker_of(store, Pins.model_validate(record.pins).model.registered)
-            return EvaluatedModel(base, f"{record.run}/base", record, defaults.model_dump(), earlier, Origin.of(record))
+            return EvaluatedModel(base, f"{record.run}/base", record, defaults, earlier, origin_in(record))
         return self._of_version(reference, resolve(store, reference))
 
     def _stored_export(self, place: str) -> ResolvedReference | None:
@@ -177,7 +178,7 @@ class Evaluator:
             place=self._place(engine.needed_labels if engine else None),
         )
         maker = made_by(store, version)
-        asked_with = defaults_of(store, version).model_dump()
+        asked_with = defaults_of(store, version)
         return EvaluatedModel(respondent, resolved.reference, maker, asked_with, maker, origin_of(store, version))
 
     def _is_base_model(self, reference: str) -> bool:
@@ -218,10 +219,9 @@ class Evaluator:
 
     def asking(self, model: EvaluatedModel, kind: type[Generate | Predict], **settings: Any) -> Step:
         """The step that asks a model as an application would. One that was not trained here is asked like the first."""
-        defaults = (model.defaults if model.origin else None) or self._first_trained.defaults or {}
-        settings["defaults"] = {
-            key: value for key, value in defaults.items() if value and key not in _NOT_FOR_ASKING
-        } or None
+        defaults = (model.defaults if model.origin else None) or self._first_trained.defaults or Defaults()
+        asked_with = defaults.model_dump(exclude={"several", "certificate"})
+        settings["defaults"] = {key: value for key, value in asked_with.items() if value} or None
         origin = self._first_trained.origin
         settings["max_new_tokens"] = self._settings.benchmark.max_new_tokens or (origin and origin.reply_limit)
         settings |= self._as_teacher(model, self._first_trained.record)

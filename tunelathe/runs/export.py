@@ -19,8 +19,9 @@ from tunelathe.runs.export_card import model_card
 from tunelathe.runs.export_kit import write_kit
 from tunelathe.runs.export_places import Target, is_archive, written_to
 from tunelathe.site.model import Site
-from tunelathe.store.registry import Version, find_version
+from tunelathe.store.registry import find_version
 from tunelathe.store.store import Store
+from tunelathe.store.version import Version
 from tunelathe.work.step import BASE_WEIGHTS, FETCH_BASE, FINETUNE, MERGE, TOKENIZER, Output, built_engine
 
 _BASE_FOLDER = "base"

@@ -12,8 +12,8 @@ from tunelathe.registry.lineage import lineage_of
 from tunelathe.registry.reference import ResolvedReference
 from tunelathe.report.markdown import escape, table
 from tunelathe.report.table import result_rows
-from tunelathe.store.registry import Version
 from tunelathe.store.store import Store
+from tunelathe.store.version import Version
 
 _RUNNING = f"""In this folder, with Python 3.11 or later, where TUNELATHE is tunelathe's checkout or its wheel:
 

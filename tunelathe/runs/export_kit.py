@@ -12,7 +12,7 @@ from tunelathe.pipeline.records import RunRecord
 from tunelathe.registry.defaults import defaults_of
 from tunelathe.registry.export_check import probes_of
 from tunelathe.registry.export_format import MEASURED, PROGRAM, REQUIREMENTS, Manifest, Probe, seal
-from tunelathe.registry.origin import Origin
+from tunelathe.registry.origin import origin_in
 from tunelathe.registry.reference import ResolvedReference, checkout_of
 from tunelathe.registry.versions import kind_of_version
 from tunelathe.runs.export_requirements import RUNTIMES, requirements_of
@@ -45,10 +45,9 @@ def write_kit(
     alone.kind = kind_of_version(store, version).name
     if record:
         write_learned(store, version, record, measured)
-        origin = Origin.of(record)
-        origin.labels = shareable_labels(store, version, measured)
-        alone.origin = origin.model_dump(mode="json")
-        alone.defaults = defaults_of(store, version).model_dump(mode="json")
+        alone.origin = origin_in(record)
+        alone.origin.labels = shareable_labels(store, version, measured)
+        alone.defaults = defaults_of(store, version)
     backend = version.engine_settings.backend if version.engine_settings else None
     needs_transformers = (measured / TOKENIZER).exists() and ReplyParser.of(open_tokenizer(measured)).needs_transformers
     (folder / REQUIREMENTS).write_text(requirements_of(backend, needs_transformers=needs_transformers))

@@ -15,9 +15,9 @@ from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.pipeline.records import RunRecord, predictions_of
 from tunelathe.privacy import FEWEST_SHARING_ROWS
 from tunelathe.registry.defaults import labels_of
-from tunelathe.store.registry import Version
 from tunelathe.store.scratch import scratch_folder
 from tunelathe.store.store import Store
+from tunelathe.store.version import Version
 from tunelathe.work.step import TOKENIZE, TUNED, Output, StepId, Subject
 
 _MOST_RARE = 0.05

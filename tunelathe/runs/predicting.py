@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from tunelathe.data.carry import Added, carry
-from tunelathe.data.certificate import Certificate
-from tunelathe.data.defaults import Defaults
 from tunelathe.data.predictions import REPLIES, stream_rows
 from tunelathe.data.questions import source_of
 from tunelathe.data.writers import check_suffix
@@ -16,6 +14,8 @@ from tunelathe.errors import InputError
 from tunelathe.pipeline.run import Observer, Run
 from tunelathe.runs.evaluation import Evaluator, account
 from tunelathe.store.scratch import scratch_folder
+from tunelathe.work.certificate import Certificate
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.kinds import Predict, ReadRows
 from tunelathe.work.step import DATA_FILES
 
@@ -42,7 +42,7 @@ def write_predictions(evaluator: Evaluator, run: Run, output: Path) -> dict[str,
     """Write the table that was read, from the store's copy of it, with the replies."""
     replied = run.record.done[evaluator.models[0].respondent.step_id("replies")]
     (reading,) = (step.work for step in run.steps.values() if isinstance(step.work, ReadRows))
-    certificate = Defaults(**evaluator.models[0].defaults or {}).certificate
+    certificate = (evaluator.models[0].defaults or Defaults()).certificate
     with scratch_folder() as scratch:
         files = run.store.blobs.get_folder(run.record.digest(DATA_FILES), scratch / "files")
         replies = run.store.blobs.get_folder(replied.outputs["replies"], scratch / "replies") / REPLIES

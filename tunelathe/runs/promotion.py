@@ -1,18 +1,16 @@
 """Moves an alias by hand."""
 
-from typing import Any
-
 from tunelathe.errors import InputError
 from tunelathe.pipeline.names import name_clash
 from tunelathe.pipeline.records import find_run, made_by
 from tunelathe.registry.reference import resolve
-from tunelathe.registry.versions import register
+from tunelathe.registry.versions import Move, register
 from tunelathe.store.leases import apart_from_gc
 from tunelathe.store.registry import check_names, read_log, refuse_forgotten
 from tunelathe.store.store import Store
 
 
-def promote(store: Store, reference: str, alias: str, why: str) -> dict[str, Any]:
+def promote(store: Store, reference: str, alias: str, why: str) -> Move:
     """Move an alias to what a reference names, without asking the gate."""
     version = resolve(store, reference).version
     record = None if "@" in reference else find_run(store, version.run or "")

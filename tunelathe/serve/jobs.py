@@ -5,7 +5,6 @@ from typing import Any
 
 from tunelathe.backends.protocol import ScreensOptions
 from tunelathe.data.constraint import Constraint
-from tunelathe.data.defaults import USUAL_REPLY_TOKENS, Turns
 from tunelathe.data.values import as_text
 from tunelathe.errors import InputError
 from tunelathe.inference.calls import schemas_of, with_tools_as_text
@@ -17,6 +16,7 @@ from tunelathe.inference.sampling import Sampling
 from tunelathe.serve.bodies import Json, validated
 from tunelathe.serve.errors import ApiError
 from tunelathe.serve.options import MOST_REPLIES, ChatOptions, Options, TextOptions, what_is_asked
+from tunelathe.work.defaults import USUAL_REPLY_TOKENS, Turns
 
 _MOST_FORCED_TOOLS = 128
 _AGAINST_CONSTRAINTS = ("ignore_eos", "logit_bias", "min_tokens")

@@ -12,54 +12,16 @@ import uuid
 from collections.abc import Callable
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import Field
 
 from tunelathe.environment import now
 from tunelathe.errors import DamagedStoreError, InputError, suggestion
-from tunelathe.recipe.engines import AnyEngine
 from tunelathe.recipe.gate import NOT_AN_ALIAS
 from tunelathe.store.store import Record, Store
+from tunelathe.store.version import Version
 
 FOLDER = "registry"
 _WORD = r"[A-Za-z0-9][A-Za-z0-9._-]{0,79}"
-
-
-class Version(BaseModel):
-    number: int = 0
-    run: str | None = None
-    """None for one that was imported."""
-    source: str | None = None
-    """Where that came from."""
-    origin: dict[str, Any] | None = None
-    """What an export says of the run that made it. None unless the version came from one."""
-    title: str = "model"
-    kind: str | None = None
-    """The name of its kind of model. Where none was recorded, its config says."""
-    engine: dict[str, Any] | None = None
-    toolchain: dict[str, Any] | None = None
-    folders: dict[str, str]
-    """The digests of its `engine`, its merged `model`, its `tokenizer` and its `constraint`, as far as it has them."""
-    quality: dict[str, float | None] | None = None
-    training: str | None = None
-    """The key of the step that trained it, which stands for its base model, its tokens and its settings."""
-    defaults: dict[str, Any] | None = None
-    """How it is to be asked. None where that was not recorded."""
-
-    @property
-    def engine_settings(self) -> AnyEngine | None:
-        """None for a Hugging Face folder. They are stored as JSON, so that a log opens whatever they hold."""
-        return TypeAdapter(AnyEngine).validate_python(self.engine) if self.engine else None
-
-    @property
-    def digest(self) -> str:
-        """The digest of the engine's folder, or of the model's if there is no engine."""
-        return self.folders.get("engine") or self.folders["model"]
-
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        """What makes it a version of its own: its files, and the threshold below which it defers."""
-        certificate = (self.defaults or {}).get("certificate") or {}
-        return self.digest, certificate.get("max_error"), certificate.get("threshold")
 
 
 def _who() -> str:

@@ -16,6 +16,7 @@ from tunelathe.store import registry
 from tunelathe.store.blobs import DAMAGED
 from tunelathe.store.leases import live_holders
 from tunelathe.store.store import Manifest, Store, manifest_file
+from tunelathe.store.version import Version
 from tunelathe.work.step import MERGE
 
 _UPLOAD = re.compile(r"/uploads/([0-9a-f]{64})")
@@ -119,7 +120,7 @@ class Roots:
                     self._folders_without_weights[owner] = folders.pop("model")
                 self.folders[owner] |= set(folders.values())
 
-    def _can_merge_again(self, version: registry.Version) -> bool:
+    def _can_merge_again(self, version: Version) -> bool:
         """Whether today's code made its merged weights, and so would give the same."""
         record = self.history.records.get(version.run or "")
         if not (record and MERGE in record.done) or record.learned_forgotten_rows:

@@ -19,7 +19,6 @@ from tunelathe.backends.gguf.programs import CONTEXT_FILE, MODEL_FILE
 from tunelathe.backends.gguf.session import LlamaSession
 from tunelathe.backends.gguf.splitting import tokenizer_kind
 from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts
-from tunelathe.data.defaults import Defaults
 from tunelathe.errors import InputError
 from tunelathe.files import parse_json, read_json, replacing, write_json
 from tunelathe.inference.session import Capacity, Session
@@ -29,6 +28,7 @@ from tunelathe.models.tokenizer import ChatTokenizer
 from tunelathe.recipe.engines import Gguf, GgufType
 from tunelathe.site.machine import Place, Tools
 from tunelathe.work.base import Context, Inputs
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.kinds import Toolchain
 
 _QUANTIZERS = ("llama-quantize", "llama-imatrix")

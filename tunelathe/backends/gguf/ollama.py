@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from tunelathe.backends.gguf.programs import MODEL_FILE
 from tunelathe.backends.gguf.vocabulary import automatic_bos
-from tunelathe.data.defaults import Defaults
 from tunelathe.models.template import ChatTemplate, TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer
+from tunelathe.work.defaults import Defaults
 
 _SYSTEM_OR_DEVELOPER = (
     "{{ $system := .System }}"

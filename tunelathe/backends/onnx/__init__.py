@@ -13,7 +13,6 @@ from tunelathe.backends.calibration import calibration_rows
 from tunelathe.backends.onnx.names import GENAI_CONFIG
 from tunelathe.backends.onnx.shortcuts import remove_unshareable, write_shortcuts
 from tunelathe.backends.protocol import Backend, Capability, Checked, ModelFacts
-from tunelathe.data.defaults import DEFAULTS_FILE, Defaults
 from tunelathe.data.tokens import Sequence
 from tunelathe.files import read_json, write_json
 from tunelathe.inference.session import BATCH_SIZE, Capacity, Session
@@ -26,6 +25,7 @@ from tunelathe.progress import Progress
 from tunelathe.recipe.engines import Onnx
 from tunelathe.site.machine import Place, Tools
 from tunelathe.work.base import Context, Inputs
+from tunelathe.work.defaults import DEFAULTS_FILE, Defaults
 
 # Each has been compared with torch. The builder takes more: it fails on Gemma 4 and SmolLM3, and gets OLMo wrong.
 ARCHITECTURES = ("Gemma", "Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Phi", "Phi3", "Qwen2", "Qwen3")

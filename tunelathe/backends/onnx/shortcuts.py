@@ -8,12 +8,12 @@ from pathlib import Path
 
 from tunelathe.backends.onnx.drafts import DRAFTS_FILE, Drafts
 from tunelathe.backends.onnx.shareable import SHAREABLE
-from tunelathe.data.defaults import Defaults
 from tunelathe.data.tokens import Sequence
 from tunelathe.files import read_json, write_json
 from tunelathe.models.template import TemplateRefusal
 from tunelathe.models.tokenizer import ChatTokenizer, common_prefix
 from tunelathe.recipe.engines import Onnx
+from tunelathe.work.defaults import Defaults
 
 PREFIX_FILE = "prefix.json"
 # A further token in a pass adds about a tenth to its time, and a third where weights are unpacked for each.

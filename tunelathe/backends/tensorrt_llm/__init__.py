@@ -23,7 +23,6 @@ from tunelathe.backends.tensorrt_llm.installation import (
     gptqmodel_version,
 )
 from tunelathe.backends.tensorrt_llm.session import TensorRtSession
-from tunelathe.data.defaults import Defaults
 from tunelathe.errors import InputError, TunelatheError
 from tunelathe.files import files_under, link_or_copy, read_json, write_json
 from tunelathe.inference.session import Capacity, Session
@@ -35,6 +34,7 @@ from tunelathe.progress import Progress
 from tunelathe.recipe.engines import TensorRtLlm
 from tunelathe.site.machine import Machine, Place, Tools
 from tunelathe.work.base import Context, Inputs
+from tunelathe.work.defaults import Defaults
 from tunelathe.work.kinds import Toolchain
 
 _BUILD_SECONDS = 12 * 3600

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
-from tunelathe.data.defaults import Defaults, Turns
 from tunelathe.data.replies import ParsedReply, ReplyParser
 from tunelathe.errors import InputError
 from tunelathe.inference.chat_model import ChatAnswer, Question
@@ -19,6 +18,7 @@ from tunelathe.models.template import PLAIN_TEMPLATE, ChatTemplate
 from tunelathe.progress import OnProgress, Progress
 from tunelathe.site.endpoint import Endpoint
 from tunelathe.work.base import Answers
+from tunelathe.work.defaults import Defaults, Turns
 from tunelathe.work.kinds import Asking
 
 _REJECTIONS_BEFORE_ANY_ANSWER = 20

@@ -10,7 +10,6 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from tunelathe.data.certificate import CERTIFICATE_FILE, Certificate
 from tunelathe.data.label_tokenizer import LabelTokenizer
 from tunelathe.errors import InputError
 from tunelathe.files import read_json, write_json
@@ -27,6 +26,7 @@ from tunelathe.train.launch import Outcome
 from tunelathe.train.loop import CHECKPOINT_SECONDS
 from tunelathe.train.state import History
 from tunelathe.work.base import Context
+from tunelathe.work.certificate import CERTIFICATE_FILE, Certificate
 
 Method = Literal["frozen", "full"]
 _MOST_REFITTED_ROWS = 5000

@@ -5,15 +5,21 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from tunelathe.data.certificate import Certificate
-from tunelathe.data.example import Example
-from tunelathe.data.traffic import Traffic
+from tunelathe.work.certificate import Certificate
 
 Turns = Sequence[Mapping[str, Any]]
 Several = Literal["system prompts", "lists of tools"]
 DEFAULTS_FILE = "defaults.json"
 USUAL_REPLY_TOKENS = 512
 """The cap on a reply where the training answers are unknown, as an imported model's are."""
+
+
+class Traffic(BaseModel):
+    """What a version that learned from a fallback's answers knows of them."""
+
+    task: str
+    changed: str | None = None
+    """When those answers last changed."""
 
 
 class Defaults(BaseModel):
@@ -37,6 +43,10 @@ class Defaults(BaseModel):
         """Where a reply is cut off, in tokens, unless its request says."""
         return self.max_new_tokens or USUAL_REPLY_TOKENS
 
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools or ()]
+
     def fill(
         self, messages: Turns, tools: Turns | None, options: Mapping[str, Any] | None
     ) -> tuple[Turns, Turns | None, dict[str, Any]]:
@@ -52,29 +62,3 @@ class Defaults(BaseModel):
             "request must bring its own."
             for what in self.several
         ]
-
-
-class DefaultsFinder:
-    """Narrows the defaults down, one training row at a time."""
-
-    def __init__(self) -> None:
-        self._found: Defaults | None = None
-
-    @property
-    def defaults(self) -> Defaults:
-        return self._found or Defaults()
-
-    def add(self, example: Example, options: Mapping[str, Any] | None) -> None:
-        """`options` are the template arguments that the row was rendered with."""
-        if not example.messages:
-            return
-        options = options or {}
-        if (found := self._found) is None:
-            self._found = Defaults(system=example.system, tools=example.tools, chat_template_kwargs=dict(options))
-            return
-        if example.system != found.system and "system prompts" not in found.several:
-            found.system, found.several = None, ["system prompts", *found.several]
-        if example.tools != found.tools and "lists of tools" not in found.several:
-            found.tools, found.several = None, [*found.several, "lists of tools"]
-        if (shared := found.chat_template_kwargs) and shared != options:
-            found.chat_template_kwargs = {key: value for key, value in shared.items() if options.get(key, ...) == value}
