@@ -190,6 +190,7 @@ def _warnings_to(log: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
+@functools.cache
 def _tool_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _TOOLS:

@@ -83,8 +83,10 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
         suspects = _first_suspects(store, record) if result.suspects else []
     with contextlib.suppress(DamagedStoreError):  # apart, since it reads another run's files too
         changes = _changes(store, record, result, metric)
-    page = _template(result).render(
+    page = _template().render(
         run=result,
+        metric_heading=functools.partial(table.metric_heading, is_agreement=result.measures_agreement),
+        model_heading=functools.partial(table.model_heading, result),
         verdict=table.verdict(result),
         baseline_note=table.baseline_note(result),
         models=result.models,
@@ -111,13 +113,12 @@ def render_report(store: Store, record: RunRecord, facts: list[tuple[str, str]],
     return visible(page).encode()
 
 
-def _template(result: RunResult) -> jinja2.Template:
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {
         "percent": table.percent,
         "size": table.size_text,
-        "label": functools.partial(table.metric_heading, is_agreement=result.measures_agreement),
-        "model_heading": functools.partial(table.model_heading, result),
         "mark": table.finding_mark,
         "where": where,
         "counted": counted,
