@@ -108,6 +108,22 @@ def test_a_copy_goes_though_no_recipe_names_its_encoding(project, local_runner, 
     assert holders([b"Kestrelgate"], home) == []
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("Ирина Волкова", "cp1251"), ("山田太郎", "shift_jis"), ("王小明", "gbk"), ("Łucja Żak", "cp1250")],
+)
+def test_a_name_is_found_in_a_refused_file_of_any_usual_encoding(name, encoding, project, local_runner, home):
+    path = project.folder / "rows.csv"
+    path.write_text(f"prompt,response\n{name} of Kestrelgate,fruit\n", encoding=encoding)
+    stored_unread(project, path)
+    tunelathe.forget("Ольга Смирнова", yes=True)
+    assert holders([b"Kestrelgate"], home)
+
+    tunelathe.forget(name, yes=True)
+
+    assert holders([b"Kestrelgate"], home) == []
+
+
 def test_a_workbook_that_is_cut_short_goes_unread_and_is_then_refused(project, local_runner):
     path = write_table(project.folder / "a.xlsx")
     path.write_bytes(path.read_bytes()[:-100])

@@ -23,12 +23,19 @@ from tunelathe.store.scratch import scratch_folder
 
 _PIECE_CHARACTERS = 2**20
 _OVERLAP = 2 * MOST_CHARACTERS
-_USUAL_LEGACY_ENCODING = "cp1252"
+_LEGACY_ENCODINGS = (
+    *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259))),
+    *("gb18030", "euc_jp", "iso8859_2", "koi8_r", "mac_roman"),
+)
+"""Windows' code pages, in one of which Excel saves a CSV, and the others that are still met."""
 _XML_TAG = re.compile(r"<[^>]*>")
 
 
 def contents(path: Path, name: str, encodings: Sequence[str | None] = ()) -> Iterator[str]:
-    """A file's text in pieces, which overlap so that no text is cut in two. `encodings` are those that it may have."""
+    """A file's text in pieces, which overlap so that no text is cut in two.
+
+    `encodings` are those that it may have, among which None stands for one that nobody has named.
+    """
     return itertools.chain.from_iterable(readings(path, name, encodings))
 
 
@@ -57,7 +64,7 @@ def _possible_encodings(stream: IO[bytes], detected: str, named: Sequence[str | 
     """A run that refuses a file for its encoding has stored it already, and no recipe says what that is."""
     if detected in MARKED_ENCODINGS:
         return [detected]
-    guessed = [] if _is_utf_8(stream) else [_USUAL_LEGACY_ENCODING]
+    guessed = _LEGACY_ENCODINGS if None in named and not _is_utf_8(stream) else ()
     return list(dict.fromkeys([detected, *filter(None, named), *guessed]))
 
 

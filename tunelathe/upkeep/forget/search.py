@@ -58,7 +58,7 @@ class Search:
         self._store = store
         self._history = history
         self.texts = texts
-        self.encodings = sorted(set(_encodings(self._settings())))
+        self.encodings = [*sorted(set(_encodings(self._settings()))), None]
         self.occurrences = functools.cache(self._occurrences)
         self.rows_holding = functools.cache(self._rows_holding)
         self._count = functools.cache(self._count_in)
