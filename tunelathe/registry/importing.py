@@ -37,9 +37,8 @@ def import_model(store: Store, source: str, name: str, alias: str | None, why: s
     if is_reference(model.source):
         raise InputError(f"{source} is already in the registry. Use `tunelathe promote`.")
     with scratch_folder() as scratch:
-        folders, version = (_gguf if source.lower().endswith(".gguf") else _hugging_face)(
-            model, store, Context(scratch)
-        )
+        fetch = _gguf if source.lower().endswith(".gguf") else _hugging_face
+        folders, version = fetch(model, store, Context(scratch))
         store.mark_format()
         with apart_from_gc(store):
             version.folders = {role: store.blobs.put_folder(folder) for role, folder in folders.items()}
